@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo sandbox test lint bench stress migration postgres
+
+demo: .venv/.base postgres
+	$(BIN)/pgweir demo
+
+sandbox: .venv/.base postgres
+	$(BIN)/pgweir sandbox
+
+test: .venv/.dev postgres
+	$(BIN)/pytest -n auto $(ARGS)
+
+lint: .venv/.dev postgres
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/sqlfluff lint --processes 0 sql
+	$(BIN)/python -m scripts.check_plpgsql
+
+migration: .venv/.base
+	$(BIN)/python -m scripts.build_migration
+
+postgres: .venv/.base
+	@$(BIN)/python -c 'from pgweir.cluster import find_binaries; find_binaries()' 2>/dev/null \
+		|| scripts/install-packages postgresql
+
+$(BIN)/pip:
+	$(PYTHON) -c 'import ensurepip' 2>/dev/null || scripts/install-packages python3-venv
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/.%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	@touch $@ .venv/.base

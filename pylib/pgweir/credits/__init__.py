@@ -1,0 +1,3 @@
+from pgweir.credits.calls import CreditCalls as CreditCalls
+
+__all__: list[str] = []

@@ -1,0 +1,1 @@
+"""How a call reaches PostgreSQL. Nothing here knows about any one subject."""

@@ -1,0 +1,130 @@
+"""A call as a value: its SQL, its arguments and its decoder. Executors do the I/O.
+
+Rows come back as JSON text. That reads the same through every driver, row factory and DateStyle.
+"""
+
+import json
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, fields
+from datetime import datetime
+from functools import cache, lru_cache
+from typing import Any, Generic, TypeVar, get_args, get_type_hints
+
+from pgweir.db.values import Literal, aware
+from pgweir.errors import InvalidArgument
+
+T = TypeVar("T")
+Rows = Sequence[str]
+
+
+@dataclass(frozen=True)
+class Dialogue(Generic[T]):
+    """What a decoder returns when it needs more calls, all in one transaction.
+
+    The generator yields each call and is sent its result. After a conflict it starts again.
+    """
+
+    start: Callable[[], Generator["Call[Any]", Any, T]]
+    repeatable: bool = False
+
+
+Decoder = Callable[[Rows], T | Dialogue[T]]
+
+
+@dataclass(slots=True)
+class Call(Generic[T]):
+    sql: str
+    """Has $1, $2... for the arguments, and selects one column of JSON text."""
+    arguments: Sequence[object]
+    decode: Decoder[T]
+    repeatable: bool = False
+    """Safe to send again if the connection is lost in mid-call."""
+    apart: bool = False
+    """Commits by itself, on a connection kept for the purpose, even inside a transaction."""
+    durable: bool = True
+    """If false, a call with a transaction to itself does not wait for the disk."""
+
+
+def call(function: str, decode: Decoder[T], /, *required: object, **optional: object) -> Call[T]:
+    """A call of `weir.<function>`. Optional arguments that are None are left to their defaults.
+
+    Wrap intervals in `duration()` and JSON in `document()`.
+    """
+    named = {name: value for name, value in optional.items() if value is not None}
+    arguments = (*required, *named.values())
+    sql = _function_sql(function, tuple(named), tuple(map(_cast, arguments)))
+    return Call(sql, arguments, decode, repeatable="idempotency_key" in named)
+
+
+def read(function: str, decode: Decoder[T], /, *required: object, **optional: object) -> Call[T]:
+    """The same for a function that only looks, or that is harmless to repeat."""
+    made = call(function, decode, *required, **optional)
+    made.repeatable = True
+    return made
+
+
+def select(query: str, decode: Decoder[T], /, *arguments: object) -> Call[T]:
+    """A query on pgweir's views, with $1, $2... for its arguments."""
+    return Call(_as_json(f"({query})"), arguments, decode, repeatable=True)
+
+
+def _cast(value: object) -> str | None:
+    if isinstance(value, Literal):
+        return value.sql_type
+    if isinstance(value, datetime):
+        aware(value)
+    elif isinstance(value, float):
+        raise InvalidArgument(f"{value!r} is a float; pgweir takes exact numbers only")
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _function_sql(function: str, names: tuple[str, ...], casts: tuple[str | None, ...]) -> str:
+    labels = [""] * (len(casts) - len(names)) + [f'"{name}" => ' for name in names]
+    arguments = (
+        f"{label}cast(cast(${position} as text) as {cast})" if cast else f"{label}${position}"
+        for position, (label, cast) in enumerate(zip(labels, casts, strict=True), start=1)
+    )
+    return _as_json(f"weir.{function}({', '.join(arguments)})")
+
+
+def _as_json(source: str) -> str:
+    return f"select cast(pg_catalog.to_json(result) as text) from {source} as result"
+
+
+def scalar(rows: Rows) -> Any:
+    """Decodes a single value, or a single row as a dict."""
+    return json.loads(rows[0] or "null")
+
+
+def nothing(rows: Rows) -> None:
+    """Decodes the result of a function that returns void."""
+
+
+@cache
+def _builder(kind: Any) -> Callable[[dict[str, Any]], Any]:
+    hints = get_type_hints(kind)
+    names = [field.name for field in fields(kind)]
+    instants = [name for name in names if datetime in (hints[name], *get_args(hints[name]))]
+
+    def from_row(row: dict[str, Any]) -> Any:
+        for name in instants:
+            if row[name] is not None:
+                row[name] = datetime.fromisoformat(row[name])
+        return kind(*[row[name] for name in names])
+
+    return from_row
+
+
+def build(kind: type[T], row: dict[str, Any]) -> T:
+    """Makes a dataclass from a row. Columns that a newer schema has added are left out."""
+    made: T = _builder(kind)(row)  # type: ignore[arg-type]
+    return made
+
+
+def one(kind: type[T]) -> Callable[[Rows], T]:
+    return lambda rows: build(kind, json.loads(rows[0]))
+
+
+def many(kind: type[T]) -> Callable[[Rows], list[T]]:
+    return lambda rows: [build(kind, json.loads(row)) for row in rows]

@@ -1,0 +1,46 @@
+"""What every executor does with a call, wherever the rows come from."""
+
+from abc import ABC, abstractmethod
+from typing import Any, TypeVar
+
+from pgweir.db.call import Call, Dialogue, Rows
+
+T = TypeVar("T")
+
+
+class Executor(ABC):
+    @abstractmethod
+    def fetch(self, call: Call[Any]) -> Rows:
+        """Sends the call, and raises pgweir's exceptions for the server's errors."""
+
+    def run(self, call: Call[T]) -> T:
+        result = call.decode(self.fetch(call))
+        return self.converse(result) if isinstance(result, Dialogue) else result
+
+    def converse(self, dialogue: Dialogue[T]) -> T:
+        calls, answer = dialogue.start(), None
+        try:
+            while True:
+                answer = self.run(calls.send(answer))
+        except StopIteration as end:
+            result: T = end.value
+            return result
+
+
+class AsyncExecutor(ABC):
+    @abstractmethod
+    async def fetch(self, call: Call[Any]) -> Rows:
+        """Sends the call, and raises pgweir's exceptions for the server's errors."""
+
+    async def run(self, call: Call[T]) -> T:
+        result = call.decode(await self.fetch(call))
+        return await self.converse(result) if isinstance(result, Dialogue) else result
+
+    async def converse(self, dialogue: Dialogue[T]) -> T:
+        calls, answer = dialogue.start(), None
+        try:
+            while True:
+                answer = await self.run(calls.send(answer))
+        except StopIteration as end:
+            result: T = end.value
+            return result

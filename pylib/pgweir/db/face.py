@@ -1,0 +1,41 @@
+"""Lets one method serve both clients: it builds a Call, and the face's executor runs it."""
+
+from collections.abc import Callable, Coroutine
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
+
+from pgweir.db.call import Call
+from pgweir.db.executor import AsyncExecutor, Executor
+
+T = TypeVar("T")
+P = ParamSpec("P")
+E = TypeVar("E", bound=Executor | AsyncExecutor, covariant=True)
+
+
+class Face(Generic[E]):
+    """A group of operations. Over an AsyncExecutor, each of them is awaited."""
+
+    def __init__(self, executor: E) -> None:
+        self._executor = executor
+
+
+if TYPE_CHECKING:
+
+    class operation(Generic[P, T]):
+        def __init__(self, build: Callable[Concatenate[Any, P], Call[T]]) -> None: ...
+        @overload
+        def __get__(self, face: Face[Executor], owner: object) -> Callable[P, T]: ...
+        @overload
+        def __get__(
+            self, face: Face[AsyncExecutor], owner: object
+        ) -> Callable[P, Coroutine[Any, Any, T]]: ...
+        def __get__(self, face: object, owner: object) -> object: ...
+
+else:
+
+    def operation(build):
+        @wraps(build)
+        def run(face, /, *args, **kwargs):
+            return face._executor.run(build(face, *args, **kwargs))
+
+        return run

@@ -1,0 +1,41 @@
+"""How the wrapper runs the transactions that it owns."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, get_args
+
+from pgweir.db.call import Call
+from pgweir.errors import InvalidArgument
+
+Isolation = Literal["read committed", "repeatable read", "serializable"]
+ISOLATION_LEVELS: tuple[Isolation, ...] = get_args(Isolation)
+
+
+@dataclass(frozen=True)
+class Options:
+    """Settings are local to each transaction, so nothing stays behind on a pooled connection."""
+
+    attempts: int
+    lock_timeout_ms: int
+
+    @cached_property
+    def _lock_timeout(self) -> str:
+        return f"pg_catalog.set_config('lock_timeout', '{self.lock_timeout_ms:d}', true)"
+
+    def statement(self, call: Call[Any]) -> str:
+        """The call as a whole transaction, in one round trip."""
+        settings = self._lock_timeout
+        if not call.durable:
+            settings += " || pg_catalog.set_config('synchronous_commit', 'off', true)"
+        # The planner makes this a one-time filter, which runs before the function does.
+        return f"{call.sql} where (select {settings}) is not null"
+
+    def opening(self, isolation: str | None) -> bytes:
+        """The first statements of a longer transaction."""
+        sql = f"set local lock_timeout = {self.lock_timeout_ms:d}"
+        if isolation is None:
+            return sql.encode()
+        level = isolation.lower().replace("_", " ")
+        if level not in ISOLATION_LEVELS:
+            raise InvalidArgument(f"isolation must be one of: {', '.join(ISOLATION_LEVELS)}")
+        return f"set transaction isolation level {level}; {sql}".encode()

@@ -1,0 +1,136 @@
+"""Connection pools that open on first use, and survive a fork and a server restart."""
+
+import asyncio
+import os
+import select
+import threading
+from typing import Any
+
+import psycopg
+from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
+
+from pgweir.db.dsn import unavailable
+from pgweir.errors import Unavailable
+
+
+def _was_hung_up_on(connection: psycopg.BaseConnection[Any]) -> bool:
+    # An idle connection has nothing to read unless the server said goodbye. No round trip needed.
+    poll = select.poll()
+    poll.register(connection.pgconn.socket, select.POLLIN)
+    return bool(poll.poll(0))
+
+
+def _exhausted(timeout: float) -> Unavailable:
+    return Unavailable(f"no connection came free in {timeout:g} seconds; the pool may be too small")
+
+
+class Pool:
+    """Takes the arguments of psycopg's pool, or an existing pool that stays the user's to close."""
+
+    def __init__(
+        self, conninfo: Any, kwargs: Any, size: int, given: ConnectionPool[Any] | None = None
+    ) -> None:
+        self._conninfo, self._kwargs, self._size, self._given = conninfo, kwargs, size, given
+        # A child keeps its parent's pool here, unused: closing it would hang up on the parent.
+        self._by_process: dict[int, ConnectionPool[Any]] = {}
+        self._locks: dict[int, threading.Lock] = {}
+
+    def connect(self) -> psycopg.Connection[Any]:
+        """A connection outside the pool. Unlike the pool, this says why it cannot connect."""
+        conninfo = self._conninfo() if callable(self._conninfo) else self._conninfo
+        kwargs = self._kwargs() if callable(self._kwargs) else self._kwargs
+        try:
+            return psycopg.connect(conninfo, **(kwargs or {}))
+        except psycopg.OperationalError as error:
+            raise unavailable(error) from None
+
+    def _open(self) -> ConnectionPool[Any]:
+        pid = os.getpid()
+        with self._locks.setdefault(pid, threading.Lock()):
+            if pid not in self._by_process:
+                self.connect().close()
+                self._by_process[pid] = ConnectionPool(
+                    self._conninfo, kwargs=self._kwargs, min_size=1, max_size=self._size, open=True
+                )
+            return self._by_process[pid]
+
+    def take(self) -> tuple[ConnectionPool[Any], psycopg.Connection[Any]]:
+        pool = self._given or self._by_process.get(os.getpid()) or self._open()
+        try:
+            connection = pool.getconn()
+            if _was_hung_up_on(connection):
+                connection.close()
+                self.give_back(pool, connection)
+                connection = pool.getconn()
+        except PoolTimeout:
+            self.connect().close()
+            raise _exhausted(pool.timeout) from None
+        return pool, connection
+
+    @staticmethod
+    def give_back(pool: ConnectionPool[Any], connection: psycopg.Connection[Any]) -> None:
+        if connection.closed:
+            pool.drain()  # after a restart the others are dead too
+        pool.putconn(connection)
+
+    def close(self) -> None:
+        if pool := self._by_process.pop(os.getpid(), None):
+            pool.close()
+
+
+class AsyncPool:
+    """The same for asyncio, where a pool belongs to an event loop, and so to a process."""
+
+    def __init__(
+        self, conninfo: Any, kwargs: Any, size: int, given: AsyncConnectionPool[Any] | None = None
+    ) -> None:
+        self._conninfo, self._kwargs, self._size, self._given = conninfo, kwargs, size, given
+        self._by_loop: dict[asyncio.AbstractEventLoop, AsyncConnectionPool[Any]] = {}
+
+    async def connect(self) -> psycopg.AsyncConnection[Any]:
+        conninfo, kwargs = await _resolved(self._conninfo), await _resolved(self._kwargs)
+        try:
+            return await psycopg.AsyncConnection.connect(conninfo, **(kwargs or {}))
+        except psycopg.OperationalError as error:
+            raise unavailable(error) from None
+
+    async def _open(self) -> AsyncConnectionPool[Any]:
+        await (await self.connect()).close()
+        loop = asyncio.get_running_loop()
+        if loop not in self._by_loop:
+            self._by_loop[loop] = AsyncConnectionPool(
+                self._conninfo, kwargs=self._kwargs, min_size=1, max_size=self._size, open=False
+            )
+            await self._by_loop[loop].open()
+        return self._by_loop[loop]
+
+    async def take(self) -> tuple[AsyncConnectionPool[Any], psycopg.AsyncConnection[Any]]:
+        pool = self._given or self._by_loop.get(asyncio.get_running_loop()) or await self._open()
+        try:
+            connection = await pool.getconn()
+            if _was_hung_up_on(connection):
+                await connection.close()
+                await self.give_back(pool, connection)
+                connection = await pool.getconn()
+        except PoolTimeout:
+            await (await self.connect()).close()
+            raise _exhausted(pool.timeout) from None
+        return pool, connection
+
+    @staticmethod
+    async def give_back(
+        pool: AsyncConnectionPool[Any], connection: psycopg.AsyncConnection[Any]
+    ) -> None:
+        if connection.closed:
+            await pool.drain()
+        await pool.putconn(connection)
+
+    async def close(self) -> None:
+        if pool := self._by_loop.pop(asyncio.get_running_loop(), None):
+            await pool.close()
+
+
+async def _resolved(parameter: Any) -> Any:
+    # psycopg's pools also take a function for these, to serve credentials that change.
+    value = parameter() if callable(parameter) else parameter
+    return await value if asyncio.iscoroutine(value) else value

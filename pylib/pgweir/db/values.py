@@ -1,0 +1,75 @@
+"""Python values on their way to SQL. These checks stop only what SQL could no longer see."""
+
+import json
+from datetime import datetime, timedelta
+
+from pgweir.errors import InvalidArgument
+
+Duration = timedelta | str
+"""A `timedelta`, or PostgreSQL's interval text, such as "90 days"."""
+
+
+class Literal(str):
+    """Text that the server casts, so that no driver's adapters have a say in it."""
+
+    sql_type: str
+
+
+class _Interval(Literal):
+    sql_type = "interval"
+
+
+class _Jsonb(Literal):
+    sql_type = "jsonb"
+
+
+def whole(name: str, value: int) -> int:
+    """Refuses floats and bools, which a driver or a JSON document might turn into a number."""
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise InvalidArgument(f"{name} must be an int, not {type(value).__name__}")
+    return int(value)
+
+
+def aware(value: datetime) -> datetime:
+    if value.utcoffset() is None:
+        raise InvalidArgument(f"{value} has no time zone; pass an aware datetime")
+    return value
+
+
+def duration(value: Duration | None) -> Literal | None:
+    if value is None:
+        return None
+    if isinstance(value, timedelta):
+        return _Interval(_interval_text(value))
+    if not isinstance(value, str):
+        raise InvalidArgument(f'a duration is a timedelta or text like "90 days", not {value!r}')
+    return _Interval(value)
+
+
+def document(value: object) -> Literal | None:
+    if value is None:
+        return None
+    try:
+        return _Jsonb(json.dumps(value, allow_nan=False, default=_plain))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidArgument(f"cannot be sent as JSON: {error}") from error
+
+
+def _interval_text(value: timedelta) -> str:
+    # Every part carries its sign, so that IntervalStyle cannot change how it is read.
+    if value < timedelta(0):
+        return f"{value.days} days +{value.seconds}.{value.microseconds:06} seconds"
+    parts = [f"{value.days} days"] if value.days else []
+    if value.seconds or value.microseconds or not parts:
+        parts.append(
+            f"{value.seconds}.{value.microseconds:06}".rstrip("0").rstrip(".") + " seconds"
+        )
+    return " ".join(parts)
+
+
+def _plain(value: object) -> str:
+    if isinstance(value, datetime):
+        return aware(value).isoformat()
+    if isinstance(value, timedelta):
+        return _interval_text(value)
+    raise TypeError(f"{type(value).__name__} has no JSON form")

@@ -1,0 +1,128 @@
+"""The exceptions that every subject shares, and the mapping from the server's errors to them."""
+
+import json
+from typing import Any, ClassVar
+
+__all__ = [
+    "AccessDenied",
+    "AppendOnly",
+    "IdempotencyConflict",
+    "InvalidArgument",
+    "LockTimeout",
+    "OutcomeUnknown",
+    "Refused",
+    "SchemaMissing",
+    "Unavailable",
+    "WeirError",
+    "is_conflict",
+]
+
+CONFLICTS = frozenset({"40001", "40P01"})
+
+
+class WeirError(Exception):
+    """Base of pgweir's exceptions. `code` names the cause, and `details` holds its figures."""
+
+    sqlstate: ClassVar[str | None] = None
+    code: str = "error"
+    _by_sqlstate: ClassVar[dict[str, type["WeirError"]]] = {}
+
+    def __init__(self, message: str, details: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.details = details or {}
+        self.code = self.details.get("code", self.code)
+
+    def __init_subclass__(cls) -> None:
+        if sqlstate := cls.__dict__.get("sqlstate"):
+            WeirError._by_sqlstate[sqlstate] = cls
+
+
+class Refused(WeirError):
+    """A limit said no. Nothing was changed, and the transaction is still usable."""
+
+
+class InvalidArgument(WeirError, ValueError):
+    sqlstate = "22023"
+    code = "invalid_argument"
+
+
+class AccessDenied(WeirError):
+    sqlstate = "42501"
+    code = "access_denied"
+
+
+class IdempotencyConflict(WeirError):
+    """The idempotency key was used before, for a different request."""
+
+    sqlstate = "WR101"
+
+
+class AppendOnly(WeirError):
+    sqlstate = "WR106"
+
+
+class LockTimeout(WeirError):
+    sqlstate = "55P03"
+    code = "lock_timeout"
+
+
+class SchemaMissing(WeirError):
+    """The database lacks pgweir's schema, or has an older one than this package needs."""
+
+    code = "schema_missing"
+
+
+class Unavailable(WeirError):
+    """No connection could be had. The call was not sent."""
+
+    code = "unavailable"
+
+
+class OutcomeUnknown(WeirError):
+    """The connection was lost in mid-call, so the call may or may not have been committed."""
+
+    code = "outcome_unknown"
+
+
+def sqlstate_of(error: BaseException | None) -> str | None:
+    """The SQLSTATE of a driver's error, also under the wrapper that an ORM put around it."""
+    while error is not None:
+        if sqlstate := getattr(error, "sqlstate", None):
+            return str(sqlstate)
+        error = error.__cause__
+    return None
+
+
+def is_conflict(error: BaseException) -> bool:
+    """Whether this is a serialization failure or a deadlock, which a new transaction may avoid."""
+    return sqlstate_of(error) in CONFLICTS
+
+
+def from_server(
+    sqlstate: str, message: str, detail: str | None, context: str | None
+) -> WeirError | None:
+    """Our exception for a server error, or None if the driver's own should surface."""
+    # An error from inside a function may be about the user's code, not about our call.
+    nested = context is not None and "PL/pgSQL" in context
+    if sqlstate in ("3F000", "42883", "42P01") and not nested:
+        return SchemaMissing(
+            f"pgweir's schema is missing or out of date ({message}); run `pgweir migrate`"
+        )
+    if sqlstate == LockTimeout.sqlstate:
+        return LockTimeout(
+            "timed out waiting for a lock that another transaction holds; if that is your own "
+            "open transaction, make this call inside it with weir.using(connection)"
+        )
+    if sqlstate.startswith("22") and not nested:
+        return InvalidArgument(message)
+    if known := WeirError._by_sqlstate.get(sqlstate):
+        return known(message, _figures(detail))
+    return None
+
+
+def _figures(detail: str | None) -> dict[str, Any]:
+    # PostgreSQL raises some of the same SQLSTATEs, with prose or nothing as the detail.
+    try:
+        return dict(json.loads(detail or "{}"))
+    except (TypeError, ValueError):
+        return {}

@@ -1,0 +1,3 @@
+from pgweir.jobs.calls import JobCalls as JobCalls
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+from pgweir.limits.calls import LimitCalls as LimitCalls
+
+__all__: list[str] = []

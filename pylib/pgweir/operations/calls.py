@@ -1,0 +1,39 @@
+"""The methods of a client that belong to no one subject."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pgweir.db.call import Call, nothing, one, read, scalar
+from pgweir.db.face import E, Face, operation
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    max_reason_length: int
+    rate_key_prefix: str
+
+
+class OperationCalls(Face[E]):
+    @operation
+    def schema_version(self) -> Call[int]:
+        return read("schema_version", scalar)
+
+    @operation
+    def configure(
+        self, *, max_reason_length: int | None = None, rate_key_prefix: str | None = None
+    ) -> Call[Settings]:
+        """Changes the settings that are given, and returns them all."""
+        return read(
+            "configure",
+            one(Settings),
+            max_reason_length=max_reason_length,
+            rate_key_prefix=rate_key_prefix,
+        )
+
+    @operation
+    def grant_access(self, role: str, level: Literal["read", "use", "manage"]) -> Call[None]:
+        return read("grant_access", nothing, role, level)
+
+    @operation
+    def revoke_access(self, role: str) -> Call[None]:
+        return read("revoke_access", nothing, role)

@@ -1,0 +1,67 @@
+"""pytest fixtures: a real, migrated database for each test, with a clock that the test moves.
+
+Enable them in the top conftest.py with `pytest_plugins = ["pgweir.testing"]`.
+"""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pytest
+from pytest_postgresql.janitor import DatabaseJanitor
+
+from pgweir import Weir
+from pgweir.cluster import Cluster
+from pgweir.schema import migrate
+from pgweir.testing.clock import Clock
+
+__all__ = ["Clock", "new_database"]
+
+
+@contextmanager
+def new_database(cluster: Cluster, template: str | None = None) -> Iterator[str]:
+    """The name of a database that lasts as long as the block."""
+    name = f"test_{secrets.token_hex(6)}"
+    with DatabaseJanitor(
+        user=cluster.user,
+        host=str(cluster.folder),
+        port=cluster.port,
+        dbname=name,
+        template_dbname=template,
+    ):
+        yield name
+
+
+@pytest.fixture(scope="session")
+def weir_cluster() -> Iterator[Cluster]:
+    """A private server. pytest-postgresql's own cannot start as root, so it attaches to this."""
+    with Cluster({"fsync": "off", "full_page_writes": "off"}) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def weir_template(weir_cluster: Cluster) -> Iterator[str]:
+    """The name of the migrated database that each test's own is copied from."""
+    with new_database(weir_cluster) as name:
+        migrate(weir_cluster.dsn(name))
+        yield name
+
+
+@pytest.fixture
+def weir_dsn(weir_cluster: Cluster, weir_template: str) -> Iterator[str]:
+    """The DSN of this test's database."""
+    with new_database(weir_cluster, weir_template) as name:
+        yield weir_cluster.dsn(name)
+
+
+@pytest.fixture
+def weir(weir_dsn: str) -> Iterator[Weir]:
+    with Weir(weir_dsn) as client:
+        yield client
+
+
+@pytest.fixture
+def weir_clock(weir_dsn: str) -> Iterator[Clock]:
+    """Stops the time in this test's database, until the test moves it."""
+    with Clock(weir_dsn) as clock:
+        yield clock

@@ -1,0 +1,34 @@
+"""Runs plpgsql_check on every PL/pgSQL function, in a scratch database."""
+
+import sys
+
+from pgweir.cluster import scratch_database
+from pgweir.db.dsn import connect
+
+# A trigger function is checked against each table that uses it.
+PROBLEMS = """
+select p.oid::regproc, c.lineno, c.level, c.message
+from pg_proc p
+join pg_language l on l.oid = p.prolang and l.lanname = 'plpgsql'
+left join pg_trigger t on t.tgfoid = p.oid
+cross join plpgsql_check_function_tb(
+  p.oid, coalesce(t.tgrelid, 0), fatal_errors => false, extra_warnings => false,
+  oldtable => t.tgoldtable, newtable => t.tgnewtable) c
+where p.pronamespace::regnamespace::text in ('weir', 'weir_private')
+  and (p.prorettype <> 'trigger'::regtype or t.oid is not null)
+order by p.proname, c.lineno
+"""
+
+
+def main() -> None:
+    with scratch_database() as dsn, connect(dsn) as connection:
+        connection.execute("create extension plpgsql_check")
+        problems = connection.execute(PROBLEMS).fetchall()
+    for function, line, level, message in problems:
+        print(f"{function}:{line}: {level}: {message}")
+    print(f"plpgsql_check: {len(problems)} problems")
+    sys.exit(bool(problems))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,10 @@
+-- For statement triggers BEFORE UPDATE OR DELETE OR TRUNCATE. It stops the table's owner too.
+create function weir_private.refuse_rewrite() returns trigger
+language plpgsql set search_path = pg_catalog, pg_temp as $$
+begin
+  perform weir_private.fail(
+    'WR106', 'append_only', format('%s is append-only: %s is not allowed', tg_table_name, tg_op),
+    jsonb_build_object('table', tg_table_name, 'operation', tg_op));
+  return null;
+end
+$$;

@@ -1,0 +1,19 @@
+-- The only source of time. Read it once per call, after the lock is held. pgweir.testing replaces
+-- this function; there is no setting that fakes it, because any role could set one.
+create function weir_private.now() returns timestamptz
+language sql volatile
+return clock_timestamp();
+
+-- Plain `+` follows the connection's TimeZone, where a day may last 23 or 25 hours.
+create function weir_private.add_utc(instant timestamptz, duration interval) returns timestamptz
+language sql immutable
+return timezone('UTC', timezone('UTC', instant) + duration);
+
+-- An instant as ISO 8601 in UTC, for messages and JSON, whatever TimeZone and DateStyle say.
+create function weir_private.utc_text(instant timestamptz) returns text
+language sql stable
+return to_char(timezone('UTC', instant), 'YYYY-MM-DD"T"HH24:MI:SS.US"+00:00"');
+
+create function weir_private.duration_text(duration interval) returns text
+language sql stable set intervalstyle = 'postgres'
+return duration::text;

@@ -1,0 +1,28 @@
+-- Every error of ours goes through here: a sentence for people as MESSAGE, and for programs a JSON
+-- DETAIL with `code` and the figures.
+create function weir_private.fail(state text, code text, message text, figures jsonb default '{}')
+returns void language plpgsql as $$
+begin
+  raise exception using
+    errcode = state, message = message, detail = figures || jsonb_build_object('code', code);
+end
+$$;
+
+create function weir_private.bad_argument(code text, message text, figures jsonb default '{}')
+returns void language sql as $$ select weir_private.fail('22023', code, message, figures) $$;
+
+-- Users' text inside a message: quoted, with control characters escaped, and cut to a sane length.
+create function weir_private.quoted(value text) returns text
+language sql stable
+return coalesce(
+  to_json(case when length(value) > 250 then left(value, 250) || '...' else value end)::text, 'null'
+);
+
+-- For work that waits for other writers and then counts what they wrote, which an older snapshot
+-- would miss.
+create function weir_private.require_read_committed(action text) returns void
+language sql as $$
+  select weir_private.bad_argument(
+    'needs_read_committed', format('%s needs a READ COMMITTED transaction', action))
+  where current_setting('transaction_isolation') in ('repeatable read', 'serializable')
+$$;

@@ -1,0 +1,2 @@
+\ir levels.sql
+\ir grants.sql

@@ -1,0 +1,60 @@
+import os
+import secrets
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from pgweir.testing import new_database
+from tests.support import Db
+
+
+@pytest.fixture
+def connect(weir_dsn):
+    """Opens more connections to the test's database: `connect(isolation, user=...)`."""
+    with ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(Db.open(weir_dsn, *args, **options))
+
+
+@pytest.fixture
+def db(connect):
+    """A connection as the installing role."""
+    return connect()
+
+
+@pytest.fixture
+def login(db, connect):
+    """Logs in as a new role: `login("use")`, or `login(None)` for one without a level."""
+
+    def as_new_role(level):
+        role = f"role_{secrets.token_hex(4)}"
+        db.run(f"create role {role} login")
+        if level:
+            db.call("grant_access", role, level)
+        return connect(user=role)
+
+    return as_new_role
+
+
+@pytest.fixture
+def empty_dsn(weir_cluster):
+    """A database without pgweir."""
+    with new_database(weir_cluster) as name:
+        yield weir_cluster.dsn(name)
+
+
+@pytest.fixture
+def cli(weir_dsn):
+    """Runs the real command against the test's database, and returns the finished process."""
+
+    def run(*arguments, **options):
+        return subprocess.run(
+            [sys.executable, "-m", "pgweir", *map(str, arguments)],
+            env={**os.environ, "PGWEIR_DSN": weir_dsn},
+            capture_output=True,
+            text=True,
+            **options,
+        )
+
+    return run

@@ -1,0 +1,123 @@
+"""Helpers for testing SQL through SQL, and for racing real connections."""
+
+import json
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from datetime import timedelta
+from types import SimpleNamespace
+
+import psycopg
+import pytest
+from psycopg.rows import namedtuple_row
+from psycopg.types.json import Jsonb
+
+from pgweir import is_conflict
+from pgweir.db.options import ISOLATION_LEVELS
+
+MICROSECOND = timedelta(microseconds=1)
+every_isolation = pytest.mark.parametrize("isolation", ISOLATION_LEVELS)
+
+
+class Db(psycopg.Connection):
+    """An autocommit connection with named rows. Dicts among the arguments are sent as jsonb."""
+
+    @classmethod
+    def open(cls, dsn, isolation=None, **options):
+        db = cls.connect(dsn, autocommit=True, row_factory=namedtuple_row, **options)
+        if isolation:
+            db.value("select set_config('default_transaction_isolation', %s, false)", isolation)
+        return db
+
+    def run(self, sql, *arguments):
+        adapted = [Jsonb(value) if isinstance(value, dict) else value for value in arguments]
+        return self.execute(sql, adapted or None)
+
+    def rows(self, sql, *arguments):
+        return self.run(sql, *arguments).fetchall()
+
+    def row(self, sql, *arguments):
+        (row,) = self.rows(sql, *arguments)
+        return row
+
+    def value(self, sql, *arguments):
+        return self.row(sql, *arguments)[0]
+
+    def column(self, sql, *arguments):
+        return [row[0] for row in self.rows(sql, *arguments)]
+
+    def call_rows(self, function, /, *arguments, **named):
+        slots = ["%s"] * len(arguments) + [f'"{name}" => %s' for name in named]
+        sql = f"select * from weir.{function}({', '.join(slots)})"
+        return self.rows(sql, *arguments, *named.values())
+
+    def call(self, function, /, *arguments, **named):
+        """The row that `weir.<function>` returns, or its value if it has one column."""
+        (row,) = self.call_rows(function, *arguments, **named)
+        return row[0] if len(row) == 1 else row
+
+
+@contextmanager
+def raises(sqlstate, code=None):
+    """Expects a server error. Afterwards the yielded object has its `message` and `detail`."""
+    seen = SimpleNamespace()
+    with pytest.raises(psycopg.Error) as caught:
+        yield seen
+    assert caught.value.sqlstate == sqlstate, caught.value
+    seen.message = caught.value.diag.message_primary
+    if code:
+        seen.detail = json.loads(caught.value.diag.message_detail)
+        assert seen.detail["code"] == code, caught.value
+
+
+def race(dsn, count, work, isolation=None):
+    """Runs `work(db, index)` on `count` connections at once. Conflicts are retried."""
+    start = threading.Barrier(count, timeout=60)
+
+    def racer(index):
+        with Db.open(dsn, isolation) as db:
+            start.wait()
+            for _ in range(500):
+                try:
+                    return work(db, index)
+                except psycopg.Error as error:
+                    if not is_conflict(error):
+                        raise
+                    time.sleep(random.uniform(0, 0.01))
+        raise AssertionError("still in conflict after 500 attempts")
+
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(racer, range(count)))
+
+
+def wait_until(condition, seconds=30):
+    """Polls for something that another thread or process is about to do."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.005)
+    return result
+
+
+def collide(dsn, first, second, isolation=None):
+    """Makes the worst interleaving happen, where `race` only makes it likely.
+
+    `first(db)` runs in an open transaction. `second(db)` starts, and must be seen waiting for a
+    lock; then the first commits. Returns both results, with the second retried after a conflict.
+    """
+    with (
+        ThreadPoolExecutor(1) as pool,
+        Db.open(dsn, isolation) as rival,
+        Db.open(dsn, isolation) as holder,
+    ):
+        with holder.transaction():
+            first_result = first(holder)
+            waiter = pool.submit(second, rival)
+            blockers = "select pg_blocking_pids(%s)", rival.info.backend_pid
+            wait_until(lambda: waiter.done() or holder.value(*blockers))
+            assert not waiter.done(), f"the rival did not wait, and got {waiter.result()}"
+        if waiter.exception() and is_conflict(waiter.exception()):
+            return first_result, second(rival)
+        return first_result, waiter.result()
