@@ -121,3 +121,16 @@ def collide(dsn, first, second, isolation=None):
         if waiter.exception() and is_conflict(waiter.exception()):
             return first_result, second(rival)
         return first_result, waiter.result()
+
+
+def fail_first(db, table, times, statement):
+    """Makes the first inserts into a table run this PL/pgSQL. Sequence `failures` counts tries."""
+    db.run(f"""
+        create sequence failures;
+        create function fail_first() returns trigger language plpgsql as $$
+        begin
+          if nextval('public.failures') <= {times} then {statement}; end if;
+          return null;
+        end $$;
+        create trigger fail_first after insert on {table}
+        for each row execute function fail_first()""")

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 from psycopg_pool import AsyncConnectionPool, ConnectionPool
 
-from pgweir.credits import CreditCalls
+from pgweir.credits.calls import CreditCalls
 from pgweir.db.borrowed import AsyncBorrowed, Borrowed
 from pgweir.db.dsn import checked
 from pgweir.db.executor import AsyncExecutor, Executor
@@ -17,10 +17,10 @@ from pgweir.db.owned import AsyncOwned, Owned
 from pgweir.db.pools import AsyncPool, Pool
 from pgweir.db.retries import DEFAULT_ATTEMPTS, transaction_attempts
 from pgweir.errors import InvalidArgument
-from pgweir.jobs import JobCalls
-from pgweir.lifecycles import LifecycleCalls
-from pgweir.limits import LimitCalls
-from pgweir.operations import OperationCalls
+from pgweir.jobs.calls import JobCalls
+from pgweir.lifecycles.calls import LifecycleCalls
+from pgweir.limits.calls import LimitCalls
+from pgweir.operations.calls import OperationCalls
 
 T = TypeVar("T")
 _APART_POOL_SIZE = 4

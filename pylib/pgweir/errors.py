@@ -3,20 +3,6 @@
 import json
 from typing import Any, ClassVar
 
-__all__ = [
-    "AccessDenied",
-    "AppendOnly",
-    "IdempotencyConflict",
-    "InvalidArgument",
-    "LockTimeout",
-    "OutcomeUnknown",
-    "Refused",
-    "SchemaMissing",
-    "Unavailable",
-    "WeirError",
-    "is_conflict",
-]
-
 CONFLICTS = frozenset({"40001", "40P01"})
 
 

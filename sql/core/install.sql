@@ -6,3 +6,4 @@
 \ir settings.sql
 \ir append_only.sql
 \ir access.sql
+\ir idempotency.sql

@@ -10,7 +10,17 @@ create view weir_private.public_access as
 select unnest(added.names) as name, levels.level, levels.rank
 from (values
   ('read', array[
-    'schema_version', 'settings'
+    'schema_version', 'settings',
+    'check_deduction', 'credit_available', 'credit_balance', 'credit_buckets', 'credit_entries',
+    'credit_grants', 'credit_holds', 'credit_settings', 'credit_statement', 'credit_total',
+    'money_balance', 'money_buckets', 'verify_credits'
+  ]),
+  ('use', array[
+    'capture_hold', 'deduct_credits', 'deduct_money', 'extend_hold', 'hold_credits', 'release_hold'
+  ]),
+  ('manage', array[
+    'add_credits', 'add_money', 'modify_credits', 'modify_credits_batch', 'modify_money',
+    'refund_credits', 'revoke_grant', 'set_credits', 'set_money', 'transfer_credits'
   ])
 ) as added (level, names)
 inner join weir_private.levels on added.level = levels.level;

@@ -30,8 +30,8 @@ def test_every_definer_pins_its_search_path(db):
 
 def test_only_the_clock_reads_the_time(db):
     assert db.column(rf"""
-        select proname from pg_proc where {OURS} and prosrc || coalesce(pg_get_function_sqlbody(oid), '')
-         
+        select proname from pg_proc
+        where {OURS} and prosrc || coalesce(pg_get_function_sqlbody(oid), '')
           ~* '(clock|statement|transaction|current)_timestamp|[^.]\mnow\(\)'""") == ["now"]
 
 

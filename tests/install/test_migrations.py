@@ -53,7 +53,7 @@ def test_migrate_picks_up_after_the_printed_sql(weir_cluster, empty_dsn, cli):
 
 @pytest.mark.parametrize(
     "moment",
-    ["CREATE TABLE%yoyo_lock", "CREATE TABLE%_yoyo_log", "%create function weir.grant_access"],
+    ["CREATE TABLE%yoyo_lock", "%CREATE TABLE%_yoyo_log", "%create function weir.grant_access"],
 )
 def test_a_killed_migration_is_finished_by_the_next(weir_cluster, weir_dsn, empty_dsn, moment):
     with Db.open(empty_dsn) as db:

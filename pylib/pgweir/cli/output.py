@@ -43,6 +43,15 @@ def _cell(value: object) -> Text:
     return Text("" if value is None else printable(str(value)))
 
 
+def print_records(records: Sequence[object], columns: str, as_json: bool) -> None:
+    """Dataclasses: whole as JSON, or the named fields as a table."""
+    names = columns.split()
+    if as_json:
+        print_json(records)
+    else:
+        print_table(names, [[getattr(record, name) for name in names] for record in records])
+
+
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2, default=_plain))
 

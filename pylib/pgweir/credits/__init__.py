@@ -1,3 +1,1 @@
-from pgweir.credits.calls import CreditCalls as CreditCalls
-
-__all__: list[str] = []
+"""The credit ledger."""

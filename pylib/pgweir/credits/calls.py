@@ -1,7 +1,88 @@
-"""The credits methods of a client."""
+"""The credit methods of a client."""
 
-from pgweir.db.face import E, Face
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pgweir.credits.bucket import Credits
+from pgweir.credits.ledger import overdraft_from_environment
+from pgweir.credits.money import Money
+from pgweir.credits.results import BatchResult, CreditProblem, require_ok
+from pgweir.db.call import Call, Rows, build, call, many, nothing, read
+from pgweir.db.face import E, Face, operation
+from pgweir.db.keys import Key, key_text
+from pgweir.db.values import document
+
+
+@dataclass(frozen=True)
+class Change:
+    """One change of a batch. `amount` is signed."""
+
+    owner: Key
+    amount: int
+    description: str | None = None
+    bucket: str = "default"
+    metadata: Any = None
+    idempotency_key: str | None = None
+    allow_overdraft: bool | None = None
 
 
 class CreditCalls(Face[E]):
-    pass
+    def credits(self, owner: Key, bucket: str = "default") -> Credits[E]:
+        return Credits(self._executor, key_text(owner), bucket)
+
+    def money(self, owner: Key, currency: str, bucket: str = "default") -> Money[E]:
+        """A bucket that `configure_money` has given this currency."""
+        return Money(self._executor, key_text(owner), bucket, currency)
+
+    @operation
+    def modify_credits_batch(
+        self, changes: Iterable[Change], *, atomic: bool = False
+    ) -> Call[list[BatchResult]]:
+        """A result for each change; look at `ok`. An atomic batch raises if any is refused."""
+        overdraft = {"allow_overdraft": overdraft_from_environment()}
+        items: list[dict[str, Any]] = [
+            overdraft
+            | {name: value for name, value in vars(change).items() if value is not None}
+            | {"owner": key_text(change.owner)}
+            for change in changes
+        ]
+
+        def decode(rows: Rows) -> list[BatchResult]:
+            results = json.loads(f"[{','.join(rows)}]")
+            for row, item in zip(results, items, strict=True):
+                if atomic and row["refused"]:
+                    require_ok(row, item["owner"], item["bucket"])
+            return [build(BatchResult, row) for row in results]
+
+        batch = call("try_modify_credits_batch", decode, document(items), atomic)
+        batch.repeatable = all("idempotency_key" in item for item in items)
+        return batch
+
+    @operation
+    def configure_credits(
+        self,
+        *,
+        minimum_balance: int | None = None,
+        allow_overdraft: bool | None = None,
+        bucket: str | None = None,
+        owner: Key | None = None,
+        unset: Sequence[Literal["minimum_balance", "allow_overdraft"]] = (),
+    ) -> Call[None]:
+        """Sets the guard for everyone, a bucket, or an owner's bucket."""
+        scope = bucket, None if owner is None else key_text(owner)
+        return read(
+            "configure_credits", nothing, minimum_balance, allow_overdraft, *scope, list(unset)
+        )
+
+    @operation
+    def configure_money(self, bucket: str, currency: str, scale: int) -> Call[None]:
+        return read("configure_money", nothing, bucket, currency, scale)
+
+    @operation
+    def verify_credits(self, owner: Key | None = None) -> Call[list[CreditProblem]]:
+        """Every disagreement between the ledger and what is derived from it."""
+        return read(
+            "verify_credits", many(CreditProblem), None if owner is None else key_text(owner)
+        )

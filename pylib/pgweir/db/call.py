@@ -97,6 +97,10 @@ def scalar(rows: Rows) -> Any:
     return json.loads(rows[0] or "null")
 
 
+def instant(rows: Rows) -> datetime:
+    return datetime.fromisoformat(scalar(rows))
+
+
 def nothing(rows: Rows) -> None:
     """Decodes the result of a function that returns void."""
 

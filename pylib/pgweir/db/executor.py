@@ -1,6 +1,8 @@
 """What every executor does with a call, wherever the rows come from."""
 
+import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from pgweir.db.call import Call, Dialogue, Rows
@@ -44,3 +46,16 @@ class AsyncExecutor(ABC):
         except StopIteration as end:
             result: T = end.value
             return result
+
+
+async def despite_cancellation(cleanup: Coroutine[Any, Any, None]) -> None:
+    """Runs to the end even if the task is cancelled meanwhile, and is cancelled afterwards."""
+    task, cancellation = asyncio.create_task(cleanup), None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if cancellation:
+        raise cancellation from task.exception()
+    task.result()

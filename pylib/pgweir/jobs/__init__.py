@@ -1,3 +1,1 @@
-from pgweir.jobs.calls import JobCalls as JobCalls
-
-__all__: list[str] = []
+"""The job queue."""

@@ -1,3 +1,1 @@
-from pgweir.lifecycles.calls import LifecycleCalls as LifecycleCalls
-
-__all__: list[str] = []
+"""Lifecycles on the application's own tables."""

@@ -1,3 +1,1 @@
-from pgweir.limits.calls import LimitCalls as LimitCalls
-
-__all__: list[str] = []
+"""Rate limits, leases and breakers."""

@@ -1,0 +1,189 @@
+"""A bucket of whole credits."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, Unpack, overload
+
+from pgweir.credits.holds import Hold, PendingHold
+from pgweir.credits.ledger import GuardedNotes, Ledger, Notes
+from pgweir.credits.results import CreditResult, Grant, HoldResult, StatementLine, TransferResult
+from pgweir.db.call import Call, Rows, instant, many, one, read, scalar, select
+from pgweir.db.executor import AsyncExecutor, Executor
+from pgweir.db.face import E, operation
+from pgweir.db.values import Duration, duration, whole
+
+
+class Credits(Ledger[E, int]):
+    def _change(self, verb: str, amount: int, **optional: Any) -> Call[CreditResult[int]]:
+        return self._write(
+            f"{verb}_credits",
+            self._decoder(CreditResult),
+            whole("amount", amount),
+            bucket=self.bucket,
+            **optional,
+        )
+
+    @operation
+    def balance(self, as_of: datetime | None = None) -> Call[int]:
+        return read("credit_balance", scalar, self.owner, self.bucket, as_of=as_of)
+
+    @operation
+    def available(self) -> Call[int]:
+        """The balance less open holds."""
+        return read("credit_available", scalar, self.owner, self.bucket)
+
+    @operation
+    def buckets(self) -> Call[list[str]]:
+        """The buckets in which this owner has entries."""
+        return read("credit_buckets", lambda rows: [scalar([row]) for row in rows], self.owner)
+
+    @operation
+    def total(
+        self, buckets: Sequence[str] | None = None, as_of: datetime | None = None
+    ) -> Call[int]:
+        """The sum of this owner's named buckets, or of all of them."""
+        names = [buckets] if isinstance(buckets, str) else buckets and list(buckets)
+        return read("credit_total", scalar, self.owner, buckets=names, as_of=as_of)
+
+    @operation
+    def check(self, amount: int, *, allow_overdraft: bool | None = None) -> Call[CreditResult[int]]:
+        """What deducting would answer now. Look at `ok`."""
+        return read(
+            "check_deduction",
+            one(CreditResult),
+            self.owner,
+            whole("amount", amount),
+            self.bucket,
+            self._overdraft_for(allow_overdraft),
+        )
+
+    @operation
+    def statement(
+        self, *, after: int | None = None, limit: int = 100, newest_first: bool = False
+    ) -> Call[list[StatementLine]]:
+        """A page of entries with a running balance. `after` is the previous page's last id."""
+        arguments = self.owner, self.bucket, after, limit, newest_first
+        return read("credit_statement", many(StatementLine), *arguments)
+
+    @operation
+    def grants(self) -> Call[list[Grant]]:
+        """Each addition, oldest first, with what is left of it."""
+        query = (
+            "select * from weir.credit_grants where owner = $1 and bucket = $2 order by entry_id"
+        )
+        return select(query, many(Grant), self.owner, self.bucket)
+
+    def _reverse(
+        self, function: str, entry_id: int | None, amount: int | None, **optional: Any
+    ) -> Call[CreditResult[int]]:
+        amount = None if amount is None else whole("amount", amount)
+        return self._write(function, one(CreditResult), entry_id, amount, **optional)
+
+    @operation
+    def refund(
+        self,
+        entry_id: int | None,
+        amount: int | None = None,
+        description: str | None = None,
+        **notes: Unpack[Notes],
+    ) -> Call[CreditResult[int]]:
+        """Gives back part of a deduction, by default all that is left of it."""
+        return self._reverse("refund_credits", entry_id, amount, description=description, **notes)
+
+    @operation
+    def revoke(
+        self,
+        entry_id: int | None,
+        amount: int | None = None,
+        description: str | None = None,
+        **notes: Unpack[Notes],
+    ) -> Call[CreditResult[int]]:
+        """Takes back part of an addition, by default all that is left of it."""
+        return self._reverse("revoke_grant", entry_id, amount, description=description, **notes)
+
+    @operation
+    def transfer(
+        self,
+        to_owner: str,
+        amount: int,
+        description: str | None = None,
+        **notes: Unpack[GuardedNotes],
+    ) -> Call[TransferResult]:
+        return self._write(
+            "try_transfer_credits",
+            self._decoder(TransferResult),
+            to_owner,
+            whole("amount", amount),
+            description=description,
+            bucket=self.bucket,
+            **self._guarded(notes),
+        )
+
+    @overload
+    def hold(
+        self: "Credits[Executor]",
+        amount: int,
+        ttl: Duration | None = ...,
+        description: str | None = ...,
+        **notes: Unpack[GuardedNotes],
+    ) -> Hold[Executor]: ...
+    @overload
+    def hold(
+        self: "Credits[AsyncExecutor]",
+        amount: int,
+        ttl: Duration | None = ...,
+        description: str | None = ...,
+        **notes: Unpack[GuardedNotes],
+    ) -> PendingHold: ...
+    def hold(
+        self,
+        amount: int,
+        ttl: Duration | None = None,
+        description: str | None = None,
+        **notes: Unpack[GuardedNotes],
+    ) -> Any:
+        """Reserves credit, for 15 minutes by default. A `with` block captures `hold.used`."""
+
+        def as_hold(rows: Rows) -> Hold[Any]:
+            return Hold(self, self._decoder(HoldResult)(rows), notes.get("allow_overdraft"))
+
+        placing = self._write(
+            "try_hold_credits",
+            as_hold,
+            whole("amount", amount),
+            ttl=duration(ttl),
+            description=description,
+            bucket=self.bucket,
+            **self._guarded(notes),
+        )
+        if isinstance(self._executor, AsyncExecutor):
+            return PendingHold(self._executor, placing)
+        return self._executor.run(placing)
+
+    def _capture(
+        self, hold_id: int, amount: int | None, allow_overdraft: bool | None
+    ) -> Call[CreditResult[int]]:
+        return read(
+            "try_capture_hold",
+            self._decoder(CreditResult),
+            self.owner,
+            hold_id,
+            None if amount is None else whole("amount", amount),
+            self._overdraft_for(allow_overdraft),
+        )
+
+    @operation
+    def capture(
+        self, hold_id: int, amount: int | None = None, *, allow_overdraft: bool | None = None
+    ) -> Call[CreditResult[int]]:
+        """Deducts the amount, by default all that was held, and frees the rest."""
+        return self._capture(hold_id, amount, allow_overdraft)
+
+    @operation
+    def release(self, hold_id: int) -> Call[CreditResult[int]]:
+        return read("release_hold", one(CreditResult), self.owner, hold_id)
+
+    @operation
+    def extend(self, hold_id: int, ttl: Duration) -> Call[datetime]:
+        """Keeps a hold for at least this long from now, and returns when it will lapse."""
+        return read("extend_hold", instant, self.owner, hold_id, duration(ttl))

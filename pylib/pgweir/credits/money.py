@@ -1,0 +1,38 @@
+"""A bucket of money, in `Decimal`."""
+
+import json
+from datetime import datetime
+from decimal import Decimal
+from typing import Any
+
+from pgweir.credits.ledger import Ledger
+from pgweir.credits.results import CreditResult
+from pgweir.db.call import Call, Rows, read
+from pgweir.db.face import E, operation
+from pgweir.db.values import whole
+
+
+class Money(Ledger[E, Decimal]):
+    def __init__(self, executor: E, owner: str, bucket: str, currency: str) -> None:
+        super().__init__(executor, owner, bucket)
+        self.currency = currency
+
+    def _change(self, verb: str, amount: Decimal, **optional: Any) -> Call[CreditResult[Decimal]]:
+        return self._write(
+            f"{verb}_money",
+            self._decoder(CreditResult, _exact_row),
+            amount if isinstance(amount, Decimal) else Decimal(whole("amount", amount)),
+            self.currency,
+            bucket=self.bucket,
+            **optional,
+        )
+
+    @operation
+    def balance(self, as_of: datetime | None = None) -> Call[Decimal]:
+        arguments = self.owner, self.currency, self.bucket, as_of
+        return read("money_balance", lambda rows: Decimal(rows[0]), *arguments)
+
+
+def _exact_row(rows: Rows) -> dict[str, Any]:
+    row: dict[str, Any] = json.loads(rows[0], parse_float=Decimal, parse_int=Decimal)
+    return {**row, "entry_id": row["entry_id"] and int(row["entry_id"])}

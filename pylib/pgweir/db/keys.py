@@ -1,0 +1,39 @@
+"""What may stand for an owner, an actor or a subject."""
+
+from typing import Any, Protocol
+from uuid import UUID
+
+from pgweir.errors import InvalidArgument
+
+
+class Model(Protocol):
+    """A Django model instance. Django itself is not imported."""
+
+    @property
+    def pk(self) -> Any: ...
+    @property
+    def _meta(self) -> Any: ...
+
+
+Key = str | int | UUID | Model
+
+
+def key_text(key: Key) -> str:
+    """The key of an owner or actor. A model instance is "app_label.model:pk"."""
+    if isinstance(key, str):
+        return key
+    if isinstance(key, int | UUID):
+        return subject_text(key)
+    primary_key = subject_text(key)
+    return f"{key._meta.concrete_model._meta.label_lower}:{primary_key}"
+
+
+def subject_text(key: Key) -> str:
+    """The key of a subject, whose table is known. A model instance is its primary key."""
+    if isinstance(key, str | int | UUID) and not isinstance(key, bool):
+        return str(key)
+    if (primary_key := getattr(key, "pk", None)) is None or not hasattr(key, "_meta"):
+        raise InvalidArgument(
+            f"a key is text, an int, a UUID or a saved model instance, not {type(key).__name__}"
+        )
+    return str(primary_key)

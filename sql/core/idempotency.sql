@@ -1,0 +1,13 @@
+-- A key may be repeated only with the request that first used it.
+create function weir_private.require_same_request(idempotency_key text, first jsonb, repeat jsonb)
+returns void language plpgsql as $$
+begin
+  if first <> repeat then
+    perform weir_private.fail(
+      'WR101', 'idempotency_conflict',
+      format('idempotency key %s was first used for another request: %s',
+             weir_private.quoted(idempotency_key), first),
+      jsonb_build_object('idempotency_key', idempotency_key, 'first', first, 'repeat', repeat));
+  end if;
+end
+$$;

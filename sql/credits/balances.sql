@@ -1,0 +1,70 @@
+create function weir.credit_balance(
+  owner text, bucket text default 'default', as_of timestamptz default null
+) returns bigint
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
+  v_at timestamptz := coalesce(as_of, weir_private.now());
+  v_balance bigint;
+  v_has_expired boolean;
+begin
+  select ledger.balance,
+         exists (select from weir_private.credit_grants g
+                 where g.owner = v_owner and g.live and g.expires_at <= v_at)
+  into v_balance, v_has_expired
+  from weir_private.ledger_sum(v_owner, v_bucket, coalesce(as_of, 'infinity')) ledger;
+
+  if v_has_expired then
+    return v_balance - (select coalesce(sum(d.amount), 0)
+                        from weir_private.due_expiries(v_owner, v_at) d where d.bucket = v_bucket);
+  end if;
+  return v_balance;
+end
+$$;
+
+comment on function weir.credit_balance is
+'A bucket''s balance, now or at `as_of`; 0 for an unknown owner. Takes no lock, and costs the same
+however long the ledger is.';
+
+create function weir.credit_available(owner text, bucket text default 'default') returns bigint
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  return (weir_private.view_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket),
+    weir_private.now())).available;
+end
+$$;
+
+comment on function weir.credit_available is 'A bucket''s balance less its open holds.';
+
+-- Hops through the index from one bucket to the next, without reading their entries.
+create function weir.credit_buckets(owner text) returns setof text
+language sql stable security definer set search_path = pg_catalog, pg_temp as $$
+  with recursive hops (owner, bucket) as (
+    select weir_private.valid_key('owner', owner) collate "C", '' collate "C"
+    union all
+    select hops.owner,
+           (select e.bucket from weir_private.credit_entries e
+            where e.owner = hops.owner and e.bucket > hops.bucket order by e.bucket limit 1)
+    from hops where hops.bucket is not null
+  )
+  select bucket from hops where bucket <> ''
+$$;
+
+comment on function weir.credit_buckets is 'The buckets in which an owner has entries, in order.';
+
+create function weir.credit_total(
+  owner text, buckets text[] default null, as_of timestamptz default null
+) returns numeric
+language sql stable security definer set search_path = pg_catalog, pg_temp as $$
+  select coalesce(sum(weir.credit_balance(owner, bucket, as_of)), 0)
+  from weir.credit_buckets(owner) bucket
+  where buckets is null or bucket = any (buckets collate "C")
+$$;
+
+comment on function weir.credit_total is 'The sum of the named buckets, or of all of an owner''s.';

@@ -1,0 +1,76 @@
+-- Add, deduct, modify and set: one function, which differs by how the amount is read.
+
+create function weir_private.reject_zero() returns bigint
+language plpgsql as $$
+begin
+  perform weir_private.bad_argument('invalid_amount', 'amount must not be zero');
+  return null;
+end
+$$;
+
+create function weir_private.valid_amount(operation text, amount bigint) returns bigint
+language sql
+return case
+  when operation in ('add', 'deduct') then weir_private.valid_number('amount', amount, 1)
+  when operation = 'set' then weir_private.valid_number('balance', amount, -9223372036854775808)
+  when amount = 0 then weir_private.reject_zero()
+  else weir_private.valid_number('amount', amount, -9223372036854775808)
+end;
+
+create function weir_private.change_credits(
+  operation text, owner text, amount bigint, description text, bucket text, metadata jsonb,
+  idempotency_key text, allow_overdraft boolean, expires_at timestamptz,
+  caller name, raising boolean
+) returns weir.credit_result
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_account weir_private.account;
+  v_request jsonb;
+  v_change bigint;
+  v_result weir.credit_result;
+begin
+  amount := weir_private.valid_amount(operation, amount);
+  perform weir_private.valid_notes(description, metadata, idempotency_key);
+  if allow_overdraft then
+    perform weir_private.require_manage(caller, 'allow an overdraft');
+  end if;
+
+  v_account := weir_private.open_account(
+    weir_private.valid_key('owner', owner), weir_private.bucket_or_default(bucket));
+
+  if idempotency_key is not null then
+    v_request := weir_private.credit_request(operation, v_account.bucket, amount);
+    v_result := weir_private.replay(v_result, owner, idempotency_key, v_request);
+    if v_result.replayed then
+      return v_result;
+    end if;
+  end if;
+
+  v_change := case operation
+    when 'deduct' then -amount
+    when 'set' then weir_private.checked_bigint(amount::numeric - v_account.balance)
+    else amount
+  end;
+  if not weir_private.passes_guard(v_account, v_change, allow_overdraft) then
+    return weir_private.refuse_change(v_account, v_change, raising);
+  end if;
+
+  if v_change = 0 then
+    v_result := weir_private.credit_accepted(v_account, 0, null);
+  elsif expires_at is not null then
+    v_result := weir_private.append_grant(v_account, v_change, description, metadata, expires_at);
+  else
+    v_result := weir_private.append_entry(v_account, operation, v_change, description, metadata);
+    if v_account.has_grants and v_change < 0 then
+      perform weir_private.spend_grants(v_account, v_result.balance);
+    end if;
+  end if;
+
+  if idempotency_key is not null then
+    perform weir_private.remember(owner, idempotency_key, v_request, to_jsonb(v_result));
+  end if;
+  return v_result;
+end
+$$;

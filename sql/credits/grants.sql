@@ -1,0 +1,95 @@
+-- How entries draw on expiring grants. Credit that does not expire needs no tracking: it is the
+-- balance less what the grants have left. The caller holds the owner's lock throughout.
+
+-- A bucket's grants with credit left. `free` leaves out what open holds have pinned.
+create function weir_private.live_grants(owner text, bucket text, at timestamptz)
+returns table (grant_id bigint, expires_at timestamptz, remaining bigint, free bigint)
+language sql stable as $$
+  select g.grant_id, g.expires_at, g.remaining, greatest(g.remaining - pins.total, 0)::bigint
+  from weir_private.credit_grants g
+  cross join lateral (
+    select coalesce(sum(p.amount), 0) as total from weir_private.credit_pins p
+    where p.owner = g.owner and p.grant_id = g.grant_id and p.held_until > at
+  ) pins
+  where g.owner = live_grants.owner and g.bucket = live_grants.bucket and g.live
+$$;
+
+-- The same grants laid end to end in spending order, soonest expiry first. Each covers a stretch of
+-- the line, and spending some amount takes whatever lies under it.
+create function weir_private.grants_in_line(
+  owner text, bucket text, at timestamptz, pinned_too boolean default false
+) returns table (grant_id bigint, starts numeric, ends numeric)
+language sql stable as $$
+  select g.grant_id, sum(size) over in_line - size, sum(size) over in_line
+  from weir_private.live_grants(owner, bucket, at) g,
+       lateral (select case when pinned_too then g.remaining else g.free end) usable (size)
+  where size > 0
+  window in_line as (order by g.expires_at, g.grant_id rows unbounded preceding)
+$$;
+
+-- The only way that a grant's `remaining` changes.
+create function weir_private.record_draws(draws weir_private.credit_draws[]) returns void
+language plpgsql as $$
+begin
+  insert into weir_private.credit_draws select * from unnest(draws);
+
+  update weir_private.credit_grants g
+  set remaining = g.remaining + d.total
+  from (select owner, grant_id, sum(amount) as total from unnest(draws) group by owner, grant_id) d
+  where g.owner = d.owner and g.grant_id = d.grant_id;
+end
+$$;
+
+-- Takes the deductions from `first_entry_id` on out of the free grants, as far as those reach.
+create function weir_private.draw_on_grants(
+  owner text, bucket text, first_entry_id bigint, at timestamptz
+) returns void language plpgsql as $$
+begin
+  perform weir_private.record_draws(array(
+    select (e.owner, e.entry_id, g.grant_id, false,
+            greatest(e.starts, g.starts) - least(e.ends, g.ends))::weir_private.credit_draws
+    from (
+      select e.owner, e.entry_id,
+             e.amount - sum(e.amount) over in_line as starts, -sum(e.amount) over in_line as ends
+      from weir_private.credit_entries e
+      where e.owner = draw_on_grants.owner and e.bucket = draw_on_grants.bucket
+        and (e.created_at, e.entry_id) >= (at, first_entry_id) and e.amount < 0
+      window in_line as (order by e.created_at, e.entry_id rows unbounded preceding)
+    ) e
+    join weir_private.grants_in_line(draw_on_grants.owner, bucket, at) g
+      on g.starts < e.ends and e.starts < g.ends));
+end
+$$;
+
+-- Keeps the grants from holding more than the balance, which is why expiry can never overdraw.
+-- So a new grant first repays debt, and an overdraft uses up pinned credit before it makes any.
+create function weir_private.cover_debt(
+  owner text, bucket text, entry_id bigint, balance bigint, at timestamptz
+) returns void language plpgsql as $$
+declare
+  v_debt numeric;
+begin
+  select sum(g.remaining) - greatest(balance, 0) into v_debt
+  from weir_private.live_grants(owner, bucket, at) g;
+
+  if v_debt > 0 then
+    perform weir_private.record_draws(array(
+      select (owner, entry_id, g.grant_id, true,
+              g.starts - least(g.ends, v_debt))::weir_private.credit_draws
+      from weir_private.grants_in_line(owner, bucket, at, pinned_too => true) g
+      where g.starts < v_debt));
+  end if;
+end
+$$;
+
+create function weir_private.open_grant(
+  owner text, bucket text, entry_id bigint, amount bigint, expires_at timestamptz
+) returns void language plpgsql as $$
+begin
+  insert into weir_private.credit_grants (owner, grant_id, bucket, expires_at, remaining)
+  values (owner, entry_id, bucket, expires_at, 0);
+
+  perform weir_private.record_draws(
+    array[(owner, entry_id, entry_id, false, amount)::weir_private.credit_draws]);
+end
+$$;

@@ -1,0 +1,103 @@
+create type weir.credit_result as (
+  ok boolean,
+  entry_id bigint,
+  requested bigint,
+  available bigint,
+  minimum_balance bigint,
+  balance bigint,
+  replayed boolean
+);
+
+comment on type weir.credit_result is
+'`requested` is the signed change. `available` is what the bucket had when the guard decided, less
+open holds. `balance` is what the call left. `entry_id` is null if no entry was written.';
+
+-- The overdraft guard. `allow_overdraft` is the call's word, which beats the settings.
+create function weir_private.passes_guard(
+  account weir_private.account, change bigint, allow_overdraft boolean
+) returns boolean language sql immutable
+return change >= 0
+  or coalesce(allow_overdraft, (account).allow_overdraft)
+  or (account).available::numeric + change >= (account).minimum_balance;
+
+create function weir_private.reject_overflow() returns bigint
+language plpgsql as $$
+begin
+  perform weir_private.bad_argument(
+    'balance_overflow', 'the change would take the balance out of the range of bigint');
+  return null;
+end
+$$;
+
+create function weir_private.checked_bigint(value numeric) returns bigint
+language sql
+return case
+  when value between -9223372036854775808 and 9223372036854775807 then value::bigint
+  else weir_private.reject_overflow()
+end;
+
+create function weir_private.credit_accepted(
+  account weir_private.account, change bigint, entry_id bigint
+) returns weir.credit_result language sql
+return row(
+  true, entry_id, change, (account).available, (account).minimum_balance,
+  weir_private.checked_bigint((account).balance::numeric + change), false
+)::weir.credit_result;
+
+create function weir_private.credit_refused(account weir_private.account, change bigint)
+returns weir.credit_result language sql immutable
+return row(
+  false, null, change, (account).available, (account).minimum_balance, (account).balance, false
+)::weir.credit_result;
+
+-- Why a change was refused, as a denial: `code`, `message` and the figures.
+create function weir_private.shortfall(
+  owner text, bucket text, requested numeric, available numeric, minimum_balance numeric
+) returns jsonb language sql stable
+return jsonb_build_object(
+  'code', 'insufficient_credits',
+  'message',
+    format('insufficient credits for %s in bucket %s: tried to take %s, but %s is available',
+           weir_private.quoted(owner), weir_private.quoted(bucket), -requested, available)
+    || case when minimum_balance <> 0 then ' and the minimum is ' || minimum_balance else '' end,
+  'owner', owner, 'bucket', bucket, 'requested', requested, 'available', available,
+  'minimum_balance', minimum_balance);
+
+create function weir_private.raise_shortfall(shortfall jsonb) returns void
+language sql as $$
+  select weir_private.fail(
+    'WR001', shortfall ->> 'code', shortfall ->> 'message', shortfall - 'message')
+$$;
+
+-- A refusal in either of its forms: raised, or returned as a row.
+create function weir_private.refuse_change(
+  account weir_private.account, change bigint, raising boolean
+) returns weir.credit_result language plpgsql as $$
+begin
+  if raising then
+    perform weir_private.raise_shortfall(weir_private.shortfall(
+      account.owner, account.bucket, change, account.available, account.minimum_balance));
+  end if;
+  return weir_private.credit_refused(account, change);
+end
+$$;
+
+create function weir.check_deduction(
+  owner text, amount bigint, bucket text default 'default', allow_overdraft boolean default null
+) returns weir.credit_result
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_change bigint := -weir_private.valid_number('amount', amount, 1);
+  v_account weir_private.account := weir_private.view_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket),
+    weir_private.now());
+begin
+  if weir_private.passes_guard(v_account, v_change, allow_overdraft) then
+    return weir_private.credit_accepted(v_account, v_change, null);
+  end if;
+  return weir_private.credit_refused(v_account, v_change);
+end
+$$;
+
+comment on function weir.check_deduction is
+'What weir.try_deduct_credits would answer now. Takes no lock and writes nothing.';

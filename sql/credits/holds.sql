@@ -1,0 +1,169 @@
+create type weir.hold_result as (
+  ok boolean,
+  entry_id bigint,
+  requested bigint,
+  available bigint,
+  minimum_balance bigint,
+  balance bigint,
+  replayed boolean,
+  hold_id bigint,
+  expires_at timestamptz
+);
+
+comment on type weir.hold_result is
+'The columns of weir.credit_result, and the hold. A hold writes no entry, so `entry_id` is null.';
+
+-- Sets aside the grants that a deduction of this amount would have taken.
+create function weir_private.pin_grants(
+  account weir_private.account, amount bigint, held_until timestamptz
+) returns void language plpgsql as $$
+begin
+  insert into weir_private.credit_pins (owner, grant_id, hold_id, amount, held_until)
+  select account.owner, g.grant_id, account.next_id, least(g.ends, amount) - g.starts, held_until
+  from weir_private.grants_in_line(account.owner, account.bucket, account.at) g
+  where g.starts < amount;
+end
+$$;
+
+create function weir_private.place_hold(
+  owner text, amount bigint, ttl interval, bucket text, description text, metadata jsonb,
+  idempotency_key text, allow_overdraft boolean, caller name, raising boolean
+) returns weir.hold_result
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_account weir_private.account;
+  v_request jsonb;
+  v_result weir.hold_result;
+begin
+  amount := weir_private.valid_number('amount', amount, 1);
+  ttl := weir_private.valid_duration('ttl', coalesce(ttl, '15 minutes'));
+  perform weir_private.valid_notes(description, metadata, idempotency_key);
+  if allow_overdraft then
+    perform weir_private.require_manage(caller, 'allow an overdraft');
+  end if;
+
+  v_account := weir_private.open_account(
+    weir_private.valid_key('owner', owner), weir_private.bucket_or_default(bucket));
+  v_request := weir_private.credit_request('hold', v_account.bucket, amount);
+  v_result := weir_private.replay(v_result, owner, idempotency_key, v_request);
+  if v_result.replayed then
+    return v_result;
+  end if;
+
+  if not weir_private.passes_guard(v_account, -amount, allow_overdraft) then
+    select *, null::bigint, null::timestamptz into v_result
+    from weir_private.refuse_change(v_account, -amount, raising);
+    return v_result;
+  end if;
+  perform weir_private.checked_bigint(v_account.available::numeric - amount);
+
+  v_result := (true, null, -amount, v_account.available, v_account.minimum_balance,
+               v_account.balance, false, v_account.next_id,
+               weir_private.add_utc(v_account.at, ttl));
+  insert into weir_private.credit_holds values (
+    owner, v_result.hold_id, v_account.bucket, amount, description, metadata, v_account.at,
+    v_result.expires_at);
+  if v_account.has_grants then
+    perform weir_private.pin_grants(v_account, amount, v_result.expires_at);
+  end if;
+
+  perform weir_private.remember(owner, idempotency_key, v_request, to_jsonb(v_result));
+  return v_result;
+end
+$$;
+
+create function weir.hold_credits(
+  owner text, amount bigint, ttl interval default '15 minutes', bucket text default 'default',
+  description text default null, metadata jsonb default null, idempotency_key text default null,
+  allow_overdraft boolean default null
+) returns weir.hold_result language sql
+return weir_private.place_hold(
+  owner collate "C", amount, ttl, bucket, description, metadata, idempotency_key, allow_overdraft,
+  current_user, raising => true);
+
+comment on function weir.hold_credits is
+'Reserves an amount until it is captured or released, or `ttl` passes. That lowers what is
+available, but not the balance. Raises WR001 if a deduction of the amount would be refused.';
+
+create function weir.try_hold_credits(
+  owner text, amount bigint, ttl interval default '15 minutes', bucket text default 'default',
+  description text default null, metadata jsonb default null, idempotency_key text default null,
+  allow_overdraft boolean default null
+) returns weir.hold_result language sql
+return weir_private.place_hold(
+  owner collate "C", amount, ttl, bucket, description, metadata, idempotency_key, allow_overdraft,
+  current_user, raising => false);
+
+comment on function weir.try_hold_credits is
+'Like weir.hold_credits, but returns a refusal as a row with `ok` false.';
+
+-- Locks the owner first, so that the hold cannot change after it is read.
+create function weir_private.lock_hold(owner text, hold_id bigint)
+returns weir_private.credit_holds language plpgsql as $$
+declare
+  v_hold weir_private.credit_holds;
+begin
+  hold_id := weir_private.valid_number('hold_id', hold_id, 1);
+  perform weir_private.lock_owner(weir_private.valid_key('owner', owner), ids => 0);
+
+  select * into v_hold from weir_private.credit_holds h
+  where h.owner = lock_hold.owner and h.hold_id = lock_hold.hold_id;
+  if not found then
+    perform weir_private.bad_argument(
+      'unknown_hold', format('%s has no hold %s', weir_private.quoted(owner), hold_id));
+  end if;
+  return v_hold;
+end
+$$;
+
+create function weir_private.reject_settled(hold weir_private.credit_holds) returns void
+language sql as $$
+  select weir_private.bad_argument(
+    'hold_settled',
+    format('hold %s was already %s', hold.hold_id,
+           case hold.captured when 0 then 'released' else 'captured for ' || hold.captured end),
+    jsonb_build_object('hold_id', hold.hold_id, 'captured', hold.captured))
+$$;
+
+create function weir.extend_hold(owner text, hold_id bigint, ttl interval) returns timestamptz
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_ttl interval := weir_private.valid_duration('ttl', ttl);
+  v_hold weir_private.credit_holds := weir_private.lock_hold(owner collate "C", hold_id);
+  v_now timestamptz := weir_private.now();
+  v_until timestamptz := greatest(v_hold.expires_at, weir_private.add_utc(v_now, v_ttl));
+begin
+  if v_hold.captured is not null then
+    perform weir_private.reject_settled(v_hold);
+  elsif v_now >= v_hold.expires_at then
+    perform weir_private.bad_argument(
+      'hold_lapsed',
+      format('hold %s lapsed at %s', hold_id, weir_private.utc_text(v_hold.expires_at)));
+  end if;
+
+  update weir_private.credit_holds h set expires_at = v_until
+  where h.owner = v_hold.owner and h.hold_id = v_hold.hold_id;
+  update weir_private.credit_pins p set held_until = v_until
+  where p.owner = v_hold.owner and p.hold_id = v_hold.hold_id;
+  return v_until;
+end
+$$;
+
+comment on function weir.extend_hold is
+'Keeps an open hold for at least `ttl` from now, and returns when it will lapse.';
+
+create view weir.credit_holds as
+select
+  owner, hold_id, bucket, amount,
+  case
+    when captured > 0 then 'captured'
+    when captured = 0 then 'released'
+    when expires_at <= (select weir_private.now()) then 'lapsed'
+    else 'open'
+  end as status,
+  captured, description, metadata, created_at, expires_at
+from weir_private.credit_holds;
+
+comment on view weir.credit_holds is 'Every hold. `status` is open, lapsed, captured or released.';

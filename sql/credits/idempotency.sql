@@ -1,0 +1,34 @@
+-- A request is what a repeat must agree on: the operation, bucket and amount, and the other entry
+-- or owner if there is one. The caller holds the owner's lock, so a key cannot be used twice.
+
+create function weir_private.credit_request(
+  operation text, bucket text, amount bigint, target text default null
+) returns jsonb language sql stable
+return jsonb_strip_nulls(jsonb_build_object(
+  'operation', operation, 'bucket', bucket, 'amount', amount, 'target', target));
+
+-- The key's first result, in the type of `shape` and marked as replayed; null if the key is new.
+create function weir_private.replay(
+  shape anyelement, owner text, idempotency_key text, request jsonb
+) returns anyelement language plpgsql as $$
+declare
+  v_first weir_private.credit_requests;
+begin
+  select * into v_first from weir_private.credit_requests r
+  where r.owner = replay.owner and r.idempotency_key = replay.idempotency_key;
+  if not found then
+    return null;
+  end if;
+  perform weir_private.require_same_request(idempotency_key, v_first.request, request);
+  return jsonb_populate_record(shape, v_first.result || '{"replayed": true}');
+end
+$$;
+
+create function weir_private.remember(owner text, idempotency_key text, request jsonb, result jsonb)
+returns void language plpgsql as $$
+begin
+  if idempotency_key is not null then
+    insert into weir_private.credit_requests values (owner, idempotency_key, request, result);
+  end if;
+end
+$$;

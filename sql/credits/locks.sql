@@ -1,0 +1,19 @@
+-- Takes the owner's lock, and returns the first of `ids` new ids. Updating the row, not just
+-- locking it, makes a rival with an older snapshot fail with 40001 rather than decide on it.
+create function weir_private.lock_owner(owner text, ids bigint default 1) returns bigint
+language plpgsql as $$
+declare
+  v_version bigint;
+begin
+  update weir_private.credit_owners o set version = o.version + ids
+  where o.owner = lock_owner.owner
+  returning o.version into v_version;
+
+  if not found then
+    insert into weir_private.credit_owners as o values (lock_owner.owner, ids)
+    on conflict on constraint credit_owners_pkey do update set version = o.version + ids
+    returning o.version into v_version;
+  end if;
+  return v_version - ids + 1;
+end
+$$;

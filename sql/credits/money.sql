@@ -1,0 +1,129 @@
+create type weir.money_result as (
+  ok boolean,
+  entry_id bigint,
+  requested numeric,
+  available numeric,
+  minimum_balance numeric,
+  balance numeric,
+  replayed boolean,
+  currency text
+);
+
+comment on type weir.money_result is 'The columns of weir.credit_result in whole currency units.';
+
+create function weir_private.change_money(
+  operation text, owner text, amount numeric, currency text, description text, bucket text,
+  metadata jsonb, idempotency_key text, allow_overdraft boolean, expires_at timestamptz,
+  caller name, raising boolean
+) returns weir.money_result
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_bucket text := weir_private.bucket_or_default(bucket);
+  v_unit numeric;
+  v_result weir.money_result;
+begin
+  -- Keeps the scale from changing under this call.
+  perform from weir_private.credit_currencies c where c.bucket = v_bucket for key share;
+  v_unit := weir_private.minor_unit(v_bucket, currency);
+
+  select r.ok, r.entry_id, r.requested * v_unit, r.available * v_unit, r.minimum_balance * v_unit,
+         r.balance * v_unit, r.replayed, currency
+  into v_result
+  from weir_private.change_credits(
+    operation, owner, weir_private.in_minor_units(amount, v_unit), description, v_bucket, metadata,
+    idempotency_key, allow_overdraft, expires_at, caller, raising => false) r;
+
+  if raising and not v_result.ok then
+    perform weir_private.raise_shortfall(weir_private.shortfall(
+      owner, v_bucket, v_result.requested, v_result.available, v_result.minimum_balance));
+  end if;
+  return v_result;
+end
+$$;
+
+create function weir.money_balance(
+  owner text, currency text, bucket text default 'default', as_of timestamptz default null
+) returns numeric
+language sql stable security definer set search_path = pg_catalog, pg_temp as $$
+  select weir.credit_balance(owner, bucket, as_of)
+    * weir_private.minor_unit(weir_private.bucket_or_default(bucket) collate "C", currency)
+$$;
+
+comment on function weir.money_balance is 'weir.credit_balance, for a money bucket.';
+
+create function weir.add_money(
+  owner text, amount numeric, currency text, description text default null,
+  bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
+  expires_at timestamptz default null
+) returns weir.money_result language sql
+return weir_private.change_money(
+  'add', owner collate "C", amount, currency, description, bucket, metadata, idempotency_key,
+  null, expires_at, current_user, raising => true);
+
+comment on function weir.add_money is 'weir.add_credits, for a money bucket.';
+
+create function weir.deduct_money(
+  owner text, amount numeric, currency text, description text default null,
+  bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
+  allow_overdraft boolean default null
+) returns weir.money_result language sql
+return weir_private.change_money(
+  'deduct', owner collate "C", amount, currency, description, bucket, metadata, idempotency_key,
+  allow_overdraft, null, current_user, raising => true);
+
+comment on function weir.deduct_money is 'weir.deduct_credits, for a money bucket.';
+
+create function weir.try_deduct_money(
+  owner text, amount numeric, currency text, description text default null,
+  bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
+  allow_overdraft boolean default null
+) returns weir.money_result language sql
+return weir_private.change_money(
+  'deduct', owner collate "C", amount, currency, description, bucket, metadata, idempotency_key,
+  allow_overdraft, null, current_user, raising => false);
+
+comment on function weir.try_deduct_money is 'weir.try_deduct_credits, for a money bucket.';
+
+create function weir.modify_money(
+  owner text, amount numeric, currency text, description text default null,
+  bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
+  allow_overdraft boolean default null
+) returns weir.money_result language sql
+return weir_private.change_money(
+  'modify', owner collate "C", amount, currency, description, bucket, metadata, idempotency_key,
+  allow_overdraft, null, current_user, raising => true);
+
+comment on function weir.modify_money is 'weir.modify_credits, for a money bucket.';
+
+create function weir.try_modify_money(
+  owner text, amount numeric, currency text, description text default null,
+  bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
+  allow_overdraft boolean default null
+) returns weir.money_result language sql
+return weir_private.change_money(
+  'modify', owner collate "C", amount, currency, description, bucket, metadata, idempotency_key,
+  allow_overdraft, null, current_user, raising => false);
+
+comment on function weir.try_modify_money is 'weir.try_modify_credits, for a money bucket.';
+
+create function weir.set_money(
+  owner text, balance numeric, currency text, description text default null,
+  bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
+  allow_overdraft boolean default null
+) returns weir.money_result language sql
+return weir_private.change_money(
+  'set', owner collate "C", balance, currency, description, bucket, metadata, idempotency_key,
+  allow_overdraft, null, current_user, raising => true);
+
+comment on function weir.set_money is 'weir.set_credits, for a money bucket.';
+
+create function weir.try_set_money(
+  owner text, balance numeric, currency text, description text default null,
+  bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
+  allow_overdraft boolean default null
+) returns weir.money_result language sql
+return weir_private.change_money(
+  'set', owner collate "C", balance, currency, description, bucket, metadata, idempotency_key,
+  allow_overdraft, null, current_user, raising => false);
+
+comment on function weir.try_set_money is 'weir.try_set_credits, for a money bucket.';

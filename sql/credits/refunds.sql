@@ -1,0 +1,78 @@
+-- How much of an entry has been undone by entries of one kind.
+create function weir_private.reversed(entry weir_private.credit_entries, kind text) returns numeric
+language sql stable as $$
+  select coalesce(abs(sum(e.amount)), 0) from weir_private.credit_entries e
+  where e.owner = entry.owner and e.refers_to = entry.entry_id and e.kind = reversed.kind
+$$;
+
+-- Gives the stretch from `starts` to `ends` of a deduction back to the grants that paid for it.
+create function weir_private.return_to_grants(
+  account weir_private.account, deduction_id bigint, starts numeric, ends numeric
+) returns void language plpgsql as $$
+begin
+  perform weir_private.record_draws(array(
+    select (account.owner, account.next_id, paid.grant_id, false,
+            least(paid.upto, ends) - greatest(paid.upto - paid.size, starts)
+           )::weir_private.credit_draws
+    from (
+      select d.grant_id, -sum(d.amount) as size,
+             -sum(sum(d.amount)) over (order by g.expires_at, d.grant_id) as upto
+      from weir_private.credit_draws d
+      join weir_private.credit_grants g on g.owner = d.owner and g.grant_id = d.grant_id
+      where d.owner = account.owner and d.entry_id = deduction_id
+      group by g.expires_at, d.grant_id
+    ) paid
+    where paid.upto - paid.size < ends and starts < paid.upto));
+end
+$$;
+
+create function weir.refund_credits(
+  owner text, entry_id bigint, amount bigint default null, description text default null,
+  metadata jsonb default null, idempotency_key text default null
+) returns weir.credit_result
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_deduction weir_private.credit_entries := weir_private.find_entry(v_owner, entry_id);
+  v_request jsonb := weir_private.credit_request('refund', null, amount, entry_id::text);
+  v_account weir_private.account;
+  v_refundable numeric;
+  v_result weir.credit_result;
+begin
+  perform weir_private.valid_notes(description, metadata, idempotency_key),
+          weir_private.valid_number('amount', coalesce(amount, 1), 1);
+  if v_deduction.amount > 0 or v_deduction.kind not in ('deduct', 'modify', 'set', 'capture') then
+    perform weir_private.bad_argument(
+      'not_a_deduction', format('entry %s is not a deduction, so it has no refund', entry_id));
+  end if;
+
+  v_account := weir_private.open_account(v_owner, v_deduction.bucket);
+  v_result := weir_private.replay(v_result, v_owner, idempotency_key collate "C", v_request);
+  if v_result.replayed then
+    return v_result;
+  end if;
+
+  v_refundable := -v_deduction.amount::numeric - weir_private.reversed(v_deduction, 'refund');
+  amount := coalesce(amount, v_refundable);
+  if amount not between 1 and v_refundable then
+    perform weir_private.bad_argument(
+      'refund_too_large', format('entry %s has %s left to refund', entry_id, v_refundable),
+      jsonb_build_object('refundable', v_refundable));
+  end if;
+
+  -- The last credit spent comes back first, as if the deduction had been that much smaller.
+  v_result := weir_private.append_entry(
+    v_account, 'refund', amount, description, metadata, refers_to => entry_id);
+  perform weir_private.return_to_grants(v_account, entry_id, v_refundable - amount, v_refundable);
+  perform weir_private.cover_debt(
+    v_owner, v_account.bucket, v_result.entry_id, v_result.balance, v_account.at);
+  v_result.balance := weir_private.balance_after_expiries(v_account);
+
+  perform weir_private.remember(v_owner, idempotency_key, v_request, to_jsonb(v_result));
+  return v_result;
+end
+$$;
+
+comment on function weir.refund_credits is
+'Gives back part of one deduction, by default all that is left of it. Refunds never add up to more
+than the deduction, and refunded credit keeps the expiry that it had.';

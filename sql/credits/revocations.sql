@@ -1,0 +1,99 @@
+-- Credit that does not expire is spent oldest first, so what the bucket has of it belongs to the
+-- newest such additions. `lasting` is this addition's size, and `newer` that of the ones after it.
+create function weir_private.left_of_addition(
+  owner text, bucket text, entry_id bigint, lasting numeric, newer numeric
+) returns bigint
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_now timestamptz := weir_private.now();
+begin
+  return coalesce(
+    (select g.remaining - (select coalesce(sum(d.amount), 0)
+                           from weir_private.due_expiries(g.owner, v_now) d
+                           where d.grant_id = g.grant_id)
+     from weir_private.credit_grants g
+     where g.owner = left_of_addition.owner and g.grant_id = left_of_addition.entry_id),
+    (select greatest(least(ledger.balance - expiring.total - newer, lasting), 0)
+     from weir_private.ledger_sum(owner, bucket) ledger,
+          (select coalesce(sum(g.remaining), 0)
+           from weir_private.live_grants(owner, bucket, v_now) g) expiring (total)));
+end
+$$;
+
+create view weir.credit_grants as
+with additions as (
+  select
+    e.owner, e.entry_id, e.bucket, e.amount, e.description, e.metadata, e.created_at, e.expires_at,
+    case when e.expires_at is null then e.amount + revoked.total else 0 end as lasting
+  from weir_private.credit_entries as e
+  cross join lateral (
+    select coalesce(sum(r.amount), 0) as total from weir_private.credit_entries as r
+    where r.owner = e.owner and r.refers_to = e.entry_id and r.kind = 'revoke'
+  ) as revoked
+  where e.amount > 0 and e.kind <> 'refund'
+)
+
+select
+  a.owner, a.entry_id, a.bucket, a.amount,
+  weir_private.left_of_addition(
+    a.owner, a.bucket, a.entry_id, a.lasting,
+    sum(a.lasting) over (partition by a.owner, a.bucket order by a.entry_id desc) - a.lasting
+  ) as remaining,
+  a.expires_at, a.description, a.metadata, a.created_at
+from additions as a;
+
+comment on view weir.credit_grants is
+'Every addition, with what is left of it now. `expires_at` is null if it does not expire.';
+
+create function weir.revoke_grant(
+  owner text, entry_id bigint, amount bigint default null, description text default null,
+  metadata jsonb default null, idempotency_key text default null
+) returns weir.credit_result
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_addition weir_private.credit_entries := weir_private.find_entry(v_owner, entry_id);
+  v_request jsonb := weir_private.credit_request('revoke', null, amount, entry_id::text);
+  v_account weir_private.account;
+  v_left bigint;
+  v_result weir.credit_result;
+begin
+  perform weir_private.valid_notes(description, metadata, idempotency_key),
+          weir_private.valid_number('amount', coalesce(amount, 1), 1);
+
+  v_account := weir_private.open_account(v_owner, v_addition.bucket);
+  v_result := weir_private.replay(v_result, v_owner, idempotency_key collate "C", v_request);
+  if v_result.replayed then
+    return v_result;
+  end if;
+
+  select g.remaining into v_left from weir.credit_grants g
+  where g.owner = v_owner and g.bucket = v_addition.bucket and g.entry_id = v_addition.entry_id;
+  if not found then
+    perform weir_private.bad_argument(
+      'not_an_addition', format('entry %s is not an addition, so it cannot be revoked', entry_id));
+  elsif amount > v_left then
+    perform weir_private.bad_argument(
+      'revocation_too_large', format('only %s is left of entry %s', v_left, entry_id),
+      jsonb_build_object('remaining', v_left));
+  end if;
+
+  amount := coalesce(amount, v_left);
+  if amount = 0 then
+    v_result := weir_private.credit_accepted(v_account, 0, null);
+  else
+    v_result := weir_private.append_entry(
+      v_account, 'revoke', -amount, description, metadata, refers_to => entry_id);
+    perform weir_private.record_draws(array[
+      (v_owner, v_result.entry_id, entry_id, false, -amount)::weir_private.credit_draws])
+    where v_addition.expires_at is not null;
+  end if;
+
+  perform weir_private.remember(v_owner, idempotency_key, v_request, to_jsonb(v_result));
+  return v_result;
+end
+$$;
+
+comment on function weir.revoke_grant is
+'Takes back what is left of one addition, or `amount` of that, and leaves the others alone. Neither
+the guard nor a hold stands in its way. What was already spent stays spent.';

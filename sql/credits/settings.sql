@@ -1,0 +1,53 @@
+create function weir.configure_credits(
+  minimum_balance bigint default null,
+  allow_overdraft boolean default null,
+  bucket text default null,
+  owner text default null,
+  unset text[] default null
+) returns void language plpgsql set search_path = pg_catalog, pg_temp as $$
+declare
+  v_keep_minimum boolean := not coalesce('minimum_balance' = any (unset), false);
+  v_keep_overdraft boolean := not coalesce('allow_overdraft' = any (unset), false);
+begin
+  if not unset <@ array['minimum_balance', 'allow_overdraft'] then
+    perform weir_private.bad_argument(
+      'unknown_setting', 'unset takes the names minimum_balance and allow_overdraft');
+  end if;
+
+  if owner is null then
+    insert into weir_private.credit_defaults as s
+    values (case when bucket is null then '' else weir_private.valid_name('bucket', bucket) end,
+            minimum_balance, allow_overdraft)
+    on conflict on constraint credit_defaults_pkey do update set
+      minimum_balance =
+        coalesce(excluded.minimum_balance, case when v_keep_minimum then s.minimum_balance end),
+      allow_overdraft =
+        coalesce(excluded.allow_overdraft, case when v_keep_overdraft then s.allow_overdraft end);
+  else
+    perform weir_private.lock_owner(weir_private.valid_key('owner', owner) collate "C");
+    insert into weir_private.credit_owner_settings as s
+    values (owner, weir_private.bucket_or_default(bucket), minimum_balance, allow_overdraft)
+    on conflict on constraint credit_owner_settings_pkey do update set
+      minimum_balance =
+        coalesce(excluded.minimum_balance, case when v_keep_minimum then s.minimum_balance end),
+      allow_overdraft =
+        coalesce(excluded.allow_overdraft, case when v_keep_overdraft then s.allow_overdraft end);
+  end if;
+end
+$$;
+
+comment on function weir.configure_credits is
+'Sets the overdraft guard for everyone, for a bucket, or for an owner''s bucket; the most specific
+setting wins. What is left out stays as it was. `unset` names the settings to remove.';
+
+create view weir.credit_settings as
+select null as owner, nullif(bucket, '') as bucket, minimum_balance, allow_overdraft
+from weir_private.credit_defaults
+where minimum_balance is not null or allow_overdraft is not null
+union all
+select owner, bucket, minimum_balance, allow_overdraft
+from weir_private.credit_owner_settings
+where minimum_balance is not null or allow_overdraft is not null;
+
+comment on view weir.credit_settings is
+'What weir.configure_credits has set. A null owner or bucket means all of them.';

@@ -1,0 +1,26 @@
+-- Records the expiries of one owner, and says whether it found one. One owner at a time, so that
+-- the sweep never holds two locks. Owners who are busy are left to their own next write.
+create function weir_private.sweep_credits(at timestamptz) returns boolean
+language plpgsql as $$
+declare
+  v_owner text collate "C";
+begin
+  select o.owner into v_owner
+  from weir_private.credit_grants g
+  join weir_private.credit_owners o on o.owner = g.owner
+  where g.live and g.expires_at <= at
+    and g.remaining > (
+      select coalesce(sum(p.amount), 0) from weir_private.credit_pins p
+      where p.owner = g.owner and p.grant_id = g.grant_id and p.held_until > at)
+  order by g.expires_at
+  limit 1
+  for no key update of o skip locked;
+
+  if not found then
+    return false;
+  end if;
+  perform weir_private.open_account(v_owner, 'default');
+  delete from weir_private.credit_pins p where p.owner = v_owner and p.held_until <= at;
+  return true;
+end
+$$;

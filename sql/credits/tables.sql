@@ -1,0 +1,126 @@
+-- Every key here starts with the owner, and ids come from the owner's version counter, so that the
+-- tables can be distributed by owner. Keys use the "C" collation: exact, and cheap to compare.
+
+-- The lock row. It is never deleted, since an old snapshot would then not notice later writers.
+create table weir_private.credit_owners (
+  owner text collate "C" constraint credit_owners_pkey primary key,
+  version bigint not null
+) with (fillfactor = 50);
+
+-- The one source of truth. Ids and times rise together, so (created_at, entry_id) is ledger order.
+create table weir_private.credit_entries (
+  entry_id bigint not null,
+  amount bigint not null,
+  created_at timestamptz not null,
+  owner text collate "C" not null,
+  bucket text collate "C" not null,
+  kind text not null,
+  description text,
+  metadata jsonb,
+  expires_at timestamptz,  -- of an expiring addition
+  refers_to bigint,        -- the deduction, addition or hold concerned, or a transfer's other entry
+  other_owner text,        -- of a transfer
+  primary key (owner, entry_id)
+);
+
+create index credit_entries_in_order
+on weir_private.credit_entries (owner, bucket, created_at, entry_id);
+
+create index credit_entries_reversals
+on weir_private.credit_entries (owner, refers_to) where refers_to is not null;
+
+create trigger append_only before update or delete or truncate on weir_private.credit_entries
+for each statement execute function weir_private.refuse_rewrite();
+
+-- A cache: the sum of a bucket's entries up to and including one. Deleting rows changes no answer.
+create table weir_private.credit_subtotals (
+  entry_id bigint not null,
+  created_at timestamptz not null,
+  balance bigint not null,
+  owner text collate "C" not null,
+  bucket text collate "C" not null,
+  primary key (owner, bucket, created_at, entry_id)
+);
+
+-- What each idempotency key asked for, and the answer it got.
+create table weir_private.credit_requests (
+  owner text collate "C" not null,
+  idempotency_key text collate "C" not null,
+  request jsonb not null,
+  result jsonb not null,
+  primary key (owner, idempotency_key)
+);
+
+create trigger append_only before update or delete or truncate on weir_private.credit_requests
+for each statement execute function weir_private.refuse_rewrite();
+
+-- In both tables of settings, null leaves the choice to the next less specific row.
+create table weir_private.credit_defaults (
+  bucket text collate "C" constraint credit_defaults_pkey primary key,  -- '' for every bucket
+  minimum_balance bigint,
+  allow_overdraft boolean
+);
+
+create table weir_private.credit_owner_settings (
+  owner text collate "C" not null,
+  bucket text collate "C" not null,
+  minimum_balance bigint,
+  allow_overdraft boolean,
+  constraint credit_owner_settings_pkey primary key (owner, bucket)
+);
+
+-- Additions that expire. `remaining` is derived: it is the sum of the grant's draws.
+create table weir_private.credit_grants (
+  owner text collate "C" not null,
+  grant_id bigint not null,  -- the entry that added it
+  bucket text collate "C" not null,
+  expires_at timestamptz not null,
+  remaining bigint not null constraint grant_is_not_overdrawn check (remaining >= 0),
+  live boolean generated always as (remaining > 0) stored,  -- so that most draws are HOT updates
+  primary key (owner, grant_id)
+) with (fillfactor = 80);
+
+create index credit_grants_live on weir_private.credit_grants (owner, expires_at) where live;
+create index credit_grants_due on weir_private.credit_grants (expires_at) where live;
+
+-- What an entry took from a grant (negative) or gave to it.
+create table weir_private.credit_draws (
+  owner text collate "C" not null,
+  entry_id bigint not null,
+  grant_id bigint not null,
+  covers_debt boolean not null,
+  amount bigint not null,
+  primary key (owner, entry_id, grant_id, covers_debt)
+);
+
+create trigger append_only before update or delete or truncate on weir_private.credit_draws
+for each statement execute function weir_private.refuse_rewrite();
+
+create table weir_private.credit_holds (
+  owner text collate "C" not null,
+  hold_id bigint not null,
+  bucket text collate "C" not null,
+  amount bigint not null constraint hold_is_positive check (amount > 0),
+  description text,
+  metadata jsonb,
+  created_at timestamptz not null,
+  expires_at timestamptz not null,
+  captured bigint,   -- null until the hold is settled; 0 for a release
+  settlement jsonb,  -- the answer that a repeat gets
+  primary key (owner, hold_id)
+);
+
+create index credit_holds_open
+on weir_private.credit_holds (owner, expires_at) where captured is null;
+
+-- The part of a grant that a hold has set aside. It outlives the grant's date until the hold ends.
+create table weir_private.credit_pins (
+  owner text collate "C" not null,
+  grant_id bigint not null,
+  hold_id bigint not null,
+  amount bigint not null,
+  held_until timestamptz not null,
+  primary key (owner, grant_id, hold_id)
+);
+
+create index credit_pins_by_hold on weir_private.credit_pins (owner, hold_id);

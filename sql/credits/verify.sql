@@ -1,0 +1,131 @@
+create type weir.credit_problem as (
+  owner text,
+  bucket text,
+  problem text,
+  entry_id bigint,
+  expected numeric,
+  actual numeric
+);
+
+comment on type weir.credit_problem is
+'`expected` follows from the ledger, and `actual` is stored. `entry_id` may be a hold''s id.';
+
+-- One branch for each thing that is derived from the ledger. A filter on owner reaches them all.
+create view weir_private.credit_problems (owner, bucket, problem, entry_id, expected, actual) as
+select s.owner, s.bucket, 'subtotal', s.entry_id, s.expected, s.balance
+from (
+  select
+    owner, bucket, entry_id, max(balance) as balance,
+    sum(sum(amount)) over (partition by owner, bucket order by created_at, entry_id) as expected
+  from (
+    select owner, bucket, created_at, entry_id, amount, null as balance
+    from weir_private.credit_entries
+    union all
+    select owner, bucket, created_at, entry_id, null as amount, balance
+    from weir_private.credit_subtotals
+  ) as merged
+  group by owner, bucket, created_at, entry_id
+) as s
+where s.balance is not null and s.balance is distinct from s.expected
+
+union all
+select e.owner, null, 'version', max(e.entry_id), max(e.entry_id), o.version
+from weir_private.credit_entries as e
+left join weir_private.credit_owners as o on e.owner = o.owner
+group by e.owner, o.version
+having coalesce(o.version, 0) < max(e.entry_id)
+
+union all
+select e.owner, e.bucket, 'grant_remaining', e.entry_id, coalesce(d.total, 0), g.remaining
+from weir_private.credit_entries as e
+left join weir_private.credit_grants as g
+  on e.owner = g.owner and e.entry_id = g.grant_id
+    and e.bucket = g.bucket and e.expires_at = g.expires_at
+left join (
+  select owner, grant_id, sum(amount) as total from weir_private.credit_draws
+  group by owner, grant_id
+) as d on e.owner = d.owner and e.entry_id = d.grant_id
+where e.expires_at is not null and g.remaining is distinct from coalesce(d.total, 0)
+
+union all
+select g.owner, g.bucket, 'grant_without_entry', g.grant_id, null, g.remaining
+from weir_private.credit_grants as g
+left join weir_private.credit_entries as e on g.owner = e.owner and g.grant_id = e.entry_id
+where e.expires_at is null
+
+union all
+select g.owner, g.bucket, 'grants_exceed_balance', null, ledger.total, g.total
+from (
+  select owner, bucket, sum(remaining) as total from weir_private.credit_grants
+  group by owner, bucket
+) as g
+cross join lateral (
+  select sum(e.amount) as total from weir_private.credit_entries as e
+  where e.owner = g.owner and e.bucket = g.bucket
+) as ledger
+where g.total > greatest(ledger.total, 0)
+
+union all
+select d.owner, e.bucket, 'draws', d.entry_id, e.amount, sum(d.amount)
+from weir_private.credit_draws as d
+left join weir_private.credit_entries as e on d.owner = e.owner and d.entry_id = e.entry_id
+group by d.owner, d.entry_id, e.bucket, e.amount, e.kind
+having e.amount is null
+  or sum(d.amount) not between least(e.amount, 0) and greatest(e.amount, 0)
+  or (e.kind in ('expiry', 'revoke') and sum(d.amount) <> e.amount)
+
+union all
+select h.owner, h.bucket, 'hold_capture', h.hold_id, -e.amount, h.captured
+from weir_private.credit_holds as h
+left join weir_private.credit_entries as e
+  on h.owner = e.owner and h.hold_id = e.refers_to and e.kind = 'capture'
+where coalesce(h.captured, 0) <> coalesce(-e.amount, 0)
+
+union all
+select p.owner, h.bucket, 'hold_pins', p.hold_id, h.amount, sum(p.amount)
+from weir_private.credit_pins as p
+left join weir_private.credit_holds as h
+  on p.owner = h.owner and p.hold_id = h.hold_id
+    and p.held_until = h.expires_at and h.captured is null
+group by p.owner, p.hold_id, h.bucket, h.amount
+having sum(p.amount) > coalesce(h.amount, 0)
+
+union all
+select e.owner, e.bucket, 'refunds_exceed_deduction', e.entry_id, -e.amount::numeric, sum(r.amount)
+from weir_private.credit_entries as r
+inner join weir_private.credit_entries as e on r.owner = e.owner and r.refers_to = e.entry_id
+where r.kind = 'refund'
+group by e.owner, e.entry_id
+having sum(r.amount) + e.amount > 0
+
+union all
+select e.owner, e.bucket, 'transfer', e.entry_id, -e.amount, other.amount
+from weir_private.credit_entries as e
+left join weir_private.credit_entries as other
+  on e.other_owner = other.owner and e.refers_to = other.entry_id and e.entry_id = other.refers_to
+where e.kind = 'transfer' and other.amount is distinct from -e.amount
+
+union all
+select
+  r.owner, e.bucket, 'idempotency_result', (r.result ->> 'entry_id')::bigint, e.amount,
+  (r.result ->> 'requested')::numeric
+from weir_private.credit_requests as r
+left join weir_private.credit_entries as e
+  on r.owner = e.owner and (r.result ->> 'entry_id')::bigint = e.entry_id
+where r.result ->> 'entry_id' is not null
+  and e.amount is distinct from (r.result ->> 'requested')::bigint;
+
+create function weir.verify_credits(owner text default null) returns setof weir.credit_problem
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_custom_plan set jit = off as $$
+declare
+  v_owner text collate "C" := owner;
+begin
+  return query
+  select * from weir_private.credit_problems p where v_owner is null or p.owner = v_owner;
+end
+$$;
+
+comment on function weir.verify_credits is
+'A row for each disagreement between the ledger and anything derived from it, for one owner or for
+all. It reads every entry concerned, from one snapshot, and takes no lock.';

@@ -1,0 +1,60 @@
+from decimal import Decimal
+
+import pytest
+
+from pgweir import InsufficientCredits, InvalidArgument
+from tests.support import collide, raises
+
+
+@pytest.fixture(autouse=True)
+def dollars(db):
+    db.call("configure_money", "default", "USD", 2)
+
+
+def test_money_is_stored_exactly(db, weir):
+    wallet = weir.money("u", "USD")
+    wallet.add(Decimal("0.93"))
+    assert db.call("add_money", "u", Decimal("2556.7200"), "USD").balance == Decimal("2557.65")
+    assert str(wallet.deduct(Decimal("0.05")).balance) == str(wallet.balance()) == "2557.60"
+    assert db.call("credit_balance", "u") == 255760
+    assert wallet.set(Decimal("92233720368547758.07")).balance == Decimal("92233720368547758.07")
+
+
+@pytest.mark.parametrize(
+    ("amount", "currency", "code"),
+    [
+        ("0.000001", "USD", "too_many_decimals"),
+        ("NaN", "USD", "invalid_amount"),
+        ("Infinity", "USD", "invalid_amount"),
+        ("-1", "USD", "invalid_amount"),
+        ("1e30", "USD", "balance_overflow"),
+        (None, "USD", "missing_argument"),
+        ("1", "EUR", "currency_mismatch"),
+        ("1", None, "missing_argument"),
+    ],
+)
+def test_bad_money_is_an_error(db, amount, currency, code):
+    with raises("22023", code):
+        db.call("try_deduct_money", "u", amount, currency)
+
+
+def test_a_refusal_speaks_in_whole_units(db, weir):
+    with raises("WR001", "insufficient_credits") as error:
+        db.call("deduct_money", "u", "1.50", "USD")
+    assert "1.50" in error.message
+    with pytest.raises(InsufficientCredits, match=r"1\.50"):
+        weir.money("u", "USD").deduct(Decimal("1.50"))
+    with pytest.raises(InvalidArgument, match="float"):
+        weir.money("u", "USD").add(0.93)
+
+
+def test_the_scale_is_fixed_by_an_entry_that_is_still_in_flight(db, weir_dsn):
+    with raises("22023", "currency_fixed"):
+        collide(
+            weir_dsn,
+            lambda first: first.call("add_money", "u", 1, "USD"),
+            lambda second: second.call("configure_money", "default", "USD", 4),
+        )
+    db.call("configure_money", "default", "USD", 2)
+    with raises("22023", "not_a_money_bucket"):
+        db.call("money_balance", "u", "USD", "points")
