@@ -5,7 +5,17 @@ import sys
 from pgweir.cluster import scratch_database
 from pgweir.db.dsn import connect
 
-# A trigger function is checked against each table that uses it.
+# With a lifecycle in place, the code that is generated for it gets checked too.
+LIFECYCLE = """
+create table posts (id bigint primary key, author text, status text, deleted boolean);
+select weir.define_lifecycle('{
+  "name": "post", "table": "posts", "key": "id", "column": "status", "soft_delete": "deleted",
+  "initial": "draft", "transitions": {},
+  "states": {"draft": {"quotas": [{"max": 1, "scope": ["author"]}]}}}')
+"""
+
+# A trigger function is checked against each table that uses it. The fields of a `record`
+# parameter are unknown until it is called, so such a function cannot be checked.
 PROBLEMS = """
 select p.oid::regproc, c.lineno, c.level, c.message
 from pg_proc p
@@ -16,6 +26,7 @@ cross join plpgsql_check_function_tb(
   oldtable => t.tgoldtable, newtable => t.tgnewtable) c
 where p.pronamespace::regnamespace::text in ('weir', 'weir_private')
   and (p.prorettype <> 'trigger'::regtype or t.oid is not null)
+  and not 'record'::regtype = any (p.proargtypes)
 order by p.proname, c.lineno
 """
 
@@ -23,6 +34,7 @@ order by p.proname, c.lineno
 def main() -> None:
     with scratch_database() as dsn, connect(dsn) as connection:
         connection.execute("create extension plpgsql_check")
+        connection.execute(LIFECYCLE)
         problems = connection.execute(PROBLEMS).fetchall()
     for function, line, level, message in problems:
         print(f"{function}:{line}: {level}: {message}")

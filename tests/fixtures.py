@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from pgweir.testing import new_database
+from tests.listings import TABLE, Listings
 from tests.support import Db
 
 
@@ -58,3 +59,9 @@ def cli(weir_dsn):
         )
 
     return run
+
+
+@pytest.fixture
+def listings(db):
+    db.run(TABLE)
+    return Listings(db)

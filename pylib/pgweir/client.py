@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
+import psycopg
 from psycopg_pool import AsyncConnectionPool, ConnectionPool
 
 from pgweir.credits.calls import CreditCalls
@@ -57,16 +58,15 @@ class Weir(Calls[Executor]):
         prepare: bool = True,
     ) -> None:
         target = _target(database, ConnectionPool, prepare)
-        self._owned = Owned(
-            Pool(*target, pool_size, database if isinstance(database, ConnectionPool) else None),
-            Pool(*target, _APART_POOL_SIZE),
-            _options(attempts, lock_timeout),
-        )
+        options = _options(attempts, lock_timeout)
+        given = database if isinstance(database, ConnectionPool) else None
+        apart = Owned(Pool(*target, _APART_POOL_SIZE), options)
+        self._owned = Owned(Pool(*target, pool_size, given), options, apart)
         super().__init__(self._owned)
 
     def using(self, connection: object) -> Transaction[Executor]:
         """Calls inside your transaction, which pgweir never commits, rolls back or retries."""
-        return Transaction(Borrowed(connection, self._owned), connection)
+        return Transaction(Borrowed(connection, self._owned.apart), connection)
 
     def run(
         self,
@@ -79,6 +79,10 @@ class Weir(Calls[Executor]):
         limit = self._owned.options.attempts if attempts is None else attempts
         with transaction_attempts(limit) as loop:
             return loop.run(lambda: self._owned.transact(lambda c: work(self.using(c)), isolation))
+
+    def connect(self) -> psycopg.Connection[Any]:
+        """A new connection to the same database, outside the pool. It is yours to close."""
+        return self._owned.pool.connect()
 
     def close(self) -> None:
         """Closes the connections that pgweir opened. A later call opens new ones."""
@@ -104,17 +108,14 @@ class AsyncWeir(Calls[AsyncExecutor]):
         prepare: bool = True,
     ) -> None:
         target = _target(database, AsyncConnectionPool, prepare)
-        self._owned = AsyncOwned(
-            AsyncPool(
-                *target, pool_size, database if isinstance(database, AsyncConnectionPool) else None
-            ),
-            AsyncPool(*target, _APART_POOL_SIZE),
-            _options(attempts, lock_timeout),
-        )
+        options = _options(attempts, lock_timeout)
+        given = database if isinstance(database, AsyncConnectionPool) else None
+        apart = AsyncOwned(AsyncPool(*target, _APART_POOL_SIZE), options)
+        self._owned = AsyncOwned(AsyncPool(*target, pool_size, given), options, apart)
         super().__init__(self._owned)
 
     def using(self, connection: object) -> Transaction[AsyncExecutor]:
-        return Transaction(AsyncBorrowed(connection, self._owned), connection)
+        return Transaction(AsyncBorrowed(connection, self._owned.apart), connection)
 
     async def run(
         self,
@@ -128,6 +129,9 @@ class AsyncWeir(Calls[AsyncExecutor]):
             return await loop.run_async(
                 lambda: self._owned.transact(lambda c: work(self.using(c)), isolation)
             )
+
+    async def connect(self) -> psycopg.AsyncConnection[Any]:
+        return await self._owned.pool.connect()
 
     async def close(self) -> None:
         await self._owned.close()

@@ -1,6 +1,7 @@
 """The exceptions that every subject shares, and the mapping from the server's errors to them."""
 
 import json
+from datetime import datetime
 from typing import Any, ClassVar
 
 CONFLICTS = frozenset({"40001", "40P01"})
@@ -25,6 +26,12 @@ class WeirError(Exception):
 
 class Refused(WeirError):
     """A limit said no. Nothing was changed, and the transaction is still usable."""
+
+    @property
+    def retry_at(self) -> datetime | None:
+        """When waiting will have helped; None if it will not."""
+        instant = self.details.get("retry_at")
+        return datetime.fromisoformat(instant) if instant else None
 
 
 class InvalidArgument(WeirError, ValueError):

@@ -81,6 +81,17 @@ begin
 end
 $$;
 
+create function weir_private.valid_future(argument text, value timestamptz, now timestamptz)
+returns timestamptz language plpgsql as $$
+begin
+  if weir_private.valid_instant(argument, value) <= now then
+    perform weir_private.bad_argument(
+      'already_passed', format('%s (%s) has passed', argument, weir_private.utc_text(value)));
+  end if;
+  return value;
+end
+$$;
+
 create function weir_private.reject_number(argument text, value numeric, low bigint, high bigint)
 returns bigint language plpgsql immutable as $$
 begin

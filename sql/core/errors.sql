@@ -11,6 +11,12 @@ $$;
 create function weir_private.bad_argument(code text, message text, figures jsonb default '{}')
 returns void language sql as $$ select weir_private.fail('22023', code, message, figures) $$;
 
+-- Raises a refusal that was built as a denial: an object with `code`, `message` and the figures.
+create function weir_private.refuse(state text, denial jsonb) returns void
+language sql as $$
+  select weir_private.fail(state, denial ->> 'code', denial ->> 'message', denial - 'message')
+$$;
+
 -- Users' text inside a message: quoted, with control characters escaped, and cut to a sane length.
 create function weir_private.quoted(value text) returns text
 language sql stable

@@ -39,11 +39,7 @@ create function weir_private.append_grant(
 declare
   v_result weir.credit_result;
 begin
-  if weir_private.valid_instant('expires_at', expires_at) <= account.at then
-    perform weir_private.bad_argument(
-      'already_expired', format('expires_at (%s) has passed', weir_private.utc_text(expires_at)));
-  end if;
-
+  expires_at := weir_private.valid_future('expires_at', expires_at, account.at);
   v_result := weir_private.append_entry(account, 'add', amount, description, metadata, expires_at);
   perform weir_private.open_grant(
     account.owner, account.bucket, account.next_id, amount, expires_at);

@@ -63,19 +63,13 @@ return jsonb_build_object(
   'owner', owner, 'bucket', bucket, 'requested', requested, 'available', available,
   'minimum_balance', minimum_balance);
 
-create function weir_private.raise_shortfall(shortfall jsonb) returns void
-language sql as $$
-  select weir_private.fail(
-    'WR001', shortfall ->> 'code', shortfall ->> 'message', shortfall - 'message')
-$$;
-
 -- A refusal in either of its forms: raised, or returned as a row.
 create function weir_private.refuse_change(
   account weir_private.account, change bigint, raising boolean
 ) returns weir.credit_result language plpgsql as $$
 begin
   if raising then
-    perform weir_private.raise_shortfall(weir_private.shortfall(
+    perform weir_private.refuse('WR001', weir_private.shortfall(
       account.owner, account.bucket, change, account.available, account.minimum_balance));
   end if;
   return weir_private.credit_refused(account, change);

@@ -34,7 +34,7 @@ begin
     idempotency_key, allow_overdraft, expires_at, caller, raising => false) r;
 
   if raising and not v_result.ok then
-    perform weir_private.raise_shortfall(weir_private.shortfall(
+    perform weir_private.refuse('WR001', weir_private.shortfall(
       owner, v_bucket, v_result.requested, v_result.available, v_result.minimum_balance));
   end if;
   return v_result;

@@ -54,16 +54,16 @@ left join weir_private.credit_entries as e on g.owner = e.owner and g.grant_id =
 where e.expires_at is null
 
 union all
-select g.owner, g.bucket, 'grants_exceed_balance', null, ledger.total, g.total
+select g.owner, g.bucket, 'grants_exceed_balance', null, ledger.balance, g.total
 from (
   select owner, bucket, sum(remaining) as total from weir_private.credit_grants
   group by owner, bucket
 ) as g
 cross join lateral (
-  select sum(e.amount) as total from weir_private.credit_entries as e
+  select sum(e.amount) as balance from weir_private.credit_entries as e
   where e.owner = g.owner and e.bucket = g.bucket
 ) as ledger
-where g.total > greatest(ledger.total, 0)
+where g.total > greatest(ledger.balance, 0)
 
 union all
 select d.owner, e.bucket, 'draws', d.entry_id, e.amount, sum(d.amount)

@@ -1,0 +1,6 @@
+\ir tables.sql
+\ir enqueue.sql
+\ir gates.sql
+\ir finish.sql
+\ir claim.sql
+\ir operator.sql

@@ -55,21 +55,21 @@ language sql stable as $$
   ), views as (
     select c.oid from pg_class c join names on names.name = c.relname
     where c.relnamespace = 'weir'::regnamespace and c.relkind = 'v'
-  ), routines as (
-    select p.oid from pg_proc p join names on p.proname in (names.name, 'try_' || names.name)
+  ), reached (catalog, oid) as (
+    select 'pg_class'::regclass::oid, oid from views
+    union
+    select p.tableoid, p.oid from pg_proc p join names on p.proname in (name, 'try_' || name)
     where p.pronamespace = 'weir'::regnamespace
     union
-    select d.refobjid
-    from views
-    join pg_rewrite r on r.ev_class = views.oid
-    join pg_depend d on (d.classid, d.objid) = ('pg_rewrite'::regclass, r.oid)
-    where d.refclassid = 'pg_proc'::regclass
-    union
-    select d.refobjid
-    from routines
-    join pg_proc p on p.oid = routines.oid and not p.prosecdef
-    join pg_depend d on (d.classid, d.objid) = ('pg_proc'::regclass, p.oid)
-    where d.refclassid = 'pg_proc'::regclass
+    select d.refclassid, d.refobjid
+    from reached, lateral (
+      select tableoid, oid from pg_rewrite
+      where reached.catalog = 'pg_class'::regclass and ev_class = reached.oid
+      union all
+      select tableoid, oid from pg_proc
+      where reached.catalog = 'pg_proc'::regclass and oid = reached.oid and not prosecdef
+    ) body (catalog, oid)
+    join pg_depend d on d.classid = body.catalog and d.objid = body.oid
   )
   values ('usage on schema weir')
   union all
@@ -78,7 +78,8 @@ language sql stable as $$
   union all
   select 'select on ' || oid::regclass from views
   union all
-  select 'execute on routine ' || oid::regprocedure from routines
+  select 'execute on routine ' || oid::regprocedure from reached
+  where catalog = 'pg_proc'::regclass
 $$;
 
 -- Makes the grants match `levels`, an object of role names, and nothing more. Every migration after
@@ -88,7 +89,7 @@ language plpgsql set search_path = pg_catalog, pg_temp as $$
 declare
   v_grant record;
 begin
-  update weir_private.settings set only_row = true;  -- one change of grants at a time
+  perform weir_private.lock_definitions();
   select coalesce(jsonb_object_agg(role, level), '{}') || levels into levels
   from weir.access_levels;
   perform weir_private.revoke_all_access();

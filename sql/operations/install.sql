@@ -1,2 +1,3 @@
+\ir sweep.sql
 \ir levels.sql
 \ir grants.sql

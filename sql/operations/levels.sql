@@ -13,14 +13,28 @@ from (values
     'schema_version', 'settings',
     'check_deduction', 'credit_available', 'credit_balance', 'credit_buckets', 'credit_entries',
     'credit_grants', 'credit_holds', 'credit_settings', 'credit_statement', 'credit_total',
-    'money_balance', 'money_buckets', 'verify_credits'
+    'money_balance', 'money_buckets', 'verify_credits',
+    'breakers', 'check_breaker', 'check_rate_limit', 'leases', 'rate_limits',
+    'jobs', 'queues',
+    'check_rollback', 'check_transition', 'freezes', 'lifecycle_edges', 'lifecycle_history',
+    'lifecycles', 'list_transitions', 'quota_usage', 'schedules', 'subject_history',
+    'subject_status'
   ]),
   ('use', array[
-    'capture_hold', 'deduct_credits', 'deduct_money', 'extend_hold', 'hold_credits', 'release_hold'
+    'capture_hold', 'deduct_credits', 'deduct_money', 'extend_hold', 'hold_credits', 'release_hold',
+    'acquire_lease', 'record_failure', 'release_lease', 'renew_lease', 'spend_rate_limit',
+    'spend_rate_limits',
+    'enqueue_job', 'enqueue_jobs',
+    'apply_transition', 'prepare_transition', 'rollback_transition', 'spend_transition_hits'
   ]),
   ('manage', array[
     'add_credits', 'add_money', 'modify_credits', 'modify_credits_batch', 'modify_money',
-    'refund_credits', 'revoke_grant', 'set_credits', 'set_money', 'transfer_credits'
+    'refund_credits', 'revoke_grant', 'set_credits', 'set_money', 'transfer_credits',
+    'break_lease', 'reset_breaker', 'reset_rate_limit',
+    'cancel_job', 'claim_jobs', 'delete_job', 'finish_jobs', 'label_jobs', 'pause_queue',
+    'renew_jobs', 'resume_queue', 'retry_job', 'seconds_to_next_job', 'unlabelled_jobs',
+    'cancel_schedule', 'freeze_subject', 'schedule_transition', 'set_expiry', 'unfreeze_subject',
+    'sweep', 'sweep_step'
   ])
 ) as added (level, names)
 inner join weir_private.levels on added.level = levels.level;

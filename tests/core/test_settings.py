@@ -6,7 +6,7 @@ from tests.support import raises
 
 def test_what_is_left_out_stays(weir):
     weir.configure(max_reason_length=20)
-    assert weir.configure(rate_key_prefix="app") == Settings(20, "app")
+    assert weir.configure(rate_key_prefix="app") == Settings(20, "app", "1 day")
 
 
 def test_bad_settings_are_refused(db):

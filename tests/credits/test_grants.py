@@ -77,7 +77,7 @@ def test_a_grant_cannot_be_made_in_the_past_but_its_repeat_is_a_replay(db, weir_
     db.call("add_credits", "u", 5, **arguments)
     weir_clock.advance(DAY)
     assert db.call("add_credits", "u", 5, **arguments).replayed
-    with raises("22023", "already_expired"):
+    with raises("22023", "already_passed"):
         db.call("add_credits", "u", 5, expires_at=weir_clock.now())
 
 

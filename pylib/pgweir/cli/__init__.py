@@ -9,8 +9,8 @@ import click
 import psycopg
 
 from pgweir.cli import commands
-from pgweir.cli.output import printable
 from pgweir.errors import WeirError
+from pgweir.text import printable
 
 
 class _Commands(click.Group):

@@ -7,7 +7,7 @@ from typing import Any, Unpack, overload
 from pgweir.credits.holds import Hold, PendingHold
 from pgweir.credits.ledger import GuardedNotes, Ledger, Notes
 from pgweir.credits.results import CreditResult, Grant, HoldResult, StatementLine, TransferResult
-from pgweir.db.call import Call, Rows, instant, many, one, read, scalar, select
+from pgweir.db.call import Call, Rows, instant, many, one, read, scalar, scalars, select
 from pgweir.db.executor import AsyncExecutor, Executor
 from pgweir.db.face import E, operation
 from pgweir.db.values import Duration, duration, whole
@@ -35,7 +35,7 @@ class Credits(Ledger[E, int]):
     @operation
     def buckets(self) -> Call[list[str]]:
         """The buckets in which this owner has entries."""
-        return read("credit_buckets", lambda rows: [scalar([row]) for row in rows], self.owner)
+        return read("credit_buckets", scalars, self.owner)
 
     @operation
     def total(

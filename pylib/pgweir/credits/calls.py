@@ -1,6 +1,5 @@
 """The credit methods of a client."""
 
-import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,7 +8,7 @@ from pgweir.credits.bucket import Credits
 from pgweir.credits.ledger import overdraft_from_environment
 from pgweir.credits.money import Money
 from pgweir.credits.results import BatchResult, CreditProblem, require_ok
-from pgweir.db.call import Call, Rows, build, call, many, nothing, read
+from pgweir.db.call import Call, Rows, build, call, many, nothing, read, scalars
 from pgweir.db.face import E, Face, operation
 from pgweir.db.keys import Key, key_text
 from pgweir.db.values import document
@@ -50,7 +49,7 @@ class CreditCalls(Face[E]):
         ]
 
         def decode(rows: Rows) -> list[BatchResult]:
-            results = json.loads(f"[{','.join(rows)}]")
+            results = scalars(rows)
             for row, item in zip(results, items, strict=True):
                 if atomic and row["refused"]:
                     require_ok(row, item["owner"], item["bucket"])

@@ -10,8 +10,7 @@ from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack
 from pgweir.credits.results import CreditResult, N, require_ok
 from pgweir.db.call import Call, Rows, build, call, scalar
 from pgweir.db.face import E, Face, operation
-from pgweir.db.values import document
-from pgweir.errors import InvalidArgument
+from pgweir.db.values import document, known_keywords
 
 T = TypeVar("T")
 
@@ -68,8 +67,7 @@ class Ledger(Face[E], Generic[E, N], ABC):
         metadata: Any = None,
         **optional: Any,
     ) -> Call[T]:
-        if unknown := optional.keys() - _KEYWORDS:
-            raise InvalidArgument(f"unknown argument: {', '.join(sorted(unknown))}")
+        known_keywords(optional, _KEYWORDS)
         return call(
             function, decode, self.owner, *required, metadata=document(metadata), **optional
         )

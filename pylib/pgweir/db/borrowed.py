@@ -9,6 +9,7 @@ import psycopg
 from pgweir.db import driver
 from pgweir.db.call import Call, Rows
 from pgweir.db.executor import AsyncExecutor, Executor
+from pgweir.db.retries import current_attempts
 from pgweir.errors import InvalidArgument
 
 Send = Callable[[str, Sequence[object]], Rows]
@@ -21,7 +22,12 @@ class Borrowed(Executor):
         self._apart = apart
 
     def fetch(self, call: Call[Any]) -> Rows:
-        return self._apart.fetch(call) if call.apart else self._send(call.sql, call.arguments)
+        if not call.apart:
+            return self._send(call.sql, call.arguments)
+        answer = _kept_answer(call)
+        if not answer:
+            answer += self._apart.fetch(call)
+        return answer
 
 
 class AsyncBorrowed(AsyncExecutor):
@@ -30,9 +36,17 @@ class AsyncBorrowed(AsyncExecutor):
         self._apart = apart
 
     async def fetch(self, call: Call[Any]) -> Rows:
-        if call.apart:
-            return await self._apart.fetch(call)
-        return await self._send(call.sql, call.arguments)
+        if not call.apart:
+            return await self._send(call.sql, call.arguments)
+        answer = _kept_answer(call)
+        if not answer:
+            answer += await self._apart.fetch(call)
+        return answer
+
+
+def _kept_answer(call: Call[Any]) -> list[str]:
+    attempts = current_attempts.get()
+    return attempts.kept_rows((call.sql, *call.arguments)) if attempts and call.once else []
 
 
 def _sender(connection: object) -> Send:

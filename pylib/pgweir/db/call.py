@@ -41,6 +41,8 @@ class Call(Generic[T]):
     """Safe to send again if the connection is lost in mid-call."""
     apart: bool = False
     """Commits by itself, on a connection kept for the purpose, even inside a transaction."""
+    once: bool = False
+    """For a call made apart: a retried transaction gets the first answer, and does not send it."""
     durable: bool = True
     """If false, a call with a transaction to itself does not wait for the disk."""
 
@@ -66,6 +68,11 @@ def read(function: str, decode: Decoder[T], /, *required: object, **optional: ob
 def select(query: str, decode: Decoder[T], /, *arguments: object) -> Call[T]:
     """A query on pgweir's views, with $1, $2... for its arguments."""
     return Call(_as_json(f"({query})"), arguments, decode, repeatable=True)
+
+
+def apart(made: Call[T], *, once: bool = False) -> Call[T]:
+    made.apart, made.once = True, once
+    return made
 
 
 def _cast(value: object) -> str | None:
@@ -95,6 +102,11 @@ def _as_json(source: str) -> str:
 def scalar(rows: Rows) -> Any:
     """Decodes a single value, or a single row as a dict."""
     return json.loads(rows[0] or "null")
+
+
+def scalars(rows: Rows) -> list[Any]:
+    values: list[Any] = json.loads(f"[{','.join(rows)}]")
+    return values
 
 
 def instant(rows: Rows) -> datetime:
@@ -131,4 +143,4 @@ def one(kind: type[T]) -> Callable[[Rows], T]:
 
 
 def many(kind: type[T]) -> Callable[[Rows], list[T]]:
-    return lambda rows: [build(kind, json.loads(row)) for row in rows]
+    return lambda rows: [build(kind, row) for row in scalars(rows)]

@@ -48,7 +48,7 @@ class AsyncExecutor(ABC):
             return result
 
 
-async def despite_cancellation(cleanup: Coroutine[Any, Any, None]) -> None:
+async def despite_cancellation(cleanup: Coroutine[Any, Any, object]) -> None:
     """Runs to the end even if the task is cancelled meanwhile, and is cancelled afterwards."""
     task, cancellation = asyncio.create_task(cleanup), None
     while not task.done():

@@ -19,14 +19,16 @@ T = TypeVar("T")
 
 
 class Owned(Executor):
-    def __init__(self, pool: Pool, apart: Pool, options: Options) -> None:
-        self.pool, self._apart, self.options = pool, apart, options
+    """`apart` serves calls that must commit while a transaction of this pool is still open."""
+
+    def __init__(self, pool: Pool, options: Options, apart: "Owned | None" = None) -> None:
+        self.pool, self.options, self.apart = pool, options, apart or self
 
     def fetch(self, call: Call[Any]) -> Rows:
         return Attempts(self.options.attempts, call.repeatable).run(lambda: self._fetch_once(call))
 
     def _fetch_once(self, call: Call[Any]) -> Rows:
-        pool, connection = (self._apart if call.apart else self.pool).take()
+        pool, connection = self.pool.take()
         try:
             if connection.autocommit:
                 return driver.fetch(connection, self.options.statement(call), call.arguments)
@@ -41,7 +43,7 @@ class Owned(Executor):
     def converse(self, dialogue: Dialogue[T]) -> T:
         with transaction_attempts(self.options.attempts, dialogue.repeatable) as attempts:
             return attempts.run(
-                lambda: self.transact(lambda c: Borrowed(c, self).converse(dialogue))
+                lambda: self.transact(lambda c: Borrowed(c, self.apart).converse(dialogue))
             )
 
     def transact(
@@ -63,12 +65,14 @@ class Owned(Executor):
 
     def close(self) -> None:
         self.pool.close()
-        self._apart.close()
+        self.apart.pool.close()
 
 
 class AsyncOwned(AsyncExecutor):
-    def __init__(self, pool: AsyncPool, apart: AsyncPool, options: Options) -> None:
-        self.pool, self._apart, self.options = pool, apart, options
+    def __init__(
+        self, pool: AsyncPool, options: Options, apart: "AsyncOwned | None" = None
+    ) -> None:
+        self.pool, self.options, self.apart = pool, options, apart or self
 
     async def fetch(self, call: Call[Any]) -> Rows:
         attempts = Attempts(self.options.attempts, call.repeatable)
@@ -76,7 +80,7 @@ class AsyncOwned(AsyncExecutor):
 
     async def _fetch_once(self, call: Call[Any]) -> Rows:
         sql = self.options.statement(call)
-        pool, connection = await (self._apart if call.apart else self.pool).take()
+        pool, connection = await self.pool.take()
         try:
             if connection.autocommit:
                 return await driver.fetch_async(connection, sql, call.arguments)
@@ -91,7 +95,7 @@ class AsyncOwned(AsyncExecutor):
     async def converse(self, dialogue: Dialogue[T]) -> T:
         with transaction_attempts(self.options.attempts, dialogue.repeatable) as attempts:
             return await attempts.run_async(
-                lambda: self.transact(lambda c: AsyncBorrowed(c, self).converse(dialogue))
+                lambda: self.transact(lambda c: AsyncBorrowed(c, self.apart).converse(dialogue))
             )
 
     async def transact(
@@ -115,7 +119,7 @@ class AsyncOwned(AsyncExecutor):
 
     async def close(self) -> None:
         await self.pool.close()
-        await self._apart.close()
+        await self.apart.pool.close()
 
 
 def _raise_if_lost(connection: psycopg.BaseConnection[Any], error: Exception) -> None:

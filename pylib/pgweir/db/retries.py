@@ -25,17 +25,28 @@ class Attempts:
             raise InvalidArgument("attempts must be at least 1")
         self._limit = limit
         self._repeatable = repeatable
-        self.failures = 0
-        self.kept: dict[object, Any] = {}
-        """What an attempt committed on the side, so that the next need not do it again."""
+        self._failures = 0
+        self._kept: dict[object, list[str]] = {}
+        self._asked: dict[object, int] = {}
+
+    def kept_rows(self, request: object) -> list[str]:
+        """What an earlier attempt got for this request, or an empty list to keep the answer in.
+
+        A request made twice in one attempt is two requests.
+        """
+        self._asked[request] = self._asked.get(request, 0) + 1
+        return self._kept.setdefault((request, self._asked[request]), [])
 
     def pause_after(self, error: Exception) -> float:
         """Seconds to wait before the next attempt. Raises the error if there is to be none."""
-        self.failures += 1
+        self._failures += 1
+        self._asked.clear()
         lost = self._repeatable and isinstance(error, OutcomeUnknown)
-        if self.failures >= self._limit or not (lost or is_conflict(error)):
+        if self._failures >= self._limit or not (lost or is_conflict(error)):
             raise error
-        ceiling = min(_FIRST_PAUSE_SECONDS * 3 ** min(self.failures - 1, 8), _LONGEST_PAUSE_SECONDS)
+        ceiling = min(
+            _FIRST_PAUSE_SECONDS * 3 ** min(self._failures - 1, 8), _LONGEST_PAUSE_SECONDS
+        )
         return random.uniform(0, ceiling)
 
     def run(self, attempt: Callable[[], T]) -> T:

@@ -1,7 +1,10 @@
 """Python values on their way to SQL. These checks stop only what SQL could no longer see."""
 
 import json
-from datetime import datetime, timedelta
+from collections.abc import Collection, Mapping
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+from uuid import UUID
 
 from pgweir.errors import InvalidArgument
 
@@ -30,6 +33,12 @@ def whole(name: str, value: int) -> int:
     return int(value)
 
 
+def known_keywords(given: Mapping[str, object], known: Collection[str]) -> None:
+    """What Python would check by itself, for keywords that are declared in a TypedDict."""
+    if unknown := [name for name in given if name not in known]:
+        raise InvalidArgument(f"unknown argument: {', '.join(unknown)}")
+
+
 def aware(value: datetime) -> datetime:
     if value.utcoffset() is None:
         raise InvalidArgument(f"{value} has no time zone; pass an aware datetime")
@@ -41,16 +50,18 @@ def duration(value: Duration | None) -> Literal | None:
         return None
     if isinstance(value, timedelta):
         return _Interval(_interval_text(value))
-    if not isinstance(value, str):
+    # PostgreSQL would take a bare number for seconds, which "--older-than 90" does not mean.
+    if not isinstance(value, str) or not value.strip("0123456789.+- "):
         raise InvalidArgument(f'a duration is a timedelta or text like "90 days", not {value!r}')
     return _Interval(value)
 
 
-def document(value: object) -> Literal | None:
+def document(value: object, *, exact: bool = False) -> Literal | None:
+    """Times, decimals and UUIDs are written as text, or if it must be `exact`, refused."""
     if value is None:
         return None
     try:
-        return _Jsonb(json.dumps(value, allow_nan=False, default=_plain))
+        return _Jsonb(json.dumps(value, allow_nan=False, default=None if exact else _plain))
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidArgument(f"cannot be sent as JSON: {error}") from error
 
@@ -72,4 +83,6 @@ def _plain(value: object) -> str:
         return aware(value).isoformat()
     if isinstance(value, timedelta):
         return _interval_text(value)
+    if isinstance(value, date | Decimal | UUID):
+        return str(value)
     raise TypeError(f"{type(value).__name__} has no JSON form")

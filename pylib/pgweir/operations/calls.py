@@ -5,12 +5,14 @@ from typing import Literal
 
 from pgweir.db.call import Call, nothing, one, read, scalar
 from pgweir.db.face import E, Face, operation
+from pgweir.db.values import Duration, duration
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
     max_reason_length: int
     rate_key_prefix: str
+    keep_finished_jobs: str
 
 
 class OperationCalls(Face[E]):
@@ -20,7 +22,11 @@ class OperationCalls(Face[E]):
 
     @operation
     def configure(
-        self, *, max_reason_length: int | None = None, rate_key_prefix: str | None = None
+        self,
+        *,
+        max_reason_length: int | None = None,
+        rate_key_prefix: str | None = None,
+        keep_finished_jobs: Duration | None = None,
     ) -> Call[Settings]:
         """Changes the settings that are given, and returns them all."""
         return read(
@@ -28,7 +34,13 @@ class OperationCalls(Face[E]):
             one(Settings),
             max_reason_length=max_reason_length,
             rate_key_prefix=rate_key_prefix,
+            keep_finished_jobs=duration(keep_finished_jobs),
         )
+
+    @operation
+    def sweep_step(self) -> Call[bool]:
+        """Runs one thing that is due. False if nothing was."""
+        return read("sweep_step", scalar)
 
     @operation
     def grant_access(self, role: str, level: Literal["read", "use", "manage"]) -> Call[None]:

@@ -1,0 +1,37 @@
+"""Reading a definition from a TOML or JSON file."""
+
+import json
+import tomllib
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from pgweir.errors import InvalidArgument
+
+_MAX_BYTES = 1 << 20
+
+
+def read_definition(path: str | Path) -> Any:
+    """The document in a `.json` file, or in any other as TOML. The file is UTF-8."""
+    path = Path(path)
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise ValueError("it is larger than 1 MiB")
+        text = path.read_text(encoding="utf-8-sig")
+        if path.suffix.lower() == ".json":
+            return json.loads(text, object_pairs_hook=_without_repeats)
+        return tomllib.loads(text)
+    except UnicodeDecodeError as error:
+        raise InvalidArgument(f"cannot read {path}: it is not UTF-8; save it as that") from error
+    except OSError as error:
+        raise InvalidArgument(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgument(f"cannot read {path}: {error}") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    # JSON parsers keep the last of two equal keys, which could drop a limit.
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r} appears twice in one object")
+    return dict(pairs)

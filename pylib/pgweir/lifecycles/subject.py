@@ -1,0 +1,209 @@
+"""One row under one lifecycle."""
+
+from collections.abc import Generator, Mapping
+from datetime import datetime
+from functools import partial
+from typing import Any, TypedDict, TypeVar, Unpack
+
+from pgweir.db.call import (
+    Call,
+    Dialogue,
+    Rows,
+    apart,
+    build,
+    call,
+    many,
+    nothing,
+    one,
+    read,
+    scalar,
+    scalars,
+)
+from pgweir.db.face import E, Face, operation
+from pgweir.db.keys import Key, key_text
+from pgweir.db.values import document, known_keywords
+from pgweir.lifecycles.results import (
+    Denied,
+    HistoryEntry,
+    RollbackDenied,
+    SubjectStatus,
+    TransitionDenied,
+    TransitionOption,
+    TransitionResult,
+    denials_in,
+)
+
+T = TypeVar("T")
+
+
+class Audit(TypedDict, total=False):
+    actor: Key | None
+    reason: str | None
+
+
+class MoveOptions(Audit, total=False):
+    system: bool
+    expected_version: int | None
+    idempotency_key: str | None
+
+
+class TransitionOptions(MoveOptions, total=False):
+    payload: Any
+    changes: Mapping[str, Any] | None
+
+
+class RollbackOptions(MoveOptions, total=False):
+    to_history_id: int | None
+
+
+def _for_sql(options: Mapping[str, Any], known: type) -> dict[str, Any]:
+    known_keywords(options, known.__annotations__)
+    return {
+        name: value if name not in _ENCODERS else _ENCODERS[name](value)
+        for name, value in options.items()
+        if value is not None
+    }
+
+
+_ENCODERS: dict[str, Any] = {"actor": key_text, "payload": document, "changes": document}
+
+
+def _with_denials(kind: type[T], row: dict[str, Any]) -> T:
+    return build(kind, {**row, "denials": denials_in(row)})
+
+
+def _checked(rows: Rows) -> TransitionResult:
+    return _with_denials(TransitionResult, scalar(rows))
+
+
+class Subject(Face[E]):
+    def __init__(self, executor: E, lifecycle: str, key: str) -> None:
+        self._executor = executor
+        self.lifecycle, self.key = lifecycle, key
+
+    def _allowed(self, row: dict[str, Any], refusal: type[Denied], action: str) -> TransitionResult:
+        if row["ok"]:
+            return _with_denials(TransitionResult, row)
+        causes = "; ".join(denial["message"] for denial in row["denials"])
+        raise refusal(f"cannot {action} {self.lifecycle} {self.key!r}: {causes}", row)
+
+    @operation
+    def apply(
+        self, transition: str, **options: Unpack[TransitionOptions]
+    ) -> Call[TransitionResult]:
+        """Moves the subject, or raises TransitionDenied with every reason.
+
+        Rate limit hits are committed on the side, so a rollback never gives them back.
+        """
+        named = _for_sql(options, TransitionOptions)
+        answer = partial(self._allowed, refusal=TransitionDenied, action=f"apply {transition!r} to")
+
+        def attempt(decode: Any, receipt: str) -> Call[Any]:
+            arguments = self.lifecycle, self.key, transition
+            return call("try_apply_transition", decode, *arguments, receipt=receipt, **named)
+
+        def with_receipt() -> Generator[Call[Any], Any, TransitionResult]:
+            row = yield attempt(scalar, "required")  # holds the locks while the hits are spent
+            if _wants_receipt(row):
+                signed = (
+                    row["denials"][0]["subject"],
+                    transition,
+                    named.get("actor"),
+                    row["version"],
+                )
+                spending = call("try_spend_transition_hits", scalar, self.lifecycle, *signed)
+                hits = yield apart(spending, once=True)
+                row = (yield attempt(scalar, hits["receipt"])) if hits["ok"] else row | hits
+            return answer(row)
+
+        def decode(rows: Rows) -> TransitionResult | Dialogue[TransitionResult]:
+            row = scalar(rows)
+            if _wants_receipt(row):
+                return Dialogue(with_receipt, repeatable="idempotency_key" in named)
+            return answer(row)
+
+        return attempt(decode, "required")
+
+    @operation
+    def check(
+        self, transition: str, **options: Unpack[TransitionOptions]
+    ) -> Call[TransitionResult]:
+        """What applying would answer now. The result is false if it would be denied."""
+        named = _for_sql(options, TransitionOptions)
+        return read("check_transition", _checked, self.lifecycle, self.key, transition, **named)
+
+    @operation
+    def transitions(
+        self, *, actor: Key | None = None, system: bool = False
+    ) -> Call[list[TransitionOption]]:
+        """Every way out of the present state, with its denials."""
+        return read(
+            "list_transitions",
+            lambda rows: [_with_denials(TransitionOption, row) for row in scalars(rows)],
+            self.lifecycle,
+            self.key,
+            **_for_sql({"actor": actor, "system": system}, MoveOptions),
+        )
+
+    @operation
+    def rollback(self, **options: Unpack[RollbackOptions]) -> Call[TransitionResult]:
+        """Undoes the last transition, or all after `to_history_id`, or raises RollbackDenied."""
+        return call(
+            "try_rollback_transition",
+            lambda rows: self._allowed(scalar(rows), RollbackDenied, "roll back"),
+            self.lifecycle,
+            self.key,
+            **_for_sql(options, RollbackOptions),
+        )
+
+    @operation
+    def check_rollback(self, **options: Unpack[RollbackOptions]) -> Call[TransitionResult]:
+        named = _for_sql(options, RollbackOptions)
+        return read("check_rollback", _checked, self.lifecycle, self.key, **named)
+
+    @operation
+    def override(self, state: str, **audit: Unpack[Audit]) -> Call[TransitionResult]:
+        """Past every rule. For the installing role only."""
+        named = _for_sql(audit, Audit)
+        return call("override_state", _checked, self.lifecycle, self.key, state, **named)
+
+    @operation
+    def freeze(self, until: datetime | None = None, **audit: Unpack[Audit]) -> Call[None]:
+        named = _for_sql(audit, Audit)
+        return call("freeze_subject", nothing, self.lifecycle, self.key, until, **named)
+
+    @operation
+    def unfreeze(self, *, actor: Key | None = None) -> Call[bool]:
+        """Returns whether it was frozen."""
+        named = _for_sql({"actor": actor}, Audit)
+        return call("unfreeze_subject", scalar, self.lifecycle, self.key, **named)
+
+    @operation
+    def set_expiry(self, expires_at: datetime | None, **audit: Unpack[Audit]) -> Call[None]:
+        """Moves the expiry of this stay, or with None removes it."""
+        named = _for_sql(audit, Audit)
+        return call("set_expiry", nothing, self.lifecycle, self.key, expires_at, **named)
+
+    @operation
+    def schedule(self, transition: str, run_at: datetime, **audit: Unpack[Audit]) -> Call[int]:
+        """Has the sweep apply it later, as system. Returns the schedule's id."""
+        arguments = self.lifecycle, self.key, transition, run_at
+        return call("schedule_transition", scalar, *arguments, **_for_sql(audit, Audit))
+
+    @operation
+    def cancel_schedule(self, schedule_id: int) -> Call[bool]:
+        return call("cancel_schedule", scalar, self.lifecycle, self.key, schedule_id)
+
+    @operation
+    def status(self) -> Call[SubjectStatus]:
+        return read("subject_status", one(SubjectStatus), self.lifecycle, self.key)
+
+    @operation
+    def history(self, *, before: int | None = None, limit: int = 100) -> Call[list[HistoryEntry]]:
+        """Newest first. `before` is the previous page's last id."""
+        return read("subject_history", many(HistoryEntry), self.lifecycle, self.key, before, limit)
+
+
+def _wants_receipt(row: dict[str, Any]) -> bool:
+    first = row["denials"][0] if row["denials"] else {}
+    return first.get("code") == "receipt_required" and "guard" not in first

@@ -1,0 +1,162 @@
+"""The onion: a function inside its middleware, the first of which is outermost."""
+
+import inspect
+import logging
+import math
+import re
+import string
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import psycopg
+
+from pgweir.db.values import whole
+from pgweir.errors import InvalidArgument, WeirError
+from pgweir.middleware.context import Clients, JobContext, Limit
+
+CallNext = Callable[[], Any]
+AsyncCallNext = Callable[[], Awaitable[Any]]
+KeySpec = str | Callable[..., str] | None
+"""A template such as "import_{supplier_id}", or a function of the job's arguments."""
+
+
+class InvalidJob(InvalidArgument):
+    """The arguments do not fit the function or a key, so running it again would not help."""
+
+    code = "invalid_job"
+
+
+class Middleware:
+    """Write `handle` for plain functions, `handle_async` for `async def` ones, or both."""
+
+    def handle(self, job: JobContext, call_next: CallNext) -> Any:
+        raise NotImplementedError
+
+    async def handle_async(self, job: JobContext, call_next: AsyncCallNext) -> Any:
+        raise NotImplementedError
+
+
+class Keyed(Middleware):
+    """Middleware whose state belongs to a key, by default the job's name."""
+
+    def __init__(self, key: KeySpec) -> None:
+        self._key = key
+
+    def key_for(self, job: JobContext) -> str:
+        if self._key is None:
+            return job.name
+        try:
+            key = self._key(**job.args) if callable(self._key) else self._key.format_map(job.args)
+        except Exception as error:
+            raise InvalidJob(f"job {job.name}: cannot make its key: {error!r}") from error
+        if not isinstance(key, str) or not 1 <= len(key) <= 250:
+            raise InvalidJob(f"job {job.name}: a key must be text of 1 to 250 characters")
+        return key
+
+    def names_in_key(self) -> set[str]:
+        fields = string.Formatter().parse(self._key) if isinstance(self._key, str) else ()
+        return {re.split(r"[.\[]", name)[0] for _, name, _, _ in fields if name is not None}
+
+    def limit(self, key: str) -> Limit | None:
+        """What a job with this key waits for when it is turned away; None if it does not wait."""
+        return None
+
+
+MiddlewareList = Sequence[Middleware] | Callable[..., Sequence[Middleware]]
+"""A list, or a function that takes the job's arguments by name and returns one."""
+
+
+def seconds(name: str, value: float | timedelta) -> float:
+    number = value.total_seconds() if isinstance(value, timedelta) else value
+    if not isinstance(number, int | float) or not 0 < number < math.inf:
+        raise InvalidArgument(f"{name} must be a positive number of seconds or a timedelta")
+    return number
+
+
+def at_least_one(name: str, value: int) -> int:
+    if whole(name, value) < 1:
+        raise InvalidArgument(f"{name} must be at least 1")
+    return value
+
+
+@contextmanager
+def best_effort(action: str) -> Iterator[None]:
+    """For bookkeeping whose failure must not replace the function's own result or error."""
+    try:
+        yield
+    except (WeirError, psycopg.Error) as error:
+        logging.getLogger("pgweir.middleware").warning("could not %s: %s", action, error)
+
+
+class Pipeline:
+    def __init__(self, name: str, function: Callable[..., Any], middleware: MiddlewareList) -> None:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise InvalidJob(f"job {name}: a generator's body would run after its middleware")
+        self.name, self.function = name, function
+        self.is_async = inspect.iscoroutinefunction(function)
+        self._method = "handle_async" if self.is_async else "handle"
+        self._signature = inspect.signature(function)
+        parameters = self._signature.parameters.values()
+        self._rest = next((p.name for p in parameters if p.kind is p.VAR_KEYWORD), None)
+        self._middleware = middleware if callable(middleware) else self._checked(middleware)
+
+    def _checked(self, layers: Sequence[Middleware]) -> tuple[Middleware, ...]:
+        for layer in layers:
+            method = getattr(type(layer), self._method, None)
+            if method in (None, getattr(Middleware, self._method)):
+                raise InvalidJob(f"job {self.name}: {layer!r} has no {self._method} method")
+            names = layer.names_in_key() if isinstance(layer, Keyed) and not self._rest else set()
+            if missing := names - self._signature.parameters.keys():
+                raise InvalidJob(
+                    f"job {self.name}: the key of {type(layer).__name__} names "
+                    f"{{{min(missing)}}}, which is not one of its arguments"
+                )
+        return tuple(layers)
+
+    def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
+        try:
+            return self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise InvalidJob(f"job {self.name}: the arguments do not fit: {error}") from None
+
+    def _flat(self, bound: inspect.BoundArguments) -> dict[str, Any]:
+        named = bound.arguments
+        rest: dict[str, Any] = named.pop(self._rest, {}) if self._rest else {}
+        return named | rest
+
+    def by_name(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return self._flat(self._bind(args, kwargs))
+
+    def context(
+        self, clients: Clients, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> JobContext:
+        bound = self._bind(args, kwargs)
+        bound.apply_defaults()
+        return JobContext(self.name, self._flat(bound), clients, (args, kwargs))
+
+    def _layers(self, job: JobContext) -> Sequence[Middleware]:
+        if callable(self._middleware):
+            return self._checked(self._middleware(**job.args))
+        return self._middleware
+
+    def limit_key(self, job: JobContext) -> str | None:
+        """The limit likeliest to hold up many such jobs: a lease only if there is no other."""
+        keyed = (layer for layer in self._layers(job) if isinstance(layer, Keyed))
+        limits = [limit for layer in keyed if (limit := layer.limit(layer.key_for(job)))]
+        return min(limits, key=lambda limit: limit.kind == "lease").limit_key if limits else None
+
+    def run(self, job: JobContext) -> Any:
+        """The function's result, or for `async def`, something to await for it."""
+        args, kwargs = job.call
+
+        def call_function() -> Any:
+            job.started = True
+            return self.function(*args, **kwargs)
+
+        call_next: CallNext = call_function
+        for layer in reversed(self._layers(job)):
+            call_next = partial(getattr(layer, self._method), job, call_next)
+        return call_next()

@@ -1,0 +1,59 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from pgweir.limits.rates import RateLimitExceeded
+from pgweir.middleware.context import JobContext, Limit
+from pgweir.middleware.pipeline import (
+    AsyncCallNext,
+    CallNext,
+    Keyed,
+    KeySpec,
+    at_least_one,
+    seconds,
+)
+
+
+class RateLimited(Keyed):
+    """Starts at most `max` jobs in any span of `window` seconds.
+
+    Past that it raises RateLimitExceeded. In the queue the job then waits, or with `spend_attempt`
+    fails like any other.
+    """
+
+    def __init__(
+        self,
+        max: int,
+        window: float | timedelta,
+        key: KeySpec = None,
+        *,
+        spend_attempt: bool = False,
+    ) -> None:
+        super().__init__(key)
+        self._max = at_least_one("max", max)
+        self._window = timedelta(seconds=seconds("window", window))
+        self._spend_attempt = spend_attempt
+
+    def limit(self, key: str) -> Limit | None:
+        figures = {"max_hits": self._max, "per": f"{self._window.total_seconds():f} seconds"}
+        return None if self._spend_attempt else Limit("rate", key, figures)
+
+    @contextmanager
+    def _admission(self, job: JobContext) -> Iterator[str]:
+        key = self.key_for(job)
+        try:
+            yield key
+        except RateLimitExceeded as refusal:
+            job.wait_for(self.limit(key), refusal)
+            raise
+
+    def handle(self, job: JobContext, call_next: CallNext) -> Any:
+        with self._admission(job) as key:
+            job.weir.rate_limit(key, self._max, self._window).spend()
+        return call_next()
+
+    async def handle_async(self, job: JobContext, call_next: AsyncCallNext) -> Any:
+        with self._admission(job) as key:
+            await job.async_weir.rate_limit(key, self._max, self._window).spend()
+        return await call_next()

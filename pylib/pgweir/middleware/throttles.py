@@ -1,0 +1,81 @@
+from datetime import timedelta
+from typing import Any
+
+from pgweir.errors import Refused
+from pgweir.limits.breakers import BreakerResult
+from pgweir.middleware.context import Defer, JobContext, Limit
+from pgweir.middleware.pipeline import (
+    AsyncCallNext,
+    CallNext,
+    Keyed,
+    KeySpec,
+    at_least_one,
+    best_effort,
+    seconds,
+)
+
+
+class Throttled(Refused):
+    code = "throttled"
+
+
+class ThrottlesExceptions(Keyed):
+    """Counts the function's exceptions, and lets them through.
+
+    At `max_attempts` of them it raises Throttled without calling the function, until
+    `decay_minutes` pass without another. In the queue the job then waits, or with `spend_attempt`
+    fails like any other.
+    """
+
+    def __init__(
+        self,
+        max_attempts: int = 10,
+        decay_minutes: float = 10,
+        key: KeySpec = None,
+        *,
+        spend_attempt: bool = False,
+    ) -> None:
+        super().__init__(key)
+        self._max = at_least_one("max_attempts", max_attempts)
+        self._decay = timedelta(seconds=seconds("decay_minutes", decay_minutes * 60))
+        self._spend_attempt = spend_attempt
+
+    def limit(self, key: str) -> Limit | None:
+        return None if self._spend_attempt else Limit("breaker", key, {"max_failures": self._max})
+
+    def _admit(self, job: JobContext, key: str, state: BreakerResult) -> None:
+        if state.retry_at:
+            until = state.retry_at.isoformat()
+            refusal = Throttled(
+                f"{key!r} has failed {state.failures} times; throttled until {until}",
+                {"retry_at": until, "failures": state.failures},
+            )
+            job.wait_for(self.limit(key), refusal)
+            raise refusal
+
+    def handle(self, job: JobContext, call_next: CallNext) -> Any:
+        breaker = job.weir.breaker(self.key_for(job), self._max, self._decay)
+        self._admit(job, breaker.key, breaker.check())
+        try:
+            return call_next()
+        except Exception as error:
+            if _counts(job, error):
+                with best_effort("count the failure"):
+                    breaker.record_failure()
+            raise
+
+    async def handle_async(self, job: JobContext, call_next: AsyncCallNext) -> Any:
+        breaker = job.async_weir.breaker(self.key_for(job), self._max, self._decay)
+        self._admit(job, breaker.key, await breaker.check())
+        try:
+            return await call_next()
+        except Exception as error:
+            if _counts(job, error):
+                with best_effort("count the failure"):
+                    await breaker.record_failure()
+            raise
+
+
+def _counts(job: JobContext, error: Exception) -> bool:
+    # What inner middleware raises before the function starts says nothing about the service.
+    return job.started and not isinstance(error, Defer)

@@ -1,0 +1,102 @@
+"""Claims jobs for a group of children, but only as many as can start at once.
+
+Nothing is fetched ahead, so a worker that is killed costs no attempt of a job that never started.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+
+from pgweir.db.values import document
+from pgweir.errors import OutcomeUnknown
+from pgweir.jobs.registry import Job
+from pgweir.worker.queue import Queue
+from pgweir.worker.reporter import Reporter
+from pgweir.worker.runs import RELEASED, Run
+from pgweir.worker.settings import Settings
+from pgweir.worker.slot import Slot
+from pgweir.worker.waiting import outage_tolerated, wait_for
+
+_SHORTEST_SLEEP_SECONDS = 0.01
+
+
+class Feeder:
+    def __init__(
+        self,
+        settings: Settings,
+        jobs: list[Job[..., object]],
+        queue: Queue,
+        reporter: Reporter,
+        in_hand: Callable[[], list[Run]],
+    ) -> None:
+        self._settings, self._queue, self._reporter = settings, queue, reporter
+        self._in_hand = in_hand
+        self._timeouts = {job.name: job.timeout or settings.timeout for job in jobs}
+        self._defaults = document({job.name: _defaults(job) for job in jobs})
+        self.names = list(self._timeouts)
+        self.slots: list[Slot] = []
+        self.waiting: deque[Run] = deque()
+        """Claimed, but not started: jobs that must run alone, or whose child died meanwhile."""
+        self.wake = asyncio.Event()
+        self.stopping = self.is_idle = self._lost_an_answer = False
+
+    def runs(self) -> list[Run]:
+        return [*self.waiting, *(run for slot in self.slots for run in slot.runs.values())]
+
+    async def feed(self) -> None:
+        while not self.stopping:
+            async with outage_tolerated("claim jobs"):
+                await self._feed_once()
+
+    async def _feed_once(self) -> None:
+        self._start_waiting()
+        count = min(sum(slot.room for slot in self.slots), self._settings.batch_size)
+        if not count or not self.names or self._reporter.is_behind:
+            await wait_for(self.wake)
+            return
+        self.wake.clear()
+        self.is_idle = await self._claim(count) < count
+        self._start_waiting()
+        if self.is_idle and not self.wake.is_set():
+            seconds = await self._queue.seconds_to_next_job(self.names)
+            poll = self._settings.poll
+            await wait_for(self.wake, max(min(seconds or poll, poll), _SHORTEST_SLEEP_SECONDS))
+
+    async def _claim(self, count: int) -> int:
+        if self._lost_an_answer:
+            await self._release_unknown_claims()
+        asked_at = time.monotonic()
+        try:
+            claims = await self._queue.claim(count, self.names, self._defaults)
+        except OutcomeUnknown:
+            self._lost_an_answer = True
+            raise
+        for claim in claims:
+            claim["timeout"] = self._timeouts[claim["job"]]
+            self.waiting.append(Run(claim, self._settings.lease, asked_at))
+        return len(claims)
+
+    async def _release_unknown_claims(self) -> None:
+        """The claim whose answer was lost may have committed. Its jobs never started."""
+        known = {run.job_id for run in self._in_hand()}
+        claims = await self._queue.own_claims(self.names)
+        await self._queue.finish([c | RELEASED for c in claims if c["job_id"] not in known])
+        self._lost_an_answer = False
+
+    def _start_waiting(self) -> None:
+        now = time.monotonic()
+        for slot in sorted(self.slots, key=lambda slot: -slot.room):
+            runs: list[Run] = []
+            while self.waiting and len(runs) < slot.room:
+                run = self.waiting.popleft()
+                if self.stopping or run.is_slipping(now):
+                    self._reporter.add(run, RELEASED)
+                else:
+                    runs.append(run)
+            if runs:
+                slot.start(runs)
+
+
+def _defaults(job: Job[..., object]) -> dict[str, object]:
+    return {name: job.enqueue_options.get(name) for name in ("max_attempts", "backoff")}

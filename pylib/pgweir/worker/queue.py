@@ -1,0 +1,72 @@
+"""The calls that only a worker makes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pgweir.db.call import Call, read, scalar, scalars, select
+from pgweir.db.executor import AsyncExecutor
+from pgweir.db.face import Face, operation
+from pgweir.db.values import document
+from pgweir.worker.outcomes import Claim, Outcome
+
+
+class Queue(Face[AsyncExecutor]):
+    """Arguments stay text in the supervisor, so that no job's document can make it fail."""
+
+    def __init__(
+        self, client: Face[AsyncExecutor], worker: str, ttl: float, queues: list[str] | None
+    ) -> None:
+        super().__init__(client._executor)
+        self._worker, self._ttl, self._queues = worker, f"{ttl:f} seconds", queues
+
+    @operation
+    def claim(self, count: int, names: list[str], defaults: str | None) -> Call[list[Claim]]:
+        query = """
+            select job_id, claim, job, cast(args as text), attempt, recovered
+            from weir.claim_jobs($1, $2, $3, $4, $5, $6)"""
+        claim = select(
+            query, scalars, self._worker, count, self._ttl, self._queues, names, defaults
+        )
+        claim.repeatable = False
+        return claim
+
+    @operation
+    def own_claims(self, names: list[str]) -> Call[list[Claim]]:
+        query = """
+            select job_id, claim from weir.jobs
+            where status = 'running' and worker = $1 and job = any ($2)"""
+        return select(query, scalars, self._worker, names)
+
+    @operation
+    def renew(self, claims: Sequence[Mapping[str, int]]) -> Call[list[int]]:
+        return read("renew_jobs", scalars, document(_in_lock_order(claims)), self._ttl)
+
+    @operation
+    def finish(self, outcomes: Sequence[Outcome]) -> Call[list[int]]:
+        return read("finish_jobs", scalars, document(_in_lock_order(outcomes)))
+
+    @operation
+    def seconds_to_next_job(self, names: list[str]) -> Call[float | None]:
+        return read("seconds_to_next_job", scalar, self._queues, names)
+
+    @operation
+    def has_jobs(self, names: list[str]) -> Call[bool]:
+        query = """
+            select job_id from weir.jobs
+            where status in ('pending', 'running') and job = any ($1)
+              and coalesce(queue = any ($2), true)
+            limit 1"""
+        return select(query, bool, names, self._queues)
+
+    @operation
+    def unlabelled(self, name: str) -> Call[list[Claim]]:
+        query = "select job_id, cast(args as text) from weir.unlabelled_jobs($1)"
+        return select(query, scalars, name)
+
+    @operation
+    def label(self, labels: Sequence[Mapping[str, Any]]) -> Call[int]:
+        return read("label_jobs", scalar, document(labels))
+
+
+def _in_lock_order(items: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    return sorted(items, key=lambda item: item["job_id"])

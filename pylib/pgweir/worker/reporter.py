@@ -1,0 +1,106 @@
+"""Tells the queue how jobs ended, in batches, and keeps trying until it has."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from pgweir.errors import InvalidArgument
+from pgweir.jobs.registry import Jobs
+from pgweir.text import printable
+from pgweir.worker.outcomes import Claim, Outcome
+from pgweir.worker.queue import Queue
+from pgweir.worker.runs import Run, failed
+from pgweir.worker.waiting import outage_tolerated, wait_for
+
+log = logging.getLogger("pgweir.worker")
+_BATCH_SIZE = 1000
+_LOG_LEVELS = {"failed": logging.WARNING, "buried": logging.ERROR, "skipped": logging.INFO}
+
+
+class Reporter:
+    def __init__(self, jobs: Jobs, queue: Queue, on_reported: Callable[[], None]) -> None:
+        self._jobs, self._queue, self._on_reported = jobs, queue, on_reported
+        self.unreported: list[tuple[Run, Outcome]] = []
+        self._has_work = asyncio.Event()
+        self._throttled: set[str] = set()
+        self._has_throttled = asyncio.Event()
+
+    @property
+    def is_behind(self) -> bool:
+        return len(self.unreported) > 2 * _BATCH_SIZE
+
+    def add(self, run: Run, outcome: Outcome) -> None:
+        self.unreported.append((run, outcome))
+        self._has_work.set()
+        if outcome["outcome"] != "completed" or log.isEnabledFor(logging.DEBUG):
+            _log_outcome(run, outcome)
+
+    async def report_forever(self) -> None:
+        while True:
+            await wait_for(self._has_work)
+            while batch := self.unreported[:_BATCH_SIZE]:
+                async with outage_tolerated("report finished jobs"):
+                    await self._report(batch)
+                    del self.unreported[: len(batch)]
+                    self._on_reported()
+
+    async def _report(self, batch: list[tuple[Run, Outcome]]) -> None:
+        for run, outcome in batch:
+            while run.leases:  # left by a process that is now known to be dead
+                lease = run.leases.popitem()[1]
+                await self._jobs.async_weir.lease(lease.key, "1 second").release(lease.token)
+            if "waits_for" in outcome:
+                self._throttled.add(run.claim["job"])
+        accepted = await self._finish([run.fence | outcome for run, outcome in batch])
+        if len(accepted) < len(batch):
+            lost = sorted({run.job_id for run, _ in batch}.difference(accepted))
+            log.warning("the claims on these jobs had lapsed, so they were not finished: %s", lost)
+        if self._throttled:
+            self._has_throttled.set()
+
+    async def _finish(self, outcomes: list[Outcome]) -> list[int]:
+        try:
+            return await self._queue.finish(outcomes)
+        except InvalidArgument as error:  # one job's bad deferral must not cost the others theirs
+            if len(outcomes) > 1:
+                return [job_id for outcome in outcomes for job_id in await self._finish([outcome])]
+            fence = {name: outcomes[0][name] for name in ("job_id", "claim")}
+            return await self._queue.finish([fence | failed(f"InvalidArgument: {error}")])
+
+    async def label_forever(self) -> None:
+        """Finds the limit of each job that was enqueued without one, so that it can be parked."""
+        while True:
+            await wait_for(self._has_throttled)
+            while self._throttled:
+                name = self._throttled.pop()
+                async with outage_tolerated("label jobs"):
+                    rows = await self._queue.unlabelled(name)
+                    if rows and await self._queue.label(
+                        await asyncio.to_thread(self._labels, name, rows)
+                    ):
+                        self._throttled.add(name)
+
+    def _labels(self, name: str, rows: list[Claim]) -> list[dict[str, Any]]:
+        pipeline = self._jobs.registered[name].pipeline
+
+        def limit_key(args: str) -> str | None:
+            try:
+                return pipeline.limit_key(pipeline.context(self._jobs, (), json.loads(args)))
+            except Exception:  # the job will meet the same error when it runs, and record it
+                return None
+
+        return [
+            {"job_id": row["job_id"], "limit_key": limit_key(row["args"]) or "none"} for row in rows
+        ]
+
+
+def _log_outcome(run: Run, outcome: Outcome) -> None:
+    cause = outcome.get("error") or outcome.get("reason") or ""
+    log.log(
+        _LOG_LEVELS.get(outcome["outcome"], logging.DEBUG),
+        "job %s (%s, attempt %s) %s%s",
+        *(run.job_id, run.claim["job"], run.claim["attempt"], outcome["outcome"]),
+        ": " + "\n  ".join(map(printable, cause.split("\n"))) if cause else "",
+    )

@@ -1,0 +1,60 @@
+"""The supervisor's record of a claimed job: what must be renewed, and by when it must end."""
+
+from dataclasses import dataclass, field
+
+from pgweir.middleware.timeout import timed_out
+from pgweir.worker.outcomes import Claim, Outcome
+from pgweir.worker.settings import SAFE_SHARE_OF_TTL
+
+KILL_GRACE_SECONDS = 1.0
+"""How long after its timeout a job may take to stop by itself."""
+RELEASED: Outcome = {"outcome": "released"}
+
+
+@dataclass(eq=False, slots=True)
+class HeldLease:
+    key: str
+    token: int
+    ttl: float
+    since: float
+    lost_at: float | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    claim: Claim
+    ttl: float
+    since: float
+    """When the last request that claimed or renewed it was sent, by the monotonic clock."""
+    lost: bool = False
+    leases: dict[int, HeldLease] = field(default_factory=dict)
+    timeouts: dict[int, tuple[float, float]] = field(default_factory=dict)  # (seconds, since)
+
+    @property
+    def job_id(self) -> int:
+        return int(self.claim["job_id"])
+
+    @property
+    def fence(self) -> dict[str, int]:
+        return {"job_id": self.claim["job_id"], "claim": self.claim["claim"]}
+
+    def is_slipping(self, now: float) -> bool:
+        """Whether its claim or a lease is gone, or could lapse before the next look."""
+        held: list[Run | HeldLease] = [self, *self.leases.values()]
+        return self.lost or any(now > item.since + item.ttl * SAFE_SHARE_OF_TTL for item in held)
+
+    def fault(self, now: float) -> Outcome | None:
+        """The failure that it must be killed for, if any."""
+        for seconds, since in self.timeouts.values():
+            if now > since + seconds + KILL_GRACE_SECONDS:
+                error = timed_out(self.claim["job"], seconds)
+                return failed(f"JobTimeout: {error}, and was killed")
+        for lease in self.leases.values():
+            # A lease that the job has just released looks lost too, until its message arrives.
+            if lease.lost_at and now > lease.lost_at + 0.1:
+                return failed(f"LeaseLost: the lease on {lease.key!r} was lost; the job was killed")
+        return None
+
+
+def failed(error: str) -> Outcome:
+    return {"outcome": "failed", "error": error}

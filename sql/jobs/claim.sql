@@ -1,0 +1,168 @@
+create type weir.claimed_job as (
+  job_id bigint,
+  claim integer,
+  job text,
+  args jsonb,
+  queue text,
+  attempt integer,
+  max_attempts integer,
+  recovered boolean
+);
+
+comment on type weir.claimed_job is
+'`claim` must be handed back to renew or finish the job. `recovered` says that an earlier claim
+lapsed, so the job may have run in part.';
+
+-- A lapsed claim has spent its attempt, so a job that kills every worker ends up buried.
+create function weir_private.recover_jobs(at timestamptz) returns bigint
+language plpgsql as $$
+declare
+  v_job weir_private.jobs;
+  v_outcome weir_private.job_outcome;
+  v_count bigint := 0;
+begin
+  for v_job in
+    select * from weir_private.jobs where phase = 'running' and claimed_until <= at
+    limit 1000 for update skip locked
+  loop
+    v_outcome.outcome := 'lapsed';
+    v_outcome.error := format('the claim of worker %s lapsed', weir_private.quoted(v_job.worker));
+    perform weir_private.end_run(v_job, v_outcome, at);
+    v_count := v_count + 1;
+  end loop;
+  return v_count;
+end
+$$;
+
+-- A null list means all.
+create function weir_private.is_served(queue text, job text, queues text[], jobs text[])
+returns boolean language sql immutable
+return (queues is null or queue = any (queues)) and (jobs is null or job = any (jobs));
+
+-- When time alone may next make a job ready.
+create function weir_private.next_due(queues text[], jobs text[]) returns timestamptz
+language plpgsql stable as $$
+begin
+  return least(
+    (select min(j.run_at) from weir_private.jobs j where j.phase = 'scheduled'),
+    (select min(j.claimed_until) from weir_private.jobs j where j.phase = 'running'),
+    (select min(g.opens_at) from weir_private.job_gates g
+     where weir_private.is_served(g.queue, g.job, queues, jobs)));
+end
+$$;
+
+create function weir_private.ready_due_jobs(queues text[], jobs text[], at timestamptz) returns void
+language plpgsql as $$
+declare
+  v_gate weir_private.job_gates;
+begin
+  perform weir_private.recover_jobs(at);
+
+  update weir_private.jobs set phase = 'ready'
+  where job_id = any (array(
+    select j.job_id from weir_private.jobs j where j.phase = 'scheduled' and j.run_at <= at
+    order by j.run_at limit 1000 for update skip locked));
+
+  for v_gate in
+    select * from weir_private.job_gates g
+    where g.opens_at <= at and weir_private.is_served(g.queue, g.job, queues, jobs)
+    order by g.opens_at limit 100 for update skip locked
+  loop
+    perform weir_private.open_gate(v_gate, at);
+  end loop;
+end
+$$;
+
+-- The queues that have ready jobs, by hopping through the index.
+create function weir_private.busy_queues() returns setof text
+language sql stable as $$
+  with recursive hops (queue) as (
+    select min(queue) from weir_private.jobs where phase = 'ready'
+    union all
+    select (select min(j.queue) from weir_private.jobs j
+            where j.phase = 'ready' and j.queue > hops.queue)
+    from hops where hops.queue is not null
+  )
+  select queue from hops where queue is not null
+$$;
+
+create function weir.claim_jobs(
+  worker text,
+  max_jobs integer default 1,
+  ttl interval default '30 seconds',
+  queues text[] default null,
+  jobs text[] default null,
+  defaults jsonb default null
+) returns setof weir.claimed_job
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_worker text := weir_private.valid_key('worker', worker);
+  v_count bigint := weir_private.valid_number('max_jobs', max_jobs, 1, 10000);
+  v_now timestamptz := weir_private.now();
+  v_until timestamptz := weir_private.add_utc(v_now, weir_private.valid_duration('ttl', ttl));
+begin
+  if weir_private.next_due(queues, jobs) <= v_now then
+    perform weir_private.ready_due_jobs(queues, jobs, v_now);
+  end if;
+
+  return query
+  update weir_private.jobs j
+  set phase = 'running', claim = j.claim + 1, attempts = j.attempts + 1, worker = v_worker,
+      claimed_until = v_until,
+      max_attempts = coalesce(j.max_attempts, (defaults -> j.job ->> 'max_attempts')::integer, 3),
+      backoff = coalesce(j.backoff, (defaults -> j.job ->> 'backoff')::interval, '2 seconds')
+  where j.job_id = any (array(
+    select next.job_id
+    from weir_private.busy_queues() q (queue)
+    cross join lateral (
+      select r.job_id, r.priority, r.run_at from weir_private.jobs r
+      where r.phase = 'ready' and r.queue = q.queue and (jobs is null or r.job = any (jobs))
+      order by r.priority desc, r.run_at, r.job_id
+      limit v_count for update skip locked) next
+    where (queues is null or q.queue = any (queues))
+      and not exists (select from weir_private.paused_queues p where p.queue = q.queue)
+    order by next.priority desc, next.run_at, next.job_id
+    limit v_count))
+  returning j.job_id, j.claim, j.job collate "default", j.args, j.queue collate "default",
+            j.attempts, j.max_attempts, j.recovered;
+end
+$$;
+
+comment on function weir.claim_jobs is
+'Claims due jobs for `ttl`, from the named queues and of the named kinds; null means all. Each claim
+spends an attempt. `defaults` maps a job''s name to the `max_attempts` and `backoff` that it gets if
+it was enqueued without.';
+
+create function weir.renew_jobs(claims jsonb, ttl interval default '30 seconds')
+returns setof bigint
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
+declare
+  v_now timestamptz := weir_private.now();
+  v_until timestamptz := weir_private.add_utc(v_now, weir_private.valid_duration('ttl', ttl));
+begin
+  return query
+  update weir_private.jobs j set claimed_until = v_until
+  from jsonb_to_recordset(weir_private.valid_batch('claims', claims))
+    c (job_id bigint, claim integer)
+  where j.job_id = c.job_id and j.claim = c.claim and j.claimed_until > v_now
+  returning j.job_id;
+end
+$$;
+
+comment on function weir.renew_jobs is
+'The heartbeat. Takes objects with `job_id` and `claim`, and returns the ids of the jobs that are
+still the caller''s. It must stop working on the others.';
+
+create function weir.seconds_to_next_job(queues text[] default null, jobs text[] default null)
+returns double precision
+language sql stable security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set enable_bitmapscan = off as $$
+  select extract(epoch from weir_private.next_due(queues, jobs) - weir_private.now())
+$$;
+
+comment on function weir.seconds_to_next_job is
+'How long an idle worker may sleep before time alone could give it a job; null if it never could.
+New jobs are announced on the channel weir_jobs.';

@@ -1,0 +1,152 @@
+create type weir_private.job_outcome as (
+  job_id bigint,
+  claim integer,
+  outcome text,
+  error text,
+  reason text,
+  run_at timestamptz,
+  limit_key text collate "C",
+  waits_for jsonb
+);
+
+-- Doubles with each attempt, give or take a quarter, up to an hour.
+create function weir_private.backoff_after(attempt integer, first_step interval) returns interval
+language sql
+return interval '1 second' * least(
+  extract(epoch from first_step)::float8 * 2 ^ least(attempt - 1, 60) * (0.75 + random() / 2),
+  3600);
+
+-- The last twenty errors. Of a long traceback, the end says the most.
+create function weir_private.with_error(errors jsonb, attempt integer, error text, at timestamptz)
+returns jsonb language sql stable
+return case when jsonb_array_length(errors) >= 20 then errors - 0 else coalesce(errors, '[]') end
+  || jsonb_build_object(
+    'attempt', attempt, 'at', weir_private.utc_text(at),
+    'error', right(coalesce(error, 'no error was given'), 8000));
+
+-- What any outcome but `completed` does to a running job, which the caller has locked.
+create function weir_private.end_run(
+  job weir_private.jobs, result weir_private.job_outcome, at timestamptz
+) returns void language plpgsql as $$
+begin
+  case result.outcome
+    when 'skipped' then
+      job.phase := 'skipped';
+    when 'failed', 'buried', 'lapsed' then
+      job.errors := weir_private.with_error(job.errors, job.attempts, result.error, at);
+      if result.outcome = 'buried' or job.attempts >= job.max_attempts then
+        job.phase := 'buried';
+      elsif result.outcome = 'failed' then
+        job.run_at := greatest(
+          weir_private.add_utc(at, weir_private.backoff_after(job.attempts, job.backoff)),
+          result.run_at);
+      end if;
+    when 'deferred', 'released' then
+      job.attempts := job.attempts - 1;
+      job.run_at := coalesce(result.run_at, job.run_at);
+  end case;
+
+  update weir_private.jobs j
+  set phase = case job.phase when 'running' then weir_private.phase_at(job.run_at, at)
+                             else job.phase end,
+      finished_at = case when job.phase <> 'running' then at end,
+      run_at = weir_private.valid_instant('run_at', job.run_at),
+      attempts = job.attempts, errors = job.errors, reason = left(result.reason, 1000),
+      limit_key = coalesce(result.limit_key, j.limit_key), claimed_until = null,
+      recovered = j.recovered or result.outcome = 'lapsed'
+  where j.job_id = job.job_id;
+end
+$$;
+
+create function weir_private.parse_outcomes(outcomes jsonb) returns weir_private.job_outcome[]
+language plpgsql as $$
+declare
+  v_outcomes weir_private.job_outcome[] := array(
+    select o from jsonb_populate_recordset(
+      null::weir_private.job_outcome, weir_private.valid_batch('outcomes', outcomes)) o);
+begin
+  perform weir_private.fail_at(
+    'outcome', o.ordinality::integer, '22023',
+    'it needs job_id, claim, and an outcome of completed, skipped, failed, buried, deferred or '
+    'released; waits_for needs a limit_key', null)
+  from unnest(v_outcomes) with ordinality o
+  where num_nulls(o.job_id, o.claim, o.outcome) > 0
+     or o.outcome not in ('completed', 'skipped', 'failed', 'buried', 'deferred', 'released')
+     or (o.waits_for is not null and o.limit_key is null);
+  return v_outcomes;
+end
+$$;
+
+-- The outcomes that are rare enough to take one by one. Returns the ids of the jobs that took them.
+create function weir_private.end_runs(outcomes weir_private.job_outcome[], at timestamptz)
+returns bigint[] language plpgsql as $$
+declare
+  v_outcome weir_private.job_outcome;
+  v_job weir_private.jobs;
+  v_ended bigint[];
+begin
+  foreach v_outcome in array outcomes loop
+    select * into v_job from weir_private.jobs j where j.job_id = v_outcome.job_id for update;
+    if v_job.claim = v_outcome.claim and v_job.claimed_until > at then
+      perform weir_private.end_run(v_job, v_outcome, at);
+      v_ended := v_ended || v_job.job_id;
+    end if;
+  end loop;
+
+  perform weir_private.close_gate(closing.job, closing.limit_key, closing.queue, waits_for, at)
+  from (
+    select distinct on (j.job, j.limit_key, j.queue) j.job, j.limit_key, j.queue, o.waits_for
+    from unnest(outcomes) o join weir_private.jobs j on j.job_id = o.job_id
+    where o.waits_for is not null and o.job_id = any (v_ended)
+    order by j.job, j.limit_key, j.queue
+  ) closing;
+  return v_ended;
+end
+$$;
+
+-- A job that held a lease has let it go, so those that wait for it need not wait for the next look.
+create function weir_private.nudge_gates(limit_keys text[], at timestamptz) returns void
+language sql as $$
+  update weir_private.job_gates set opens_at = at
+  where ctid = any (array(
+    select g.ctid from weir_private.job_gates g
+    where g.limit_key = any (limit_keys) and g.waits_for ? 'lease' for update skip locked))
+$$;
+
+create function weir.finish_jobs(outcomes jsonb) returns setof bigint
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set jit = off as $$
+declare
+  v_outcomes weir_private.job_outcome[] := weir_private.parse_outcomes(outcomes);
+  v_now timestamptz := weir_private.now();
+  v_finished bigint[];
+  v_limit_keys text[];
+begin
+  with completed as (
+    update weir_private.jobs j
+    set phase = 'completed', finished_at = v_now, claimed_until = null, reason = null
+    from unnest(v_outcomes) o
+    where j.job_id = o.job_id and o.outcome = 'completed'
+      and j.claim = o.claim and j.claimed_until > v_now
+    returning j.job_id, j.limit_key
+  )
+  select array_agg(job_id), array_agg(limit_key) filter (where limit_key is not null)
+  into v_finished, v_limit_keys from completed;
+
+  if v_finished is null or cardinality(v_finished) < cardinality(v_outcomes) then
+    v_finished := v_finished || weir_private.end_runs(
+      array(select o from unnest(v_outcomes) o where o.outcome <> 'completed' order by o.job_id),
+      v_now);
+  end if;
+  if v_limit_keys is not null then
+    perform weir_private.nudge_gates(v_limit_keys, v_now);
+  end if;
+  return query select unnest(v_finished);
+end
+$$;
+
+comment on function weir.finish_jobs is
+'Ends claims, and returns the ids of the jobs whose claim still stood. Each object has `job_id`,
+`claim` and `outcome`: completed; skipped, with a `reason`; failed or buried, with an `error`; or
+deferred or released, which spend no attempt. A deferral gives `run_at`, or else `limit_key` and
+`waits_for`.';

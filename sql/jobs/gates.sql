@@ -1,0 +1,127 @@
+-- When a limit turns one job away, all its like are parked behind a gate. The gate later lets out
+-- only as many as the limit has room for, so a backlog is rewritten about twice, however long it
+-- waits. Gates only save work: the job's middleware still asks the limit itself.
+
+-- How many jobs a limit would admit, and if none, when to ask again. `waits_for` is one of
+--   {"rate": key, "max_hits": 5, "per": "1 minute"}
+--   {"lease": key, "slots": 1}
+--   {"breaker": key, "max_failures": 10}
+create function weir_private.room_at_gate(
+  waits_for jsonb, at timestamptz, out room bigint, out retry_at timestamptz
+) language plpgsql set intervalstyle = 'postgres' as $$
+begin
+  if waits_for ? 'rate' then
+    select r.remaining, r.retry_at into room, retry_at from weir.check_rate_limit(
+      waits_for ->> 'rate', (waits_for ->> 'max_hits')::bigint, (waits_for ->> 'per')::interval) r;
+  elsif waits_for ? 'lease' then
+    select l.room, l.retry_at into room, retry_at from weir_private.lease_room(
+      waits_for ->> 'lease', coalesce((waits_for ->> 'slots')::integer, 1), at) l;
+  elsif waits_for ? 'breaker' then
+    select case when b.ok then 1000 else 0 end, b.retry_at into room, retry_at
+    from weir.check_breaker(waits_for ->> 'breaker', (waits_for ->> 'max_failures')::bigint) b;
+  else
+    perform weir_private.bad_argument(
+      'invalid_waits_for', 'waits_for must name a rate, a lease or a breaker');
+  end if;
+  -- A lease may be released early, and an operator may reset any limit.
+  retry_at := least(retry_at, at + case when waits_for ? 'lease' then interval '1 second'
+                                        else interval '1 minute' end);
+end
+$$;
+
+-- The caller holds the gate's row, which keeps the gate from going while jobs join it.
+create function weir_private.park_jobs(gate weir_private.job_gates) returns void
+language sql as $$
+  update weir_private.jobs set phase = 'parked'
+  where job_id = any (array(
+    select j.job_id from weir_private.jobs j
+    where (j.job, j.limit_key, j.queue, j.phase) = (gate.job, gate.limit_key, gate.queue, 'ready')
+    for update skip locked))
+$$;
+
+create function weir_private.close_gate(
+  job text, limit_key text, queue text, waits_for jsonb, at timestamptz
+) returns void language plpgsql as $$
+declare
+  v_limit record := weir_private.room_at_gate(waits_for, at);
+  v_gate weir_private.job_gates;
+begin
+  insert into weir_private.job_gates as g
+  values (job, weir_private.valid_key('limit_key', limit_key), queue, waits_for,
+          case when v_limit.room > 0 then at else v_limit.retry_at end)
+  on conflict on constraint job_gates_pkey do update
+    set waits_for = excluded.waits_for, opens_at = excluded.opens_at
+  returning * into v_gate;
+  perform weir_private.park_jobs(v_gate);
+end
+$$;
+
+create function weir_private.open_gate(gate weir_private.job_gates, at timestamptz) returns void
+language plpgsql as $$
+declare
+  v_limit record := weir_private.room_at_gate(gate.waits_for, at);
+begin
+  update weir_private.jobs set phase = 'ready'
+  where job_id = any (array(
+    select j.job_id from weir_private.jobs j
+    where (j.job, j.limit_key, j.queue, j.phase) = (gate.job, gate.limit_key, gate.queue, 'parked')
+    order by j.priority desc, j.run_at, j.job_id
+    limit least(v_limit.room, 1000)
+    for update skip locked));
+
+  -- The pause gives the jobs just let out time to take the room that was counted for them.
+  update weir_private.job_gates g
+  set opens_at = case when v_limit.room > 0 then at + interval '0.1 seconds'
+                      else v_limit.retry_at end
+  where (g.job, g.limit_key, g.queue) = (gate.job, gate.limit_key, gate.queue)
+    and exists (
+      select from weir_private.jobs j
+      where (j.job, j.limit_key, j.queue, j.phase) = (g.job, g.limit_key, g.queue, 'parked'));
+  if not found then
+    delete from weir_private.job_gates g
+    where (g.job, g.limit_key, g.queue) = (gate.job, gate.limit_key, gate.queue);
+  end if;
+end
+$$;
+
+create function weir.unlabelled_jobs(job text, max_jobs integer default 1000)
+returns table (job_id bigint, args jsonb)
+language sql stable security definer set search_path = pg_catalog, pg_temp as $$
+  select j.job_id, j.args from weir_private.jobs j
+  where j.job = weir_private.valid_name('job', unlabelled_jobs.job) and j.limit_key is null
+    and j.phase = 'ready'
+  limit weir_private.valid_number('max_jobs', max_jobs, 1, 10000)
+$$;
+
+comment on function weir.unlabelled_jobs is
+'Due jobs of one name that have no `limit_key`, for a worker to pass to weir.label_jobs.';
+
+create function weir.label_jobs(labels jsonb) returns bigint
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
+declare
+  v_count bigint;
+begin
+  with labelled as (
+    select j.job_id, weir_private.valid_key('limit_key', l.limit_key) as limit_key,
+           exists (select from weir_private.job_gates g
+                   where (g.job, g.limit_key, g.queue) = (j.job, l.limit_key, j.queue)
+                   for no key update skip locked) as gated
+    from jsonb_to_recordset(weir_private.valid_batch('labels', labels))
+      l (job_id bigint, limit_key text)
+    cross join lateral (
+      select j.job_id, j.job, j.queue, j.phase from weir_private.jobs j where j.job_id = l.job_id
+      for update skip locked) j
+    where j.phase = 'ready'
+  )
+  update weir_private.jobs j
+  set limit_key = l.limit_key, phase = case when l.gated then 'parked' else j.phase end
+  from labelled l where j.job_id = l.job_id;
+  get diagnostics v_count = row_count;
+  return v_count;
+end
+$$;
+
+comment on function weir.label_jobs is
+'Takes objects with `job_id` and `limit_key`, and returns how many due jobs it labelled. Those whose
+limit is reached now wait for it without being claimed.';

@@ -1,0 +1,104 @@
+-- Locks a job, and checks that its status is one that the action applies to.
+create function weir_private.require_status(job_id bigint, action text, statuses text[])
+returns void language plpgsql as $$
+declare
+  v_id bigint := weir_private.valid_number('job_id', job_id, 1);
+  v_status text;
+begin
+  perform from weir_private.jobs j where j.job_id = v_id for update;
+  v_status := (select j.status from weir.jobs j where j.job_id = v_id);
+  if v_status is null then
+    perform weir_private.bad_argument('unknown_job', format('there is no job %s', v_id));
+  elsif v_status <> all (statuses) then
+    perform weir_private.bad_argument(
+      'wrong_job_status', format('job %s is %s, so it cannot be %s', v_id, v_status, action),
+      jsonb_build_object('status', v_status));
+  end if;
+end
+$$;
+
+create function weir.retry_job(job_id bigint) returns void
+language sql security definer set search_path = pg_catalog, pg_temp as $$
+  select weir_private.require_status(job_id, 'retried', '{buried,skipped,pending}');
+  update weir_private.jobs j
+  set phase = 'ready', run_at = weir_private.now(), finished_at = null, reason = null,
+      attempts = case when j.phase <= 'ready' then j.attempts else 0 end, claim = j.claim + 1
+  where j.job_id = retry_job.job_id;
+  select weir_private.wake_workers();
+$$;
+
+comment on function weir.retry_job is
+'Gives a buried or skipped job all its attempts again, or makes a pending one due now.';
+
+create function weir.cancel_job(job_id bigint) returns void
+language sql security definer set search_path = pg_catalog, pg_temp as $$
+  select weir_private.require_status(job_id, 'cancelled', '{pending,buried}');
+  update weir_private.jobs j
+  set phase = 'skipped', reason = 'cancelled', finished_at = weir_private.now()
+  where j.job_id = cancel_job.job_id;
+$$;
+
+comment on function weir.cancel_job is 'Ends a pending or buried job as skipped.';
+
+create function weir.delete_job(job_id bigint) returns void
+language sql security definer set search_path = pg_catalog, pg_temp as $$
+  select weir_private.require_status(job_id, 'deleted', '{pending,completed,skipped,buried}');
+  delete from weir_private.jobs j where j.job_id = delete_job.job_id;
+$$;
+
+comment on function weir.delete_job is 'Deletes a job that is not running.';
+
+create function weir.pause_queue(queue text) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  insert into weir_private.paused_queues
+  values (weir_private.valid_name('queue', queue), weir_private.now())
+  on conflict do nothing;
+  return found;
+end
+$$;
+
+comment on function weir.pause_queue is
+'Stops claims from a queue; running jobs finish. Returns false if it was paused already.';
+
+create function weir.resume_queue(queue text) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_queue text collate "C" := weir_private.valid_name('queue', queue);
+begin
+  perform weir_private.wake_workers();
+  delete from weir_private.paused_queues p where p.queue = v_queue;
+  return found;
+end
+$$;
+
+comment on function weir.resume_queue is 'Undoes weir.pause_queue. Returns whether it was paused.';
+
+create view weir.queues as
+select
+  queue,
+  paused.paused_at,
+  count(*) filter (where j.phase <= 'ready') as pending,
+  count(*) filter (where j.phase = 'parked') as throttled,
+  count(*) filter (where j.phase = 'running') as running,
+  count(*) filter (where j.phase = 'buried') as buried,
+  min(j.run_at) filter (where j.phase in ('scheduled', 'ready')) as next_run_at
+from weir_private.jobs as j
+full join weir_private.paused_queues as paused using (queue)
+group by queue, paused.paused_at;
+
+comment on view weir.queues is
+'Counts by queue. `throttled` is the part of `pending` that waits for a limit.';
+
+create function weir_private.sweep_jobs(at timestamptz) returns bigint
+language sql as $$
+  with removed as (
+    delete from weir_private.jobs where job_id = any (array(
+      select job_id from weir_private.jobs
+      where phase in ('completed', 'skipped') and finished_at <= (
+        select weir_private.add_utc(at, -keep_finished_jobs) from weir_private.settings)
+      limit 1000 for update skip locked))
+    returning job_id
+  )
+  select count(*) + weir_private.recover_jobs(at) from removed
+$$;

@@ -1,0 +1,84 @@
+-- Users see the first three phases as `pending`. Only `ready` jobs are in the index that claims
+-- read, so neither future jobs nor a throttled backlog stand in a worker's way.
+create type weir_private.job_phase as enum (
+  'scheduled', 'parked', 'ready', 'running', 'completed', 'skipped', 'buried'
+);
+
+create table weir_private.jobs (
+  job_id bigint generated always as identity primary key,
+  created_at timestamptz not null,
+  run_at timestamptz not null,
+  claimed_until timestamptz,
+  finished_at timestamptz,
+  phase weir_private.job_phase not null,
+  priority integer not null,
+  claim integer not null default 0,  -- rises with each claim, and so fences out earlier workers
+  attempts integer not null default 0,
+  max_attempts integer,  -- this and backoff may wait for the first claim, to take the worker's
+  backoff interval,
+  recovered boolean not null default false,  -- some earlier claim lapsed
+  job text collate "C" not null,
+  queue text collate "C" not null,
+  dedupe_key text collate "C",
+  limit_key text collate "C",  -- jobs that share it wait at one gate
+  worker text,
+  reason text,  -- why it was skipped or deferred
+  errors jsonb,
+  args jsonb not null
+) with (autovacuum_vacuum_scale_factor = 0.02);
+
+create index jobs_ready on weir_private.jobs (queue, priority desc, run_at, job_id)
+where phase = 'ready';
+
+create index jobs_scheduled on weir_private.jobs (run_at) where phase = 'scheduled';
+create index jobs_running on weir_private.jobs (claimed_until) where phase = 'running';
+create index jobs_done on weir_private.jobs (finished_at) where phase in ('completed', 'skipped');
+create index jobs_buried on weir_private.jobs (job_id) where phase = 'buried';
+
+create index jobs_by_limit
+on weir_private.jobs (job, limit_key, queue, phase, priority desc, run_at, job_id)
+where phase in ('parked', 'ready');
+
+-- Only jobs that were never claimed are unique, so one that comes back cannot collide with a twin.
+create unique index jobs_new_by_dedupe_key on weir_private.jobs (dedupe_key)
+where dedupe_key is not null and phase <= 'ready' and claim = 0;
+
+create index jobs_waiting_by_dedupe_key on weir_private.jobs (dedupe_key)
+where dedupe_key is not null and phase <= 'ready';
+
+-- Every parked job has a gate: the limit that it waits for, and when to look at that limit again.
+create table weir_private.job_gates (
+  job text collate "C" not null,
+  limit_key text collate "C" not null,
+  queue text collate "C" not null,
+  waits_for jsonb not null,
+  opens_at timestamptz not null,
+  constraint job_gates_pkey primary key (limit_key, job, queue)
+);
+
+create index job_gates_due on weir_private.job_gates (opens_at);
+
+create table weir_private.paused_queues (
+  queue text collate "C" primary key,
+  paused_at timestamptz not null
+);
+
+create view weir.jobs as
+select
+  j.job_id, j.job, j.args, j.queue,
+  case when j.phase <= 'ready' then 'pending' else j.phase::text end as status,
+  j.attempts,
+  greatest(j.run_at, case when j.phase = 'parked' then (
+    select g.opens_at from weir_private.job_gates as g
+    where g.job = j.job and g.limit_key = j.limit_key and g.queue = j.queue
+  ) end) as run_at,
+  j.errors -> -1 ->> 'error' as last_error,
+  j.priority, j.max_attempts, j.dedupe_key, j.limit_key, j.reason, j.worker, j.claim,
+  j.claimed_until, j.created_at, j.finished_at,
+  coalesce(j.errors, '[]') as errors
+from weir_private.jobs as j;
+
+comment on view weir.jobs is
+'`status` is pending, running, completed, skipped or buried. `reason` says why a job was skipped or
+deferred. `errors` has the last twenty. `max_attempts` is null until the first claim if it was left
+to the worker.';

@@ -1,0 +1,91 @@
+-- Rules that contradict each other, or that would quietly never apply.
+
+create function weir_private.expiry_problems(definition jsonb) returns setof weir_private.problem
+language sql immutable as $$
+  select format('states.%s.%s', s.key, p.key), p.message
+  from weir_private.members(definition -> 'states') s
+  cross join lateral (select definition -> 'transitions' -> (s.value ->> 'expires_via')) t (via)
+  cross join lateral (
+    select key, 'needs expires_via'
+    from unnest('{ttl,grace,warn_before,enqueues_on_warning}'::text[]) key
+    where s.value ? key and not s.value ? 'expires_via'
+    union all
+    select 'enqueues_on_warning', 'needs warn_before'
+    where s.value ? 'enqueues_on_warning' and not s.value ? 'warn_before'
+    union all
+    select 'expires_via', case
+      when s.key <> all (weir_private.from_states(definition, via)) or via ->> 'to' = s.key then
+        'must lead out of this state'
+      when coalesce(via ->> 'run_by', 'user') = 'user' then 'must have run_by system or any'
+      when s.value ? 'sealed_after' and not coalesce(via -> 'ignores' ? 'seal', false) then
+        'must ignore the seal, since this state has sealed_after'
+    end
+    where via is not null
+  ) p (key, message)
+$$;
+
+create function weir_private.quota_problems(definition jsonb) returns setof weir_private.problem
+language sql immutable as $$
+  select format('states.%s.quotas[%s]', s.key, q.index), case
+    when q.value ->> 'checked' = 'on_entry' and s.key = definition ->> 'initial' then
+      'on_entry does not count creation, so it cannot limit the initial state'
+    when q.value ? 'name'
+         and row_number() over (partition by s.key, q.value -> 'name' order by q.index) > 1 then
+      'has the name of an earlier quota'
+    when (select count(*) <> count(distinct c.value)
+      from weir_private.items(q.value -> 'scope') c) then
+      'names a scope column twice'
+  end
+  from weir_private.members(definition -> 'states') s, weir_private.items(s.value -> 'quotas') q
+$$;
+
+create function weir_private.transition_problems(definition jsonb)
+returns setof weir_private.problem language sql stable as $$
+  select format('transitions.%s.%s', t.key, p.key), p.message
+  from weir_private.members(definition -> 'transitions') t
+  cross join lateral (
+    select 'from', 'must name a state' where t.value -> 'from' = '[]'
+    union all
+    select 'from', format('state %s is terminal', weir_private.quoted(state))
+    from unnest(weir_private.from_states(definition, t.value)) state
+    where definition -> 'states' -> state -> 'terminal' = 'true'
+    union all
+    select format('rate_limits[%s]', max(r.index)), 'has the scope and window of an earlier limit'
+    from weir_private.items(t.value -> 'rate_limits') r
+    where weir_private.time_problem(r.value ->> 'per', 'duration') is null
+    group by r.value -> 'scope', (r.value ->> 'per')::interval having count(*) > 1
+  ) p (key, message)
+$$;
+
+create function weir_private.new_draft(definition jsonb, path text[]) returns weir_private.draft
+language plpgsql as $$
+begin
+  perform weir_private.reject_null('definition') where definition is null;
+  path := array(select s from unnest(path) s where not starts_with(s, 'pg_temp'));
+  return (jsonb_strip_nulls(weir_private.valid_document('definition', definition, 1048576)), path,
+          weir_private.find_table(definition ->> 'table', path))::weir_private.draft;
+end
+$$;
+
+create function weir_private.problems_of(draft weir_private.draft)
+returns setof weir_private.problem language sql as $$
+  select * from (
+    select * from weir_private.shape_problems(draft, null, draft.definition, 'lifecycle')
+    union all select * from weir_private.table_problems(draft)
+    union all select * from weir_private.expiry_problems(draft.definition)
+    union all select * from weir_private.quota_problems(draft.definition)
+    union all select * from weir_private.transition_problems(draft.definition)
+  ) p
+  where p.message is not null
+  order by p.path collate "C"
+$$;
+
+-- Raises WR102 with them all, if there are any.
+create function weir_private.require_no_problems(problems weir_private.problem[]) returns void
+language sql as $$
+  select weir_private.fail(
+    'WR102', 'invalid_definition',
+    'the definition is not valid:' || string_agg(format(E'\n  %s: %s', p.path, p.message), ''),
+    jsonb_build_object('problems', jsonb_agg(p)))
+  from unnest(problems) p having count(*) > 0
+$$;

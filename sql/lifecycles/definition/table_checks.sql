@@ -1,0 +1,96 @@
+-- Whether the table, its key and its state column can carry a lifecycle. These run as the
+-- installer, whose rights the triggers and the counts will have.
+
+create function weir_private.table_problem(draft weir_private.draft) returns text
+language sql stable as $$
+  select case
+    when c.oid is null then format('there is no table %s', draft.definition ->> 'table')
+    when c.relkind not in ('r', 'p') or c.relpersistence = 't' then 'must be an ordinary table'
+    when c.relispartition then 'is a partition; name the partitioned table'
+    when c.relkind = 'r'
+      and exists (select from pg_inherits where c.oid in (inhrelid, inhparent)) then
+      'uses inheritance, so its key need not be unique'
+    when not (has_schema_privilege(c.relnamespace, 'usage') and has_table_privilege(c.oid, 'select')
+              and has_table_privilege(c.oid, 'update')
+              and has_table_privilege(c.oid, 'trigger')) then
+      format(
+        'role %I needs USAGE on its schema, and SELECT, UPDATE and TRIGGER on it', current_user)
+    when row_security_active(c.oid) then format(
+      'cannot be counted in full: row-level security applies to role %I, which needs BYPASSRLS',
+      current_user)
+  end
+  from (select) nothing left join pg_class c on c.oid = draft.relation
+  where draft.definition ? 'table'
+$$;
+
+create function weir_private.key_kind(type regtype, category "char") returns text
+language sql immutable
+return case
+  when type in ('smallint'::regtype, 'integer', 'bigint') then 'integer'
+  when type = 'uuid'::regtype then 'uuid'
+  when category = 'S' then 'text'
+end;
+
+create function weir_private.key_problem(draft weir_private.draft) returns text
+language plpgsql as $$
+declare
+  v_key record;
+  v_has_nulls boolean;
+begin
+  select * into v_key from weir_private.find_column(draft.relation, draft.definition ->> 'key');
+  if not found then
+    return null;
+  elsif weir_private.key_kind(v_key.type, v_key.category) is null then
+    return format('must be an integer, uuid or text column, not %s', v_key.type);
+  elsif not exists (
+    select from pg_index i
+    where i.indrelid = draft.relation and i.indisunique and i.indisvalid and i.indimmediate
+      and i.indnkeyatts = 1 and i.indkey[0] = v_key.number and i.indpred is null
+  ) then
+    return 'is not unique: it needs a unique constraint of its own that is not deferrable';
+  elsif v_key.is_nullable and weir_private.table_problem(draft) is null then
+    execute format(
+      'select exists (select from %s where %I is null)', draft.relation::regclass, v_key.name)
+    into v_has_nulls;
+  end if;
+  return case when v_has_nulls then 'is null in some rows' end;
+end
+$$;
+
+create function weir_private.table_problems(draft weir_private.draft)
+returns setof weir_private.problem language sql as $$
+  select 'table', weir_private.table_problem(draft)
+  union all
+  select 'key', weir_private.key_problem(draft)
+  union all
+  select 'column', case
+    when c.category <> 'E' and c.type not in ('text'::regtype, 'varchar') then
+      format('must be text, varchar or an enum, not %s', c.type)
+    when c.name = draft.definition ->> 'key' or not c.is_writable then 'cannot be written'
+    else (select format('is governed by lifecycle %s already', weir_private.quoted(l.lifecycle))
+          from weir_private.lifecycles l
+          where l.attached and l.table_sql = draft.relation::regclass::text
+            and l.state_column = c.name and l.lifecycle <> draft.definition ->> 'name')
+  end
+  from weir_private.find_column(draft.relation, draft.definition ->> 'column') c
+  union all
+  select 'states.' || s.key, case
+    when length(s.key) > c.max_length then format('is longer than the column''s %s', c.max_length)
+    when c.category = 'E'
+      and s.key not in (select enumlabel from pg_enum where enumtypid = c.type) then
+      format('is not a value of enum %s', c.type)
+  end
+  from weir_private.find_column(draft.relation, draft.definition ->> 'column') c,
+       weir_private.members(draft.definition -> 'states') s
+  union all
+  select 'soft_delete', 'must be a boolean, or a column that is null until the row is deleted'
+  from weir_private.find_column(draft.relation, draft.definition ->> 'soft_delete') c
+  where c.category <> 'B' and not c.is_nullable
+  union all
+  select 'table', 'an attached lifecycle keeps its table, key and column; detach it first'
+  from weir_private.lifecycles l
+  where l.lifecycle = draft.definition ->> 'name' and l.attached
+    and (l.table_sql, l.key_column, l.state_column)
+        <> (draft.relation::regclass::text, draft.definition ->> 'key',
+            draft.definition ->> 'column')
+$$;

@@ -1,0 +1,97 @@
+-- The kinds of trigger that a lifecycle needs. `runs` names the generated function.
+create function weir_private.trigger_kinds(lifecycle weir_private.lifecycles)
+returns table (name text, events text, rest text, runs text) language sql stable as $$
+  select t.name, t.events, t.rest, case when t.name like 'quota%' then t.name else 'record' end
+  from (
+    select c.relkind = 'p', weir_private.quota_statements(lifecycle, '', null) is not null,
+           format(case lifecycle.key_kind
+                    when 'text' then 'old.%1$I::text collate "C" is distinct from new.%1$I::text'
+                    else 'old.%1$I is distinct from new.%1$I' end, lifecycle.key_column)
+    from pg_class c where c.oid = to_regclass(lifecycle.table_sql)
+  ) root (is_partitioned, has_quotas, key_changed),
+  lateral (values
+    (true, 'initial', 'before insert',
+     format('for each row when (new.%I is null)', lifecycle.state_column)),
+    (true, 'born', 'after insert or delete', 'for each row'),
+    (true, 'guard', 'after update',
+     format('for each row when (old.%1$I is distinct from new.%1$I or %2$s%3$s)',
+            lifecycle.state_column, key_changed, ' or old.' || substr(lifecycle.is_deleted, 3))),
+    (true, 'truncate', 'after truncate', 'for each statement'),
+    -- A row that changes partition fires no AFTER UPDATE trigger.
+    (is_partitioned, 'key', 'before update', format('for each row when (%s)', key_changed)),
+    (has_quotas and is_partitioned, 'quota_row', 'after insert or update', 'for each row'),
+    (has_quotas, 'quota_insert', 'after insert',
+     'referencing new table new_rows for each statement'),
+    (has_quotas, 'quota_update', 'after update',
+     'referencing old table old_rows new table new_rows for each statement')
+  ) t (is_wanted, name, events, rest)
+  where t.is_wanted
+$$;
+
+-- Partitions inherit row triggers, but need statement triggers of their own.
+create function weir_private.wanted_triggers(lifecycle weir_private.lifecycles)
+returns table (relation regclass, name text, events text, rest text, runs text)
+language sql stable as $$
+  select relation, weir_private.generated_name(lifecycle, t.name), t.events, t.rest,
+         weir_private.generated_name(lifecycle, t.runs)
+  from to_regclass(lifecycle.table_sql) root, weir_private.trigger_kinds(lifecycle) t,
+       lateral (select root union select relid from pg_partition_tree(root)) tables (relation)
+  where relation = root or t.rest like '%for each statement'
+$$;
+
+create function weir_private.generate_trigger_function(name text, body text) returns void
+language plpgsql as $$
+begin
+  execute format(
+    'create or replace function weir_private.%1$I() returns trigger language plpgsql '
+    'security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off '
+    'set jit = off as %2$L; revoke all on function weir_private.%1$I() from public', name, body);
+end
+$$;
+
+-- Dropping a function drops its triggers, and needs no ownership of the table.
+create function weir_private.drop_triggers(lifecycle weir_private.lifecycles, keeping text[])
+returns void language plpgsql set client_min_messages = warning as $$
+declare
+  v_role text;
+begin
+  foreach v_role in array array['record', 'quota_row', 'quota_insert', 'quota_update'] loop
+    continue when v_role = any (keeping);
+    execute format('drop function if exists weir_private.%I() cascade',
+                   weir_private.generated_name(lifecycle, v_role));
+  end loop;
+end
+$$;
+
+create function weir_private.generate_triggers(lifecycle weir_private.lifecycles) returns void
+language plpgsql as $$
+declare
+  v_roles text[] := array(select distinct runs from weir_private.trigger_kinds(lifecycle));
+  v_trigger record;
+begin
+  perform weir_private.drop_triggers(lifecycle, keeping => v_roles);
+  perform weir_private.generate_trigger_function(
+    weir_private.generated_name(lifecycle, role),
+    case role when 'record' then weir_private.record_trigger_body(lifecycle)
+              else weir_private.quota_trigger_body(lifecycle, role) end)
+  from unnest(v_roles) role;
+
+  for v_trigger in select * from weir_private.wanted_triggers(lifecycle) loop
+    execute format(
+      'create or replace trigger %I %s on %s %s execute function weir_private.%I()',
+      v_trigger.name, v_trigger.events, v_trigger.relation, v_trigger.rest, v_trigger.runs);
+  end loop;
+end
+$$;
+
+-- The triggers that are missing, or that do not fire.
+create function weir_private.idle_triggers(lifecycle weir_private.lifecycles)
+returns table (relation regclass, name text, is_missing boolean)
+language sql stable as $$
+  select w.relation, w.name, true from weir_private.wanted_triggers(lifecycle) w
+  where not exists (select from pg_trigger t where t.tgrelid = w.relation and t.tgname = w.name)
+  union all
+  select t.tgrelid, t.tgname, false from pg_trigger t
+  where starts_with(t.tgname, weir_private.generated_name(lifecycle, ''))
+    and t.tgenabled not in ('O', 'A')
+$$;

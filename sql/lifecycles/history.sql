@@ -1,0 +1,111 @@
+-- History is append-only, but for pruning, which notes its transaction here while it deletes.
+create table weir_private.pruning (in_transaction xid8 primary key);
+
+create function weir_private.is_pruning() returns boolean
+language sql as $$
+  select exists (select from weir_private.pruning where in_transaction = pg_current_xact_id())
+$$;
+
+create trigger append_only before update or truncate on weir_private.history
+for each statement execute function weir_private.refuse_rewrite();
+
+create trigger append_only_but_for_pruning before delete on weir_private.history
+for each statement when (not weir_private.is_pruning())
+execute function weir_private.refuse_rewrite();
+
+create function weir.prune_history(older_than interval, batch_size integer default 10000)
+returns bigint language plpgsql set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_size bigint := weir_private.valid_number('batch_size', coalesce(batch_size, 10000), 1, 1000000);
+  v_before timestamptz := weir_private.add_utc(weir_private.now(), -case
+    when older_than = '0' then older_than else weir_private.valid_duration('older_than', older_than)
+  end);
+  v_ids bigint[];
+begin
+  insert into weir_private.pruning values (pg_current_xact_id());
+  with pruned as (
+    delete from weir_private.history where ctid = any (array(
+      select ctid from weir_private.history where created_at < v_before
+      order by created_at limit v_size))
+    returning history_id
+  )
+  select array(select history_id from pruned) into v_ids;
+  delete from weir_private.column_images where history_id = any (v_ids);
+  delete from weir_private.pruning where in_transaction = pg_current_xact_id();
+  return cardinality(v_ids);
+end
+$$;
+
+comment on function weir.prune_history is
+'Deletes one batch of the oldest history, and returns how many rows went. Counters, cooldowns and
+idempotency keys stay. A transition whose row is gone can no longer be rolled back.';
+
+-- The attached lifecycles whose table the current role may look into.
+create view weir_private.readable_lifecycles as
+select l.lifecycle, not row_security_active(c.oid) as sees_every_row
+from weir_private.lifecycles as l
+inner join pg_namespace as n on l.table_schema = n.nspname
+inner join pg_class as c on n.oid = c.relnamespace and l.table_name = c.relname
+where l.attached and has_schema_privilege(n.oid, 'usage')
+  and has_column_privilege(c.oid, l.key_column, 'select')
+  and has_column_privilege(c.oid, l.state_column, 'select');
+
+create view weir_private.viewer as
+select
+  pg_has_role(nspowner, 'usage') as is_installer,
+  array(select r.lifecycle from weir_private.readable_lifecycles as r) as lifecycles
+from pg_namespace
+where nspname = 'weir_private';
+
+-- The records of the rows that the current role can see, by its own grants and policies.
+create view weir_private.visible_records with (security_barrier) as
+select r.lifecycle, r.subject, r.state, r.first_history_id, r.frozen_until, r.frozen_reason
+from weir_private.records as r
+where case
+  when (select v.is_installer from weir_private.viewer as v) then true
+  when r.lifecycle = any ((select v.lifecycles from weir_private.viewer as v)::text[]) then
+    (weir_private.lock_subject(weir_private.new_call(r.lifecycle, r.subject, false))).state
+    is not null
+end;
+
+create view weir.lifecycle_history with (security_barrier) as
+select
+  h.history_id, h.lifecycle, h.subject, h.kind, h.transition, h.from_state, h.to_state, h.actor,
+  h.reason, h.payload, h.system, h.version, h.created_at, h.charged_owner, h.charge_entry_id
+from weir_private.history as h
+where (select v.is_installer from weir_private.viewer as v) or h.history_id >= (
+  select r.first_history_id from weir_private.visible_records as r
+  where r.lifecycle = h.lifecycle and r.subject = h.subject
+);
+
+comment on view weir.lifecycle_history is
+'`kind` is creation, transition, expiry, rollback, override, direct_write, freeze, unfreeze,
+expiry_moved, warning or schedule_failed. A role sees the history of the rows that it can see, since
+they were inserted. The installing role sees all, that of deleted rows too.';
+
+create function weir_private.history_of(call weir_private.call, before bigint, max_rows integer)
+returns setof weir.lifecycle_history
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  perform weir_private.require_subject(call);
+  return query
+  select h.* from weir.lifecycle_history h
+  where h.lifecycle = call.lifecycle and h.subject = call.subject
+    and h.history_id < coalesce(before, 9223372036854775807)
+    and h.history_id >= (select r.first_history_id from weir_private.records r
+                         where r.lifecycle = call.lifecycle and r.subject = call.subject)
+  order by h.history_id desc
+  limit weir_private.valid_number('max_rows', coalesce(max_rows, 100), 1, 10000);
+end
+$$;
+
+create function weir.subject_history(
+  lifecycle text, subject text, before_history_id bigint default null, max_rows integer default 100
+) returns setof weir.lifecycle_history language sql
+return weir_private.history_of(
+  weir_private.lock_subject(weir_private.new_call(lifecycle, subject, false)),
+  before_history_id, max_rows);
+
+comment on function weir.subject_history is
+'A page of one subject''s history, newest first, without that of any earlier row with its key.';

@@ -1,0 +1,159 @@
+-- Rate limits on transitions. A hit that is spent inside the call goes with the caller's ROLLBACK,
+-- so it can instead be spent on another connection, which hands over a signed receipt.
+
+create table weir_private.receipt_secret (secret bytea not null);
+
+insert into weir_private.receipt_secret (secret)
+values (uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid()));
+
+-- A call with no actor counts per subject. Empty parts keep the kinds of key apart.
+create function weir_private.rate_key(
+  lifecycle text, transition text, scope text, actor text, subject text
+) returns text language sql stable as $$
+  select s.rate_key_prefix || (
+    select string_agg(':' || replace(replace(coalesce(part, ''), '%', '%25'), ':', '%3A'), '')
+    from unnest(array[
+      lifecycle, transition, scope, case when scope <> 'subject' then actor end,
+      case when scope <> 'actor' or actor is null then subject end]) part)
+  from weir_private.settings s
+$$;
+
+create function weir_private.rates_of(rule weir_private.transitions, actor text, subject text)
+returns weir_private.rate_limit[] language plpgsql as $$
+begin
+  return array(
+    select (weir_private.valid_key('the rate limit key', key), r.max_hits, r.per, 1
+           )::weir_private.rate_limit
+    from unnest(rule.rate_limits) r,
+         weir_private.rate_key(rule.lifecycle, rule.transition, r.scope, actor, subject) key);
+end
+$$;
+
+create function weir_private.sign_receipt(
+  lifecycle text, subject text, transition text, actor text, version bigint, lapses bigint
+) returns text language sql stable as $$
+  select lapses || '.' || encode(sha256(secret || sha256(secret || convert_to(
+    jsonb_build_array(lifecycle, subject, transition, actor, version, lapses)::text, 'UTF8'))),
+    'hex')
+  from weir_private.receipt_secret
+$$;
+
+create function weir_private.new_receipt(
+  lifecycle text, subject text, transition text, actor text, version bigint
+) returns text language sql
+return weir_private.sign_receipt(
+  lifecycle, subject, transition, actor, version,
+  weir_private.microseconds(weir_private.now() + interval '1 minute'));
+
+create function weir_private.require_receipt(call weir_private.call, version bigint) returns void
+language plpgsql as $$
+declare
+  v_lapses bigint := substring(call.receipt from '^([0-9]{1,18})[.]')::bigint;
+begin
+  if call.receipt is distinct from weir_private.sign_receipt(
+    call.lifecycle, call.subject, call.transition, call.actor, version, v_lapses
+  ) then
+    perform weir_private.bad_argument(
+      'invalid_receipt', 'the receipt is not for this subject, transition, actor and version');
+  elsif weir_private.microseconds(call.at) >= v_lapses then
+    perform weir_private.bad_argument('invalid_receipt', 'the receipt has lapsed');
+  end if;
+end
+$$;
+
+-- Spends only for a real call that nothing else has denied.
+create function weir_private.rate_denials(
+  call weir_private.call, rule weir_private.transitions, version bigint, all_else_passed boolean
+) returns jsonb language plpgsql as $$
+declare
+  v_spends boolean := all_else_passed and call.mode in ('apply', 'try');
+  v_result weir.rate_result;
+begin
+  if call.receipt <> 'required' then
+    perform weir_private.require_receipt(call, version) where all_else_passed;
+    return '[]'::jsonb;
+  elsif v_spends and call.receipt is null then
+    v_result := weir_private.spend_all(weir_private.rates_of(rule, call.actor, call.subject));
+  else
+    v_result := weir_private.peek_rate_limits(
+      weir_private.rates_of(rule, call.actor, call.subject), call.at);
+  end if;
+
+  if not v_result.ok then
+    return jsonb_build_array(weir_private.rate_denial(v_result));
+  elsif v_spends and call.receipt = 'required' then
+    return weir_private.denial(
+      'receipt_required', 'spend its hits with weir.spend_transition_hits',
+      jsonb_build_object('subject', call.subject));
+  end if;
+  return '[]'::jsonb;
+end
+$$;
+
+create type weir.hits_result as (
+  ok boolean,
+  receipt text,
+  denials jsonb,
+  retry_at timestamptz
+);
+
+comment on type weir.hits_result is '`receipt` is for weir.apply_transition, and lasts a minute.';
+
+-- The key as the row spells it. The row itself may not be committed yet.
+create function weir_private.canonical_subject(lifecycle weir_private.lifecycles, subject text)
+returns text language sql as $$
+  select coalesce(weir_private.ask(lifecycle, case lifecycle.key_kind
+    when 'text' then format('select pg_catalog.to_jsonb(t.%I::pg_catalog.text) from %s t where %s',
+                            lifecycle.key_column, lifecycle.table_sql,
+                            weir_private.key_is(lifecycle, '$1'))
+    else format('select pg_catalog.to_jsonb((%s)%s)',
+                weir_private.castable(lifecycle, '$1'), lifecycle.key_cast)
+  end, subject) #>> '{}', subject)
+$$;
+
+create function weir.try_spend_transition_hits(
+  lifecycle text, subject text, transition text, actor text, version bigint
+) returns weir.hits_result
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_rule weir_private.transitions := weir_private.declared_transition(lifecycle, transition);
+  v_subject text := weir_private.canonical_subject(
+    weir_private.find_lifecycle(lifecycle), weir_private.valid_key('subject', subject));
+  v_spent weir.rate_result;
+begin
+  perform weir_private.valid_number('version', version, 0),
+          weir_private.valid_key('actor', coalesce(actor, '-'));
+  if v_rule.rate_limits is not null then
+    v_spent := weir_private.spend_all(weir_private.rates_of(v_rule, actor, v_subject));
+  end if;
+
+  if not v_spent.ok then
+    return (false, null, jsonb_build_array(weir_private.rate_denial(v_spent)), v_spent.retry_at
+           )::weir.hits_result;
+  end if;
+  return (true, weir_private.new_receipt(lifecycle, v_subject, transition, actor, version), '[]',
+          null)::weir.hits_result;
+end
+$$;
+
+comment on function weir.try_spend_transition_hits is
+'Like weir.spend_transition_hits, but returns a refusal as a row with `ok` false.';
+
+create function weir.spend_transition_hits(
+  lifecycle text, subject text, transition text, actor text, version bigint
+) returns weir.hits_result
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_result weir.hits_result :=
+    weir.try_spend_transition_hits(lifecycle, subject, transition, actor, version);
+begin
+  if not v_result.ok then
+    perform weir_private.refuse('WR004', v_result.denials -> 0);
+  end if;
+  return v_result;
+end
+$$;
+
+comment on function weir.spend_transition_hits is
+'Counts a transition''s rate limit hits and returns a receipt, or raises WR004. Call it on a second
+connection, with the `version` that weir.prepare_transition gave, and commit.';

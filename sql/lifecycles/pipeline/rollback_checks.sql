@@ -1,0 +1,110 @@
+-- The moves that a rollback would undo, newest first: the last one, or all after `to_history_id`.
+-- Each move points at the one before it, and a rollback only winds the record's pointer back, so
+-- rollbacks and what they undid are never in this chain.
+create function weir_private.moves_to_undo(record weir_private.records, to_history_id bigint)
+returns weir_private.history[] language sql stable as $$
+  with recursive chain as (
+    select h as move from weir_private.history h
+    where (h.lifecycle, h.subject, h.history_id)
+      = (record.lifecycle, record.subject, record.head_id)
+      and h.history_id > coalesce(to_history_id, 0)
+    union all
+    select h from chain, weir_private.history h
+    where (h.lifecycle, h.subject, h.history_id)
+          = (record.lifecycle, record.subject, (chain.move).prior_head_id)
+      and h.history_id > to_history_id
+  )
+  select array_agg(move order by (move).history_id desc) from chain
+$$;
+
+-- Why these moves cannot be undone, whoever asks and whenever. The first reason stops the rest.
+create function weir_private.no_way_back(
+  call weir_private.call, record weir_private.records, moves weir_private.history[]
+) returns jsonb language plpgsql as $$
+declare
+  v_oldest weir_private.history := moves[cardinality(moves)];
+  v_move weir_private.history;
+  v_reached weir_private.history;
+begin
+  select * into v_reached from weir_private.history h
+  where (h.lifecycle, h.subject, h.history_id) = (call.lifecycle, call.subject, call.to_history_id)
+    and h.history_id >= record.first_history_id;
+  if call.to_history_id is not null and moves is not null
+     and (v_reached.version is null or v_oldest.prior_head_id > call.to_history_id
+          or v_reached.to_state <> v_oldest.from_state
+          or (v_reached.prior_entered_at is not null
+              and v_oldest.prior_head_id is distinct from call.to_history_id)) then
+    return weir_private.denial('unknown_history', format(
+      'history row %s is not on the way that it took to its state', call.to_history_id));
+  elsif moves is null then
+    return weir_private.denial('nothing_to_roll_back', 'there is no move to undo');
+  end if;
+
+  foreach v_move in array moves loop
+    if v_move.kind <> 'transition' then
+      return weir_private.denial(
+        'not_a_transition', format('its %s cannot be undone', replace(v_move.kind, '_', ' ')),
+        jsonb_build_object('kind', v_move.kind, 'history_id', v_move.history_id));
+    elsif (weir_private.find_transition(call.lifecycle, v_move.transition)).transition is null
+       or (weir_private.find_state(call.lifecycle, v_move.from_state)).state is null then
+      return weir_private.denial('unknown_transition', format(
+        'the definition no longer has %s from %s',
+        weir_private.quoted(v_move.transition), weir_private.quoted(v_move.from_state)));
+    end if;
+  end loop;
+  return null;
+end
+$$;
+
+create function weir_private.context_of_move(call weir_private.call, move weir_private.history)
+returns weir.transition_context language sql immutable
+return row(
+  (call).lifecycle, (move).transition, (move).from_state, (move).to_state, (call).actor,
+  (call).reason, (move).payload, (call).system, (call).at
+)::weir.transition_context;
+
+-- What stands against undoing one move. `restored` is the row's columns as they were before it.
+create function weir_private.undo_denials(
+  call weir_private.call, move weir_private.history, rule weir_private.transitions, restored jsonb
+) returns jsonb language plpgsql as $$
+declare
+  v_name text := weir_private.quoted(move.transition);
+  v_figures jsonb :=
+    jsonb_build_object('transition', move.transition, 'history_id', move.history_id);
+  v_denials jsonb := weir_private.actor_denials(call, rule);
+begin
+  if rule.irreversible then
+    v_denials :=
+      v_denials || weir_private.denial('irreversible', v_name || ' is irreversible', v_figures);
+  end if;
+  if rule.handler is not null and rule.compensation is null then
+    v_denials := v_denials || weir_private.denial(
+      'no_compensation', v_name || ' has a handler but no compensation', v_figures);
+  end if;
+  if call.at >= weir_private.add_utc(move.created_at, rule.rollback_within) then
+    v_denials := v_denials || weir_private.denial(
+      'rollback_window_passed', format('the time to undo %s has passed', v_name), v_figures);
+  end if;
+
+  -- Whoever made the move has passed its guards. Anyone else must show that they could have.
+  if call.actor is distinct from move.actor and not call.system then
+    v_denials := v_denials || weir_private.guard_denials(
+      call, rule.guards, weir_private.context_of_move(call, move),
+      restored || jsonb_build_object(
+        (weir_private.find_lifecycle(call.lifecycle)).state_column, move.from_state));
+  end if;
+  return v_denials;
+end
+$$;
+
+-- `restored` holds the columns that undoing the later moves has already put back.
+create function weir_private.snapshot_denials(call weir_private.call, after jsonb, restored jsonb)
+returns jsonb language sql as $$
+  select coalesce(jsonb_agg(weir_private.denial(
+    'snapshot_changed', format('column %s has changed since', weir_private.quoted(was.key)),
+    jsonb_build_object('column', was.key)) -> 0), '[]')
+  from weir_private.read_columns(
+         call.lifecycle, call.subject, array(select jsonb_object_keys(after))) now,
+       jsonb_each(after) was
+  where (now || restored) -> was.key <> was.value
+$$;

@@ -1,0 +1,168 @@
+-- When a stay that starts now, or started then, runs out. Null if the state has no ttl.
+create function weir_private.expiry_of_stay(
+  state weir_private.states, subject text, entered_at timestamptz
+) returns timestamptz language plpgsql as $$
+declare
+  v_context weir.transition_context;
+begin
+  if state.expires_at is null then
+    return weir_private.add_utc(entered_at, state.ttl);
+  end if;
+  v_context.at := entered_at;
+  return weir_private.evaluate_instant(state.lifecycle, subject, state.expires_at, v_context);
+end
+$$;
+
+-- Makes the subject's expiry and warnings match its record.
+create function weir_private.schedule_expiry(record weir_private.records) returns void
+language plpgsql as $$
+begin
+  delete from weir_private.schedules s
+  where s.lifecycle = record.lifecycle and s.subject = record.subject and s.kind <> 'transition';
+
+  insert into weir_private.schedules (lifecycle, subject, kind, transition, run_at, due_at)
+  select record.lifecycle, record.subject, due.kind, s.expires_via, due.at, due.at
+  from weir_private.states s
+  cross join lateral (
+    select 'expiry', weir_private.add_utc(record.expires_at, s.grace)
+    union
+    select 'warning', weir_private.add_utc(record.expires_at, -lead) from unnest(s.warn_before) lead
+    where weir_private.add_utc(record.expires_at, -lead)
+      > coalesce(record.warned_until, '-infinity')
+  ) due (kind, at)
+  where s.lifecycle = record.lifecycle and s.state = record.state and s.expires_via is not null
+    and record.expires_at < 'infinity';
+end
+$$;
+
+create function weir_private.save_record(record weir_private.records) returns void
+language plpgsql as $$
+begin
+  insert into weir_private.records values (record.*)
+  on conflict on constraint records_pkey do update set
+    (version, entered_at, first_history_id, head_id, moved_in, frozen_until, expires_at,
+     warned_until, state, counters, frozen_reason)
+    = (record.version, record.entered_at, record.first_history_id, record.head_id, record.moved_in,
+       record.frozen_until, record.expires_at, record.warned_until, record.state, record.counters,
+       record.frozen_reason);
+end
+$$;
+
+-- The record of a row that was there before the lifecycle, or that changed state while it was
+-- detached. It is only worked out here; a null `first_history_id` marks it as not yet stored.
+create function weir_private.presumed_record(
+  lifecycle text, subject text, state text, stale weir_private.records
+) returns weir_private.records language plpgsql as $$
+declare
+  v_lifecycle weir_private.lifecycles := weir_private.find_lifecycle(lifecycle);
+  v_record weir_private.records;
+begin
+  v_record.lifecycle := lifecycle;
+  v_record.subject := subject;
+  v_record.state := state;
+  v_record.version := coalesce(stale.version + 1, 0);
+  v_record.counters := coalesce(stale.counters, '{}');
+  v_record.frozen_until := stale.frozen_until;
+  v_record.frozen_reason := stale.frozen_reason;
+  v_record.entered_at := case when stale.version is null then v_lifecycle.first_attached_at
+                              else v_lifecycle.defined_at end;
+  if v_lifecycle.entered_at is not null then
+    v_record.entered_at := coalesce(
+      weir_private.evaluate_instant(lifecycle, subject, v_lifecycle.entered_at),
+      v_record.entered_at);
+  end if;
+  v_record.expires_at := weir_private.expiry_of_stay(
+    weir_private.find_state(lifecycle, state), subject, v_record.entered_at);
+  return v_record;
+end
+$$;
+
+-- `state` is what the subject's row says, which is always right.
+create function weir_private.read_record(lifecycle text, subject text, state text)
+returns weir_private.records language plpgsql as $$
+declare
+  v_record weir_private.records;
+begin
+  select * into v_record from weir_private.records r
+  where r.lifecycle = read_record.lifecycle and r.subject = read_record.subject;
+  if v_record.state = state then
+    return v_record;
+  end if;
+  return weir_private.presumed_record(lifecycle, subject, state, v_record);
+end
+$$;
+
+-- Stores a record that was only presumed.
+create function weir_private.adopt(record weir_private.records) returns weir_private.records
+language plpgsql as $$
+declare
+  v_stale_first_id bigint;
+begin
+  if record.first_history_id is not null then
+    return record;
+  end if;
+  if record.version > 0 then
+    select r.first_history_id into v_stale_first_id from weir_private.records r
+    where r.lifecycle = record.lifecycle and r.subject = record.subject;
+  end if;
+  record.first_history_id := coalesce(v_stale_first_id, nextval('weir_private.history_ids'));
+  perform weir_private.save_record(record);
+  if record.expires_at is not null or v_stale_first_id is not null then
+    perform weir_private.schedule_expiry(record);
+  end if;
+  return record;
+end
+$$;
+
+-- The stored record of a subject that the call has locked.
+create function weir_private.claim_record(call weir_private.call) returns weir_private.records
+language plpgsql as $$
+begin
+  perform weir_private.require_subject(call);
+  return weir_private.adopt(weir_private.read_record(call.lifecycle, call.subject, call.state));
+end
+$$;
+
+create function weir_private.end_record(lifecycle text, subject text) returns void
+language plpgsql as $$
+begin
+  delete from weir_private.records r
+  where r.lifecycle = end_record.lifecycle and r.subject = end_record.subject;
+  delete from weir_private.schedules s
+  where s.lifecycle = end_record.lifecycle and s.subject = end_record.subject;
+  delete from weir_private.transition_requests q
+  where q.lifecycle = end_record.lifecycle and q.subject = end_record.subject;
+end
+$$;
+
+-- Lets the sweep look again at schedules that were waiting for a freeze to end or a row to return.
+create function weir_private.wake_schedules(lifecycle text, subject text) returns void
+language sql as $$
+  update weir_private.schedules s set due_at = s.run_at, status = 'pending'
+  where s.lifecycle = wake_schedules.lifecycle and s.subject = wake_schedules.subject
+    and s.status = 'waiting'
+$$;
+
+-- A history row for something that leaves the state as it is.
+create function weir_private.log_event(
+  record weir_private.records, kind text, at timestamptz, transition text default null,
+  actor text default null, reason text default null, payload jsonb default null
+) returns bigint language sql as $$
+  insert into weir_private.history (
+    lifecycle, subject, version, from_state, to_state, kind, created_at, transition, actor, reason,
+    payload)
+  values (record.lifecycle, record.subject, record.version, record.state, record.state, kind, at,
+          transition, actor, reason, payload)
+  returning history_id
+$$;
+
+-- Every job that a lifecycle enqueues gets these same four arguments.
+create function weir_private.enqueue_for(
+  lifecycle text, subject text, jobs text[], transition text, history_id bigint
+) returns void language plpgsql as $$
+begin
+  perform weir.enqueue_job(job, jsonb_build_object(
+    'lifecycle', lifecycle, 'subject', subject, 'transition', transition, 'history_id', history_id))
+  from unnest(jobs) job;
+end
+$$;

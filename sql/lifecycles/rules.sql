@@ -1,0 +1,194 @@
+-- A definition, compiled. Names are resolved and quoted, and a column marked "SQL" holds an
+-- expression over the subject's row `t`. States and transitions are here only while attached.
+
+create table weir_private.lifecycles (
+  lifecycle text collate "C" constraint lifecycles_pkey primary key,
+  number integer generated always as identity,  -- names its generated functions and triggers
+  revision integer not null,
+  definition jsonb not null,
+  attached boolean not null,
+  first_attached_at timestamptz not null,
+  defined_at timestamptz not null,
+  search_path text not null,  -- for the user's functions that run with the installer's rights
+  table_schema text not null,
+  table_name text not null,
+  table_sql text not null,
+  key_column text not null,
+  key_kind text not null,    -- integer, uuid or text
+  key_cast text not null,    -- turns a subject into a key
+  key_equals text not null,  -- the key type's own operator
+  state_column text not null,
+  state_type text not null,
+  initial text not null,
+  is_deleted text,  -- SQL
+  entered_at text,  -- SQL
+  logs_direct_writes boolean not null,
+  enqueues_on_failure text[]
+);
+
+create type weir_private.quota as (
+  lifecycle text collate "C",
+  state text collate "C",
+  name text,
+  counter bigint,  -- a hash of what is counted; it picks the accessors and seeds the lock keys
+  scope text[],
+  max bigint,
+  max_sql text,
+  holds_plain_writes boolean
+);
+
+create table weir_private.states (
+  lifecycle text collate "C" not null references weir_private.lifecycles,
+  state text collate "C" not null,
+  revision integer not null,
+  terminal boolean not null,
+  insertable boolean not null,
+  min_dwell interval,
+  sealed_after interval,
+  ttl interval,
+  expires_at text,  -- SQL, for a ttl from a column or function; ($2).at is the entry time
+  grace interval not null,
+  warn_before interval[],
+  expires_via text,
+  enqueues_on_warning text[],
+  stamps text[],
+  on_enter text,
+  on_exit text,
+  quotas weir_private.quota[],  -- in lock order
+  primary key (lifecycle, state)
+);
+
+create type weir_private.transition_rate as (
+  scope text,
+  max_hits bigint,
+  per interval
+);
+
+-- The usual call reads this row alone. The flags keep it from paying for rules that are not used.
+create table weir_private.transitions (
+  lifecycle text collate "C" not null references weir_private.lifecycles,
+  transition text collate "C" not null,
+  revision integer not null,
+  has_checks boolean not null,   -- actor, reason, time and count rules, or guards
+  has_effects boolean not null,  -- stamps, snapshots, hooks, a ttl to start, or jobs
+  has_hooks boolean not null,
+  from_states text[] collate "C" not null,
+  to_state text collate "C" not null,
+  run_by text not null,
+  quotas weir_private.quota[],   -- of to_state
+  ignores text[] not null,
+  requires_actor boolean not null,
+  requires_reason boolean not null,
+  irreversible boolean not null,
+  not_before text,  -- SQL
+  not_after text,   -- SQL
+  cooldown interval,
+  max_occurrences bigint,
+  guards text[],
+  rate_limits weir_private.transition_rate[],
+  cost_amount text,  -- SQL
+  cost_owner text,   -- SQL
+  cost_bucket text,
+  handler text,
+  compensation text,
+  snapshots text[],
+  rollback_within interval,
+  enqueues text[],
+  primary key (lifecycle, transition)
+);
+
+-- Generated code is always current, but tables are read through the snapshot. A snapshot from
+-- before the definition would apply old rules, and miss rows that took no lock, so it must go.
+create function weir_private.reject_old_snapshot() returns void
+language sql as $$
+  select weir_private.fail(
+    '40001', 'definition_changed', 'a lifecycle was redefined during this transaction; retry it')
+$$;
+
+create function weir_private.find_lifecycle(lifecycle text, code_revision integer default null)
+returns weir_private.lifecycles language plpgsql stable as $$
+declare
+  v_name text collate "C" := weir_private.valid_name('lifecycle', lifecycle);
+  v_lifecycle weir_private.lifecycles;
+begin
+  select * into v_lifecycle from weir_private.lifecycles l where l.lifecycle = v_name;
+  if code_revision > coalesce(v_lifecycle.revision, 0) then
+    perform weir_private.reject_old_snapshot();
+  elsif not found then
+    perform weir_private.bad_argument(
+      'unknown_lifecycle', format('there is no lifecycle %s', weir_private.quoted(lifecycle)));
+  end if;
+  return v_lifecycle;
+end
+$$;
+
+create function weir_private.attached_lifecycle(lifecycle text, code_revision integer default null)
+returns weir_private.lifecycles language plpgsql stable as $$
+declare
+  v_lifecycle weir_private.lifecycles := weir_private.find_lifecycle(lifecycle, code_revision);
+begin
+  if not v_lifecycle.attached then
+    perform weir_private.bad_argument(
+      'lifecycle_detached',
+      format('lifecycle %s is detached; define it again', weir_private.quoted(lifecycle)));
+  end if;
+  return v_lifecycle;
+end
+$$;
+
+-- These two return null for a name that the definition lacks.
+create function weir_private.find_state(lifecycle text, state text) returns weir_private.states
+language plpgsql stable as $$
+begin
+  return (select s from weir_private.states s
+          where s.lifecycle = find_state.lifecycle and s.state = find_state.state);
+end
+$$;
+
+create function weir_private.find_transition(lifecycle text, transition text)
+returns weir_private.transitions language plpgsql stable as $$
+begin
+  return (select t from weir_private.transitions t
+          where t.lifecycle = find_transition.lifecycle
+            and t.transition = find_transition.transition);
+end
+$$;
+
+create function weir_private.quotas_of(lifecycle text)
+returns table (quota weir_private.quota, place integer) language sql stable as $$
+  select s.quotas[place], place from weir_private.states s, generate_subscripts(s.quotas, 1) place
+  where s.lifecycle = quotas_of.lifecycle
+$$;
+
+create function weir_private.declared_state(lifecycle text, state text, code_revision integer)
+returns weir_private.states language plpgsql stable as $$
+declare
+  v_state weir_private.states := weir_private.find_state(lifecycle, state);
+begin
+  if v_state.state is null or v_state.revision < code_revision then
+    perform weir_private.attached_lifecycle(lifecycle, code_revision);
+    perform weir_private.bad_argument(
+      'unknown_state',
+      format('lifecycle %s has no state %s',
+             weir_private.quoted(lifecycle), weir_private.quoted(state)));
+  end if;
+  return v_state;
+end
+$$;
+
+create function weir_private.declared_transition(lifecycle text, transition text)
+returns weir_private.transitions language plpgsql stable as $$
+declare
+  v_rule weir_private.transitions := weir_private.find_transition(
+    (weir_private.attached_lifecycle(lifecycle)).lifecycle,
+    weir_private.valid_name('transition', transition) collate "C");
+begin
+  if v_rule.transition is null then
+    perform weir_private.bad_argument(
+      'unknown_transition',
+      format('lifecycle %s has no transition %s',
+             weir_private.quoted(lifecycle), weir_private.quoted(transition)));
+  end if;
+  return v_rule;
+end
+$$;

@@ -1,0 +1,90 @@
+create function weir_private.move_expiry(call weir_private.call, expires_at timestamptz)
+returns timestamptz
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_record weir_private.records := weir_private.claim_record(call);
+begin
+  if (weir_private.find_state(call.lifecycle, call.state)).expires_via is null then
+    perform weir_private.bad_argument(
+      'state_never_expires',
+      format('state %s has no expires_via', weir_private.quoted(call.state)));
+  end if;
+  v_record.expires_at := case
+    when expires_at is null then 'infinity'
+    else weir_private.valid_instant('expires_at', expires_at)
+  end;
+  perform weir_private.save_record(v_record), weir_private.schedule_expiry(v_record);
+  perform weir_private.log_event(
+    v_record, 'expiry_moved', weir_private.now(), actor => call.actor, reason => call.reason,
+    payload => jsonb_build_object('expires_at', weir_private.utc_text(expires_at)));
+  return expires_at;
+end
+$$;
+
+create function weir.set_expiry(
+  lifecycle text, subject text, expires_at timestamptz, actor text default null,
+  reason text default null
+) returns timestamptz language sql
+return weir_private.move_expiry(
+  weir_private.lock_subject(
+    weir_private.new_call(lifecycle, subject, true, actor => actor, reason => reason)),
+  expires_at);
+
+comment on function weir.set_expiry is
+'Moves the expiry of the subject''s present stay, or with null removes it. The state''s grace and
+warnings count from the new instant.';
+
+create function weir_private.add_schedule(call weir_private.call, run_at timestamptz) returns bigint
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_id bigint;
+begin
+  perform weir_private.claim_record(call), weir_private.valid_instant('run_at', run_at);
+  if (weir_private.declared_transition(call.lifecycle, call.transition)).run_by = 'user' then
+    perform weir_private.bad_argument('system_not_allowed', format(
+      '%s is for users only, and a schedule runs as system', weir_private.quoted(call.transition)));
+  end if;
+
+  insert into weir_private.schedules (
+    lifecycle, subject, kind, transition, run_at, due_at, actor, reason)
+  values (
+    call.lifecycle, call.subject, 'transition', call.transition, run_at, run_at, call.actor,
+    call.reason)
+  returning schedule_id into v_id;
+  return v_id;
+end
+$$;
+
+create function weir.schedule_transition(
+  lifecycle text, subject text, transition text, run_at timestamptz, actor text default null,
+  reason text default null
+) returns bigint language sql
+return weir_private.add_schedule(
+  weir_private.lock_subject(weir_private.new_call(
+    lifecycle, subject, true, transition => transition, actor => actor, reason => reason)),
+  run_at);
+
+comment on function weir.schedule_transition is
+'Has the sweep apply a transition later, as system. Returns the schedule''s id.';
+
+create function weir_private.remove_schedule(call weir_private.call, schedule_id bigint)
+returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_id bigint := weir_private.valid_number('schedule_id', schedule_id, 1);
+begin
+  perform weir_private.require_subject(call);
+  delete from weir_private.schedules s
+  where s.schedule_id = v_id and s.lifecycle = call.lifecycle and s.subject = call.subject
+    and s.kind = 'transition';
+  return found;
+end
+$$;
+
+create function weir.cancel_schedule(lifecycle text, subject text, schedule_id bigint)
+returns boolean language sql
+return weir_private.remove_schedule(
+  weir_private.lock_subject(weir_private.new_call(lifecycle, subject, true)), schedule_id);
+
+comment on function weir.cancel_schedule is
+'Removes a scheduled transition, pending or failed. Returns whether it was there.';

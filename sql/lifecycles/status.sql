@@ -1,0 +1,72 @@
+create type weir.subject_status as (
+  state text,
+  entered_at timestamptz,
+  version bigint,
+  frozen boolean,
+  frozen_until timestamptz,
+  frozen_reason text,
+  expires_at timestamptz
+);
+
+comment on type weir.subject_status is
+'`frozen_until` is null for a freeze that lasts until it is lifted. `expires_at` is before grace.';
+
+create function weir_private.status_of(call weir_private.call) returns weir.subject_status
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_record weir_private.records;
+  v_frozen boolean;
+begin
+  perform weir_private.require_subject(call);
+  v_record := weir_private.read_record(call.lifecycle, call.subject, call.state);
+  v_frozen := coalesce(weir_private.now() < v_record.frozen_until, false);
+  return (
+    v_record.state, v_record.entered_at, v_record.version, v_frozen,
+    case when v_frozen then nullif(v_record.frozen_until, 'infinity') end,
+    case when v_frozen then v_record.frozen_reason end,
+    nullif(v_record.expires_at, 'infinity'))::weir.subject_status;
+end
+$$;
+
+create function weir.subject_status(lifecycle text, subject text) returns weir.subject_status
+language sql
+return weir_private.status_of(
+  weir_private.lock_subject(weir_private.new_call(lifecycle, subject, false)));
+
+comment on function weir.subject_status is 'Where a subject stands now. Takes no lock.';
+
+create view weir.freezes as
+select
+  lifecycle, subject, state, nullif(frozen_until, 'infinity') as frozen_until,
+  frozen_reason as reason
+from weir_private.visible_records
+where frozen_until > (select weir_private.now());
+
+comment on view weir.freezes is 'The subjects that are frozen now, of those that the role can see.';
+
+create view weir.schedules with (security_barrier) as
+select
+  s.schedule_id, s.lifecycle, s.subject, s.kind, s.transition, s.run_at, s.status, s.attempts,
+  nullif(s.due_at, 'infinity') as next_attempt_at, s.last_error, s.actor, s.reason
+from weir_private.schedules as s
+where (
+  select true from weir_private.visible_records as r
+  where r.lifecycle = s.lifecycle and r.subject = s.subject
+);
+
+comment on view weir.schedules is
+'What the sweep has yet to run, for the subjects that the role can see. `kind` is expiry, warning or
+transition. `status` is pending, waiting (for a freeze to end, or a row to be restored) or failed.';
+
+create view weir.lifecycles as
+select lifecycle, table_sql as table_name, attached, revision, defined_at, definition
+from weir_private.lifecycles;
+
+comment on view weir.lifecycles is 'Every lifecycle, with the document that defined it.';
+
+create view weir.lifecycle_edges as
+select t.lifecycle, t.transition, edge.from_state, t.to_state, t.run_by
+from weir_private.transitions as t, unnest(t.from_states) as edge (from_state);
+
+comment on view weir.lifecycle_edges is
+'Every move that an attached lifecycle has, with "*" spelt out.';

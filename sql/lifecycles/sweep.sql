@@ -1,0 +1,183 @@
+-- Running one due schedule: settle_schedule(attempt_schedule(claim_schedule())). The subject's row
+-- lock is the claim, so any number of sweepers run each schedule once, in the usual lock order.
+
+create type weir_private.schedule_run as (
+  worked boolean,
+  schedule weir_private.schedules,  -- null unless there is a transition to attempt
+  transition text,
+  error text,
+  denials jsonb
+);
+
+-- 'live', 'deleted' (softly) or 'gone', once locked; 'busy' if someone else holds the row.
+create function weir_private.try_lock_subject(lifecycle weir_private.lifecycles, subject text)
+returns text language sql as $$
+  select weir_private.ask(lifecycle, format($query$
+    select pg_catalog.to_jsonb(coalesce(
+      (select case when %1$s then 'deleted' else 'live' end %2$s for no key update skip locked),
+      (select 'busy' %2$s), 'gone'))$query$,
+    coalesce(lifecycle.is_deleted, 'false'),
+    format('from %s t where %s', lifecycle.table_sql, weir_private.key_is(lifecycle, '$1'))
+  ), subject) #>> '{}'
+$$;
+
+create function weir_private.fire_warning(
+  schedule weir_private.schedules, record weir_private.records, state weir_private.states
+) returns void language plpgsql as $$
+begin
+  delete from weir_private.schedules s where s.schedule_id = schedule.schedule_id;
+  record.warned_until := greatest(record.warned_until, schedule.run_at);
+  perform weir_private.save_record(record);
+  perform weir_private.enqueue_for(
+    record.lifecycle, record.subject, state.enqueues_on_warning, state.expires_via,
+    weir_private.log_event(
+      record, 'warning', weir_private.now(), state.expires_via,
+      payload => jsonb_build_object('expires_at', weir_private.utc_text(record.expires_at))));
+end
+$$;
+
+-- Does all that needs no transition. Returns the transition to attempt, if there is one.
+create function weir_private.open_schedule(
+  lifecycle weir_private.lifecycles, schedule weir_private.schedules, row_is text
+) returns text language plpgsql as $$
+declare
+  v_record weir_private.records;
+  v_state weir_private.states;
+begin
+  if row_is = 'gone' then
+    perform weir_private.end_record(schedule.lifecycle, schedule.subject);
+    return null;
+  end if;
+  v_record := weir_private.read_record(schedule.lifecycle, schedule.subject, weir_private.evaluate(
+    schedule.lifecycle, schedule.subject, weir_private.state_sql(lifecycle)) #>> '{}');
+  v_state := weir_private.find_state(schedule.lifecycle, v_record.state);
+
+  if v_record.first_history_id is null then
+    perform weir_private.adopt(v_record);  -- it changed state while detached
+  elsif row_is = 'deleted' then
+    update weir_private.schedules s set status = 'waiting', due_at = 'infinity'
+    where s.schedule_id = schedule.schedule_id;
+  elsif schedule.kind <> 'transition' and v_state.expires_via is null then
+    v_record.expires_at := null;  -- a new definition took the expiry away
+    perform weir_private.save_record(v_record), weir_private.schedule_expiry(v_record);
+  elsif schedule.kind = 'warning' then
+    perform weir_private.fire_warning(schedule, v_record, v_state);
+  else
+    update weir_private.schedules s set status = 'running'
+    where s.schedule_id = schedule.schedule_id;
+    return case schedule.kind when 'expiry' then v_state.expires_via else schedule.transition end;
+  end if;
+  return null;
+end
+$$;
+
+create function weir_private.claim_schedule() returns weir_private.schedule_run
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_now timestamptz := weir_private.now();
+  v_due weir_private.schedules;
+  v_lifecycle weir_private.lifecycles;
+  v_row_is text;
+  v_run weir_private.schedule_run;
+begin
+  for v_due in
+    select * from weir_private.schedules s
+    where s.due_at <= v_now and s.due_at < 'infinity'
+      and s.lifecycle = any (array(
+        select l.lifecycle from weir_private.lifecycles l
+        where l.attached and to_regclass(l.table_sql) is not null))
+    order by s.due_at
+  loop
+    v_lifecycle := weir_private.find_lifecycle(v_due.lifecycle);
+    v_row_is := weir_private.try_lock_subject(v_lifecycle, v_due.subject);
+    continue when v_row_is = 'busy';
+
+    v_run.worked := true;
+    select * into v_due from weir_private.schedules s
+    where s.schedule_id = v_due.schedule_id and s.due_at <= v_now for update;
+    if found then  -- else another sweeper has just run it
+      v_run.transition := weir_private.open_schedule(v_lifecycle, v_due, v_row_is);
+      v_run.schedule := v_due;
+    end if;
+    exit;
+  end loop;
+  return v_run;
+end
+$$;
+
+-- As the caller, and so by the public door. Whatever goes wrong is the schedule's failure, not the
+-- sweep's; deferred constraints are checked here for that reason.
+create function weir_private.attempt_schedule(run weir_private.schedule_run)
+returns weir_private.schedule_run language plpgsql as $$
+begin
+  if run.transition is not null then
+    begin
+      run.denials := (weir.try_apply_transition(
+        (run.schedule).lifecycle, (run.schedule).subject, run.transition, (run.schedule).actor,
+        (run.schedule).reason, system => true)).denials;
+      set constraints all immediate;
+    exception when others then
+      run.error := sqlerrm;
+    end;
+  end if;
+  return run;
+end
+$$;
+
+create function weir_private.fail_schedule(run weir_private.schedule_run, error text) returns void
+language plpgsql as $$
+declare
+  v_schedule weir_private.schedules := run.schedule;
+  v_record weir_private.records;
+begin
+  update weir_private.schedules s
+  set status = 'failed', due_at = null, attempts = s.attempts + 1, last_error = error
+  where s.schedule_id = v_schedule.schedule_id;
+
+  select * into v_record from weir_private.records r
+  where r.lifecycle = v_schedule.lifecycle and r.subject = v_schedule.subject;
+  perform weir_private.enqueue_for(
+    v_record.lifecycle, v_record.subject,
+    (weir_private.find_lifecycle(v_record.lifecycle)).enqueues_on_failure, run.transition,
+    weir_private.log_event(
+      v_record, 'schedule_failed', weir_private.now(), run.transition, v_schedule.actor, error));
+end
+$$;
+
+create function weir_private.settle_schedule(run weir_private.schedule_run) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_schedule weir_private.schedules := run.schedule;
+  v_codes text[];
+  v_error text;
+begin
+  if run.transition is null then
+    return coalesce(run.worked, false);
+  end if;
+  select array_agg(d ->> 'code'), left(coalesce(run.error, string_agg(
+           format('%s: %s', d ->> 'code', d ->> 'message'), '; ')), 1000)
+  into v_codes, v_error from jsonb_array_elements(run.denials) d;
+
+  if v_error is null then
+    delete from weir_private.schedules s where s.schedule_id = v_schedule.schedule_id;
+  elsif run.denials @? '$[*] ? (@.code == "frozen" && !exists(@.guard))' then
+    update weir_private.schedules s set status = 'waiting', due_at = r.frozen_until
+    from weir_private.records r
+    where s.schedule_id = v_schedule.schedule_id
+      and (r.lifecycle, r.subject) = (s.lifecycle, s.subject);
+  elsif v_schedule.attempts + 1 >= 5 or v_codes && array[
+    'unknown_transition', 'terminal_state', 'not_from_current_state', 'sealed',
+    'system_not_allowed', 'deadline_passed', 'max_occurrences_reached'
+  ] then
+    perform weir_private.fail_schedule(run, v_error);
+  else
+    update weir_private.schedules s
+    set status = 'pending', attempts = s.attempts + 1, last_error = v_error,
+        due_at = coalesce(weir_private.lifted_at(run.denials),
+                          weir_private.now() + interval '1 minute' * 2 ^ s.attempts)
+    where s.schedule_id = v_schedule.schedule_id;
+  end if;
+  return true;
+end
+$$;

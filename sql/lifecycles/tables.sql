@@ -1,0 +1,92 @@
+-- What pgweir keeps about subjects. Whoever writes a subject's rows here holds the lock on its row
+-- in the user's table.
+
+create table weir_private.records (
+  version bigint not null,
+  entered_at timestamptz not null,
+  first_history_id bigint not null,  -- history before this belongs to an earlier row with the key
+  head_id bigint,                    -- the last move that has not been rolled back
+  moved_in xid8,                     -- the transaction that the pipeline last moved it in
+  frozen_until timestamptz,          -- infinity until it is lifted
+  expires_at timestamptz,            -- infinity if it was removed for this stay
+  warned_until timestamptz,          -- when the last warning that fired was due
+  lifecycle text collate "C" not null,
+  subject text collate "C" not null,
+  state text collate "C" not null,
+  counters jsonb not null,           -- {transition: [occurrences, time of the last]}
+  frozen_reason text,
+  constraint records_pkey primary key (lifecycle, subject)
+) with (fillfactor = 80);
+
+create sequence weir_private.history_ids;
+
+create table weir_private.history (
+  history_id bigint not null default nextval('weir_private.history_ids'),
+  created_at timestamptz not null,
+  version bigint not null,
+  system boolean not null default false,
+  lifecycle text collate "C" not null,
+  subject text collate "C" not null,
+  kind text not null,
+  transition text,
+  from_state text,
+  to_state text,
+  actor text,
+  reason text,
+  payload jsonb,
+  charged_owner text,
+  charge_entry_id bigint,
+  -- The record as it was before this move, for a rollback.
+  prior_head_id bigint,
+  prior_entered_at timestamptz,
+  prior_expires_at timestamptz,
+  prior_warned_until timestamptz,
+  prior_counter jsonb,
+  primary key (lifecycle, subject, history_id)
+);
+
+create index history_by_age on weir_private.history (created_at);
+
+-- The user's columns around a move. Kept apart from history, since `after` is known only once the
+-- handlers have run, and since no view should show them.
+create table weir_private.column_images (
+  history_id bigint primary key,
+  before jsonb not null,  -- stamps and snapshots
+  after jsonb not null    -- snapshots
+);
+
+-- Apart from history too, so that pruning does not make an old request new.
+create table weir_private.transition_requests (
+  lifecycle text collate "C" not null,
+  subject text collate "C" not null,
+  idempotency_key text collate "C" not null,
+  request jsonb not null,
+  result jsonb not null,
+  primary key (lifecycle, subject, idempotency_key)
+);
+
+create table weir_private.schedules (
+  schedule_id bigint generated always as identity primary key,
+  run_at timestamptz not null,
+  due_at timestamptz,  -- of the next attempt; infinity while it waits for the subject
+  attempts integer not null default 0,
+  lifecycle text collate "C" not null,
+  subject text collate "C" not null,
+  kind text not null,  -- expiry, warning or transition
+  status text not null default 'pending',
+  transition text,
+  actor text,
+  reason text,
+  last_error text
+);
+
+create index schedules_due on weir_private.schedules (due_at) where due_at < 'infinity';
+create index schedules_by_subject on weir_private.schedules (lifecycle, subject);
+
+-- One lock row for each quota and scope. Like a credit owner's, it is updated, and it stays.
+create table weir_private.quota_locks (
+  counter bigint not null,
+  scope_hash bigint not null,
+  version bigint not null,
+  constraint quota_locks_pkey primary key (counter, scope_hash)
+) with (fillfactor = 50);

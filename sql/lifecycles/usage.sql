@@ -1,0 +1,27 @@
+create function weir_private.usage_of(lifecycle text)
+returns table (state text, quota text, scope jsonb, used bigint, max bigint)
+language sql security definer set search_path = pg_catalog, pg_temp as $$
+  select q.state, q.name, u.scope, u.used, u.max
+  from weir_private.lifecycles l
+  join weir_private.states s on s.lifecycle = l.lifecycle
+  cross join unnest(s.quotas) q
+  cross join jsonb_to_recordset(weir_private.ask(l, format(
+    'select pg_catalog.jsonb_agg(u) from (select '
+    '(select pg_catalog.to_jsonb(c) from (select %1$s) c) as scope, '
+    'pg_catalog.count(*) as used, pg_catalog.min(%2$s) as max '
+    'from %3$s t where %4$s group by (%1$s)) u',
+    weir_private.column_list(q.scope), coalesce(q.max_sql, q.max::text), l.table_sql,
+    weir_private.is_counted(l, q.state)), ''::text)) u (scope jsonb, used bigint, max bigint)
+  where l.lifecycle = usage_of.lifecycle
+$$;
+
+create view weir.quota_usage with (security_barrier) as
+select l.lifecycle, u.state, u.quota, u.scope, u.used, u.max
+from (
+  select r.lifecycle from weir_private.readable_lifecycles as r
+  where r.sees_every_row
+) as l, weir_private.usage_of(l.lifecycle) as u;
+
+comment on view weir.quota_usage is
+'Each quota''s scopes, with their counts and limits. It reads whole tables, and shows only those
+whose every row the role may see.';

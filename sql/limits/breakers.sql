@@ -1,0 +1,69 @@
+create type weir.breaker_result as (
+  ok boolean,
+  failures bigint,
+  retry_at timestamptz
+);
+
+comment on type weir.breaker_result is
+'`retry_at` is when an open breaker''s count returns to zero.';
+
+create function weir.record_failure(key text, decay interval) returns bigint
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+  v_decay interval := weir_private.valid_duration('decay', decay);
+  v_now timestamptz := weir_private.now();
+  v_failures bigint;
+begin
+  insert into weir_private.breakers as b
+  values (v_key, 0, v_now, weir_private.add_utc(v_now, v_decay))
+  on conflict on constraint breakers_pkey do update set failures = b.failures;
+  v_now := weir_private.now();
+
+  update weir_private.breakers b
+  set failures = case when v_now < b.decays_at then b.failures + 1 else 1 end,
+      decays_at = weir_private.add_utc(v_now, v_decay)
+  where b.key = v_key
+  returning b.failures into v_failures;
+  return v_failures;
+end
+$$;
+
+comment on function weir.record_failure is
+'Counts a failure, and returns the count. It returns to zero once `decay` passes without another.';
+
+create view weir.breakers as
+select key, failures, decays_at
+from weir_private.breakers
+where decays_at > (select weir_private.now());
+
+comment on view weir.breakers is 'The keys that have failures counted now.';
+
+create function weir.check_breaker(key text, max_failures bigint) returns weir.breaker_result
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+  v_max bigint := weir_private.valid_number('max_failures', max_failures, 1);
+  v_result weir.breaker_result;
+begin
+  select b.failures < v_max, b.failures, case when b.failures >= v_max then b.decays_at end
+  into v_result from weir.breakers b where b.key = v_key;
+  return case when found then v_result else (true, 0, null)::weir.breaker_result end;
+end
+$$;
+
+comment on function weir.check_breaker is '`ok` is false once a key has `max_failures` failures.';
+
+create function weir.reset_breaker(key text) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+begin
+  delete from weir_private.breakers b where b.key = v_key and b.decays_at > weir_private.now();
+  return found;
+end
+$$;
+
+comment on function weir.reset_breaker is 'Forgets a key''s failures. Returns whether it had any.';

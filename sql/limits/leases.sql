@@ -1,0 +1,135 @@
+create type weir.lease_result as (
+  ok boolean,
+  token bigint,
+  expires_at timestamptz,
+  retry_at timestamptz
+);
+
+comment on type weir.lease_result is
+'`token` rises for ever, so it can fence. `retry_at` is when a slot lapses if nobody renews it.';
+
+create function weir_private.microseconds(instant timestamptz) returns bigint
+language sql stable
+return (extract(epoch from instant) * 1000000)::bigint;
+
+-- How many slots are free, and if none is, when one will be.
+create function weir_private.lease_room(key text, slots bigint, at timestamptz)
+returns table (room bigint, retry_at timestamptz) language sql stable as $$
+  select greatest(slots - count(*), 0), (array_agg(h.expires_at order by h.expires_at desc))[slots]
+  from weir_private.lease_holders h
+  where h.key = lease_room.key and h.expires_at > at
+$$;
+
+create function weir.try_acquire_lease(key text, ttl interval, slots integer default 1)
+returns weir.lease_result
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+  v_ttl interval := weir_private.valid_duration('ttl', ttl);
+  v_slots bigint := weir_private.valid_number('slots', coalesce(slots, 1), 1, 10000);
+  v_now timestamptz := weir_private.now();
+  v_result weir.lease_result;
+begin
+  -- Tokens keep up with the time, so they still rise after the sweep has removed this row.
+  insert into weir_private.lease_keys as k
+  values (v_key, weir_private.microseconds(v_now), weir_private.add_utc(v_now, v_ttl))
+  on conflict on constraint lease_keys_pkey do update
+    set last_token = greatest(k.last_token + 1, excluded.last_token)
+  returning k.last_token into v_result.token;
+  v_now := weir_private.now();
+
+  -- Deleting, not just ignoring, the lapsed waits for a renewal that is still in flight.
+  delete from weir_private.lease_holders h where h.key = v_key and h.expires_at <= v_now;
+  select room > 0, retry_at into v_result.ok, v_result.retry_at
+  from weir_private.lease_room(v_key, v_slots, v_now);
+  if not v_result.ok then
+    return (false, null, null, v_result.retry_at)::weir.lease_result;
+  end if;
+
+  v_result.expires_at := weir_private.add_utc(v_now, v_ttl);
+  insert into weir_private.lease_holders values (v_key, v_result.token, v_now, v_result.expires_at);
+  return v_result;
+end
+$$;
+
+comment on function weir.try_acquire_lease is
+'Like weir.acquire_lease, but returns a refusal as a row with `ok` false.';
+
+create function weir.acquire_lease(key text, ttl interval, slots integer default 1)
+returns weir.lease_result
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_result weir.lease_result := weir.try_acquire_lease(key, ttl, slots);
+begin
+  if not v_result.ok then
+    perform weir_private.fail(
+      'WR005', 'lease_held',
+      format('lease %s is held until %s',
+             weir_private.quoted(key), weir_private.utc_text(v_result.retry_at)),
+      jsonb_build_object('key', key, 'retry_at', weir_private.utc_text(v_result.retry_at)));
+  end if;
+  return v_result;
+end
+$$;
+
+comment on function weir.acquire_lease is
+'Takes one of a key''s slots for `ttl`. Raises WR005 if all are held.';
+
+create function weir.renew_lease(key text, token bigint, ttl interval) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+  v_token bigint := weir_private.valid_number('token', token, -9223372036854775808);
+  v_ttl interval := weir_private.valid_duration('ttl', ttl);
+  v_now timestamptz;
+begin
+  perform from weir_private.lease_holders h where h.key = v_key and h.token = v_token for update;
+  v_now := weir_private.now();
+  update weir_private.lease_holders h set expires_at = weir_private.add_utc(v_now, v_ttl)
+  where h.key = v_key and h.token = v_token and h.expires_at > v_now;
+  return found;
+end
+$$;
+
+comment on function weir.renew_lease is
+'Makes a lease last `ttl` from now. Returns false if it has lapsed or been released.';
+
+create function weir.release_lease(key text, token bigint) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+  v_token bigint := weir_private.valid_number('token', token, -9223372036854775808);
+  v_was_held boolean;
+begin
+  delete from weir_private.lease_holders h where h.key = v_key and h.token = v_token
+  returning h.expires_at > weir_private.now() into v_was_held;
+  return coalesce(v_was_held, false);
+end
+$$;
+
+comment on function weir.release_lease is
+'Frees a slot. Returns false if the lease had lapsed or been released.';
+
+create function weir.break_lease(key text) returns bigint
+language sql security definer set search_path = pg_catalog, pg_temp as $$
+  with broken as (
+    delete from weir_private.lease_holders h
+    where h.key = weir_private.valid_key('key', break_lease.key) collate "C"
+    returning h.expires_at
+  )
+  select count(*) from broken where expires_at > weir_private.now()
+$$;
+
+comment on function weir.break_lease is
+'Takes a key from all its holders, and returns how many there were. Each learns of it when it next
+renews, so the work may overlap until then.';
+
+create view weir.leases as
+select key, token, acquired_at, expires_at
+from weir_private.lease_holders
+where expires_at > (select weir_private.now());
+
+comment on view weir.leases is 'The leases that are held now.';

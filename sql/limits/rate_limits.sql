@@ -1,0 +1,147 @@
+create type weir_private.rate_limit as (
+  key text collate "C",
+  max_hits bigint,
+  per interval,
+  cost bigint
+);
+
+create function weir_private.valid_rate_limit(key text, max_hits bigint, per interval, cost bigint)
+returns weir_private.rate_limit language sql immutable
+return row(
+  weir_private.valid_key('key', key), weir_private.valid_number('max_hits', max_hits, 0),
+  weir_private.valid_duration('per', per), weir_private.valid_number('cost', coalesce(cost, 1), 1)
+)::weir_private.rate_limit;
+
+-- A lock is enough here, since every spender goes on to update the row: a rival with an older
+-- snapshot then fails with 40001.
+create function weir_private.lock_bucket(rate weir_private.rate_limit)
+returns weir_private.rate_buckets language plpgsql as $$
+declare
+  v_bucket weir_private.rate_buckets;
+begin
+  select * into v_bucket from weir_private.rate_buckets b
+  where b.key = rate.key and b.per = rate.per for no key update;
+
+  if not found then
+    insert into weir_private.rate_buckets as b
+    values (rate.key, rate.per, weir_private.add_utc(weir_private.now(), rate.per), '{}', '{}')
+    on conflict on constraint rate_buckets_pkey do update set hits = b.hits
+    returning * into v_bucket;
+  end if;
+  return v_bucket;
+end
+$$;
+
+-- Spends from a locked bucket if the cost fits.
+create function weir_private.spend_from(
+  bucket weir_private.rate_buckets, rate weir_private.rate_limit, at timestamptz
+) returns weir.rate_result language plpgsql as $$
+declare
+  v_result weir.rate_result := weir_private.judge_hits(bucket, rate.max_hits, rate.cost, at);
+begin
+  if not v_result.ok then
+    return v_result;
+  end if;
+  bucket := weir_private.with_hits(bucket, rate.cost, at);
+  update weir_private.rate_buckets b set hits = bucket.hits, ends = bucket.ends
+  where b.key = rate.key and b.per = rate.per;
+  return (true, v_result.remaining - rate.cost, null,
+          bucket.ends[cardinality(bucket.ends)])::weir.rate_result;
+end
+$$;
+
+create function weir_private.peek_rate_limit(rate weir_private.rate_limit, at timestamptz)
+returns weir.rate_result language plpgsql stable as $$
+begin
+  return weir_private.judge_hits(
+    coalesce(
+      (select b from weir_private.rate_buckets b where b.key = rate.key and b.per = rate.per),
+      (rate.key, rate.per, at, '{}', '{}')::weir_private.rate_buckets),
+    rate.max_hits, rate.cost, at);
+end
+$$;
+
+-- A refusal as a denial: `code`, `message` and the figures.
+create function weir_private.rate_denial(result weir.rate_result) returns jsonb
+language sql stable
+return jsonb_strip_nulls(jsonb_build_object(
+  'code', 'rate_limited',
+  'message', coalesce(
+    'rate limit reached; try again at ' || weir_private.utc_text((result).retry_at),
+    'the cost is more than the rate limit ever allows'),
+  'remaining', (result).remaining,
+  'retry_at', weir_private.utc_text((result).retry_at)));
+
+create function weir_private.require_rate(result weir.rate_result) returns weir.rate_result
+language plpgsql as $$
+begin
+  if not result.ok then
+    perform weir_private.refuse('WR004', weir_private.rate_denial(result));
+  end if;
+  return result;
+end
+$$;
+
+create function weir.try_spend_rate_limit(
+  key text, max_hits bigint, per interval, cost bigint default 1
+) returns weir.rate_result
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off as $$
+declare
+  v_rate weir_private.rate_limit := weir_private.valid_rate_limit(key, max_hits, per, cost);
+  v_bucket weir_private.rate_buckets := weir_private.lock_bucket(v_rate);
+begin
+  return weir_private.spend_from(v_bucket, v_rate, weir_private.now());
+end
+$$;
+
+comment on function weir.try_spend_rate_limit is
+'Like weir.spend_rate_limit, but returns a refusal as a row with `ok` false.';
+
+create function weir.spend_rate_limit(
+  key text, max_hits bigint, per interval, cost bigint default 1
+) returns weir.rate_result
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  return weir_private.require_rate(weir.try_spend_rate_limit(key, max_hits, per, cost));
+end
+$$;
+
+comment on function weir.spend_rate_limit is
+'Counts `cost` hits, unless some span of `per` would then have more than `max_hits`; that raises
+WR004 and spends nothing. Each `per` of a key is a bucket of its own.';
+
+create function weir.check_rate_limit(
+  key text, max_hits bigint, per interval, cost bigint default 1
+) returns weir.rate_result
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  return weir_private.peek_rate_limit(
+    weir_private.valid_rate_limit(key, max_hits, per, cost), weir_private.now());
+end
+$$;
+
+comment on function weir.check_rate_limit is
+'Whether the cost would fit now, and how many hits remain. Takes no lock and spends nothing.';
+
+create function weir.reset_rate_limit(key text, per interval default null) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+begin
+  update weir_private.rate_buckets b set hits = '{}', ends = '{}'
+  where b.key = v_key and b.per = coalesce(reset_rate_limit.per, b.per) and b.hits <> '{}';
+  return found;
+end
+$$;
+
+comment on function weir.reset_rate_limit is
+'Forgets a key''s hits, for one `per` or for all. Returns whether it had any.';
+
+create view weir.rate_limits as
+select b.key, b.per, sum(slice.hits)::bigint as hits, max(slice.ends_at) as reset_at
+from weir_private.rate_buckets as b, unnest(b.hits, b.ends) as slice (hits, ends_at)
+where slice.ends_at > (select weir_private.now())
+group by b.key, b.per;
+
+comment on view weir.rate_limits is 'The buckets that have hits in their window now.';

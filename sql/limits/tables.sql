@@ -1,0 +1,40 @@
+-- `sweep_at` is when the sweep should next look at a row. Only the sweep moves it, so the updates
+-- on the hot paths touch no indexed column.
+
+-- A bucket's recent hits in slices, oldest first: hits[i] of them stop counting at ends[i].
+create table weir_private.rate_buckets (
+  key text collate "C" not null,
+  per interval not null,
+  sweep_at timestamptz not null,
+  hits bigint[] not null,
+  ends timestamptz[] not null,
+  constraint rate_buckets_pkey primary key (key, per)
+) with (fillfactor = 50);
+
+create index rate_buckets_due on weir_private.rate_buckets (sweep_at);
+
+-- The lock row of a lease key. Holders have rows of their own, so renewing never waits for it.
+create table weir_private.lease_keys (
+  key text collate "C" constraint lease_keys_pkey primary key,
+  last_token bigint not null,
+  sweep_at timestamptz not null
+) with (fillfactor = 50);
+
+create index lease_keys_due on weir_private.lease_keys (sweep_at);
+
+create table weir_private.lease_holders (
+  key text collate "C" not null,
+  token bigint not null,
+  acquired_at timestamptz not null,
+  expires_at timestamptz not null,
+  primary key (key, token)
+) with (fillfactor = 50);
+
+create table weir_private.breakers (
+  key text collate "C" constraint breakers_pkey primary key,
+  failures bigint not null,
+  decays_at timestamptz not null,
+  sweep_at timestamptz not null
+) with (fillfactor = 50);
+
+create index breakers_due on weir_private.breakers (sweep_at);

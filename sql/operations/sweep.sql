@@ -1,0 +1,40 @@
+-- One batch of the first kind of upkeep that has anything due.
+create function weir_private.tidy_up() returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_now timestamptz := weir_private.now();
+begin
+  return weir_private.sweep_credits(v_now)
+    or weir_private.sweep_jobs(v_now) > 0
+    or weir_private.sweep_rate_buckets(v_now) > 0
+    or weir_private.sweep_leases(v_now) > 0
+    or weir_private.sweep_breakers(v_now) > 0;
+end
+$$;
+
+create function weir.sweep_step() returns boolean
+language sql
+return case
+  when weir_private.settle_schedule(weir_private.attempt_schedule(weir_private.claim_schedule()))
+    then true
+  else weir_private.tidy_up()
+end;
+
+comment on function weir.sweep_step is
+'Runs one due schedule, or else one batch of upkeep: expired grants, lapsed claims and limits, and
+old finished jobs. Returns false if nothing was due. Give each step a transaction of its own. Any
+number of sweepers can run at once.';
+
+-- A procedure that commits can be neither a definer nor have a SET clause.
+create procedure weir.sweep()
+language plpgsql as $$
+begin
+  while weir.sweep_step() loop
+    commit;
+  end loop;
+end
+$$;
+
+comment on procedure weir.sweep is
+'Calls weir.sweep_step until nothing is due, committing each step. CALL it outside a transaction.';

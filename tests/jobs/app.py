@@ -1,0 +1,107 @@
+"""The jobs that the worker tests run."""
+
+import ctypes
+import os
+import signal
+import socket
+import sys
+import time
+from contextlib import contextmanager
+from datetime import UTC, datetime
+
+from pgweir import Defer, Jobs, RateLimited, ThrottlesExceptions, Timeout, WithoutOverlapping
+
+jobs = Jobs(pool_size=2)
+
+
+def sql(query, *arguments):
+    return jobs.weir.run(lambda tx: tx.connection.execute(query, arguments).fetchall())
+
+
+@contextmanager
+def recorded(job, n):
+    insert = "insert into runs values (%s, %s, %s, %s) returning id"
+    ((run,),) = sql(insert, job, n, os.getpid(), datetime.now(UTC))
+    yield
+    sql("update runs set ended = %s where id = %s returning id", datetime.now(UTC), run)
+
+
+def wait_for_go():
+    while not sql("select to_regclass('go')")[0][0]:
+        time.sleep(0.02)
+
+
+for name in ("fetch", "push"):
+
+    @jobs.job(name=name, middleware=[RateLimited(max=10, window=1, key="api")])
+    def call_api(n, name=name):
+        with recorded(name, n):
+            pass
+
+
+@jobs.job(max_attempts=1, middleware=[RateLimited(max=1, window=1)])
+def fragile(n):
+    pass
+
+
+@jobs.job(middleware=[RateLimited(max=1, window=3600, key="tenant_{tenant}")])
+def per_tenant(tenant):
+    with recorded("per_tenant", tenant):
+        pass
+
+
+@jobs.job(middleware=[WithoutOverlapping(key="import_{n}")])
+def exclusive(n):
+    with recorded("exclusive", n):
+        wait_for_go()
+
+
+@jobs.job(middleware=lambda n, slots: [WithoutOverlapping(key="pool", wait=True, slots=slots)])
+def pooled(n, slots):
+    with recorded("pooled", n):
+        time.sleep(0.005 * slots**2)
+
+
+@jobs.job(backoff="1 hour", middleware=[ThrottlesExceptions(max_attempts=3, decay_minutes=10)])
+def flaky(n):
+    with recorded("flaky", n):
+        if not sql("select to_regclass('go')")[0][0]:
+            raise ConnectionError("the service is down")
+
+
+def hang(how):
+    if how == "sleep":
+        time.sleep(60)
+    elif how == "loop":
+        while True:
+            pass
+    elif how == "socket":
+        silent, _other_end = socket.socketpair()
+        silent.recv(1)
+    elif how == "c":
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
+        ctypes.PyDLL(None).sleep(60)  # keeps the GIL too
+    elif how == "query":
+        sql("select pg_sleep(60)")
+
+
+jobs.job(max_attempts=1, middleware=[Timeout(seconds=1)])(hang)
+
+
+@jobs.job(max_attempts=2, backoff="0.01 seconds")
+def misbehave(how):
+    if how == "crash":
+        os._exit(3)
+    elif how == "exit":
+        sys.exit(0)
+    elif how == "kill worker":
+        os.kill(os.getppid(), signal.SIGKILL)
+        time.sleep(60)
+    elif how == "defer for ever":
+        raise Defer.until(datetime.max.replace(tzinfo=UTC))
+    raise ValueError("unstorable \0 \ud800")
+
+
+@jobs.job
+def empty():
+    pass

@@ -1,0 +1,174 @@
+"""Workers that are killed, suspended, starved of their database or given bad jobs."""
+
+import signal
+from pathlib import Path
+
+import pytest
+
+from pgweir.cluster import Cluster
+from pgweir.schema import migrate
+from tests.jobs.support import enqueue, finished, statuses
+from tests.support import Db, wait_until
+
+
+def pids(db):
+    return db.column("select pid from runs order by id")
+
+
+def is_alive(pid):
+    status = Path(f"/proc/{pid}/status")
+    try:
+        return "State:\tZ" not in status.read_text()
+    except OSError:
+        return False
+
+
+def start_exclusive_job(db, worker, *options):
+    enqueue(db, "exclusive", [{"n": 1}])
+    process = worker(*options)
+    return process, wait_until(lambda: pids(db))[0]
+
+
+def test_a_killed_workers_job_and_key_return_within_a_lease(db, worker, weir_clock):
+    process, child = start_exclusive_job(db, worker)
+    process.kill()
+    wait_until(lambda: not is_alive(child))
+    db.run("create table go ()")
+    weir_clock.advance("30 seconds")
+    worker("--until-empty").wait(30)
+    assert db.row("select status, attempts from weir.jobs") == ("completed", 2)
+
+
+def test_a_live_worker_keeps_its_job_for_many_leases(db, worker):
+    start_exclusive_job(db, worker, "--lease", 2)
+    worker("--lease", 2)
+    wait_until(lambda: db.value("select now() > started + interval '10 seconds' from runs"))
+    db.run("create table go ()")
+    wait_until(lambda: finished(db))
+    assert (statuses(db), len(pids(db))) == ({"completed": 1}, 1)
+
+
+def test_a_suspended_workers_job_stops_before_it_runs_again(db, worker):
+    process, child = start_exclusive_job(db, worker, "--lease", 2)
+    process.send_signal(signal.SIGSTOP)
+    worker()
+    wait_until(lambda: len(pids(db)) == 2)
+    assert not is_alive(child)
+    process.send_signal(signal.SIGCONT)
+    process.terminate()
+    assert process.wait(30) == 0
+    assert db.row("select status, attempts from weir.jobs") == ("running", 2)
+
+
+def test_a_broken_lease_kills_the_job_that_held_it(db, worker):
+    _, child = start_exclusive_job(db, worker, "--lease", 3)
+    db.call("break_lease", "import_1")
+    assert "LeaseLost" in wait_until(lambda: db.value("select last_error from weir.jobs"))
+    assert not is_alive(child)
+
+
+def test_sigterm_drains(db, worker):
+    process, _ = start_exclusive_job(db, worker, "--no-listen")
+    process.terminate()
+    enqueue(db, "empty", [{}])
+    db.run("create table go ()")
+    assert process.wait(30) == 0
+    assert statuses(db) == {"completed": 1, "pending": 1}
+
+
+def test_a_second_signal_puts_the_job_back_with_its_attempt_and_key(db, worker):
+    process, _ = start_exclusive_job(db, worker)
+    process.terminate(), process.send_signal(signal.SIGINT)
+    assert process.wait(30) == 0
+    assert db.row("select status, attempts from weir.jobs") == ("pending", 0)
+    assert db.rows("select * from weir.leases") == []
+
+
+def test_no_job_stops_the_worker(db, worker):
+    enqueue(db, "misbehave", [{"how": how} for how in ("crash", "exit", "raise", "defer for ever")])
+    enqueue(db, "misbehave", [{"wrong": 1}])
+    db.run("select weir.enqueue_job('empty', ('{\"n\": ' || repeat('9', 9000) || '}')::jsonb)")
+    enqueue(db, "unknown", [{}])
+    enqueue(db, "empty", [{}])
+    assert worker("--until-empty").wait(60) == 0
+    assert statuses(db) == {"buried": 6, "pending": 1, "completed": 1}
+    errors = db.column("select last_error from weir.jobs order by job_id")
+    causes = (
+        "exit status 3",
+        "SystemExit",
+        "unstorable",
+        "years",
+        "missing a required argument: 'how'",
+    )
+    assert [cause in error for cause, error in zip(causes, errors, strict=False)] == [True] * 5
+
+
+def test_a_job_that_kills_every_worker_ends_buried(db, worker, weir_clock):
+    enqueue(db, "misbehave", [{"how": "kill worker"}])
+    for status in (-signal.SIGKILL, -signal.SIGKILL, 0):
+        assert worker("--until-empty").wait(30) == status
+        weir_clock.advance("30 seconds")
+    assert statuses(db) == {"buried": 1}
+
+
+@pytest.mark.parametrize("how", ["crash", "c", "loop"])
+def test_async_jobs_pay_nothing_for_a_neighbour(db, worker, how):
+    enqueue(db, "nap", [{"n": n} for n in range(2)])
+    enqueue(db, "spoil", [{"how": how}])
+    assert worker("--until-empty", "--lease", 4, app="async_app").wait(60) == 0
+    assert db.rows("select job, status, attempts from weir.jobs order by job_id") == [
+        ("nap", "completed", 1),
+        ("nap", "completed", 1),
+        ("spoil", "buried", 1),
+    ]
+
+
+def test_listen_wakes_a_worker_that_hardly_polls(db, worker):
+    worker("--poll", 1000)
+    for count in (1, 2):
+        enqueue(db, "empty", [{}])
+        wait_until(lambda count=count: statuses(db) == {"completed": count})
+
+
+def test_the_worker_outlives_a_server_restart(worker):
+    with Cluster() as cluster:
+        migrate(cluster.dsn())
+        process = worker(dsn=cluster.dsn())
+        for count in (20, 40):
+            with Db.open(cluster.dsn()) as db:
+                enqueue(db, "empty", [{}] * 20)
+                wait_until(lambda db=db, count=count: statuses(db) == {"completed": count})
+            cluster.stop()
+            cluster.start()
+        process.terminate()
+        assert process.wait(45) == 0
+
+
+def test_memory_stays_flat_over_100_000_jobs(db, worker):
+    def resident_kilobytes():
+        children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+        pages = [
+            Path(f"/proc/{pid}/statm").read_text().split()[1] for pid in [process.pid, *children]
+        ]
+        return sum(map(int, pages)) * 4
+
+    process, sizes = worker(app="async_app"), []
+    for _ in range(10):
+        enqueue(db, "empty", [{}] * 10_000)
+        wait_until(
+            lambda: not db.rows("select from weir_private.jobs where phase = 'ready' limit 1"), 60
+        )
+        sizes.append(resident_kilobytes())
+    assert sizes[-1] - sizes[0] < 4000
+
+
+@pytest.mark.parametrize("target", ["no_such_module:jobs", "json:loads", ":"])
+def test_a_bad_target_is_one_line(cli, target):
+    failed = cli("worker", target)
+    assert (failed.returncode, failed.stderr.count("\n")) == (1, 1)
+
+
+def test_a_missing_schema_is_one_line(cli, empty_dsn):
+    failed = cli("worker", "app:jobs", "--dsn", empty_dsn, cwd=Path(__file__).parent)
+    assert (failed.returncode, failed.stderr.count("\n")) == (1, 1)
+    assert "pgweir migrate" in failed.stderr
