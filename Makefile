@@ -16,8 +16,14 @@ lint: .venv/.dev postgres
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/sqlfluff lint --processes 0 sql
+	$(BIN)/sqlfluff lint --processes 0 sql pylib/pgweir/demo
 	$(BIN)/python -m scripts.check_plpgsql
+
+bench: .venv/.bench postgres
+	$(BIN)/python -m bench $(ARGS)
+
+stress: .venv/.base postgres
+	$(BIN)/python -m stress $(ARGS)
 
 migration: .venv/.base
 	$(BIN)/python -m scripts.build_migration

@@ -2393,6 +2393,16 @@ return weir_private.change_money(
 
 comment on function weir.try_set_money is 'weir.try_set_credits, for a money bucket.';
 
+-- The grants that have lost credit by `at` that no entry records yet.
+create function weir_private.expired_grants(at timestamptz) returns setof weir_private.credit_grants
+language sql stable as $$
+  select * from weir_private.credit_grants g
+  where g.live and g.expires_at <= at
+    and g.remaining > (
+      select coalesce(sum(p.amount), 0) from weir_private.credit_pins p
+      where p.owner = g.owner and p.grant_id = g.grant_id and p.held_until > at)
+$$;
+
 -- Records the expiries of one owner, and says whether it found one. One owner at a time, so that
 -- the sweep never holds two locks. Owners who are busy are left to their own next write.
 create function weir_private.sweep_credits(at timestamptz) returns boolean
@@ -2401,12 +2411,8 @@ declare
   v_owner text collate "C";
 begin
   select o.owner into v_owner
-  from weir_private.credit_grants g
+  from weir_private.expired_grants(at) g
   join weir_private.credit_owners o on o.owner = g.owner
-  where g.live and g.expires_at <= at
-    and g.remaining > (
-      select coalesce(sum(p.amount), 0) from weir_private.credit_pins p
-      where p.owner = g.owner and p.grant_id = g.grant_id and p.held_until > at)
   order by g.expires_at
   limit 1
   for no key update of o skip locked;
@@ -3910,14 +3916,20 @@ group by queue, paused.paused_at;
 comment on view weir.queues is
 'Counts by queue. `throttled` is the part of `pending` that waits for a limit.';
 
+create function weir_private.old_jobs(at timestamptz) returns setof weir_private.jobs
+language sql stable as $$
+  select * from weir_private.jobs
+  where phase in ('completed', 'skipped') and finished_at <= (
+    select weir_private.add_utc(at, -keep_finished_jobs) from weir_private.settings)
+$$;
+
+-- Deleting the same jobs as another sweeper only waits for it; nothing else locks them for long.
 create function weir_private.sweep_jobs(at timestamptz) returns bigint
 language sql as $$
   with removed as (
-    delete from weir_private.jobs where job_id = any (array(
-      select job_id from weir_private.jobs
-      where phase in ('completed', 'skipped') and finished_at <= (
-        select weir_private.add_utc(at, -keep_finished_jobs) from weir_private.settings)
-      limit 1000 for update skip locked))
+    delete from weir_private.jobs
+    where job_id = any (array(select job_id from weir_private.old_jobs(at) limit 1000))
+      and phase in ('completed', 'skipped')
     returning job_id
   )
   select count(*) + weir_private.recover_jobs(at) from removed
@@ -5415,26 +5427,24 @@ create function weir_private.rate_denials(
 ) returns jsonb language plpgsql as $$
 declare
   v_spends boolean := all_else_passed and call.mode in ('apply', 'try');
+  v_rates weir_private.rate_limit[];
   v_result weir.rate_result;
 begin
   if call.receipt <> 'required' then
     perform weir_private.require_receipt(call, version) where all_else_passed;
     return '[]'::jsonb;
-  elsif v_spends and call.receipt is null then
-    v_result := weir_private.spend_all(weir_private.rates_of(rule, call.actor, call.subject));
-  else
-    v_result := weir_private.peek_rate_limits(
-      weir_private.rates_of(rule, call.actor, call.subject), call.at);
-  end if;
-
-  if not v_result.ok then
-    return jsonb_build_array(weir_private.rate_denial(v_result));
   elsif v_spends and call.receipt = 'required' then
+    -- Without a look at the buckets: a retried call's own hit may be what fills them.
     return weir_private.denial(
       'receipt_required', 'spend its hits with weir.spend_transition_hits',
       jsonb_build_object('subject', call.subject));
   end if;
-  return '[]'::jsonb;
+
+  v_rates := weir_private.rates_of(rule, call.actor, call.subject);
+  v_result := case when v_spends then weir_private.spend_all(v_rates)
+                   else weir_private.peek_rate_limits(v_rates, call.at) end;
+  return case when v_result.ok then '[]'::jsonb
+              else jsonb_build_array(weir_private.rate_denial(v_result)) end;
 end
 $$;
 
@@ -8125,7 +8135,7 @@ create view weir_private.public_access as
 select unnest(added.names) as name, levels.level, levels.rank
 from (values
   ('read', array[
-    'schema_version', 'settings',
+    'check_health', 'schema_version', 'settings',
     'check_deduction', 'credit_available', 'credit_balance', 'credit_buckets', 'credit_entries',
     'credit_grants', 'credit_holds', 'credit_settings', 'credit_statement', 'credit_total',
     'money_balance', 'money_buckets', 'verify_credits',
@@ -8309,12 +8319,146 @@ comment on function weir.grant_access is
 'Sets a role''s level to read, use or manage; each includes the one before. Levels survive upgrades.
 Any other grant on pgweir''s objects is removed.';
 
+create function weir.reset_access() returns void
+language sql as $$ select weir_private.reset_access() $$;
+
+comment on function weir.reset_access is
+'Makes the grants on pgweir''s objects match the roles'' levels, and removes all others. Run it
+after a restore with --no-acl, which leaves every function executable by PUBLIC.';
+
 create function weir.revoke_access(role text) returns void
 language sql set search_path = pg_catalog, pg_temp as $$
   select weir_private.reset_access(jsonb_build_object(weir_private.valid_role(role), null))
 $$;
 
 comment on function weir.revoke_access is 'Takes a role''s level away.';
+
+-- What `pgweir doctor` reports. Each check returns nothing when all is well.
+
+create type weir.health_finding as (
+  topic text,
+  severity text,
+  message text
+);
+
+comment on type weir.health_finding is
+'`severity` is problem if a limit may not hold or work is not getting done, and else warning.';
+
+create function weir_private.sweep_findings(overdue timestamptz) returns setof weir.health_finding
+language sql as $$
+  select 'sweep', 'problem', format(
+    'stalled: %s schedule(s) of lifecycle %s are overdue, the oldest since %s',
+    count(*), lifecycle, weir_private.utc_text(min(due_at)))
+  from weir_private.schedules join weir_private.lifecycles using (lifecycle)
+  where due_at < overdue and due_at < 'infinity' and attached group by lifecycle
+  union all
+  select 'sweep', 'warning', 'stalled: expired grants, lapsed limits or old jobs wait for it'
+  where exists (select from weir_private.rate_buckets where sweep_at < overdue)
+     or exists (select from weir_private.lease_keys where sweep_at < overdue)
+     or exists (select from weir_private.breakers where sweep_at < overdue)
+     or exists (select from weir_private.expired_grants(overdue))
+     or exists (select from weir_private.old_jobs(overdue))
+  union all
+  select 'sweep', 'warning',
+         format(
+           '%s schedule(s) of lifecycle %s have failed; see weir.schedules', count(*), lifecycle)
+  from weir_private.schedules where status = 'failed' group by lifecycle
+$$;
+
+-- A backlog that workers are getting through is not a stall.
+create function weir_private.queue_findings(overdue timestamptz) returns setof weir.health_finding
+language sql as $$
+  select 'queue', 'problem', format(
+    'stalled: no worker has taken %s job(s) named %s in queue %s, the oldest due since %s',
+    count(*) filter (where is_overdue), job, queue,
+    weir_private.utc_text(min(run_at) filter (where is_overdue)))
+  from weir.jobs,
+       lateral (select (status = 'pending' and greatest(run_at, created_at) < overdue)
+                       or claimed_until < overdue) due (is_overdue)
+  where queue not in (select p.queue from weir_private.paused_queues p)
+  group by queue, job
+  having bool_or(is_overdue) and coalesce(max(coalesce(claimed_until, finished_at)) < overdue, true)
+  union all
+  select 'queue', 'warning', format('queue %s is paused', queue) from weir_private.paused_queues
+  union all
+  select 'queue', 'warning', format('%s job(s) named %s are buried', count(*), job)
+  from weir_private.jobs where phase = 'buried' group by job
+$$;
+
+create function weir_private.trigger_findings() returns setof weir.health_finding
+language sql as $$
+  select 'triggers', 'problem',
+         format('the table of lifecycle %s, %s, is gone or renamed', lifecycle, table_sql)
+  from weir_private.lifecycles where attached and to_regclass(table_sql) is null
+  union all
+  select 'triggers',
+         case when t.is_missing and t.relation <> to_regclass(l.table_sql) then 'warning'
+              else 'problem' end,
+         format('trigger %s on %s is %s; define lifecycle %s again', t.name, t.relation,
+                case when t.is_missing then 'missing' else 'disabled' end, l.lifecycle)
+  from weir_private.lifecycles l, weir_private.idle_triggers(l) t where l.attached
+  union all
+  select 'triggers', 'warning', format('lifecycle %s is detached', lifecycle)
+  from weir_private.lifecycles where not attached
+  union all
+  select 'triggers', 'problem', format('trigger %s on %s is disabled', tgname, tgrelid::regclass)
+  from pg_trigger
+  where tgfoid = 'weir_private.refuse_rewrite'::regproc and tgenabled not in ('O', 'A')
+$$;
+
+create function weir_private.index_findings() returns setof weir.health_finding
+language sql as $$
+  select distinct 'indexes', 'warning',
+         format('a quota of lifecycle %s has no index to count by; run: %s', l.lifecycle, fix)
+  from weir_private.lifecycles l, weir_private.quotas_of(l.lifecycle) q,
+       weir_private.missing_index(l, q.quota) fix
+  where fix is not null
+$$;
+
+create function weir_private.grant_findings() returns setof weir.health_finding
+language sql as $$
+  select 'grants', 'problem', format(
+    'PUBLIC has rights on %s object(s), such as %s; weir.reset_access() removes them',
+    count(*), min(object))
+  from weir_private.granted where grantee = 0 having count(*) > 0
+  union all
+  select distinct 'grants', 'problem',
+         format(
+           'role %s has a level and can reach schema weir_private, so it could forge records', r)
+  from weir.access_levels a, weir_private.roles_that_could_forge(a.role) r
+$$;
+
+-- Without the text of queries, which the caller may have no right to.
+create function weir_private.lock_findings() returns setof weir.health_finding
+language sql as $$
+  select 'locks', 'warning', format(
+    'process %s (%s) is blocked by process %s (%s)',
+    waiter.pid, waiter.usename, blocker_pid, concat_ws(', ', blocker.usename, blocker.state))
+  from pg_stat_activity waiter
+  cross join unnest(pg_blocking_pids(waiter.pid)) blocker_pid
+  left join pg_stat_activity blocker on blocker.pid = blocker_pid
+  where waiter.datname = current_database()
+$$;
+
+create function weir.check_health(patience interval default '5 minutes')
+returns setof weir.health_finding
+language sql security definer set search_path = pg_catalog, pg_temp set jit = off as $$
+  select f.*
+  from weir_private.add_utc(
+         weir_private.now(), -weir_private.valid_duration('patience', patience)) overdue,
+       lateral (
+         select * from weir_private.sweep_findings(overdue)
+         union all select * from weir_private.queue_findings(overdue)
+         union all select * from weir_private.trigger_findings()
+         union all select * from weir_private.index_findings()
+         union all select * from weir_private.grant_findings()
+         union all select * from weir_private.lock_findings()
+       ) f
+$$;
+
+comment on function weir.check_health is
+'A row for each thing that needs a look: a stalled sweep or queue, idle triggers, missing quota
+indexes, unsafe grants, and blocked processes. Work is stalled once it is `patience` overdue.';
 
 
 

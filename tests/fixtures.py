@@ -8,7 +8,7 @@ import pytest
 
 from pgweir.testing import new_database
 from tests.listings import TABLE, Listings
-from tests.support import Db
+from tests.support import ROOT, Db
 
 
 @pytest.fixture
@@ -65,3 +65,28 @@ def cli(weir_dsn):
 def listings(db):
     db.run(TABLE)
     return Listings(db)
+
+
+@pytest.fixture
+def worker(weir_dsn, db, tmp_path):
+    """Starts real workers on tests/jobs/app.py, whose jobs write to the table `runs`."""
+    db.run("""create table runs (
+                job text, n integer, pid integer, started timestamptz, ended timestamptz,
+                id serial)""")
+    started = []
+
+    def start(*options, app="app", dsn=weir_dsn):
+        command = [sys.executable, "-m", "pgweir", "worker", f"{app}:jobs", *map(str, options)]
+        with (tmp_path / f"{len(started)}.log").open("w") as log:
+            environment = {**os.environ, "PGWEIR_DSN": dsn}
+            started.append(
+                subprocess.Popen(command, cwd=ROOT / "tests" / "jobs", env=environment, stderr=log)
+            )
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+    for log in sorted(tmp_path.glob("*.log")):
+        print(log.read_text()[-3000:])

@@ -1,12 +1,16 @@
 """Helpers for testing SQL through SQL, and for racing real connections."""
 
 import json
+import os
 import random
+import shutil
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from types import SimpleNamespace
 
 import psycopg
@@ -17,6 +21,7 @@ from psycopg.types.json import Jsonb
 from pgweir import is_conflict
 from pgweir.db.options import ISOLATION_LEVELS
 
+ROOT = Path(__file__).parent.parent
 MICROSECOND = timedelta(microseconds=1)
 every_isolation = pytest.mark.parametrize("isolation", ISOLATION_LEVELS)
 
@@ -134,3 +139,17 @@ def fail_first(db, table, times, statement):
         end $$;
         create trigger fail_first after insert on {table}
         for each row execute function fail_first()""")
+
+
+def needs_program(name):
+    """The program's path. Without it the test is skipped, except in CI, which installs it."""
+    path = shutil.which(name) or shutil.which(name, path="/usr/sbin")
+    if not path:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return path
+
+
+def schema_dump(cluster, dsn):
+    command = [cluster.binaries / "pg_dump", "--schema-only", "--exclude-table=*.*yoyo*", dsn]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    return [line for line in lines if not line.startswith(("\\restrict", "\\unrestrict"))]

@@ -66,7 +66,7 @@ from pgweir.middleware.pipeline import InvalidJob, Middleware
 from pgweir.middleware.rate_limited import RateLimited
 from pgweir.middleware.throttles import Throttled, ThrottlesExceptions
 from pgweir.middleware.timeout import JobTimeout, Timeout, TimeoutNotEnforceable
-from pgweir.operations.calls import Settings
+from pgweir.operations.calls import HealthFinding, Settings
 
 __all__ = [
     "AccessDenied",
@@ -89,6 +89,7 @@ __all__ = [
     "Finding",
     "Function",
     "Grant",
+    "HealthFinding",
     "HistoryEntry",
     "Hold",
     "IdempotencyConflict",

@@ -44,8 +44,8 @@ class Weir(Calls[Executor]):
     """A client whose calls each run in a transaction of their own, retried after a conflict.
 
     `database` is a libpq string or a psycopg pool of yours; the default is PGWEIR_DSN, then the PG*
-    variables. Nothing connects before the first call. Pass `prepare=False` behind a pooler that
-    lacks prepared statements.
+    variables. Nothing connects before the first call. With `pool_size=0` no connection is kept.
+    Pass `prepare=False` behind a pooler that lacks prepared statements.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class Weir(Calls[Executor]):
         target = _target(database, ConnectionPool, prepare)
         options = _options(attempts, lock_timeout)
         given = database if isinstance(database, ConnectionPool) else None
-        apart = Owned(Pool(*target, _APART_POOL_SIZE), options)
+        apart = Owned(Pool(*target, pool_size and _APART_POOL_SIZE), options)
         self._owned = Owned(Pool(*target, pool_size, given), options, apart)
         super().__init__(self._owned)
 
@@ -110,7 +110,7 @@ class AsyncWeir(Calls[AsyncExecutor]):
         target = _target(database, AsyncConnectionPool, prepare)
         options = _options(attempts, lock_timeout)
         given = database if isinstance(database, AsyncConnectionPool) else None
-        apart = AsyncOwned(AsyncPool(*target, _APART_POOL_SIZE), options)
+        apart = AsyncOwned(AsyncPool(*target, pool_size and _APART_POOL_SIZE), options)
         self._owned = AsyncOwned(AsyncPool(*target, pool_size, given), options, apart)
         super().__init__(self._owned)
 

@@ -80,7 +80,7 @@ class OutcomeUnknown(WeirError):
 def sqlstate_of(error: BaseException | None) -> str | None:
     """The SQLSTATE of a driver's error, also under the wrapper that an ORM put around it."""
     while error is not None:
-        if sqlstate := getattr(error, "sqlstate", None):
+        if sqlstate := getattr(error, "sqlstate", None) or getattr(error, "pgcode", None):
             return str(sqlstate)
         error = error.__cause__
     return None

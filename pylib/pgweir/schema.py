@@ -34,6 +34,25 @@ def migration_sql(after_version: int = 0) -> str:
     )
 
 
+def install_sql() -> str:
+    """One statement that applies whichever migrations the database lacks, under migrate's lock."""
+    steps = "".join(
+        f"if v_version < {_number(path.name)} then "
+        f"execute $migration${path.read_text(encoding='utf-8')}$migration$; end if;\n"
+        for path in sorted(MIGRATIONS.glob("*.sql"))
+    )
+    return f"""do $pgweir$
+declare
+  v_version integer := 0;
+begin
+  perform pg_advisory_xact_lock({_MIGRATION_LOCK});
+  if to_regprocedure('weir.schema_version()') is not null then
+    v_version := weir.schema_version();
+  end if;
+{steps}end
+$pgweir$"""
+
+
 def installed_version(connection: psycopg.Connection[Any]) -> int:
     """The database's schema version, or 0 if pgweir is not installed."""
     cursor = psycopg.Cursor(connection, row_factory=psycopg.rows.scalar_row)

@@ -4,3 +4,4 @@
 \ir finish.sql
 \ir claim.sql
 \ir operator.sql
+\ir sweep.sql

@@ -89,16 +89,3 @@ group by queue, paused.paused_at;
 
 comment on view weir.queues is
 'Counts by queue. `throttled` is the part of `pending` that waits for a limit.';
-
-create function weir_private.sweep_jobs(at timestamptz) returns bigint
-language sql as $$
-  with removed as (
-    delete from weir_private.jobs where job_id = any (array(
-      select job_id from weir_private.jobs
-      where phase in ('completed', 'skipped') and finished_at <= (
-        select weir_private.add_utc(at, -keep_finished_jobs) from weir_private.settings)
-      limit 1000 for update skip locked))
-    returning job_id
-  )
-  select count(*) + weir_private.recover_jobs(at) from removed
-$$;

@@ -153,6 +153,13 @@ comment on function weir.grant_access is
 'Sets a role''s level to read, use or manage; each includes the one before. Levels survive upgrades.
 Any other grant on pgweir''s objects is removed.';
 
+create function weir.reset_access() returns void
+language sql as $$ select weir_private.reset_access() $$;
+
+comment on function weir.reset_access is
+'Makes the grants on pgweir''s objects match the roles'' levels, and removes all others. Run it
+after a restore with --no-acl, which leaves every function executable by PUBLIC.';
+
 create function weir.revoke_access(role text) returns void
 language sql set search_path = pg_catalog, pg_temp as $$
   select weir_private.reset_access(jsonb_build_object(weir_private.valid_role(role), null))

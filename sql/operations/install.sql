@@ -1,3 +1,4 @@
 \ir sweep.sql
 \ir levels.sql
 \ir grants.sql
+\ir health.sql

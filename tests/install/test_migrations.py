@@ -6,18 +6,12 @@ import pytest
 from pgweir import SchemaMissing, Weir
 from pgweir.schema import latest_version, migrate
 from scripts.build_migration import INSTALL, MIGRATION, migration_text
-from tests.support import Db, wait_until
+from tests.support import Db, schema_dump, wait_until
 
 
 def psql(cluster, dsn, *arguments, **options):
     command = [cluster.binaries / "psql", "-qX1", "-vON_ERROR_STOP=1", *arguments, dsn]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL, text=True, **options)
-
-
-def schema_dump(cluster, dsn):
-    command = [cluster.binaries / "pg_dump", "--schema-only", "--exclude-table=*.*yoyo*", dsn]
-    lines = subprocess.check_output(command, text=True).splitlines()
-    return [line for line in lines if not line.startswith(("\\restrict", "\\unrestrict"))]
 
 
 def start_migrate(dsn):

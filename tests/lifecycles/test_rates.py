@@ -130,10 +130,18 @@ def test_a_retry_after_a_conflict_does_not_spend_twice(limited, weir_dsn, db, wh
     def bump(client):
         return client.lifecycle("listing").subject(1).apply("bump", actor="ann")
 
+    limited.apply(2, "bump", actor="ann")  # so that the hit below is the last one allowed
     fail_first(db, "weir_private.history", 3, "raise sqlstate '40001'")
     with Weir(weir_dsn, pool_size=1) as weir:
         assert (weir.run(bump) if whole_transaction else bump(weir)).ok
-    assert hits(db) == [1]
+    assert hits(db) == [2]
+
+
+def test_autocommit_callers_race_on_one_subject(limited, weir, weir_dsn, db):
+    def bump(connection, actor):
+        return weir.using(connection).lifecycle("listing").subject(1).apply("bump", actor=actor)
+
+    assert sorted(result.version for result in race(weir_dsn, 10, bump)) == list(range(1, 11))
 
 
 def test_holding_the_rate_row_oneself_times_out(limited, weir_dsn, db):

@@ -7,13 +7,13 @@ import psycopg
 from psycopg.rows import scalar_row
 
 from pgweir.db.call import Rows
-from pgweir.errors import InvalidArgument, from_server
+from pgweir.errors import InvalidArgument, WeirError, from_server
 
 
 def fetch(connection: psycopg.Connection[Any], sql: str, arguments: Sequence[object]) -> Rows:
     cursor = psycopg.RawCursor(connection, row_factory=scalar_row)
     try:
-        return cursor.execute(sql, _untyped(arguments)).fetchall()
+        return cursor.execute(sql, untyped(arguments)).fetchall()
     except psycopg.Error as error:
         reraise(error)
 
@@ -23,26 +23,40 @@ async def fetch_async(
 ) -> Rows:
     cursor = psycopg.AsyncRawCursor(connection, row_factory=scalar_row)
     try:
-        await cursor.execute(sql, _untyped(arguments))
+        await cursor.execute(sql, untyped(arguments))
         return await cursor.fetchall()
     except psycopg.Error as error:
         reraise(error)
 
 
-def _untyped(arguments: Sequence[object]) -> list[object]:
+def untyped(arguments: Sequence[object]) -> list[object]:
     # psycopg would pick a number's type by its size. As text it takes the parameter's type, so a
     # wrong or oversized value is reported as such, and not as a function that does not exist.
     return [str(value) if isinstance(value, int) else value for value in arguments]
 
 
-def reraise(error: psycopg.Error) -> NoReturn:
-    """Raises our exception for this error if there is one, and else the error itself."""
-    if error.sqlstate:
-        diag = error.diag
-        if ours := from_server(
-            error.sqlstate, diag.message_primary or "", diag.message_detail, diag.context
-        ):
-            raise ours from error
-    elif isinstance(error, psycopg.DataError):
-        raise InvalidArgument(str(error)) from error
+def by_name(arguments: Sequence[object]) -> dict[str, object]:
+    """For frameworks, which want $1 written as a parameter named p1."""
+    return {f"p{position}": value for position, value in enumerate(arguments, start=1)}
+
+
+def translated(error: BaseException) -> WeirError | None:
+    """Our exception for an error of psycopg or asyncpg, also from under a framework's wrapper."""
+    cause: Any = error
+    while cause is not None:
+        if (diag := getattr(cause, "diag", None)) and diag.sqlstate:
+            return from_server(
+                diag.sqlstate, diag.message_primary, diag.message_detail, diag.context
+            )
+        if hasattr(cause, "sqlstate") and hasattr(cause, "context"):
+            return from_server(cause.sqlstate, cause.args[0], cause.detail, cause.context)
+        if isinstance(cause, psycopg.DataError):
+            return InvalidArgument(str(cause))
+        cause = cause.__cause__
+    return None
+
+
+def reraise(error: Exception) -> NoReturn:
+    if ours := translated(error):
+        raise ours from error
     raise error

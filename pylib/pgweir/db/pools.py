@@ -4,10 +4,17 @@ import asyncio
 import os
 import select
 import threading
+import weakref
 from typing import Any
 
 import psycopg
-from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
+from psycopg_pool import (
+    AsyncConnectionPool,
+    AsyncNullConnectionPool,
+    ConnectionPool,
+    NullConnectionPool,
+    PoolTimeout,
+)
 
 from pgweir.db.dsn import unavailable
 from pgweir.errors import Unavailable
@@ -18,6 +25,15 @@ def _was_hung_up_on(connection: psycopg.BaseConnection[Any]) -> bool:
     poll = select.poll()
     poll.register(connection.pgconn.socket, select.POLLIN)
     return bool(poll.poll(0))
+
+
+def _sizes(size: int) -> dict[str, Any]:
+    return {"min_size": min(size, 1), "max_size": size}
+
+
+def _close_in_process(pool: ConnectionPool[Any], pid: int) -> None:
+    if os.getpid() == pid:
+        pool.close()
 
 
 def _exhausted(timeout: float) -> Unavailable:
@@ -49,9 +65,10 @@ class Pool:
         with self._locks.setdefault(pid, threading.Lock()):
             if pid not in self._by_process:
                 self.connect().close()
-                self._by_process[pid] = ConnectionPool(
-                    self._conninfo, kwargs=self._kwargs, min_size=1, max_size=self._size, open=True
-                )
+                kind = ConnectionPool if self._size else NullConnectionPool
+                pool = kind(self._conninfo, kwargs=self._kwargs, open=True, **_sizes(self._size))
+                self._by_process[pid] = pool
+                weakref.finalize(self, _close_in_process, pool, pid)
             return self._by_process[pid]
 
     def take(self) -> tuple[ConnectionPool[Any], psycopg.Connection[Any]]:
@@ -98,8 +115,9 @@ class AsyncPool:
         await (await self.connect()).close()
         loop = asyncio.get_running_loop()
         if loop not in self._by_loop:
-            self._by_loop[loop] = AsyncConnectionPool(
-                self._conninfo, kwargs=self._kwargs, min_size=1, max_size=self._size, open=False
+            kind = AsyncConnectionPool if self._size else AsyncNullConnectionPool
+            self._by_loop[loop] = kind(
+                self._conninfo, kwargs=self._kwargs, open=False, **_sizes(self._size)
             )
             await self._by_loop[loop].open()
         return self._by_loop[loop]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pgweir.db.call import Call, Rows, call, many, nothing, one, read, scalar, select
+from pgweir.db.call import Call, Rows, call, many, nothing, one, read, scalar, scalars, select
 from pgweir.db.face import E, Face, operation
 from pgweir.db.keys import Key, subject_text
 from pgweir.db.values import Duration, document, duration
@@ -65,6 +65,17 @@ class Lifecycle(Face[E]):
 class LifecycleCalls(Face[E]):
     def lifecycle(self, name: str) -> Lifecycle[E]:
         return Lifecycle(self._executor, name)
+
+    @operation
+    def lifecycles_on(self, table: str) -> Call[list[dict[str, Any]]]:
+        """The definitions that are attached to a table, whose name is spelled as in SQL."""
+        query = """
+            select definition from weir.lifecycles
+            where attached and table_name = (
+              select pg_catalog.concat(
+                cast(relnamespace as regnamespace), '.', pg_catalog.quote_ident(relname))
+              from pg_catalog.pg_class where oid = pg_catalog.to_regclass($1))"""
+        return select(query, lambda rows: [row["definition"] for row in scalars(rows)], table)
 
     @operation
     def define_lifecycle(self, definition: Definition | Mapping[str, Any]) -> Call[Defined]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pgweir.db.call import Call, nothing, one, read, scalar
+from pgweir.db.call import Call, many, nothing, one, read, scalar
 from pgweir.db.face import E, Face, operation
 from pgweir.db.values import Duration, duration
 
@@ -13,6 +13,13 @@ class Settings:
     max_reason_length: int
     rate_key_prefix: str
     keep_finished_jobs: str
+
+
+@dataclass(frozen=True, slots=True)
+class HealthFinding:
+    topic: str
+    severity: Literal["problem", "warning"]
+    message: str
 
 
 class OperationCalls(Face[E]):
@@ -41,6 +48,10 @@ class OperationCalls(Face[E]):
     def sweep_step(self) -> Call[bool]:
         """Runs one thing that is due. False if nothing was."""
         return read("sweep_step", scalar)
+
+    @operation
+    def check_health(self, patience: Duration | None = None) -> Call[list[HealthFinding]]:
+        return read("check_health", many(HealthFinding), patience=duration(patience))
 
     @operation
     def grant_access(self, role: str, level: Literal["read", "use", "manage"]) -> Call[None]:

@@ -67,26 +67,24 @@ create function weir_private.rate_denials(
 ) returns jsonb language plpgsql as $$
 declare
   v_spends boolean := all_else_passed and call.mode in ('apply', 'try');
+  v_rates weir_private.rate_limit[];
   v_result weir.rate_result;
 begin
   if call.receipt <> 'required' then
     perform weir_private.require_receipt(call, version) where all_else_passed;
     return '[]'::jsonb;
-  elsif v_spends and call.receipt is null then
-    v_result := weir_private.spend_all(weir_private.rates_of(rule, call.actor, call.subject));
-  else
-    v_result := weir_private.peek_rate_limits(
-      weir_private.rates_of(rule, call.actor, call.subject), call.at);
-  end if;
-
-  if not v_result.ok then
-    return jsonb_build_array(weir_private.rate_denial(v_result));
   elsif v_spends and call.receipt = 'required' then
+    -- Without a look at the buckets: a retried call's own hit may be what fills them.
     return weir_private.denial(
       'receipt_required', 'spend its hits with weir.spend_transition_hits',
       jsonb_build_object('subject', call.subject));
   end if;
-  return '[]'::jsonb;
+
+  v_rates := weir_private.rates_of(rule, call.actor, call.subject);
+  v_result := case when v_spends then weir_private.spend_all(v_rates)
+                   else weir_private.peek_rate_limits(v_rates, call.at) end;
+  return case when v_result.ok then '[]'::jsonb
+              else jsonb_build_array(weir_private.rate_denial(v_result)) end;
 end
 $$;
 

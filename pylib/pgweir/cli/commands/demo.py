@@ -1,0 +1,105 @@
+from importlib.resources import files
+
+import click
+from rich.text import Text
+
+from pgweir import Weir
+from pgweir.cli.output import print_table, say
+from pgweir.cluster import scratch_database
+from pgweir.db.dsn import connect
+from pgweir.db.options import ISOLATION_LEVELS
+from pgweir.demo import imports
+from pgweir.demo.bursts import (
+    CLIENTS,
+    PLAN,
+    PRICE,
+    PROMOTION_PRICE,
+    WALLET,
+    Connection,
+    Seller,
+    value,
+)
+
+
+@click.command("demo")
+@click.option("--dsn", help="Work in a scratch database on this server. Default: a private server.")
+def command(dsn: str | None) -> None:
+    """Watch limits hold under a burst. Exits 1 if one did not."""
+    with scratch_database(dsn) as scratch, connect(scratch) as db, Weir(scratch) as weir:
+        db.execute((files("pgweir.demo") / "marketplace.sql").read_bytes())
+        held = [_bursts(scratch, weir, db), _one_decision(scratch, weir, db), _imports(scratch, db)]
+        held.append(not weir.verify_credits())
+    if not all(held):
+        raise click.ClickException("a limit did not hold")
+    click.secho("\nEvery limit held, and the ledger adds up.", fg="green", bold=True)
+
+
+def _heading(title: str, story: str) -> None:
+    click.secho(f"\n{title}", bold=True)
+    click.echo(click.wrap_text(story) + "\n")
+
+
+def _verdict(admitted: int, allowed: int) -> Text:
+    if admitted > allowed:
+        return Text(f"({admitted - allowed} too many) {admitted}", "red", justify="right")
+    return Text(str(admitted), "green", justify="right")
+
+
+def _bursts(dsn: str, weir: Weir, db: Connection) -> bool:
+    _heading(
+        "1. A burst",
+        f"{CLIENTS} connections at once publish listings on a plan for {PLAN}, then each spend "
+        f"{PRICE} from a wallet of {WALLET}. This is how many got through.",
+    )
+    tallies = []
+    for isolation in ISOLATION_LEVELS:
+        seller = Seller(dsn, weir, db, isolation)
+        tallies += [(isolation, seller.publish_all()), (isolation, seller.spend_all())]
+    print_table(
+        ["isolation", "limit", "allowed", "check, then write", "pgweir"],
+        [
+            (level, t.limit, t.allowed, _verdict(t.usual, t.allowed), _verdict(t.pgweir, t.allowed))
+            for level, t in tallies
+        ],
+    )
+    return all(tally.pgweir == tally.allowed for _, tally in tallies)
+
+
+def _one_decision(dsn: str, weir: Weir, db: Connection) -> bool:
+    _heading(
+        "2. One decision across quota, credits and jobs",
+        f"Promoting a listing takes a place in the plan, costs {PROMOTION_PRICE}, and enqueues a "
+        f"job. {CLIENTS} connections try it at once, on a wallet of {WALLET}.",
+    )
+    seller = Seller(dsn, weir, db, "read committed")
+    seller.burst(seller.applying("promote"))
+    jobs = value(db, "select count(*) from weir.jobs where job = 'index_listing'")
+    counts = seller.active("listings"), seller.charges(), jobs
+    balance = weir.credits(seller.owner).balance()
+    print_table(["listings active", "charges", "jobs", "balance"], [(*counts, balance)])
+
+    db.execute("update plans set max_active = %s where user_id = %s", [counts[0], seller.id])
+    draft = value(db, "select max(id) from listings where status = 'draft'")
+    click.echo(
+        f"\nWith the plan cut to {counts[0]}, one dry run gives every reason against the next:"
+    )
+    for denial in weir.lifecycle("listing").subject(draft).check("promote").denials:
+        say(f"  - {denial.message}")
+    return set(counts) == {WALLET // PROMOTION_PRICE}
+
+
+def _imports(dsn: str, db: Connection) -> bool:
+    _heading(
+        "3. Job middleware",
+        f"{imports.WORKERS} workers run {imports.IMPORTS} imports for {imports.SUPPLIERS} "
+        f"suppliers: one at a time for each supplier, and {imports.PER_SECOND} a second in all.",
+    )
+    tally = imports.run_imports(dsn, db)
+    if tally.done != imports.IMPORTS:
+        raise click.ClickException(f"only {tally.done} imports ran")
+    peaks = _verdict(tally.peak_overlap, 1), _verdict(tally.peak_rate, imports.PER_SECOND)
+    print_table(
+        ["imports done", "workers used", "most at once per supplier", "most in a second"],
+        [(tally.done, tally.workers, *peaks)],
+    )
+    return tally.peak_overlap <= 1 and tally.peak_rate <= imports.PER_SECOND

@@ -1,0 +1,1 @@
+"""Support for frameworks. Each module imports its framework, and nothing else does."""

@@ -1,0 +1,1 @@
+"""`pgweir demo`: a small marketplace under a burst. Every figure is read back from the tables."""

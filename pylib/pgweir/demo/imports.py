@@ -1,0 +1,64 @@
+"""A rate-limited import that never overlaps itself, run by several workers."""
+
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from pgweir import Jobs, RateLimited, WithoutOverlapping
+from pgweir.demo.bursts import Connection
+
+WORKERS, SUPPLIERS, IMPORTS, PER_SECOND = 3, 3, 24, 8
+jobs = Jobs()
+
+
+@jobs.job(
+    middleware=[
+        WithoutOverlapping(key="import_{supplier_id}", wait=True),
+        RateLimited(max=PER_SECOND, window=1),
+    ]
+)
+def import_products(supplier_id: int) -> None:
+    work = """
+        insert into imports
+        select %s, %s, acquired_at, statement_timestamp(), clock_timestamp()
+        from weir.leases, pg_sleep(0.05) where key = %s"""
+    arguments = supplier_id, os.getppid(), f"import_{supplier_id}"
+    jobs.weir.run(lambda tx: tx.connection.execute(work, arguments))
+
+
+@dataclass(frozen=True)
+class ImportTally:
+    done: int
+    workers: int
+    peak_overlap: int
+    peak_rate: int
+
+
+# A hit is counted between the taking of the key and the start, so only runs with both inside a
+# second are known to have been admitted in it.
+_TALLY = """
+select count(*), count(distinct worker_pid),
+       max((select count(*) from imports b
+            where b.supplier_id = a.supplier_id
+              and b.started_at <= a.started_at and a.started_at < b.ended_at)),
+       max((select count(*) from imports b
+            where b.key_taken_at >= a.key_taken_at
+              and b.started_at < a.key_taken_at + interval '1 second'))
+from imports a"""
+
+
+def run_imports(dsn: str, db: Connection) -> ImportTally:
+    import_products.using(db).enqueue_many({"supplier_id": n % SUPPLIERS} for n in range(IMPORTS))
+    command = [sys.executable, "-m", "pgweir", "worker", f"{__name__}:jobs", "--until-empty"]
+    with ExitStack() as stack:
+        workers = []
+        for _ in range(WORKERS):
+            environment = {**os.environ, "PGWEIR_DSN": dsn}
+            workers.append(subprocess.Popen([*command, "--log-level=WARNING"], env=environment))
+            stack.callback(workers[-1].wait)
+            stack.callback(workers[-1].kill)
+        for worker in workers:
+            worker.wait(120)
+    return ImportTally(*db.execute(_TALLY).fetchall()[0])

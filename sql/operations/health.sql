@@ -1,0 +1,126 @@
+-- What `pgweir doctor` reports. Each check returns nothing when all is well.
+
+create type weir.health_finding as (
+  topic text,
+  severity text,
+  message text
+);
+
+comment on type weir.health_finding is
+'`severity` is problem if a limit may not hold or work is not getting done, and else warning.';
+
+create function weir_private.sweep_findings(overdue timestamptz) returns setof weir.health_finding
+language sql as $$
+  select 'sweep', 'problem', format(
+    'stalled: %s schedule(s) of lifecycle %s are overdue, the oldest since %s',
+    count(*), lifecycle, weir_private.utc_text(min(due_at)))
+  from weir_private.schedules join weir_private.lifecycles using (lifecycle)
+  where due_at < overdue and due_at < 'infinity' and attached group by lifecycle
+  union all
+  select 'sweep', 'warning', 'stalled: expired grants, lapsed limits or old jobs wait for it'
+  where exists (select from weir_private.rate_buckets where sweep_at < overdue)
+     or exists (select from weir_private.lease_keys where sweep_at < overdue)
+     or exists (select from weir_private.breakers where sweep_at < overdue)
+     or exists (select from weir_private.expired_grants(overdue))
+     or exists (select from weir_private.old_jobs(overdue))
+  union all
+  select 'sweep', 'warning',
+         format(
+           '%s schedule(s) of lifecycle %s have failed; see weir.schedules', count(*), lifecycle)
+  from weir_private.schedules where status = 'failed' group by lifecycle
+$$;
+
+-- A backlog that workers are getting through is not a stall.
+create function weir_private.queue_findings(overdue timestamptz) returns setof weir.health_finding
+language sql as $$
+  select 'queue', 'problem', format(
+    'stalled: no worker has taken %s job(s) named %s in queue %s, the oldest due since %s',
+    count(*) filter (where is_overdue), job, queue,
+    weir_private.utc_text(min(run_at) filter (where is_overdue)))
+  from weir.jobs,
+       lateral (select (status = 'pending' and greatest(run_at, created_at) < overdue)
+                       or claimed_until < overdue) due (is_overdue)
+  where queue not in (select p.queue from weir_private.paused_queues p)
+  group by queue, job
+  having bool_or(is_overdue) and coalesce(max(coalesce(claimed_until, finished_at)) < overdue, true)
+  union all
+  select 'queue', 'warning', format('queue %s is paused', queue) from weir_private.paused_queues
+  union all
+  select 'queue', 'warning', format('%s job(s) named %s are buried', count(*), job)
+  from weir_private.jobs where phase = 'buried' group by job
+$$;
+
+create function weir_private.trigger_findings() returns setof weir.health_finding
+language sql as $$
+  select 'triggers', 'problem',
+         format('the table of lifecycle %s, %s, is gone or renamed', lifecycle, table_sql)
+  from weir_private.lifecycles where attached and to_regclass(table_sql) is null
+  union all
+  select 'triggers',
+         case when t.is_missing and t.relation <> to_regclass(l.table_sql) then 'warning'
+              else 'problem' end,
+         format('trigger %s on %s is %s; define lifecycle %s again', t.name, t.relation,
+                case when t.is_missing then 'missing' else 'disabled' end, l.lifecycle)
+  from weir_private.lifecycles l, weir_private.idle_triggers(l) t where l.attached
+  union all
+  select 'triggers', 'warning', format('lifecycle %s is detached', lifecycle)
+  from weir_private.lifecycles where not attached
+  union all
+  select 'triggers', 'problem', format('trigger %s on %s is disabled', tgname, tgrelid::regclass)
+  from pg_trigger
+  where tgfoid = 'weir_private.refuse_rewrite'::regproc and tgenabled not in ('O', 'A')
+$$;
+
+create function weir_private.index_findings() returns setof weir.health_finding
+language sql as $$
+  select distinct 'indexes', 'warning',
+         format('a quota of lifecycle %s has no index to count by; run: %s', l.lifecycle, fix)
+  from weir_private.lifecycles l, weir_private.quotas_of(l.lifecycle) q,
+       weir_private.missing_index(l, q.quota) fix
+  where fix is not null
+$$;
+
+create function weir_private.grant_findings() returns setof weir.health_finding
+language sql as $$
+  select 'grants', 'problem', format(
+    'PUBLIC has rights on %s object(s), such as %s; weir.reset_access() removes them',
+    count(*), min(object))
+  from weir_private.granted where grantee = 0 having count(*) > 0
+  union all
+  select distinct 'grants', 'problem',
+         format(
+           'role %s has a level and can reach schema weir_private, so it could forge records', r)
+  from weir.access_levels a, weir_private.roles_that_could_forge(a.role) r
+$$;
+
+-- Without the text of queries, which the caller may have no right to.
+create function weir_private.lock_findings() returns setof weir.health_finding
+language sql as $$
+  select 'locks', 'warning', format(
+    'process %s (%s) is blocked by process %s (%s)',
+    waiter.pid, waiter.usename, blocker_pid, concat_ws(', ', blocker.usename, blocker.state))
+  from pg_stat_activity waiter
+  cross join unnest(pg_blocking_pids(waiter.pid)) blocker_pid
+  left join pg_stat_activity blocker on blocker.pid = blocker_pid
+  where waiter.datname = current_database()
+$$;
+
+create function weir.check_health(patience interval default '5 minutes')
+returns setof weir.health_finding
+language sql security definer set search_path = pg_catalog, pg_temp set jit = off as $$
+  select f.*
+  from weir_private.add_utc(
+         weir_private.now(), -weir_private.valid_duration('patience', patience)) overdue,
+       lateral (
+         select * from weir_private.sweep_findings(overdue)
+         union all select * from weir_private.queue_findings(overdue)
+         union all select * from weir_private.trigger_findings()
+         union all select * from weir_private.index_findings()
+         union all select * from weir_private.grant_findings()
+         union all select * from weir_private.lock_findings()
+       ) f
+$$;
+
+comment on function weir.check_health is
+'A row for each thing that needs a look: a stalled sweep or queue, idle triggers, missing quota
+indexes, unsafe grants, and blocked processes. Work is stalled once it is `patience` overdue.';

@@ -1,0 +1,1 @@
+"""A mixed workload under kills and crashes, and its audit. Run it with `make stress`."""

@@ -1,0 +1,120 @@
+import asyncio
+from contextlib import suppress
+from datetime import timedelta
+from decimal import Decimal
+
+import pytest
+from alembic.migration import MigrationContext
+from alembic.operations import Operations
+from sqlalchemy import NullPool, create_engine
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
+
+import pgweir
+from pgweir import AsyncWeir, Change, InsufficientCredits, InvalidArgument, SchemaMissing
+from pgweir.contrib.sqlalchemy import install
+from pgweir.schema import migrate
+from tests.support import fail_first, schema_dump
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Listing(Base):
+    __tablename__ = "listings"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    status: Mapped[str | None]
+
+
+def engine(dsn, driver="psycopg", create=create_engine):
+    return create(dsn.replace("postgresql", f"postgresql+{driver}", 1), poolclass=NullPool)
+
+
+@pytest.mark.parametrize("kind", ["connection", "session"])
+def test_commit_rollback_and_savepoints(weir, weir_dsn, kind):
+    with (
+        engine(weir_dsn).connect() if kind == "connection" else Session(engine(weir_dsn)) as target
+    ):
+        credits = weir.using(target).credits("u")
+        credits.add(1)  # before the transaction has begun
+        target.commit()
+        credits.add(2)
+        target.rollback()
+        credits.add(4)
+        savepoint = target.begin_nested()
+        credits.add(8)
+        savepoint.rollback()
+        with pytest.raises(InsufficientCredits):
+            credits.deduct(100)
+        with pytest.raises(InvalidArgument, match="at least 1"), target.begin_nested():
+            credits.deduct(-1)
+        assert weir.credits("u").balance() == 1
+        target.commit()
+    assert weir.credits("u").balance() == 5
+
+
+def test_a_row_that_was_only_added_is_a_subject(listings, weir, weir_dsn):
+    listings.define()
+    with Session(engine(weir_dsn)) as session, session.begin():
+        session.add(Listing(id=1))
+        weir.using(session).lifecycle("listing").subject(1).apply("publish")
+    assert listings.states() == ["active"]
+
+
+def test_retry_sees_a_conflict_through_sqlalchemy(weir, weir_dsn, db):
+    def pay():
+        with Session(engine(weir_dsn)) as session, session.begin():
+            return weir.using(session).credits("u").add(5).balance
+
+    fail_first(db, "weir_private.credit_entries", 2, "raise sqlstate '40001'")
+    assert pgweir.retry(pay) == 5
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])
+@pytest.mark.parametrize("kind", ["connection", "session"])
+def test_async(weir_dsn, db, listings, weir_clock, driver, kind):
+    async def work():
+        source = engine(weir_dsn, driver, create_async_engine)
+        target = source.connect() if kind == "connection" else AsyncSession(source)
+        async with AsyncWeir(weir_dsn) as weir, target, target.begin():
+            tx = weir.using(target)
+            expiry = weir_clock.now() + timedelta(days=1)
+            await tx.credits("u").add(100, metadata={"a": "%s :b"}, expires_at=expiry)
+            with suppress(InvalidArgument):
+                async with target.begin_nested():
+                    await tx.credits("u").add(1000)
+                    await tx.credits("u").add(2**63)
+            async with tx.credits("u").hold(50, "1 hour") as hold:
+                hold.used = 30
+            await tx.money("u", "USD", "cash").add(Decimal("0.93"))
+            await tx.modify_credits_batch([Change("u", -1)])
+            await tx.lifecycle("listing").subject(1).apply("publish", expected_version=0)
+            await tx.enqueue("a", {"n": 1}, priority=2, backoff="1 second")
+            assert (await tx.list_jobs())[0].args == {"n": 1}
+            return await tx.credits("u").total(["default"])
+
+    listings.define(publish={"rate_limits": [{"max_hits": 1, "per": "1 day", "scope": "subject"}]})
+    listings.add(1)
+    db.call("configure_money", "cash", "USD", 2)
+    fail_first(db, "weir_private.jobs", 1, "raise sqlstate '40001'")
+    assert asyncio.run(pgweir.retry(work)) == db.call("credit_balance", "u") == 69
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])
+def test_installing_from_alembic(weir_cluster, weir_dsn, empty_dsn, driver):
+    def upgrade(connection):
+        Operations(MigrationContext.configure(connection)).execute(install())
+
+    async def main():
+        async with engine(empty_dsn, driver, create_async_engine).connect() as connection:
+            with pytest.raises(SchemaMissing):
+                await AsyncWeir().using(connection).schema_version()
+            await connection.rollback()
+            for _ in range(2):
+                await connection.run_sync(upgrade)
+            await connection.commit()
+
+    asyncio.run(main())
+    assert migrate(empty_dsn) == []
+    assert schema_dump(weir_cluster, empty_dsn) == schema_dump(weir_cluster, weir_dsn)

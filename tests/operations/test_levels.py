@@ -1,0 +1,168 @@
+"""Every public function and view, tried by a real role at each level."""
+
+import psycopg
+import pytest
+from psycopg.types.json import Jsonb
+
+from tests.listings import Listings, definition, quota
+from tests.support import raises
+
+LEVELS = [None, "read", "use", "manage", "installer"]
+SOON = "2999-01-01Z"
+SUBJECT = ["listing", "1"]
+FIRST_ALLOWED = {
+    "read": {
+        "check_breaker": ["k", 1],
+        "check_deduction": ["u", 1],
+        "check_health": [],
+        "check_rate_limit": ["k", 1, "1h"],
+        "check_rollback": SUBJECT,
+        "check_transition": [*SUBJECT, "close"],
+        "credit_available": ["u"],
+        "credit_balance": ["u"],
+        "credit_buckets": ["u"],
+        "credit_statement": ["u"],
+        "credit_total": ["u"],
+        "list_transitions": SUBJECT,
+        "money_balance": ["u", "USD"],
+        "schema_version": [],
+        "subject_history": SUBJECT,
+        "subject_status": SUBJECT,
+        "verify_credits": [],
+    },
+    "use": {
+        "acquire_lease": ["free", "1h"],
+        "apply_transition": [*SUBJECT, "close"],
+        "capture_hold": ["u", 3],
+        "deduct_credits": ["u", 1],
+        "deduct_money": ["u", "0.01", "USD"],
+        "enqueue_job": ["a"],
+        "enqueue_jobs": [Jsonb([{"job": "a"}])],
+        "extend_hold": ["u", 3, "1h"],
+        "hold_credits": ["u", 1],
+        "prepare_transition": [*SUBJECT, "close"],
+        "record_failure": ["k", "1h"],
+        "release_hold": ["u", 3],
+        "release_lease": ["k", 1],
+        "renew_lease": ["k", 1, "1h"],
+        "rollback_transition": SUBJECT,
+        "spend_rate_limit": ["k", 9, "1h"],
+        "spend_rate_limits": [Jsonb([{"key": "k", "max_hits": 9, "per": "1h"}])],
+        "spend_transition_hits": [*SUBJECT, "close", None, 1],
+    },
+    "manage": {
+        "add_credits": ["u", 1],
+        "add_money": ["u", 1, "USD"],
+        "break_lease": ["k"],
+        "cancel_job": [1],
+        "cancel_schedule": [*SUBJECT, 1],
+        "claim_jobs": ["w"],
+        "delete_job": [1],
+        "finish_jobs": [Jsonb([{"job_id": 1, "claim": 1, "outcome": "failed"}])],
+        "freeze_subject": SUBJECT,
+        "label_jobs": [Jsonb([])],
+        "modify_credits": ["u", 1],
+        "modify_credits_batch": [Jsonb([{"owner": "u", "amount": 1}])],
+        "modify_money": ["u", 1, "USD"],
+        "pause_queue": ["q"],
+        "refund_credits": ["u", 2],
+        "renew_jobs": [Jsonb([])],
+        "reset_breaker": ["k"],
+        "reset_rate_limit": ["k"],
+        "resume_queue": ["q"],
+        "retry_job": [1],
+        "revoke_grant": ["u", 1],
+        "schedule_transition": [*SUBJECT, "close", SOON],
+        "seconds_to_next_job": [],
+        "set_credits": ["u", 1],
+        "set_expiry": [*SUBJECT, SOON],
+        "set_money": ["u", 1, "USD"],
+        "sweep_step": [],
+        "transfer_credits": ["u", "v", 1],
+        "unfreeze_subject": SUBJECT,
+        "unlabelled_jobs": ["a"],
+    },
+    "installer": {
+        "adopt_subjects": ["listing"],
+        "configure": [],
+        "configure_credits": [],
+        "configure_money": ["b", "USD", 2],
+        "define_lifecycle": [definition()],
+        "detach_lifecycle": ["listing"],
+        "drop_lifecycle": ["listing"],
+        "grant_access": ["pg_signal_backend", "read"],
+        "override_state": [*SUBJECT, "closed"],
+        "prune_history": ["1 day"],
+        "reset_access": [],
+        "revoke_access": ["pg_signal_backend"],
+        "validate_lifecycle": [definition()],
+    },
+}
+CALLS = {name: (level, a) for level, calls in FIRST_ALLOWED.items() for name, a in calls.items()}
+
+
+@pytest.fixture
+def role(level, listings, db, login):
+    listings.define(active=quota(5, "user_id") | {"ttl": "1 day", "expires_via": "expire"})
+    listings.add(1)
+    listings.apply(1, "publish")
+    db.call("configure_money", "default", "USD", 2)
+    db.call("add_credits", "u", 100), db.call("deduct_credits", "u", 1)
+    db.call("hold_credits", "u", 1), db.call("enqueue_job", "a")
+    db.call("spend_rate_limit", "k", 9, "1h"), db.call("record_failure", "k", "1h")
+    db.call("acquire_lease", "k", "1h")
+    if level == "installer":
+        return db
+    app = login(level)
+    db.run(f"grant all on listings to {app.info.user}")
+    return app
+
+
+def is_allowed(db, attempt, read_only=False):
+    try:
+        with db.transaction(force_rollback=True):
+            db.run("set transaction read only" if read_only else "select")
+            attempt()
+    except psycopg.errors.InsufficientPrivilege:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_each_level_may_call_exactly_its_functions(db, role, level):
+    names = db.column("select proname from pg_proc where pronamespace = 'weir'::regnamespace")
+    for name in set(names) - {"sweep"}:
+        needs, arguments = CALLS[name.removeprefix("try_")]
+        allowed = is_allowed(role, lambda: role.call_rows(name, *arguments), needs == "read")  # noqa: B023
+        assert allowed == (LEVELS.index(level) >= LEVELS.index(needs)), name
+
+
+@pytest.mark.parametrize("level", LEVELS[:-1])
+def test_views_are_read_by_every_level_and_no_table_is_written(db, role, level):
+    relations = """select oid::regclass::text from pg_class
+                   where relnamespace = %s::regnamespace and relkind = %s"""
+    for view in db.column(relations, "weir", "v"):
+        allowed = is_allowed(role, lambda: role.rows(f"select * from {view}"), read_only=True)  # noqa: B023
+        assert allowed == (level is not None and view != "weir.access_levels"), view
+        assert not db.value(
+            "select has_table_privilege(%s, %s, 'insert, update, delete')", role.info.user, view
+        )
+    for table in db.column(relations, "weir_private", "r"):
+        with raises("42501"):
+            role.run(f"delete from {table}")
+
+
+@pytest.mark.parametrize("level", ["manage"])
+def test_the_manage_level_sweeps(listings, role, weir_clock):
+    weir_clock.advance("2 days")
+    Listings(role).sweep()
+    assert listings.states() == ["expired"]
+
+
+def test_levels_survive_an_upgrade(db, login):
+    app = login("read")
+    db.run("""drop function weir.credit_total;
+              create function weir.credit_total() returns integer language sql return 7;
+              select weir.reset_access()""")
+    assert app.call("credit_total") == 7
+    assert db.rows("select from weir_private.granted where grantee = 0") == []
