@@ -6768,9 +6768,11 @@ select l.lifecycle, not row_security_active(c.oid) as sees_every_row
 from weir_private.lifecycles as l
 inner join pg_namespace as n on l.table_schema = n.nspname
 inner join pg_class as c on n.oid = c.relnamespace and l.table_name = c.relname
-where l.attached and has_schema_privilege(n.oid, 'usage')
-  and has_column_privilege(c.oid, l.key_column, 'select')
-  and has_column_privilege(c.oid, l.state_column, 'select');
+where l.attached and has_schema_privilege(n.oid, 'usage') and (
+  select bool_and(has_column_privilege(a.attrelid, a.attnum, 'select'))
+  from pg_attribute as a
+  where a.attrelid = c.oid and a.attname in (l.key_column, l.state_column)
+);
 
 create view weir_private.viewer as
 select

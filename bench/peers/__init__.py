@@ -1,0 +1,1 @@
+"""Other libraries, each set up as its docs advise."""

@@ -1,0 +1,1 @@
+select * from weir.modify_credits_batch(:changes);

@@ -1,0 +1,102 @@
+"""Comparisons in which pgbench drives both sides."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+
+from bench import data
+from bench.harness import Bench, Side
+
+Sides = Iterator[tuple[Side, Side]]
+
+
+def _script(bench: Bench, name: str, operations: int = 1, **variables: object) -> Side:
+    return lambda: operations * bench.pgbench(name, None, False, **variables).per_second
+
+
+@contextmanager
+def deduct(bench: Bench) -> Sides:
+    data.fund(bench)
+    data.ledger_floor(bench)
+    yield (
+        _script(bench, "deduct", owners=data.OWNERS),
+        _script(bench, "deduct_floor", owners=data.OWNERS),
+    )
+    bench.notes["bytes per entry"] = bench.run("""
+        select (pg_total_relation_size('weir_private.credit_entries')
+                + pg_total_relation_size('weir_private.credit_subtotals')) / count(*)
+        from weir.credit_entries""")
+
+
+@contextmanager
+def transition(bench: Bench) -> Sides:
+    subjects = bench.sized(50_000)
+    data.listings(bench, "listings", subjects)
+    data.listings_table(bench, "floor_listings", subjects)
+    bench.run("create table floor_history (like weir_private.history including all)")
+    yield (
+        _script(bench, "transition", 2, subjects=subjects, lifecycle="listings"),
+        _script(bench, "transition_floor", 2, subjects=subjects),
+    )
+    bench.notes["bytes per history row"] = bench.run(
+        "select pg_total_relation_size('weir_private.history') / count(*) from weir_private.history"
+    )
+
+
+@contextmanager
+def long_ledger(bench: Bench) -> Sides:
+    def on_a_short_ledger() -> float:
+        data.add_history(bench, owner := f"short:{next(rounds)}", 1000)
+        return bench.pgbench("deduct_and_read", owner=owner).per_second
+
+    rounds = count()
+    data.add_history(bench, "long", bench.sized(1_000_000))
+    yield _script(bench, "deduct_and_read", owner="long"), on_a_short_ledger
+
+
+@contextmanager
+def long_metered_past(bench: Bench) -> Sides:
+    bench.run("set synchronous_commit = off")
+    for owner, times in (("long", bench.sized(100_000)), ("short", 10)):
+        bench.run(f"""do $$ begin
+            for i in 1 .. {times} loop
+              perform weir.add_credits('{owner}', 1, expires_at => now() + interval '1 day');
+              perform weir.capture_hold('{owner}', (weir.hold_credits('{owner}', 1)).hold_id);
+              commit;
+            end loop;
+            perform weir.add_credits('{owner}', 10000000000, expires_at => '2999-01-01Z');
+            perform weir.hold_credits('{owner}', 1, '1 day');
+            end $$""")
+    yield (
+        _script(bench, "deduct_and_read", owner="long"),
+        _script(bench, "deduct_and_read", owner="short"),
+    )
+
+
+@contextmanager
+def big_table(bench: Bench) -> Sides:
+    big, small = bench.sized(5_000_000), bench.sized(50_000)
+    bench.notes["seconds to attach"] = round(data.listings(bench, "big", big), 3)
+    data.listings(bench, "small", small)
+    yield (
+        _script(bench, "transition", 2, subjects=big, lifecycle="big"),
+        _script(bench, "transition", 2, subjects=small, lifecycle="small"),
+    )
+
+
+def _batches(bench: Bench, size: int) -> Side:
+    changes = json.dumps([{"owner": "user:1", "amount": -1}] * size)
+    return _script(bench, "batch", size, changes=changes)
+
+
+@contextmanager
+def batch(bench: Bench) -> Sides:
+    data.fund(bench, 1)
+    yield _batches(bench, 100), _script(bench, "deduct", owners=1)
+
+
+@contextmanager
+def big_batch(bench: Bench) -> Sides:
+    data.fund(bench, 1)
+    yield _batches(bench, 1000), _batches(bench, 100)

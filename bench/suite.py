@@ -1,0 +1,55 @@
+"""Every comparison, with its target."""
+
+from dataclasses import replace
+
+from bench import python_cases as python
+from bench import sql_cases as sql
+from bench.harness import Comparison
+
+
+def _without_and_with_the_disk(comparison: Comparison) -> list[Comparison]:
+    durable = replace(comparison, name=f"{comparison.name}-durable", target=None)
+    return [replace(comparison, durable=False), durable]
+
+
+COMPARISONS = [
+    *_without_and_with_the_disk(
+        Comparison("deduct", "Deduction, 1,000 owners", "floor", 0.45, sql.deduct)
+    ),
+    *_without_and_with_the_disk(
+        Comparison("transition", "Transition, 50,000 subjects", "floor", 0.30, sql.transition)
+    ),
+    Comparison(
+        "long-ledger",
+        "Deduction and balance at 1,000,000 entries",
+        "1,000 entries",
+        0.9,
+        sql.long_ledger,
+    ),
+    Comparison(
+        "metered-past",
+        "The same after 100,000 holds and grants",
+        "10 of each",
+        None,
+        sql.long_metered_past,
+    ),
+    Comparison("big-table", "Transition in 5,000,000 rows", "50,000 rows", 0.7, sql.big_table),
+    Comparison("batch", "One hot owner, batches of 100", "single calls", 15, sql.batch),
+    Comparison(
+        "big-batch", "One hot owner, batches of 1,000", "batches of 100", None, sql.big_batch
+    ),
+    Comparison(
+        "usual", "Python deduction, 300 entries", "lock, read, insert", 7, python.usual_deduction
+    ),
+    Comparison("wrapper", "Python deduction", "bare psycopg", 0.8, python.bare_call),
+    Comparison("fsm", "Python transition with a quota", "django-fsm-2", 3, python.django_fsm),
+    Comparison("pyrate", "Python rate limit", "PyrateLimiter", 3, python.pyrate),
+    Comparison(
+        "redis", "Python rate limit", "limits on Redis", 1, python.redis_limits, durable=False
+    ),
+    Comparison("pgqueuer-10", "Worker, batches of 10", "PgQueuer", 1, python.pgqueuer(10)),
+    Comparison("pgqueuer-100", "Worker, batches of 100", "PgQueuer", 1, python.pgqueuer(100)),
+    Comparison(
+        "procrastinate", "Worker, batches of 100", "Procrastinate", 15, python.procrastinate
+    ),
+]
