@@ -366,7 +366,8 @@ $$;
 -- The lock row. It is never deleted, since an old snapshot would then not notice later writers.
 create table weir_private.credit_owners (
   owner text collate "C" constraint credit_owners_pkey primary key,
-  version bigint not null
+  version bigint not null,
+  has_extras boolean not null default false  -- has ever had a hold, a grant or its own settings
 ) with (fillfactor = 50);
 
 -- The one source of truth. Ids and times rise together, so (created_at, entry_id) is ledger order.
@@ -443,7 +444,10 @@ create table weir_private.credit_grants (
 ) with (fillfactor = 80);
 
 create index credit_grants_live on weir_private.credit_grants (owner, expires_at) where live;
-create index credit_grants_due on weir_private.credit_grants (expires_at) where live;
+
+-- For the sweep. Only its query has the second condition, so no plan for one owner can use this.
+create index credit_grants_due
+on weir_private.credit_grants (expires_at) where live and expires_at < 'infinity';
 
 -- What an entry took from a grant (negative) or gave to it.
 create table weir_private.credit_draws (
@@ -507,6 +511,15 @@ begin
 end
 $$;
 
+-- Tells open_account to look for holds, grants and settings from now on.
+create function weir_private.note_extras(owner text) returns void
+language plpgsql as $$
+begin
+  update weir_private.credit_owners o set has_extras = true
+  where o.owner = note_extras.owner and not o.has_extras;
+end
+$$;
+
 -- A balance is the last subtotal plus the entries after it, which keeps its cost flat.
 -- The planner inlines these SQL functions into the queries that use them.
 
@@ -514,20 +527,21 @@ create function weir_private.subtotal_spacing() returns integer
 language sql immutable
 return 8;
 
--- The last subtotal up to a place in the ledger, or a zero before the first entry.
-create function weir_private.last_subtotal(
-  owner text, bucket text, until_time timestamptz, until_id bigint
-) returns table (created_at timestamptz, entry_id bigint, balance bigint)
-language sql stable as $$
-  (select s.created_at, s.entry_id, s.balance
-   from weir_private.credit_subtotals s
-   where s.owner = last_subtotal.owner and s.bucket = last_subtotal.bucket
-     and (s.created_at, s.entry_id) <= (until_time, until_id)
-   order by s.created_at desc, s.entry_id desc
-   limit 1)
-  union all
-  select '-infinity', 0, 0
-  limit 1
+-- Newest first.
+create function weir_private.subtotals(owner text, bucket text)
+returns setof weir_private.credit_subtotals language sql stable as $$
+  select * from weir_private.credit_subtotals s
+  where s.owner = subtotals.owner and s.bucket = subtotals.bucket
+  order by s.created_at desc, s.entry_id desc
+$$;
+
+-- The entries after a subtotal, or if that is null, all of them.
+create function weir_private.entries_after(
+  owner text, bucket text, after_time timestamptz, after_id bigint
+) returns setof weir_private.credit_entries language sql stable as $$
+  select * from weir_private.credit_entries e
+  where e.owner = entries_after.owner and e.bucket = entries_after.bucket
+    and (e.created_at, e.entry_id) > (coalesce(after_time, '-infinity'), coalesce(after_id, 0))
 $$;
 
 -- The sum of a bucket's entries up to a place, and how many of them no subtotal covers.
@@ -536,32 +550,33 @@ create function weir_private.ledger_sum(
   until_time timestamptz default 'infinity', until_id bigint default 9223372036854775807
 ) returns table (balance bigint, uncovered bigint)
 language sql stable as $$
-  select coalesce(s.balance + tail.total, s.balance)::bigint, tail.entries
-  from weir_private.last_subtotal(owner, bucket, until_time, until_id) s
+  select (coalesce(s.balance, 0) + coalesce(tail.total, 0))::bigint, tail.entries
+  from (select) nothing
+  left join lateral (
+    select * from weir_private.subtotals(owner, bucket) s
+    where (s.created_at, s.entry_id) <= (until_time, until_id) limit 1
+  ) s on true
   cross join lateral (
     select sum(e.amount) as total, count(*) as entries
-    from weir_private.credit_entries e
-    where e.owner = ledger_sum.owner and e.bucket = ledger_sum.bucket
-      and (e.created_at, e.entry_id) > (s.created_at, s.entry_id)
-      and (e.created_at, e.entry_id) <= (until_time, until_id)
+    from weir_private.entries_after(ledger_sum.owner, ledger_sum.bucket, s.created_at, s.entry_id) e
+    where (e.created_at, e.entry_id) <= (until_time, until_id)
   ) tail
 $$;
 
 -- Adds the subtotals that the bucket lacks, however many. The caller holds the owner's lock.
 create function weir_private.append_subtotals(owner text, bucket text) returns void
 language plpgsql as $$
+declare
+  v_last weir_private.credit_subtotals;
 begin
+  select * into v_last from weir_private.subtotals(owner, bucket) limit 1;
+
   insert into weir_private.credit_subtotals (owner, bucket, created_at, entry_id, balance)
-  select append_subtotals.owner, append_subtotals.bucket,
-         tail.created_at, tail.entry_id, s.balance + tail.total
-  from weir_private.last_subtotal(
-    append_subtotals.owner, append_subtotals.bucket, 'infinity', 9223372036854775807) s
-  cross join lateral (
+  select owner, bucket, tail.created_at, tail.entry_id, coalesce(v_last.balance, 0) + tail.total
+  from (
     select e.created_at, e.entry_id, sum(e.amount) over in_order as total,
            count(*) over in_order as place
-    from weir_private.credit_entries e
-    where e.owner = append_subtotals.owner and e.bucket = append_subtotals.bucket
-      and (e.created_at, e.entry_id) > (s.created_at, s.entry_id)
+    from weir_private.entries_after(owner, bucket, v_last.created_at, v_last.entry_id) e
     window in_order as (order by e.created_at, e.entry_id rows unbounded preceding)
   ) tail
   where tail.place % weir_private.subtotal_spacing() = 0;
@@ -656,6 +671,7 @@ create function weir_private.open_grant(
   owner text, bucket text, entry_id bigint, amount bigint, expires_at timestamptz
 ) returns void language plpgsql as $$
 begin
+  perform weir_private.note_extras(owner);
   insert into weir_private.credit_grants (owner, grant_id, bucket, expires_at, remaining)
   values (owner, entry_id, bucket, expires_at, 0);
 
@@ -723,6 +739,73 @@ begin
 end
 $$;
 
+-- The most specific setting wins.
+create function weir_private.guard_of(owner text, bucket text)
+returns table (minimum_balance bigint, allow_overdraft boolean) language sql stable as $$
+  select coalesce(own.minimum_balance, shared.minimum_balance, everyone.minimum_balance, 0),
+         coalesce(own.allow_overdraft, shared.allow_overdraft, everyone.allow_overdraft, false)
+  from (select) nothing
+  left join weir_private.credit_owner_settings own
+    on own.owner = guard_of.owner and own.bucket = guard_of.bucket
+  left join weir_private.credit_defaults shared on shared.bucket = guard_of.bucket
+  left join weir_private.credit_defaults everyone on everyone.bucket = ''
+$$;
+
+create function weir.configure_credits(
+  minimum_balance bigint default null,
+  allow_overdraft boolean default null,
+  bucket text default null,
+  owner text default null,
+  unset text[] default null
+) returns void language plpgsql set search_path = pg_catalog, pg_temp as $$
+declare
+  v_keep_minimum boolean := not coalesce('minimum_balance' = any (unset), false);
+  v_keep_overdraft boolean := not coalesce('allow_overdraft' = any (unset), false);
+begin
+  if not unset <@ array['minimum_balance', 'allow_overdraft'] then
+    perform weir_private.bad_argument(
+      'unknown_setting', 'unset takes the names minimum_balance and allow_overdraft');
+  end if;
+
+  if owner is null then
+    insert into weir_private.credit_defaults as s
+    values (case when bucket is null then '' else weir_private.valid_name('bucket', bucket) end,
+            minimum_balance, allow_overdraft)
+    on conflict on constraint credit_defaults_pkey do update set
+      minimum_balance =
+        coalesce(excluded.minimum_balance, case when v_keep_minimum then s.minimum_balance end),
+      allow_overdraft =
+        coalesce(excluded.allow_overdraft, case when v_keep_overdraft then s.allow_overdraft end);
+  else
+    perform weir_private.lock_owner(weir_private.valid_key('owner', owner) collate "C");
+    perform weir_private.note_extras(owner collate "C");
+    insert into weir_private.credit_owner_settings as s
+    values (owner, weir_private.bucket_or_default(bucket), minimum_balance, allow_overdraft)
+    on conflict on constraint credit_owner_settings_pkey do update set
+      minimum_balance =
+        coalesce(excluded.minimum_balance, case when v_keep_minimum then s.minimum_balance end),
+      allow_overdraft =
+        coalesce(excluded.allow_overdraft, case when v_keep_overdraft then s.allow_overdraft end);
+  end if;
+end
+$$;
+
+comment on function weir.configure_credits is
+'Sets the overdraft guard for everyone, for a bucket, or for an owner''s bucket; the most specific
+setting wins. What is left out stays as it was. `unset` names the settings to remove.';
+
+create view weir.credit_settings as
+select null as owner, nullif(bucket, '') as bucket, minimum_balance, allow_overdraft
+from weir_private.credit_defaults
+where minimum_balance is not null or allow_overdraft is not null
+union all
+select owner, bucket, minimum_balance, allow_overdraft
+from weir_private.credit_owner_settings
+where minimum_balance is not null or allow_overdraft is not null;
+
+comment on view weir.credit_settings is
+'What weir.configure_credits has set. A null owner or bucket means all of them.';
+
 -- All that a decision needs to know about one bucket of one owner.
 create type weir_private.account as (
   owner text collate "C",
@@ -741,10 +824,12 @@ create function weir_private.bucket_or_default(bucket text) returns text
 language sql immutable
 return case when bucket is null then 'default' else weir_private.valid_name('bucket', bucket) end;
 
-create function weir_private.last_entry(owner text) returns setof weir_private.credit_entries
-language sql stable as $$
-  select * from weir_private.credit_entries e
-  where e.owner = last_entry.owner order by e.entry_id desc limit 1
+create function weir_private.last_entry_time(owner text) returns timestamptz
+language plpgsql stable as $$
+begin
+  return (select e.created_at from weir_private.credit_entries e
+          where e.owner = last_entry_time.owner order by e.entry_id desc limit 1);
+end
 $$;
 
 -- The account as the tables have it, with due expiries still in the balance.
@@ -752,41 +837,72 @@ create function weir_private.stored_account(
   owner text, bucket text, next_id bigint, now timestamptz
 ) returns setof weir_private.account language sql stable as $$
   select stored_account.owner, stored_account.bucket, next_id,
-         greatest(now, (select created_at from weir_private.last_entry(stored_account.owner))),
+         greatest(now, weir_private.last_entry_time(stored_account.owner)),
          ledger.balance,
          (ledger.balance - (
            select coalesce(sum(h.amount), 0) from weir_private.credit_holds h
            where h.owner = stored_account.owner and h.bucket = stored_account.bucket
              and h.captured is null and h.expires_at > now))::bigint,
-         coalesce(own.minimum_balance, shared.minimum_balance, everyone.minimum_balance, 0),
-         coalesce(own.allow_overdraft, shared.allow_overdraft, everyone.allow_overdraft, false),
-         ledger.uncovered,
+         guard.minimum_balance, guard.allow_overdraft, ledger.uncovered,
          exists (select from weir_private.credit_grants g
                  where g.owner = stored_account.owner and g.live)
-  from weir_private.ledger_sum(owner, bucket) ledger
-  left join weir_private.credit_owner_settings own
-    on own.owner = stored_account.owner and own.bucket = stored_account.bucket
-  left join weir_private.credit_defaults shared on shared.bucket = stored_account.bucket
-  left join weir_private.credit_defaults everyone on everyone.bucket = ''
+  from weir_private.ledger_sum(owner, bucket) ledger, weir_private.guard_of(owner, bucket) guard
 $$;
 
--- Locks the owner, records what has expired, and reads the account. Every write starts here.
-create function weir_private.open_account(owner text, bucket text, ids bigint default 1)
+-- Records what has expired, and reads the account of an owner who is locked.
+create function weir_private.settled_account(owner text, bucket text, next_id bigint, ids bigint)
 returns weir_private.account language plpgsql as $$
 declare
-  v_id bigint := weir_private.lock_owner(owner, ids);
   v_now timestamptz := weir_private.now();
   v_account weir_private.account;
 begin
-  select * into v_account from weir_private.stored_account(owner, bucket, v_id, v_now);
+  select * into v_account from weir_private.stored_account(owner, bucket, next_id, v_now);
 
   if v_account.has_grants then
-    if weir_private.record_expiries(
-      owner, (select created_at from weir_private.last_entry(owner)), v_now
-    ) then
-      v_id := weir_private.lock_owner(owner, ids);
-      select * into v_account from weir_private.stored_account(owner, bucket, v_id, v_now);
+    if weir_private.record_expiries(owner, weir_private.last_entry_time(owner), v_now) then
+      next_id := weir_private.lock_owner(owner, ids);
+      select * into v_account from weir_private.stored_account(owner, bucket, next_id, v_now);
     end if;
+  end if;
+  return v_account;
+end
+$$;
+
+-- Locks the owner, reserves `ids` ids, and reads the account. Every write starts here. Most
+-- accounts are no more than their entries, and skip the other lookups of stored_account.
+create function weir_private.open_account(owner text, bucket text, ids bigint default 1)
+returns weir_private.account language plpgsql as $$
+declare
+  v_id bigint;
+  v_has_extras boolean;
+  v_has_defaults boolean;
+  v_last weir_private.credit_subtotals;
+  v_uncovered bigint;
+  v_account weir_private.account;
+begin
+  update weir_private.credit_owners o set version = o.version + ids
+  where o.owner = open_account.owner
+  returning o.version - ids + 1, o.has_extras, exists (select from weir_private.credit_defaults)
+  into v_id, v_has_extras, v_has_defaults;
+  if v_has_extras is not false then
+    return weir_private.settled_account(
+      owner, bucket, coalesce(v_id, weir_private.lock_owner(owner, ids)), ids);
+  end if;
+
+  select * into v_last from weir_private.subtotals(owner, bucket) limit 1;
+  select (coalesce(v_last.balance, 0) + coalesce(sum(e.amount), 0))::bigint, count(*),
+         coalesce(max(e.entry_id), v_last.entry_id), coalesce(max(e.created_at), v_last.created_at)
+  into v_last.balance, v_uncovered, v_last.entry_id, v_last.created_at
+  from weir_private.entries_after(owner, bucket, v_last.created_at, v_last.entry_id) e;
+  if v_last.entry_id is distinct from v_id - 1 then  -- another bucket may have a later entry
+    v_last.created_at := weir_private.last_entry_time(owner);
+  end if;
+
+  v_account := (owner, bucket, v_id, greatest(weir_private.now(), v_last.created_at),
+                v_last.balance, v_last.balance, 0, false, v_uncovered, false)::weir_private.account;
+  if v_has_defaults then
+    select * into v_account.minimum_balance, v_account.allow_overdraft
+    from weir_private.guard_of(owner, bucket);
   end if;
   return v_account;
 end
@@ -819,60 +935,6 @@ begin
   return (select balance from weir_private.ledger_sum(account.owner, account.bucket));
 end
 $$;
-
-create function weir.configure_credits(
-  minimum_balance bigint default null,
-  allow_overdraft boolean default null,
-  bucket text default null,
-  owner text default null,
-  unset text[] default null
-) returns void language plpgsql set search_path = pg_catalog, pg_temp as $$
-declare
-  v_keep_minimum boolean := not coalesce('minimum_balance' = any (unset), false);
-  v_keep_overdraft boolean := not coalesce('allow_overdraft' = any (unset), false);
-begin
-  if not unset <@ array['minimum_balance', 'allow_overdraft'] then
-    perform weir_private.bad_argument(
-      'unknown_setting', 'unset takes the names minimum_balance and allow_overdraft');
-  end if;
-
-  if owner is null then
-    insert into weir_private.credit_defaults as s
-    values (case when bucket is null then '' else weir_private.valid_name('bucket', bucket) end,
-            minimum_balance, allow_overdraft)
-    on conflict on constraint credit_defaults_pkey do update set
-      minimum_balance =
-        coalesce(excluded.minimum_balance, case when v_keep_minimum then s.minimum_balance end),
-      allow_overdraft =
-        coalesce(excluded.allow_overdraft, case when v_keep_overdraft then s.allow_overdraft end);
-  else
-    perform weir_private.lock_owner(weir_private.valid_key('owner', owner) collate "C");
-    insert into weir_private.credit_owner_settings as s
-    values (owner, weir_private.bucket_or_default(bucket), minimum_balance, allow_overdraft)
-    on conflict on constraint credit_owner_settings_pkey do update set
-      minimum_balance =
-        coalesce(excluded.minimum_balance, case when v_keep_minimum then s.minimum_balance end),
-      allow_overdraft =
-        coalesce(excluded.allow_overdraft, case when v_keep_overdraft then s.allow_overdraft end);
-  end if;
-end
-$$;
-
-comment on function weir.configure_credits is
-'Sets the overdraft guard for everyone, for a bucket, or for an owner''s bucket; the most specific
-setting wins. What is left out stays as it was. `unset` names the settings to remove.';
-
-create view weir.credit_settings as
-select null as owner, nullif(bucket, '') as bucket, minimum_balance, allow_overdraft
-from weir_private.credit_defaults
-where minimum_balance is not null or allow_overdraft is not null
-union all
-select owner, bucket, minimum_balance, allow_overdraft
-from weir_private.credit_owner_settings
-where minimum_balance is not null or allow_overdraft is not null;
-
-comment on view weir.credit_settings is
-'What weir.configure_credits has set. A null owner or bucket means all of them.';
 
 create type weir.credit_result as (
   ok boolean,
@@ -955,7 +1017,8 @@ $$;
 create function weir.check_deduction(
   owner text, amount bigint, bucket text default 'default', allow_overdraft boolean default null
 ) returns weir.credit_result
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 declare
   v_change bigint := -weir_private.valid_number('amount', amount, 1);
   v_account weir_private.account := weir_private.view_account(
@@ -1016,6 +1079,17 @@ return (description is null
   and (idempotency_key is null
        or weir_private.valid_key('idempotency_key', idempotency_key) is not null);
 
+-- For the writes that the use level may make.
+create function weir_private.check_write(
+  description text, metadata jsonb, idempotency_key text, allow_overdraft boolean, caller name
+) returns void language plpgsql as $$
+begin
+  if weir_private.valid_notes(description, metadata, idempotency_key) and allow_overdraft then
+    perform weir_private.require_manage(caller, 'allow an overdraft');
+  end if;
+end
+$$;
+
 -- Appends one entry to an open account. The guard has had its say by now.
 create function weir_private.append_entry(
   account weir_private.account,
@@ -1035,7 +1109,8 @@ begin
     expires_at, refers_to, other_owner);
 
   if account.uncovered >= weir_private.subtotal_spacing() - 1 then
-    perform weir_private.append_subtotals(account.owner, account.bucket);
+    insert into weir_private.credit_subtotals
+    values (account.next_id, account.at, v_result.balance, account.owner, account.bucket);
   end if;
   return v_result;
 end
@@ -1133,9 +1208,9 @@ declare
   v_result weir.credit_result;
 begin
   amount := weir_private.valid_amount(operation, amount);
-  perform weir_private.valid_notes(description, metadata, idempotency_key);
-  if allow_overdraft then
-    perform weir_private.require_manage(caller, 'allow an overdraft');
+  if not (description, metadata, idempotency_key, allow_overdraft) is null then
+    perform weir_private.check_write(
+      description, metadata, idempotency_key, allow_overdraft, caller);
   end if;
 
   v_account := weir_private.open_account(
@@ -1308,7 +1383,8 @@ comment on function weir.credit_available is 'A bucket''s balance less its open 
 
 -- Hops through the index from one bucket to the next, without reading their entries.
 create function weir.credit_buckets(owner text) returns setof text
-language sql stable security definer set search_path = pg_catalog, pg_temp as $$
+language sql stable security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
   with recursive hops (owner, bucket) as (
     select weir_private.valid_key('owner', owner) collate "C", '' collate "C"
     union all
@@ -1353,7 +1429,8 @@ create function weir.credit_statement(
   max_entries integer default 100,
   newest_first boolean default false
 ) returns setof weir.statement_line
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_custom_plan set jit = off as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
   v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
@@ -1434,10 +1511,7 @@ declare
 begin
   amount := weir_private.valid_number('amount', amount, 1);
   ttl := weir_private.valid_duration('ttl', coalesce(ttl, '15 minutes'));
-  perform weir_private.valid_notes(description, metadata, idempotency_key);
-  if allow_overdraft then
-    perform weir_private.require_manage(caller, 'allow an overdraft');
-  end if;
+  perform weir_private.check_write(description, metadata, idempotency_key, allow_overdraft, caller);
 
   v_account := weir_private.open_account(
     weir_private.valid_key('owner', owner), weir_private.bucket_or_default(bucket));
@@ -1457,6 +1531,7 @@ begin
   v_result := (true, null, -amount, v_account.available, v_account.minimum_balance,
                v_account.balance, false, v_account.next_id,
                weir_private.add_utc(v_account.at, ttl));
+  perform weir_private.note_extras(owner);
   insert into weir_private.credit_holds values (
     owner, v_result.hold_id, v_account.bucket, amount, description, metadata, v_account.at,
     v_result.expires_at);
@@ -1523,7 +1598,8 @@ language sql as $$
 $$;
 
 create function weir.extend_hold(owner text, hold_id bigint, ttl interval) returns timestamptz
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 declare
   v_ttl interval := weir_private.valid_duration('ttl', ttl);
   v_hold weir_private.credit_holds := weir_private.lock_hold(owner collate "C", hold_id);
@@ -1577,10 +1653,7 @@ declare
   v_covered bigint;
   v_result weir.credit_result;
 begin
-  perform weir_private.valid_notes(description, metadata, null);
-  if allow_overdraft then
-    perform weir_private.require_manage(caller, 'allow an overdraft');
-  end if;
+  perform weir_private.check_write(description, metadata, null, allow_overdraft, caller);
 
   v_hold := weir_private.lock_hold(owner, hold_id);
   amount := weir_private.valid_number('amount', coalesce(amount, v_hold.amount), 0);
@@ -1681,7 +1754,8 @@ create function weir.refund_credits(
   owner text, entry_id bigint, amount bigint default null, description text default null,
   metadata jsonb default null, idempotency_key text default null
 ) returns weir.credit_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
   v_deduction weir_private.credit_entries := weir_private.find_entry(v_owner, entry_id);
@@ -1779,7 +1853,8 @@ create function weir.revoke_grant(
   owner text, entry_id bigint, amount bigint default null, description text default null,
   metadata jsonb default null, idempotency_key text default null
 ) returns weir.credit_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
   v_addition weir_private.credit_entries := weir_private.find_entry(v_owner, entry_id);
@@ -1854,7 +1929,8 @@ create function weir_private.transfer(
   from_owner text, to_owner text, amount bigint, description text, bucket text, metadata jsonb,
   idempotency_key text, allow_overdraft boolean, raising boolean
 ) returns weir.transfer_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 declare
   v_from weir_private.account;
   v_to weir_private.account;
@@ -2397,7 +2473,7 @@ comment on function weir.try_set_money is 'weir.try_set_credits, for a money buc
 create function weir_private.expired_grants(at timestamptz) returns setof weir_private.credit_grants
 language sql stable as $$
   select * from weir_private.credit_grants g
-  where g.live and g.expires_at <= at
+  where g.live and g.expires_at < 'infinity' and g.expires_at <= at
     and g.remaining > (
       select coalesce(sum(p.amount), 0) from weir_private.credit_pins p
       where p.owner = g.owner and p.grant_id = g.grant_id and p.held_until > at)
@@ -2462,6 +2538,15 @@ from weir_private.credit_entries as e
 left join weir_private.credit_owners as o on e.owner = o.owner
 group by e.owner, o.version
 having coalesce(o.version, 0) < max(e.entry_id)
+
+union all
+select o.owner, null, 'has_extras', null, 1, 0
+from weir_private.credit_owners as o
+where not o.has_extras and (
+  exists (select from weir_private.credit_holds as h where h.owner = o.owner)
+  or exists (select from weir_private.credit_grants as g where g.owner = o.owner)
+  or exists (select from weir_private.credit_owner_settings as s where s.owner = o.owner)
+)
 
 union all
 select e.owner, e.bucket, 'grant_remaining', e.entry_id, coalesce(d.total, 0), g.remaining
@@ -2773,7 +2858,8 @@ WR004 and spends nothing. Each `per` of a key is a bucket of its own.';
 create function weir.check_rate_limit(
   key text, max_hits bigint, per interval, cost bigint default 1
 ) returns weir.rate_result
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 begin
   return weir_private.peek_rate_limit(
     weir_private.valid_rate_limit(key, max_hits, per, cost), weir_private.now());
@@ -2886,7 +2972,8 @@ end
 $$;
 
 create function weir.try_spend_rate_limits(limits jsonb) returns weir.rate_result
-language sql security definer set search_path = pg_catalog, pg_temp as $$
+language sql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
   select weir_private.spend_all(weir_private.parse_rate_limits(limits))
 $$;
 
@@ -4467,18 +4554,20 @@ return format('t.%I %s (%s)%s',
 -- The subject if it can be cast to the key's type, and else null, which matches no row.
 create function weir_private.castable(lifecycle weir_private.lifecycles, subject_sql text)
 returns text language sql stable
-return format(
-  case (lifecycle).key_kind
-    when 'integer' then $$case
-      when %1$s operator(pg_catalog.~) '^[+-]?[0-9]{1,18}$' then %1$s
-      when %1$s operator(pg_catalog.~) '^[+-]?[0-9]{1,250}$' then case
-        when pg_catalog.numrange(-9223372036854775808, 9223372036854775808)
-          operator(pg_catalog.@>) %1$s::numeric then %1$s end
-      end$$
-    when 'uuid' then
-      $$pg_catalog.substring(%1$s, '(?i)^[{]?([0-9a-f]{4}(?:-?[0-9a-f]{4}){7})[}]?$')$$
-    else '%s'
-  end, subject_sql);
+return case (lifecycle).key_kind
+  when 'integer' then format($$case
+      when %1$s operator(pg_catalog.!~) '^[+-]?[0-9]+$' then null
+      when pg_catalog.length(%1$s) operator(pg_catalog.<) 19 then %1$s
+      when pg_catalog.length(%1$s) operator(pg_catalog.>) 250 then null
+      when pg_catalog.numrange(-9223372036854775808, 9223372036854775808)
+        operator(pg_catalog.@>) %1$s::numeric then %1$s
+    end$$, subject_sql)
+  when 'uuid' then format($$case
+      when pg_catalog.length(%1$s) operator(pg_catalog.=) 32
+        and %1$s operator(pg_catalog.~) '^[0-9a-fA-F]+$' then %1$s
+    end$$, format($$pg_catalog.translate(%s, '{-}', '')$$, subject_sql))
+  else subject_sql
+end;
 
 -- A null in the state column counts as the initial state.
 create function weir_private.state_sql(lifecycle weir_private.lifecycles, row_sql text default 't')
@@ -4682,7 +4771,8 @@ begin
 
   execute format(
     'create or replace function weir_private.lock_subject(call weir_private.call) '
-    'returns weir_private.call language plpgsql set enable_seqscan = off as %L', format($$
+    'returns weir_private.call language plpgsql '
+    'set enable_seqscan = off set plan_cache_mode = force_generic_plan as %L', format($$
 #variable_conflict use_variable
 declare
   v_key pg_catalog.text;
@@ -5472,7 +5562,8 @@ $$;
 create function weir.try_spend_transition_hits(
   lifecycle text, subject text, transition text, actor text, version bigint
 ) returns weir.hits_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 declare
   v_rule weir_private.transitions := weir_private.declared_transition(lifecycle, transition);
   v_subject text := weir_private.canonical_subject(
@@ -6228,7 +6319,8 @@ end
 $$;
 
 create function weir_private.finish(call weir_private.call) returns weir.transition_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 begin
   if call.error is not null then
     call.result := weir_private.failed_result(call);
@@ -6398,7 +6490,8 @@ comment on function weir.check_rollback is
 
 -- Sets the freeze, or with a null `until` lifts it. Returns whether the subject was frozen.
 create function weir_private.set_freeze(call weir_private.call, until timestamptz) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 declare
   v_record weir_private.records := weir_private.claim_record(call);
   v_now timestamptz := weir_private.now();
@@ -6446,7 +6539,8 @@ comment on function weir.unfreeze_subject is
 
 create function weir_private.move_expiry(call weir_private.call, expires_at timestamptz)
 returns timestamptz
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 declare
   v_record weir_private.records := weir_private.claim_record(call);
 begin
@@ -6683,7 +6777,8 @@ end
 $$;
 
 create function weir_private.settle_schedule(run weir_private.schedule_run) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 declare
   v_schedule weir_private.schedules := run.schedule;
   v_codes text[];
@@ -6809,7 +6904,8 @@ they were inserted. The installing role sees all, that of deleted rows too.';
 
 create function weir_private.history_of(call weir_private.call, before bigint, max_rows integer)
 returns setof weir.lifecycle_history
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 begin
   perform weir_private.require_subject(call);
   return query
@@ -6847,7 +6943,8 @@ comment on type weir.subject_status is
 '`frozen_until` is null for a freeze that lasts until it is lifted. `expires_at` is before grace.';
 
 create function weir_private.status_of(call weir_private.call) returns weir.subject_status
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 declare
   v_record weir_private.records;
   v_frozen boolean;

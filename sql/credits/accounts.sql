@@ -16,10 +16,12 @@ create function weir_private.bucket_or_default(bucket text) returns text
 language sql immutable
 return case when bucket is null then 'default' else weir_private.valid_name('bucket', bucket) end;
 
-create function weir_private.last_entry(owner text) returns setof weir_private.credit_entries
-language sql stable as $$
-  select * from weir_private.credit_entries e
-  where e.owner = last_entry.owner order by e.entry_id desc limit 1
+create function weir_private.last_entry_time(owner text) returns timestamptz
+language plpgsql stable as $$
+begin
+  return (select e.created_at from weir_private.credit_entries e
+          where e.owner = last_entry_time.owner order by e.entry_id desc limit 1);
+end
 $$;
 
 -- The account as the tables have it, with due expiries still in the balance.
@@ -27,41 +29,72 @@ create function weir_private.stored_account(
   owner text, bucket text, next_id bigint, now timestamptz
 ) returns setof weir_private.account language sql stable as $$
   select stored_account.owner, stored_account.bucket, next_id,
-         greatest(now, (select created_at from weir_private.last_entry(stored_account.owner))),
+         greatest(now, weir_private.last_entry_time(stored_account.owner)),
          ledger.balance,
          (ledger.balance - (
            select coalesce(sum(h.amount), 0) from weir_private.credit_holds h
            where h.owner = stored_account.owner and h.bucket = stored_account.bucket
              and h.captured is null and h.expires_at > now))::bigint,
-         coalesce(own.minimum_balance, shared.minimum_balance, everyone.minimum_balance, 0),
-         coalesce(own.allow_overdraft, shared.allow_overdraft, everyone.allow_overdraft, false),
-         ledger.uncovered,
+         guard.minimum_balance, guard.allow_overdraft, ledger.uncovered,
          exists (select from weir_private.credit_grants g
                  where g.owner = stored_account.owner and g.live)
-  from weir_private.ledger_sum(owner, bucket) ledger
-  left join weir_private.credit_owner_settings own
-    on own.owner = stored_account.owner and own.bucket = stored_account.bucket
-  left join weir_private.credit_defaults shared on shared.bucket = stored_account.bucket
-  left join weir_private.credit_defaults everyone on everyone.bucket = ''
+  from weir_private.ledger_sum(owner, bucket) ledger, weir_private.guard_of(owner, bucket) guard
 $$;
 
--- Locks the owner, records what has expired, and reads the account. Every write starts here.
-create function weir_private.open_account(owner text, bucket text, ids bigint default 1)
+-- Records what has expired, and reads the account of an owner who is locked.
+create function weir_private.settled_account(owner text, bucket text, next_id bigint, ids bigint)
 returns weir_private.account language plpgsql as $$
 declare
-  v_id bigint := weir_private.lock_owner(owner, ids);
   v_now timestamptz := weir_private.now();
   v_account weir_private.account;
 begin
-  select * into v_account from weir_private.stored_account(owner, bucket, v_id, v_now);
+  select * into v_account from weir_private.stored_account(owner, bucket, next_id, v_now);
 
   if v_account.has_grants then
-    if weir_private.record_expiries(
-      owner, (select created_at from weir_private.last_entry(owner)), v_now
-    ) then
-      v_id := weir_private.lock_owner(owner, ids);
-      select * into v_account from weir_private.stored_account(owner, bucket, v_id, v_now);
+    if weir_private.record_expiries(owner, weir_private.last_entry_time(owner), v_now) then
+      next_id := weir_private.lock_owner(owner, ids);
+      select * into v_account from weir_private.stored_account(owner, bucket, next_id, v_now);
     end if;
+  end if;
+  return v_account;
+end
+$$;
+
+-- Locks the owner, reserves `ids` ids, and reads the account. Every write starts here. Most
+-- accounts are no more than their entries, and skip the other lookups of stored_account.
+create function weir_private.open_account(owner text, bucket text, ids bigint default 1)
+returns weir_private.account language plpgsql as $$
+declare
+  v_id bigint;
+  v_has_extras boolean;
+  v_has_defaults boolean;
+  v_last weir_private.credit_subtotals;
+  v_uncovered bigint;
+  v_account weir_private.account;
+begin
+  update weir_private.credit_owners o set version = o.version + ids
+  where o.owner = open_account.owner
+  returning o.version - ids + 1, o.has_extras, exists (select from weir_private.credit_defaults)
+  into v_id, v_has_extras, v_has_defaults;
+  if v_has_extras is not false then
+    return weir_private.settled_account(
+      owner, bucket, coalesce(v_id, weir_private.lock_owner(owner, ids)), ids);
+  end if;
+
+  select * into v_last from weir_private.subtotals(owner, bucket) limit 1;
+  select (coalesce(v_last.balance, 0) + coalesce(sum(e.amount), 0))::bigint, count(*),
+         coalesce(max(e.entry_id), v_last.entry_id), coalesce(max(e.created_at), v_last.created_at)
+  into v_last.balance, v_uncovered, v_last.entry_id, v_last.created_at
+  from weir_private.entries_after(owner, bucket, v_last.created_at, v_last.entry_id) e;
+  if v_last.entry_id is distinct from v_id - 1 then  -- another bucket may have a later entry
+    v_last.created_at := weir_private.last_entry_time(owner);
+  end if;
+
+  v_account := (owner, bucket, v_id, greatest(weir_private.now(), v_last.created_at),
+                v_last.balance, v_last.balance, 0, false, v_uncovered, false)::weir_private.account;
+  if v_has_defaults then
+    select * into v_account.minimum_balance, v_account.allow_overdraft
+    from weir_private.guard_of(owner, bucket);
   end if;
   return v_account;
 end

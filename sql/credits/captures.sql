@@ -12,10 +12,7 @@ declare
   v_covered bigint;
   v_result weir.credit_result;
 begin
-  perform weir_private.valid_notes(description, metadata, null);
-  if allow_overdraft then
-    perform weir_private.require_manage(caller, 'allow an overdraft');
-  end if;
+  perform weir_private.check_write(description, metadata, null, allow_overdraft, caller);
 
   v_hold := weir_private.lock_hold(owner, hold_id);
   amount := weir_private.valid_number('amount', coalesce(amount, v_hold.amount), 0);

@@ -32,9 +32,9 @@ declare
   v_result weir.credit_result;
 begin
   amount := weir_private.valid_amount(operation, amount);
-  perform weir_private.valid_notes(description, metadata, idempotency_key);
-  if allow_overdraft then
-    perform weir_private.require_manage(caller, 'allow an overdraft');
+  if not (description, metadata, idempotency_key, allow_overdraft) is null then
+    perform weir_private.check_write(
+      description, metadata, idempotency_key, allow_overdraft, caller);
   end if;
 
   v_account := weir_private.open_account(

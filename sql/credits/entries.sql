@@ -7,6 +7,17 @@ return (description is null
   and (idempotency_key is null
        or weir_private.valid_key('idempotency_key', idempotency_key) is not null);
 
+-- For the writes that the use level may make.
+create function weir_private.check_write(
+  description text, metadata jsonb, idempotency_key text, allow_overdraft boolean, caller name
+) returns void language plpgsql as $$
+begin
+  if weir_private.valid_notes(description, metadata, idempotency_key) and allow_overdraft then
+    perform weir_private.require_manage(caller, 'allow an overdraft');
+  end if;
+end
+$$;
+
 -- Appends one entry to an open account. The guard has had its say by now.
 create function weir_private.append_entry(
   account weir_private.account,
@@ -26,7 +37,8 @@ begin
     expires_at, refers_to, other_owner);
 
   if account.uncovered >= weir_private.subtotal_spacing() - 1 then
-    perform weir_private.append_subtotals(account.owner, account.bucket);
+    insert into weir_private.credit_subtotals
+    values (account.next_id, account.at, v_result.balance, account.owner, account.bucket);
   end if;
   return v_result;
 end

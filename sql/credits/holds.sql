@@ -39,10 +39,7 @@ declare
 begin
   amount := weir_private.valid_number('amount', amount, 1);
   ttl := weir_private.valid_duration('ttl', coalesce(ttl, '15 minutes'));
-  perform weir_private.valid_notes(description, metadata, idempotency_key);
-  if allow_overdraft then
-    perform weir_private.require_manage(caller, 'allow an overdraft');
-  end if;
+  perform weir_private.check_write(description, metadata, idempotency_key, allow_overdraft, caller);
 
   v_account := weir_private.open_account(
     weir_private.valid_key('owner', owner), weir_private.bucket_or_default(bucket));
@@ -62,6 +59,7 @@ begin
   v_result := (true, null, -amount, v_account.available, v_account.minimum_balance,
                v_account.balance, false, v_account.next_id,
                weir_private.add_utc(v_account.at, ttl));
+  perform weir_private.note_extras(owner);
   insert into weir_private.credit_holds values (
     owner, v_result.hold_id, v_account.bucket, amount, description, metadata, v_account.at,
     v_result.expires_at);
@@ -128,7 +126,8 @@ language sql as $$
 $$;
 
 create function weir.extend_hold(owner text, hold_id bigint, ttl interval) returns timestamptz
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 declare
   v_ttl interval := weir_private.valid_duration('ttl', ttl);
   v_hold weir_private.credit_holds := weir_private.lock_hold(owner collate "C", hold_id);

@@ -3,8 +3,8 @@
 \ir subtotals.sql
 \ir grants.sql
 \ir expiry.sql
-\ir accounts.sql
 \ir settings.sql
+\ir accounts.sql
 \ir guard.sql
 \ir idempotency.sql
 \ir entries.sql

@@ -17,3 +17,12 @@ begin
   return v_version - ids + 1;
 end
 $$;
+
+-- Tells open_account to look for holds, grants and settings from now on.
+create function weir_private.note_extras(owner text) returns void
+language plpgsql as $$
+begin
+  update weir_private.credit_owners o set has_extras = true
+  where o.owner = note_extras.owner and not o.has_extras;
+end
+$$;

@@ -30,7 +30,8 @@ create function weir.refund_credits(
   owner text, entry_id bigint, amount bigint default null, description text default null,
   metadata jsonb default null, idempotency_key text default null
 ) returns weir.credit_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
   v_deduction weir_private.credit_entries := weir_private.find_entry(v_owner, entry_id);

@@ -1,3 +1,15 @@
+-- The most specific setting wins.
+create function weir_private.guard_of(owner text, bucket text)
+returns table (minimum_balance bigint, allow_overdraft boolean) language sql stable as $$
+  select coalesce(own.minimum_balance, shared.minimum_balance, everyone.minimum_balance, 0),
+         coalesce(own.allow_overdraft, shared.allow_overdraft, everyone.allow_overdraft, false)
+  from (select) nothing
+  left join weir_private.credit_owner_settings own
+    on own.owner = guard_of.owner and own.bucket = guard_of.bucket
+  left join weir_private.credit_defaults shared on shared.bucket = guard_of.bucket
+  left join weir_private.credit_defaults everyone on everyone.bucket = ''
+$$;
+
 create function weir.configure_credits(
   minimum_balance bigint default null,
   allow_overdraft boolean default null,
@@ -25,6 +37,7 @@ begin
         coalesce(excluded.allow_overdraft, case when v_keep_overdraft then s.allow_overdraft end);
   else
     perform weir_private.lock_owner(weir_private.valid_key('owner', owner) collate "C");
+    perform weir_private.note_extras(owner collate "C");
     insert into weir_private.credit_owner_settings as s
     values (owner, weir_private.bucket_or_default(bucket), minimum_balance, allow_overdraft)
     on conflict on constraint credit_owner_settings_pkey do update set

@@ -5,20 +5,21 @@ create function weir_private.subtotal_spacing() returns integer
 language sql immutable
 return 8;
 
--- The last subtotal up to a place in the ledger, or a zero before the first entry.
-create function weir_private.last_subtotal(
-  owner text, bucket text, until_time timestamptz, until_id bigint
-) returns table (created_at timestamptz, entry_id bigint, balance bigint)
-language sql stable as $$
-  (select s.created_at, s.entry_id, s.balance
-   from weir_private.credit_subtotals s
-   where s.owner = last_subtotal.owner and s.bucket = last_subtotal.bucket
-     and (s.created_at, s.entry_id) <= (until_time, until_id)
-   order by s.created_at desc, s.entry_id desc
-   limit 1)
-  union all
-  select '-infinity', 0, 0
-  limit 1
+-- Newest first.
+create function weir_private.subtotals(owner text, bucket text)
+returns setof weir_private.credit_subtotals language sql stable as $$
+  select * from weir_private.credit_subtotals s
+  where s.owner = subtotals.owner and s.bucket = subtotals.bucket
+  order by s.created_at desc, s.entry_id desc
+$$;
+
+-- The entries after a subtotal, or if that is null, all of them.
+create function weir_private.entries_after(
+  owner text, bucket text, after_time timestamptz, after_id bigint
+) returns setof weir_private.credit_entries language sql stable as $$
+  select * from weir_private.credit_entries e
+  where e.owner = entries_after.owner and e.bucket = entries_after.bucket
+    and (e.created_at, e.entry_id) > (coalesce(after_time, '-infinity'), coalesce(after_id, 0))
 $$;
 
 -- The sum of a bucket's entries up to a place, and how many of them no subtotal covers.
@@ -27,32 +28,33 @@ create function weir_private.ledger_sum(
   until_time timestamptz default 'infinity', until_id bigint default 9223372036854775807
 ) returns table (balance bigint, uncovered bigint)
 language sql stable as $$
-  select coalesce(s.balance + tail.total, s.balance)::bigint, tail.entries
-  from weir_private.last_subtotal(owner, bucket, until_time, until_id) s
+  select (coalesce(s.balance, 0) + coalesce(tail.total, 0))::bigint, tail.entries
+  from (select) nothing
+  left join lateral (
+    select * from weir_private.subtotals(owner, bucket) s
+    where (s.created_at, s.entry_id) <= (until_time, until_id) limit 1
+  ) s on true
   cross join lateral (
     select sum(e.amount) as total, count(*) as entries
-    from weir_private.credit_entries e
-    where e.owner = ledger_sum.owner and e.bucket = ledger_sum.bucket
-      and (e.created_at, e.entry_id) > (s.created_at, s.entry_id)
-      and (e.created_at, e.entry_id) <= (until_time, until_id)
+    from weir_private.entries_after(ledger_sum.owner, ledger_sum.bucket, s.created_at, s.entry_id) e
+    where (e.created_at, e.entry_id) <= (until_time, until_id)
   ) tail
 $$;
 
 -- Adds the subtotals that the bucket lacks, however many. The caller holds the owner's lock.
 create function weir_private.append_subtotals(owner text, bucket text) returns void
 language plpgsql as $$
+declare
+  v_last weir_private.credit_subtotals;
 begin
+  select * into v_last from weir_private.subtotals(owner, bucket) limit 1;
+
   insert into weir_private.credit_subtotals (owner, bucket, created_at, entry_id, balance)
-  select append_subtotals.owner, append_subtotals.bucket,
-         tail.created_at, tail.entry_id, s.balance + tail.total
-  from weir_private.last_subtotal(
-    append_subtotals.owner, append_subtotals.bucket, 'infinity', 9223372036854775807) s
-  cross join lateral (
+  select owner, bucket, tail.created_at, tail.entry_id, coalesce(v_last.balance, 0) + tail.total
+  from (
     select e.created_at, e.entry_id, sum(e.amount) over in_order as total,
            count(*) over in_order as place
-    from weir_private.credit_entries e
-    where e.owner = append_subtotals.owner and e.bucket = append_subtotals.bucket
-      and (e.created_at, e.entry_id) > (s.created_at, s.entry_id)
+    from weir_private.entries_after(owner, bucket, v_last.created_at, v_last.entry_id) e
     window in_order as (order by e.created_at, e.entry_id rows unbounded preceding)
   ) tail
   where tail.place % weir_private.subtotal_spacing() = 0;

@@ -2,7 +2,7 @@
 create function weir_private.expired_grants(at timestamptz) returns setof weir_private.credit_grants
 language sql stable as $$
   select * from weir_private.credit_grants g
-  where g.live and g.expires_at <= at
+  where g.live and g.expires_at < 'infinity' and g.expires_at <= at
     and g.remaining > (
       select coalesce(sum(p.amount), 0) from weir_private.credit_pins p
       where p.owner = g.owner and p.grant_id = g.grant_id and p.held_until > at)

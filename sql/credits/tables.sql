@@ -4,7 +4,8 @@
 -- The lock row. It is never deleted, since an old snapshot would then not notice later writers.
 create table weir_private.credit_owners (
   owner text collate "C" constraint credit_owners_pkey primary key,
-  version bigint not null
+  version bigint not null,
+  has_extras boolean not null default false  -- has ever had a hold, a grant or its own settings
 ) with (fillfactor = 50);
 
 -- The one source of truth. Ids and times rise together, so (created_at, entry_id) is ledger order.
@@ -81,7 +82,10 @@ create table weir_private.credit_grants (
 ) with (fillfactor = 80);
 
 create index credit_grants_live on weir_private.credit_grants (owner, expires_at) where live;
-create index credit_grants_due on weir_private.credit_grants (expires_at) where live;
+
+-- For the sweep. Only its query has the second condition, so no plan for one owner can use this.
+create index credit_grants_due
+on weir_private.credit_grants (expires_at) where live and expires_at < 'infinity';
 
 -- What an entry took from a grant (negative) or gave to it.
 create table weir_private.credit_draws (

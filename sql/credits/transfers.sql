@@ -24,7 +24,8 @@ create function weir_private.transfer(
   from_owner text, to_owner text, amount bigint, description text, bucket text, metadata jsonb,
   idempotency_key text, allow_overdraft boolean, raising boolean
 ) returns weir.transfer_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 declare
   v_from weir_private.account;
   v_to weir_private.account;

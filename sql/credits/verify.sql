@@ -36,6 +36,15 @@ group by e.owner, o.version
 having coalesce(o.version, 0) < max(e.entry_id)
 
 union all
+select o.owner, null, 'has_extras', null, 1, 0
+from weir_private.credit_owners as o
+where not o.has_extras and (
+  exists (select from weir_private.credit_holds as h where h.owner = o.owner)
+  or exists (select from weir_private.credit_grants as g where g.owner = o.owner)
+  or exists (select from weir_private.credit_owner_settings as s where s.owner = o.owner)
+)
+
+union all
 select e.owner, e.bucket, 'grant_remaining', e.entry_id, coalesce(d.total, 0), g.remaining
 from weir_private.credit_entries as e
 left join weir_private.credit_grants as g

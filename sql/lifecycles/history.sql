@@ -88,7 +88,8 @@ they were inserted. The installing role sees all, that of deleted rows too.';
 
 create function weir_private.history_of(call weir_private.call, before bigint, max_rows integer)
 returns setof weir.lifecycle_history
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 begin
   perform weir_private.require_subject(call);
   return query

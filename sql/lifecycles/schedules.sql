@@ -1,6 +1,7 @@
 create function weir_private.move_expiry(call weir_private.call, expires_at timestamptz)
 returns timestamptz
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 declare
   v_record weir_private.records := weir_private.claim_record(call);
 begin

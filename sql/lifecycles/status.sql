@@ -12,7 +12,8 @@ comment on type weir.subject_status is
 '`frozen_until` is null for a freeze that lasts until it is lifted. `expires_at` is before grace.';
 
 create function weir_private.status_of(call weir_private.call) returns weir.subject_status
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 declare
   v_record weir_private.records;
   v_frozen boolean;

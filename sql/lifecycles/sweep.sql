@@ -146,7 +146,8 @@ end
 $$;
 
 create function weir_private.settle_schedule(run weir_private.schedule_run) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 declare
   v_schedule weir_private.schedules := run.schedule;
   v_codes text[];

@@ -9,18 +9,20 @@ return format('t.%I %s (%s)%s',
 -- The subject if it can be cast to the key's type, and else null, which matches no row.
 create function weir_private.castable(lifecycle weir_private.lifecycles, subject_sql text)
 returns text language sql stable
-return format(
-  case (lifecycle).key_kind
-    when 'integer' then $$case
-      when %1$s operator(pg_catalog.~) '^[+-]?[0-9]{1,18}$' then %1$s
-      when %1$s operator(pg_catalog.~) '^[+-]?[0-9]{1,250}$' then case
-        when pg_catalog.numrange(-9223372036854775808, 9223372036854775808)
-          operator(pg_catalog.@>) %1$s::numeric then %1$s end
-      end$$
-    when 'uuid' then
-      $$pg_catalog.substring(%1$s, '(?i)^[{]?([0-9a-f]{4}(?:-?[0-9a-f]{4}){7})[}]?$')$$
-    else '%s'
-  end, subject_sql);
+return case (lifecycle).key_kind
+  when 'integer' then format($$case
+      when %1$s operator(pg_catalog.!~) '^[+-]?[0-9]+$' then null
+      when pg_catalog.length(%1$s) operator(pg_catalog.<) 19 then %1$s
+      when pg_catalog.length(%1$s) operator(pg_catalog.>) 250 then null
+      when pg_catalog.numrange(-9223372036854775808, 9223372036854775808)
+        operator(pg_catalog.@>) %1$s::numeric then %1$s
+    end$$, subject_sql)
+  when 'uuid' then format($$case
+      when pg_catalog.length(%1$s) operator(pg_catalog.=) 32
+        and %1$s operator(pg_catalog.~) '^[0-9a-fA-F]+$' then %1$s
+    end$$, format($$pg_catalog.translate(%s, '{-}', '')$$, subject_sql))
+  else subject_sql
+end;
 
 -- A null in the state column counts as the initial state.
 create function weir_private.state_sql(lifecycle weir_private.lifecycles, row_sql text default 't')

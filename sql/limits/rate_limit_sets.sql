@@ -79,7 +79,8 @@ end
 $$;
 
 create function weir.try_spend_rate_limits(limits jsonb) returns weir.rate_result
-language sql security definer set search_path = pg_catalog, pg_temp as $$
+language sql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
   select weir_private.spend_all(weir_private.parse_rate_limits(limits))
 $$;
 

@@ -114,7 +114,8 @@ WR004 and spends nothing. Each `per` of a key is a bucket of its own.';
 create function weir.check_rate_limit(
   key text, max_hits bigint, per interval, cost bigint default 1
 ) returns weir.rate_result
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 begin
   return weir_private.peek_rate_limit(
     weir_private.valid_rate_limit(key, max_hits, per, cost), weir_private.now());

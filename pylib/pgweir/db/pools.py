@@ -36,8 +36,8 @@ def _close_in_process(pool: ConnectionPool[Any], pid: int) -> None:
         pool.close()
 
 
-def _exhausted(timeout: float) -> Unavailable:
-    return Unavailable(f"no connection came free in {timeout:g} seconds; the pool may be too small")
+def _exhausted(error: PoolTimeout) -> Unavailable:
+    return Unavailable(f"{error}; the pool may be too small")
 
 
 class Pool:
@@ -67,21 +67,22 @@ class Pool:
                 self.connect().close()
                 kind = ConnectionPool if self._size else NullConnectionPool
                 pool = kind(self._conninfo, kwargs=self._kwargs, open=True, **_sizes(self._size))
+                pool.wait()  # or the first call would make it grow
                 self._by_process[pid] = pool
                 weakref.finalize(self, _close_in_process, pool, pid)
             return self._by_process[pid]
 
     def take(self) -> tuple[ConnectionPool[Any], psycopg.Connection[Any]]:
-        pool = self._given or self._by_process.get(os.getpid()) or self._open()
         try:
+            pool = self._given or self._by_process.get(os.getpid()) or self._open()
             connection = pool.getconn()
             if _was_hung_up_on(connection):
                 connection.close()
                 self.give_back(pool, connection)
                 connection = pool.getconn()
-        except PoolTimeout:
+        except PoolTimeout as error:
             self.connect().close()
-            raise _exhausted(pool.timeout) from None
+            raise _exhausted(error) from None
         return pool, connection
 
     @staticmethod
@@ -130,9 +131,9 @@ class AsyncPool:
                 await connection.close()
                 await self.give_back(pool, connection)
                 connection = await pool.getconn()
-        except PoolTimeout:
+        except PoolTimeout as error:
             await (await self.connect()).close()
-            raise _exhausted(pool.timeout) from None
+            raise _exhausted(error) from None
         return pool, connection
 
     @staticmethod

@@ -103,7 +103,8 @@ begin
 
   execute format(
     'create or replace function weir_private.lock_subject(call weir_private.call) '
-    'returns weir_private.call language plpgsql set enable_seqscan = off as %L', format($$
+    'returns weir_private.call language plpgsql '
+    'set enable_seqscan = off set plan_cache_mode = force_generic_plan as %L', format($$
 #variable_conflict use_variable
 declare
   v_key pg_catalog.text;

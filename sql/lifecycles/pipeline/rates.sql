@@ -112,7 +112,8 @@ $$;
 create function weir.try_spend_transition_hits(
   lifecycle text, subject text, transition text, actor text, version bigint
 ) returns weir.hits_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 declare
   v_rule weir_private.transitions := weir_private.declared_transition(lifecycle, transition);
   v_subject text := weir_private.canonical_subject(

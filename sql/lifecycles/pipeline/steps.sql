@@ -133,7 +133,8 @@ end
 $$;
 
 create function weir_private.finish(call weir_private.call) returns weir.transition_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 begin
   if call.error is not null then
     call.result := weir_private.failed_result(call);

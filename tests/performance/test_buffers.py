@@ -1,0 +1,155 @@
+"""Speed, guarded without a clock: each hot call may touch only so many pages.
+
+Every call is planned while its tables are empty and analyzed, which is the worst that can happen to
+a cached plan, and measured after they have grown. Some tests measure again with fresh statistics.
+"""
+
+from datetime import timedelta
+
+import pytest
+from psycopg.types.json import Jsonb
+
+from tests.jobs.support import enqueue
+from tests.listings import quota
+
+DEDUCT = "select weir.deduct_credits('u', 1)"
+
+
+@pytest.fixture(params=["stale statistics", "fresh statistics"])
+def pages(request, db):
+    """Measures a statement, and undoes it."""
+
+    def measure(statement):
+        if request.param == "fresh statistics":
+            db.run("vacuum analyze")
+        for _ in range(7):  # past the five plans that PostgreSQL makes before it keeps one
+            with db.transaction(force_rollback=True):
+                plan = db.value(f"explain (analyze, buffers, format json) {statement}")[0]["Plan"]
+        return plan["Shared Hit Blocks"] + plan["Shared Read Blocks"]
+
+    db.run("vacuum analyze")
+    return measure
+
+
+def stays_flat(pages, bounds, grow):
+    for statement in bounds:
+        pages(statement)
+    grow()
+    touched = {statement: pages(statement) for statement in bounds}
+    assert not {
+        statement: count for statement, count in touched.items() if count > bounds[statement]
+    }
+
+
+def add_entries(db, owner, count):
+    db.call_rows("modify_credits_batch", Jsonb([{"owner": owner, "amount": 1}] * count))
+
+
+def test_a_long_ledger(db, pages, weir_clock):
+    def grow():
+        for _ in range(3):
+            add_entries(db, "u", 10_000)
+            weir_clock.advance("1 day")
+        db.call_rows(
+            "modify_credits_batch", Jsonb([{"owner": f"o{n}", "amount": 1} for n in range(3000)])
+        )
+
+    add_entries(db, "u", 1)
+    middle = (weir_clock.now() + timedelta(days=1)).isoformat()
+    bounds = {
+        DEDUCT: 45,
+        "select weir.deduct_credits('u', 1, idempotency_key => 'k')": 55,
+        "select weir.credit_balance('u')": 20,
+        f"select weir.credit_balance('u', as_of => '{middle}')": 20,
+        "select weir.credit_total('u')": 35,
+        "select weir.credit_statement('u', max_entries => 10, newest_first => true)": 60,
+    }
+    stays_flat(pages, bounds, grow)
+
+
+def test_settled_holds_spent_grants_and_other_owners_grants(db, pages, weir_clock):
+    def grow():
+        db.run("""do $$ begin
+            for i in 1 .. 3000 loop
+              perform weir.add_credits('u', 1, expires_at => '2998-01-01Z');
+              perform weir.capture_hold('u', (weir.hold_credits('u', 1)).hold_id);
+              perform weir.add_credits('other' || i, 1, expires_at => '2997-01-01Z');
+              commit;
+            end loop; end $$""")
+
+    db.call("add_credits", "u", 100, expires_at="2999-01-01Z")
+    db.call("hold_credits", "u", 1)
+    bounds = {
+        DEDUCT: 160,
+        "select weir.credit_balance('u')": 25,
+        "select weir.capture_hold('u', (weir.hold_credits('u', 1)).hold_id)": 300,
+    }
+    stays_flat(pages, bounds, grow)
+
+
+def test_a_batch_grows_with_its_size_and_no_faster(db, pages):
+    def batch(size):
+        change = "jsonb_build_object('owner', 'u', 'amount', -1, 'idempotency_key', n::text)"
+        changes = f"select jsonb_agg({change}) from generate_series(1, {size}) n"
+        return pages(f"select weir.modify_credits_batch(({changes}))")
+
+    db.call("add_credits", "u", 10**6, expires_at="2999-01-01Z")
+    assert batch(2000) < 15 * batch(200)
+
+
+def test_a_big_table(listings, db, pages, weir_clock):
+    def grow():
+        db.run("""insert into listings (id, user_id, status)
+                  select n, n / 5, 'active' from generate_series(10, 15000) n""")
+        db.run("analyze listings")  # its UPDATE runs under the caller's planner settings
+
+    db.run("create index on listings (user_id) where status = 'active'")
+    listings.define(active=quota(5, "user_id") | {"ttl": "1 day", "expires_via": "expire"})
+    listings.add(1)
+    bounds = {
+        "select weir.apply_transition('listing', '1', 'archive')": 55,
+        "select weir.apply_transition('listing', '1', 'publish')": 130,
+        "select weir.check_transition('listing', '1', 'publish')": 25,
+        "select weir.subject_history('listing', '1')": 30,
+        "select weir.sweep_step()": 60,
+    }
+    stays_flat(pages, bounds, grow)
+
+
+def test_attaching_does_not_read_the_table(listings, db):
+    db.run("insert into listings (id, status) select generate_series(1, 1000), 'active'")
+    scans = "select seq_scan + idx_scan from pg_stat_xact_user_tables where relname = 'listings'"
+    with db.transaction():
+        before = db.value(scans)
+        listings.define(active=quota(5, "user_id"))
+        assert db.value(scans) == before
+
+
+def test_many_rate_keys_and_leases(db, pages):
+    def grow():
+        db.run("""select weir.spend_rate_limit(n::text, 9, '1 day'),
+                         weir.acquire_lease(n::text, '1 day')
+                  from generate_series(1, 10000) n""")
+
+    bounds = {
+        "select weir.spend_rate_limit('k', 9, '1 day')": 25,
+        "select weir.check_rate_limit('k', 9, '1 day')": 10,
+        "select weir.acquire_lease('k', '1 day')": 35,
+        "select weir.sweep_step()": 60,
+    }
+    stays_flat(pages, bounds, grow)
+
+
+def test_a_long_queue(db, pages):
+    def grow():
+        enqueue(db, "later", [{}] * 10_000, run_at="2999-01-01Z", priority=9)
+        enqueue(db, "now", [{}] * 10_000)
+
+    claim_and_finish = """
+        select weir.finish_jobs(jsonb_agg(
+          jsonb_build_object('job_id', job_id, 'claim', claim, 'outcome', 'completed')))
+        from weir.claim_jobs('w', 10)"""
+    enqueue(db, "now", [{}])
+    stays_flat(
+        pages, {claim_and_finish: 400, "select weir.enqueue_job('a', dedupe_key => 'k')": 40}, grow
+    )
