@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo sandbox test lint bench stress migration postgres
+.PHONY: demo sandbox test lint bench stress generated postgres
 
 demo: .venv/.base postgres
 	$(BIN)/pgweir demo
@@ -25,8 +25,9 @@ bench: .venv/.bench postgres
 stress: .venv/.base postgres
 	$(BIN)/python -m stress $(ARGS)
 
-migration: .venv/.base
+generated: .venv/.base postgres
 	$(BIN)/python -m scripts.build_migration
+	$(BIN)/python -m scripts.build_reference
 
 postgres: .venv/.base
 	@$(BIN)/python -c 'from pgweir.cluster import find_binaries; find_binaries()' 2>/dev/null \

@@ -1,4 +1,4 @@
--- Installs pgweir. Made from sql/ by `make migration`; do not edit.
+-- Installs pgweir. Made from sql/ by `make generated`; do not edit.
 
 -- The whole schema. Each subject depends only on those above it.
 create schema weir;

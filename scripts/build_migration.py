@@ -6,7 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 INSTALL = ROOT / "sql" / "install.sql"
 MIGRATION = ROOT / "migrations" / "pgweir_0001_install.sql"
-HEADER = "-- Installs pgweir. Made from sql/ by `make migration`; do not edit.\n\n"
+HEADER = "-- Installs pgweir. Made from sql/ by `make generated`; do not edit.\n\n"
 
 
 def expand(script: Path) -> str:

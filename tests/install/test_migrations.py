@@ -20,7 +20,7 @@ def start_migrate(dsn):
 
 
 def test_the_migration_was_made_from_the_current_sql():
-    assert MIGRATION.read_text() == migration_text(), "run `make migration`"
+    assert MIGRATION.read_text() == migration_text(), "run `make generated`"
 
 
 def test_sql_and_migrations_build_the_same_schema(weir_cluster, weir_dsn, empty_dsn):
