@@ -310,8 +310,11 @@ transitions use, and how long the sweep leaves completed and skipped jobs. What 
 it was. Returns the settings.';
 
 create function weir_private.valid_reason(reason text) returns text
-language sql stable as $$
-  select weir_private.valid_text('reason', reason, s.max_reason_length) from weir_private.settings s
+language plpgsql stable as $$
+begin
+  return weir_private.valid_text(
+    'reason', reason, (select s.max_reason_length from weir_private.settings s));
+end
 $$;
 
 -- For statement triggers BEFORE UPDATE OR DELETE OR TRUNCATE. It stops the table's owner too.
@@ -486,7 +489,7 @@ create table weir_private.credit_pins (
   hold_id bigint not null,
   amount bigint not null,
   held_until timestamptz not null,
-  primary key (owner, grant_id, hold_id)
+  primary key (owner, grant_id, held_until, hold_id)
 );
 
 create index credit_pins_by_hold on weir_private.credit_pins (owner, hold_id);
@@ -1824,27 +1827,26 @@ begin
 end
 $$;
 
-create view weir.credit_grants as
-with additions as (
-  select
-    e.owner, e.entry_id, e.bucket, e.amount, e.description, e.metadata, e.created_at, e.expires_at,
-    case when e.expires_at is null then e.amount + revoked.total else 0 end as lasting
-  from weir_private.credit_entries as e
-  cross join lateral (
-    select coalesce(sum(r.amount), 0) as total from weir_private.credit_entries as r
-    where r.owner = e.owner and r.refers_to = e.entry_id and r.kind = 'revoke'
-  ) as revoked
-  where e.amount > 0 and e.kind <> 'refund'
-)
-
+-- `lasting` is an addition's size, less what was revoked, if it does not expire.
+create view weir_private.additions as
 select
-  a.owner, a.entry_id, a.bucket, a.amount,
-  weir_private.left_of_addition(
-    a.owner, a.bucket, a.entry_id, a.lasting,
-    sum(a.lasting) over (partition by a.owner, a.bucket order by a.entry_id desc) - a.lasting
-  ) as remaining,
-  a.expires_at, a.description, a.metadata, a.created_at
-from additions as a;
+  e.owner, e.entry_id, e.bucket, e.amount, e.description, e.metadata, e.created_at, e.expires_at,
+  case when e.expires_at is null then e.amount + (
+    select coalesce(sum(r.amount), 0) from weir_private.credit_entries as r
+    where r.owner = e.owner and r.refers_to = e.entry_id and r.kind = 'revoke'
+  ) else 0 end as lasting
+from weir_private.credit_entries as e
+where e.amount > 0 and e.kind <> 'refund';
+
+create view weir.credit_grants as
+select
+  owner, entry_id, bucket, amount,
+  weir_private.left_of_addition(owner, bucket, entry_id, lasting, newer) as remaining,
+  expires_at, description, metadata, created_at
+from (
+  select *, sum(lasting) over (partition by owner, bucket order by entry_id desc) - lasting as newer
+  from weir_private.additions
+) as ranked;
 
 comment on view weir.credit_grants is
 'Every addition, with what is left of it now. `expires_at` is null if it does not expire.';
@@ -1872,8 +1874,12 @@ begin
     return v_result;
   end if;
 
-  select g.remaining into v_left from weir.credit_grants g
-  where g.owner = v_owner and g.bucket = v_addition.bucket and g.entry_id = v_addition.entry_id;
+  select weir_private.left_of_addition(a.owner, a.bucket, a.entry_id, a.lasting, (
+           select coalesce(sum(n.lasting), 0) from weir_private.additions n
+           where a.lasting > 0 and n.owner = a.owner and n.bucket = a.bucket
+             and n.entry_id > a.entry_id))
+  into v_left
+  from weir_private.additions a where a.owner = v_owner and a.entry_id = v_addition.entry_id;
   if not found then
     perform weir_private.bad_argument(
       'not_an_addition', format('entry %s is not an addition, so it cannot be revoked', entry_id));
@@ -5125,6 +5131,15 @@ begin
 end
 $$;
 
+create function weir_private.reject_scope_change(quota weir_private.quota) returns void
+language sql as $$
+  select weir_private.fail(
+    'WR105', 'quota_scope_changed',
+    format('the move into state %s also changed the scope of quota %s; change it separately',
+           weir_private.quoted(quota.state), weir_private.quoted(quota.name)),
+    jsonb_build_object('quota', quota.name, 'columns', quota.scope))
+$$;
+
 -- After the write and the hooks: the row must be in the scopes that were counted for it.
 create function weir_private.require_same_scopes(call weir_private.call) returns void
 language plpgsql as $$
@@ -5132,11 +5147,7 @@ begin
   for i in 1 .. cardinality(call.quotas) loop
     if to_jsonb(weir_private.read_scope(call.quotas[i].counter, call.subject))
       <> call.scopes[i] then
-      perform weir_private.fail(
-        'WR105', 'quota_scope_changed',
-        format('the move into state %s also changed the scope of quota %s; change it separately',
-               weir_private.quoted(call.to_state), weir_private.quoted(call.quotas[i].name)),
-        jsonb_build_object('quota', call.quotas[i].name, 'columns', call.quotas[i].scope));
+      perform weir_private.reject_scope_change(call.quotas[i]);
     end if;
   end loop;
 end
@@ -5155,6 +5166,24 @@ create function weir_private.one_per_scope(
               weir_private.column_list(quota.scope)),
     lifecycle.key_column, lifecycle.table_sql, weir_private.key_is(lifecycle, 's.subject'),
     ', ' || quota.max_sql || ' nulls first'), subjects))
+$$;
+
+-- Whether this write comes from a hook or trigger of the subject's own move into the state. That
+-- only picks between two errors, so a look at the call stack is enough, and costs no other call.
+create function weir_private.is_entering(quota weir_private.quota, subject text) returns boolean
+language plpgsql as $$
+declare
+  v_stack text;
+begin
+  get diagnostics v_stack = pg_context;
+  return v_stack ~ '(write_subject|run_hooks)[(]' and exists (
+    select from weir_private.records r
+    join weir_private.history h
+      on (h.lifecycle, h.subject, h.version) = (r.lifecycle, r.subject, r.version)
+    where r.lifecycle = quota.lifecycle and r.subject = is_entering.subject
+      and r.moved_in = pg_current_xact_id() and h.history_id >= r.first_history_id
+      and h.from_state <> quota.state);
+end
 $$;
 
 -- Holds a plain write to a quota. It has already brought these subjects into their scopes.
@@ -5178,6 +5207,8 @@ begin
   foreach v_subject in array subjects loop
     v_reading := weir_private.read_quota(v_quota, v_subject, true, null, is_in => true);
     if v_reading.used >= v_reading.max then
+      perform weir_private.reject_scope_change(v_quota)
+      where weir_private.is_entering(v_quota, v_subject);
       perform weir_private.refuse('WR104', weir_private.quota_denial(v_quota, v_reading) -> 0);
     end if;
   end loop;
@@ -6702,7 +6733,9 @@ begin
 end
 $$;
 
-create function weir_private.claim_schedule() returns weir_private.schedule_run
+-- A sweeper with no right to a table leaves its schedules to others, and spends none of their
+-- attempts.
+create function weir_private.claim_schedule(caller name) returns weir_private.schedule_run
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
@@ -6717,7 +6750,7 @@ begin
     where s.due_at <= v_now and s.due_at < 'infinity'
       and s.lifecycle = any (array(
         select l.lifecycle from weir_private.lifecycles l
-        where l.attached and to_regclass(l.table_sql) is not null))
+        where l.attached and has_any_column_privilege(caller, to_regclass(l.table_sql), 'update')))
     order by s.due_at
   loop
     v_lifecycle := weir_private.find_lifecycle(v_due.lifecycle);
@@ -8199,8 +8232,9 @@ $$;
 create function weir.sweep_step() returns boolean
 language sql
 return case
-  when weir_private.settle_schedule(weir_private.attempt_schedule(weir_private.claim_schedule()))
-    then true
+  when weir_private.settle_schedule(
+    weir_private.attempt_schedule(weir_private.claim_schedule(current_user))
+  ) then true
   else weir_private.tidy_up()
 end;
 

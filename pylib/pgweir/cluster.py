@@ -86,9 +86,9 @@ class Cluster:
 
     def __enter__(self) -> Self:
         with ExitStack() as undo:
-            # A socket's path is limited to about 100 bytes, which a deep TMPDIR would use up.
-            short = len(tempfile.gettempdir()) < 60
-            self.folder = Path(tempfile.mkdtemp(prefix="pgweir-", dir=None if short else "/tmp"))
+            # A socket's path may have only about 100 bytes, and root's TMPDIR may be private.
+            fits = len(tempfile.gettempdir()) < 60 and not server_account()
+            self.folder = Path(tempfile.mkdtemp(prefix="pgweir-", dir=None if fits else "/tmp"))
             self.data = self.folder / "data"
             undo.callback(shutil.rmtree, self.folder)
             self._initialize()

@@ -43,6 +43,9 @@ transitions use, and how long the sweep leaves completed and skipped jobs. What 
 it was. Returns the settings.';
 
 create function weir_private.valid_reason(reason text) returns text
-language sql stable as $$
-  select weir_private.valid_text('reason', reason, s.max_reason_length) from weir_private.settings s
+language plpgsql stable as $$
+begin
+  return weir_private.valid_text(
+    'reason', reason, (select s.max_reason_length from weir_private.settings s));
+end
 $$;

@@ -20,27 +20,26 @@ begin
 end
 $$;
 
-create view weir.credit_grants as
-with additions as (
-  select
-    e.owner, e.entry_id, e.bucket, e.amount, e.description, e.metadata, e.created_at, e.expires_at,
-    case when e.expires_at is null then e.amount + revoked.total else 0 end as lasting
-  from weir_private.credit_entries as e
-  cross join lateral (
-    select coalesce(sum(r.amount), 0) as total from weir_private.credit_entries as r
-    where r.owner = e.owner and r.refers_to = e.entry_id and r.kind = 'revoke'
-  ) as revoked
-  where e.amount > 0 and e.kind <> 'refund'
-)
-
+-- `lasting` is an addition's size, less what was revoked, if it does not expire.
+create view weir_private.additions as
 select
-  a.owner, a.entry_id, a.bucket, a.amount,
-  weir_private.left_of_addition(
-    a.owner, a.bucket, a.entry_id, a.lasting,
-    sum(a.lasting) over (partition by a.owner, a.bucket order by a.entry_id desc) - a.lasting
-  ) as remaining,
-  a.expires_at, a.description, a.metadata, a.created_at
-from additions as a;
+  e.owner, e.entry_id, e.bucket, e.amount, e.description, e.metadata, e.created_at, e.expires_at,
+  case when e.expires_at is null then e.amount + (
+    select coalesce(sum(r.amount), 0) from weir_private.credit_entries as r
+    where r.owner = e.owner and r.refers_to = e.entry_id and r.kind = 'revoke'
+  ) else 0 end as lasting
+from weir_private.credit_entries as e
+where e.amount > 0 and e.kind <> 'refund';
+
+create view weir.credit_grants as
+select
+  owner, entry_id, bucket, amount,
+  weir_private.left_of_addition(owner, bucket, entry_id, lasting, newer) as remaining,
+  expires_at, description, metadata, created_at
+from (
+  select *, sum(lasting) over (partition by owner, bucket order by entry_id desc) - lasting as newer
+  from weir_private.additions
+) as ranked;
 
 comment on view weir.credit_grants is
 'Every addition, with what is left of it now. `expires_at` is null if it does not expire.';
@@ -68,8 +67,12 @@ begin
     return v_result;
   end if;
 
-  select g.remaining into v_left from weir.credit_grants g
-  where g.owner = v_owner and g.bucket = v_addition.bucket and g.entry_id = v_addition.entry_id;
+  select weir_private.left_of_addition(a.owner, a.bucket, a.entry_id, a.lasting, (
+           select coalesce(sum(n.lasting), 0) from weir_private.additions n
+           where a.lasting > 0 and n.owner = a.owner and n.bucket = a.bucket
+             and n.entry_id > a.entry_id))
+  into v_left
+  from weir_private.additions a where a.owner = v_owner and a.entry_id = v_addition.entry_id;
   if not found then
     perform weir_private.bad_argument(
       'not_an_addition', format('entry %s is not an addition, so it cannot be revoked', entry_id));

@@ -124,7 +124,7 @@ create table weir_private.credit_pins (
   hold_id bigint not null,
   amount bigint not null,
   held_until timestamptz not null,
-  primary key (owner, grant_id, hold_id)
+  primary key (owner, grant_id, held_until, hold_id)
 );
 
 create index credit_pins_by_hold on weir_private.credit_pins (owner, hold_id);

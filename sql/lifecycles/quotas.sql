@@ -79,6 +79,15 @@ begin
 end
 $$;
 
+create function weir_private.reject_scope_change(quota weir_private.quota) returns void
+language sql as $$
+  select weir_private.fail(
+    'WR105', 'quota_scope_changed',
+    format('the move into state %s also changed the scope of quota %s; change it separately',
+           weir_private.quoted(quota.state), weir_private.quoted(quota.name)),
+    jsonb_build_object('quota', quota.name, 'columns', quota.scope))
+$$;
+
 -- After the write and the hooks: the row must be in the scopes that were counted for it.
 create function weir_private.require_same_scopes(call weir_private.call) returns void
 language plpgsql as $$
@@ -86,11 +95,7 @@ begin
   for i in 1 .. cardinality(call.quotas) loop
     if to_jsonb(weir_private.read_scope(call.quotas[i].counter, call.subject))
       <> call.scopes[i] then
-      perform weir_private.fail(
-        'WR105', 'quota_scope_changed',
-        format('the move into state %s also changed the scope of quota %s; change it separately',
-               weir_private.quoted(call.to_state), weir_private.quoted(call.quotas[i].name)),
-        jsonb_build_object('quota', call.quotas[i].name, 'columns', call.quotas[i].scope));
+      perform weir_private.reject_scope_change(call.quotas[i]);
     end if;
   end loop;
 end
@@ -109,6 +114,24 @@ create function weir_private.one_per_scope(
               weir_private.column_list(quota.scope)),
     lifecycle.key_column, lifecycle.table_sql, weir_private.key_is(lifecycle, 's.subject'),
     ', ' || quota.max_sql || ' nulls first'), subjects))
+$$;
+
+-- Whether this write comes from a hook or trigger of the subject's own move into the state. That
+-- only picks between two errors, so a look at the call stack is enough, and costs no other call.
+create function weir_private.is_entering(quota weir_private.quota, subject text) returns boolean
+language plpgsql as $$
+declare
+  v_stack text;
+begin
+  get diagnostics v_stack = pg_context;
+  return v_stack ~ '(write_subject|run_hooks)[(]' and exists (
+    select from weir_private.records r
+    join weir_private.history h
+      on (h.lifecycle, h.subject, h.version) = (r.lifecycle, r.subject, r.version)
+    where r.lifecycle = quota.lifecycle and r.subject = is_entering.subject
+      and r.moved_in = pg_current_xact_id() and h.history_id >= r.first_history_id
+      and h.from_state <> quota.state);
+end
 $$;
 
 -- Holds a plain write to a quota. It has already brought these subjects into their scopes.
@@ -132,6 +155,8 @@ begin
   foreach v_subject in array subjects loop
     v_reading := weir_private.read_quota(v_quota, v_subject, true, null, is_in => true);
     if v_reading.used >= v_reading.max then
+      perform weir_private.reject_scope_change(v_quota)
+      where weir_private.is_entering(v_quota, v_subject);
       perform weir_private.refuse('WR104', weir_private.quota_denial(v_quota, v_reading) -> 0);
     end if;
   end loop;

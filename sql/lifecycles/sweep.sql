@@ -71,7 +71,9 @@ begin
 end
 $$;
 
-create function weir_private.claim_schedule() returns weir_private.schedule_run
+-- A sweeper with no right to a table leaves its schedules to others, and spends none of their
+-- attempts.
+create function weir_private.claim_schedule(caller name) returns weir_private.schedule_run
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
@@ -86,7 +88,7 @@ begin
     where s.due_at <= v_now and s.due_at < 'infinity'
       and s.lifecycle = any (array(
         select l.lifecycle from weir_private.lifecycles l
-        where l.attached and to_regclass(l.table_sql) is not null))
+        where l.attached and has_any_column_privilege(caller, to_regclass(l.table_sql), 'update')))
     order by s.due_at
   loop
     v_lifecycle := weir_private.find_lifecycle(v_due.lifecycle);

@@ -16,8 +16,9 @@ $$;
 create function weir.sweep_step() returns boolean
 language sql
 return case
-  when weir_private.settle_schedule(weir_private.attempt_schedule(weir_private.claim_schedule()))
-    then true
+  when weir_private.settle_schedule(
+    weir_private.attempt_schedule(weir_private.claim_schedule(current_user))
+  ) then true
   else weir_private.tidy_up()
 end;
 

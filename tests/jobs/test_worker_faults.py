@@ -172,3 +172,11 @@ def test_a_missing_schema_is_one_line(cli, empty_dsn):
     failed = cli("worker", "app:jobs", "--dsn", empty_dsn, cwd=Path(__file__).parent)
     assert (failed.returncode, failed.stderr.count("\n")) == (1, 1)
     assert "pgweir migrate" in failed.stderr
+
+
+def test_a_backoff_that_is_no_duration_is_one_line(cli, tmp_path):
+    (tmp_path / "bad.py").write_text(
+        "import pgweir\njobs = pgweir.Jobs()\njobs.job(name='a', backoff='soon')(lambda: None)"
+    )
+    failed = cli("worker", "bad:jobs", cwd=tmp_path)
+    assert (failed.returncode, failed.stderr.count("\n"), "soon" in failed.stderr) == (1, 1, True)

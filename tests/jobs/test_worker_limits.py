@@ -47,8 +47,8 @@ def test_a_throttled_backlog_does_not_delay_another_key(db, worker):
 @pytest.mark.parametrize("slots", [1, 3])
 def test_the_peak_overlap_is_the_number_of_slots(db, worker, slots):
     enqueue(db, "pooled", [{"n": n, "slots": slots} for n in range(200)])
-    for _ in range(4):
-        worker("--processes", 4)
+    for _ in range(16):
+        worker()
     wait_until(lambda: finished(db), 120)
     assert statuses(db) == {"completed": 200}
     assert db.value(PEAK_OVERLAP) == slots

@@ -127,3 +127,11 @@ def test_a_table_that_the_installer_cannot_count_in_full(empty_dsn):
         with raises("WR102") as error:
             db.call("define_lifecycle", definition())
         assert "counted in full" in error.message
+
+
+def test_a_sweeper_with_no_right_to_the_table_spends_no_attempt(listings, db, login, weir_clock):
+    listings.define(active={"ttl": "1 day", "expires_via": "expire"})
+    listings.add(1, status="active")
+    weir_clock.advance("1 day")
+    Listings(login("manage")).sweep()
+    assert db.row("select status, attempts from weir.schedules") == ("pending", 0)

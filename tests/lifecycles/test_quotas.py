@@ -199,8 +199,9 @@ def test_a_logged_direct_write_is_held_to_the_quota(listings, db):
 
 
 @pytest.mark.parametrize("checked", ["always", "on_entry"])
+@pytest.mark.parametrize("places", [1, 5])
 @pytest.mark.parametrize("way", ["changes", "handler", "before", "after"])
-def test_entering_while_changing_the_scope_is_an_error(listings, db, way, checked):
+def test_entering_while_changing_the_scope_is_an_error(listings, db, way, checked, places):
     move = "update listings set user_id = 2 where id = 1 and user_id = 1"
     rules, options = {}, {}
     if way == "changes":
@@ -213,11 +214,24 @@ def test_entering_while_changing_the_scope_is_an_error(listings, db, way, checke
             create function move() returns trigger language plpgsql as $$
             begin {body}; return new; end $$;
             create trigger move {way} update on listings for each row execute function move()""")
-    listings.define(active=quota(5, "user_id", checked=checked), publish=rules)
+    listings.define(active=quota(places, "user_id", checked=checked), publish=rules)
     listings.add(1)
+    listings.add(2, user_id=2, status="active")
     with raises("WR105", "quota_scope_changed"):
         listings.call("try_apply_transition", 1, "publish", **options)
-    assert db.row("select status, user_id from listings") == ("draft", 1)
+    assert db.row("select status, user_id from listings where id = 1") == ("draft", 1)
+
+
+def test_a_scope_change_after_entering_is_a_plain_write(listings, db):
+    listings.define(active=quota(1, "user_id"))
+    listings.add(1)
+    listings.add(2, user_id=2, status="active")
+    with db.transaction():
+        listings.apply(1, "publish")
+        with raises("WR104"), db.transaction():
+            db.run("update listings set user_id = 2")
+        with raises("WR104"), db.transaction():
+            listings.apply(1, "bump", changes={"user_id": 2})
 
 
 def test_a_quota_on_the_initial_state_counts_rows_from_before_the_column(listings, db):

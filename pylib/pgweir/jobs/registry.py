@@ -10,7 +10,7 @@ from pgweir.client import AsyncWeir, Transaction, Weir
 from pgweir.db.values import Duration, document, known_keywords
 from pgweir.errors import InvalidArgument
 from pgweir.jobs.calls import Enqueued, EnqueueOptions
-from pgweir.middleware.pipeline import MiddlewareList, Pipeline, seconds
+from pgweir.middleware.pipeline import MiddlewareList, Pipeline, at_least_one, seconds
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -118,6 +118,8 @@ class Job(Generic[P, R]):
     def options(self, **options: Unpack[EnqueueOptions]) -> Self:
         """A copy that enqueues with these options."""
         known_keywords(options, EnqueueOptions.__annotations__)
+        if (attempts := options.get("max_attempts")) is not None:
+            at_least_one("max_attempts", attempts)
         job = copy.copy(self)
         job.enqueue_options = self.enqueue_options | options
         return job

@@ -88,7 +88,7 @@ def best_effort(action: str) -> Iterator[None]:
     try:
         yield
     except (WeirError, psycopg.Error) as error:
-        logging.getLogger("pgweir.middleware").warning("could not %s: %s", action, error)
+        logging.getLogger("pgweir").warning("could not %s: %s", action, error)
 
 
 class Pipeline:

@@ -33,7 +33,7 @@ class Feeder:
         self._settings, self._queue, self._reporter = settings, queue, reporter
         self._in_hand = in_hand
         self._timeouts = {job.name: job.timeout or settings.timeout for job in jobs}
-        self._defaults = document({job.name: _defaults(job) for job in jobs})
+        self.defaults = document({job.name: _defaults(job) for job in jobs})
         self.names = list(self._timeouts)
         self.slots: list[Slot] = []
         self.waiting: deque[Run] = deque()
@@ -68,7 +68,7 @@ class Feeder:
             await self._release_unknown_claims()
         asked_at = time.monotonic()
         try:
-            claims = await self._queue.claim(count, self.names, self._defaults)
+            claims = await self._queue.claim(count, self.names, self.defaults)
         except OutcomeUnknown:
             self._lost_an_answer = True
             raise

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pgweir.db.call import Call, read, scalar, scalars, select
+from pgweir.db.call import Call, nothing, read, scalar, scalars, select
 from pgweir.db.executor import AsyncExecutor
 from pgweir.db.face import Face, operation
 from pgweir.db.values import document
@@ -29,6 +29,12 @@ class Queue(Face[AsyncExecutor]):
         )
         claim.repeatable = False
         return claim
+
+    @operation
+    def check_defaults(self, defaults: str | None) -> Call[None]:
+        """Fails now on a `backoff` that is no duration, which would fail every claim later."""
+        query = "select cast(value ->> 'backoff' as interval) from pg_catalog.jsonb_each($1)"
+        return select(query, nothing, defaults)
 
     @operation
     def own_claims(self, names: list[str]) -> Call[list[Claim]]:

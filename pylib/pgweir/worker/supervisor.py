@@ -12,6 +12,7 @@ from typing import Any
 
 from pgweir.errors import WeirError
 from pgweir.middleware.overlap import RENEWALS_PER_TTL
+from pgweir.middleware.pipeline import best_effort
 from pgweir.worker.feeder import Feeder
 from pgweir.worker.outcomes import Outcome
 from pgweir.worker.queue import Queue
@@ -54,6 +55,8 @@ class Supervisor:
             asyncio.get_running_loop().add_signal_handler(ending, self._on_signal)
         async with self._weir:
             await self._queue.seconds_to_next_job(self._names)  # fails on a bad DSN, schema or role
+            for feeder in self._feeders:
+                await self._queue.check_defaults(feeder.defaults)
             log.info("worker %s runs %s", self._name, ", ".join(self._names))
             try:
                 async with self._tasks:
@@ -171,9 +174,10 @@ class Supervisor:
 
     async def _sweep(self) -> None:
         while True:
-            async with outage_tolerated("sweep"):
-                if not await self._weir.sweep_step():
-                    await asyncio.sleep(_SWEEP_SECONDS)
+            with best_effort("sweep"):  # nothing that a schedule does may stop the jobs
+                while await self._weir.sweep_step():
+                    pass
+            await asyncio.sleep(_SWEEP_SECONDS)
 
     async def _stop_when_empty(self) -> None:
         while True:
