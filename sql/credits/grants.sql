@@ -30,13 +30,18 @@ $$;
 -- The only way that a grant's `remaining` changes.
 create function weir_private.record_draws(draws weir_private.credit_draws[]) returns void
 language plpgsql as $$
+declare
+  v_sum record;
 begin
   insert into weir_private.credit_draws select * from unnest(draws);
 
-  update weir_private.credit_grants g
-  set remaining = g.remaining + d.total
-  from (select owner, grant_id, sum(amount) as total from unnest(draws) group by owner, grant_id) d
-  where g.owner = d.owner and g.grant_id = d.grant_id;
+  -- Not a join, which a plan cached while the table was small could run over all of it.
+  for v_sum in
+    select owner, grant_id, sum(amount) as total from unnest(draws) group by owner, grant_id
+  loop
+    update weir_private.credit_grants g set remaining = g.remaining + v_sum.total
+    where g.owner = v_sum.owner and g.grant_id = v_sum.grant_id;
+  end loop;
 end
 $$;
 
