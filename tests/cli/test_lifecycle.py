@@ -18,8 +18,10 @@ transitions.end = { from = "*", to = "draft", run_by = "any", not_after = 2999-0
 """
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-8", "\r")])
-@pytest.mark.parametrize("name", ["a.toml", "A.JSON"])
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("name", "encoding"), [("a.toml", "utf-8-sig"), ("A.JSON", "utf-8-sig"), ("a.json", "utf-16")]
+)
 def test_a_file_as_editors_save_it_reads_like_a_clean_one(tmp_path, name, encoding, newline):
     text = (
         TOML if name == "a.toml" else json.dumps(definition(name="é"), indent=1, ensure_ascii=False)

@@ -12,15 +12,14 @@ _MAX_BYTES = 1 << 20
 
 
 def read_definition(path: str | Path) -> Any:
-    """The document in a `.json` file, or in any other as TOML. The file is UTF-8."""
+    """The document in a `.json` file, or in any other as TOML."""
     path = Path(path)
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise ValueError("it is larger than 1 MiB")
-        text = path.read_text(encoding="utf-8-sig")
         if path.suffix.lower() == ".json":
-            return json.loads(text, object_pairs_hook=_without_repeats)
-        return tomllib.loads(text)
+            return json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError as error:
         raise InvalidArgument(f"cannot read {path}: it is not UTF-8; save it as that") from error
     except OSError as error:

@@ -3,11 +3,13 @@ from pathlib import Path
 from typing import Any
 
 import click
+from rich.text import Text
 
 from pgweir import Finding, InvalidArgument, Weir, read_definition
 from pgweir.cli.options import json_option, pass_weir
 from pgweir.cli.output import print_json, print_table, progress, say
 from pgweir.lifecycles.graph import mermaid
+from pgweir.text import printable
 
 file_argument = click.argument("file", type=Path)
 
@@ -50,9 +52,10 @@ def validate(weir: Weir, file: Path, as_json: bool) -> None:
     raise SystemExit(has_errors)
 
 
-def _rules(rules: dict[str, Any], *leaving_out: str) -> str:
-    shown = {key: value for key, value in rules.items() if key not in leaving_out}
-    return ", ".join(f"{key} {json.dumps(shown[key], ensure_ascii=False)}" for key in shown)
+def _rules(rules: dict[str, Any], *leaving_out: str) -> Text:
+    shown = sorted(rules.keys() - set(leaving_out))
+    lines = [f"{key} {json.dumps(rules[key], ensure_ascii=False)}" for key in shown]
+    return Text("\n".join(map(printable, lines)))
 
 
 @command.command()
@@ -65,7 +68,9 @@ def show(weir: Weir, name: str, as_json: bool) -> None:
     if as_json:
         print_json(definition)
         return
-    say(f"{name}: {_rules(definition, 'name', 'states', 'transitions')}")
+    print_table(
+        ["lifecycle", "settings"], [(name, _rules(definition, "name", "states", "transitions"))]
+    )
     click.echo()
     print_table(["state", "rules"], [(s, _rules(r)) for s, r in definition["states"].items()])
     click.echo()

@@ -26,9 +26,11 @@ _UNTIL = forms.DateTimeField(required=False)
 
 
 class LifecycleActionForm(ActionForm):
-    reason = forms.CharField(required=False, label="Reason:")
+    reason = forms.CharField(required=False, label="\N{EM SPACE}Reason:")
     until = forms.CharField(
-        required=False, label="Freeze until:", widget=forms.TextInput({"type": "datetime-local"})
+        required=False,
+        label="\N{EM SPACE}Freeze until:",
+        widget=forms.TextInput({"type": "datetime-local"}),
     )
 
 
