@@ -966,28 +966,26 @@ return change >= 0
   or coalesce(allow_overdraft, (account).allow_overdraft)
   or (account).available::numeric + change >= (account).minimum_balance;
 
-create function weir_private.reject_overflow() returns bigint
-language plpgsql as $$
+create function weir_private.checked_bigint(value numeric) returns bigint
+language plpgsql immutable as $$
 begin
-  perform weir_private.bad_argument(
-    'balance_overflow', 'the change would take the balance out of the range of bigint');
-  return null;
+  if value not between -9223372036854775808 and 9223372036854775807 then
+    perform weir_private.bad_argument(
+      'balance_overflow', 'the change would take the balance out of the range of bigint');
+  end if;
+  return value::bigint;
 end
 $$;
 
-create function weir_private.checked_bigint(value numeric) returns bigint
-language sql
-return case
-  when value between -9223372036854775808 and 9223372036854775807 then value::bigint
-  else weir_private.reject_overflow()
-end;
-
+-- Numbers of opposite signs cannot overflow, which spares most deductions the check.
 create function weir_private.credit_accepted(
   account weir_private.account, change bigint, entry_id bigint
-) returns weir.credit_result language sql
+) returns weir.credit_result language sql immutable
 return row(
   true, entry_id, change, (account).available, (account).minimum_balance,
-  weir_private.checked_bigint((account).balance::numeric + change), false
+  case when (account).balance # change < 0 then (account).balance + change
+       else weir_private.checked_bigint((account).balance::numeric + change) end,
+  false
 )::weir.credit_result;
 
 create function weir_private.credit_refused(account weir_private.account, change bigint)
@@ -1215,7 +1213,9 @@ declare
   v_change bigint;
   v_result weir.credit_result;
 begin
-  amount := weir_private.valid_amount(operation, amount);
+  if (amount > 0) is not true then
+    amount := weir_private.valid_amount(operation, amount);
+  end if;
   if not (description, metadata, idempotency_key, allow_overdraft) is null then
     perform weir_private.check_write(
       description, metadata, idempotency_key, allow_overdraft, caller);
@@ -1232,11 +1232,11 @@ begin
     end if;
   end if;
 
-  v_change := case operation
-    when 'deduct' then -amount
-    when 'set' then weir_private.checked_bigint(amount::numeric - v_account.balance)
-    else amount
-  end;
+  if operation = 'set' then
+    v_change := weir_private.checked_bigint(amount::numeric - v_account.balance);
+  else
+    v_change := case operation when 'deduct' then -amount else amount end;
+  end if;
   if not weir_private.passes_guard(v_account, v_change, allow_overdraft) then
     return weir_private.refuse_change(v_account, v_change, raising);
   end if;
@@ -5096,9 +5096,12 @@ begin
   end if;
 
   v_reading.scope := to_jsonb(v_scope);
-  v_reading.max := coalesce(quota.max, greatest(weir_private.evaluate_required(
-    format('the max of quota %s', weir_private.quoted(quota.name)), quota.lifecycle, subject,
-    quota.max_sql, restored)::bigint, 0));
+  v_reading.max := quota.max;
+  if quota.max is null then
+    v_reading.max := greatest(0, weir_private.evaluate_required(
+      format('the max of quota %s', weir_private.quoted(quota.name)), quota.lifecycle, subject,
+      quota.max_sql, restored)::bigint);
+  end if;
   v_reading.used := weir_private.count_scope(
     quota.counter, v_scope, least(v_reading.max, 9223372036854775806) + is_in::integer
   ) - is_in::integer;

@@ -31,7 +31,9 @@ declare
   v_change bigint;
   v_result weir.credit_result;
 begin
-  amount := weir_private.valid_amount(operation, amount);
+  if (amount > 0) is not true then
+    amount := weir_private.valid_amount(operation, amount);
+  end if;
   if not (description, metadata, idempotency_key, allow_overdraft) is null then
     perform weir_private.check_write(
       description, metadata, idempotency_key, allow_overdraft, caller);
@@ -48,11 +50,11 @@ begin
     end if;
   end if;
 
-  v_change := case operation
-    when 'deduct' then -amount
-    when 'set' then weir_private.checked_bigint(amount::numeric - v_account.balance)
-    else amount
-  end;
+  if operation = 'set' then
+    v_change := weir_private.checked_bigint(amount::numeric - v_account.balance);
+  else
+    v_change := case operation when 'deduct' then -amount else amount end;
+  end if;
   if not weir_private.passes_guard(v_account, v_change, allow_overdraft) then
     return weir_private.refuse_change(v_account, v_change, raising);
   end if;

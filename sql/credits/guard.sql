@@ -20,28 +20,26 @@ return change >= 0
   or coalesce(allow_overdraft, (account).allow_overdraft)
   or (account).available::numeric + change >= (account).minimum_balance;
 
-create function weir_private.reject_overflow() returns bigint
-language plpgsql as $$
+create function weir_private.checked_bigint(value numeric) returns bigint
+language plpgsql immutable as $$
 begin
-  perform weir_private.bad_argument(
-    'balance_overflow', 'the change would take the balance out of the range of bigint');
-  return null;
+  if value not between -9223372036854775808 and 9223372036854775807 then
+    perform weir_private.bad_argument(
+      'balance_overflow', 'the change would take the balance out of the range of bigint');
+  end if;
+  return value::bigint;
 end
 $$;
 
-create function weir_private.checked_bigint(value numeric) returns bigint
-language sql
-return case
-  when value between -9223372036854775808 and 9223372036854775807 then value::bigint
-  else weir_private.reject_overflow()
-end;
-
+-- Numbers of opposite signs cannot overflow, which spares most deductions the check.
 create function weir_private.credit_accepted(
   account weir_private.account, change bigint, entry_id bigint
-) returns weir.credit_result language sql
+) returns weir.credit_result language sql immutable
 return row(
   true, entry_id, change, (account).available, (account).minimum_balance,
-  weir_private.checked_bigint((account).balance::numeric + change), false
+  case when (account).balance # change < 0 then (account).balance + change
+       else weir_private.checked_bigint((account).balance::numeric + change) end,
+  false
 )::weir.credit_result;
 
 create function weir_private.credit_refused(account weir_private.account, change bigint)

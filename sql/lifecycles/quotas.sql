@@ -39,9 +39,12 @@ begin
   end if;
 
   v_reading.scope := to_jsonb(v_scope);
-  v_reading.max := coalesce(quota.max, greatest(weir_private.evaluate_required(
-    format('the max of quota %s', weir_private.quoted(quota.name)), quota.lifecycle, subject,
-    quota.max_sql, restored)::bigint, 0));
+  v_reading.max := quota.max;
+  if quota.max is null then
+    v_reading.max := greatest(0, weir_private.evaluate_required(
+      format('the max of quota %s', weir_private.quoted(quota.name)), quota.lifecycle, subject,
+      quota.max_sql, restored)::bigint);
+  end if;
   v_reading.used := weir_private.count_scope(
     quota.counter, v_scope, least(v_reading.max, 9223372036854775806) + is_in::integer
   ) - is_in::integer;
