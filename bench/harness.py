@@ -72,7 +72,10 @@ class Bench:
         self, script: str, clients: int | None = None, latencies: bool = False, **variables: object
     ) -> Load:
         clients = clients or self.options.clients
-        defines = [f"-D{name}={value}" for name, value in {**variables, "clients": clients}.items()]
+        defines = [
+            f"-D{name}={value}"
+            for name, value in {"prefix": "user:", **variables, "clients": clients}.items()
+        ]
         parts = conninfo_to_dict(self.dsn)
         secret = {"PGPASSWORD": str(parts.pop("password"))} if "password" in parts else {}
         with tempfile.TemporaryDirectory() as logs:

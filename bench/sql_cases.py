@@ -75,6 +75,20 @@ def long_metered_past(bench: Bench) -> Sides:
 
 
 @contextmanager
+def metered_neighbour(bench: Bench) -> Sides:
+    data.fund(bench)
+    bench.run(f"""
+        select weir.add_credits('metered:' || n, 10000000000),
+               weir.add_credits('metered:' || n, 9, bucket => 'plan', expires_at => '2999-01-01Z'),
+               weir.hold_credits('metered:' || n, 1, '1 day', 'plan')
+        from generate_series(1, {data.OWNERS}) n""")
+    yield (
+        _script(bench, "deduct", owners=data.OWNERS, prefix="metered:"),
+        _script(bench, "deduct", owners=data.OWNERS),
+    )
+
+
+@contextmanager
 def big_table(bench: Bench) -> Sides:
     big, small = bench.sized(5_000_000), bench.sized(50_000)
     bench.notes["seconds to attach"] = round(data.listings(bench, "big", big), 3)

@@ -33,6 +33,14 @@ COMPARISONS = [
         None,
         sql.long_metered_past,
     ),
+    Comparison(
+        "metered-neighbour",
+        "Deduction beside a metered bucket",
+        "no such bucket",
+        0.9,
+        sql.metered_neighbour,
+        durable=False,
+    ),
     Comparison("big-table", "Transition in 5,000,000 rows", "50,000 rows", 0.7, sql.big_table),
     Comparison("batch", "One hot owner, batches of 100", "single calls", 15, sql.batch),
     Comparison(

@@ -370,7 +370,7 @@ $$;
 create table weir_private.credit_owners (
   owner text collate "C" constraint credit_owners_pkey primary key,
   version bigint not null,
-  has_extras boolean not null default false  -- has ever had a hold, a grant or its own settings
+  extras_in text[] collate "C"  -- the buckets that have ever had a hold, a grant or own settings
 ) with (fillfactor = 50);
 
 -- The one source of truth. Ids and times rise together, so (created_at, entry_id) is ledger order.
@@ -514,12 +514,12 @@ begin
 end
 $$;
 
--- Tells open_account to look for holds, grants and settings from now on.
-create function weir_private.note_extras(owner text) returns void
+-- Tells open_account to look for this bucket's holds, grants and settings from now on.
+create function weir_private.note_extras(owner text, bucket text) returns void
 language plpgsql as $$
 begin
-  update weir_private.credit_owners o set has_extras = true
-  where o.owner = note_extras.owner and not o.has_extras;
+  update weir_private.credit_owners o set extras_in = o.extras_in || bucket
+  where o.owner = note_extras.owner and (bucket = any (o.extras_in)) is not true;
 end
 $$;
 
@@ -679,7 +679,7 @@ create function weir_private.open_grant(
   owner text, bucket text, entry_id bigint, amount bigint, expires_at timestamptz
 ) returns void language plpgsql as $$
 begin
-  perform weir_private.note_extras(owner);
+  perform weir_private.note_extras(owner, bucket);
   insert into weir_private.credit_grants (owner, grant_id, bucket, expires_at, remaining)
   values (owner, entry_id, bucket, expires_at, 0);
 
@@ -786,7 +786,7 @@ begin
         coalesce(excluded.allow_overdraft, case when v_keep_overdraft then s.allow_overdraft end);
   else
     perform weir_private.lock_owner(weir_private.valid_key('owner', owner) collate "C");
-    perform weir_private.note_extras(owner collate "C");
+    perform weir_private.note_extras(owner collate "C", weir_private.bucket_or_default(bucket));
     insert into weir_private.credit_owner_settings as s
     values (owner, weir_private.bucket_or_default(bucket), minimum_balance, allow_overdraft)
     on conflict on constraint credit_owner_settings_pkey do update set
@@ -825,7 +825,7 @@ create type weir_private.account as (
   minimum_balance bigint,
   allow_overdraft boolean,
   uncovered bigint,        -- entries since the last subtotal
-  has_grants boolean       -- in any of the owner's buckets
+  has_grants boolean       -- false if this bucket has no live grant
 );
 
 create function weir_private.bucket_or_default(bucket text) returns text
@@ -882,7 +882,9 @@ create function weir_private.open_account(owner text, bucket text, ids bigint de
 returns weir_private.account language plpgsql as $$
 declare
   v_id bigint;
-  v_has_extras boolean;
+  v_now timestamptz;
+  v_extras_in text[];
+  v_is_plain boolean;
   v_has_defaults boolean;
   v_last weir_private.credit_subtotals;
   v_uncovered bigint;
@@ -890,9 +892,15 @@ declare
 begin
   update weir_private.credit_owners o set version = o.version + ids
   where o.owner = open_account.owner
-  returning o.version - ids + 1, o.has_extras, exists (select from weir_private.credit_defaults)
-  into v_id, v_has_extras, v_has_defaults;
-  if v_has_extras is not false then
+  returning o.version - ids + 1, weir_private.now(), o.extras_in, o.extras_in is null,
+            exists (select from weir_private.credit_defaults)
+  into v_id, v_now, v_extras_in, v_is_plain, v_has_defaults;
+  if not v_is_plain and bucket <> all (v_extras_in) then
+    perform from weir_private.credit_grants g
+    where g.owner = open_account.owner and g.live and g.expires_at <= v_now limit 1;
+    v_is_plain := not found;  -- what has expired in any bucket must be recorded first
+  end if;
+  if v_is_plain is not true then
     return weir_private.settled_account(
       owner, bucket, coalesce(v_id, weir_private.lock_owner(owner, ids)), ids);
   end if;
@@ -906,8 +914,8 @@ begin
     v_last.created_at := weir_private.last_entry_time(owner);
   end if;
 
-  v_account := (owner, bucket, v_id, greatest(weir_private.now(), v_last.created_at),
-                v_last.balance, v_last.balance, 0, false, v_uncovered, false)::weir_private.account;
+  v_account := (owner, bucket, v_id, greatest(v_now, v_last.created_at), v_last.balance,
+                v_last.balance, 0, false, v_uncovered, false)::weir_private.account;
   if v_has_defaults then
     select * into v_account.minimum_balance, v_account.allow_overdraft
     from weir_private.guard_of(owner, bucket);
@@ -1539,7 +1547,7 @@ begin
   v_result := (true, null, -amount, v_account.available, v_account.minimum_balance,
                v_account.balance, false, v_account.next_id,
                weir_private.add_utc(v_account.at, ttl));
-  perform weir_private.note_extras(owner);
+  perform weir_private.note_extras(owner, v_account.bucket);
   insert into weir_private.credit_holds values (
     owner, v_result.hold_id, v_account.bucket, amount, description, metadata, v_account.at,
     v_result.expires_at);
@@ -2551,13 +2559,16 @@ group by e.owner, o.version
 having coalesce(o.version, 0) < max(e.entry_id)
 
 union all
-select o.owner, null, 'has_extras', null, 1, 0
-from weir_private.credit_owners as o
-where not o.has_extras and (
-  exists (select from weir_private.credit_holds as h where h.owner = o.owner)
-  or exists (select from weir_private.credit_grants as g where g.owner = o.owner)
-  or exists (select from weir_private.credit_owner_settings as s where s.owner = o.owner)
-)
+select extras.owner, extras.bucket, 'extras_in', null, 1, 0
+from (
+  select owner, bucket from weir_private.credit_holds
+  union
+  select owner, bucket from weir_private.credit_grants
+  union
+  select owner, bucket from weir_private.credit_owner_settings
+) as extras
+left join weir_private.credit_owners as o on extras.owner = o.owner
+where (extras.bucket = any (o.extras_in)) is not true
 
 union all
 select e.owner, e.bucket, 'grant_remaining', e.entry_id, coalesce(d.total, 0), g.remaining

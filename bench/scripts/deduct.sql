@@ -1,2 +1,2 @@
 \set owner random(1, :owners)
-select * from weir.try_deduct_credits('user:' || :owner, 1);
+select * from weir.try_deduct_credits(:prefix::text || :owner, 1);

@@ -9,7 +9,7 @@ create type weir_private.account as (
   minimum_balance bigint,
   allow_overdraft boolean,
   uncovered bigint,        -- entries since the last subtotal
-  has_grants boolean       -- in any of the owner's buckets
+  has_grants boolean       -- false if this bucket has no live grant
 );
 
 create function weir_private.bucket_or_default(bucket text) returns text
@@ -66,7 +66,9 @@ create function weir_private.open_account(owner text, bucket text, ids bigint de
 returns weir_private.account language plpgsql as $$
 declare
   v_id bigint;
-  v_has_extras boolean;
+  v_now timestamptz;
+  v_extras_in text[];
+  v_is_plain boolean;
   v_has_defaults boolean;
   v_last weir_private.credit_subtotals;
   v_uncovered bigint;
@@ -74,9 +76,15 @@ declare
 begin
   update weir_private.credit_owners o set version = o.version + ids
   where o.owner = open_account.owner
-  returning o.version - ids + 1, o.has_extras, exists (select from weir_private.credit_defaults)
-  into v_id, v_has_extras, v_has_defaults;
-  if v_has_extras is not false then
+  returning o.version - ids + 1, weir_private.now(), o.extras_in, o.extras_in is null,
+            exists (select from weir_private.credit_defaults)
+  into v_id, v_now, v_extras_in, v_is_plain, v_has_defaults;
+  if not v_is_plain and bucket <> all (v_extras_in) then
+    perform from weir_private.credit_grants g
+    where g.owner = open_account.owner and g.live and g.expires_at <= v_now limit 1;
+    v_is_plain := not found;  -- what has expired in any bucket must be recorded first
+  end if;
+  if v_is_plain is not true then
     return weir_private.settled_account(
       owner, bucket, coalesce(v_id, weir_private.lock_owner(owner, ids)), ids);
   end if;
@@ -90,8 +98,8 @@ begin
     v_last.created_at := weir_private.last_entry_time(owner);
   end if;
 
-  v_account := (owner, bucket, v_id, greatest(weir_private.now(), v_last.created_at),
-                v_last.balance, v_last.balance, 0, false, v_uncovered, false)::weir_private.account;
+  v_account := (owner, bucket, v_id, greatest(v_now, v_last.created_at), v_last.balance,
+                v_last.balance, 0, false, v_uncovered, false)::weir_private.account;
   if v_has_defaults then
     select * into v_account.minimum_balance, v_account.allow_overdraft
     from weir_private.guard_of(owner, bucket);

@@ -59,7 +59,7 @@ begin
   v_result := (true, null, -amount, v_account.available, v_account.minimum_balance,
                v_account.balance, false, v_account.next_id,
                weir_private.add_utc(v_account.at, ttl));
-  perform weir_private.note_extras(owner);
+  perform weir_private.note_extras(owner, v_account.bucket);
   insert into weir_private.credit_holds values (
     owner, v_result.hold_id, v_account.bucket, amount, description, metadata, v_account.at,
     v_result.expires_at);

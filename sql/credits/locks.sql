@@ -18,11 +18,11 @@ begin
 end
 $$;
 
--- Tells open_account to look for holds, grants and settings from now on.
-create function weir_private.note_extras(owner text) returns void
+-- Tells open_account to look for this bucket's holds, grants and settings from now on.
+create function weir_private.note_extras(owner text, bucket text) returns void
 language plpgsql as $$
 begin
-  update weir_private.credit_owners o set has_extras = true
-  where o.owner = note_extras.owner and not o.has_extras;
+  update weir_private.credit_owners o set extras_in = o.extras_in || bucket
+  where o.owner = note_extras.owner and (bucket = any (o.extras_in)) is not true;
 end
 $$;

@@ -37,7 +37,7 @@ begin
         coalesce(excluded.allow_overdraft, case when v_keep_overdraft then s.allow_overdraft end);
   else
     perform weir_private.lock_owner(weir_private.valid_key('owner', owner) collate "C");
-    perform weir_private.note_extras(owner collate "C");
+    perform weir_private.note_extras(owner collate "C", weir_private.bucket_or_default(bucket));
     insert into weir_private.credit_owner_settings as s
     values (owner, weir_private.bucket_or_default(bucket), minimum_balance, allow_overdraft)
     on conflict on constraint credit_owner_settings_pkey do update set

@@ -5,7 +5,7 @@
 create table weir_private.credit_owners (
   owner text collate "C" constraint credit_owners_pkey primary key,
   version bigint not null,
-  has_extras boolean not null default false  -- has ever had a hold, a grant or its own settings
+  extras_in text[] collate "C"  -- the buckets that have ever had a hold, a grant or own settings
 ) with (fillfactor = 50);
 
 -- The one source of truth. Ids and times rise together, so (created_at, entry_id) is ledger order.

@@ -36,13 +36,16 @@ group by e.owner, o.version
 having coalesce(o.version, 0) < max(e.entry_id)
 
 union all
-select o.owner, null, 'has_extras', null, 1, 0
-from weir_private.credit_owners as o
-where not o.has_extras and (
-  exists (select from weir_private.credit_holds as h where h.owner = o.owner)
-  or exists (select from weir_private.credit_grants as g where g.owner = o.owner)
-  or exists (select from weir_private.credit_owner_settings as s where s.owner = o.owner)
-)
+select extras.owner, extras.bucket, 'extras_in', null, 1, 0
+from (
+  select owner, bucket from weir_private.credit_holds
+  union
+  select owner, bucket from weir_private.credit_grants
+  union
+  select owner, bucket from weir_private.credit_owner_settings
+) as extras
+left join weir_private.credit_owners as o on extras.owner = o.owner
+where (extras.bucket = any (o.extras_in)) is not true
 
 union all
 select e.owner, e.bucket, 'grant_remaining', e.entry_id, coalesce(d.total, 0), g.remaining

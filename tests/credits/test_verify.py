@@ -7,7 +7,7 @@ import pytest
         ("update credit_subtotals set balance = balance + 1", "subtotal"),
         ("update credit_owners set version = 1", "version"),
         ("update credit_grants set remaining = remaining - 1", "grant_remaining"),
-        ("update credit_owners set has_extras = false", "has_extras"),
+        ("update credit_owners set extras_in = null", "extras_in"),
         ("delete from credit_grants", "grant_remaining"),
         ("update credit_grants set grant_id = 999", "grant_without_entry"),
         ("update credit_grants set remaining = 9999", "grants_exceed_balance"),

@@ -39,4 +39,5 @@ def main() -> None:
     """An application's limits, enforced inside PostgreSQL."""
     # Unwind as for Ctrl-C, so that private servers are removed.
     for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.default_int_handler)
+        if signal.getsignal(ending) is signal.SIG_DFL:  # not under nohup
+            signal.signal(ending, signal.default_int_handler)

@@ -16,6 +16,7 @@ from pgweir.worker.waiting import outage_tolerated, wait_for
 
 log = logging.getLogger("pgweir.worker")
 _BATCH_SIZE = 1000
+_GATHER_SECONDS = 0.005  # between reports, so that a busy worker makes fewer and larger ones
 _LOG_LEVELS = {"failed": logging.WARNING, "buried": logging.ERROR, "skipped": logging.INFO}
 
 
@@ -45,6 +46,7 @@ class Reporter:
                     await self._report(batch)
                     del self.unreported[: len(batch)]
                     self._on_reported()
+                await asyncio.sleep(_GATHER_SECONDS)
 
     async def _report(self, batch: list[tuple[Run, Outcome]]) -> None:
         for run, outcome in batch:

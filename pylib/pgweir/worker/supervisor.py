@@ -51,7 +51,7 @@ class Supervisor:
         self._give_up_at: float | None = None
 
     async def run(self) -> None:
-        for ending in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for ending in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(ending, self._on_signal)
         async with self._weir:
             await self._queue.seconds_to_next_job(self._names)  # fails on a bad DSN, schema or role

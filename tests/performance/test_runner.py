@@ -1,0 +1,35 @@
+import json
+import subprocess
+import sys
+
+import click
+import pytest
+
+from bench.harness import Options, new_bench
+from tests.support import ROOT
+
+
+def test_the_runner_compares_and_goes_on_without_a_peer(weir_dsn, tmp_path):
+    without_peers = (
+        "import sys, runpy; sys.modules['limits'] = None; runpy.run_module('bench', {}, '__main__')"
+    )
+    options = (
+        "--duration=1",
+        "--rounds=1",
+        "--scale=0.01",
+        "--clients=4",
+        "--isolation=serializable",
+    )
+    command = "redis", "deduct", "transition", *options, "--dsn", weir_dsn, "--output", tmp_path
+    printed = subprocess.check_output(
+        [sys.executable, "-c", without_peers, *command], cwd=ROOT, text=True
+    )
+    assert "Skipped redis" in printed
+    results = json.loads((tmp_path / "results.json").read_text())["comparisons"]
+    assert [result["name"] for result in results if result["ratio"] > 0] == ["deduct", "transition"]
+
+
+def test_the_runner_fails_if_a_limit_was_passed(weir_dsn):
+    options = Options(weir_dsn, 1, 1, "read committed", 1, 1)
+    with pytest.raises(click.ClickException, match="wallet"), new_bench(options, False) as bench:
+        bench.run("select weir.deduct_credits('u', 1, allow_overdraft => true)")
