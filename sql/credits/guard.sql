@@ -37,7 +37,7 @@ create function weir_private.credit_accepted(
 ) returns weir.credit_result language sql immutable
 return row(
   true, entry_id, change, (account).available, (account).minimum_balance,
-  case when (account).balance # change < 0 then (account).balance + change
+  case when ((account).balance < 0) <> (change < 0) then (account).balance + change
        else weir_private.checked_bigint((account).balance::numeric + change) end,
   false
 )::weir.credit_result;

@@ -9,8 +9,7 @@ create table listings (
 create index on listings (user_id) where status = 'active';
 
 create function max_active(listing listings) returns integer
-language sql stable
-return (select plans.max_active from plans where plans.user_id = (listing).user_id);
+language sql stable as $$ select max_active from plans where user_id = listing.user_id $$;
 
 select weir.define_lifecycle('{
   "name": "listing", "table": "listings", "key": "id", "column": "status", "initial": "draft",
