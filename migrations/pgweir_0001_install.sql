@@ -832,8 +832,9 @@ create function weir_private.bucket_or_default(bucket text) returns text
 language sql immutable
 return case when bucket is null then 'default' else weir_private.valid_name('bucket', bucket) end;
 
+-- Where most owners have few entries, a cached plan would rather sort them than walk the index.
 create function weir_private.last_entry_time(owner text) returns timestamptz
-language plpgsql stable as $$
+language plpgsql stable set enable_sort = off as $$
 begin
   return (select e.created_at from weir_private.credit_entries e
           where e.owner = last_entry_time.owner order by e.entry_id desc limit 1);

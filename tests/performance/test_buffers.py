@@ -67,22 +67,29 @@ def test_a_long_ledger(db, pages, weir_clock):
     stays_flat(pages, bounds, grow)
 
 
-def test_settled_holds_spent_grants_and_other_owners_grants(db, pages, weir_clock):
+@pytest.mark.parametrize("others", [0, 20_000])
+def test_one_long_past_among_many_short_ones(db, pages, others):
+    """Plans are made for the average owner, and must serve the biggest too."""
+
     def grow():
         db.run("""do $$ begin
             for i in 1 .. 3000 loop
               perform weir.add_credits('u', 1, expires_at => '2998-01-01Z');
               perform weir.capture_hold('u', (weir.hold_credits('u', 1)).hold_id);
-              perform weir.add_credits('other' || i, 1, expires_at => '2997-01-01Z');
               commit;
             end loop; end $$""")
+        db.run(f"""select weir.add_credits(n::text, 1, expires_at => '2997-01-01Z'),
+                          weir.hold_credits(n::text, 1)
+                   from generate_series(1, {others}) n""")
 
     db.call("add_credits", "u", 100, expires_at="2999-01-01Z")
     db.call("hold_credits", "u", 1)
     bounds = {
-        DEDUCT: 160,
+        DEDUCT: 90,
         "select weir.credit_balance('u')": 25,
-        "select weir.capture_hold('u', (weir.hold_credits('u', 1)).hold_id)": 300,
+        "select weir.credit_total('u')": 35,
+        "select weir.credit_statement('u', max_entries => 10)": 60,
+        "select weir.capture_hold('u', (weir.hold_credits('u', 1)).hold_id)": 220,
     }
     stays_flat(pages, bounds, grow)
 
