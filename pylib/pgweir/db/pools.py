@@ -27,8 +27,11 @@ def _was_hung_up_on(connection: psycopg.BaseConnection[Any]) -> bool:
     return bool(poll.poll(0))
 
 
-def _sizes(size: int) -> dict[str, Any]:
-    return {"min_size": min(size, 1), "max_size": size}
+def _settings(kind: Any, size: int) -> dict[str, Any]:
+    # Left alone, a pool doubles its pause between attempts, and can lag a minute behind a server
+    # that is back. Giving up early and starting again keeps that pause short.
+    reconnecting = {"reconnect_timeout": 3, "reconnect_failed": kind.check}
+    return {"min_size": min(size, 1), "max_size": size, **reconnecting}
 
 
 def _close_in_process(pool: ConnectionPool[Any], pid: int) -> None:
@@ -66,7 +69,9 @@ class Pool:
             if pid not in self._by_process:
                 self.connect().close()
                 kind = ConnectionPool if self._size else NullConnectionPool
-                pool = kind(self._conninfo, kwargs=self._kwargs, open=True, **_sizes(self._size))
+                pool = kind(
+                    self._conninfo, kwargs=self._kwargs, open=True, **_settings(kind, self._size)
+                )
                 pool.wait()  # or the first call would make it grow
                 self._by_process[pid] = pool
                 weakref.finalize(self, _close_in_process, pool, pid)
@@ -118,7 +123,7 @@ class AsyncPool:
         if loop not in self._by_loop:
             kind = AsyncConnectionPool if self._size else AsyncNullConnectionPool
             self._by_loop[loop] = kind(
-                self._conninfo, kwargs=self._kwargs, open=False, **_sizes(self._size)
+                self._conninfo, kwargs=self._kwargs, open=False, **_settings(kind, self._size)
             )
             await self._by_loop[loop].open()
         return self._by_loop[loop]
