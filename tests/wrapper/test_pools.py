@@ -8,7 +8,7 @@ import pytest
 from pgweir import AsyncWeir, OutcomeUnknown, Unavailable, Weir
 from pgweir.cluster import Cluster
 from pgweir.schema import migrate
-from tests.support import fail_first
+from tests.support import fail_first, wait_until
 
 HANG_UP = "perform pg_terminate_backend(pg_backend_pid()), pg_sleep(5)"
 
@@ -27,6 +27,24 @@ def test_the_pool_survives_a_server_restart():
         cluster.stop()
         cluster.start()
         assert [weir.credits("u").add(1).balance for _ in range(10)] == list(range(81, 91))
+
+
+def test_a_call_outlasts_an_outage_that_the_pool_gave_up_on(caplog):
+    with Cluster() as cluster, Weir(cluster.dsn()) as weir, ThreadPoolExecutor(1) as threads:
+        migrate(cluster.dsn())
+        weir.credits("u").add(1)
+        cluster.stop()
+        waiting = threads.submit(weir.credits("u").balance)
+        wait_until(lambda: "reconnection attempt" in caplog.text)
+        cluster.start()
+        assert waiting.result() == 1
+
+
+def test_an_async_client_leaves_no_connection_behind_a_finished_loop(weir_dsn, db):
+    weir = AsyncWeir(weir_dsn)
+    assert [asyncio.run(weir.credits("u").add(1)).balance for _ in range(3)] == [1, 2, 3]
+    connections = "select count(*) from pg_stat_activity where datname = current_database()"
+    wait_until(lambda: db.value(connections) == 1)
 
 
 def test_the_async_pool_replaces_dead_connections(weir_dsn, db):

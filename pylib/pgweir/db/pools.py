@@ -5,6 +5,7 @@ import os
 import select
 import threading
 import weakref
+from collections.abc import AsyncGenerator
 from typing import Any
 
 import psycopg
@@ -109,6 +110,7 @@ class AsyncPool:
     ) -> None:
         self._conninfo, self._kwargs, self._size, self._given = conninfo, kwargs, size, given
         self._by_loop: dict[asyncio.AbstractEventLoop, AsyncConnectionPool[Any]] = {}
+        self._lifetimes: dict[asyncio.AbstractEventLoop, AsyncGenerator[None, None]] = {}
 
     async def connect(self) -> psycopg.AsyncConnection[Any]:
         conninfo, kwargs = await _resolved(self._conninfo), await _resolved(self._kwargs)
@@ -121,12 +123,21 @@ class AsyncPool:
         await (await self.connect()).close()
         loop = asyncio.get_running_loop()
         if loop not in self._by_loop:
-            kind = AsyncConnectionPool if self._size else AsyncNullConnectionPool
-            self._by_loop[loop] = kind(
-                self._conninfo, kwargs=self._kwargs, open=False, **_settings(kind, self._size)
-            )
-            await self._by_loop[loop].open()
+            self._lifetimes[loop] = self._lifetime(loop)
+            await anext(self._lifetimes[loop])
         return self._by_loop[loop]
+
+    async def _lifetime(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[None, None]:
+        # A generator, because asyncio.run closes those last of all. A client that outlives its
+        # loops, as one in a Celery task does, would otherwise leave connections behind in each.
+        kind = AsyncConnectionPool if self._size else AsyncNullConnectionPool
+        settings = _settings(kind, self._size)
+        async with kind(self._conninfo, kwargs=self._kwargs, open=False, **settings) as pool:
+            self._by_loop[loop] = pool
+            try:
+                yield
+            finally:
+                del self._by_loop[loop], self._lifetimes[loop]
 
     async def take(self) -> tuple[AsyncConnectionPool[Any], psycopg.AsyncConnection[Any]]:
         pool = self._given or self._by_loop.get(asyncio.get_running_loop()) or await self._open()
@@ -150,8 +161,8 @@ class AsyncPool:
         await pool.putconn(connection)
 
     async def close(self) -> None:
-        if pool := self._by_loop.pop(asyncio.get_running_loop(), None):
-            await pool.close()
+        if lifetime := self._lifetimes.get(asyncio.get_running_loop()):
+            await lifetime.aclose()
 
 
 async def _resolved(parameter: Any) -> Any:
