@@ -63,6 +63,14 @@ def test_the_first_middleware_is_outermost_and_may_skip(jobs):
     assert (function(), function(go=False)) == (["outer", ["inner", "ran"]], ["outer", None])
 
 
+def test_an_async_function_under_a_plain_decorator_does_not_pass_for_done(jobs):
+    async def send():
+        pass
+
+    with pytest.raises(InvalidArgument, match="send was never run"):
+        jobs.job(name="send")(lambda: send())()
+
+
 def test_rate_limited(wrap, weir_clock):
     function = wrap([RateLimited(max=1, window=60, key="api_{n}")], str)
     assert (function(1), function(2)) == ("1", "2")

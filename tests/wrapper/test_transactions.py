@@ -79,6 +79,23 @@ def test_retry_runs_the_callers_own_transaction_again(weir, db):
     assert pgweir.retry(pay) == 5
 
 
+def test_retry_repeats_a_coroutine_that_a_lambda_gives(weir_dsn, db):
+    async def pay(amount):
+        async with await psycopg.AsyncConnection.connect(weir_dsn) as connection:
+            return await AsyncWeir(weir_dsn).using(connection).credits("u").add(amount)
+
+    fail_first(db, "weir_private.credit_entries", 2, "raise sqlstate '40001'")
+    assert asyncio.run(pgweir.retry(lambda: pay(5))).balance == 5
+
+
+def test_run_refuses_a_function_that_would_run_after_its_transaction(weir):
+    async def pay(tx):
+        tx.credits("u").add(5)
+
+    with pytest.raises(InvalidArgument, match=r"pay was never run.*use AsyncWeir"):
+        weir.run(pay)
+
+
 def test_waiting_on_ones_own_transaction_times_out_and_says_so(weir_dsn, db):
     with Weir(weir_dsn, lock_timeout=timedelta(milliseconds=50)) as weir, db.transaction():
         weir.using(db).credits("u").add(5)

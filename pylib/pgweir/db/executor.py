@@ -3,9 +3,11 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine
+from inspect import iscoroutine
 from typing import Any, TypeVar
 
 from pgweir.db.call import Call, Dialogue, Rows
+from pgweir.errors import InvalidArgument
 
 T = TypeVar("T")
 
@@ -46,6 +48,14 @@ class AsyncExecutor(ABC):
         except StopIteration as end:
             result: T = end.value
             return result
+
+
+def finished(result: T, advice: str) -> T:
+    """Refuses a coroutine where nothing would await it, so that its work cannot pass for done."""
+    if iscoroutine(result):
+        result.close()
+        raise InvalidArgument(f"{result.__qualname__} was never run, since it is async; {advice}")
+    return result
 
 
 async def despite_cancellation(cleanup: Coroutine[Any, Any, object]) -> None:

@@ -9,7 +9,7 @@ from psycopg.pq import TransactionStatus
 from pgweir.db import driver
 from pgweir.db.borrowed import AsyncBorrowed, Borrowed
 from pgweir.db.call import Call, Dialogue, Rows
-from pgweir.db.executor import AsyncExecutor, Executor
+from pgweir.db.executor import AsyncExecutor, Executor, finished
 from pgweir.db.options import Options
 from pgweir.db.pools import AsyncPool, Pool
 from pgweir.db.retries import Attempts, transaction_attempts
@@ -54,7 +54,7 @@ class Owned(Executor):
         try:
             with connection.transaction():
                 connection.execute(opening, prepare=False)
-                result = work(connection)
+                result = finished(work(connection), "use AsyncWeir")
                 _raise_if_aborted(connection)
             return result
         except psycopg.OperationalError as error:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from inspect import iscoroutinefunction
+from inspect import iscoroutine
 from typing import Any, TypeVar, overload
 
 from pgweir.errors import InvalidArgument, OutcomeUnknown, is_conflict
@@ -87,12 +87,15 @@ def retry(transaction: Callable[[], T], *, attempts: int = ...) -> T: ...
 def retry(transaction: Callable[[], Any], *, attempts: int = DEFAULT_ATTEMPTS) -> Any:
     """Calls a function that runs a whole transaction, and again after a conflict.
 
-    The function must begin and end the transaction itself. If it is `async def`, await the result.
+    The function must begin and end the transaction itself. If it gives a coroutine, as `async def`
+    does, await the result.
     """
-    if iscoroutinefunction(transaction):
-        return _retry_async(transaction, attempts)
     with transaction_attempts(attempts) as loop:
-        return loop.run(transaction)
+        result = loop.run(transaction)
+    if iscoroutine(result):
+        result.close()  # it has not started, and must do so inside the loop that can repeat it
+        return _retry_async(transaction, attempts)
+    return result
 
 
 async def _retry_async(transaction: Callable[[], Awaitable[T]], attempts: int) -> T:

@@ -13,6 +13,7 @@ from typing import Any
 
 import psycopg
 
+from pgweir.db.executor import finished
 from pgweir.db.values import whole
 from pgweir.errors import InvalidArgument, WeirError
 from pgweir.middleware.context import Clients, JobContext, Limit
@@ -154,7 +155,8 @@ class Pipeline:
 
         def call_function() -> Any:
             job.started = True
-            return self.function(*args, **kwargs)
+            result = self.function(*args, **kwargs)
+            return result if self.is_async else finished(result, "make its wrapper `async def` too")
 
         call_next: CallNext = call_function
         for layer in reversed(self._layers(job)):
