@@ -6012,27 +6012,33 @@ returns weir_private.history[] language sql stable as $$
   select array_agg(move order by (move).history_id desc) from chain
 $$;
 
+-- Whether undoing the moves back to `oldest` ends at this history row. A row that was itself a
+-- move must be the very one before. Any other, such as a freeze, must lie in the stay before.
+create function weir_private.leads_back_to(
+  record weir_private.records, oldest weir_private.history, history_id bigint
+) returns boolean language sql stable as $$
+  select exists (
+    select from weir_private.history h
+    where (h.lifecycle, h.subject, h.history_id)
+          = (record.lifecycle, record.subject, leads_back_to.history_id)
+      and h.history_id >= record.first_history_id and h.to_state = oldest.from_state
+      and case when h.prior_entered_at is not null then h.history_id = oldest.prior_head_id
+               else h.history_id >= coalesce(oldest.prior_head_id, 0) end)
+$$;
+
 -- Why these moves cannot be undone, whoever asks and whenever. The first reason stops the rest.
 create function weir_private.no_way_back(
   call weir_private.call, record weir_private.records, moves weir_private.history[]
 ) returns jsonb language plpgsql as $$
 declare
-  v_oldest weir_private.history := moves[cardinality(moves)];
   v_move weir_private.history;
-  v_reached weir_private.history;
 begin
-  select * into v_reached from weir_private.history h
-  where (h.lifecycle, h.subject, h.history_id) = (call.lifecycle, call.subject, call.to_history_id)
-    and h.history_id >= record.first_history_id;
-  if call.to_history_id is not null and moves is not null
-     and (v_reached.version is null or v_oldest.prior_head_id > call.to_history_id
-          or v_reached.to_state <> v_oldest.from_state
-          or (v_reached.prior_entered_at is not null
-              and v_oldest.prior_head_id is distinct from call.to_history_id)) then
+  if moves is null then
+    return weir_private.denial('nothing_to_roll_back', 'there is no move to undo');
+  elsif call.to_history_id is not null
+     and not weir_private.leads_back_to(record, moves[cardinality(moves)], call.to_history_id) then
     return weir_private.denial('unknown_history', format(
       'history row %s is not on the way that it took to its state', call.to_history_id));
-  elsif moves is null then
-    return weir_private.denial('nothing_to_roll_back', 'there is no move to undo');
   end if;
 
   foreach v_move in array moves loop

@@ -48,6 +48,21 @@ def test_many_steps_are_undone_all_or_nothing(listings, db):
     assert listings.undo(1, to_history_id=undone) == ["unknown_history"]
 
 
+def test_a_rollback_can_end_at_a_row_that_was_no_move(listings, db):
+    listings.define()
+    listings.add(1)
+    listings.apply(1, "publish")
+    listings.call("freeze_subject", 1)
+    listings.call("unfreeze_subject", 1)
+    unfrozen = db.value("select max(history_id) from weir.lifecycle_history")
+    listings.apply(1, "bump", "close")
+    assert listings.undo(1, to_history_id=unfrozen) == []
+    assert listings.states() == ["active"]
+    assert listings.undo(1) == []
+    listings.apply(1, "publish")
+    assert listings.undo(1, to_history_id=unfrozen) == ["unknown_history"]  # of an undone stay
+
+
 def test_a_snapshot_that_changed_since_stops_it(listings, db):
     listings.define(publish={"snapshots": ["price"]})
     listings.add(1, price=1)
