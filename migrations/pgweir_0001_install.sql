@@ -3302,7 +3302,7 @@ create table weir_private.jobs (
   args jsonb not null
 ) with (autovacuum_vacuum_scale_factor = 0.02);
 
-create index jobs_ready on weir_private.jobs (queue, priority desc, run_at, job_id)
+create index jobs_ready on weir_private.jobs (queue, job, priority desc, run_at, job_id)
 where phase = 'ready';
 
 create index jobs_scheduled on weir_private.jobs (run_at) where phase = 'scheduled';
@@ -3840,17 +3840,55 @@ begin
 end
 $$;
 
--- The queues that have ready jobs, by hopping through the index.
-create function weir_private.busy_queues() returns setof text
+-- Each queue and name that has ready jobs, by hopping through the index.
+create function weir_private.ready_kinds() returns table (queue text, job text)
 language sql stable as $$
-  with recursive hops (queue) as (
-    select min(queue) from weir_private.jobs where phase = 'ready'
+  with recursive hops (queue, job) as (
+    values ('' collate "C", '' collate "C")
     union all
-    select (select min(j.queue) from weir_private.jobs j
-            where j.phase = 'ready' and j.queue > hops.queue)
-    from hops where hops.queue is not null
+    select next.* from hops, lateral (
+      select j.queue, j.job from weir_private.jobs j
+      where j.phase = 'ready' and (j.queue, j.job) > (hops.queue, hops.job)
+      order by j.queue, j.job limit 1) next
   )
-  select queue from hops where queue is not null
+  select * from hops where queue <> ''
+$$;
+
+-- The front of the line. Each kind is read apart, so a backlog of other kinds costs nothing.
+create function weir_private.first_in_line(queues text[], jobs text[], depth bigint)
+returns setof bigint language sql stable as $$
+  select next.job_id
+  from weir_private.ready_kinds() kind
+  cross join lateral (
+    select j.job_id, j.priority, j.run_at from weir_private.jobs j
+    where j.phase = 'ready' and j.queue = kind.queue and j.job = kind.job
+    order by j.priority desc, j.run_at, j.job_id limit depth) next
+  where weir_private.is_served(kind.queue, kind.job, queues, jobs)
+    and not exists (select from weir_private.paused_queues p where p.queue = kind.queue)
+  order by next.priority desc, next.run_at, next.job_id limit depth
+$$;
+
+-- Locks no more than it returns, and looks further down the line while rivals hold the front.
+create function weir_private.lock_next_jobs(queues text[], jobs text[], wanted bigint)
+returns bigint[] language plpgsql as $$
+declare
+  v_depth bigint := wanted;
+  v_line bigint[];
+  v_locked bigint[];
+begin
+  loop
+    v_line := array(select * from weir_private.first_in_line(queues, jobs, v_depth));
+    v_locked := array(
+      select free.job_id from unnest(v_line) id, lateral (
+        -- As text, so that no cached plan can take the index of ready jobs for the key's.
+        select j.job_id from weir_private.jobs j where j.job_id = id and j.phase::text = 'ready'
+        for update skip locked) free
+      limit wanted);
+    exit when cardinality(v_locked) = wanted or cardinality(v_line) < v_depth;
+    v_depth := v_depth * 4;
+  end loop;
+  return v_locked;
+end
 $$;
 
 create function weir.claim_jobs(
@@ -3869,10 +3907,12 @@ declare
   v_count bigint := weir_private.valid_number('max_jobs', max_jobs, 1, 10000);
   v_now timestamptz := weir_private.now();
   v_until timestamptz := weir_private.add_utc(v_now, weir_private.valid_duration('ttl', ttl));
+  v_ids bigint[];
 begin
   if weir_private.next_due(queues, jobs) <= v_now then
     perform weir_private.ready_due_jobs(queues, jobs, v_now);
   end if;
+  v_ids := weir_private.lock_next_jobs(queues collate "C", jobs, v_count);
 
   return query
   update weir_private.jobs j
@@ -3880,18 +3920,7 @@ begin
       claimed_until = v_until,
       max_attempts = coalesce(j.max_attempts, (defaults -> j.job ->> 'max_attempts')::integer, 3),
       backoff = coalesce(j.backoff, (defaults -> j.job ->> 'backoff')::interval, '2 seconds')
-  where j.job_id = any (array(
-    select next.job_id
-    from weir_private.busy_queues() q (queue)
-    cross join lateral (
-      select r.job_id, r.priority, r.run_at from weir_private.jobs r
-      where r.phase = 'ready' and r.queue = q.queue and (jobs is null or r.job = any (jobs))
-      order by r.priority desc, r.run_at, r.job_id
-      limit v_count for update skip locked) next
-    where (queues is null or q.queue = any (queues))
-      and not exists (select from weir_private.paused_queues p where p.queue = q.queue)
-    order by next.priority desc, next.run_at, next.job_id
-    limit v_count))
+  where j.job_id = any (v_ids)
   returning j.job_id, j.claim, j.job collate "default", j.args, j.queue collate "default",
             j.attempts, j.max_attempts, j.recovered;
 end

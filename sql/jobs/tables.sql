@@ -27,7 +27,7 @@ create table weir_private.jobs (
   args jsonb not null
 ) with (autovacuum_vacuum_scale_factor = 0.02);
 
-create index jobs_ready on weir_private.jobs (queue, priority desc, run_at, job_id)
+create index jobs_ready on weir_private.jobs (queue, job, priority desc, run_at, job_id)
 where phase = 'ready';
 
 create index jobs_scheduled on weir_private.jobs (run_at) where phase = 'scheduled';

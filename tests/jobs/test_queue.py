@@ -37,6 +37,14 @@ def test_claims_go_by_priority_then_time_and_skip_what_is_not_theirs(db, weir_cl
     assert {j.job_id for j in claim(db)} == {4, 5}
 
 
+def test_an_open_claim_holds_only_the_jobs_that_it_took(db, connect, weir_clock):
+    kinds = [{"job": f"job{n % 3}", "queue": f"queue{n % 2}"} for n in range(30)]
+    db.call_rows("enqueue_jobs", Jsonb(kinds))
+    with db.transaction():
+        assert {j.job_id for j in claim(db, 20)} == set(range(1, 21))
+        assert {j.job_id for j in claim(connect(), 2)} == {21, 22}
+
+
 @every_isolation
 def test_no_job_is_claimed_twice(db, weir_dsn, isolation):
     db.call_rows("enqueue_jobs", Jsonb([{"job": "a"}] * 60))

@@ -151,12 +151,17 @@ def test_a_long_queue(db, pages):
     def grow():
         enqueue(db, "later", [{}] * 10_000, run_at="2999-01-01Z", priority=9)
         enqueue(db, "now", [{}] * 10_000)
+        enqueue(db, "last", [{}])
 
     claim_and_finish = """
         select weir.finish_jobs(jsonb_agg(
           jsonb_build_object('job_id', job_id, 'claim', claim, 'outcome', 'completed')))
         from weir.claim_jobs('w', 10)"""
     enqueue(db, "now", [{}])
-    stays_flat(
-        pages, {claim_and_finish: 400, "select weir.enqueue_job('a', dedupe_key => 'k')": 40}, grow
-    )
+    bounds = {
+        claim_and_finish: 400,
+        "select weir.claim_jobs('w', 1, jobs => '{last}')": 90,
+        "select weir.claim_jobs('w', 1, jobs => '{absent}')": 40,
+        "select weir.enqueue_job('a', dedupe_key => 'k')": 40,
+    }
+    stays_flat(pages, bounds, grow)
