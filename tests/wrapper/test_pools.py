@@ -4,6 +4,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from psycopg_pool import ConnectionPool
 
 from pgweir import AsyncWeir, OutcomeUnknown, Unavailable, Weir
 from pgweir.cluster import Cluster
@@ -56,6 +57,17 @@ def test_the_async_pool_replaces_dead_connections(weir_dsn, db):
             return (await weir.credits("u").add(1)).balance
 
     assert asyncio.run(main()) == 21
+
+
+def test_a_dead_connections_replacement_is_checked_too(weir_dsn, db):
+    def end_the_first_two(connection):
+        made.append(connection.info.backend_pid)
+        if len(made) <= 2:
+            db.run("select pg_terminate_backend(%s, 5000)", made[-1])
+
+    made = []
+    with ConnectionPool(weir_dsn, min_size=1, configure=end_the_first_two, open=True) as pool:
+        assert Weir(pool).credits("u").add(1).balance == 1
 
 
 def test_a_forked_child_gets_connections_of_its_own(weir_dsn):

@@ -82,7 +82,7 @@ class Pool:
         try:
             pool = self._given or self._by_process.get(os.getpid()) or self._open()
             connection = pool.getconn()
-            if _was_hung_up_on(connection):
+            while _was_hung_up_on(connection):
                 connection.close()
                 self.give_back(pool, connection)
                 connection = pool.getconn()
@@ -143,7 +143,7 @@ class AsyncPool:
         pool = self._given or self._by_loop.get(asyncio.get_running_loop()) or await self._open()
         try:
             connection = await pool.getconn()
-            if _was_hung_up_on(connection):
+            while _was_hung_up_on(connection):
                 await connection.close()
                 await self.give_back(pool, connection)
                 connection = await pool.getconn()
