@@ -72,4 +72,7 @@ def audit(db: psycopg.Connection[Any], journal: Path) -> dict[str, int]:
     with db.cursor().copy("copy acknowledged from stdin") as copy:
         copy.write(journal.read_bytes())
     db.execute("analyze")
-    return {name: db.execute(query.encode()).fetchall()[0][0] for name, query in CHECKS.items()}
+    with db.transaction():
+        # The sweep still runs, and a function would otherwise see a later moment than its query.
+        db.execute("set transaction isolation level repeatable read")
+        return {name: db.execute(query.encode()).fetchall()[0][0] for name, query in CHECKS.items()}
