@@ -2953,7 +2953,10 @@ begin
   end loop;
   v_now := weir_private.now();
 
-  v_verdict := weir_private.peek_rate_limits(rates, v_now);
+  for i in 1 .. cardinality(rates) loop
+    v_results[i] := weir_private.judge_hits(v_buckets[i], rates[i].max_hits, rates[i].cost, v_now);
+  end loop;
+  v_verdict := weir_private.combined(v_results);
   if not v_verdict.ok then
     return v_verdict;
   end if;
