@@ -21,25 +21,29 @@ def _number(migration_name: str) -> int:
     return int(migration_name.split("_")[1])
 
 
+def _migration_files() -> dict[int, Path]:
+    return {_number(path.name): path for path in sorted(MIGRATIONS.glob("*.sql"))}
+
+
 def latest_version() -> int:
-    return max(_number(path.name) for path in MIGRATIONS.glob("*.sql"))
+    return max(_migration_files())
 
 
 def migration_sql(after_version: int = 0) -> str:
     """The SQL that takes a schema at that version to the latest. Run it in one transaction."""
     return "\n".join(
         path.read_text(encoding="utf-8")
-        for path in sorted(MIGRATIONS.glob("*.sql"))
-        if _number(path.name) > after_version
+        for version, path in _migration_files().items()
+        if version > after_version
     )
 
 
 def install_sql() -> str:
     """One statement that applies whichever migrations the database lacks, under migrate's lock."""
     steps = "".join(
-        f"if v_version < {_number(path.name)} then "
+        f"if v_version < {version} then "
         f"execute $migration${path.read_text(encoding='utf-8')}$migration$; end if;\n"
-        for path in sorted(MIGRATIONS.glob("*.sql"))
+        for version, path in _migration_files().items()
     )
     return f"""do $pgweir$
 declare

@@ -160,9 +160,11 @@ class Credits(Ledger[E, int]):
             return PendingHold(self._executor, placing)
         return self._executor.run(placing)
 
-    def _capture(
-        self, hold_id: int, amount: int | None, allow_overdraft: bool | None
+    @operation
+    def capture(
+        self, hold_id: int, amount: int | None = None, *, allow_overdraft: bool | None = None
     ) -> Call[CreditResult[int]]:
+        """Deducts the amount, by default all that was held, and frees the rest."""
         return read(
             "try_capture_hold",
             self._decoder(CreditResult),
@@ -171,13 +173,6 @@ class Credits(Ledger[E, int]):
             None if amount is None else whole("amount", amount),
             self._overdraft_for(allow_overdraft),
         )
-
-    @operation
-    def capture(
-        self, hold_id: int, amount: int | None = None, *, allow_overdraft: bool | None = None
-    ) -> Call[CreditResult[int]]:
-        """Deducts the amount, by default all that was held, and frees the rest."""
-        return self._capture(hold_id, amount, allow_overdraft)
 
     @operation
     def release(self, hold_id: int) -> Call[CreditResult[int]]:

@@ -6,7 +6,8 @@ from datetime import timedelta
 from functools import update_wrapper, wraps
 from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
-from pgweir.client import AsyncWeir, Transaction, Weir
+from pgweir.client import AsyncWeir, Calls, Transaction, Weir
+from pgweir.db.executor import Executor
 from pgweir.db.values import Duration, document, known_keywords
 from pgweir.errors import InvalidArgument
 from pgweir.jobs.calls import Enqueued, EnqueueOptions
@@ -133,9 +134,7 @@ class Job(Generic[P, R]):
         return job
 
     def enqueue(self, *args: P.args, **kwargs: P.kwargs) -> Enqueued:
-        weir = self._jobs.weir
-        client = weir if self._connection is None else weir.using(self._connection)
-        return client.enqueue(**self._item(args, kwargs))
+        return self._client().enqueue(**self._item(args, kwargs))
 
     async def enqueue_async(self, *args: P.args, **kwargs: P.kwargs) -> Enqueued:
         weir = self._jobs.async_weir
@@ -146,9 +145,11 @@ class Job(Generic[P, R]):
         """One job for each mapping of keyword arguments, up to 10,000, in one call."""
         items = [self._item((), kwargs) for kwargs in arguments]
         document([item["args"] for item in items], exact=True)
+        return self._client().enqueue_many(items)
+
+    def _client(self) -> Calls[Executor]:
         weir = self._jobs.weir
-        client = weir if self._connection is None else weir.using(self._connection)
-        return client.enqueue_many(items)
+        return weir if self._connection is None else weir.using(self._connection)
 
     def _item(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         by_name = self.pipeline.by_name(args, kwargs)

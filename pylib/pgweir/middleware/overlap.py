@@ -49,7 +49,10 @@ class WithoutOverlapping(Keyed):
         self._renew, self._wait, self._slots = renew, wait, at_least_one("slots", slots)
 
     def limit(self, key: str) -> Limit | None:
-        return Limit("lease", key, {"slots": self._slots}) if self._wait else None
+        return self._lease_limit(key) if self._wait else None
+
+    def _lease_limit(self, key: str) -> Limit:
+        return Limit("lease", key, {"slots": self._slots})
 
     def handle(self, job: JobContext, call_next: CallNext) -> Any:
         lease = job.weir.lease(self.key_for(job), self._ttl(job), self._slots)
@@ -88,7 +91,7 @@ class WithoutOverlapping(Keyed):
     def _turn_away(self, job: JobContext, key: str, refusal: LeaseHeld) -> None:
         # The holder may be this job's own dead run, and skipping would then lose the job.
         if self._wait or job.recovered:
-            job.wait_for(Limit("lease", key, {"slots": self._slots}), refusal)
+            job.wait_for(self._lease_limit(key), refusal)
             raise refusal
         job.skip(f"another job holds the key {key!r}")
 
