@@ -2,6 +2,8 @@ import random
 from datetime import UTC, datetime, timedelta
 
 import psycopg
+import pytest
+from psycopg.types.json import Jsonb
 
 from tests.support import collide, every_isolation, race, raises
 
@@ -95,6 +97,22 @@ def test_racing_refunds_never_exceed_the_deduction(db, weir_dsn, isolation):
         collide(weir_dsn, refund, refund, isolation)
 
 
+@every_isolation
+@pytest.mark.parametrize(
+    "call",
+    [
+        ("try_transfer_credits", "u", "v", 10),
+        ("modify_credits_batch", Jsonb([{"owner": "u", "amount": -10}])),
+    ],
+)
+def test_transfers_and_batches_race_for_the_last_credit(db, weir_dsn, isolation, call):
+    def take(racer):
+        return racer.call(*call).ok
+
+    db.call("add_credits", "u", 10)
+    assert collide(weir_dsn, take, take, isolation) == (True, False)
+
+
 def test_opposite_transfers_and_batches_do_not_deadlock(db, weir_dsn):
     def shuffle(racer, index):
         one, other = ("a", "b") if index % 2 else ("b", "a")
@@ -102,7 +120,7 @@ def test_opposite_transfers_and_batches_do_not_deadlock(db, weir_dsn):
         try:
             for _ in range(25):
                 racer.call("transfer_credits", one, other, 1)
-                racer.call_rows("modify_credits_batch", psycopg.types.json.Jsonb(changes))
+                racer.call_rows("modify_credits_batch", Jsonb(changes))
         except psycopg.errors.DeadlockDetected as error:
             raise AssertionError("deadlock") from error
 
@@ -136,7 +154,7 @@ def test_a_mix_of_everything_at_every_isolation_level_conserves_credit(db, weir_
                 return racer.call("set_credits", owner, amount).requested
             case 5:
                 changes = [{"owner": owner, "amount": -amount}, {"owner": other, "amount": 3}]
-                rows = racer.call_rows("modify_credits_batch", psycopg.types.json.Jsonb(changes))
+                rows = racer.call_rows("modify_credits_batch", Jsonb(changes))
                 return sum(row.requested for row in rows if row.ok)
         return 0
 

@@ -2,7 +2,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tests.support import MICROSECOND, raises
+from tests.listings import Listings, codes
+from tests.support import MICROSECOND, collide, every_isolation, raises
 
 START = datetime(2026, 3, 28, 11, tzinfo=UTC)
 INSTANT = START + timedelta(days=1)  # the clocks in Berlin go forward in between
@@ -36,6 +37,23 @@ def test_each_limit_around_its_instant(listings, db, weir_clock, rules, code, de
     waits = offset == -1 and offset in denied_at
     assert listings.call("check_transition", 1, "bump").retry_at == (INSTANT if waits else None)
     assert listings.attempt(1, "bump") == ([code] if offset in denied_at else [])
+
+
+@every_isolation
+@pytest.mark.parametrize(
+    ("rule", "denial"),
+    [
+        ({"cooldown": "1 day"}, "cooldown_active"),
+        ({"max_occurrences": 1}, "max_occurrences_reached"),
+    ],
+)
+def test_two_callers_for_the_last_turn(listings, weir_dsn, isolation, rule, denial):
+    def bump(db):  # keeps its state, so only the counters can stop the second
+        return codes(Listings(db).call("try_apply_transition", 1, "bump"))
+
+    listings.define(bump=rule)
+    listings.add(1, status="active")
+    assert collide(weir_dsn, bump, bump, isolation) == ([], [denial])
 
 
 def test_system_calls_skip_dwell_and_cooldown_and_nothing_else(listings, weir_clock):
