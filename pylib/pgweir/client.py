@@ -12,7 +12,7 @@ from pgweir.credits.calls import CreditCalls
 from pgweir.db.borrowed import AsyncBorrowed, Borrowed
 from pgweir.db.dsn import checked
 from pgweir.db.executor import AsyncExecutor, Executor
-from pgweir.db.face import E
+from pgweir.db.group import E
 from pgweir.db.options import Isolation, Options
 from pgweir.db.owned import AsyncOwned, Owned
 from pgweir.db.pools import AsyncPool, Pool

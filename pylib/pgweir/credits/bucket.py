@@ -9,7 +9,7 @@ from pgweir.credits.ledger import GuardedNotes, Ledger, Notes
 from pgweir.credits.results import CreditResult, Grant, HoldResult, StatementLine, TransferResult
 from pgweir.db.call import Call, Rows, instant, many, one, read, scalar, scalars, select
 from pgweir.db.executor import AsyncExecutor, Executor
-from pgweir.db.face import E, operation
+from pgweir.db.group import E, operation
 from pgweir.db.values import Duration, duration, whole
 
 

@@ -9,7 +9,7 @@ from pgweir.credits.ledger import overdraft_from_environment
 from pgweir.credits.money import Money
 from pgweir.credits.results import BatchResult, CreditProblem, require_ok
 from pgweir.db.call import Call, Rows, build, call, many, nothing, read, scalars
-from pgweir.db.face import E, Face, operation
+from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.keys import Key, key_text
 from pgweir.db.values import document
 
@@ -27,7 +27,7 @@ class Change:
     allow_overdraft: bool | None = None
 
 
-class CreditCalls(Face[E]):
+class CreditCalls(CallGroup[E]):
     def credits(self, owner: Key, bucket: str = "default") -> Credits[E]:
         return Credits(self._executor, key_text(owner), bucket)
 

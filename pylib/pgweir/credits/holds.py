@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self
 from pgweir.credits.results import CreditResult, HoldResult, InsufficientCredits
 from pgweir.db.call import Call
 from pgweir.db.executor import AsyncExecutor, Executor, despite_cancellation
-from pgweir.db.face import E
+from pgweir.db.group import E
 from pgweir.db.values import whole
 from pgweir.errors import InvalidArgument
 

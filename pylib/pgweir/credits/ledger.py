@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack
 
 from pgweir.credits.results import CreditResult, N, require_ok
 from pgweir.db.call import Call, Rows, build, call, scalar
-from pgweir.db.face import E, Face, operation
+from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.values import document, known_keywords
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ def overdraft_from_environment() -> bool | None:
     )
 
 
-class Ledger(Face[E], Generic[E, N], ABC):
+class Ledger(CallGroup[E], Generic[E, N], ABC):
     """One bucket of one owner."""
 
     def __init__(self, executor: E, owner: str, bucket: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from pgweir.credits.ledger import Ledger
 from pgweir.credits.results import CreditResult
 from pgweir.db.call import Call, Rows, read
-from pgweir.db.face import E, operation
+from pgweir.db.group import E, operation
 from pgweir.db.values import whole
 
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any, Literal, TypedDict, Unpack
 
 from pgweir.db.call import Call, Rows, call, many, nothing, one, scalar, select
-from pgweir.db.face import E, Face, operation
+from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.values import Duration, document, duration, known_keywords
 from pgweir.errors import InvalidArgument
 
@@ -49,7 +49,7 @@ class JobRecord:
     errors: list[dict[str, Any]]
 
 
-class JobCalls(Face[E]):
+class JobCalls(CallGroup[E]):
     @operation
     def enqueue(
         self, job: str, args: Mapping[str, Any] | None = None, **options: Unpack[EnqueueOptions]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pgweir.db.call import Call, Rows, call, many, nothing, one, read, scalar, scalars, select
-from pgweir.db.face import E, Face, operation
+from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.keys import Key, subject_text
 from pgweir.db.values import Duration, document, duration
 from pgweir.errors import InvalidArgument
@@ -13,7 +13,7 @@ from pgweir.lifecycles.results import Adoption, Defined, Edge, Finding
 from pgweir.lifecycles.subject import Subject
 
 
-class Lifecycle(Face[E]):
+class Lifecycle(CallGroup[E]):
     def __init__(self, executor: E, name: str) -> None:
         self._executor = executor
         self.name = name
@@ -62,7 +62,7 @@ class Lifecycle(Face[E]):
         return call("drop_lifecycle", nothing, self.name)
 
 
-class LifecycleCalls(Face[E]):
+class LifecycleCalls(CallGroup[E]):
     def lifecycle(self, name: str) -> Lifecycle[E]:
         return Lifecycle(self._executor, name)
 

@@ -19,7 +19,7 @@ from pgweir.db.call import (
     scalar,
     scalars,
 )
-from pgweir.db.face import E, Face, operation
+from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.keys import Key, key_text
 from pgweir.db.values import document, known_keywords
 from pgweir.lifecycles.results import (
@@ -76,7 +76,7 @@ def _checked(rows: Rows) -> TransitionResult:
     return _with_denials(TransitionResult, scalar(rows))
 
 
-class Subject(Face[E]):
+class Subject(CallGroup[E]):
     def __init__(self, executor: E, lifecycle: str, key: str) -> None:
         self._executor = executor
         self.lifecycle, self.key = lifecycle, key

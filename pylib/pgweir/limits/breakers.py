@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from pgweir.db.call import Call, apart, call, one, read, scalar
-from pgweir.db.face import E, Face, operation
+from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.values import Duration, duration, whole
 
 
@@ -15,7 +15,7 @@ class BreakerResult:
     retry_at: datetime | None
 
 
-class Breaker(Face[E]):
+class Breaker(CallGroup[E]):
     def __init__(self, executor: E, key: str, max_failures: int, decay: Duration) -> None:
         self._executor = executor
         self.key, self._decay = key, duration(decay)

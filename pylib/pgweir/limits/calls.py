@@ -3,14 +3,14 @@
 from typing import Any
 
 from pgweir.db.call import Call, call, scalar
-from pgweir.db.face import E, Face, operation
+from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.values import Duration, document, duration
 from pgweir.limits.breakers import Breaker
 from pgweir.limits.leases import Lease
 from pgweir.limits.rates import RateLimit, RateResult, spending
 
 
-class LimitCalls(Face[E]):
+class LimitCalls(CallGroup[E]):
     def rate_limit(
         self, key: str, max_hits: int, per: Duration, *, durable: bool = True
     ) -> RateLimit[E]:

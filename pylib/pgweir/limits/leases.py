@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from pgweir.db.call import Call, Rows, apart, build, call, read, scalar
-from pgweir.db.face import E, Face, operation
+from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.values import Duration, duration, whole
 from pgweir.errors import Refused
 
@@ -20,7 +20,7 @@ class LeaseHeld(Refused):
     code = "lease_held"
 
 
-class Lease(Face[E]):
+class Lease(CallGroup[E]):
     def __init__(self, executor: E, key: str, ttl: Duration, slots: int) -> None:
         self._executor = executor
         self.key, self._ttl, self._slots = key, duration(ttl), whole("slots", slots)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from pgweir.db.call import Call, Rows, apart, build, call, one, read, scalar
-from pgweir.db.face import E, Face, operation
+from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.values import Duration, duration, whole
 from pgweir.errors import Refused
 
@@ -38,7 +38,7 @@ def spending(function: str, *arguments: object, durable: bool) -> Call[RateResul
     return spend
 
 
-class RateLimit(Face[E]):
+class RateLimit(CallGroup[E]):
     def __init__(self, executor: E, key: str, max_hits: int, per: Duration, durable: bool) -> None:
         self._executor = executor
         self.key, self.max_hits, self.per = key, whole("max_hits", max_hits), duration(per)

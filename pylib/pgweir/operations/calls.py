@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pgweir.db.call import Call, many, nothing, one, read, scalar
-from pgweir.db.face import E, Face, operation
+from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.values import Duration, duration
 
 
@@ -22,7 +22,7 @@ class HealthFinding:
     message: str
 
 
-class OperationCalls(Face[E]):
+class OperationCalls(CallGroup[E]):
     @operation
     def schema_version(self) -> Call[int]:
         return read("schema_version", scalar)

@@ -5,16 +5,16 @@ from typing import Any
 
 from pgweir.db.call import Call, nothing, read, scalar, scalars, select
 from pgweir.db.executor import AsyncExecutor
-from pgweir.db.face import Face, operation
+from pgweir.db.group import CallGroup, operation
 from pgweir.db.values import document
 from pgweir.worker.outcomes import Claim, Outcome
 
 
-class Queue(Face[AsyncExecutor]):
+class Queue(CallGroup[AsyncExecutor]):
     """Arguments stay text in the supervisor, so that no job's document can make it fail."""
 
     def __init__(
-        self, client: Face[AsyncExecutor], worker: str, ttl: float, queues: list[str] | None
+        self, client: CallGroup[AsyncExecutor], worker: str, ttl: float, queues: list[str] | None
     ) -> None:
         super().__init__(client._executor)
         self._worker, self._ttl, self._queues = worker, f"{ttl:f} seconds", queues

@@ -1,4 +1,4 @@
-"""Lets one method serve both clients: it builds a Call, and the face's executor runs it."""
+"""Lets one method serve both clients: it builds a Call, and the group's executor runs it."""
 
 from collections.abc import Callable, Coroutine
 from functools import wraps
@@ -12,7 +12,7 @@ P = ParamSpec("P")
 E = TypeVar("E", bound=Executor | AsyncExecutor, covariant=True)
 
 
-class Face(Generic[E]):
+class CallGroup(Generic[E]):
     """A group of operations. Over an AsyncExecutor, each of them is awaited."""
 
     def __init__(self, executor: E) -> None:
@@ -24,18 +24,18 @@ if TYPE_CHECKING:
     class operation(Generic[P, T]):
         def __init__(self, build: Callable[Concatenate[Any, P], Call[T]]) -> None: ...
         @overload
-        def __get__(self, face: Face[Executor], owner: object) -> Callable[P, T]: ...
+        def __get__(self, group: CallGroup[Executor], owner: object) -> Callable[P, T]: ...
         @overload
         def __get__(
-            self, face: Face[AsyncExecutor], owner: object
+            self, group: CallGroup[AsyncExecutor], owner: object
         ) -> Callable[P, Coroutine[Any, Any, T]]: ...
-        def __get__(self, face: object, owner: object) -> object: ...
+        def __get__(self, group: object, owner: object) -> object: ...
 
 else:
 
     def operation(build):
         @wraps(build)
-        def run(face, /, *args, **kwargs):
-            return face._executor.run(build(face, *args, **kwargs))
+        def run(group, /, *args, **kwargs):
+            return group._executor.run(build(group, *args, **kwargs))
 
         return run
