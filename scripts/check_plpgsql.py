@@ -24,7 +24,7 @@ left join pg_trigger t on t.tgfoid = p.oid
 cross join plpgsql_check_function_tb(
   p.oid, coalesce(t.tgrelid, 0), fatal_errors => false, extra_warnings => false,
   oldtable => t.tgoldtable, newtable => t.tgnewtable) c
-where p.pronamespace::regnamespace::text in ('weir', 'weir_private')
+where p.pronamespace::regnamespace::text in ('weir', 'weir_caller', 'weir_private')
   and (p.prorettype <> 'trigger'::regtype or t.oid is not null)
   and not 'record'::regtype = any (p.proargtypes)
 order by p.proname, c.lineno

@@ -8,5 +8,3 @@
 
 -- Starts from no grants at all, whatever default privileges the installing role has.
 do $$ begin perform weir_private.revoke_all_access(); end $$;
-
-insert into weir_private.schema_versions (version) values (1);

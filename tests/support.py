@@ -150,6 +150,6 @@ def needs_program(name):
 
 
 def schema_dump(cluster, dsn):
-    command = [cluster.binaries / "pg_dump", "--schema-only", "--exclude-table=*.*yoyo*", dsn]
+    command = [cluster.binaries / "pg_dump", "--schema-only", dsn]
     lines = subprocess.check_output(command, text=True).splitlines()
     return [line for line in lines if not line.startswith(("\\restrict", "\\unrestrict"))]

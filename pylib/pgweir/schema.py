@@ -1,13 +1,10 @@
 """Installing and upgrading the schema, from the migrations that ship with the package."""
 
-from contextlib import AbstractContextManager, nullcontext
+import json
 from pathlib import Path
 from typing import Any
 
 import psycopg
-from yoyo import read_migrations
-from yoyo.backends.core.postgresql import PostgresqlPsycopgBackend
-from yoyo.connections import parse_uri
 
 from pgweir.db.dsn import connect
 from pgweir.errors import WeirError
@@ -15,6 +12,12 @@ from pgweir.errors import WeirError
 MIGRATIONS = Path(__file__).parent / "migrations"
 _OLDEST_SERVER = 150000
 _MIGRATION_LOCK = int.from_bytes(b"pgweir")
+# A query, where to_regprocedure could answer from a cache that is older than the lock.
+_IS_INSTALLED = """exists (
+  select from pg_catalog.pg_proc p join pg_catalog.pg_namespace n on n.oid = p.pronamespace
+  where n.nspname = 'weir' and p.proname = 'schema_version')"""
+# Format 1 kept its version in a row, which a schema-only restore leaves out.
+_VERSION = "coalesce(weir.schema_version(), 1)"
 
 
 def _number(migration_name: str) -> int:
@@ -26,6 +29,7 @@ def _migration_files() -> dict[int, Path]:
 
 
 def latest_version() -> int:
+    """The schema version that this package needs."""
     return max(_migration_files())
 
 
@@ -50,8 +54,8 @@ declare
   v_version integer := 0;
 begin
   perform pg_advisory_xact_lock({_MIGRATION_LOCK});
-  if to_regprocedure('weir.schema_version()') is not null then
-    v_version := weir.schema_version();
+  if {_IS_INSTALLED} then
+    v_version := {_VERSION};
   end if;
 {steps}end
 $pgweir$"""
@@ -60,48 +64,33 @@ $pgweir$"""
 def installed_version(connection: psycopg.Connection[Any]) -> int:
     """The database's schema version, or 0 if pgweir is not installed."""
     cursor = psycopg.Cursor(connection, row_factory=psycopg.rows.scalar_row)
-    if not cursor.execute("select to_regprocedure('weir.schema_version()')").fetchone():
+    if not cursor.execute(f"select {_IS_INSTALLED}").fetchone():
         return 0
-    return int(cursor.execute("select weir.schema_version()").fetchall()[0])
+    return int(cursor.execute(f"select {_VERSION}").fetchall()[0])
 
 
 def migrate(dsn: str = "") -> list[str]:
     """Applies the migrations that the database lacks, and returns their names.
 
-    Safe to run twice, from several processes at once, and after being killed. It holds a session
-    lock, so it needs a direct connection, not one through a transaction pooler.
+    It is one transaction and leaves nothing on its connection. So it is safe through a pooler,
+    twice, from several processes at once, and when it is killed.
     """
     with connect(dsn, prepare_threshold=None) as connection:
         if connection.info.server_version < _OLDEST_SERVER:
             raise WeirError("pgweir needs PostgreSQL 15 or newer", {"code": "server_too_old"})
-        connection.execute("select pg_advisory_lock(%s)", [_MIGRATION_LOCK])
-        connection.execute("create schema if not exists weir_private")
-        return _apply(_Backend(connection), installed_version(connection))
+        connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
+        with connection.transaction():
+            connection.execute("select pg_advisory_xact_lock(%s)", [_MIGRATION_LOCK])
+            version = installed_version(connection)
+            _apply(connection, migration_sql(version))
+    return [path.stem for number, path in _migration_files().items() if number > version]
 
 
-def _apply(backend: Any, version: int) -> list[str]:
-    backend.init_database()
-    backend.break_lock()  # yoyo's lock is a row, which outlives a killed process
-    migrations = read_migrations(str(MIGRATIONS))  # type: ignore[no-untyped-call]
-    # A migration records its version in its own transaction. yoyo's mark comes later, or never if
-    # the SQL was applied by another tool, so the version is what counts.
-    backend.mark_migrations(backend.to_apply(migrations).filter(lambda m: _number(m.id) <= version))
-    pending = migrations.filter(lambda m: _number(m.id) > version)
-    backend.unmark_migrations(backend.to_rollback(pending))
-    backend.apply_migrations(pending)
-    return [migration.id for migration in pending]
-
-
-class _Backend(PostgresqlPsycopgBackend):
-    """Keeps yoyo on the connection that holds the lock, so that the two can only die together."""
-
-    def __init__(self, connection: psycopg.Connection[Any]) -> None:
-        self._locked = connection
-        self.schema = "weir_private"
-        super().__init__(parse_uri("postgresql+psycopg://"), "_yoyo_migration")  # type: ignore[no-untyped-call]
-
-    def connect(self, dburi: object) -> psycopg.Connection[Any]:
-        return self._locked
-
-    def copy(self) -> AbstractContextManager["_Backend"]:
-        return nullcontext(self)
+def _apply(connection: psycopg.Connection[Any], script: str) -> None:
+    try:
+        connection.execute(script.encode())
+    except psycopg.Error as error:
+        detail = error.diag.message_detail or ""
+        if detail.startswith('{"code"'):  # the migration's own refusal, in several lines
+            raise WeirError(str(error.diag.message_primary), json.loads(detail)) from error
+        raise

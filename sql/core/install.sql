@@ -2,6 +2,7 @@
 \ir errors.sql
 \ir clock.sql
 \ir arguments.sql
+\ir durations.sql
 \ir batches.sql
 \ir settings.sql
 \ir append_only.sql

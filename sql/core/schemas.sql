@@ -1,17 +1,19 @@
 create schema weir;
 comment on schema weir is 'pgweir: public functions, types and views.';
 
--- `pgweir migrate` makes this one first, to keep its bookkeeping in.
 create schema if not exists weir_private;
 comment on schema weir_private is 'pgweir: tables and helpers. Grant nothing here.';
 
-create table weir_private.schema_versions (
-  version integer primary key,
-  applied_at timestamptz not null default now()
-);
+-- A function that writes returns a set, so that `select (weir.f(...)).*` runs it once, not once for
+-- each column. Only PL/pgSQL does that cheaply, but it looks names up with its caller's rights, and
+-- no role may name weir_private. So a write that must know its caller goes through the function of
+-- the same name here, whose references to weir_private were bound when it was created.
+create schema if not exists weir_caller;
+comment on schema weir_caller is 'pgweir: the part of each write that has its caller''s rights.';
 
+-- A constant, not a row, so that a schema-only dump has it.
 create function weir.schema_version() returns integer
-language sql stable security definer set search_path = pg_catalog, pg_temp
-as $$ select max(version) from weir_private.schema_versions $$;
+language sql stable
+return 2;
 
 comment on function weir.schema_version is 'The number of the last migration applied.';

@@ -2,7 +2,7 @@ create function weir_private.old_jobs(at timestamptz) returns setof weir_private
 language sql stable as $$
   select * from weir_private.jobs
   where phase in ('completed', 'skipped') and finished_at <= (
-    select weir_private.add_utc(at, -keep_finished_jobs) from weir_private.settings)
+    select weir_private.add_utc(at, -keep_finished_jobs) from weir.settings)
 $$;
 
 -- Deleting the same jobs as another sweeper only waits for it; nothing else locks them for long.

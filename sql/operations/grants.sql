@@ -2,7 +2,7 @@
 create view weir_private.granted as
 with schemas as (
   select oid, nspname, nspowner, nspacl from pg_namespace
-  where nspname in ('weir', 'weir_private')
+  where nspname in ('weir', 'weir_caller', 'weir_private')
 ),
 
 objects (object, owner, acl) as (
@@ -59,7 +59,7 @@ language sql stable as $$
     select 'pg_class'::regclass::oid, oid from views
     union
     select p.tableoid, p.oid from pg_proc p join names on p.proname in (name, 'try_' || name)
-    where p.pronamespace = 'weir'::regnamespace
+    where p.pronamespace in ('weir'::regnamespace, 'weir_caller'::regnamespace)
     union
     select d.refclassid, d.refobjid
     from reached, lateral (
@@ -71,7 +71,7 @@ language sql stable as $$
     ) body (catalog, oid)
     join pg_depend d on d.classid = body.catalog and d.objid = body.oid
   )
-  values ('usage on schema weir')
+  values ('usage on schema weir, weir_caller')
   union all
   select 'execute on routine ' || l.marker from weir_private.levels l
   where l.rank <= (select rank from weir_private.levels where levels.level = privileges_of.level)
@@ -89,7 +89,7 @@ language plpgsql set search_path = pg_catalog, pg_temp as $$
 declare
   v_grant record;
 begin
-  perform weir_private.lock_definitions();
+  perform weir_private.lock_configuration();
   select coalesce(jsonb_object_agg(role, level), '{}') || levels into levels
   from weir.access_levels;
   perform weir_private.revoke_all_access();

@@ -1,8 +1,20 @@
 """Rules that hold for every object, checked in the catalog so that none is forgotten."""
 
+import re
+
+import pytest
+
 from scripts.build_migration import INSTALL
 
-OURS = "pronamespace::regnamespace::text in ('weir', 'weir_private')"
+OURS = "pronamespace::regnamespace::text in ('weir', 'weir_caller', 'weir_private')"
+SOURCES = sorted(INSTALL.parent.rglob("*.sql"))
+
+
+@pytest.fixture(scope="module")
+def row_types():
+    """A pattern for the name of any table or composite type."""
+    source = "".join(path.read_text() for path in SOURCES)
+    return "|".join(re.findall(r"^create (?:table|type) ([\w.]+) (?:as )?\(", source, re.M))
 
 
 def test_every_public_object_has_a_comment(db):
@@ -16,10 +28,60 @@ def test_every_public_object_has_a_comment(db):
     """)
 
 
-def test_no_public_function_is_overloaded_or_strict(db):
+def test_no_function_is_overloaded_or_strict(db):
+    assert not db.column(f"""
+        select proname from pg_proc where {OURS}
+        group by pronamespace, proname having count(*) > 1 or bool_or(proisstrict)""")
+
+
+def test_a_write_that_returns_a_row_returns_a_set_so_that_it_runs_once(db):
     assert not db.column("""
-        select proname from pg_proc where pronamespace = 'weir'::regnamespace
-        group by proname having count(*) > 1 or bool_or(proisstrict)""")
+        select proname from pg_proc p join pg_type t on t.oid = prorettype
+        where pronamespace = 'weir'::regnamespace and provolatile = 'v' and not proretset
+          and (typtype = 'c' or t.oid = 'record'::regtype)
+          and proname !~ '^check_' and proname <> 'subject_status'""")
+
+
+def test_planner_settings_follow_one_of_two_patterns(db):
+    by_key = {
+        "plan_cache_mode=force_generic_plan",
+        "enable_seqscan=off",
+        "enable_bitmapscan=off",
+        "jit=off",
+    }
+    report = {"plan_cache_mode=force_custom_plan", "jit=off"}
+    settings = db.rows(f"""
+        select proname, array_agg(setting) from pg_proc, unnest(proconfig) setting
+        where {OURS} and setting ~ '^(plan_|enable_|jit|random_page|join_|from_)'
+        group by pg_proc.oid""")
+    assert [name for name, used in settings if set(used) not in (by_key, report)] == []
+
+
+@pytest.mark.parametrize("path", SOURCES, ids=lambda path: str(path.relative_to(INSTALL.parent)))
+def test_rows_are_built_by_column_name(path, row_types):
+    code = re.sub(r"--.*", "", path.read_text())
+    by_position = [
+        r"insert into [\w.]+(?: as \w+)?\s+(?:values|select|overriding)",
+        rf"(?<!null)::(?:{row_types})\b(?!\[)",
+        r"(?::=|return|return next)\s+(?:row\s*)?\((?!\s*select)[^()]*(?:\([^()]*\)[^()]*)*,",
+    ]
+    assert [found for pattern in by_position for found in re.findall(pattern, code)] == []
+
+
+def test_constraints_are_named_for_what_they_state(db):
+    assert not db.column(r"""
+        select conname from pg_constraint
+        where connamespace = 'weir_private'::regnamespace and contype = 'c'
+          and conname ~ '_check\d*$'""")
+
+
+def test_every_table_with_a_figure_or_a_kind_states_an_invariant(db):
+    assert not db.column("""
+        select distinct relname from pg_class c join pg_attribute a on attrelid = c.oid
+        where relnamespace = 'weir_private'::regnamespace and relkind = 'r'
+          and attname in ('amount', 'attempts', 'failures', 'hits', 'kind', 'remaining', 'revision',
+                          'scale', 'status')
+          and not exists (select from pg_constraint where conrelid = c.oid and contype = 'c')""")
 
 
 def test_every_definer_pins_its_search_path(db):
@@ -56,7 +118,7 @@ def test_no_table_has_a_column_that_pg_upgrade_refuses(db):
 def test_function_bodies_keep_the_line_length_that_sqlfluff_cannot_see():
     assert not [
         f"{path.name}:{number}"
-        for path in INSTALL.parent.rglob("*.sql")
+        for path in SOURCES
         for number, line in enumerate(path.read_text().splitlines(), start=1)
         if len(line) > 100
     ]

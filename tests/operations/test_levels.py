@@ -25,6 +25,7 @@ FIRST_ALLOWED = {
         "credit_total": ["u"],
         "list_transitions": SUBJECT,
         "money_balance": ["u", "USD"],
+        "parse_duration": ["1 day"],
         "schema_version": [],
         "subject_history": SUBJECT,
         "subject_status": SUBJECT,

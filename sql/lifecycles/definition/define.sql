@@ -6,10 +6,6 @@ create type weir.definition_result as (
 
 comment on type weir.definition_result is '`changed` is false if all was in place already.';
 
--- All lifecycles share the generated accessors, so they and their grants change one at a time.
-create function weir_private.lock_definitions() returns void
-language sql as $$ update weir_private.settings set only_row = true $$;
-
 -- Waits out every transaction that has written or locked a row under the old rules. Later writers
 -- queue behind this lock, so unless the caller has a lock_timeout, it gives up after five seconds.
 create function weir_private.lock_table(table_sql text) returns void
@@ -67,7 +63,7 @@ declare
   v_old weir_private.lifecycles;
   v_new weir_private.lifecycles;
 begin
-  perform weir_private.lock_definitions();
+  perform weir_private.lock_configuration();
   perform weir_private.require_no_problems(
     array(select p from weir_private.problems_of(v_draft) p));
   v_new := weir_private.compile_lifecycle(v_draft);
@@ -90,6 +86,13 @@ begin
 end
 $$;
 
+-- Makes every attached lifecycle's code anew. Each upgrade ends with this.
+create function weir_private.recompile_lifecycles() returns void
+language sql set search_path = pg_catalog, pg_temp as $$
+  select weir_private.generate_accessors();
+  select weir_private.generate(l) from weir_private.lifecycles l where l.attached;
+$$;
+
 create function weir.define_lifecycle(definition jsonb) returns weir.definition_result
 language sql
 return weir_private.define(definition, current_schemas(false));
@@ -104,7 +107,7 @@ language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
   v_lifecycle weir_private.lifecycles;
 begin
-  perform weir_private.lock_definitions();
+  perform weir_private.lock_configuration();
   v_lifecycle := weir_private.find_lifecycle(lifecycle);
   perform weir_private.lock_table(v_lifecycle.table_sql) where v_lifecycle.attached;
   perform weir_private.drop_triggers(v_lifecycle, keeping => '{}');

@@ -15,7 +15,7 @@ create function weir_private.rate_key(
     from unnest(array[
       lifecycle, transition, scope, case when scope <> 'subject' then actor end,
       case when scope <> 'actor' or actor is null then subject end]) part)
-  from weir_private.settings s
+  from weir.settings s
 $$;
 
 create function weir_private.rates_of(rule weir_private.transitions, actor text, subject text)

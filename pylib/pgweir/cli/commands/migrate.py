@@ -7,7 +7,7 @@ from pgweir.schema import migrate
 @click.command("migrate")
 @dsn_option
 def command(dsn: str) -> None:
-    """Install or upgrade pgweir's schema. Needs a direct connection, not a pooler."""
+    """Install or upgrade pgweir's schema. It is one transaction, and safe to run again."""
     applied = migrate(dsn)
     for name in applied:
         click.echo(f"Applied {name}.")
