@@ -7,7 +7,7 @@ from typing import Any, Unpack, overload
 from pgweir.credits.holds import Hold, PendingHold
 from pgweir.credits.ledger import GuardedNotes, Ledger, Notes
 from pgweir.credits.results import CreditResult, Grant, HoldResult, StatementLine, TransferResult
-from pgweir.db.call import Call, Rows, instant, many, one, read, scalar, scalars, select
+from pgweir.db.call import Call, Rows, instant, many, one, repeatable, scalar, scalars, select
 from pgweir.db.executor import AsyncExecutor, Executor
 from pgweir.db.group import E, operation
 from pgweir.db.values import Duration, duration, whole
@@ -25,17 +25,17 @@ class Credits(Ledger[E, int]):
 
     @operation
     def balance(self, as_of: datetime | None = None) -> Call[int]:
-        return read("credit_balance", scalar, self.owner, self.bucket, as_of=as_of)
+        return repeatable("credit_balance", scalar, self.owner, self.bucket, as_of=as_of)
 
     @operation
     def available(self) -> Call[int]:
         """The balance less open holds."""
-        return read("credit_available", scalar, self.owner, self.bucket)
+        return repeatable("credit_available", scalar, self.owner, self.bucket)
 
     @operation
     def buckets(self) -> Call[list[str]]:
         """The buckets in which this owner has entries."""
-        return read("credit_buckets", scalars, self.owner)
+        return repeatable("credit_buckets", scalars, self.owner)
 
     @operation
     def total(
@@ -43,12 +43,12 @@ class Credits(Ledger[E, int]):
     ) -> Call[int]:
         """The sum of this owner's named buckets, or of all of them."""
         names = [buckets] if isinstance(buckets, str) else buckets and list(buckets)
-        return read("credit_total", scalar, self.owner, buckets=names, as_of=as_of)
+        return repeatable("credit_total", scalar, self.owner, buckets=names, as_of=as_of)
 
     @operation
     def check(self, amount: int, *, allow_overdraft: bool | None = None) -> Call[CreditResult[int]]:
         """What deducting would answer now. Look at `ok`."""
-        return read(
+        return repeatable(
             "check_deduction",
             one(CreditResult),
             self.owner,
@@ -63,7 +63,7 @@ class Credits(Ledger[E, int]):
     ) -> Call[list[StatementLine]]:
         """A page of entries with a running balance. `after` is the previous page's last id."""
         arguments = self.owner, self.bucket, after, limit, newest_first
-        return read("credit_statement", many(StatementLine), *arguments)
+        return repeatable("credit_statement", many(StatementLine), *arguments)
 
     @operation
     def grants(self) -> Call[list[Grant]]:
@@ -165,7 +165,7 @@ class Credits(Ledger[E, int]):
         self, hold_id: int, amount: int | None = None, *, allow_overdraft: bool | None = None
     ) -> Call[CreditResult[int]]:
         """Deducts the amount, by default all that was held, and frees the rest."""
-        return read(
+        return repeatable(
             "try_capture_hold",
             self._decoder(CreditResult),
             self.owner,
@@ -176,9 +176,9 @@ class Credits(Ledger[E, int]):
 
     @operation
     def release(self, hold_id: int) -> Call[CreditResult[int]]:
-        return read("release_hold", one(CreditResult), self.owner, hold_id)
+        return repeatable("release_hold", one(CreditResult), self.owner, hold_id)
 
     @operation
     def extend(self, hold_id: int, ttl: Duration) -> Call[datetime]:
         """Keeps a hold for at least this long from now, and returns when it will lapse."""
-        return read("extend_hold", instant, self.owner, hold_id, duration(ttl))
+        return repeatable("extend_hold", instant, self.owner, hold_id, duration(ttl))

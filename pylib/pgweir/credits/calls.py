@@ -8,7 +8,7 @@ from pgweir.credits.bucket import Credits
 from pgweir.credits.ledger import overdraft_from_environment
 from pgweir.credits.money import Money
 from pgweir.credits.results import BatchResult, CreditProblem, require_ok
-from pgweir.db.call import Call, Rows, build, call, many, nothing, read, scalars
+from pgweir.db.call import Call, Rows, build, call, many, nothing, repeatable, scalars
 from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.keys import Key, key_text
 from pgweir.db.values import document
@@ -29,11 +29,11 @@ class Change:
 
 class CreditCalls(CallGroup[E]):
     def credits(self, owner: Key, bucket: str = "default") -> Credits[E]:
-        return Credits(self._executor, key_text(owner), bucket)
+        return Credits(self._executor, key_text("owner", owner), bucket)
 
     def money(self, owner: Key, currency: str, bucket: str = "default") -> Money[E]:
         """A bucket that `configure_money` has given this currency."""
-        return Money(self._executor, key_text(owner), bucket, currency)
+        return Money(self._executor, key_text("owner", owner), bucket, currency)
 
     @operation
     def modify_credits_batch(
@@ -44,7 +44,7 @@ class CreditCalls(CallGroup[E]):
         items: list[dict[str, Any]] = [
             overdraft
             | {name: value for name, value in vars(change).items() if value is not None}
-            | {"owner": key_text(change.owner)}
+            | {"owner": key_text("owner", change.owner)}
             for change in changes
         ]
 
@@ -70,18 +70,20 @@ class CreditCalls(CallGroup[E]):
         unset: Sequence[Literal["minimum_balance", "allow_overdraft"]] = (),
     ) -> Call[None]:
         """Sets the guard for everyone, a bucket, or an owner's bucket."""
-        scope = bucket, None if owner is None else key_text(owner)
-        return read(
+        scope = bucket, None if owner is None else key_text("owner", owner)
+        return repeatable(
             "configure_credits", nothing, minimum_balance, allow_overdraft, *scope, list(unset)
         )
 
     @operation
     def configure_money(self, bucket: str, currency: str, scale: int) -> Call[None]:
-        return read("configure_money", nothing, bucket, currency, scale)
+        return repeatable("configure_money", nothing, bucket, currency, scale)
 
     @operation
     def verify_credits(self, owner: Key | None = None) -> Call[list[CreditProblem]]:
         """Every disagreement between the ledger and what is derived from it."""
-        return read(
-            "verify_credits", many(CreditProblem), None if owner is None else key_text(owner)
+        return repeatable(
+            "verify_credits",
+            many(CreditProblem),
+            None if owner is None else key_text("owner", owner),
         )

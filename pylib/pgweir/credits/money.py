@@ -7,7 +7,7 @@ from typing import Any
 
 from pgweir.credits.ledger import Ledger
 from pgweir.credits.results import CreditResult
-from pgweir.db.call import Call, Rows, read
+from pgweir.db.call import Call, Rows, repeatable
 from pgweir.db.group import E, operation
 from pgweir.db.values import whole
 
@@ -30,7 +30,7 @@ class Money(Ledger[E, Decimal]):
     @operation
     def balance(self, as_of: datetime | None = None) -> Call[Decimal]:
         arguments = self.owner, self.currency, self.bucket, as_of
-        return read("money_balance", lambda rows: Decimal(rows[0]), *arguments)
+        return repeatable("money_balance", lambda rows: Decimal(rows[0]), *arguments)
 
 
 def _exact_row(rows: Rows) -> dict[str, Any]:

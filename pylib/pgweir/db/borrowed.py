@@ -30,7 +30,7 @@ class Borrowed(Executor):
             return super().converse(dialogue)
 
     def fetch(self, call: Call[Any]) -> Rows:
-        if not call.apart:
+        if not call.side:
             return self._send(call.sql, call.arguments)
         answer = _kept_answer(call)
         if not answer:
@@ -48,7 +48,7 @@ class AsyncBorrowed(AsyncExecutor):
             return await super().converse(dialogue)
 
     async def fetch(self, call: Call[Any]) -> Rows:
-        if not call.apart:
+        if not call.side:
             return await self._send(call.sql, call.arguments)
         answer = _kept_answer(call)
         if not answer:

@@ -10,11 +10,14 @@ from datetime import datetime
 from functools import cache, lru_cache
 from typing import Any, Generic, TypeVar, get_args, get_type_hints
 
+from pgweir.db.keys import key_text
 from pgweir.db.values import Literal, aware
 from pgweir.errors import InvalidArgument
 
 T = TypeVar("T")
 Rows = Sequence[str]
+
+_KEYS = frozenset({"actor", "dedupe_key", "idempotency_key", "key", "owner"})
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,10 @@ class Call(Generic[T]):
     decode: Decoder[T]
     repeatable: bool = False
     """Safe to send again if the connection is lost in mid-call."""
-    apart: bool = False
+    side: bool = False
     """Commits by itself, on a connection kept for the purpose, even inside a transaction."""
     once: bool = False
-    """For a call made apart: a retried transaction gets the first answer, and does not send it."""
+    """For a side call: a retried transaction gets the first answer, and does not send it."""
     durable: bool = True
     """If false, a call with a transaction to itself does not wait for the disk."""
 
@@ -50,15 +53,20 @@ class Call(Generic[T]):
 def call(function: str, decode: Decoder[T], /, *required: object, **optional: object) -> Call[T]:
     """A call of `weir.<function>`. Optional arguments that are None are left to their defaults.
 
-    Wrap intervals in `duration()` and JSON in `document()`.
+    Wrap intervals in `duration()` and JSON in `document()`. Keys that are passed by name are
+    converted here; pass the others through `key_text()`.
     """
-    named = {name: value for name, value in optional.items() if value is not None}
+    named: dict[str, Any] = {name: value for name, value in optional.items() if value is not None}
+    for name in _KEYS.intersection(named):
+        named[name] = key_text(name, named[name])
     arguments = (*required, *named.values())
     sql = _function_sql(function, tuple(named), tuple(map(_cast, arguments)))
     return Call(sql, arguments, decode, repeatable="idempotency_key" in named)
 
 
-def read(function: str, decode: Decoder[T], /, *required: object, **optional: object) -> Call[T]:
+def repeatable(
+    function: str, decode: Decoder[T], /, *required: object, **optional: object
+) -> Call[T]:
     """The same for a function that only looks, or that is harmless to repeat."""
     made = call(function, decode, *required, **optional)
     made.repeatable = True
@@ -70,8 +78,9 @@ def select(query: str, decode: Decoder[T], /, *arguments: object) -> Call[T]:
     return Call(_as_json(f"({query})"), arguments, decode, repeatable=True)
 
 
-def apart(made: Call[T], *, once: bool = False) -> Call[T]:
-    made.apart, made.once = True, once
+def side_call(made: Call[T], *, once: bool = False) -> Call[T]:
+    """Makes the call commit by itself on a second connection, whatever becomes of the caller's."""
+    made.side, made.once = True, once
     return made
 
 

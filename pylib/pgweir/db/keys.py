@@ -18,22 +18,23 @@ class Model(Protocol):
 Key = str | int | UUID | Model
 
 
-def key_text(key: Key) -> str:
-    """The key of an owner or actor. A model instance is "app_label.model:pk"."""
-    if isinstance(key, str):
-        return key
-    if isinstance(key, int | UUID):
-        return subject_text(key)
-    primary_key = subject_text(key)
+def key_text(name: str, key: Key) -> str:
+    """The text of the key given as argument `name`. A model instance is "app_label.model:pk"."""
+    if isinstance(key, str | int | UUID):
+        return subject_text(name, key)
+    primary_key = subject_text(name, key)
     return f"{key._meta.concrete_model._meta.label_lower}:{primary_key}"
 
 
-def subject_text(key: Key) -> str:
-    """The key of a subject, whose table is known. A model instance is its primary key."""
-    if isinstance(key, str | int | UUID) and not isinstance(key, bool):
+def subject_text(name: str, key: Key) -> str:
+    """The same for a subject, whose table is known. A model instance is its primary key."""
+    if isinstance(key, str):
+        return key
+    if isinstance(key, int | UUID) and not isinstance(key, bool):
         return str(key)
     if (primary_key := getattr(key, "pk", None)) is None or not hasattr(key, "_meta"):
         raise InvalidArgument(
-            f"a key is text, an int, a UUID or a saved model instance, not {type(key).__name__}"
+            f"{name} must be text, an int, a UUID or a saved model instance, "
+            f"not {type(key).__name__}"
         )
     return str(primary_key)

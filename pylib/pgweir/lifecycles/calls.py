@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pgweir.db.call import Call, Rows, call, many, nothing, one, read, scalar, scalars, select
+from pgweir.db.call import Call, Rows, call, many, nothing, one, repeatable, scalar, scalars, select
 from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.keys import Key, subject_text
 from pgweir.db.values import Duration, document, duration
@@ -19,7 +19,7 @@ class Lifecycle(CallGroup[E]):
         self.name = name
 
     def subject(self, key: Key) -> Subject[E]:
-        return Subject(self._executor, self.name, subject_text(key))
+        return Subject(self._executor, self.name, subject_text("subject", key))
 
     @operation
     def definition(self) -> Call[dict[str, Any]]:
@@ -51,11 +51,11 @@ class Lifecycle(CallGroup[E]):
     @operation
     def adopt(self, after: str | None = None, batch_size: int = 1000) -> Call[Adoption]:
         """One batch. Pass the result's `last_subject` back until it is None."""
-        return read("adopt_subjects", one(Adoption), self.name, after, batch_size)
+        return repeatable("adopt_subjects", one(Adoption), self.name, after, batch_size)
 
     @operation
     def detach(self) -> Call[None]:
-        return read("detach_lifecycle", nothing, self.name)
+        return repeatable("detach_lifecycle", nothing, self.name)
 
     @operation
     def drop(self) -> Call[None]:
@@ -80,11 +80,11 @@ class LifecycleCalls(CallGroup[E]):
     @operation
     def define_lifecycle(self, definition: Definition | Mapping[str, Any]) -> Call[Defined]:
         """Attaches or replaces a lifecycle, or raises InvalidDefinition with every problem."""
-        return read("define_lifecycle", one(Defined), document(as_document(definition)))
+        return repeatable("define_lifecycle", one(Defined), document(as_document(definition)))
 
     @operation
     def validate_lifecycle(self, definition: Definition | Mapping[str, Any]) -> Call[list[Finding]]:
-        return read("validate_lifecycle", many(Finding), document(as_document(definition)))
+        return repeatable("validate_lifecycle", many(Finding), document(as_document(definition)))
 
     @operation
     def prune_history(self, older_than: Duration, batch_size: int = 10_000) -> Call[int]:

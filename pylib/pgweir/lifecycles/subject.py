@@ -9,18 +9,18 @@ from pgweir.db.call import (
     Call,
     Dialogue,
     Rows,
-    apart,
     build,
     call,
     many,
     nothing,
     one,
-    read,
+    repeatable,
     scalar,
     scalars,
+    side_call,
 )
 from pgweir.db.group import CallGroup, E, operation
-from pgweir.db.keys import Key, key_text
+from pgweir.db.keys import Key
 from pgweir.db.values import document, known_keywords
 from pgweir.lifecycles.results import (
     Denied,
@@ -65,7 +65,7 @@ def _for_sql(options: Mapping[str, Any], known: type) -> dict[str, Any]:
     }
 
 
-_ENCODERS: dict[str, Any] = {"actor": key_text, "payload": document, "changes": document}
+_ENCODERS: dict[str, Any] = {"payload": document, "changes": document}
 
 
 def _with_denials(kind: type[T], row: dict[str, Any]) -> T:
@@ -112,7 +112,7 @@ class Subject(CallGroup[E]):
                     row["version"],
                 )
                 spending = call("try_spend_transition_hits", scalar, self.lifecycle, *signed)
-                hits = yield apart(spending, once=True)
+                hits = yield side_call(spending, once=True)
                 row = (yield attempt(scalar, hits["receipt"])) if hits["ok"] else row | hits
             return answer(row)
 
@@ -130,14 +130,16 @@ class Subject(CallGroup[E]):
     ) -> Call[TransitionResult]:
         """What applying would answer now. The result is false if it would be denied."""
         named = _for_sql(options, TransitionOptions)
-        return read("check_transition", _checked, self.lifecycle, self.key, transition, **named)
+        return repeatable(
+            "check_transition", _checked, self.lifecycle, self.key, transition, **named
+        )
 
     @operation
     def transitions(
         self, *, actor: Key | None = None, system: bool = False
     ) -> Call[list[TransitionOption]]:
         """Every way out of the present state, with its denials."""
-        return read(
+        return repeatable(
             "list_transitions",
             lambda rows: [_with_denials(TransitionOption, row) for row in scalars(rows)],
             self.lifecycle,
@@ -159,7 +161,7 @@ class Subject(CallGroup[E]):
     @operation
     def check_rollback(self, **options: Unpack[RollbackOptions]) -> Call[TransitionResult]:
         named = _for_sql(options, RollbackOptions)
-        return read("check_rollback", _checked, self.lifecycle, self.key, **named)
+        return repeatable("check_rollback", _checked, self.lifecycle, self.key, **named)
 
     @operation
     def override(self, state: str, **audit: Unpack[Audit]) -> Call[TransitionResult]:
@@ -196,12 +198,14 @@ class Subject(CallGroup[E]):
 
     @operation
     def status(self) -> Call[SubjectStatus]:
-        return read("subject_status", one(SubjectStatus), self.lifecycle, self.key)
+        return repeatable("subject_status", one(SubjectStatus), self.lifecycle, self.key)
 
     @operation
     def history(self, *, before: int | None = None, limit: int = 100) -> Call[list[HistoryEntry]]:
         """Newest first. `before` is the previous page's last id."""
-        return read("subject_history", many(HistoryEntry), self.lifecycle, self.key, before, limit)
+        return repeatable(
+            "subject_history", many(HistoryEntry), self.lifecycle, self.key, before, limit
+        )
 
 
 def _wants_receipt(row: dict[str, Any]) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from pgweir.db.call import Call, apart, call, one, read, scalar
+from pgweir.db.call import Call, call, one, repeatable, scalar, side_call
 from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.values import Duration, duration, whole
 
@@ -23,9 +23,9 @@ class Breaker(CallGroup[E]):
 
     @operation
     def check(self) -> Call[BreakerResult]:
-        return read("check_breaker", one(BreakerResult), self.key, self._max_failures)
+        return repeatable("check_breaker", one(BreakerResult), self.key, self._max_failures)
 
     @operation
     def record_failure(self) -> Call[int]:
         """Returns the count. It commits by itself, since the work that failed will roll back."""
-        return apart(call("record_failure", scalar, self.key, self._decay))
+        return side_call(call("record_failure", scalar, self.key, self._decay))

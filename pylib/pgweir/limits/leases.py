@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from pgweir.db.call import Call, Rows, apart, build, call, read, scalar
+from pgweir.db.call import Call, Rows, build, call, repeatable, scalar, side_call
 from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.values import Duration, duration, whole
 from pgweir.errors import Refused
@@ -34,13 +34,15 @@ class Lease(CallGroup[E]):
     @operation
     def acquire(self) -> Call[LeaseResult]:
         """Takes a slot, or raises LeaseHeld."""
-        return apart(call("try_acquire_lease", self._acquired, self.key, self._ttl, self._slots))
+        return side_call(
+            call("try_acquire_lease", self._acquired, self.key, self._ttl, self._slots)
+        )
 
     @operation
     def renew(self, token: int) -> Call[bool]:
         """False if the lease is no longer yours."""
-        return apart(read("renew_lease", scalar, self.key, token, self._ttl))
+        return side_call(repeatable("renew_lease", scalar, self.key, token, self._ttl))
 
     @operation
     def release(self, token: int) -> Call[bool]:
-        return apart(read("release_lease", scalar, self.key, token))
+        return side_call(repeatable("release_lease", scalar, self.key, token))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from pgweir.db.call import Call, Rows, apart, build, call, one, read, scalar
+from pgweir.db.call import Call, Rows, build, call, one, repeatable, scalar, side_call
 from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.values import Duration, duration, whole
 from pgweir.errors import Refused
@@ -33,7 +33,7 @@ def _spent(rows: Rows) -> RateResult:
 
 def spending(function: str, *arguments: object, durable: bool) -> Call[RateResult]:
     """Hits commit by themselves, so a rollback never gives them back."""
-    spend = apart(call(function, _spent, *arguments), once=True)
+    spend = side_call(call(function, _spent, *arguments), once=True)
     spend.durable = durable
     return spend
 
@@ -53,4 +53,4 @@ class RateLimit(CallGroup[E]):
     @operation
     def check(self, cost: int = 1) -> Call[RateResult]:
         arguments = self.key, self.max_hits, self.per, whole("cost", cost)
-        return read("check_rate_limit", one(RateResult), *arguments)
+        return repeatable("check_rate_limit", one(RateResult), *arguments)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pgweir.db.call import Call, many, nothing, one, read, scalar
+from pgweir.db.call import Call, many, nothing, one, repeatable, scalar
 from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.values import Duration, duration
 
@@ -25,7 +25,7 @@ class HealthFinding:
 class OperationCalls(CallGroup[E]):
     @operation
     def schema_version(self) -> Call[int]:
-        return read("schema_version", scalar)
+        return repeatable("schema_version", scalar)
 
     @operation
     def configure(
@@ -36,7 +36,7 @@ class OperationCalls(CallGroup[E]):
         keep_finished_jobs: Duration | None = None,
     ) -> Call[Settings]:
         """Changes the settings that are given, and returns them all."""
-        return read(
+        return repeatable(
             "configure",
             one(Settings),
             max_reason_length=max_reason_length,
@@ -47,16 +47,16 @@ class OperationCalls(CallGroup[E]):
     @operation
     def sweep_step(self) -> Call[bool]:
         """Runs one thing that is due. False if nothing was."""
-        return read("sweep_step", scalar)
+        return repeatable("sweep_step", scalar)
 
     @operation
     def check_health(self, patience: Duration | None = None) -> Call[list[HealthFinding]]:
-        return read("check_health", many(HealthFinding), patience=duration(patience))
+        return repeatable("check_health", many(HealthFinding), patience=duration(patience))
 
     @operation
     def grant_access(self, role: str, level: Literal["read", "use", "manage"]) -> Call[None]:
-        return read("grant_access", nothing, role, level)
+        return repeatable("grant_access", nothing, role, level)
 
     @operation
     def revoke_access(self, role: str) -> Call[None]:
-        return read("revoke_access", nothing, role)
+        return repeatable("revoke_access", nothing, role)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pgweir.db.call import Call, nothing, read, scalar, scalars, select
+from pgweir.db.call import Call, nothing, repeatable, scalar, scalars, select
 from pgweir.db.executor import AsyncExecutor
 from pgweir.db.group import CallGroup, operation
 from pgweir.db.values import document
@@ -45,15 +45,15 @@ class Queue(CallGroup[AsyncExecutor]):
 
     @operation
     def renew(self, claims: Sequence[Mapping[str, int]]) -> Call[list[int]]:
-        return read("renew_jobs", scalars, document(_in_lock_order(claims)), self._ttl)
+        return repeatable("renew_jobs", scalars, document(_in_lock_order(claims)), self._ttl)
 
     @operation
     def finish(self, outcomes: Sequence[Outcome]) -> Call[list[int]]:
-        return read("finish_jobs", scalars, document(_in_lock_order(outcomes)))
+        return repeatable("finish_jobs", scalars, document(_in_lock_order(outcomes)))
 
     @operation
     def seconds_to_next_job(self, names: list[str]) -> Call[float | None]:
-        return read("seconds_to_next_job", scalar, self._queues, names)
+        return repeatable("seconds_to_next_job", scalar, self._queues, names)
 
     @operation
     def has_jobs(self, names: list[str]) -> Call[bool]:
@@ -71,7 +71,7 @@ class Queue(CallGroup[AsyncExecutor]):
 
     @operation
     def label(self, labels: Sequence[Mapping[str, Any]]) -> Call[int]:
-        return read("label_jobs", scalar, document(labels))
+        return repeatable("label_jobs", scalar, document(labels))
 
 
 def _in_lock_order(items: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
