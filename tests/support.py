@@ -97,8 +97,11 @@ def race(dsn, count, work, isolation=None):
         return list(pool.map(racer, range(count)))
 
 
-def wait_until(condition, seconds=30):
-    """Polls for something that another thread or process is about to do."""
+def wait_until(condition, seconds=120):
+    """Polls for something that another thread or process is about to do.
+
+    The limit only ends a test that would hang, so it is far above what a busy machine needs.
+    """
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"

@@ -26,8 +26,13 @@ def recorded(job, n):
     sql("update runs set ended = %s where id = %s returning id", datetime.now(UTC), run)
 
 
+def may_go():
+    """A test signals its jobs by creating the table `go`."""
+    return sql("select to_regclass('go')")[0][0]
+
+
 def wait_for_go():
-    while not sql("select to_regclass('go')")[0][0]:
+    while not may_go():
         time.sleep(0.02)
 
 
@@ -59,19 +64,21 @@ def exclusive(n):
 @jobs.job(middleware=lambda n, slots: [WithoutOverlapping(key="pool", wait=True, slots=slots)])
 def pooled(n, slots):
     with recorded("pooled", n):
+        while sql("select count(*) from runs")[0][0] < slots:  # the first ones fill every slot
+            time.sleep(0.02)
         time.sleep(0.005 * slots**2)
 
 
 @jobs.job(backoff="1 hour", middleware=[ThrottlesExceptions(max_attempts=3, decay_minutes=10)])
 def flaky(n):
     with recorded("flaky", n):
-        if not sql("select to_regclass('go')")[0][0]:
+        if not may_go():
             raise ConnectionError("the service is down")
 
 
 def hang(how):
     if how == "sleep":
-        time.sleep(60)
+        time.sleep(600)
     elif how == "loop":
         while True:
             pass
@@ -80,9 +87,9 @@ def hang(how):
         silent.recv(1)
     elif how == "c":
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
-        ctypes.PyDLL(None).sleep(60)  # keeps the GIL too
+        ctypes.PyDLL(None).sleep(600)  # keeps the GIL too
     elif how == "query":
-        sql("select pg_sleep(60)")
+        sql("select pg_sleep(600)")
 
 
 jobs.job(max_attempts=1, middleware=[Timeout(seconds=1)])(hang)
@@ -96,7 +103,7 @@ def misbehave(how):
         sys.exit(0)
     elif how == "kill worker":
         os.kill(os.getppid(), signal.SIGKILL)
-        time.sleep(60)
+        time.sleep(600)
     elif how == "defer for ever":
         raise Defer.until(datetime.max.replace(tzinfo=UTC))
     raise ValueError("unstorable \0 \ud800")

@@ -3,7 +3,7 @@
 import asyncio
 import os
 
-from app import hang, recorded
+from app import hang, may_go, recorded, sql
 
 from pgweir import Jobs, Timeout, WithoutOverlapping
 
@@ -17,13 +17,15 @@ async def empty():
 
 @jobs.job(max_attempts=1, middleware=[WithoutOverlapping(key="nap_{n}")])
 async def nap(n):
+    """Its first run lasts until the test ends it. A second run ends at once."""
+    is_first_run = not sql("select from runs where n = %s", n)
     with recorded("nap", n):
-        await asyncio.sleep(1.5)
+        while is_first_run and not may_go():
+            await asyncio.sleep(0.02)
 
 
 @jobs.job(max_attempts=1, middleware=[Timeout(seconds=0.5)])
 async def spoil(how):
-    await asyncio.sleep(0.2)
     if how == "crash":
         os._exit(3)
     hang(how)

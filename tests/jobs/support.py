@@ -11,3 +11,14 @@ def statuses(db):
 
 def finished(db):
     return not statuses(db).keys() & {"pending", "running"}
+
+
+def settled(db):
+    """Whether every job has ended or waits for later, so that no count is about to change."""
+    return not db.rows("select from weir_private.jobs where phase in ('ready', 'running') limit 1")
+
+
+def is_sleeping(db):
+    """Whether a query in this database is still in pg_sleep."""
+    return db.value("""select count(*) > 0 from pg_stat_activity
+                       where wait_event = 'PgSleep' and datname = current_database()""")

@@ -5,7 +5,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -27,6 +27,7 @@ from pgweir import (
     UniqueJob,
     WithoutOverlapping,
 )
+from tests.jobs.support import is_sleeping
 from tests.support import wait_until
 
 
@@ -106,14 +107,22 @@ def test_overlap_skips_or_waits_and_always_releases(wrap, db):
     assert db.rows("select * from weir.leases") == []
 
 
-def test_a_key_is_renewed_unless_told_not_to(wrap, db):
+def test_a_key_is_renewed_while_the_function_runs(wrap, db, weir_clock):
     def outlast_the_first_ttl(_):
-        first = db.value("select expires_at from weir.leases")
-        wait_until(lambda: db.value("select clock_timestamp() > %s", first))
-        return len(db.rows("select from weir.leases"))
+        for _ in range(6):  # at five renewals to a ttl, this outlasts one on the real clock too
+            weir_clock.advance(ttl * 0.9)
+            wait_until(lambda: db.value(expiry) == weir_clock.now() + ttl)
+        return len(db.rows(expiry))
 
-    assert wrap([WithoutOverlapping("k", 1)], outlast_the_first_ttl)() == 1
-    assert wrap([WithoutOverlapping("k", 0.3, renew=False)], outlast_the_first_ttl)() == 0
+    ttl, expiry = timedelta(seconds=5), "select expires_at from weir.leases"
+    assert wrap([WithoutOverlapping("k", ttl)], outlast_the_first_ttl)() == 1
+
+
+def test_a_key_that_is_not_to_be_renewed_lapses(wrap, db):
+    def outlast_the_key(_):
+        return wait_until(lambda: not db.rows("select from weir.leases"))
+
+    assert wrap([WithoutOverlapping("k", 0.3, renew=False)], outlast_the_key)()
 
 
 def test_a_lost_key_is_reported(wrap, db):
@@ -144,9 +153,9 @@ def test_the_earliest_of_nested_timeouts_wins(jobs, outer, inner):
 
 def test_someone_elses_alarm_still_rings(jobs):
     previous = signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
-    signal.setitimer(signal.ITIMER_REAL, 0.05)
     try:
         with pytest.raises(ZeroDivisionError):
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
             jobs.wrap([Timeout(30)])(lambda: time.sleep(30))()
     finally:
         signal.signal(signal.SIGALRM, previous)
@@ -158,7 +167,7 @@ def test_an_async_timeout_stops_only_its_own_task(jobs, db, how):
     async def stuck():
         while how == "loop":
             pass
-        await jobs.async_weir.run(lambda tx: tx.connection.execute("select pg_sleep(60)"))
+        await jobs.async_weir.run(lambda tx: tx.connection.execute("select pg_sleep(600)"))
 
     async def main():
         async with jobs.async_weir:
@@ -166,9 +175,7 @@ def test_an_async_timeout_stops_only_its_own_task(jobs, db, how):
 
     neighbour, error = asyncio.run(main())
     assert (neighbour, type(error)) == ("fine", JobTimeout)
-    assert not db.rows(
-        "select from pg_stat_activity where wait_event = 'PgSleep' and datname = current_database()"
-    )
+    wait_until(lambda: not is_sleeping(db))
 
 
 def test_a_timeout_says_so_where_it_cannot_work(jobs):

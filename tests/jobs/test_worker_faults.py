@@ -1,6 +1,9 @@
 """Workers that are killed, suspended, starved of their database or given bad jobs."""
 
 import signal
+import subprocess
+import sys
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -9,6 +12,9 @@ from pgweir.cluster import Cluster
 from pgweir.schema import migrate
 from tests.jobs.support import enqueue, finished, statuses
 from tests.support import Db, wait_until
+
+SHORT_LEASE = 6
+"""Seconds. A worker counts them on the real clock, so they must outlast a busy machine's stall."""
 
 
 def pids(db):
@@ -35,51 +41,73 @@ def test_a_killed_workers_job_and_key_return_within_a_lease(db, worker, weir_clo
     wait_until(lambda: not is_alive(child))
     db.run("create table go ()")
     weir_clock.advance("30 seconds")
-    worker("--until-empty").wait(30)
+    worker("--until-empty").wait()
     assert db.row("select status, attempts from weir.jobs") == ("completed", 2)
 
 
-def test_a_live_worker_keeps_its_job_for_many_leases(db, worker):
-    start_exclusive_job(db, worker, "--lease", 2)
-    worker("--lease", 2)
-    wait_until(lambda: db.value("select now() > started + interval '10 seconds' from runs"))
+def test_a_live_worker_keeps_its_job_for_many_leases(db, worker, weir_clock):
+    def claim_and_key_are_renewed():
+        ends = db.row("select claimed_until, expires_at from weir.jobs, weir.leases")
+        return set(ends) == {weir_clock.now() + timedelta(seconds=SHORT_LEASE)}
+
+    start_exclusive_job(db, worker, "--lease", SHORT_LEASE)
+    worker("--lease", SHORT_LEASE)
+    for _ in range(8):  # at five renewals to a lease, this outlasts one on the real clock too
+        weir_clock.advance(timedelta(seconds=SHORT_LEASE - 1))
+        wait_until(claim_and_key_are_renewed)
     db.run("create table go ()")
     wait_until(lambda: finished(db))
     assert (statuses(db), len(pids(db))) == ({"completed": 1}, 1)
 
 
-def test_a_suspended_workers_job_stops_before_it_runs_again(db, worker):
-    process, child = start_exclusive_job(db, worker, "--lease", 2)
+def test_a_suspended_workers_job_stops_before_it_runs_again(db, worker, weir_clock):
+    process, child = start_exclusive_job(db, worker, "--lease", SHORT_LEASE)
     process.send_signal(signal.SIGSTOP)
     worker()
+    wait_until(lambda: not is_alive(child))
+    assert pids(db) == [child]
+    weir_clock.advance(timedelta(seconds=SHORT_LEASE))
     wait_until(lambda: len(pids(db)) == 2)
-    assert not is_alive(child)
     process.send_signal(signal.SIGCONT)
     process.terminate()
-    assert process.wait(30) == 0
+    assert process.wait() == 0
     assert db.row("select status, attempts from weir.jobs") == ("running", 2)
 
 
+def test_a_child_ends_itself_before_an_unrenewed_lease_lapses():
+    program = """if True:
+        import socket, time
+        from pgweir.worker.child import Link
+        line, silent_supervisor = socket.socketpair()
+        link = Link(line, claim_seconds=30)
+        with link.renewing(1, "k", 1, ttl=100_000, since=time.monotonic() - 99_000):
+            link.listen(print)
+    """
+    child = subprocess.run([sys.executable, "-c", program], start_new_session=True, timeout=120)
+    assert child.returncode == -signal.SIGKILL
+
+
 def test_a_broken_lease_kills_the_job_that_held_it(db, worker):
-    _, child = start_exclusive_job(db, worker, "--lease", 3)
+    _, child = start_exclusive_job(db, worker, "--lease", SHORT_LEASE)
     db.call("break_lease", "import_1")
     assert "LeaseLost" in wait_until(lambda: db.value("select last_error from weir.jobs"))
     assert not is_alive(child)
 
 
-def test_sigterm_drains(db, worker):
+def test_sigterm_drains(db, worker, tmp_path):
     process, _ = start_exclusive_job(db, worker, "--no-listen")
     process.terminate()
+    wait_until(lambda: "finishing the jobs in hand" in (tmp_path / "0.log").read_text())
     enqueue(db, "empty", [{}])
     db.run("create table go ()")
-    assert process.wait(30) == 0
+    assert process.wait() == 0
     assert statuses(db) == {"completed": 1, "pending": 1}
 
 
 def test_a_second_signal_puts_the_job_back_with_its_attempt_and_key(db, worker):
     process, _ = start_exclusive_job(db, worker)
     process.terminate(), process.send_signal(signal.SIGINT)
-    assert process.wait(30) == 0
+    assert process.wait() == 0
     assert db.row("select status, attempts from weir.jobs") == ("pending", 0)
     assert db.rows("select * from weir.leases") == []
 
@@ -90,7 +118,7 @@ def test_no_job_stops_the_worker(db, worker):
     db.run("select weir.enqueue_job('empty', ('{\"n\": ' || repeat('9', 9000) || '}')::jsonb)")
     enqueue(db, "unknown", [{}])
     enqueue(db, "empty", [{}])
-    assert worker("--until-empty").wait(60) == 0
+    assert worker("--until-empty").wait() == 0
     assert statuses(db) == {"buried": 6, "pending": 1, "completed": 1}
     errors = db.column("select last_error from weir.jobs order by job_id")
     causes = (
@@ -106,7 +134,7 @@ def test_no_job_stops_the_worker(db, worker):
 def test_a_job_that_kills_every_worker_ends_buried(db, worker, weir_clock):
     enqueue(db, "misbehave", [{"how": "kill worker"}])
     for status in (-signal.SIGKILL, -signal.SIGKILL, 0):
-        assert worker("--until-empty").wait(30) == status
+        assert worker("--until-empty").wait() == status
         weir_clock.advance("30 seconds")
     assert statuses(db) == {"buried": 1}
 
@@ -114,8 +142,12 @@ def test_a_job_that_kills_every_worker_ends_buried(db, worker, weir_clock):
 @pytest.mark.parametrize("how", ["crash", "c", "loop"])
 def test_async_jobs_pay_nothing_for_a_neighbour(db, worker, how):
     enqueue(db, "nap", [{"n": n} for n in range(2)])
+    process = worker("--until-empty", "--lease", SHORT_LEASE, app="async_app")
+    wait_until(lambda: len(pids(db)) == 2)
     enqueue(db, "spoil", [{"how": how}])
-    assert worker("--until-empty", "--lease", 4, app="async_app").wait(60) == 0
+    wait_until(lambda: "buried" in statuses(db))
+    db.run("create table go ()")
+    assert process.wait() == 0
     assert db.rows("select job, status, attempts from weir.jobs order by job_id") == [
         ("nap", "completed", 1),
         ("nap", "completed", 1),
@@ -141,9 +173,10 @@ def test_the_worker_outlives_a_server_restart(worker):
             cluster.stop()
             cluster.start()
         process.terminate()
-        assert process.wait(45) == 0
+        assert process.wait() == 0
 
 
+@pytest.mark.timeout(600)
 def test_memory_stays_flat_over_100_000_jobs(db, worker):
     def resident_kilobytes():
         children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
@@ -156,7 +189,7 @@ def test_memory_stays_flat_over_100_000_jobs(db, worker):
     for _ in range(10):
         enqueue(db, "empty", [{}] * 10_000)
         wait_until(
-            lambda: not db.rows("select from weir_private.jobs where phase = 'ready' limit 1"), 60
+            lambda: not db.rows("select from weir_private.jobs where phase = 'ready' limit 1")
         )
         sizes.append(resident_kilobytes())
     assert sizes[-1] - sizes[0] < 4000

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from tests.jobs.support import enqueue, finished, statuses
+from tests.jobs.support import enqueue, finished, is_sleeping, settled, statuses
 from tests.support import wait_until
 
 PEAK_OVERLAP = """
@@ -18,10 +18,8 @@ def test_ten_a_second_on_one_key_for_two_kinds_of_job(db, worker, weir_clock):
     for _ in range(8):
         worker("--poll", 0.1)
     for second in range(1, 11):
-        wait_until(lambda second=second: statuses(db).get("completed", 0) >= 10 * second, 60)
-        wait_until(
-            lambda: not db.rows("select from weir_private.jobs where phase in ('ready', 'running')")
-        )
+        wait_until(lambda second=second: statuses(db).get("completed", 0) >= 10 * second)
+        wait_until(lambda: settled(db))
         assert db.value("select count(*) from runs") == 10 * second
         weir_clock.advance("1 second")
     assert statuses(db) == {"completed": 100}
@@ -30,7 +28,10 @@ def test_ten_a_second_on_one_key_for_two_kinds_of_job(db, worker, weir_clock):
 def test_waiting_for_a_limit_spends_no_attempt(db, worker, weir_clock):
     enqueue(db, "fragile", [{"n": n} for n in range(20)])
     worker("--poll", 0.02)
-    wait_until(lambda: weir_clock.advance("0.2 seconds") and finished(db))
+    while not finished(db):
+        # Time stands still while a job runs, or a slow one would lose its claim.
+        wait_until(lambda: settled(db))
+        weir_clock.advance("0.2 seconds")
     assert db.rows("select distinct status, attempts from weir.jobs") == [("completed", 1)]
 
 
@@ -39,9 +40,10 @@ def test_a_throttled_backlog_does_not_delay_another_key(db, worker):
         enqueue(db, "per_tenant", [{"tenant": 1}] * 10_000)
     enqueue(db, "per_tenant", [{"tenant": 2}])
     worker()
-    wait_until(lambda: db.column("select n from runs order by n") == [1, 2], 60)
+    wait_until(lambda: db.column("select n from runs order by n") == [1, 2])
+    wait_until(lambda: settled(db))
     assert db.value("select sum(claim) from weir.jobs") < 4000
-    assert statuses(db)["pending"] == 19_999
+    assert statuses(db) == {"completed": 2, "pending": 19_999}
 
 
 @pytest.mark.parametrize("slots", [1, 3])
@@ -49,7 +51,7 @@ def test_the_peak_overlap_is_the_number_of_slots(db, worker, slots):
     enqueue(db, "pooled", [{"n": n, "slots": slots} for n in range(200)])
     for _ in range(16):
         worker()
-    wait_until(lambda: finished(db), 120)
+    wait_until(lambda: finished(db))
     assert statuses(db) == {"completed": 200}
     assert db.value(PEAK_OVERLAP) == slots
 
@@ -79,15 +81,19 @@ def test_a_service_that_is_down_is_called_three_times(db, worker, weir_clock):
     assert (statuses(db), db.value("select count(*) from runs")) == ({"completed": 100}, 103)
 
 
-def test_a_timeout_stops_anything(db, worker):
-    enqueue(db, "hang", [{"how": how} for how in ("c", "sleep", "loop", "socket", "query")])
-    assert worker("--until-empty", "--processes", 3).wait(45) == 0
-    errors = db.column("select last_error from weir.jobs where status = 'buried' order by job_id")
-    assert ["timed out after 1 seconds" in error for error in errors] == [True] * 5
-    assert ["killed" in error for error in errors] == [True] + [False] * 4
-    assert not db.rows(
-        "select from pg_stat_activity where wait_event = 'PgSleep' and datname = current_database()"
-    )
+def test_a_timeout_interrupts_whatever_heeds_a_signal(db, worker):
+    enqueue(db, "hang", [{"how": how} for how in ("sleep", "loop", "socket", "query")])
+    assert worker("--until-empty", "--processes", 2, app="patient_app").wait() == 0
+    errors = db.column("select last_error from weir.jobs where status = 'buried'")
+    assert [error.endswith("timed out after 1 seconds") for error in errors] == [True] * 4
+    wait_until(lambda: not is_sleeping(db))
+
+
+def test_a_timeout_kills_what_it_cannot_interrupt(db, worker):
+    enqueue(db, "hang", [{"how": "c"}])
+    assert worker("--until-empty").wait() == 0
+    error = db.value("select last_error from weir.jobs where status = 'buried'")
+    assert error.endswith("timed out after 1 seconds, and was killed")
 
 
 def test_the_workers_own_timeout_wins_if_it_is_earlier(db, worker):
