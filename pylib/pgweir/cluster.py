@@ -30,6 +30,8 @@ _USUAL_PLACES = (
 
 
 class ClusterError(WeirError):
+    """PostgreSQL's server programs were not found, or one of them failed."""
+
     code = "cluster_failed"
 
 
@@ -67,11 +69,15 @@ def _numbers(text: str) -> list[int]:
 
 
 def server_major() -> int:
+    """The major version of the server that a Cluster would run."""
     return _numbers(subprocess.check_output([find_binaries() / "postgres", "-V"], text=True))[0]
 
 
 class Cluster:
-    """Use it in a `with` block, which starts the server and afterwards removes every trace."""
+    """A private server. A `with` block starts it, and afterwards removes it with its data.
+
+    `settings` are lines for postgresql.conf. It listens on a socket only, and trusts every user.
+    """
 
     user = "postgres"
     port = 5432
@@ -81,12 +87,14 @@ class Cluster:
         self._settings = {"max_connections": "200", **(settings or {})}
 
     def dsn(self, database: str = "postgres", user: str = user) -> str:
+        """The URL for connecting to one of its databases. It needs no password."""
         place = urlencode({"host": self.folder, "port": self.port}, safe="/", quote_via=quote)
         return f"postgresql://{quote(user, safe='')}@/{quote(database, safe='')}?{place}"
 
     def __enter__(self) -> Self:
         with ExitStack() as undo:
-            # A socket's path may have only about 100 bytes, and root's TMPDIR may be private.
+            # A socket's path may have only about 100 bytes, and the server's account may have no
+            # access to root's TMPDIR. In either case the folder goes in /tmp.
             fits = len(tempfile.gettempdir()) < 60 and not server_account()
             self.folder = Path(tempfile.mkdtemp(prefix="pgweir-", dir=None if fits else "/tmp"))
             self.data = self.folder / "data"
@@ -115,6 +123,7 @@ class Cluster:
             conf.writelines(f"{name} = '{value}'\n" for name, value in settings.items())
 
     def start(self) -> None:
+        """Starts the server again after `stop`, and waits until it accepts connections."""
         self._run("pg_ctl", "start", "--wait", f"--log={self.folder / 'server.log'}")
 
     def stop(self) -> None:

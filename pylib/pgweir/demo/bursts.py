@@ -20,6 +20,8 @@ Attempt = Callable[[Connection, int], object]
 
 @dataclass(frozen=True)
 class Tally:
+    """How many requests a limit allows, and how many each kind of code let through."""
+
     limit: str
     allowed: int
     usual: int
@@ -48,7 +50,10 @@ class Seller:
         weir.credits(self.owner).add(WALLET, "top-up")
 
     def burst(self, attempt: Attempt) -> None:
-        """Both sides get the same start, the same isolation level and the same retries."""
+        """Runs `attempt` on every draft at once, each on a connection of its own.
+
+        The usual code and pgweir get the same start, isolation level and retries.
+        """
         start = threading.Barrier(CLIENTS, timeout=60)
 
         def client(listing: int) -> None:
@@ -77,6 +82,8 @@ class Seller:
         )
 
     def publish_all(self) -> Tally:
+        """Tries to publish every draft, against the plan's quota."""
+
         def check_then_publish(connection: Connection, listing: int) -> None:
             if self.active("usual_listings", connection) < PLAN:
                 connection.execute(
@@ -88,6 +95,7 @@ class Seller:
         return Tally("plan quota", PLAN, self.active("usual_listings"), self.active("listings"))
 
     def spend_all(self) -> Tally:
+        """Tries one purchase for each client, against the wallet."""
         balance = "select balance from usual_wallets where user_id = %s"
 
         def check_then_spend(connection: Connection, _: int) -> None:

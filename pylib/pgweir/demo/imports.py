@@ -30,14 +30,16 @@ def import_products(supplier_id: int) -> None:
 
 @dataclass(frozen=True)
 class ImportTally:
+    """What the imports did. The peaks are per supplier at once, and in all per second."""
+
     done: int
     workers: int
     peak_overlap: int
     peak_rate: int
 
 
-# A hit is counted between the taking of the key and the start, so only runs with both inside a
-# second are known to have been admitted in it.
+# The moment of a run's rate limit hit is not recorded, but it lies between the taking of its key
+# and its start. So a run counts towards a second only if both of those fall inside that second.
 _TALLY = """
 select count(*), count(distinct worker_pid),
        max((select count(*) from imports b
@@ -50,6 +52,7 @@ from imports a"""
 
 
 def run_imports(dsn: str, db: Connection) -> ImportTally:
+    """Enqueues the imports, runs workers until the queue is empty, and reads what they did."""
     import_products.using(db).enqueue_many({"supplier_id": n % SUPPLIERS} for n in range(IMPORTS))
     command = [sys.executable, "-m", "pgweir", "worker", f"{__name__}:jobs", "--until-empty"]
     with ExitStack() as stack:

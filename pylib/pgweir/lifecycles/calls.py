@@ -14,16 +14,19 @@ from pgweir.lifecycles.subject import Subject
 
 
 class Lifecycle(CallGroup[E]):
+    """One lifecycle, by name. Get it from `weir.lifecycle(name)`."""
+
     def __init__(self, executor: E, name: str) -> None:
         self._executor = executor
         self.name = name
 
     def subject(self, key: Key) -> Subject[E]:
+        """The row with this key: text, an int, a UUID or a model instance. It runs no query."""
         return Subject(self._executor, self.name, subject_text("subject", key))
 
     @operation
     def definition(self) -> Call[dict[str, Any]]:
-        """The document that defined it."""
+        """The document that defined it. Raises InvalidArgument if there is no such lifecycle."""
 
         def decode(rows: Rows) -> dict[str, Any]:
             if not rows:
@@ -37,6 +40,7 @@ class Lifecycle(CallGroup[E]):
 
     @operation
     def edges(self) -> Call[list[Edge]]:
+        """Its graph: an edge for each transition and each state that it starts from."""
         query = "select * from weir.lifecycle_edges where lifecycle = $1 order by 2, 3"
         return select(query, many(Edge), self.name)
 
@@ -50,20 +54,34 @@ class Lifecycle(CallGroup[E]):
 
     @operation
     def adopt(self, after: str | None = None, batch_size: int = 1000) -> Call[Adoption]:
-        """One batch. Pass the result's `last_subject` back until it is None."""
+        """Makes records for one batch of rows from before the lifecycle, so that they expire.
+
+        Pass the result's `last_subject` back as `after`, until it is None.
+        """
         return repeatable("adopt_subjects", one(Adoption), self.name, after, batch_size)
 
     @operation
     def detach(self) -> Call[None]:
+        """Takes the triggers off the table, which is then unguarded until it is defined again.
+
+        Records, schedules and history stay. For the installing role only.
+        """
         return repeatable("detach_lifecycle", nothing, self.name)
 
     @operation
     def drop(self) -> Call[None]:
+        """Detaches it, and deletes its records and schedules. For the installing role only.
+
+        Its history stays until it is pruned.
+        """
         return call("drop_lifecycle", nothing, self.name)
 
 
 class LifecycleCalls(CallGroup[E]):
+    """The methods of a client that define and find lifecycles."""
+
     def lifecycle(self, name: str) -> Lifecycle[E]:
+        """The lifecycle with this name. It runs no query, so an unknown name fails on first use."""
         return Lifecycle(self._executor, name)
 
     @operation
@@ -84,9 +102,13 @@ class LifecycleCalls(CallGroup[E]):
 
     @operation
     def validate_lifecycle(self, definition: Definition | Mapping[str, Any]) -> Call[list[Finding]]:
+        """Lists a definition's errors and warnings, and changes nothing."""
         return repeatable("validate_lifecycle", many(Finding), document(as_document(definition)))
 
     @operation
     def prune_history(self, older_than: Duration, batch_size: int = 10_000) -> Call[int]:
-        """Deletes one batch, and returns how many rows went."""
+        """Deletes one batch of old lifecycle history, and returns how many rows went.
+
+        A transition whose history is gone cannot be rolled back. For the installing role only.
+        """
         return call("prune_history", scalar, duration(older_than), batch_size)

@@ -16,7 +16,8 @@ def mermaid(definition: Mapping[str, Any], edges: Iterable[Edge]) -> str:
 
 
 def _label(name: str) -> str:
-    # As an entity, a character is neither Mermaid nor Markdown. An inner _ is safe in both.
+    # Punctuation could be read as Mermaid or Markdown syntax, so it is written as an entity.
+    # An underscore inside a name means nothing in either, and stays.
     last = len(name) - 1
     return "".join(
         char if char.isalnum() or (char == "_" and 0 < place < last) else f"#{ord(char)};"

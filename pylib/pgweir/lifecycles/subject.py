@@ -37,23 +37,42 @@ T = TypeVar("T")
 
 
 class Audit(TypedDict, total=False):
+    """Who did something and why, for the subject's history."""
+
     actor: Key | None
+    """Who did it: text, an int, a UUID or a model instance."""
     reason: str | None
+    """Why it was done."""
 
 
 class MoveOptions(Audit, total=False):
+    """The options that transitions and rollbacks share."""
+
     system: bool
+    """Makes it a system call, which needs the manage level.
+
+    That skips actor and reason rules, minimum dwell, cooldowns and rate limits.
+    """
     expected_version: int | None
+    """Denies the call as `stale_version` unless the subject still has this version."""
     idempotency_key: str | None
+    """A repeat with this key on this subject changes nothing, and returns the first result."""
 
 
 class TransitionOptions(MoveOptions, total=False):
+    """The keyword arguments of `Subject.apply` and `Subject.check`."""
+
     payload: Any
+    """Any JSON. It is kept in history, and given to guards and hooks."""
     changes: Mapping[str, Any] | None
+    """Other columns to set in the same write. Guards and limits see the row without them."""
 
 
 class RollbackOptions(MoveOptions, total=False):
+    """The keyword arguments of `Subject.rollback` and `Subject.check_rollback`."""
+
     to_history_id: int | None
+    """Undoes every transition after this history row. Default: only the last transition."""
 
 
 def _for_sql(options: Mapping[str, Any], known: type) -> dict[str, Any]:
@@ -77,6 +96,8 @@ def _checked(rows: Rows) -> TransitionResult:
 
 
 class Subject(CallGroup[E]):
+    """One row under one lifecycle. Get it from `weir.lifecycle(name).subject(key)`."""
+
     def __init__(self, executor: E, lifecycle: str, key: str) -> None:
         self._executor = executor
         self.lifecycle, self.key = lifecycle, key
@@ -93,7 +114,8 @@ class Subject(CallGroup[E]):
     ) -> Call[TransitionResult]:
         """Moves the subject, or raises TransitionDenied with every reason.
 
-        Rate limit hits are committed on the side, so a rollback never gives them back.
+        `TransitionOptions` describes the keyword arguments. Rate limit hits commit on a second
+        connection, so they stay spent even if your transaction rolls back.
         """
         named = _for_sql(options, TransitionOptions)
         answer = partial(self._allowed, refusal=TransitionDenied, action=f"apply {transition!r} to")
@@ -103,7 +125,8 @@ class Subject(CallGroup[E]):
             return call("try_apply_transition", decode, *arguments, receipt=receipt, **named)
 
         def with_receipt() -> Generator[Call[Any], Any, TransitionResult]:
-            row = yield attempt(scalar, "required")  # holds the locks while the hits are spent
+            # This attempt locks the subject, so that it cannot move while its hits are spent.
+            row = yield attempt(scalar, "required")
             if _wants_receipt(row):
                 signed = (
                     row["denials"][0]["subject"],
@@ -128,7 +151,7 @@ class Subject(CallGroup[E]):
     def check(
         self, transition: str, **options: Unpack[TransitionOptions]
     ) -> Call[TransitionResult]:
-        """What applying would answer now. The result is false if it would be denied."""
+        """What `apply` would answer now. It writes nothing, and is false if it would be denied."""
         named = _for_sql(options, TransitionOptions)
         return repeatable(
             "check_transition", _checked, self.lifecycle, self.key, transition, **named
@@ -138,7 +161,7 @@ class Subject(CallGroup[E]):
     def transitions(
         self, *, actor: Key | None = None, system: bool = False
     ) -> Call[list[TransitionOption]]:
-        """Every way out of the present state, with its denials."""
+        """Every way out of the present state, each with what would deny it to this actor now."""
         return repeatable(
             "list_transitions",
             lambda rows: [_with_denials(TransitionOption, row) for row in scalars(rows)],
@@ -149,7 +172,11 @@ class Subject(CallGroup[E]):
 
     @operation
     def rollback(self, **options: Unpack[RollbackOptions]) -> Call[TransitionResult]:
-        """Undoes the last transition, or all after `to_history_id`, or raises RollbackDenied."""
+        """Undoes the last transition, or all after `to_history_id`, or raises RollbackDenied.
+
+        It restores the state, stamps and snapshots, refunds charges and runs compensations. It
+        gives back no rate limit hits and no jobs.
+        """
         return call(
             "try_rollback_transition",
             lambda rows: self._allowed(scalar(rows), RollbackDenied, "roll back"),
@@ -160,54 +187,62 @@ class Subject(CallGroup[E]):
 
     @operation
     def check_rollback(self, **options: Unpack[RollbackOptions]) -> Call[TransitionResult]:
+        """What `rollback` would answer now. It writes nothing, and is false for a denial."""
         named = _for_sql(options, RollbackOptions)
         return repeatable("check_rollback", _checked, self.lifecycle, self.key, **named)
 
     @operation
     def override(self, state: str, **audit: Unpack[Audit]) -> Call[TransitionResult]:
-        """Past every rule. For the installing role only."""
+        """Puts the subject in a state, past every rule, and logs it. For the installing role."""
         named = _for_sql(audit, Audit)
         return call("override_state", _checked, self.lifecycle, self.key, state, **named)
 
     @operation
     def freeze(self, until: datetime | None = None, **audit: Unpack[Audit]) -> Call[None]:
+        """Denies the transitions that do not ignore a freeze, until `until` or `unfreeze`.
+
+        It replaces any earlier freeze, and needs the manage level.
+        """
         named = _for_sql(audit, Audit)
         return call("freeze_subject", nothing, self.lifecycle, self.key, until, **named)
 
     @operation
     def unfreeze(self, *, actor: Key | None = None) -> Call[bool]:
-        """Returns whether it was frozen."""
+        """Lifts the freeze, and returns whether there was one."""
         named = _for_sql({"actor": actor}, Audit)
         return call("unfreeze_subject", scalar, self.lifecycle, self.key, **named)
 
     @operation
     def set_expiry(self, expires_at: datetime | None, **audit: Unpack[Audit]) -> Call[None]:
-        """Moves the expiry of this stay, or with None removes it."""
+        """Moves the expiry of the subject's present stay in its state. None removes it."""
         named = _for_sql(audit, Audit)
         return call("set_expiry", nothing, self.lifecycle, self.key, expires_at, **named)
 
     @operation
     def schedule(self, transition: str, run_at: datetime, **audit: Unpack[Audit]) -> Call[int]:
-        """Has the sweep apply it later, as system. Returns the schedule's id."""
+        """Has the sweep apply a transition at `run_at`, as system. Returns the schedule's id."""
         arguments = self.lifecycle, self.key, transition, run_at
         return call("schedule_transition", scalar, *arguments, **_for_sql(audit, Audit))
 
     @operation
     def cancel_schedule(self, schedule_id: int) -> Call[bool]:
+        """Removes a scheduled transition, pending or failed. Returns whether it was there."""
         return call("cancel_schedule", scalar, self.lifecycle, self.key, schedule_id)
 
     @operation
     def status(self) -> Call[SubjectStatus]:
+        """The subject's state, version, freeze and expiry."""
         return repeatable("subject_status", one(SubjectStatus), self.lifecycle, self.key)
 
     @operation
     def history(self, *, before: int | None = None, limit: int = 100) -> Call[list[HistoryEntry]]:
-        """Newest first. `before` is the previous page's last id."""
+        """A page of history, newest first. `before` is the previous page's last `history_id`."""
         return repeatable(
             "subject_history", many(HistoryEntry), self.lifecycle, self.key, before, limit
         )
 
 
 def _wants_receipt(row: dict[str, Any]) -> bool:
+    """Whether only rate limits are left to pass, as opposed to a guard that returned this code."""
     first = row["denials"][0] if row["denials"] else {}
     return first.get("code") == "receipt_required" and "guard" not in first

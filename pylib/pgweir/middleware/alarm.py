@@ -7,14 +7,17 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-_SOON = 1e-4  # a timer of zero would be no timer
+_SOON = 1e-4  # setitimer takes a delay of zero to mean that the timer is off
 _LOOK_AGAIN_SECONDS = 0.1
 _INSIST_SECONDS = 1.0
 
 
 @dataclass(eq=False)
 class Deadline:
+    """When to interrupt a block."""
+
     at: float
+    """A reading of `time.monotonic()`."""
     task: asyncio.Task[Any] | None = None
     """If set, only this task is interrupted, and only while it keeps the event loop to itself."""
 
@@ -27,6 +30,8 @@ class Interrupt(KeyboardInterrupt):
 
 
 class _Alarm:
+    """Borrows the timer while there are deadlines, and still rings for whoever had set it."""
+
     def __init__(self) -> None:
         self._deadlines: list[Deadline] = []
         self._other_handler: Any = None
@@ -67,12 +72,14 @@ class _Alarm:
 
 
 def _interrupt(deadline: Deadline, now: float, frame: FrameType | None) -> None:
+    # Raising inside this module would leave the timer half set, and raising while another task
+    # runs would fail the wrong job. In both cases the interrupt is put off.
     in_our_bookkeeping = frame is not None and frame.f_code.co_filename == __file__
     task = deadline.task
     if in_our_bookkeeping or (task and asyncio.current_task(task.get_loop()) is not task):
         deadline.at = now + _LOOK_AGAIN_SECONDS
     else:
-        deadline.at = now + _INSIST_SECONDS  # in case the job swallows it
+        deadline.at = now + _INSIST_SECONDS  # to interrupt again if the job catches this one
         raise Interrupt(deadline)
 
 

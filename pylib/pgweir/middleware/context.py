@@ -13,6 +13,8 @@ from pgweir.errors import Refused
 
 
 class Clients(Protocol):
+    """Where middleware finds its database: in practice, the `Jobs` that it runs under."""
+
     weir: Weir
     async_weir: AsyncWeir
 
@@ -24,8 +26,11 @@ class Supervisor(Protocol):
 
     def renewing(
         self, job_id: int, key: str, token: int, ttl: float, since: float
-    ) -> AbstractContextManager[None]: ...
-    def killing_after(self, job_id: int, seconds: float) -> AbstractContextManager[None]: ...
+    ) -> AbstractContextManager[None]:
+        """Renews a lease during the block. `since` is when it was asked for (monotonic clock)."""
+
+    def killing_after(self, job_id: int, seconds: float) -> AbstractContextManager[None]:
+        """Kills the job's process if the block outlasts `seconds` and will not stop."""
 
 
 class Defer(Refused):
@@ -35,55 +40,72 @@ class Defer(Refused):
 
     @classmethod
     def until(cls, instant: datetime, reason: str = "deferred") -> "Defer":
+        """The exception to raise so that the job runs again at `instant`, an aware datetime."""
         return cls(reason, {"retry_at": aware(instant).isoformat()})
 
 
 @dataclass(frozen=True)
 class Limit:
-    """A limit that a job may have to wait for, as `weir.finish_jobs` wants it described."""
+    """A limit that a job may have to wait for."""
 
     kind: str
+    """"rate", "lease" or "breaker"."""
     key: str
+    """The key of that rate limit, lease or breaker."""
     figures: Mapping[str, Any]
+    """What the queue needs to tell when there is room, such as `{"slots": 3}`."""
 
     @property
     def waits_for(self) -> dict[str, Any]:
+        """The limit as `weir.finish_jobs` wants it described."""
         return {self.kind: self.key, **self.figures}
 
     @property
     def limit_key(self) -> str:
+        """What the jobs that wait for this limit share. One too long for a key is hashed."""
         text = f"{self.kind}:{self.key}"
         return text if len(text) <= 250 else hashlib.sha256(text.encode()).hexdigest()
 
 
 @dataclass(eq=False, slots=True)
 class JobContext:
+    """One run of a job, as its middleware sees it."""
+
     name: str
+    """The job's name, or for a wrapped function, the name that `wrap` gave it."""
     args: Mapping[str, Any]
     """Every argument by name, defaults included. For reading: changes do not reach the function."""
     clients: Clients = field(repr=False)
+    """The source of `weir` and `async_weir`."""
     call: tuple[tuple[Any, ...], Mapping[str, Any]] = field(repr=False)
+    """The positional and keyword arguments, as the function will get them."""
     job_id: int = 0
-    """0 outside the queue."""
+    """The job's id in the queue, or 0 for a call outside the queue."""
     attempt: int = 1
+    """Which attempt this is, counting from 1."""
     recovered: bool = False
     """An earlier claim on this job lapsed, so it may have run in part."""
     supervisor: Supervisor | None = field(default=None, repr=False)
+    """The worker's main process, or None for a call outside a worker."""
     started: bool = False
     """Whether the function itself has been called."""
     skip_reason: str | None = None
+    """What `skip` was given."""
     waiting: tuple[Refused, Limit] | None = None
+    """What `wait_for` was given."""
 
     @property
     def weir(self) -> Weir:
+        """A client of the jobs' database, for `handle`."""
         return self.clients.weir
 
     @property
     def async_weir(self) -> AsyncWeir:
+        """A client of the jobs' database, for `handle_async`."""
         return self.clients.async_weir
 
     def skip(self, reason: str) -> None:
-        """Says why. Return from `handle` without calling `call_next` to skip the job."""
+        """Records why the job is skipped. Then return from `handle` without `call_next`."""
         self.skip_reason = reason
 
     def wait_for(self, limit: Limit | None, refusal: Refused) -> None:

@@ -1,4 +1,4 @@
-"""The onion: a function inside its middleware, the first of which is outermost."""
+"""A function inside its middleware, the first of which is outermost."""
 
 import inspect
 import logging
@@ -19,7 +19,9 @@ from pgweir.errors import InvalidArgument, WeirError
 from pgweir.middleware.context import Clients, JobContext, Limit
 
 CallNext = Callable[[], Any]
+"""Runs the rest of the middleware and then the function, and returns the result."""
 AsyncCallNext = Callable[[], Awaitable[Any]]
+"""The same as CallNext for an `async def` job: await what it returns."""
 KeySpec = str | Callable[..., str] | None
 """A template such as "import_{supplier_id}", or a function of the job's arguments."""
 
@@ -31,12 +33,17 @@ class InvalidJob(InvalidArgument):
 
 
 class Middleware:
-    """Write `handle` for plain functions, `handle_async` for `async def` ones, or both."""
+    """Code that runs around a job.
+
+    Write `handle` for plain functions, `handle_async` for `async def` ones, or both.
+    """
 
     def handle(self, job: JobContext, call_next: CallNext) -> Any:
+        """Runs around a plain function. Return `call_next()`, or skip the job by not calling it."""
         raise NotImplementedError
 
     async def handle_async(self, job: JobContext, call_next: AsyncCallNext) -> Any:
+        """Runs around an `async def` function. Return `await call_next()`, or skip the job."""
         raise NotImplementedError
 
 
@@ -47,6 +54,7 @@ class Keyed(Middleware):
         self._key = key
 
     def key_for(self, job: JobContext) -> str:
+        """The key for this run. Raises InvalidJob if the job's arguments do not make one."""
         if self._key is None:
             return job.name
         try:
@@ -58,6 +66,7 @@ class Keyed(Middleware):
         return key
 
     def names_in_key(self) -> set[str]:
+        """The arguments that the key's template refers to."""
         fields = string.Formatter().parse(self._key) if isinstance(self._key, str) else ()
         return {re.split(r"[.\[]", name)[0] for _, name, _, _ in fields if name is not None}
 
@@ -71,6 +80,7 @@ MiddlewareList = Sequence[Middleware] | Callable[..., Sequence[Middleware]]
 
 
 def seconds(name: str, value: float | timedelta) -> float:
+    """A positive time in seconds. `name` is the argument to blame for any other value."""
     number = value.total_seconds() if isinstance(value, timedelta) else value
     if not isinstance(number, int | float) or not 0 < number < math.inf:
         raise InvalidArgument(f"{name} must be a positive number of seconds or a timedelta")
@@ -93,6 +103,8 @@ def best_effort(action: str) -> Iterator[None]:
 
 
 class Pipeline:
+    """A function inside its middleware. Mistakes that need no arguments to show fail here."""
+
     def __init__(self, name: str, function: Callable[..., Any], middleware: MiddlewareList) -> None:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise InvalidJob(f"job {name}: a generator's body would run after its middleware")
@@ -129,11 +141,13 @@ class Pipeline:
         return named | rest
 
     def by_name(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """A call's arguments by name, without defaults. Raises InvalidJob if they do not fit."""
         return self._flat(self._bind(args, kwargs))
 
     def context(
         self, clients: Clients, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> JobContext:
+        """The context for one run with these arguments. Raises InvalidJob if they do not fit."""
         bound = self._bind(args, kwargs)
         bound.apply_defaults()
         return JobContext(self.name, self._flat(bound), clients, (args, kwargs))
@@ -144,7 +158,11 @@ class Pipeline:
         return self._middleware
 
     def limit_key(self, job: JobContext) -> str | None:
-        """The limit likeliest to hold up many such jobs: a lease only if there is no other."""
+        """The `limit_key` to enqueue the job with, or None if it never waits for a limit.
+
+        A job has only one. A rate limit or a breaker tends to hold up more jobs for longer than a
+        lease does, so a lease is chosen last.
+        """
         keyed = (layer for layer in self._layers(job) if isinstance(layer, Keyed))
         limits = [limit for layer in keyed if (limit := layer.limit(layer.key_for(job)))]
         return min(limits, key=lambda limit: limit.kind == "lease").limit_key if limits else None

@@ -19,7 +19,8 @@ class RateLimited(Keyed):
     """Starts at most `max` jobs in any span of `window` seconds.
 
     Past that it raises RateLimitExceeded. In the queue the job then waits, or with `spend_attempt`
-    fails like any other.
+    fails like any other. Jobs with the same `key` share the limit: it is a template such as
+    "api_{tenant}" or a function of the arguments, and defaults to the job's name.
     """
 
     def __init__(

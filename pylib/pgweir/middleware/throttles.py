@@ -16,15 +16,18 @@ from pgweir.middleware.pipeline import (
 
 
 class Throttled(Refused):
+    """ThrottlesExceptions turned the call away. `retry_at` says when it lets calls in again."""
+
     code = "throttled"
 
 
 class ThrottlesExceptions(Keyed):
-    """Counts the function's exceptions, and lets them through.
+    """A circuit breaker: it stops calling a function that keeps raising.
 
-    At `max_attempts` of them it raises Throttled without calling the function, until
-    `decay_minutes` pass without another. In the queue the job then waits, or with `spend_attempt`
-    fails like any other.
+    It counts the function's exceptions, and lets them through. At `max_attempts` of them it raises
+    Throttled without calling the function, until `decay_minutes` pass without another. In the queue
+    the job then waits, or with `spend_attempt` fails like any other. Jobs with the same `key` share
+    the count; it defaults to the job's name.
     """
 
     def __init__(

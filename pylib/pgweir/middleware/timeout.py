@@ -16,17 +16,22 @@ _CANCELLATION_HEAD_START_SECONDS = 0.1
 
 
 class JobTimeout(WeirError, TimeoutError):
+    """The function ran past its Timeout, or past the worker's."""
+
     code = "job_timeout"
 
 
 class TimeoutNotEnforceable(WeirError):
+    """Timeout was put around a plain function outside the main thread, which no signal reaches."""
+
     code = "timeout_not_enforceable"
 
 
 class Timeout(Middleware):
-    """Stops the function with JobTimeout, and cancels its running query.
+    """Stops the function with JobTimeout after `seconds`, and cancels its running query.
 
-    In the worker, a function that cannot be interrupted is killed with its process.
+    Of nested timeouts, the earliest wins. In the worker, a function that cannot be interrupted is
+    killed with its process.
     """
 
     def __init__(self, seconds: float | timedelta) -> None:
@@ -41,7 +46,7 @@ class Timeout(Middleware):
             return run_within(self._seconds, job, call_next)
 
     async def handle_async(self, job: JobContext, call_next: AsyncCallNext) -> Any:
-        # Cancellation stops a task that awaits. The signal is for one that never does.
+        # A task that never awaits cannot be cancelled, so a signal follows the cancellation.
         at = time.monotonic() + self._seconds + _CANCELLATION_HEAD_START_SECONDS
         deadline = Deadline(at, asyncio.current_task())
         signalled = interrupt_at(deadline) if _in_main_thread() else nullcontext()
@@ -55,15 +60,17 @@ class Timeout(Middleware):
 
 
 def run_within(seconds: float, job: JobContext, call: CallNext) -> Any:
+    """Returns `call()`, or interrupts it with JobTimeout. For the main thread only."""
     deadline = Deadline(ends := time.monotonic() + seconds)
     with _as_timeout(seconds, job, deadline), interrupt_at(deadline):
         result = call()
-    if time.monotonic() > ends:  # it swallowed the interrupt
+    if time.monotonic() > ends:  # the function caught the interrupt and went on
         raise timed_out(job.name, seconds)
     return result
 
 
 async def await_within(seconds: float, job: JobContext, call: AsyncCallNext) -> Any:
+    """Returns `await call()`, or cancels it and raises JobTimeout."""
     ends = time.monotonic() + seconds
     try:
         async with asyncio.timeout(seconds) as timeout:
@@ -72,7 +79,7 @@ async def await_within(seconds: float, job: JobContext, call: AsyncCallNext) -> 
         if timeout.expired():
             raise timed_out(job.name, seconds) from error
         raise
-    if time.monotonic() > ends:  # it swallowed the cancellation, or never awaited
+    if time.monotonic() > ends:  # the function ignored the cancellation, or never awaited
         raise timed_out(job.name, seconds)
     return result
 
@@ -87,7 +94,7 @@ def _as_timeout(seconds: float, job: JobContext, deadline: Deadline) -> Iterator
         yield
     except Interrupt as interrupt:
         if interrupt.deadline is not deadline:
-            raise  # an outer timeout's
+            raise  # it belongs to an outer timeout, which will report it
         raise timed_out(job.name, seconds).with_traceback(interrupt.__traceback__) from None
 
 

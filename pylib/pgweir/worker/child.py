@@ -35,7 +35,8 @@ class Link:
         self.claim_seconds = claim_seconds
         self._socket = line
         self._watch_ids = count()
-        self._held: dict[object, tuple[float, float]] = {}  # claims and leases: (since, ttl)
+        # For each claim and lease in hand: when it was asked for, and how many seconds it lasts.
+        self._held: dict[object, tuple[float, float]] = {}
         self._renewed_at = 0.0
 
     def send(self, *message: Any) -> None:
@@ -89,13 +90,16 @@ class Link:
                     deliver(payload)
 
     def _die_if_unrenewed(self) -> None:
+        # A suspended supervisor kills nothing, and its job would then run twice at once. So the
+        # child ends itself, halfway between when the supervisor should have acted and the lapse.
         for since, ttl in list(self._held.values()):
             if time.monotonic() > max(since, self._renewed_at) + ttl * (1 + SAFE_SHARE_OF_TTL) / 2:
                 _die()
 
 
 def _die() -> None:
-    os.killpg(0, signal.SIGKILL)  # the group is this process's own, with whatever its jobs started
+    # The child leads a process group of its own, so this also ends what its jobs have started.
+    os.killpg(0, signal.SIGKILL)
 
 
 def _serve_one_at_a_time(jobs: Jobs, link: Link) -> None:
@@ -140,7 +144,9 @@ def _start_listening(link: Link, deliver: Callable[[list[Claim] | None], Any]) -
 
 
 def main() -> None:
-    if sys.platform == "linux":  # works even while a C call keeps the listening thread from running
+    # A C call that keeps the GIL would stop the listening thread from seeing the supervisor die,
+    # so the kernel is asked to kill this process then.
+    if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # A service manager signals every process, but the supervisor decides when a child stops.
     signal.signal(signal.SIGTERM, lambda *_: None)

@@ -78,7 +78,11 @@ class Feeder:
         return len(claims)
 
     async def _release_unknown_claims(self) -> None:
-        """The claim whose answer was lost may have committed. Its jobs never started."""
+        """Puts back the jobs that this worker has claimed without knowing it.
+
+        A claim can commit though its answer is lost. Its jobs would then lapse, and each lose an
+        attempt without having started.
+        """
         known = {run.job_id for run in self._in_hand()}
         claims = await self._queue.own_claims(self.names)
         await self._queue.finish([c | RELEASED for c in claims if c["job_id"] not in known])

@@ -11,7 +11,11 @@ from pgweir.worker.outcomes import Claim, Outcome
 
 
 class Queue(CallGroup[AsyncExecutor]):
-    """Arguments stay text in the supervisor, so that no job's document can make it fail."""
+    """The queue, as one worker sees it.
+
+    Jobs' arguments are fetched as text and parsed in the child, so that a document that Python
+    cannot parse fails its own job and not the supervisor.
+    """
 
     def __init__(
         self, client: CallGroup[AsyncExecutor], worker: str, ttl: float, queues: list[str] | None
@@ -32,7 +36,7 @@ class Queue(CallGroup[AsyncExecutor]):
 
     @operation
     def check_defaults(self, defaults: str | None) -> Call[None]:
-        """Fails now on a `backoff` that is no duration, which would fail every claim later."""
+        """Fails at startup if a job's `backoff` is no duration, which would fail every claim."""
         query = "select cast(value ->> 'backoff' as interval) from pg_catalog.jsonb_each($1)"
         return select(query, nothing, defaults)
 

@@ -50,7 +50,7 @@ class Reporter:
 
     async def _report(self, batch: list[tuple[Run, Outcome]]) -> None:
         for run, outcome in batch:
-            while run.leases:  # left by a process that is now known to be dead
+            while run.leases:  # a child that died could not release these itself
                 lease = run.leases.popitem()[1]
                 await self._jobs.async_weir.lease(lease.key, "1 second").release(lease.token)
             if "waits_for" in outcome:
@@ -65,7 +65,9 @@ class Reporter:
     async def _finish(self, outcomes: list[Outcome]) -> list[int]:
         try:
             return await self._queue.finish(outcomes)
-        except InvalidArgument as error:  # one job's bad deferral must not cost the others theirs
+        except InvalidArgument as error:
+            # One bad outcome, such as a deferral to an impossible time, fails the whole batch.
+            # Sent one by one, the others are accepted, and only that job fails.
             if len(outcomes) > 1:
                 return [job_id for outcome in outcomes for job_id in await self._finish([outcome])]
             fence = {name: outcomes[0][name] for name in ("job_id", "claim")}

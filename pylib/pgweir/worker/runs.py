@@ -13,6 +13,8 @@ RELEASED: Outcome = {"outcome": "released"}
 
 @dataclass(eq=False, slots=True)
 class HeldLease:
+    """A lease that a job holds, and that the supervisor renews for it."""
+
     key: str
     token: int
     ttl: float
@@ -22,13 +24,16 @@ class HeldLease:
 
 @dataclass(eq=False, slots=True)
 class Run:
+    """One claim on one job, from the claim until its outcome is reported."""
+
     claim: Claim
     ttl: float
     since: float
     """When the last request that claimed or renewed it was sent, by the monotonic clock."""
     lost: bool = False
     leases: dict[int, HeldLease] = field(default_factory=dict)
-    timeouts: dict[int, tuple[float, float]] = field(default_factory=dict)  # (seconds, since)
+    timeouts: dict[int, tuple[float, float]] = field(default_factory=dict)
+    """The length in seconds and the start of each timeout that is running."""
 
     @property
     def job_id(self) -> int:
@@ -36,6 +41,7 @@ class Run:
 
     @property
     def fence(self) -> dict[str, int]:
+        """What names this claim to the queue, which ignores it once the job is claimed again."""
         return {"job_id": self.claim["job_id"], "claim": self.claim["claim"]}
 
     def is_slipping(self, now: float) -> bool:
@@ -50,7 +56,8 @@ class Run:
                 error = timed_out(self.claim["job"], seconds)
                 return failed(f"JobTimeout: {error}, and was killed")
         for lease in self.leases.values():
-            # A lease that the job has just released looks lost too, until its message arrives.
+            # Renewal also fails for a lease that the job has just released. The short wait lets
+            # the child's word of that arrive, so that such a job is not killed.
             if lease.lost_at and now > lease.lost_at + 0.1:
                 return failed(f"LeaseLost: the lease on {lease.key!r} was lost; the job was killed")
         return None

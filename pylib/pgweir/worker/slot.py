@@ -22,21 +22,27 @@ _EXIT_SECONDS = 5
 
 
 class Owner(Protocol):
+    """What a slot reports to: the supervisor."""
+
     def ended(self, run: Run, outcome: Outcome) -> None: ...
     def suspect(self, run: Run) -> None: ...
     def has_room(self) -> None: ...
 
 
 class Slot:
+    """The place of one child process, which outlives each child that fills it."""
+
     def __init__(self, settings: Settings, concurrent: bool, owner: Owner) -> None:
         self._settings, self._concurrent, self._owner = settings, concurrent, owner
         self.runs: dict[int, Run] = {}
         self._ready = self._stopping = False
         self._process: asyncio.subprocess.Process | None = None
-        self._blamed: dict[int, Outcome] | None = None  # set when the supervisor kills
+        # Once the supervisor has killed the child: the jobs at fault, each with its failure.
+        self._blamed: dict[int, Outcome] | None = None
 
     @property
     def room(self) -> int:
+        """How many more jobs the child can start now."""
         capacity = self._settings.concurrency if self._concurrent else 1
         return capacity - len(self.runs) if self._ready else 0
 
@@ -83,7 +89,8 @@ class Slot:
                 if self.runs:
                     self._settle(status)
                 else:
-                    await asyncio.sleep(born + 1 - time.monotonic())  # it may be failing to start
+                    # A child that fails on startup is restarted at most once a second.
+                    await asyncio.sleep(born + 1 - time.monotonic())
 
     async def _live(self) -> int:
         ours, theirs = socket.socketpair()

@@ -114,7 +114,8 @@ class Supervisor:
 
     def suspect(self, run: Run) -> None:
         """One of several jobs ended their shared process. Each runs again alone, to show which."""
-        run.claim["recovered"] = True  # its dead run's keys have yet to lapse
+        # The dead run still holds its keys. A recovered job waits for them, and is not skipped.
+        run.claim["recovered"] = True
         run.leases = {}
         self._solo.waiting.append(run)
         if not self._solo.slots:
