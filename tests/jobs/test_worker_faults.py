@@ -79,8 +79,9 @@ def test_a_child_ends_itself_before_an_unrenewed_lease_lapses():
         import socket, time
         from pgweir.worker.child import Link
         line, silent_supervisor = socket.socketpair()
-        link = Link(line, claim_seconds=30)
-        with link.renewing(1, "k", 1, ttl=100_000, since=time.monotonic() - 99_000):
+        link, long_ago = Link(line, claim_seconds=30), time.monotonic() - 99_000
+        Link(silent_supervisor, 30).send("renewed", long_ago)
+        with link.renewing(1, "k", 1, ttl=100_000, since=long_ago):
             link.listen(print)
     """
     child = subprocess.run([sys.executable, "-c", program], start_new_session=True, timeout=120)
