@@ -7,10 +7,11 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from pgweir.db.call import Call, Rows, call, many, nothing, one, scalar, select
 from pgweir.db.group import CallGroup, E, operation
+from pgweir.db.keys import Key, key_text
 from pgweir.db.values import Duration, document, duration, known_keywords
 from pgweir.errors import InvalidArgument
 
-Status = Literal["pending", "running", "completed", "skipped", "buried"]
+JobStatus = Literal["pending", "running", "completed", "skipped", "buried"]
 """Where a job stands. A buried job has failed for good, and waits for an operator."""
 
 
@@ -27,9 +28,9 @@ class EnqueueOptions(TypedDict, total=False):
     """How often it may fail before it is buried. Default: the registered job's figure, or 3."""
     backoff: Duration | None
     """The wait after the first failure, which doubles with each one after. Default: 2 seconds."""
-    dedupe_key: str | None
+    dedupe_key: Key | None
     """If a job with this key is waiting, the call returns that job and adds none."""
-    limit_key: str | None
+    limit_key: Key | None
     """Groups the jobs that one limit would hold up. A worker fills it in if it is left out."""
 
 
@@ -55,7 +56,7 @@ class JobRecord:
     """Its arguments, by name."""
     queue: str
     """The queue that it is in."""
-    status: Status
+    status: JobStatus
     """Where it stands. A job that waits for a limit or a retry is pending."""
     priority: int
     """Higher runs first."""
@@ -81,6 +82,13 @@ class JobRecord:
     """Its last twenty failures."""
 
 
+def _with_text_keys(job: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(job, Mapping):
+        raise InvalidArgument(f"each job must be a mapping, not {type(job).__name__}")
+    keys = [name for name in ("dedupe_key", "limit_key") if job.get(name) is not None]
+    return {**job, **{name: key_text(name, job[name]) for name in keys}}
+
+
 class JobCalls(CallGroup[E]):
     """The methods of a client that fill, inspect and control the job queue."""
 
@@ -94,19 +102,21 @@ class JobCalls(CallGroup[E]):
         registered job's own `enqueue` also checks that the arguments fit its function.
         """
         known_keywords(options, EnqueueOptions.__annotations__)
-        named = {**options, "backoff": duration(options.get("backoff"))}
+        named = {**_with_text_keys(options), "backoff": duration(options.get("backoff"))}
         return call("enqueue_job", one(Enqueued), job, document(args, exact=True), **named)
 
     @operation
     def enqueue_many(self, jobs: Iterable[Mapping[str, Any]]) -> Call[list[Enqueued]]:
         """Adds up to 10,000 jobs, each a mapping of `job`, `args` and options of `enqueue`."""
-        return call("enqueue_jobs", many(Enqueued), document(list(jobs)))
+        return call(
+            "enqueue_jobs", many(Enqueued), document([_with_text_keys(job) for job in jobs])
+        )
 
     @operation
     def list_jobs(
         self,
         *,
-        status: Status | None = None,
+        status: JobStatus | None = None,
         job: str | None = None,
         queue: str | None = None,
         before: int | None = None,

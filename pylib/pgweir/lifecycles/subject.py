@@ -20,7 +20,7 @@ from pgweir.db.call import (
     side_call,
 )
 from pgweir.db.group import CallGroup, E, operation
-from pgweir.db.keys import Key
+from pgweir.db.keys import Key, key_text
 from pgweir.db.values import document, known_keywords
 from pgweir.lifecycles.results import (
     Denied,
@@ -55,7 +55,7 @@ class MoveOptions(Audit, total=False):
     """
     expected_version: int | None
     """Denies the call as `stale_version` unless the subject still has this version."""
-    idempotency_key: str | None
+    idempotency_key: Key | None
     """A repeat with this key on this subject changes nothing, and returns the first result."""
 
 
@@ -128,12 +128,8 @@ class Subject(CallGroup[E]):
             # This attempt locks the subject, so that it cannot move while its hits are spent.
             row = yield attempt(scalar, "required")
             if _wants_receipt(row):
-                signed = (
-                    row["denials"][0]["subject"],
-                    transition,
-                    named.get("actor"),
-                    row["version"],
-                )
+                actor = key_text("actor", named["actor"]) if "actor" in named else None
+                signed = row["denials"][0]["subject"], transition, actor, row["version"]
                 spending = call("try_spend_transition_hits", scalar, self.lifecycle, *signed)
                 hits = yield side_call(spending, once=True)
                 row = (yield attempt(scalar, hits["receipt"])) if hits["ok"] else row | hits

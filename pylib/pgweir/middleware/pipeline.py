@@ -14,6 +14,7 @@ from typing import Any
 import psycopg
 
 from pgweir.db.executor import finished
+from pgweir.db.keys import Key, key_text
 from pgweir.db.values import whole
 from pgweir.errors import InvalidArgument, WeirError
 from pgweir.middleware.context import Clients, JobContext, Limit
@@ -22,8 +23,8 @@ CallNext = Callable[[], Any]
 """Runs the rest of the middleware and then the function, and returns the result."""
 AsyncCallNext = Callable[[], Awaitable[Any]]
 """The same as CallNext for an `async def` job: await what it returns."""
-KeySpec = str | Callable[..., str] | None
-"""A template such as "import_{supplier_id}", or a function of the job's arguments."""
+KeySpec = Key | Callable[..., Key] | None
+"""A key, a template such as "import_{supplier_id}", or a function of the job's arguments."""
 
 
 class InvalidJob(InvalidArgument):
@@ -51,18 +52,19 @@ class Keyed(Middleware):
     """Middleware whose state belongs to a key, by default the job's name."""
 
     def __init__(self, key: KeySpec) -> None:
-        self._key = key
+        self._key = key if key is None or callable(key) else key_text("key", key)
 
     def key_for(self, job: JobContext) -> str:
         """The key for this run. Raises InvalidJob if the job's arguments do not make one."""
         if self._key is None:
             return job.name
         try:
-            key = self._key(**job.args) if callable(self._key) else self._key.format_map(job.args)
+            made = self._key(**job.args) if callable(self._key) else self._key.format_map(job.args)
+            key = key_text("key", made)
         except Exception as error:
             raise InvalidJob(f"job {job.name}: cannot make its key: {error!r}") from error
-        if not isinstance(key, str) or not 1 <= len(key) <= 250:
-            raise InvalidJob(f"job {job.name}: a key must be text of 1 to 250 characters")
+        if not 1 <= len(key) <= 250:
+            raise InvalidJob(f"job {job.name}: a key must have 1 to 250 characters")
         return key
 
     def names_in_key(self) -> set[str]:

@@ -7,7 +7,7 @@ import click
 from pgweir import Weir
 from pgweir.cli.options import json_option, pass_weir
 from pgweir.cli.output import print_json, print_records, print_table, say
-from pgweir.jobs.calls import Status
+from pgweir.jobs.calls import JobStatus
 
 job_ids = click.argument("job_ids", nargs=-1, type=int, required=True)
 
@@ -18,7 +18,7 @@ def command() -> None:
 
 
 @command.command("list")
-@click.option("--status", type=click.Choice(get_args(Status)))
+@click.option("--status", type=click.Choice(get_args(JobStatus)))
 @click.option("--job", help="Only jobs of this name.")
 @click.option("--queue")
 @click.option("--before", type=int, metavar="JOB_ID", help="The previous page's last job.")
