@@ -1,9 +1,10 @@
 """An application's limits, enforced inside PostgreSQL."""
 
-from pgweir.client import AsyncWeir, Transaction, Weir
+from pgweir.client import AsyncWeir, Calls, Transaction, Weir
 from pgweir.credits.bucket import Credits
 from pgweir.credits.calls import Change
-from pgweir.credits.holds import Hold
+from pgweir.credits.holds import Hold, PendingHold
+from pgweir.credits.ledger import GuardedNotes, Notes
 from pgweir.credits.money import Money
 from pgweir.credits.results import (
     BatchResult,
@@ -14,7 +15,11 @@ from pgweir.credits.results import (
     StatementLine,
     TransferResult,
 )
+from pgweir.db.executor import AsyncExecutor, Executor
+from pgweir.db.keys import Key, Model
+from pgweir.db.options import Isolation
 from pgweir.db.retries import retry
+from pgweir.db.values import Duration
 from pgweir.errors import (
     AccessDenied,
     AppendOnly,
@@ -28,7 +33,7 @@ from pgweir.errors import (
     WeirError,
     is_conflict,
 )
-from pgweir.jobs.calls import Enqueued, JobRecord
+from pgweir.jobs.calls import Enqueued, EnqueueOptions, JobRecord, JobStatus
 from pgweir.jobs.registry import Job, Jobs
 from pgweir.lifecycles.calls import Lifecycle
 from pgweir.lifecycles.definition import (
@@ -36,6 +41,7 @@ from pgweir.lifecycles.definition import (
     Cost,
     Definition,
     Function,
+    Instant,
     Quota,
     Rate,
     State,
@@ -43,8 +49,12 @@ from pgweir.lifecycles.definition import (
 )
 from pgweir.lifecycles.files import read_definition
 from pgweir.lifecycles.results import (
+    Adoption,
+    Defined,
     Denial,
+    Denied,
     DirectStateWrite,
+    Edge,
     Finding,
     HistoryEntry,
     InvalidDefinition,
@@ -56,61 +66,93 @@ from pgweir.lifecycles.results import (
     TransitionOption,
     TransitionResult,
 )
-from pgweir.lifecycles.subject import Subject
+from pgweir.lifecycles.subject import Audit, RollbackOptions, Subject, TransitionOptions
 from pgweir.limits.breakers import Breaker, BreakerResult
 from pgweir.limits.leases import Lease, LeaseHeld, LeaseResult
 from pgweir.limits.rates import RateLimit, RateLimitExceeded, RateResult
-from pgweir.middleware.context import Defer, JobContext
+from pgweir.middleware.context import Clients, Defer, JobContext, Limit, Supervisor
 from pgweir.middleware.overlap import LeaseLost, UniqueJob, WithoutOverlapping
-from pgweir.middleware.pipeline import InvalidJob, Middleware
+from pgweir.middleware.pipeline import (
+    AsyncCallNext,
+    CallNext,
+    InvalidJob,
+    KeySpec,
+    Middleware,
+    MiddlewareList,
+)
 from pgweir.middleware.rate_limited import RateLimited
 from pgweir.middleware.throttles import Throttled, ThrottlesExceptions
 from pgweir.middleware.timeout import JobTimeout, Timeout, TimeoutNotEnforceable
-from pgweir.operations.calls import HealthFinding, Settings
+from pgweir.operations.calls import AccessLevel, HealthFinding, Settings
 
 __all__ = [
     "AccessDenied",
+    "AccessLevel",
+    "Adoption",
     "AppendOnly",
+    "AsyncCallNext",
+    "AsyncExecutor",
     "AsyncWeir",
+    "Audit",
     "BatchResult",
     "Breaker",
     "BreakerResult",
+    "CallNext",
+    "Calls",
     "Change",
+    "Clients",
     "Column",
     "Cost",
     "CreditProblem",
     "CreditResult",
     "Credits",
     "Defer",
+    "Defined",
     "Definition",
     "Denial",
+    "Denied",
     "DirectStateWrite",
+    "Duration",
+    "Edge",
+    "EnqueueOptions",
     "Enqueued",
+    "Executor",
     "Finding",
     "Function",
     "Grant",
+    "GuardedNotes",
     "HealthFinding",
     "HistoryEntry",
     "Hold",
     "IdempotencyConflict",
+    "Instant",
     "InsufficientCredits",
     "InvalidArgument",
     "InvalidDefinition",
     "InvalidJob",
+    "Isolation",
     "Job",
     "JobContext",
     "JobRecord",
+    "JobStatus",
     "JobTimeout",
     "Jobs",
+    "Key",
+    "KeySpec",
     "Lease",
     "LeaseHeld",
     "LeaseLost",
     "LeaseResult",
     "Lifecycle",
+    "Limit",
     "LockTimeout",
     "Middleware",
+    "MiddlewareList",
+    "Model",
     "Money",
+    "Notes",
     "OutcomeUnknown",
+    "PendingHold",
     "Quota",
     "QuotaExceeded",
     "QuotaScopeChanged",
@@ -121,12 +163,14 @@ __all__ = [
     "RateResult",
     "Refused",
     "RollbackDenied",
+    "RollbackOptions",
     "SchemaMissing",
     "Settings",
     "State",
     "StatementLine",
     "Subject",
     "SubjectStatus",
+    "Supervisor",
     "Throttled",
     "ThrottlesExceptions",
     "Timeout",
@@ -136,6 +180,7 @@ __all__ = [
     "Transition",
     "TransitionDenied",
     "TransitionOption",
+    "TransitionOptions",
     "TransitionResult",
     "Unavailable",
     "UniqueJob",
