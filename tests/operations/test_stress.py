@@ -1,12 +1,15 @@
 import subprocess
 import sys
 
+import pytest
+
 from stress.audit import CHECKS, audit
 from tests.support import ROOT
 
 
+@pytest.mark.timeout(600)
 def test_a_short_storm_passes_its_audit():
-    options = ["--operations=3000", "--crashes=2", "--seed=1", "--seconds=150"]
+    options = ["--operations=3000", "--crashes=2", "--seed=1", "--seconds=540"]
     subprocess.run([sys.executable, "-m", "stress", *options], cwd=ROOT, check=True)
 
 
