@@ -9,8 +9,8 @@ OWNERS, LISTINGS_PER_USER, QUOTA = 1000, 10, 6
 
 
 def fund(bench: Bench, owners: int = OWNERS) -> None:
-    bench.run(f"""select count(weir.add_credits('user:' || n, 10000000000))
-                  from generate_series(1, {owners}) n""")
+    bench.run(f"""select count(*) from generate_series(1, {owners}) n,
+                  weir.add_credits('user:' || n, 10000000000)""")
 
 
 def add_history(bench: Bench, owner: str, entries: int) -> None:

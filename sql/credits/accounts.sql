@@ -9,26 +9,33 @@ create type weir_private.account as (
   minimum_balance bigint,
   allow_overdraft boolean,
   uncovered bigint,        -- entries since the last subtotal
-  has_grants boolean       -- false if this bucket has no live grant
+  has_grants boolean       -- false only if this bucket has no live grant
 );
 
 create function weir_private.bucket_or_default(bucket text) returns text
 language sql immutable
 return case when bucket is null then 'default' else weir_private.valid_name('bucket', bucket) end;
 
--- Where most owners have few entries, a cached plan would rather sort them than walk the index.
+-- When the owner's last entry, in any bucket, was made; null if there is none. Given `owner = $1`,
+-- a plan made for the average owner expects one entry, and may read and sort all of a big owner's.
+-- Given a range, it expects many, and so steps back through the primary key.
 create function weir_private.last_entry_time(owner text) returns timestamptz
-language plpgsql stable set enable_sort = off as $$
+language plpgsql stable as $$
 begin
   return (select e.created_at from weir_private.credit_entries e
-          where e.owner = last_entry_time.owner order by e.entry_id desc limit 1);
+          where e.owner >= last_entry_time.owner
+            and (e.owner, e.entry_id) <= (last_entry_time.owner, 9223372036854775807)
+          order by e.owner desc, e.entry_id desc limit 1);
 end
 $$;
 
 -- The account as the tables have it, with due expiries still in the balance.
 create function weir_private.stored_account(
   owner text, bucket text, next_id bigint, now timestamptz
-) returns setof weir_private.account language sql stable as $$
+) returns weir_private.account language plpgsql stable as $$
+declare
+  v_account weir_private.account;
+begin
   select stored_account.owner, stored_account.bucket, next_id,
          greatest(now, weir_private.last_entry_time(stored_account.owner)),
          ledger.balance,
@@ -39,30 +46,36 @@ create function weir_private.stored_account(
          guard.minimum_balance, guard.allow_overdraft, ledger.uncovered,
          exists (select from weir_private.credit_grants g
                  where g.owner = stored_account.owner and g.live)
-  from weir_private.ledger_sum(owner, bucket) ledger, weir_private.guard_of(owner, bucket) guard
+  into v_account.owner, v_account.bucket, v_account.next_id, v_account.at, v_account.balance,
+       v_account.available, v_account.minimum_balance, v_account.allow_overdraft,
+       v_account.uncovered, v_account.has_grants
+  from weir_private.ledger_sum(owner, bucket) ledger, weir_private.guard_of(owner, bucket) guard;
+  return v_account;
+end
 $$;
 
--- Records what has expired, and reads the account of an owner who is locked.
+-- Records what has expired, and reads the account of an owner who is locked. Expiry entries take
+-- ids after `next_id`, so the call then gets `ids` new ones, which keeps ids in ledger order.
 create function weir_private.settled_account(owner text, bucket text, next_id bigint, ids bigint)
 returns weir_private.account language plpgsql as $$
 declare
   v_now timestamptz := weir_private.now();
   v_account weir_private.account;
 begin
-  select * into v_account from weir_private.stored_account(owner, bucket, next_id, v_now);
+  v_account := weir_private.stored_account(owner, bucket, next_id, v_now);
 
   if v_account.has_grants then
     if weir_private.record_expiries(owner, weir_private.last_entry_time(owner), v_now) then
       next_id := weir_private.lock_owner(owner, ids);
-      select * into v_account from weir_private.stored_account(owner, bucket, next_id, v_now);
+      v_account := weir_private.stored_account(owner, bucket, next_id, v_now);
     end if;
   end if;
   return v_account;
 end
 $$;
 
--- Locks the owner, reserves `ids` ids, and reads the account. Every write starts here. Most
--- accounts are no more than their entries, and skip the other lookups of stored_account.
+-- Locks the owner, takes `ids` new ids, and reads the account. Every write starts here. A bucket
+-- that never had a hold, a grant or its own settings skips the lookups of those.
 create function weir_private.open_account(owner text, bucket text, ids bigint default 1)
 returns weir_private.account language plpgsql as $$
 declare
@@ -72,7 +85,6 @@ declare
   v_is_plain boolean;
   v_has_defaults boolean;
   v_last weir_private.credit_subtotals;
-  v_uncovered bigint;
   v_account weir_private.account;
 begin
   update weir_private.credit_owners o set version = o.version + ids
@@ -93,17 +105,25 @@ begin
   select * into v_last from weir_private.subtotals(owner, bucket) limit 1;
   select (coalesce(v_last.balance, 0) + coalesce(sum(e.amount), 0))::bigint, count(*),
          coalesce(max(e.entry_id), v_last.entry_id), coalesce(max(e.created_at), v_last.created_at)
-  into v_last.balance, v_uncovered, v_last.entry_id, v_last.created_at
+  into v_account.balance, v_account.uncovered, v_last.entry_id, v_last.created_at
   from weir_private.entries_after(owner, bucket, v_last.created_at, v_last.entry_id) e;
   if v_last.entry_id is distinct from v_id - 1 then  -- another bucket may have a later entry
     v_last.created_at := weir_private.last_entry_time(owner);
   end if;
 
-  v_account := (owner, bucket, v_id, greatest(v_now, v_last.created_at), v_last.balance,
-                v_last.balance, 0, false, v_uncovered, false)::weir_private.account;
+  v_account.owner := owner;
+  v_account.bucket := bucket;
+  v_account.next_id := v_id;
+  v_account.at := greatest(v_now, v_last.created_at);
+  v_account.available := v_account.balance;
+  v_account.has_grants := false;
   if v_has_defaults then
-    select * into v_account.minimum_balance, v_account.allow_overdraft
-    from weir_private.guard_of(owner, bucket);
+    select g.minimum_balance, g.allow_overdraft
+    into v_account.minimum_balance, v_account.allow_overdraft
+    from weir_private.guard_of(owner, bucket) g;
+  else
+    v_account.minimum_balance := 0;
+    v_account.allow_overdraft := false;
   end if;
   return v_account;
 end
@@ -116,7 +136,7 @@ declare
   v_account weir_private.account;
   v_expired bigint;
 begin
-  select * into v_account from weir_private.stored_account(owner, bucket, null, now);
+  v_account := weir_private.stored_account(owner, bucket, null, now);
 
   if v_account.has_grants then
     select coalesce(sum(d.amount), 0) into v_expired
@@ -128,7 +148,8 @@ begin
 end
 $$;
 
--- For writes that can leave credit in a grant past its date: it expires in the same call.
+-- Records the owner's due expiries, and returns the bucket's balance. A refund or the end of a hold
+-- can free credit in a grant that is past its date, and that expires in the same call.
 create function weir_private.balance_after_expiries(account weir_private.account) returns bigint
 language plpgsql as $$
 begin

@@ -45,7 +45,8 @@ comment on function weir.credit_available is 'A bucket''s balance less its open 
 -- Hops through the index from one bucket to the next, without reading their entries.
 create function weir.credit_buckets(owner text) returns setof text
 language sql stable security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set jit = off as $$
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
   with recursive hops (owner, bucket) as (
     select weir_private.valid_key('owner', owner) collate "C", '' collate "C"
     union all

@@ -18,6 +18,7 @@ create type weir_private.batch_outcome as (
   result weir.credit_result
 );
 
+-- Checks a JSON array of changes, and returns them in order. An error names the change's position.
 create function weir_private.parse_changes(changes jsonb) returns weir_private.batch_change[]
 language plpgsql as $$
 declare
@@ -34,11 +35,13 @@ begin
   loop
     v_item := weir_private.valid_item(
       v_item, '{owner,amount,description,bucket,metadata,idempotency_key,allow_overdraft}');
-    v_change := (
-      v_item ->> 'owner', v_item ->> 'bucket', (v_item ->> 'amount')::bigint,
-      v_item ->> 'description', nullif(v_item -> 'metadata', 'null'), v_item ->> 'idempotency_key',
-      (v_item ->> 'allow_overdraft')::boolean)::weir_private.batch_change;
-    v_change.bucket := weir_private.bucket_or_default(v_change.bucket);
+    v_change.owner := v_item ->> 'owner';
+    v_change.amount := (v_item ->> 'amount')::bigint;
+    v_change.description := v_item ->> 'description';
+    v_change.metadata := nullif(v_item -> 'metadata', 'null');
+    v_change.idempotency_key := v_item ->> 'idempotency_key';
+    v_change.allow_overdraft := (v_item ->> 'allow_overdraft')::boolean;
+    v_change.bucket := weir_private.bucket_or_default(v_item ->> 'bucket');
     if weir_private.valid_key('owner', v_change.owner) is not null
        and weir_private.valid_amount('modify', v_change.amount) is not null
        and weir_private.valid_notes(
@@ -74,7 +77,8 @@ begin
 end
 $$;
 
--- Goes owner by owner, in lock order, and through each owner's changes in the order given.
+-- Locks the owners, and returns each change's outcome at the change's position, without writing its
+-- entry. Goes owner by owner, in lock order, and through each owner's changes in the order given.
 create function weir_private.decide_changes(changes weir_private.batch_change[])
 returns weir_private.batch_outcome[] language plpgsql as $$
 declare
@@ -87,6 +91,7 @@ declare
   v_now timestamptz;
   v_id bigint;
   v_result weir.credit_result;
+  v_outcome weir_private.batch_outcome;
   v_outcomes weir_private.batch_outcome[] :=
     array_fill(null::weir_private.batch_outcome, array[cardinality(changes)]);
   v_detail text;
@@ -126,7 +131,11 @@ begin
       end if;
     end if;
     v_accounts[v_step.account] := v_account;
-    v_outcomes[v_place] := (v_place, v_change, v_now, v_result)::weir_private.batch_outcome;
+    v_outcome.place := v_place;
+    v_outcome.change := v_change;
+    v_outcome.at := v_now;
+    v_outcome.result := v_result;
+    v_outcomes[v_place] := v_outcome;
   end loop;
   return v_outcomes;
 exception when data_exception or sqlstate 'WR101' then

@@ -33,6 +33,7 @@ begin
 end
 $$;
 
+-- Writes the entries, keys, subtotals and draws of the changes that decide_changes accepted.
 create function weir_private.write_changes(outcomes weir_private.batch_outcome[]) returns void
 language plpgsql as $$
 declare
@@ -48,7 +49,7 @@ begin
       select owner, (result).entry_id, bucket, amount, 'modify', description, metadata, at
       from accepted
     ), requests as (
-      insert into weir_private.credit_requests
+      insert into weir_private.credit_requests (owner, idempotency_key, request, result)
       select owner, idempotency_key, weir_private.credit_request('modify', bucket, amount),
              to_jsonb(result)
       from accepted where idempotency_key is not null
@@ -68,6 +69,8 @@ begin
 end
 $$;
 
+-- Decides a batch, writes it, and returns a row for each change. If it is `atomic`, one refusal
+-- leaves all unwritten, and raises WR001 if `raising`.
 create function weir_private.modify_batch(changes jsonb, atomic boolean, raising boolean)
 returns setof weir.batch_result
 language plpgsql
@@ -88,15 +91,19 @@ begin
 
   if v_refusal is null then
     perform weir_private.write_changes(v_outcomes);
-    return query select (o.result).*, o.place, not (o.result).ok from unnest(v_outcomes) o;
+    return query
+    select r.ok, r.entry_id, r.requested, r.available, r.minimum_balance, r.balance, r.replayed,
+           o.place as position, not r.ok as refused
+    from unnest(v_outcomes) o, lateral (select (o.result).*) r;
   elsif raising then
     perform weir_private.fail_at(
       'change', (v_refusal -> 'position')::integer, 'WR001', v_refusal ->> 'message',
       (v_refusal - 'message')::text);
   else
     return query
-    select false, null::bigint, r.requested, r.available, r.minimum_balance,
-           case when not r.ok then r.balance end, false, o.place, not r.ok
+    select false as ok, null::bigint as entry_id, r.requested, r.available, r.minimum_balance,
+           case when not r.ok then r.balance end as balance, false as replayed,
+           o.place as position, not r.ok as refused
     from unnest(v_outcomes) o, lateral (select (o.result).*) r;
   end if;
 end

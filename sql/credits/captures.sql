@@ -1,4 +1,53 @@
 -- Settling a hold. A release is a capture of nothing.
+
+-- How much of a capture at `at` is spared the guard, which the hold passed when it was placed.
+create function weir_private.covered_by(hold weir_private.credit_holds, at timestamptz)
+returns bigint language sql immutable
+return case when at < (hold).expires_at then (hold).amount else 0 end;
+
+-- Opens the account of a hold that is about to end, with what the hold covers available again.
+create function weir_private.account_without(hold weir_private.credit_holds)
+returns weir_private.account language plpgsql as $$
+declare
+  v_account weir_private.account := weir_private.open_account(hold.owner, hold.bucket);
+begin
+  v_account.available := v_account.available + weir_private.covered_by(hold, v_account.at);
+  return v_account;
+end
+$$;
+
+-- Frees the hold's reservations, deducts `amount` without asking the guard, and marks the hold
+-- settled. `unpaid` is kept with the answer, so that weir.finish_hold can replay it.
+create function weir_private.write_capture(
+  hold weir_private.credit_holds, account weir_private.account, amount bigint,
+  description text default null, metadata jsonb default null, unpaid bigint default 0
+) returns weir.credit_result language plpgsql as $$
+declare
+  v_result weir.credit_result;
+begin
+  delete from weir_private.credit_pins p where p.owner = hold.owner and p.hold_id = hold.hold_id;
+  if amount = 0 then
+    v_result := weir_private.credit_accepted(account, 0, null);
+  else
+    v_result := weir_private.append_entry(
+      account, 'capture', -amount, coalesce(description, hold.description),
+      coalesce(metadata, hold.metadata), refers_to => hold.hold_id);
+  end if;
+  if account.has_grants then
+    perform weir_private.spend_grants(account, v_result.balance);
+    v_result.balance := weir_private.balance_after_expiries(account);
+  end if;
+
+  update weir_private.credit_holds h
+  set captured = write_capture.amount,
+      settlement = to_jsonb(v_result) || jsonb_build_object('unpaid', unpaid)
+  where h.owner = hold.owner and h.hold_id = hold.hold_id;
+  return v_result;
+end
+$$;
+
+-- Captures `amount` of a hold, or replays the same capture. A refusal leaves the hold as it was.
+-- `caller` and `raising` are as in change_credits.
 create function weir_private.settle_hold(
   owner text, hold_id bigint, amount bigint, allow_overdraft boolean, description text,
   metadata jsonb, caller name, raising boolean
@@ -9,7 +58,6 @@ set jit = off as $$
 declare
   v_hold weir_private.credit_holds;
   v_account weir_private.account;
-  v_covered bigint;
   v_result weir.credit_result;
 begin
   perform weir_private.check_write(description, metadata, null, allow_overdraft, caller);
@@ -22,42 +70,33 @@ begin
     perform weir_private.reject_settled(v_hold);
   end if;
 
-  -- What the hold covers passed the guard when it was placed. A lapsed hold covers nothing.
-  v_account := weir_private.open_account(owner, v_hold.bucket);
-  v_covered := case when v_account.at < v_hold.expires_at then v_hold.amount else 0 end;
-  v_account.available := v_account.available + v_covered;
-  if amount > v_covered and not weir_private.passes_guard(v_account, -amount, allow_overdraft) then
+  v_account := weir_private.account_without(v_hold);
+  if amount > weir_private.covered_by(v_hold, v_account.at)
+     and not weir_private.passes_guard(v_account, -amount, allow_overdraft) then
     return weir_private.refuse_change(v_account, -amount, raising);
   end if;
-
-  delete from weir_private.credit_pins p
-  where p.owner = v_hold.owner and p.hold_id = v_hold.hold_id;
-  if amount = 0 then
-    v_result := weir_private.credit_accepted(v_account, 0, null);
-  else
-    v_result := weir_private.append_entry(
-      v_account, 'capture', -amount, coalesce(description, v_hold.description),
-      coalesce(metadata, v_hold.metadata), refers_to => hold_id);
-  end if;
-  if v_account.has_grants then
-    perform weir_private.spend_grants(v_account, v_result.balance);
-    v_result.balance := weir_private.balance_after_expiries(v_account);
-  end if;
-
-  update weir_private.credit_holds h
-  set captured = settle_hold.amount, settlement = to_jsonb(v_result)
-  where h.owner = v_hold.owner and h.hold_id = v_hold.hold_id;
-  return v_result;
+  return weir_private.write_capture(v_hold, v_account, amount, description, metadata);
 end
 $$;
+
+-- Both forms of weir.capture_hold, with the role that called them.
+create function weir_caller.capture_hold(
+  owner text, hold_id bigint, amount bigint, allow_overdraft boolean, description text,
+  metadata jsonb, raising boolean
+) returns weir.credit_result language sql
+return weir_private.settle_hold(
+  owner collate "C", hold_id, amount, allow_overdraft, description, metadata, current_user,
+  raising);
 
 create function weir.capture_hold(
   owner text, hold_id bigint, amount bigint default null, allow_overdraft boolean default null,
   description text default null, metadata jsonb default null
-) returns weir.credit_result language sql
-return weir_private.settle_hold(
-  owner collate "C", hold_id, amount, allow_overdraft, description, metadata, current_user,
-  raising => true);
+) returns setof weir.credit_result language plpgsql rows 1 as $$
+begin
+  return next weir_caller.capture_hold(
+    owner, hold_id, amount, allow_overdraft, description, metadata, raising => true);
+end
+$$;
 
 comment on function weir.capture_hold is
 'Deducts `amount`, by default all that was held, and frees the rest. Any excess over the hold meets
@@ -67,16 +106,23 @@ hold as it was. The same settlement again is a replay.';
 create function weir.try_capture_hold(
   owner text, hold_id bigint, amount bigint default null, allow_overdraft boolean default null,
   description text default null, metadata jsonb default null
-) returns weir.credit_result language sql
-return weir_private.settle_hold(
-  owner collate "C", hold_id, amount, allow_overdraft, description, metadata, current_user,
-  raising => false);
+) returns setof weir.credit_result language plpgsql rows 1 as $$
+begin
+  return next weir_caller.capture_hold(
+    owner, hold_id, amount, allow_overdraft, description, metadata, raising => false);
+end
+$$;
 
 comment on function weir.try_capture_hold is
 'Like weir.capture_hold, but returns a refusal as a row with `ok` false.';
 
-create function weir.release_hold(owner text, hold_id bigint) returns weir.credit_result
-language sql
-return weir.capture_hold(owner, hold_id, 0);
+create function weir.release_hold(owner text, hold_id bigint) returns setof weir.credit_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  return next weir_private.settle_hold(
+    owner collate "C", hold_id, amount => 0, allow_overdraft => null, description => null,
+    metadata => null, caller => null, raising => true);
+end
+$$;
 
 comment on function weir.release_hold is 'Frees all of a hold.';

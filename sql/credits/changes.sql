@@ -1,5 +1,6 @@
 -- Add, deduct, modify and set: one function, which differs by how the amount is read.
 
+-- Always raises. It has a result type so that valid_amount can use it in an expression.
 create function weir_private.reject_zero() returns bigint
 language plpgsql as $$
 begin
@@ -8,6 +9,7 @@ begin
 end
 $$;
 
+-- Returns the amount if the operation takes it, and otherwise raises.
 create function weir_private.valid_amount(operation text, amount bigint) returns bigint
 language sql
 return case
@@ -17,6 +19,9 @@ return case
   else weir_private.valid_number('amount', amount, -9223372036854775808)
 end;
 
+-- Locks the owner, replays a repeated key, asks the guard, and appends the entry. `operation` is
+-- add, deduct, modify or set. `caller` is the role that must be allowed an overdraft that the call
+-- asks for. A refusal raises WR001 if `raising`, and is otherwise the result.
 create function weir_private.change_credits(
   operation text, owner text, amount bigint, description text, bucket text, metadata jsonb,
   idempotency_key text, allow_overdraft boolean, expires_at timestamptz,

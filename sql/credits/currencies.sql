@@ -2,7 +2,7 @@
 create table weir_private.credit_currencies (
   bucket text collate "C" primary key,
   currency text collate "C" not null,
-  scale integer not null
+  scale integer not null constraint scale_fits_bigint check (scale between 0 and 18)
 );
 
 create view weir.money_buckets as
@@ -13,10 +13,11 @@ comment on view weir.money_buckets is 'What weir.configure_money has set.';
 create function weir.configure_money(bucket text, currency text, scale integer) returns void
 language plpgsql set search_path = pg_catalog, pg_temp as $$
 declare
-  v_new weir_private.credit_currencies := (
-    weir_private.valid_name('bucket', bucket), weir_private.valid_name('currency', currency),
-    weir_private.valid_number('scale', scale, 0, 18));
+  v_new weir_private.credit_currencies;
 begin
+  v_new.bucket := weir_private.valid_name('bucket', bucket);
+  v_new.currency := weir_private.valid_name('currency', currency);
+  v_new.scale := weir_private.valid_number('scale', scale, 0, 18)::integer;
   if exists (select from weir_private.credit_currencies c where c = v_new) then
     return;
   end if;
@@ -30,7 +31,8 @@ begin
       format('bucket %s has entries, so its currency and scale are fixed',
              weir_private.quoted(bucket)));
   end if;
-  insert into weir_private.credit_currencies values (v_new.*);
+  insert into weir_private.credit_currencies (bucket, currency, scale)
+  values (v_new.bucket, v_new.currency, v_new.scale);
 end
 $$;
 
@@ -38,7 +40,7 @@ comment on function weir.configure_money is
 'Gives a bucket, for all owners, a currency and a number of decimals. They are fixed once the bucket
 has entries.';
 
--- The value of 1 in the ledger, such as 0.01.
+-- The value of 1 in the bucket's ledger, such as 0.01. Raises unless it holds this currency.
 create function weir_private.minor_unit(bucket text, currency text) returns numeric
 language plpgsql stable as $$
 declare
@@ -59,6 +61,7 @@ begin
 end
 $$;
 
+-- The amount as a count of `unit`. Raises rather than rounds.
 create function weir_private.in_minor_units(amount numeric, unit numeric) returns bigint
 language plpgsql as $$
 begin

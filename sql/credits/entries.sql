@@ -1,4 +1,4 @@
--- What every write may carry besides its amount. Returns true or raises.
+-- Checks what every write may carry besides its amount. Returns true or raises.
 create function weir_private.valid_notes(description text, metadata jsonb, idempotency_key text)
 returns boolean language sql
 return (description is null
@@ -7,7 +7,7 @@ return (description is null
   and (idempotency_key is null
        or weir_private.valid_key('idempotency_key', idempotency_key) is not null);
 
--- For the writes that the use level may make.
+-- Raises if the notes are bad, or if `caller` asks for an overdraft without the manage level.
 create function weir_private.check_write(
   description text, metadata jsonb, idempotency_key text, allow_overdraft boolean, caller name
 ) returns void language plpgsql as $$
@@ -18,7 +18,8 @@ begin
 end
 $$;
 
--- Appends one entry to an open account. The guard has had its say by now.
+-- Appends one entry to an open account, and a subtotal if one is due. It neither asks the guard nor
+-- draws on grants; the caller does both.
 create function weir_private.append_entry(
   account weir_private.account,
   kind text,
@@ -32,18 +33,22 @@ create function weir_private.append_entry(
 declare
   v_result weir.credit_result := weir_private.credit_accepted(account, change, account.next_id);
 begin
-  insert into weir_private.credit_entries values (
+  insert into weir_private.credit_entries (
+    entry_id, amount, created_at, owner, bucket, kind, description, metadata,
+    expires_at, refers_to, other_owner)
+  values (
     account.next_id, change, account.at, account.owner, account.bucket, kind, description, metadata,
     expires_at, refers_to, other_owner);
 
   if account.uncovered >= weir_private.subtotal_spacing() - 1 then
-    insert into weir_private.credit_subtotals
+    insert into weir_private.credit_subtotals (entry_id, created_at, balance, owner, bucket)
     values (account.next_id, account.at, v_result.balance, account.owner, account.bucket);
   end if;
   return v_result;
 end
 $$;
 
+-- Appends an addition that expires, and opens its grant, which first repays any debt.
 create function weir_private.append_grant(
   account weir_private.account, amount bigint, description text, metadata jsonb,
   expires_at timestamptz
@@ -75,6 +80,7 @@ begin
 end
 $$;
 
+-- One of the owner's entries. Raises unknown_entry if there is none.
 create function weir_private.find_entry(owner text, entry_id bigint)
 returns weir_private.credit_entries language plpgsql as $$
 declare

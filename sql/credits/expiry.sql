@@ -1,5 +1,5 @@
 -- Credit that has expired by `at` but has no entry yet. Readers subtract it; writers record it.
--- A grant shrinks to what holds have pinned at its own date, and again as each of those holds ends.
+-- A grant shrinks to what holds have reserved at its own date, and again as each such hold ends.
 create function weir_private.due_expiries(owner text, at timestamptz)
 returns table (bucket text, grant_id bigint, expired_at timestamptz, amount bigint)
 language sql stable as $$
@@ -45,8 +45,7 @@ begin
            v_first_id - 1 + row_number() over (order by d.expired_at, d.grant_id),
            d.bucket, -d.amount, 'expiry', greatest(d.expired_at, not_before), d.grant_id
     from weir_private.due_expiries(record_expiries.owner, at) d
-    returning e.bucket,
-              (e.owner, e.entry_id, e.refers_to, false, e.amount)::weir_private.credit_draws
+    returning e.bucket, weir_private.new_draw(e.owner, e.entry_id, e.refers_to, e.amount)
   )
   select array_agg(draw), array_agg(distinct bucket) into v_draws, v_buckets
   from entries as recorded (bucket, draw);

@@ -12,7 +12,8 @@ comment on type weir.credit_result is
 '`requested` is the signed change. `available` is what the bucket had when the guard decided, less
 open holds. `balance` is what the call left. `entry_id` is null if no entry was written.';
 
--- The overdraft guard. `allow_overdraft` is the call's word, which beats the settings.
+-- The overdraft guard: whether the account may take this signed change. The call's own
+-- `allow_overdraft`, unless null, overrules the settings.
 create function weir_private.passes_guard(
   account weir_private.account, change bigint, allow_overdraft boolean
 ) returns boolean language sql immutable
@@ -20,6 +21,7 @@ return change >= 0
   or coalesce(allow_overdraft, (account).allow_overdraft)
   or (account).available::numeric + change >= (account).minimum_balance;
 
+-- The value as a bigint. Raises balance_overflow where the cast would raise an error with no code.
 create function weir_private.checked_bigint(value numeric) returns bigint
 language plpgsql immutable as $$
 begin
@@ -31,22 +33,40 @@ begin
 end
 $$;
 
--- Numbers of opposite signs cannot overflow, which spares most deductions the check.
+-- The result of a change that passed the guard. Raises balance_overflow; numbers of opposite signs
+-- cannot overflow, which spares most deductions that check.
 create function weir_private.credit_accepted(
   account weir_private.account, change bigint, entry_id bigint
-) returns weir.credit_result language sql immutable
-return row(
-  true, entry_id, change, (account).available, (account).minimum_balance,
-  case when ((account).balance < 0) <> (change < 0) then (account).balance + change
-       else weir_private.checked_bigint((account).balance::numeric + change) end,
-  false
-)::weir.credit_result;
+) returns weir.credit_result language plpgsql immutable as $$
+declare
+  v_result weir.credit_result;
+begin
+  v_result.ok := true;
+  v_result.entry_id := entry_id;
+  v_result.requested := change;
+  v_result.available := account.available;
+  v_result.minimum_balance := account.minimum_balance;
+  v_result.replayed := false;
+  if (account.balance < 0) <> (change < 0) then
+    v_result.balance := account.balance + change;
+  else
+    v_result.balance := weir_private.checked_bigint(account.balance::numeric + change);
+  end if;
+  return v_result;
+end
+$$;
 
+-- The result of a change that the guard refused, which leaves the balance as it was.
 create function weir_private.credit_refused(account weir_private.account, change bigint)
-returns weir.credit_result language sql immutable
-return row(
-  false, null, change, (account).available, (account).minimum_balance, (account).balance, false
-)::weir.credit_result;
+returns weir.credit_result language plpgsql immutable as $$
+declare
+  v_result weir.credit_result := weir_private.credit_accepted(account, 0, null);
+begin
+  v_result.ok := false;
+  v_result.requested := change;
+  return v_result;
+end
+$$;
 
 -- Why a change was refused, as a denial: `code`, `message` and the figures.
 create function weir_private.shortfall(
@@ -78,7 +98,8 @@ create function weir.check_deduction(
   owner text, amount bigint, bucket text default 'default', allow_overdraft boolean default null
 ) returns weir.credit_result
 language plpgsql stable security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set jit = off as $$
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_change bigint := -weir_private.valid_number('amount', amount, 1);
   v_account weir_private.account := weir_private.view_account(

@@ -1,6 +1,7 @@
--- A request is what a repeat must agree on: the operation, bucket and amount, and the other entry
--- or owner if there is one. The caller holds the owner's lock, so a key cannot be used twice.
+-- Idempotency keys. The caller holds the owner's lock, so a key cannot be used twice.
 
+-- What a repeat must agree on: the operation, bucket and amount, and as `target` the other entry or
+-- owner if there is one.
 create function weir_private.credit_request(
   operation text, bucket text, amount bigint, target text default null
 ) returns jsonb language sql stable
@@ -24,11 +25,13 @@ begin
 end
 $$;
 
+-- Keeps the request and its result under the key, if the call has one.
 create function weir_private.remember(owner text, idempotency_key text, request jsonb, result jsonb)
 returns void language plpgsql as $$
 begin
   if idempotency_key is not null then
-    insert into weir_private.credit_requests values (owner, idempotency_key, request, result);
+    insert into weir_private.credit_requests (owner, idempotency_key, request, result)
+    values (owner, idempotency_key, request, result);
   end if;
 end
 $$;

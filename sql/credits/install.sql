@@ -14,6 +14,7 @@
 \ir statement.sql
 \ir holds.sql
 \ir captures.sql
+\ir hold_claims.sql
 \ir refunds.sql
 \ir revocations.sql
 \ir transfers.sql

@@ -10,7 +10,7 @@ begin
   returning o.version into v_version;
 
   if not found then
-    insert into weir_private.credit_owners as o values (lock_owner.owner, ids)
+    insert into weir_private.credit_owners as o (owner, version) values (lock_owner.owner, ids)
     on conflict on constraint credit_owners_pkey do update set version = o.version + ids
     returning o.version into v_version;
   end if;

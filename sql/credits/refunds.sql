@@ -5,15 +5,16 @@ language sql stable as $$
   where e.owner = entry.owner and e.refers_to = entry.entry_id and e.kind = reversed.kind
 $$;
 
--- Gives the stretch from `starts` to `ends` of a deduction back to the grants that paid for it.
+-- Gives part of a deduction back to the grants that paid for it. `starts` and `ends` count the
+-- deduction's credit in the order that it was spent.
 create function weir_private.return_to_grants(
   account weir_private.account, deduction_id bigint, starts numeric, ends numeric
 ) returns void language plpgsql as $$
 begin
   perform weir_private.record_draws(array(
-    select (account.owner, account.next_id, paid.grant_id, false,
-            least(paid.upto, ends) - greatest(paid.upto - paid.size, starts)
-           )::weir_private.credit_draws
+    select weir_private.new_draw(
+      account.owner, account.next_id, paid.grant_id,
+      least(paid.upto, ends) - greatest(paid.upto - paid.size, starts))
     from (
       select d.grant_id, -sum(d.amount) as size,
              -sum(sum(d.amount)) over (order by g.expires_at, d.grant_id) as upto
@@ -29,9 +30,10 @@ $$;
 create function weir.refund_credits(
   owner text, entry_id bigint, amount bigint default null, description text default null,
   metadata jsonb default null, idempotency_key text default null
-) returns weir.credit_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set jit = off as $$
+) returns setof weir.credit_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
   v_deduction weir_private.credit_entries := weir_private.find_entry(v_owner, entry_id);
@@ -50,7 +52,8 @@ begin
   v_account := weir_private.open_account(v_owner, v_deduction.bucket);
   v_result := weir_private.replay(v_result, v_owner, idempotency_key collate "C", v_request);
   if v_result.replayed then
-    return v_result;
+    return next v_result;
+    return;
   end if;
 
   v_refundable := -v_deduction.amount::numeric - weir_private.reversed(v_deduction, 'refund');
@@ -70,7 +73,7 @@ begin
   v_result.balance := weir_private.balance_after_expiries(v_account);
 
   perform weir_private.remember(v_owner, idempotency_key, v_request, to_jsonb(v_result));
-  return v_result;
+  return next v_result;
 end
 $$;
 

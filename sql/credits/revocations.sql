@@ -1,5 +1,6 @@
--- Credit that does not expire is spent oldest first, so what the bucket has of it belongs to the
--- newest such additions. `lasting` is this addition's size, and `newer` that of the ones after it.
+-- What is left of one addition now. A grant keeps that figure itself. Credit that does not expire
+-- is spent oldest first, so what the bucket has of it belongs to the newest such additions:
+-- `lasting` is this addition's size, and `newer` that of the ones after it.
 create function weir_private.left_of_addition(
   owner text, bucket text, entry_id bigint, lasting numeric, newer numeric
 ) returns bigint
@@ -47,9 +48,10 @@ comment on view weir.credit_grants is
 create function weir.revoke_grant(
   owner text, entry_id bigint, amount bigint default null, description text default null,
   metadata jsonb default null, idempotency_key text default null
-) returns weir.credit_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set jit = off as $$
+) returns setof weir.credit_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
   v_addition weir_private.credit_entries := weir_private.find_entry(v_owner, entry_id);
@@ -64,7 +66,8 @@ begin
   v_account := weir_private.open_account(v_owner, v_addition.bucket);
   v_result := weir_private.replay(v_result, v_owner, idempotency_key collate "C", v_request);
   if v_result.replayed then
-    return v_result;
+    return next v_result;
+    return;
   end if;
 
   select weir_private.left_of_addition(a.owner, a.bucket, a.entry_id, a.lasting, (
@@ -88,13 +91,13 @@ begin
   else
     v_result := weir_private.append_entry(
       v_account, 'revoke', -amount, description, metadata, refers_to => entry_id);
-    perform weir_private.record_draws(array[
-      (v_owner, v_result.entry_id, entry_id, false, -amount)::weir_private.credit_draws])
+    perform weir_private.record_draws(
+      array[weir_private.new_draw(v_owner, v_result.entry_id, entry_id, -amount)])
     where v_addition.expires_at is not null;
   end if;
 
   perform weir_private.remember(v_owner, idempotency_key, v_request, to_jsonb(v_result));
-  return v_result;
+  return next v_result;
 end
 $$;
 

@@ -1,4 +1,4 @@
--- The most specific setting wins.
+-- The guard's settings for one bucket of one owner, as one row. The most specific setting wins.
 create function weir_private.guard_of(owner text, bucket text)
 returns table (minimum_balance bigint, allow_overdraft boolean) language sql stable as $$
   select coalesce(own.minimum_balance, shared.minimum_balance, everyone.minimum_balance, 0),
@@ -27,7 +27,7 @@ begin
   end if;
 
   if owner is null then
-    insert into weir_private.credit_defaults as s
+    insert into weir_private.credit_defaults as s (bucket, minimum_balance, allow_overdraft)
     values (case when bucket is null then '' else weir_private.valid_name('bucket', bucket) end,
             minimum_balance, allow_overdraft)
     on conflict on constraint credit_defaults_pkey do update set
@@ -39,6 +39,7 @@ begin
     perform weir_private.lock_owner(weir_private.valid_key('owner', owner) collate "C");
     perform weir_private.note_extras(owner collate "C", weir_private.bucket_or_default(bucket));
     insert into weir_private.credit_owner_settings as s
+      (owner, bucket, minimum_balance, allow_overdraft)
     values (owner, weir_private.bucket_or_default(bucket), minimum_balance, allow_overdraft)
     on conflict on constraint credit_owner_settings_pkey do update set
       minimum_balance =

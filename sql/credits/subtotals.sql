@@ -1,11 +1,12 @@
 -- A balance is the last subtotal plus the entries after it, which keeps its cost flat.
 -- The planner inlines these SQL functions into the queries that use them.
 
+-- How many entries of a bucket lie between one subtotal and the next.
 create function weir_private.subtotal_spacing() returns integer
 language sql immutable
 return 8;
 
--- Newest first.
+-- A bucket's subtotals, newest first.
 create function weir_private.subtotals(owner text, bucket text)
 returns setof weir_private.credit_subtotals language sql stable as $$
   select * from weir_private.credit_subtotals s

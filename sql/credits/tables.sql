@@ -1,7 +1,9 @@
--- Every key here starts with the owner, and ids come from the owner's version counter, so that the
+-- Every key here starts with the owner, and ids come from the owner's version, so that the
 -- tables can be distributed by owner. Keys use the "C" collation: exact, and cheap to compare.
+-- Checks on tables that grow without bound are NOT VALID, so that an upgrade does not scan them.
 
--- The lock row. It is never deleted, since an old snapshot would then not notice later writers.
+-- The owner's lock row. A transaction with an old snapshot would not notice later writers if it
+-- were deleted and made again, so it is never deleted.
 create table weir_private.credit_owners (
   owner text collate "C" constraint credit_owners_pkey primary key,
   version bigint not null,
@@ -23,6 +25,9 @@ create table weir_private.credit_entries (
   other_owner text,        -- of a transfer
   primary key (owner, entry_id)
 );
+
+alter table weir_private.credit_entries
+add constraint entry_changes_the_balance check (amount <> 0) not valid;
 
 create index credit_entries_in_order
 on weir_private.credit_entries (owner, bucket, created_at, entry_id);
@@ -77,13 +82,14 @@ create table weir_private.credit_grants (
   bucket text collate "C" not null,
   expires_at timestamptz not null,
   remaining bigint not null constraint grant_is_not_overdrawn check (remaining >= 0),
-  live boolean generated always as (remaining > 0) stored,  -- so that most draws are HOT updates
+  live boolean generated always as (remaining > 0) stored,  -- lets most draws skip the indexes
   primary key (owner, grant_id)
 ) with (fillfactor = 80);
 
 create index credit_grants_live on weir_private.credit_grants (owner, expires_at) where live;
 
--- For the sweep. Only its query has the second condition, so no plan for one owner can use this.
+-- For the sweep. A query for one owner could pick this index and read every owner's grants, so it
+-- has a second condition, always true, that only the sweep's query states.
 create index credit_grants_due
 on weir_private.credit_grants (expires_at) where live and expires_at < 'infinity';
 
@@ -97,9 +103,13 @@ create table weir_private.credit_draws (
   primary key (owner, entry_id, grant_id, covers_debt)
 );
 
+alter table weir_private.credit_draws
+add constraint draw_changes_the_grant check (amount <> 0) not valid;
+
 create trigger append_only before update or delete or truncate on weir_private.credit_draws
 for each statement execute function weir_private.refuse_rewrite();
 
+-- Credit set aside for a later capture. A hold is open until it is settled or `expires_at` passes.
 create table weir_private.credit_holds (
   owner text collate "C" not null,
   hold_id bigint not null,
@@ -111,13 +121,19 @@ create table weir_private.credit_holds (
   expires_at timestamptz not null,
   captured bigint,   -- null until the hold is settled; 0 for a release
   settlement jsonb,  -- the answer that a repeat gets
+  holder text,       -- who has claimed it, if anyone
   primary key (owner, hold_id)
 );
+
+alter table weir_private.credit_holds
+add constraint capture_is_not_negative check (captured >= 0) not valid,
+add constraint settled_hold_has_answer check ((captured is null) = (settlement is null)) not valid;
 
 create index credit_holds_open
 on weir_private.credit_holds (owner, expires_at) where captured is null;
 
--- The part of a grant that a hold has set aside. It outlives the grant's date until the hold ends.
+-- Reservations: the part of a grant that a hold has set aside. It outlives the grant's date until
+-- the hold ends.
 create table weir_private.credit_pins (
   owner text collate "C" not null,
   grant_id bigint not null,
@@ -126,5 +142,8 @@ create table weir_private.credit_pins (
   held_until timestamptz not null,
   primary key (owner, grant_id, held_until, hold_id)
 );
+
+alter table weir_private.credit_pins
+add constraint reservation_is_positive check (amount > 0) not valid;
 
 create index credit_pins_by_hold on weir_private.credit_pins (owner, hold_id);

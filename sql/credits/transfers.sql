@@ -20,12 +20,15 @@ language sql stable as $$
   having count(*) > 0
 $$;
 
+-- Locks both owners, asks the sender's guard, and appends two entries that refer to each other. A
+-- refusal raises WR001 if `raising`, and is otherwise the result.
 create function weir_private.transfer(
   from_owner text, to_owner text, amount bigint, description text, bucket text, metadata jsonb,
   idempotency_key text, allow_overdraft boolean, raising boolean
 ) returns weir.transfer_result
 language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set jit = off as $$
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_from weir_private.account;
   v_to weir_private.account;
@@ -54,17 +57,18 @@ begin
   v_transferable := weir_private.transferable(v_from);
   if amount > v_transferable or not weir_private.passes_guard(v_from, -amount, allow_overdraft) then
     v_from.available := least(v_from.available, v_transferable);
-    select *, null::bigint into v_result from weir_private.refuse_change(v_from, -amount, raising);
-    return v_result;
+    return jsonb_populate_record(
+      v_result, to_jsonb(weir_private.refuse_change(v_from, -amount, raising)));
   end if;
 
   v_to := weir_private.open_account(to_owner, bucket);
   perform weir_private.append_entry(
     v_to, 'transfer', amount, description, metadata,
     refers_to => v_from.next_id, other_owner => from_owner);
-  select *, v_to.next_id into v_result from weir_private.append_entry(
+  v_result := jsonb_populate_record(v_result, to_jsonb(weir_private.append_entry(
     v_from, 'transfer', -amount, description, metadata,
-    refers_to => v_to.next_id, other_owner => to_owner);
+    refers_to => v_to.next_id, other_owner => to_owner)));
+  v_result.to_entry_id := v_to.next_id;
 
   perform weir_private.remember(from_owner, idempotency_key, v_request, to_jsonb(v_result));
   return v_result;
@@ -75,10 +79,14 @@ create function weir.transfer_credits(
   from_owner text, to_owner text, amount bigint, description text default null,
   bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
   allow_overdraft boolean default null
-) returns weir.transfer_result language sql
-return weir_private.transfer(
-  from_owner collate "C", to_owner, amount, description, bucket, metadata, idempotency_key,
-  allow_overdraft, raising => true);
+) returns setof weir.transfer_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  return next weir_private.transfer(
+    from_owner collate "C", to_owner, amount, description, bucket, metadata, idempotency_key,
+    allow_overdraft, raising => true);
+end
+$$;
 
 comment on function weir.transfer_credits is
 'Moves credit that does not expire to the same bucket of another owner, as two linked entries.
@@ -88,10 +96,14 @@ create function weir.try_transfer_credits(
   from_owner text, to_owner text, amount bigint, description text default null,
   bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
   allow_overdraft boolean default null
-) returns weir.transfer_result language sql
-return weir_private.transfer(
-  from_owner collate "C", to_owner, amount, description, bucket, metadata, idempotency_key,
-  allow_overdraft, raising => false);
+) returns setof weir.transfer_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  return next weir_private.transfer(
+    from_owner collate "C", to_owner, amount, description, bucket, metadata, idempotency_key,
+    allow_overdraft, raising => false);
+end
+$$;
 
 comment on function weir.try_transfer_credits is
 'Like weir.transfer_credits, but returns a refusal as a row with `ok` false.';

@@ -22,6 +22,7 @@ from (values
   ]),
   ('use', array[
     'capture_hold', 'deduct_credits', 'deduct_money', 'extend_hold', 'hold_credits', 'release_hold',
+    'claim_hold', 'finish_hold', 'renew_hold',
     'acquire_lease', 'record_failure', 'release_lease', 'renew_lease', 'spend_rate_limit',
     'spend_rate_limits',
     'enqueue_job', 'enqueue_jobs',

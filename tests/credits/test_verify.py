@@ -12,7 +12,7 @@ import pytest
         ("update credit_grants set grant_id = 999", "grant_without_entry"),
         ("update credit_grants set remaining = 9999", "grants_exceed_balance"),
         ("update credit_draws set amount = amount * 2", "draws"),
-        ("update credit_holds set captured = null", "hold_capture"),
+        ("update credit_holds set captured = null, settlement = null", "hold_capture"),
         ("update credit_pins set amount = amount + 1", "hold_pins"),
         ("update credit_entries set amount = 99 where kind = 'refund'", "refunds_exceed_deduction"),
         ("delete from credit_entries where owner = 'v'", "transfer"),

@@ -35,16 +35,19 @@ FIRST_ALLOWED = {
         "acquire_lease": ["free", "1h"],
         "apply_transition": [*SUBJECT, "close"],
         "capture_hold": ["u", 3],
+        "claim_hold": ["u", 3, "me"],
         "deduct_credits": ["u", 1],
         "deduct_money": ["u", "0.01", "USD"],
         "enqueue_job": ["a"],
         "enqueue_jobs": [Jsonb([{"job": "a"}])],
         "extend_hold": ["u", 3, "1h"],
+        "finish_hold": ["u", 3, "me", 1],
         "hold_credits": ["u", 1],
         "prepare_transition": [*SUBJECT, "close"],
         "record_failure": ["k", "1h"],
         "release_hold": ["u", 3],
         "release_lease": ["k", 1],
+        "renew_hold": ["u", 3, "me"],
         "renew_lease": ["k", 1, "1h"],
         "rollback_transition": SUBJECT,
         "spend_rate_limit": ["k", 9, "1h"],
@@ -110,6 +113,7 @@ def role(level, listings, db, login):
     db.call("configure_money", "default", "USD", 2)
     db.call("add_credits", "u", 100), db.call("deduct_credits", "u", 1)
     db.call("hold_credits", "u", 1), db.call("enqueue_job", "a")
+    db.call("claim_hold", "u", 3, "me")
     db.call("spend_rate_limit", "k", 9, "1h"), db.call("record_failure", "k", "1h")
     db.call("acquire_lease", "k", "1h")
     if level == "installer":
