@@ -100,7 +100,7 @@ add constraint draw_changes_the_grant check (amount <> 0) not valid;
 
 alter table weir_private.credit_holds
 add constraint capture_is_not_negative check (captured >= 0) not valid,
-add constraint settled_hold_keeps_its_answer check ((captured is null) = (settlement is null)) not valid;
+add constraint settled_hold_has_answer check ((captured is null) = (settlement is null)) not valid;
 
 alter table weir_private.credit_pins
 add constraint reservation_is_positive check (amount > 0) not valid;
@@ -439,11 +439,12 @@ $$;
 
 create or replace function weir_private.last_entry_time(owner text) returns timestamptz
 language plpgsql stable as $$
+declare
+  v_last weir_private.credit_entries;
 begin
-  return (select e.created_at from weir_private.credit_entries e
-          where e.owner >= last_entry_time.owner
-            and (e.owner, e.entry_id) <= (last_entry_time.owner, 9223372036854775807)
-          order by e.owner desc, e.entry_id desc limit 1);
+  select * into v_last from weir_private.credit_entries e
+  where e.owner = last_entry_time.owner order by e.entry_id desc limit 1;
+  return v_last.created_at;
 end
 $$;
 

@@ -16,16 +16,17 @@ create function weir_private.bucket_or_default(bucket text) returns text
 language sql immutable
 return case when bucket is null then 'default' else weir_private.valid_name('bucket', bucket) end;
 
--- When the owner's last entry, in any bucket, was made; null if there is none. Given `owner = $1`,
--- a plan made for the average owner expects one entry, and may read and sort all of a big owner's.
--- Given a range, it expects many, and so steps back through the primary key.
+-- When the owner's last entry, in any bucket, was made; null if there is none. Asked for the time
+-- alone, the planner would sort all the owner's entries in credit_entries_in_order, since that
+-- spares it the table. Asked for the whole row, it takes the last one from the primary key.
 create function weir_private.last_entry_time(owner text) returns timestamptz
 language plpgsql stable as $$
+declare
+  v_last weir_private.credit_entries;
 begin
-  return (select e.created_at from weir_private.credit_entries e
-          where e.owner >= last_entry_time.owner
-            and (e.owner, e.entry_id) <= (last_entry_time.owner, 9223372036854775807)
-          order by e.owner desc, e.entry_id desc limit 1);
+  select * into v_last from weir_private.credit_entries e
+  where e.owner = last_entry_time.owner order by e.entry_id desc limit 1;
+  return v_last.created_at;
 end
 $$;
 

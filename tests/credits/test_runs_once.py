@@ -29,7 +29,9 @@ def test_a_write_runs_once_however_it_is_selected(db, write):
     db.call("deduct_credits", "u", 20)
     db.call("claim_hold", "u", db.call("hold_credits", "u", 30).hold_id, "me")
     arguments, change = WRITES[write]
-    forms = db.column("select proname from pg_proc where proname in (%s, %s)", write, f"try_{write}")
+    forms = db.column(
+        "select proname from pg_proc where proname in (%s, %s)", write, f"try_{write}"
+    )
     assert write in forms
     for function in forms:
         with db.transaction(force_rollback=True):
