@@ -114,34 +114,70 @@ add constraint scale_fits_bigint check (scale between 0 and 18);
 
 -- Changes to the tables of sql/lifecycles.
 
+alter table weir_private.lifecycles
+add constraint revisions_count_from_one check (revision >= 1),
+add constraint key_kind_is_known check (key_kind in ('integer', 'uuid', 'text'));
+
+alter table weir_private.states
+add constraint ttl_has_one_source check (ttl is null or expires_at is null),
+add constraint ttl_has_a_way_out
+check (expires_via is not null or num_nonnulls(ttl, expires_at) = 0);
+
+alter table weir_private.transitions
+add constraint run_by_is_known check (run_by in ('user', 'system', 'any')),
+add constraint hooks_are_effects check (has_effects or not has_hooks);
+
+alter table weir_private.records
+add constraint head_is_in_own_history check (head_id >= first_history_id) not valid;
+
+alter table weir_private.history add constraint charge_has_owner_and_entry
+check ((charged_owner is null) = (charge_entry_id is null)) not valid;
+
+alter table weir_private.schedules
+add constraint schedule_kind_is_known check (kind in ('expiry', 'warning', 'transition')) not valid,
+add constraint schedule_status_is_known
+check (status in ('pending', 'waiting', 'running', 'failed')) not valid;
+
 
 
 alter function weir.add_credits set schema weir_retired;
 alter function weir.add_money set schema weir_retired;
+alter function weir.adopt_subjects set schema weir_retired;
+alter function weir.apply_transition set schema weir_retired;
 alter function weir.capture_hold set schema weir_retired;
 alter function weir.configure set schema weir_retired;
 alter function weir.deduct_credits set schema weir_retired;
 alter function weir.deduct_money set schema weir_retired;
+alter function weir.define_lifecycle set schema weir_retired;
 alter function weir.hold_credits set schema weir_retired;
 alter function weir.modify_credits set schema weir_retired;
 alter function weir.modify_money set schema weir_retired;
+alter function weir.override_state set schema weir_retired;
+alter function weir.prepare_transition set schema weir_retired;
 alter function weir.refund_credits set schema weir_retired;
 alter function weir.release_hold set schema weir_retired;
 alter function weir.revoke_grant set schema weir_retired;
+alter function weir.rollback_transition set schema weir_retired;
 alter function weir.set_credits set schema weir_retired;
 alter function weir.set_money set schema weir_retired;
+alter function weir.spend_transition_hits set schema weir_retired;
 alter function weir.transfer_credits set schema weir_retired;
+alter function weir.try_apply_transition set schema weir_retired;
 alter function weir.try_capture_hold set schema weir_retired;
 alter function weir.try_deduct_credits set schema weir_retired;
 alter function weir.try_deduct_money set schema weir_retired;
 alter function weir.try_hold_credits set schema weir_retired;
 alter function weir.try_modify_credits set schema weir_retired;
 alter function weir.try_modify_money set schema weir_retired;
+alter function weir.try_rollback_transition set schema weir_retired;
 alter function weir.try_set_credits set schema weir_retired;
 alter function weir.try_set_money set schema weir_retired;
+alter function weir.try_spend_transition_hits set schema weir_retired;
 alter function weir.try_transfer_credits set schema weir_retired;
 alter function weir_private.grants_in_line set schema weir_retired;
 alter function weir_private.lock_definitions set schema weir_retired;
+alter function weir_private.lock_quota set schema weir_retired;
+alter function weir_private.new_call set schema weir_retired;
 alter function weir_private.pin_grants set schema weir_retired;
 alter function weir_private.stored_account set schema weir_retired;
 
@@ -1805,6 +1841,292 @@ language sql stable as $$
     select weir_private.add_utc(at, -keep_finished_jobs) from weir.settings)
 $$;
 
+create or replace function weir_private.find_lifecycle(lifecycle text, code_revision integer default null)
+returns weir_private.lifecycles language plpgsql stable as $$
+declare
+  v_name text collate "C" := weir_private.valid_name('lifecycle', lifecycle);
+  v_lifecycle weir_private.lifecycles;
+begin
+  select * into v_lifecycle from weir_private.lifecycles l where l.lifecycle = v_name;
+  if not found then
+    perform weir_private.bad_argument('definition_lost', weir_private.lost_message(lost))
+    from weir_private.lost_lifecycles() lost where lost.lifecycle = v_name;
+  end if;
+  if code_revision > coalesce(v_lifecycle.revision, 0) then
+    perform weir_private.reject_old_snapshot();
+  elsif v_lifecycle.lifecycle is null then
+    perform weir_private.bad_argument(
+      'unknown_lifecycle', format('there is no lifecycle %s', weir_private.quoted(lifecycle)));
+  end if;
+  return v_lifecycle;
+end
+$$;
+
+create function weir_private.new_call(
+  lifecycle text, subject text, locks boolean, operation text default null, mode text default null,
+  transition text default null, actor text default null, reason text default null,
+  payload jsonb default null, changes jsonb default null, system boolean default null,
+  expected_version bigint default null, idempotency_key text default null,
+  receipt text default null, to_history_id bigint default null, to_state text default null,
+  out call weir_private.call
+) language plpgsql stable as $$
+begin
+  call.lifecycle := lifecycle;
+  call.subject := subject;
+  call.locks := locks;
+  call.operation := operation;
+  call.mode := mode;
+  call.caller := current_user;
+  call.transition := transition;
+  call.actor := actor;
+  call.reason := reason;
+  call.payload := payload;
+  call.changes := changes;
+  call.system := coalesce(system, false);
+  call.expected_version := expected_version;
+  call.idempotency_key := idempotency_key;
+  call.receipt := receipt;
+  call.to_history_id := to_history_id;
+  call.to_state := to_state;
+end
+$$;
+
+create or replace function weir_private.context_of(call weir_private.call) returns weir.transition_context
+language plpgsql immutable as $$
+declare
+  v_context weir.transition_context;
+begin
+  v_context.lifecycle := call.lifecycle;
+  v_context.transition := call.transition;
+  v_context.from_state := call.state;
+  v_context.to_state := call.to_state;
+  v_context.actor := call.actor;
+  v_context.reason := call.reason;
+  v_context.payload := call.payload;
+  v_context.system := call.system;
+  v_context.at := call.at;
+  return v_context;
+end
+$$;
+
+create or replace function weir_private.generate_accessors() returns void
+language plpgsql as $generate$
+declare
+  v_all record;
+begin
+  select string_agg(locks, '' order by lifecycle) as locks,
+         string_agg(writes, '' order by lifecycle) as writes,
+         string_agg(scopes, '' order by lifecycle) as scopes,
+         string_agg(counts, '' order by lifecycle) as counts
+  into v_all from weir_private.accessor_branches;
+
+  execute format(
+    'create or replace function weir_private.lock_subject(call weir_private.call) '
+    'returns weir_private.call language plpgsql as %L', format($$
+#variable_conflict use_variable
+declare
+  v_key pg_catalog.text;
+begin%s
+  return call;
+end
+$$, v_all.locks));
+
+  execute format(
+    'create or replace function weir_private.write_subject(call weir_private.call) '
+    'returns weir_private.call language plpgsql as %L', format($$
+#variable_conflict use_variable
+begin
+  if call.writes is null then
+    return call;
+  elsif call.update_sql is not null then
+    execute call.update_sql into call.written_state using call.subject, call.to_state, call.changes;
+    return call;
+  end if;%s
+  return call;
+end
+$$, v_all.writes));
+
+  execute format(
+    'create or replace function weir_private.read_scope(counter bigint, subject text) '
+    'returns record language plpgsql set row_security = off as %L', format($$
+#variable_conflict use_variable
+declare
+  v_scope record;
+begin%s
+  perform weir_private.reject_old_snapshot();
+  return null;
+end
+$$, v_all.scopes));
+
+  execute format(
+    'create or replace function weir_private.count_scope('
+    'counter bigint, scope record, at_most bigint) '
+    'returns bigint language plpgsql set row_security = off as %L', format($$
+#variable_conflict use_variable
+declare
+  v_count bigint;
+begin%s
+  perform weir_private.reject_old_snapshot();
+  return v_count;
+end
+$$, v_all.counts));
+end
+$generate$;
+
+create or replace function weir_private.save_record(record weir_private.records) returns void
+language plpgsql as $$
+begin
+  insert into weir_private.records (
+    lifecycle, subject, version, entered_at, first_history_id, head_id, moved_in, frozen_until,
+    expires_at, warned_until, state, counters, frozen_reason)
+  values (
+    record.lifecycle, record.subject, record.version, record.entered_at, record.first_history_id,
+    record.head_id, record.moved_in, record.frozen_until, record.expires_at, record.warned_until,
+    record.state, record.counters, record.frozen_reason)
+  on conflict on constraint records_pkey do update set
+    version = excluded.version, entered_at = excluded.entered_at,
+    first_history_id = excluded.first_history_id, head_id = excluded.head_id,
+    moved_in = excluded.moved_in, frozen_until = excluded.frozen_until,
+    expires_at = excluded.expires_at, warned_until = excluded.warned_until, state = excluded.state,
+    counters = excluded.counters, frozen_reason = excluded.frozen_reason;
+end
+$$;
+
+create or replace function weir_private.denied(call weir_private.call, version bigint, denials jsonb)
+returns weir_private.call language plpgsql as $$
+begin
+  call.result := weir_private.allowed(call, version, null);
+  call.result.ok := false;
+  call.result.denials := denials;
+  call.result.retry_at := weir_private.lifted_at(denials);
+  return call;
+end
+$$;
+
+create or replace function weir_private.allowed(call weir_private.call, version bigint, history_id bigint)
+returns weir.transition_result language plpgsql immutable as $$
+declare
+  v_result weir.transition_result;
+begin
+  v_result.ok := true;
+  v_result.from_state := call.state;
+  v_result.to_state := call.to_state;
+  v_result.version := version;
+  v_result.history_id := history_id;
+  v_result.replayed := false;
+  v_result.denials := '[]';
+  return v_result;
+end
+$$;
+
+create function weir_private.lock_quota(quota_id bigint, scope_hash bigint) returns void
+language plpgsql as $$
+begin
+  update weir_private.quota_locks l set version = l.version + 1
+  where l.counter = quota_id and l.scope_hash = lock_quota.scope_hash;
+  if not found then
+    insert into weir_private.quota_locks as l (counter, scope_hash, version)
+    values (quota_id, scope_hash, 1)
+    on conflict on constraint quota_locks_pkey do update set version = l.version + 1;
+  end if;
+end
+$$;
+
+create or replace function weir_private.on_insert(
+  lifecycle text, code_revision integer, subject text, state text
+) returns void language plpgsql as $$
+declare
+  v_state weir_private.states := weir_private.declared_state(lifecycle, state, code_revision);
+  v_record weir_private.records;
+begin
+  subject := weir_private.valid_key('subject', subject);
+  if not v_state.insertable then
+    perform weir_private.reject_write(lifecycle, subject, format(
+      'a row cannot be inserted in state %s; get there by a transition',
+      weir_private.quoted(state)));
+  end if;
+
+  select * into v_record from weir_private.records r
+  where r.lifecycle = on_insert.lifecycle and r.subject = on_insert.subject;
+  if v_record.moved_in = pg_current_xact_id() then
+    return;  -- the statement that inserted it has already moved it on
+  elsif found then
+    perform weir_private.end_record(lifecycle, subject);  -- of a row deleted with no trigger
+  end if;
+
+  v_record := null;
+  v_record.lifecycle := lifecycle;
+  v_record.subject := subject;
+  v_record.state := state;
+  v_record.version := 0;
+  v_record.counters := '{}';
+  v_record.entered_at := weir_private.now();
+  v_record.expires_at := weir_private.expiry_of_stay(v_state, subject, v_record.entered_at);
+
+  insert into weir_private.history (lifecycle, subject, kind, to_state, version, created_at)
+  values (lifecycle, subject, 'creation', state, 0, v_record.entered_at)
+  returning history_id, history_id into v_record.first_history_id, v_record.head_id;
+  insert into weir_private.records (
+    lifecycle, subject, state, version, counters, entered_at, expires_at, first_history_id, head_id)
+  values (
+    v_record.lifecycle, v_record.subject, v_record.state, v_record.version, v_record.counters,
+    v_record.entered_at, v_record.expires_at, v_record.first_history_id, v_record.head_id);
+  if v_record.expires_at is not null then
+    perform weir_private.schedule_expiry(v_record);
+  end if;
+end
+$$;
+
+create or replace function weir_private.time_denials(
+  call weir_private.call, rule weir_private.transitions, record weir_private.records
+) returns jsonb language plpgsql as $$
+declare
+  v_tally jsonb := record.counters -> rule.transition;
+  v_occurrences bigint := coalesce((v_tally -> 0)::bigint, 0);
+  v_opens_at timestamptz;
+  v_deadline timestamptz;
+  v_denials jsonb;
+begin
+  if coalesce(rule.not_before, rule.not_after) is not null then
+    v_opens_at := weir_private.evaluate_instant(call.lifecycle, call.subject, rule.not_before);
+    v_deadline := weir_private.evaluate_instant(call.lifecycle, call.subject, rule.not_after);
+  end if;
+  v_denials := weir_private.wait_denial(
+    'not_yet_available', 'it is not available', call.at, v_opens_at);
+  if call.at > v_deadline then
+    v_denials := v_denials || weir_private.denial(
+      'deadline_passed', format('the deadline was %s', weir_private.utc_text(v_deadline)),
+      jsonb_build_object('deadline', weir_private.utc_text(v_deadline)));
+  end if;
+
+  if not call.system and 'min_dwell' <> all (rule.ignores) then
+    v_denials := v_denials || weir_private.wait_denial(
+      'min_dwell_not_reached', format('it must stay %s', weir_private.quoted(call.state)), call.at,
+      weir_private.add_utc(
+        record.entered_at, (weir_private.find_state(call.lifecycle, call.state)).min_dwell));
+  end if;
+  if not call.system then
+    v_denials := v_denials || weir_private.wait_denial(
+      'cooldown_active', 'it is cooling down', call.at,
+      weir_private.add_utc((v_tally ->> 1)::timestamptz, rule.cooldown));
+  end if;
+
+  if v_occurrences >= rule.max_occurrences then
+    v_denials := v_denials || weir_private.denial(
+      'max_occurrences_reached', format('it may happen only %s time(s)', rule.max_occurrences),
+      jsonb_build_object('occurrences', v_occurrences, 'max_occurrences', rule.max_occurrences));
+  end if;
+  return v_denials;
+end
+$$;
+
+create function weir_private.ensure_receipt_secret() returns void
+language sql as $$
+  insert into weir_private.receipt_secret (secret)
+  select uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid())
+  where not exists (select from weir_private.receipt_secret)
+$$;
+
 create or replace function weir_private.rate_key(
   lifecycle text, transition text, scope text, actor text, subject text
 ) returns text language sql stable as $$
@@ -1816,13 +2138,1260 @@ create or replace function weir_private.rate_key(
   from weir.settings s
 $$;
 
+create or replace function weir_private.rates_of(rule weir_private.transitions, actor text, subject text)
+returns weir_private.rate_limit[] language plpgsql as $$
+declare
+  v_rate weir_private.transition_rate;
+  v_limit weir_private.rate_limit;
+  v_limits weir_private.rate_limit[];
+begin
+  foreach v_rate in array rule.rate_limits loop
+    v_limit.key := weir_private.valid_key(
+      'the rate limit key',
+      weir_private.rate_key(rule.lifecycle, rule.transition, v_rate.scope, actor, subject));
+    v_limit.max_hits := v_rate.max_hits;
+    v_limit.per := v_rate.per;
+    v_limit.cost := 1;
+    v_limits := v_limits || v_limit;
+  end loop;
+  return v_limits;
+end
+$$;
+
+create or replace function weir_private.rate_denials(
+  call weir_private.call, rule weir_private.transitions, version bigint, all_else_passed boolean
+) returns jsonb language plpgsql as $$
+declare
+  v_spends boolean := all_else_passed and call.mode in ('apply', 'try');
+  v_rates weir_private.rate_limit[];
+  v_result weir.rate_result;
+begin
+  if call.receipt <> 'required' then
+    perform weir_private.require_receipt(call, version) where all_else_passed;
+    return '[]'::jsonb;
+  elsif v_spends and call.receipt = 'required' then
+    -- The windows are not read, since a retried call's own hit may be what has filled them.
+    return weir_private.denial(
+      'receipt_required', 'spend its hits with weir.spend_transition_hits',
+      jsonb_build_object('subject', call.subject));
+  end if;
+
+  v_rates := weir_private.rates_of(rule, call.actor, call.subject);
+  v_result := case when v_spends then weir_private.spend_all(v_rates)
+                   else weir_private.peek_rate_limits(v_rates, call.at) end;
+  return case when v_result.ok then '[]'::jsonb
+              else jsonb_build_array(weir_private.rate_denial(v_result)) end;
+end
+$$;
+
+create function weir.try_spend_transition_hits(
+  lifecycle text, subject text, transition text, actor text, version bigint
+) returns setof weir.hits_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_rule weir_private.transitions := weir_private.declared_transition(lifecycle, transition);
+  v_subject text := weir_private.canonical_subject(
+    weir_private.find_lifecycle(lifecycle), weir_private.valid_key('subject', subject));
+  v_spent weir.rate_result;
+  v_result weir.hits_result;
+begin
+  perform weir_private.valid_number('version', version, 0),
+          weir_private.valid_key('actor', coalesce(actor, '-'));
+  if v_rule.rate_limits is not null then
+    v_spent := weir_private.spend_all(weir_private.rates_of(v_rule, actor, v_subject));
+  end if;
+
+  v_result.ok := v_spent.ok is not false;
+  if v_result.ok then
+    v_result.receipt :=
+      weir_private.new_receipt(lifecycle, v_subject, transition, actor, version);
+    v_result.denials := '[]';
+  else
+    v_result.denials := jsonb_build_array(weir_private.rate_denial(v_spent));
+    v_result.retry_at := v_spent.retry_at;
+  end if;
+  return next v_result;
+end
+$$;
+
+comment on function weir.try_spend_transition_hits is
+'Like weir.spend_transition_hits, but returns a refusal as a row with `ok` false.';
+
+create function weir.spend_transition_hits(
+  lifecycle text, subject text, transition text, actor text, version bigint
+) returns setof weir.hits_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_result weir.hits_result;
+begin
+  select * into v_result
+  from weir.try_spend_transition_hits(lifecycle, subject, transition, actor, version);
+  if not v_result.ok then
+    perform weir_private.refuse('WR004', v_result.denials -> 0);
+  end if;
+  return next v_result;
+end
+$$;
+
+comment on function weir.spend_transition_hits is
+'Counts a transition''s rate limit hits and returns a receipt, or raises WR004. Call it on a second
+connection, with the `version` that weir.prepare_transition gave, and commit.';
+
+create or replace function weir_private.check_cost(call weir_private.call, rule weir_private.transitions)
+returns weir_private.charge language plpgsql as $$
+declare
+  v_amount bigint := weir_private.valid_number('amount', weir_private.evaluate_required(
+    'the cost', call.lifecycle, call.subject, rule.cost_amount)::bigint, 0);
+  v_owner text collate "C";
+  v_account weir_private.account;
+  v_charge weir_private.charge;
+begin
+  v_charge.denials := '[]';
+  if v_amount = 0 then
+    return v_charge;
+  end if;
+  v_owner := weir_private.valid_key('owner', weir_private.evaluate_required(
+    'the owner to charge', call.lifecycle, call.subject, rule.cost_owner));
+  v_account := case
+    when call.locks then weir_private.open_account(v_owner, rule.cost_bucket)
+    else weir_private.view_account(v_owner, rule.cost_bucket, call.at)
+  end;
+
+  v_charge.account := v_account;
+  v_charge.amount := v_amount;
+  if weir_private.passes_guard(v_account, -v_amount, null) is not true then
+    v_charge.denials := jsonb_build_array(weir_private.shortfall(
+      v_owner, v_account.bucket, -v_amount, v_account.available, v_account.minimum_balance));
+  end if;
+  return v_charge;
+end
+$$;
+
+create or replace function weir_private.record_move(
+  call weir_private.call, record weir_private.records, kind text,
+  charged_owner text default null, charge_entry_id bigint default null
+) returns weir_private.records language plpgsql as $$
+declare
+  v_leaves boolean := call.to_state <> record.state;
+  v_tally jsonb := record.counters -> call.transition;
+  v_moved weir_private.records;
+begin
+  if record.first_history_id is null then
+    record := weir_private.adopt(record);
+  end if;
+
+  insert into weir_private.history (
+    created_at, version, system, lifecycle, subject, kind,
+    transition, from_state, to_state, actor, reason, payload,
+    charged_owner, charge_entry_id, prior_head_id, prior_entered_at, prior_expires_at,
+    prior_warned_until, prior_counter)
+  values (
+    call.at, record.version + 1, call.system, call.lifecycle, call.subject, kind,
+    call.transition, record.state, call.to_state, call.actor, call.reason, call.payload,
+    charged_owner, charge_entry_id, record.head_id, record.entered_at, record.expires_at,
+    record.warned_until, v_tally)
+  returning history_id into v_moved.head_id;
+
+  update weir_private.records r
+  set state = call.to_state, version = r.version + 1, head_id = v_moved.head_id,
+      moved_in = case when kind <> 'direct_write' then pg_current_xact_id() end,
+      entered_at = case when v_leaves then call.at else r.entered_at end,
+      expires_at = case when not v_leaves then r.expires_at end,
+      warned_until = case when not v_leaves then r.warned_until end,
+      counters = case when call.transition is null then r.counters
+        else r.counters || jsonb_build_object(call.transition, jsonb_build_array(
+          coalesce((v_tally -> 0)::bigint, 0) + 1, call.at)) end
+  where r.lifecycle = call.lifecycle and r.subject = call.subject
+  returning * into v_moved;
+
+  if v_leaves and record.expires_at is not null then
+    perform weir_private.schedule_expiry(v_moved);
+  end if;
+  return v_moved;
+end
+$$;
+
+create or replace function weir_private.hooks_for(
+  lifecycle text, names text[], context weir.transition_context
+) returns weir_private.hook[] language plpgsql stable as $$
+declare
+  v_lifecycle weir_private.lifecycles := weir_private.find_lifecycle(lifecycle);
+  v_name text;
+  v_hook weir_private.hook;
+  v_hooks weir_private.hook[];
+begin
+  v_hook.context := context;
+  foreach v_name in array array_remove(names, null) loop
+    v_hook.statement := format(
+      'select %s(t.*, $2) from %s t where %s',
+      v_name, v_lifecycle.table_sql, weir_private.key_is(v_lifecycle, '$1'));
+    v_hooks := v_hooks || v_hook;
+  end loop;
+  return v_hooks;
+end
+$$;
+
+create or replace function weir_private.finish_effects(call weir_private.call) returns void
+language plpgsql as $$
+declare
+  v_rule weir_private.transitions := weir_private.find_transition(call.lifecycle, call.transition);
+  v_record weir_private.records;
+begin
+  select * into v_record from weir_private.records r
+  where r.lifecycle = call.lifecycle and r.subject = call.subject;
+  if found and call.to_state <> call.state then
+    perform weir_private.start_stay(v_record);
+  end if;
+  if found and call.before <> '{}' then
+    insert into weir_private.column_images (history_id, before, after) values (
+      (call.result).history_id, call.before,
+      weir_private.read_columns(call.lifecycle, call.subject, v_rule.snapshots));
+  end if;
+  perform weir_private.enqueue_for(
+    call.lifecycle, call.subject, v_rule.enqueues, call.transition, (call.result).history_id);
+end
+$$;
+
+create or replace function weir_private.context_of_move(call weir_private.call, move weir_private.history)
+returns weir.transition_context language plpgsql immutable as $$
+declare
+  v_context weir.transition_context := weir_private.context_of(call);
+begin
+  v_context.transition := move.transition;
+  v_context.from_state := move.from_state;
+  v_context.to_state := move.to_state;
+  v_context.payload := move.payload;
+  return v_context;
+end
+$$;
+
+create or replace function weir_private.plan_undo(
+  call weir_private.call, record weir_private.records, moves weir_private.history[]
+) returns weir_private.undo_plan language plpgsql as $$
+declare
+  v_move weir_private.history;
+  v_rule weir_private.transitions;
+  v_image weir_private.column_images;
+  v_plan weir_private.undo_plan;
+begin
+  v_plan.columns := '{}';
+  v_plan.ignores_freeze := true;
+  v_plan.denials := '[]';
+  foreach v_move in array moves loop
+    v_rule := weir_private.find_transition(call.lifecycle, v_move.transition);
+    select * into v_image from weir_private.column_images i where i.history_id = v_move.history_id;
+    if found then
+      v_plan.denials := v_plan.denials
+        || weir_private.snapshot_denials(call, v_image.after, v_plan.columns);
+      v_plan.columns := v_plan.columns || v_image.before;
+    end if;
+    v_plan.denials := v_plan.denials
+      || weir_private.undo_denials(call, v_move, v_rule, v_plan.columns);
+    v_plan.ignores_freeze := v_plan.ignores_freeze and 'freeze' = any (v_rule.ignores);
+    v_plan.hooks := v_plan.hooks || weir_private.hooks_for(
+      call.lifecycle, array[v_rule.compensation], weir_private.context_of_move(call, v_move));
+
+    record.state := v_move.from_state;
+    record.head_id := v_move.prior_head_id;
+    record.entered_at := v_move.prior_entered_at;
+    record.counters := jsonb_strip_nulls(
+      record.counters || jsonb_build_object(v_move.transition, v_move.prior_counter));
+    if v_move.from_state <> v_move.to_state then
+      record.expires_at := v_move.prior_expires_at;
+      record.warned_until := v_move.prior_warned_until;
+    end if;
+  end loop;
+  v_plan.record := record;
+  return v_plan;
+end
+$$;
+
+create or replace function weir_private.decide(call weir_private.call) returns weir_private.call
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_record weir_private.records;
+begin
+  call.subject := weir_private.valid_key('subject', call.subject);
+  if not (call.actor, call.reason, call.payload, call.changes, call.idempotency_key) is null then
+    perform weir_private.check_options(call);
+    perform weir_private.check_changes(call) where call.changes is not null;
+  end if;
+  if call.system and call.locks then
+    perform weir_private.require_manage(call.caller, 'make a system call');
+  end if;
+  if call.state is null then
+    perform weir_private.attached_lifecycle(call.lifecycle, call.revision);
+    perform weir_private.require_subject(call) where call.operation = 'override';
+    return weir_private.denied(call, null, jsonb_build_array(weir_private.unknown_subject(call)));
+  end if;
+
+  if call.idempotency_key is not null then
+    call.result := weir_private.replay_call(call);
+    if (call.result).replayed then
+      return call;
+    end if;
+  end if;
+
+  call.at := weir_private.now();
+  v_record := weir_private.read_record(call.lifecycle, call.subject, call.state);
+  call := case call.operation
+    when 'transition' then weir_private.decide_transition(call, v_record)
+    when 'rollback' then weir_private.decide_rollback(call, v_record)
+    else weir_private.decide_override(call, v_record)
+  end;
+
+  if call.writes and call.changes is not null then
+    call.update_sql := weir_private.update_with_changes(call);
+  end if;
+  if call.writes and call.idempotency_key is not null then
+    insert into weir_private.transition_requests (
+      lifecycle, subject, idempotency_key, request, result)
+    values (
+      call.lifecycle, call.subject, call.idempotency_key, weir_private.request_of(call),
+      to_jsonb(call.result));
+  end if;
+  return call;
+end
+$$;
+
+create or replace function weir_private.run_hooks(call weir_private.call) returns weir_private.call
+language plpgsql as $$
+declare
+  v_hook record;
+begin
+  if call.delegates then
+    begin
+      call.result := case
+        when call.transition is null then weir_caller.rollback_transition(
+          call.lifecycle, call.subject, call.actor, call.reason, call.to_history_id, call.system,
+          call.expected_version, call.idempotency_key, raising => true)
+        else weir_caller.apply_transition(
+          call.lifecycle, call.subject, call.transition, call.actor, call.reason, call.payload,
+          call.changes, call.system, call.expected_version, call.idempotency_key, call.receipt,
+          raising => true)
+      end;
+    exception when sqlstate 'WR002' or sqlstate 'WR003' then
+      get stacked diagnostics call.error = pg_exception_detail;
+    end;
+  elsif call.hooks is not null and call.written_state is not null then
+    begin
+      for v_hook in select * from pg_catalog.unnest(call.hooks) loop
+        execute v_hook.statement using call.subject, v_hook.context;
+      end loop;
+    exception
+      when transaction_rollback or insufficient_resources or program_limit_exceeded
+        or operator_intervention or lock_not_available or system_error or internal_error
+        or sqlstate 'WR104' or sqlstate 'WR105' then
+        raise;
+      when others then
+        get stacked diagnostics call.error = message_text, call.error_state = returned_sqlstate;
+    end;
+  end if;
+  return call;
+end
+$$;
+
+create or replace function weir_private.finish(call weir_private.call) returns weir.transition_result
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  if call.error is not null then
+    call.result := weir_private.failed_result(call);
+  elsif call.writes then
+    if call.written_state is distinct from call.to_state then
+      perform weir_private.reject_write(
+        call.lifecycle, call.subject,
+        'a trigger or policy on its table kept the state from changing');
+    end if;
+    if call.quotas is not null then
+      perform weir_private.require_same_scopes(call);
+    end if;
+    if call.has_effects then
+      perform weir_private.finish_effects(call);
+    end if;
+  end if;
+
+  if not (call.result).ok and (call.mode = 'apply' or call.writes) then
+    perform weir_private.raise_denial(call);
+  end if;
+  return call.result;
+end
+$$;
+
+create function weir_caller.apply_transition(
+  lifecycle text, subject text, transition text, actor text, reason text, payload jsonb,
+  changes jsonb, system boolean, expected_version bigint, idempotency_key text, receipt text,
+  raising boolean
+) returns weir.transition_result language sql
+return weir_private.run_call(weir_private.new_call(
+  lifecycle, subject, true, 'transition', case when raising then 'apply' else 'try' end, transition,
+  actor, reason, payload, changes, system, expected_version, idempotency_key, receipt));
+
+create function weir.apply_transition(
+  lifecycle text, subject text, transition text, actor text default null, reason text default null,
+  payload jsonb default null, changes jsonb default null, system boolean default false,
+  expected_version bigint default null, idempotency_key text default null, receipt text default null
+) returns setof weir.transition_result language plpgsql rows 1 as $$
+begin
+  return next weir_caller.apply_transition(
+    lifecycle, subject, transition, actor, reason, payload, changes, system, expected_version,
+    idempotency_key, receipt, raising => true);
+end
+$$;
+
+comment on function weir.apply_transition is
+'Moves a subject, or raises WR002 with every denial. `changes` sets other columns in the same write.
+`system` needs the manage level. With a `receipt` it spends no rate limit hits; with the word
+"required" there, a transition that has hits to spend is denied as receipt_required.';
+
+create function weir.try_apply_transition(
+  lifecycle text, subject text, transition text, actor text default null, reason text default null,
+  payload jsonb default null, changes jsonb default null, system boolean default false,
+  expected_version bigint default null, idempotency_key text default null, receipt text default null
+) returns setof weir.transition_result language plpgsql rows 1 as $$
+begin
+  return next weir_caller.apply_transition(
+    lifecycle, subject, transition, actor, reason, payload, changes, system, expected_version,
+    idempotency_key, receipt, raising => false);
+end
+$$;
+
+comment on function weir.try_apply_transition is
+'Like weir.apply_transition, but returns a refusal as a row with `ok` false.';
+
+create or replace function weir.check_transition(
+  lifecycle text, subject text, transition text, actor text default null, reason text default null,
+  payload jsonb default null, changes jsonb default null, system boolean default false,
+  expected_version bigint default null, idempotency_key text default null, receipt text default null
+) returns weir.transition_result language sql
+return weir_private.run_call(weir_private.new_call(
+  lifecycle, subject, false, 'transition', 'check', transition, actor, reason, payload, changes,
+  system, expected_version, idempotency_key, receipt));
+
+create function weir_caller.prepare_transition(
+  lifecycle text, subject text, transition text, actor text, reason text, payload jsonb,
+  changes jsonb, system boolean, expected_version bigint, idempotency_key text, receipt text
+) returns weir.transition_result language sql
+return weir_private.run_call(weir_private.new_call(
+  lifecycle, subject, true, 'transition', 'prepare', transition, actor, reason, payload, changes,
+  system, expected_version, idempotency_key, receipt));
+
+create function weir.prepare_transition(
+  lifecycle text, subject text, transition text, actor text default null, reason text default null,
+  payload jsonb default null, changes jsonb default null, system boolean default false,
+  expected_version bigint default null, idempotency_key text default null, receipt text default null
+) returns setof weir.transition_result language plpgsql rows 1 as $$
+begin
+  return next weir_caller.prepare_transition(
+    lifecycle, subject, transition, actor, reason, payload, changes, system, expected_version,
+    idempotency_key, receipt);
+end
+$$;
+
+comment on function weir.prepare_transition is
+'Like weir.check_transition, but takes the locks, so that the answer holds for the transaction. It
+is the step before weir.spend_transition_hits.';
+
+create or replace function weir_private.list_options(call weir_private.call)
+returns setof weir.transition_option
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_result weir.transition_result;
+  v_option weir.transition_option;
+begin
+  perform weir_private.require_subject(call);
+  for call.transition in
+    select t.transition from weir_private.transitions t
+    where t.lifecycle = call.lifecycle and call.state = any (t.from_states) order by t.transition
+  loop
+    v_result := (weir_private.decide(call)).result;
+    v_option.transition := call.transition;
+    v_option.to_state := v_result.to_state;
+    v_option.ok := v_result.ok;
+    v_option.denials := v_result.denials;
+    v_option.retry_at := v_result.retry_at;
+    return next v_option;
+  end loop;
+end
+$$;
+
+create or replace function weir.list_transitions(
+  lifecycle text, subject text, actor text default null, system boolean default false
+) returns setof weir.transition_option language sql
+return weir_private.list_options(weir_private.lock_subject(weir_private.new_call(
+  lifecycle, subject, false, 'transition', 'check', actor => actor, system => system)));
+
+create function weir.override_state(
+  lifecycle text, subject text, state text, actor text default null, reason text default null
+) returns setof weir.transition_result language plpgsql rows 1 as $$
+begin
+  return next weir_private.run_call(weir_private.new_call(
+    lifecycle, subject, true, 'override', 'apply', actor => actor, reason => reason,
+    to_state => state));
+end
+$$;
+
+comment on function weir.override_state is
+'Puts a subject in a state past every rule, quotas included, and logs it. It runs no hooks and sets
+no stamps, but starts the state''s ttl.';
+
+create function weir_caller.rollback_transition(
+  lifecycle text, subject text, actor text, reason text, to_history_id bigint, system boolean,
+  expected_version bigint, idempotency_key text, raising boolean
+) returns weir.transition_result language sql
+return weir_private.run_call(weir_private.new_call(
+  lifecycle, subject, true, 'rollback', case when raising then 'apply' else 'try' end,
+  actor => actor, reason => reason, system => system, expected_version => expected_version,
+  idempotency_key => idempotency_key, to_history_id => to_history_id));
+
+create function weir.rollback_transition(
+  lifecycle text, subject text, actor text default null, reason text default null,
+  to_history_id bigint default null, system boolean default false,
+  expected_version bigint default null, idempotency_key text default null
+) returns setof weir.transition_result language plpgsql rows 1 as $$
+begin
+  return next weir_caller.rollback_transition(
+    lifecycle, subject, actor, reason, to_history_id, system, expected_version, idempotency_key,
+    raising => true);
+end
+$$;
+
+comment on function weir.rollback_transition is
+'Undoes the last transition that still stands, or all after a history row, or raises WR003. It
+restores the entry time, tallies, stamps, snapshots and expiry, refunds charges, and runs
+compensations.';
+
+create function weir.try_rollback_transition(
+  lifecycle text, subject text, actor text default null, reason text default null,
+  to_history_id bigint default null, system boolean default false,
+  expected_version bigint default null, idempotency_key text default null
+) returns setof weir.transition_result language plpgsql rows 1 as $$
+begin
+  return next weir_caller.rollback_transition(
+    lifecycle, subject, actor, reason, to_history_id, system, expected_version, idempotency_key,
+    raising => false);
+end
+$$;
+
+comment on function weir.try_rollback_transition is
+'Like weir.rollback_transition, but returns a refusal as a row with `ok` false.';
+
+create or replace function weir.check_rollback(
+  lifecycle text, subject text, actor text default null, reason text default null,
+  to_history_id bigint default null, system boolean default false,
+  expected_version bigint default null, idempotency_key text default null
+) returns weir.transition_result language sql
+return weir_private.run_call(weir_private.new_call(
+  lifecycle, subject, false, 'rollback', 'check', null, actor, reason, null, null, system,
+  expected_version, idempotency_key, to_history_id => to_history_id));
+
+create or replace function weir_private.set_freeze(call weir_private.call, until timestamptz) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_record weir_private.records := weir_private.claim_record(call);
+  v_now timestamptz := weir_private.now();
+  v_was_frozen boolean := coalesce(v_now < v_record.frozen_until, false);
+begin
+  if until is null and not v_was_frozen then
+    return false;
+  elsif until <> 'infinity' then
+    perform weir_private.valid_future('until', until, v_now);
+  end if;
+
+  v_record.frozen_until := until;
+  v_record.frozen_reason := call.reason;
+  perform weir_private.save_record(v_record);
+  perform weir_private.wake_schedules(call.lifecycle, call.subject);
+  perform weir_private.log_event(
+    v_record, case when until is null then 'unfreeze' else 'freeze' end, v_now,
+    actor => call.actor, reason => call.reason,
+    payload => case when until < 'infinity' then
+      jsonb_build_object('until', weir_private.utc_text(until)) end);
+  return v_was_frozen;
+end
+$$;
+
+create or replace function weir.freeze_subject(
+  lifecycle text, subject text, until timestamptz default null, actor text default null,
+  reason text default null
+) returns boolean language sql
+return weir_private.set_freeze(
+  weir_private.lock_subject(
+    weir_private.new_call(lifecycle, subject, true, actor => actor, reason => reason)),
+  coalesce(until, 'infinity'));
+
+create or replace function weir.unfreeze_subject(lifecycle text, subject text, actor text default null)
+returns boolean language sql
+return weir_private.set_freeze(
+  weir_private.lock_subject(weir_private.new_call(lifecycle, subject, true, actor => actor)), null);
+
+create or replace function weir_private.move_expiry(call weir_private.call, expires_at timestamptz)
+returns timestamptz
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_record weir_private.records := weir_private.claim_record(call);
+begin
+  if (weir_private.find_state(call.lifecycle, call.state)).expires_via is null then
+    perform weir_private.bad_argument(
+      'state_never_expires',
+      format('state %s has no expires_via', weir_private.quoted(call.state)));
+  end if;
+  v_record.expires_at := case
+    when expires_at is null then 'infinity'
+    else weir_private.valid_instant('expires_at', expires_at)
+  end;
+  perform weir_private.save_record(v_record), weir_private.schedule_expiry(v_record);
+  perform weir_private.log_event(
+    v_record, 'expiry_moved', weir_private.now(), actor => call.actor, reason => call.reason,
+    payload => jsonb_build_object('expires_at', weir_private.utc_text(expires_at)));
+  return expires_at;
+end
+$$;
+
+create or replace function weir.set_expiry(
+  lifecycle text, subject text, expires_at timestamptz, actor text default null,
+  reason text default null
+) returns timestamptz language sql
+return weir_private.move_expiry(
+  weir_private.lock_subject(
+    weir_private.new_call(lifecycle, subject, true, actor => actor, reason => reason)),
+  expires_at);
+
+create or replace function weir.schedule_transition(
+  lifecycle text, subject text, transition text, run_at timestamptz, actor text default null,
+  reason text default null
+) returns bigint language sql
+return weir_private.add_schedule(
+  weir_private.lock_subject(weir_private.new_call(
+    lifecycle, subject, true, transition => transition, actor => actor, reason => reason)),
+  run_at);
+
+create or replace function weir.cancel_schedule(lifecycle text, subject text, schedule_id bigint)
+returns boolean language sql
+return weir_private.remove_schedule(
+  weir_private.lock_subject(weir_private.new_call(lifecycle, subject, true)), schedule_id);
+
+create or replace function weir_private.claim_schedule(caller name) returns weir_private.schedule_run
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_now timestamptz := weir_private.now();
+  v_due weir_private.schedules;
+  v_lifecycle weir_private.lifecycles;
+  v_row_is text;
+  v_run weir_private.schedule_run;
+begin
+  for v_due in
+    select * from weir_private.schedules s
+    where s.due_at <= v_now and s.due_at < 'infinity'
+      and s.lifecycle = any (array(
+        select l.lifecycle from weir_private.lifecycles l
+        where l.attached and has_any_column_privilege(caller, to_regclass(l.table_sql), 'update')))
+    order by s.due_at
+  loop
+    v_lifecycle := weir_private.find_lifecycle(v_due.lifecycle);
+    v_row_is := weir_private.try_lock_subject(v_lifecycle, v_due.subject);
+    continue when v_row_is = 'busy';
+
+    v_run.worked := true;
+    select * into v_due from weir_private.schedules s
+    where s.schedule_id = v_due.schedule_id and s.due_at <= v_now for update;
+    if found then  -- else another sweeper has just run it
+      v_run.transition := weir_private.open_schedule(v_lifecycle, v_due, v_row_is);
+      v_run.schedule := v_due;
+    end if;
+    exit;
+  end loop;
+  return v_run;
+end
+$$;
+
+create or replace function weir_private.attempt_schedule(run weir_private.schedule_run)
+returns weir_private.schedule_run language plpgsql as $$
+begin
+  if run.transition is not null then
+    begin
+      select r.denials into run.denials from weir.try_apply_transition(
+        (run.schedule).lifecycle, (run.schedule).subject, run.transition, (run.schedule).actor,
+        (run.schedule).reason, system => true) r;
+      set constraints all immediate;
+    exception when others then
+      run.error := sqlerrm;
+    end;
+  end if;
+  return run;
+end
+$$;
+
+create or replace function weir_private.settle_schedule(run weir_private.schedule_run) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_schedule weir_private.schedules := run.schedule;
+  v_codes text[];
+  v_error text;
+begin
+  if run.transition is null then
+    return coalesce(run.worked, false);
+  end if;
+  select array_agg(d ->> 'code'), left(coalesce(run.error, string_agg(
+           format('%s: %s', d ->> 'code', d ->> 'message'), '; ')), 1000)
+  into v_codes, v_error from jsonb_array_elements(run.denials) d;
+
+  if v_error is null then
+    delete from weir_private.schedules s where s.schedule_id = v_schedule.schedule_id;
+  elsif run.denials @? '$[*] ? (@.code == "frozen" && !exists(@.guard))' then
+    update weir_private.schedules s set status = 'waiting', due_at = r.frozen_until
+    from weir_private.records r
+    where s.schedule_id = v_schedule.schedule_id
+      and (r.lifecycle, r.subject) = (s.lifecycle, s.subject);
+  elsif v_schedule.attempts + 1 >= 5 or v_codes && array[
+    'unknown_transition', 'terminal_state', 'not_from_current_state', 'sealed',
+    'system_not_allowed', 'deadline_passed', 'max_occurrences_reached'
+  ] then
+    perform weir_private.fail_schedule(run, v_error);
+  else
+    update weir_private.schedules s
+    set status = 'pending', attempts = s.attempts + 1, last_error = v_error,
+        due_at = coalesce(weir_private.lifted_at(run.denials),
+                          weir_private.now() + interval '1 minute' * 2 ^ s.attempts)
+    where s.schedule_id = v_schedule.schedule_id;
+  end if;
+  return true;
+end
+$$;
+
+create or replace function weir.prune_history(older_than interval, batch_size integer default 10000)
+returns bigint language plpgsql set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_size bigint := weir_private.valid_number('batch_size', coalesce(batch_size, 10000), 1, 1000000);
+  v_before timestamptz := weir_private.add_utc(weir_private.now(), -case
+    when older_than = '0' then older_than else weir_private.valid_duration('older_than', older_than)
+  end);
+  v_ids bigint[];
+begin
+  insert into weir_private.pruning (in_transaction) values (pg_current_xact_id());
+  with pruned as (
+    delete from weir_private.history where ctid = any (array(
+      select ctid from weir_private.history where created_at < v_before
+      order by created_at limit v_size))
+    returning history_id
+  )
+  select array(select history_id from pruned) into v_ids;
+  delete from weir_private.column_images where history_id = any (v_ids);
+  delete from weir_private.pruning where in_transaction = pg_current_xact_id();
+  return cardinality(v_ids);
+end
+$$;
+
+comment on function weir.prune_history is
+'Deletes one batch of the oldest history, and returns how many rows went. Tallies, cooldowns and
+idempotency keys stay. A transition whose row is gone can no longer be rolled back.';
+
+create or replace view weir_private.visible_records with (security_barrier) as
+select r.lifecycle, r.subject, r.state, r.first_history_id, r.frozen_until, r.frozen_reason
+from weir_private.records as r
+where case
+  when (select v.is_installer from weir_private.viewer as v) then true
+  when r.lifecycle = any ((select v.lifecycles from weir_private.viewer as v)::text[]) then
+    (weir_private.lock_subject(weir_private.new_call(r.lifecycle, r.subject, false))).state
+    is not null
+end;
+
+create or replace function weir_private.history_of(call weir_private.call, before bigint, max_rows integer)
+returns setof weir.lifecycle_history
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  perform weir_private.require_subject(call);
+  return query
+  select h.* from weir.lifecycle_history h
+  where h.lifecycle = call.lifecycle and h.subject = call.subject
+    and h.history_id < coalesce(before, 9223372036854775807)
+    and h.history_id >= (select r.first_history_id from weir_private.records r
+                         where r.lifecycle = call.lifecycle and r.subject = call.subject)
+  order by h.history_id desc
+  limit weir_private.valid_number('max_rows', coalesce(max_rows, 100), 1, 10000);
+end
+$$;
+
+create or replace function weir.subject_history(
+  lifecycle text, subject text, before_history_id bigint default null, max_rows integer default 100
+) returns setof weir.lifecycle_history language sql
+return weir_private.history_of(
+  weir_private.lock_subject(weir_private.new_call(lifecycle, subject, false)),
+  before_history_id, max_rows);
+
+create or replace function weir_private.status_of(call weir_private.call) returns weir.subject_status
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_record weir_private.records;
+  v_status weir.subject_status;
+begin
+  perform weir_private.require_subject(call);
+  v_record := weir_private.read_record(call.lifecycle, call.subject, call.state);
+  v_status.state := v_record.state;
+  v_status.entered_at := v_record.entered_at;
+  v_status.version := v_record.version;
+  v_status.expires_at := nullif(v_record.expires_at, 'infinity');
+  v_status.frozen := coalesce(weir_private.now() < v_record.frozen_until, false);
+  if v_status.frozen then
+    v_status.frozen_until := nullif(v_record.frozen_until, 'infinity');
+    v_status.frozen_reason := v_record.frozen_reason;
+  end if;
+  return v_status;
+end
+$$;
+
+create or replace function weir.subject_status(lifecycle text, subject text) returns weir.subject_status
+language sql
+return weir_private.status_of(
+  weir_private.lock_subject(weir_private.new_call(lifecycle, subject, false)));
+
+create or replace function weir_private.generate_trigger_function(name text, body text) returns void
+language plpgsql as $$
+begin
+  execute format(
+    'create or replace function weir_private.%1$I() returns trigger language plpgsql '
+    'security definer set search_path = pg_catalog, pg_temp '
+    'set plan_cache_mode = force_generic_plan set enable_seqscan = off '
+    'set enable_bitmapscan = off set jit = off as %2$L; '
+    'revoke all on function weir_private.%1$I() from public', name, body);
+end
+$$;
+
+create or replace function weir_private.drop_triggers(lifecycle weir_private.lifecycles, keeping text[])
+returns void language plpgsql set client_min_messages = warning as $$
+declare
+  v_role text;
+begin
+  foreach v_role in array '{record,quota_row,quota_insert,quota_update,definition}'::text[] loop
+    continue when v_role = any (keeping);
+    execute format('drop function if exists weir_private.%I() cascade',
+                   weir_private.generated_name(lifecycle, v_role));
+  end loop;
+end
+$$;
+
+create function weir_private.generate_trigger_functions(lifecycle weir_private.lifecycles)
+returns void language plpgsql as $$
+declare
+  v_roles text[] := array(select distinct runs from weir_private.trigger_kinds(lifecycle));
+begin
+  perform weir_private.drop_triggers(lifecycle, keeping => v_roles || 'definition'::text);
+  perform weir_private.generate_trigger_function(
+    weir_private.generated_name(lifecycle, role),
+    case role when 'record' then weir_private.record_trigger_body(lifecycle)
+              else weir_private.quota_trigger_body(lifecycle, role) end)
+  from unnest(v_roles) role;
+end
+$$;
+
+create or replace function weir_private.generate_triggers(lifecycle weir_private.lifecycles) returns void
+language plpgsql as $$
+declare
+  v_trigger record;
+begin
+  for v_trigger in select * from weir_private.wanted_triggers(lifecycle) loop
+    execute format(
+      'create or replace trigger %I %s on %s %s execute function weir_private.%I()',
+      v_trigger.name, v_trigger.events, v_trigger.relation, v_trigger.rest, v_trigger.runs);
+  end loop;
+end
+$$;
+
+create or replace function weir_private.shape_problems(
+  draft weir_private.draft, path text, value jsonb, kind text
+) returns setof weir_private.problem language plpgsql as $$
+declare
+  v_inner text := substring(kind from '^(?:list|map) of (.*)');
+  v_is_object boolean := kind in (select g.object from weir_private.grammar g);
+begin
+  if kind = 'sources' then
+    return query select * from weir_private.shape_problems(draft, path, value, 'list of state name')
+    where value <> '"*"';
+  elsif kind like 'list of %' and jsonb_typeof(value) <> 'array' then
+    return query select path, 'must be a list';
+  elsif (v_is_object or kind like 'map of %') and jsonb_typeof(value) <> 'object' then
+    return query select coalesce(path, 'definition'), 'must be an object';
+  elsif kind like 'list of %' then
+    return query
+    select p.* from weir_private.items(shape_problems.value) i,
+      weir_private.shape_problems(draft, format('%s[%s]', path, i.index), i.value, v_inner) p;
+  elsif kind like 'map of %' then
+    return query
+    select p.* from weir_private.members(shape_problems.value) m, lateral (
+      select * from weir_private.shape_problems(
+        draft, path || '.' || m.key, to_jsonb(m.key), 'name')
+      union all
+      select * from weir_private.shape_problems(draft, path || '.' || m.key, m.value, v_inner)) p;
+  elsif v_is_object then
+    return query select * from weir_private.object_problems(draft, path, value, kind);
+  else
+    return query select path, message from weir_private.leaf_problem(draft, value, kind) message
+    where message is not null;
+  end if;
+end
+$$;
+
+create or replace function weir_private.time_problem(value text, kind text) returns text
+language plpgsql as $$
+begin
+  -- PostgreSQL would take a bare number for seconds, and "tomorrow" for a fixed day.
+  if kind = 'duration' and value ~ '[A-Za-z:]' then
+    if weir_private.duration_problem(value) is not null then
+      return weir_private.duration_problem(value);
+    end if;
+    perform weir_private.valid_duration('it', value::interval);
+    return null;
+  elsif kind = 'instant'
+    and value ~ '^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9:.]+ ?(Z|[+-][0-9:]+)$' then
+    perform weir_private.valid_instant('it', value::timestamptz);
+    return null;
+  end if;
+  raise data_exception;
+exception when data_exception then
+  return format(
+    case kind when 'duration' then '%s is not a duration above zero, such as "90 days"'
+              else '%s is not an instant with its zone, such as "2030-01-31T12:00:00Z"' end,
+    weir_private.quoted(value));
+end
+$$;
+
+create or replace function weir_private.leaf_problem(draft weir_private.draft, value jsonb, kind text)
+returns text language plpgsql as $$
+declare
+  v_text text := value #>> '{}';
+  v_literal_kind text := (
+    select s.literal_kind from weir_private.source_kinds s where s.kind = leaf_problem.kind);
+begin
+  if v_literal_kind is not null and jsonb_typeof(value) = 'object' then
+    return weir_private.source_problem(draft, value, kind);
+  end if;
+  kind := coalesce(v_literal_kind, kind);
+
+  return case
+    when kind = 'boolean' then
+      case when jsonb_typeof(value) <> 'boolean' then 'must be true or false' end
+    when kind = 'count' then
+      case when value::text !~ '^[0-9]{1,18}([.]0+)?$' then
+        'must be a whole number, 0 or more' end
+    when kind in ('duration', 'instant') then weir_private.time_problem(v_text, kind)
+    when jsonb_typeof(value) <> 'string' then 'must be text'
+    when kind = 'name' and length(v_text) not between 1 and 64 then 'must have 1 to 64 characters'
+    when kind = 'key' and length(v_text) not between 1 and 250 then 'must have 1 to 250 characters'
+    when kind like 'one of %' and v_text <> all (string_to_array(substr(kind, 8), ', ')) then
+      'must be ' || kind
+    when kind = 'state name' and draft.definition -> 'states' -> v_text is null then
+      format('there is no state %s', weir_private.quoted(v_text))
+    when kind = 'transition name' and draft.definition -> 'transitions' -> v_text is null then
+      format('there is no transition %s', weir_private.quoted(v_text))
+    when kind in ('column', 'scope', 'stamp', 'snapshot') then
+      weir_private.column_problem(draft, v_text, kind)
+    when kind = 'guard' then weir_private.function_problem(draft, v_text, true, '{boolean,text}')
+    when kind = 'hook' then weir_private.function_problem(draft, v_text, true, null)
+  end;
+end
+$$;
+
+create or replace function weir_private.new_draft(definition jsonb, path text[]) returns weir_private.draft
+language plpgsql as $$
+declare
+  v_draft weir_private.draft;
+begin
+  perform weir_private.reject_null('definition') where definition is null;
+  v_draft.definition :=
+    jsonb_strip_nulls(weir_private.valid_document('definition', definition, 1048576));
+  v_draft.path := array(select s from unnest(path) s where not starts_with(s, 'pg_temp'));
+  v_draft.relation := weir_private.find_table(definition ->> 'table', v_draft.path);
+  return v_draft;
+end
+$$;
+
+create or replace function weir_private.source_sql(draft weir_private.draft, source jsonb, type text)
+returns text language sql stable
+return case
+  when jsonb_typeof(source) = 'number' and type = 'int8' then quote_literal(source::bigint)
+  when jsonb_typeof(source) <> 'object' then quote_literal(source #>> '{}')
+  when source ? 'column' then 't.' || quote_ident(source ->> 'column')
+  else weir_private.function_sql(draft, source ->> 'function', false) || '(t.*)'
+end || '::pg_catalog.' || type;
+
+create or replace function weir_private.compile_lifecycle(draft weir_private.draft)
+returns weir_private.lifecycles language plpgsql as $$
+declare
+  v_document jsonb := draft.definition;
+  v_key record;
+  v_state record;
+  v_new weir_private.lifecycles;
+begin
+  select * into v_key from weir_private.find_column(draft.relation, v_document ->> 'key');
+  select * into v_state from weir_private.find_column(draft.relation, v_document ->> 'column');
+  v_new.lifecycle := v_document ->> 'name';
+  select l.number, l.revision, l.first_attached_at
+  into v_new.number, v_new.revision, v_new.first_attached_at
+  from weir_private.lifecycles l where l.lifecycle = v_new.lifecycle;
+  select n.nspname, c.relname into v_new.table_schema, v_new.table_name
+  from pg_class c join pg_namespace n on n.oid = c.relnamespace where c.oid = draft.relation;
+
+  v_new.revision := coalesce(v_new.revision, 0) + 1;
+  v_new.definition := v_document;
+  v_new.attached := true;
+  v_new.defined_at := weir_private.now();
+  v_new.first_attached_at := coalesce(v_new.first_attached_at, v_new.defined_at);
+  v_new.search_path := concat_ws(', ', weir_private.column_list(draft.path, ''), 'pg_temp');
+  v_new.table_sql := format('%I.%I', v_new.table_schema, v_new.table_name);
+  v_new.key_column := v_key.name;
+  v_new.key_kind := weir_private.key_kind(v_key.type, v_key.category);
+  v_new.key_cast := case v_new.key_kind
+    when 'integer' then '::pg_catalog.int8'
+    else concat('::', v_key.type_sql, ' collate ' || v_key.collation_sql)
+  end;
+  v_new.key_equals := v_key.equals;
+  v_new.state_column := v_state.name;
+  v_new.state_type := v_state.type_sql;
+  v_new.initial := v_document ->> 'initial';
+  v_new.is_deleted := (
+    select format('t.%I is %s', name, case category when 'B' then 'true' else 'not null' end)
+    from weir_private.find_column(draft.relation, v_document ->> 'soft_delete'));
+  v_new.entered_at := weir_private.source_sql(draft, v_document -> 'entered_at', 'timestamptz');
+  v_new.logs_direct_writes := coalesce(v_document ->> 'direct_writes' = 'log', false);
+  v_new.enqueues_on_failure := weir_private.texts(v_document -> 'enqueues_on_failure');
+  return v_new;
+end
+$$;
+
+create or replace function weir_private.compile_quotas(draft weir_private.draft, state text)
+returns weir_private.quota[] language plpgsql stable as $$
+declare
+  v_given jsonb;
+  v_quota weir_private.quota;
+  v_quotas weir_private.quota[];
+begin
+  v_quota.lifecycle := draft.definition ->> 'name';
+  v_quota.state := state;
+  for v_given in
+    select q.value from weir_private.items(draft.definition -> 'states' -> state -> 'quotas') q
+  loop
+    v_quota.scope := weir_private.texts(v_given -> 'scope');
+    v_quota.name := coalesce(
+      v_given ->> 'name', concat(state, ' per ' || array_to_string(v_quota.scope, ', ')));
+    v_quota.counter := hashtextextended(jsonb_build_array(
+      v_quota.lifecycle, state, v_quota.scope, draft.definition -> 'soft_delete')::text, 0);
+    v_quota.max :=
+      case when jsonb_typeof(v_given -> 'max') = 'number' then (v_given -> 'max')::bigint end;
+    v_quota.max_sql := case when v_quota.max is null then
+      weir_private.source_sql(draft, v_given -> 'max', 'int8') end;
+    v_quota.holds_plain_writes := v_given ->> 'checked' is distinct from 'on_entry';
+    v_quotas := v_quotas || v_quota;
+  end loop;
+  return (select array_agg(v_quotas[place] order by v_quotas[place].counter, place)
+          from generate_subscripts(v_quotas, 1) place);
+end
+$$;
+
+create or replace function weir_private.compile_states(draft weir_private.draft, revision integer)
+returns setof weir_private.states language plpgsql stable as $$
+declare
+  v_given jsonb;
+  v_state weir_private.states;
+begin
+  v_state.lifecycle := draft.definition ->> 'name';
+  v_state.revision := revision;
+  for v_state.state, v_given in
+    select m.key, m.value from weir_private.members(draft.definition -> 'states') m
+  loop
+    v_state.terminal := coalesce((v_given -> 'terminal')::boolean, false);
+    v_state.insertable := weir_private.is_insertable(draft.definition, v_state.state);
+    v_state.min_dwell := (v_given ->> 'min_dwell')::interval;
+    v_state.sealed_after := (v_given ->> 'sealed_after')::interval;
+    v_state.ttl := case jsonb_typeof(v_given -> 'ttl')
+      when 'string' then (v_given ->> 'ttl')::interval end;
+    v_state.expires_at := weir_private.expiry_sql(draft, v_given -> 'ttl');
+    v_state.grace := coalesce((v_given ->> 'grace')::interval, '0');
+    v_state.warn_before := weir_private.texts(v_given -> 'warn_before')::interval[];
+    v_state.expires_via := v_given ->> 'expires_via';
+    v_state.enqueues_on_warning := weir_private.texts(v_given -> 'enqueues_on_warning');
+    v_state.stamps := weir_private.texts(v_given -> 'stamps');
+    v_state.on_enter := weir_private.function_sql(draft, v_given ->> 'on_enter', true);
+    v_state.on_exit := weir_private.function_sql(draft, v_given ->> 'on_exit', true);
+    v_state.quotas := weir_private.compile_quotas(draft, v_state.state);
+    return next v_state;
+  end loop;
+end
+$$;
+
+create or replace function weir_private.compile_transitions(draft weir_private.draft, revision integer)
+returns setof weir_private.transitions language plpgsql stable as $$
+declare
+  v_given jsonb;
+  v_sources jsonb;  -- the keys that any of its from_states has
+  v_target jsonb;
+  v_rule weir_private.transitions;
+begin
+  v_rule.lifecycle := draft.definition ->> 'name';
+  v_rule.revision := revision;
+  for v_rule.transition, v_given in
+    select m.key, m.value from weir_private.members(draft.definition -> 'transitions') m
+  loop
+    v_rule.from_states := weir_private.from_states(draft.definition, v_given);
+    v_rule.to_state := v_given ->> 'to';
+    v_target := draft.definition -> 'states' -> v_rule.to_state;
+    select coalesce(jsonb_agg(key), '[]') into v_sources
+    from unnest(v_rule.from_states) state,
+         jsonb_object_keys(draft.definition -> 'states' -> state) key;
+
+    v_rule.has_checks := v_sources ?| '{min_dwell,sealed_after}' or v_given ?| array[
+      'requires_actor', 'requires_reason', 'not_before', 'not_after', 'cooldown',
+      'max_occurrences', 'guards'];
+    v_rule.has_hooks := v_sources ? 'on_exit' or v_given ? 'handler' or v_target ? 'on_enter';
+    v_rule.has_effects := v_rule.has_hooks or v_given ?| '{snapshots,enqueues}'
+      or v_target ?| '{stamps,ttl}';
+    v_rule.run_by := coalesce(v_given ->> 'run_by', 'user');
+    v_rule.quotas := weir_private.compile_quotas(draft, v_rule.to_state);
+    v_rule.ignores := coalesce(weir_private.texts(v_given -> 'ignores'), '{}');
+    v_rule.requires_actor := coalesce((v_given -> 'requires_actor')::boolean, false);
+    v_rule.requires_reason := coalesce((v_given -> 'requires_reason')::boolean, false);
+    v_rule.irreversible := coalesce((v_given -> 'irreversible')::boolean, false);
+    v_rule.not_before := weir_private.source_sql(draft, v_given -> 'not_before', 'timestamptz');
+    v_rule.not_after := weir_private.source_sql(draft, v_given -> 'not_after', 'timestamptz');
+    v_rule.cooldown := (v_given ->> 'cooldown')::interval;
+    v_rule.max_occurrences := (v_given -> 'max_occurrences')::bigint;
+    v_rule.guards := (
+      select array_agg(weir_private.guard_sql(draft, g.value #>> '{}') order by g.index)
+      from weir_private.items(v_given -> 'guards') g);
+    v_rule.rate_limits := (
+      select array_agg(jsonb_populate_record(
+        null::weir_private.transition_rate,
+        r.value || jsonb_build_object('max_hits', (r.value -> 'max_hits')::bigint)
+      ) order by r.index)
+      from weir_private.items(v_given -> 'rate_limits') r);
+    v_rule.cost_amount := weir_private.source_sql(draft, v_given #> '{costs,amount}', 'int8');
+    v_rule.cost_owner := format(
+      'pg_catalog.textcat(%L, %s)', coalesce(v_given #>> '{costs,owner,prefix}', ''),
+      weir_private.source_sql(draft, v_given #> '{costs,owner}', 'text'));
+    v_rule.cost_bucket := coalesce(v_given #>> '{costs,bucket}', 'default');
+    v_rule.handler := weir_private.function_sql(draft, v_given ->> 'handler', true);
+    v_rule.compensation := weir_private.function_sql(draft, v_given ->> 'compensation', true);
+    v_rule.snapshots := weir_private.texts(v_given -> 'snapshots');
+    v_rule.rollback_within := (v_given ->> 'rollback_within')::interval;
+    v_rule.enqueues := weir_private.texts(v_given -> 'enqueues');
+    return next v_rule;
+  end loop;
+end
+$$;
+
+create or replace function weir_private.validate(definition jsonb, path text[])
+returns setof weir.definition_finding
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set intervalstyle = 'postgres' set datestyle = 'ISO, YMD'
+set plan_cache_mode = force_custom_plan set jit = off as $$
+declare
+  v_draft weir_private.draft := weir_private.new_draft(definition, path);
+begin
+  return query select 'error', p.* from weir_private.problems_of(v_draft) p;
+  if not found then
+    return query
+    select 'error', p.* from weir_private.dropped_states(weir_private.compile_lifecycle(v_draft)) p
+    union all
+    select 'warning', p.* from weir_private.warnings_of(v_draft) p;
+  end if;
+end
+$$;
+
+create or replace function weir_private.generate(lifecycle weir_private.lifecycles) returns void
+language plpgsql as $$
+begin
+  insert into weir_private.accessor_branches (lifecycle, locks, writes, scopes, counts)
+  select lifecycle.lifecycle, weir_private.lock_branch(lifecycle),
+         weir_private.write_branch(lifecycle),
+         string_agg(distinct weir_private.scope_branch(lifecycle, q.quota), ''),
+         string_agg(distinct weir_private.count_branch(lifecycle, q.quota), '')
+  from weir_private.quotas_of(lifecycle.lifecycle) q;
+  perform weir_private.generate_accessors(), weir_private.generate_trigger_functions(lifecycle),
+          weir_private.keep_definition(lifecycle);
+end
+$$;
+
+create function weir_private.free_number() returns integer
+language plpgsql as $$
+declare
+  v_new weir_private.lifecycles;
+begin
+  loop
+    v_new.number := nextval('weir_private.lifecycles_number_seq');
+    exit when to_regproc('weir_private.' || weir_private.generated_name(v_new, 'record')) is null
+      and not exists (select from weir_private.lifecycles l where l.number = v_new.number);
+  end loop;
+  return v_new.number;
+end
+$$;
+
+create or replace function weir_private.store_rules(draft weir_private.draft, new weir_private.lifecycles)
+returns weir_private.lifecycles language plpgsql as $$
+begin
+  perform weir_private.clear_rules(new.lifecycle);
+  delete from weir_private.lifecycles l where l.lifecycle = new.lifecycle;
+  new.number := coalesce(new.number, weir_private.free_number());
+  insert into weir_private.lifecycles (
+    lifecycle, number, revision, definition, attached, first_attached_at, defined_at, search_path,
+    table_schema, table_name, table_sql, key_column, key_kind, key_cast, key_equals, state_column,
+    state_type, initial, is_deleted, entered_at, logs_direct_writes, enqueues_on_failure)
+  overriding system value values (
+    new.lifecycle, new.number, new.revision, new.definition, new.attached, new.first_attached_at,
+    new.defined_at, new.search_path, new.table_schema, new.table_name, new.table_sql,
+    new.key_column, new.key_kind, new.key_cast, new.key_equals, new.state_column, new.state_type,
+    new.initial, new.is_deleted, new.entered_at, new.logs_direct_writes, new.enqueues_on_failure);
+
+  insert into weir_private.states (
+    lifecycle, state, revision, terminal, insertable, min_dwell, sealed_after, ttl, expires_at,
+    grace, warn_before, expires_via, enqueues_on_warning, stamps, on_enter, on_exit, quotas)
+  select
+    lifecycle, state, revision, terminal, insertable, min_dwell, sealed_after, ttl, expires_at,
+    grace, warn_before, expires_via, enqueues_on_warning, stamps, on_enter, on_exit, quotas
+  from weir_private.compile_states(draft, new.revision);
+
+  insert into weir_private.transitions (
+    lifecycle, transition, revision, has_checks, has_effects, has_hooks, from_states, to_state,
+    run_by, quotas, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
+    cooldown, max_occurrences, guards, rate_limits, cost_amount, cost_owner, cost_bucket, handler,
+    compensation, snapshots, rollback_within, enqueues)
+  select
+    lifecycle, transition, revision, has_checks, has_effects, has_hooks, from_states, to_state,
+    run_by, quotas, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
+    cooldown, max_occurrences, guards, rate_limits, cost_amount, cost_owner, cost_bucket, handler,
+    compensation, snapshots, rollback_within, enqueues
+  from weir_private.compile_transitions(draft, new.revision);
+  perform weir_private.ensure_receipt_secret();
+  return new;
+end
+$$;
+
 create or replace function weir_private.define(definition jsonb, path text[]) returns weir.definition_result
 language plpgsql security definer set search_path = pg_catalog, pg_temp
-set intervalstyle = 'postgres' set datestyle = 'ISO, YMD' set jit = off as $$
+set intervalstyle = 'postgres' set datestyle = 'ISO, YMD'
+set plan_cache_mode = force_custom_plan set jit = off as $$
 declare
   v_draft weir_private.draft := weir_private.new_draft(definition, path);
   v_old weir_private.lifecycles;
   v_new weir_private.lifecycles;
+  v_result weir.definition_result;
 begin
   perform weir_private.lock_configuration();
   perform weir_private.require_no_problems(
@@ -1830,9 +3399,12 @@ begin
   v_new := weir_private.compile_lifecycle(v_draft);
 
   select * into v_old from weir_private.lifecycles l where l.lifecycle = v_new.lifecycle;
+  v_result.lifecycle := v_new.lifecycle;
   if v_old.attached and v_old.definition = v_new.definition
      and not exists (select from weir_private.idle_triggers(v_old)) then
-    return (v_old.lifecycle, v_old.revision, false)::weir.definition_result;
+    v_result.revision := v_old.revision;
+    v_result.changed := false;
+    return v_result;
   end if;
 
   perform weir_private.lock_table(v_new.table_sql);
@@ -1842,16 +3414,27 @@ begin
     perform weir_private.require_no_problems(
       array(select p from weir_private.dropped_states(v_new) p));
   end if;
-  perform weir_private.generate(weir_private.store_rules(v_draft, v_new));
-  return (v_new.lifecycle, v_new.revision, true)::weir.definition_result;
+  perform weir_private.drop_lost_code(v_new.lifecycle);
+  v_new := weir_private.store_rules(v_draft, v_new);
+  perform weir_private.generate(v_new);
+  perform weir_private.generate_triggers(v_new);
+  v_result.revision := v_new.revision;
+  v_result.changed := true;
+  return v_result;
 end
 $$;
 
-create function weir_private.recompile_lifecycles() returns void
-language sql set search_path = pg_catalog, pg_temp as $$
-  select weir_private.generate_accessors();
-  select weir_private.generate(l) from weir_private.lifecycles l where l.attached;
+create function weir.define_lifecycle(definition jsonb) returns setof weir.definition_result
+language plpgsql rows 1 as $$
+begin
+  return next weir_private.define(definition, pg_catalog.current_schemas(false));
+end
 $$;
+
+comment on function weir.define_lifecycle is
+'Validates a definition, and attaches it to its table or replaces the one there. Raises WR102 with
+every problem. Tallies and history are kept. It locks the table against writes, briefly, and reads
+it only if a state is dropped.';
 
 create or replace function weir.detach_lifecycle(lifecycle text) returns void
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
@@ -1859,12 +3442,197 @@ declare
   v_lifecycle weir_private.lifecycles;
 begin
   perform weir_private.lock_configuration();
+  if weir_private.drop_lost_code(lifecycle) then
+    perform weir_private.generate_accessors();
+    return;
+  end if;
   v_lifecycle := weir_private.find_lifecycle(lifecycle);
   perform weir_private.lock_table(v_lifecycle.table_sql) where v_lifecycle.attached;
   perform weir_private.drop_triggers(v_lifecycle, keeping => '{}');
   perform weir_private.clear_rules(v_lifecycle.lifecycle);
   perform weir_private.generate_accessors();
   update weir_private.lifecycles l set attached = false where l.lifecycle = v_lifecycle.lifecycle;
+end
+$$;
+
+create function weir_private.keep_definition(lifecycle weir_private.lifecycles) returns void
+language plpgsql as $$
+begin
+  execute format(
+    'create or replace function weir_private.%1$I() returns jsonb language sql return %2$L::jsonb; '
+    'revoke all on function weir_private.%1$I() from public',
+    weir_private.generated_name(lifecycle, 'definition'),
+    jsonb_build_object(
+      'lifecycle', lifecycle.lifecycle, 'definition', lifecycle.definition,
+      'number', lifecycle.number, 'revision', lifecycle.revision,
+      'search_path', lifecycle.search_path, 'table_sql', lifecycle.table_sql));
+end
+$$;
+
+create function weir_private.lost_lifecycles() returns setof weir_private.lifecycles
+language plpgsql stable as $$
+declare
+  v_lost weir_private.lifecycles;
+  v_number integer;
+  v_name text;
+  v_keeper regproc;
+  v_kept jsonb;
+begin
+  for v_number, v_name in
+    select code.number, substring(p.prosrc from 'on_truncate[(]E?''((?:[^'']|'''')*)''[)]')
+    from pg_proc p,
+         cast(substring(p.proname from '^_weir_([0-9]+)_record$') as integer) code (number)
+    where p.pronamespace = 'weir_private'::regnamespace and p.proname ~ '^_weir_[0-9]+_record$'
+      and not exists (select from weir_private.lifecycles l where l.number = code.number)
+    order by code.number
+  loop
+    v_lost := null;
+    v_lost.number := v_number;
+    v_lost.lifecycle := replace(replace(v_name, '''''', ''''), E'\\\\', E'\\');
+    v_keeper := to_regproc('weir_private.' || weir_private.generated_name(v_lost, 'definition'));
+    if v_keeper is not null then
+      execute format('select %s()', v_keeper) into v_kept;
+      v_lost := jsonb_populate_record(v_lost, v_kept);
+    end if;
+    return next v_lost;
+  end loop;
+end
+$$;
+
+create function weir_private.lost_message(lost weir_private.lifecycles) returns text
+language sql stable
+return format(
+  'lifecycle %s has triggers but no rules, as after a schema-only restore; %sdefine it again',
+  weir_private.quoted((lost).lifecycle),
+  case when (lost).definition is not null then 'run `pgweir migrate`, or ' end);
+
+create function weir_private.drop_lost_code(lifecycle text) returns boolean
+language plpgsql as $$
+begin
+  perform weir_private.drop_triggers(lost, keeping => '{}')
+  from weir_private.lost_lifecycles() lost where lost.lifecycle = drop_lost_code.lifecycle;
+  return found;
+end
+$$;
+
+create function weir_private.recompile(old weir_private.lifecycles) returns boolean
+language plpgsql set intervalstyle = 'postgres' set datestyle = 'ISO, YMD' as $$
+declare
+  v_draft weir_private.draft := weir_private.new_draft(old.definition, array(
+    select (parse_ident(name[1]))[1]
+    from regexp_matches(old.search_path, '"(?:[^"]|"")+"|[^", ]+', 'g') name));
+  v_problems text;
+  v_new weir_private.lifecycles;
+begin
+  v_draft.relation := to_regclass(old.table_sql);
+  -- Format 1 accepted durations such as "1,5 hours". They keep the meaning that it gave them.
+  select string_agg(format('%s: %s', p.path, p.message), '; ') into v_problems
+  from weir_private.problems_of(v_draft) p where p.message not like '"%" is not a duration: %';
+  if v_problems is not null then
+    raise warning 'lifecycle % was not compiled again (%); mend it and define it again',
+      weir_private.quoted(old.lifecycle), v_problems;
+    return false;
+  end if;
+
+  v_new := weir_private.compile_lifecycle(v_draft);
+  v_new.number := old.number;
+  v_new.revision := old.revision;
+  v_new.defined_at := coalesce(old.defined_at, v_new.defined_at);
+  perform weir_private.generate(weir_private.store_rules(v_draft, v_new));
+  return true;
+end
+$$;
+
+create function weir_private.restore_lifecycles() returns setof text
+language plpgsql set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_custom_plan set jit = off as $$
+declare
+  v_lost weir_private.lifecycles;
+begin
+  perform weir_private.lock_configuration()
+  where exists (select from weir_private.lost_lifecycles() where definition is not null);
+  for v_lost in select * from weir_private.lost_lifecycles() where definition is not null loop
+    if weir_private.recompile(v_lost) then
+      return next v_lost.lifecycle;
+    end if;
+  end loop;
+end
+$$;
+
+create function weir_private.recompile_lifecycles() returns void
+language plpgsql set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_custom_plan set jit = off as $$
+declare
+  v_lifecycle weir_private.lifecycles;
+begin
+  perform weir_private.generate_accessors();
+  for v_lifecycle in select * from weir_private.lifecycles where attached order by number loop
+    if not weir_private.recompile(v_lifecycle) then
+      perform weir_private.keep_definition(v_lifecycle);
+    end if;
+  end loop;
+  perform weir_private.restore_lifecycles();
+end
+$$;
+
+create function weir.adopt_subjects(
+  lifecycle text, after_subject text default null, batch_size integer default 1000
+) returns setof weir.adoption_result language plpgsql rows 1
+security definer set search_path = pg_catalog, pg_temp set row_security = off
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_lifecycle weir_private.lifecycles := weir_private.attached_lifecycle(lifecycle);
+  v_size bigint := weir_private.valid_number('batch_size', coalesce(batch_size, 1000), 1, 10000);
+  v_subject text collate "C";
+  v_state text collate "C";
+  v_result weir.adoption_result;
+begin
+  v_result.seen := 0;
+  v_result.adopted := 0;
+  for v_subject, v_state in execute format(
+    'select t.%1$I::text, %2$s from %3$s t '
+    'where %4$s order by t.%1$I limit $2',
+    v_lifecycle.key_column, weir_private.state_sql(v_lifecycle), v_lifecycle.table_sql,
+    case when after_subject is null then 'true' else format(
+      't.%I %s $1%s', v_lifecycle.key_column, replace(v_lifecycle.key_equals, '.=)', '.>)'),
+      v_lifecycle.key_cast) end
+  ) using after_subject, v_size loop
+    v_result.last_subject := v_subject;
+    v_result.seen := v_result.seen + 1;
+    -- Rows that are in order already are not even locked.
+    continue when exists (
+      select from weir_private.records r
+      left join weir_private.states s on s.lifecycle = r.lifecycle and s.state = r.state
+      where r.lifecycle = v_lifecycle.lifecycle and r.subject = v_subject
+        and r.state = v_state and (r.expires_at is not null or s.expires_via is null));
+    v_result.adopted := v_result.adopted
+      + weir_private.adopt_row(v_lifecycle.lifecycle, v_subject)::integer;
+  end loop;
+
+  if v_result.seen < v_size then
+    v_result.last_subject := null;
+  end if;
+  return next v_result;
+end
+$$;
+
+comment on function weir.adopt_subjects is
+'Gives one batch of rows, in key order, the records and expiries that they lack. Pass `last_subject`
+back for the next batch, in a new transaction.';
+
+create or replace function weir_private.tidy_up() returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_now timestamptz := weir_private.now();
+begin
+  return weir_private.sweep_credits(v_now)
+    or weir_private.sweep_jobs(v_now) > 0
+    or weir_private.sweep_rate_buckets(v_now) > 0
+    or weir_private.sweep_leases(v_now) > 0
+    or weir_private.sweep_breakers(v_now) > 0;
 end
 $$;
 
@@ -1974,6 +3742,47 @@ begin
     execute format('grant %s to %I', v_grant.privilege, v_grant.role);
   end loop;
 end
+$$;
+
+create or replace function weir_private.trigger_findings() returns setof weir.health_finding
+language sql as $$
+  select 'triggers', 'problem',
+         format('the table of lifecycle %s, %s, is gone or renamed', lifecycle, table_sql)
+  from weir_private.lifecycles where attached and to_regclass(table_sql) is null
+  union all
+  select 'triggers',
+         case when t.is_missing and t.relation <> to_regclass(l.table_sql) then 'warning'
+              else 'problem' end,
+         format('trigger %s on %s is %s; define lifecycle %s again', t.name, t.relation,
+                case when t.is_missing then 'missing' else 'disabled' end, l.lifecycle)
+  from weir_private.lifecycles l, weir_private.idle_triggers(l) t where l.attached
+  union all
+  select 'triggers', 'problem', weir_private.lost_message(lost)
+  from weir_private.lost_lifecycles() lost
+  union all
+  select 'triggers', 'warning', format('lifecycle %s is detached', lifecycle)
+  from weir_private.lifecycles where not attached
+  union all
+  select 'triggers', 'problem', format('trigger %s on %s is disabled', tgname, tgrelid::regclass)
+  from pg_trigger
+  where tgfoid = 'weir_private.refuse_rewrite'::regproc and tgenabled not in ('O', 'A')
+$$;
+
+create or replace function weir.check_health(patience interval default '5 minutes')
+returns setof weir.health_finding
+language sql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_custom_plan set jit = off as $$
+  select f.*
+  from weir_private.add_utc(
+         weir_private.now(), -weir_private.valid_duration('patience', patience)) overdue,
+       lateral (
+         select * from weir_private.sweep_findings(overdue)
+         union all select * from weir_private.queue_findings(overdue)
+         union all select * from weir_private.trigger_findings()
+         union all select * from weir_private.index_findings()
+         union all select * from weir_private.grant_findings()
+         union all select * from weir_private.lock_findings()
+       ) f
 $$;
 
 -- The hand-written part of the unreleased migration that runs once the new code is in place.

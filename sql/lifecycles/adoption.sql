@@ -7,7 +7,8 @@ create type weir.adoption_result as (
 comment on type weir.adoption_result is
 '`last_subject` is null once the end of the table is reached.';
 
--- Returns whether there was anything to do. A row that someone else has locked is waited for.
+-- Gives one row the record or expiry that it lacks, and returns whether it lacked any. It waits for
+-- the row's lock.
 create function weir_private.adopt_row(lifecycle text, subject text) returns boolean
 language plpgsql as $$
 declare
@@ -29,16 +30,19 @@ $$;
 
 create function weir.adopt_subjects(
   lifecycle text, after_subject text default null, batch_size integer default 1000
-) returns weir.adoption_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp set row_security = off
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set jit = off as $$
+) returns setof weir.adoption_result language plpgsql rows 1
+security definer set search_path = pg_catalog, pg_temp set row_security = off
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_lifecycle weir_private.lifecycles := weir_private.attached_lifecycle(lifecycle);
   v_size bigint := weir_private.valid_number('batch_size', coalesce(batch_size, 1000), 1, 10000);
   v_subject text collate "C";
   v_state text collate "C";
-  v_result weir.adoption_result := (null, 0, 0)::weir.adoption_result;
+  v_result weir.adoption_result;
 begin
+  v_result.seen := 0;
+  v_result.adopted := 0;
   for v_subject, v_state in execute format(
     'select t.%1$I::text, %2$s from %3$s t '
     'where %4$s order by t.%1$I limit $2',
@@ -62,7 +66,7 @@ begin
   if v_result.seen < v_size then
     v_result.last_subject := null;
   end if;
-  return v_result;
+  return next v_result;
 end
 $$;
 

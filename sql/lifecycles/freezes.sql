@@ -1,7 +1,8 @@
 -- Sets the freeze, or with a null `until` lifts it. Returns whether the subject was frozen.
 create function weir_private.set_freeze(call weir_private.call, until timestamptz) returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set jit = off as $$
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_record weir_private.records := weir_private.claim_record(call);
   v_now timestamptz := weir_private.now();

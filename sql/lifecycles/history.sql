@@ -1,6 +1,7 @@
 -- History is append-only, but for pruning, which notes its transaction here while it deletes.
 create table weir_private.pruning (in_transaction xid8 primary key);
 
+-- Whether this transaction is inside weir.prune_history.
 create function weir_private.is_pruning() returns boolean
 language sql as $$
   select exists (select from weir_private.pruning where in_transaction = pg_current_xact_id())
@@ -15,7 +16,8 @@ execute function weir_private.refuse_rewrite();
 
 create function weir.prune_history(older_than interval, batch_size integer default 10000)
 returns bigint language plpgsql set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_size bigint := weir_private.valid_number('batch_size', coalesce(batch_size, 10000), 1, 1000000);
   v_before timestamptz := weir_private.add_utc(weir_private.now(), -case
@@ -23,7 +25,7 @@ declare
   end);
   v_ids bigint[];
 begin
-  insert into weir_private.pruning values (pg_current_xact_id());
+  insert into weir_private.pruning (in_transaction) values (pg_current_xact_id());
   with pruned as (
     delete from weir_private.history where ctid = any (array(
       select ctid from weir_private.history where created_at < v_before
@@ -38,7 +40,7 @@ end
 $$;
 
 comment on function weir.prune_history is
-'Deletes one batch of the oldest history, and returns how many rows went. Counters, cooldowns and
+'Deletes one batch of the oldest history, and returns how many rows went. Tallies, cooldowns and
 idempotency keys stay. A transition whose row is gone can no longer be rolled back.';
 
 -- The attached lifecycles whose table the current role may look into.
@@ -86,10 +88,12 @@ comment on view weir.lifecycle_history is
 expiry_moved, warning or schedule_failed. A role sees the history of the rows that it can see, since
 they were inserted. The installing role sees all, that of deleted rows too.';
 
+-- One page of the history of the subject that the call has found, newest first.
 create function weir_private.history_of(call weir_private.call, before bigint, max_rows integer)
 returns setof weir.lifecycle_history
 language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set jit = off as $$
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 begin
   perform weir_private.require_subject(call);
   return query

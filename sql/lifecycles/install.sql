@@ -32,5 +32,6 @@
 \ir definition/compile.sql
 \ir definition/warnings.sql
 \ir definition/define.sql
+\ir definition/restore.sql
 \ir adoption.sql
 \ir usage.sql

@@ -1,5 +1,6 @@
 -- What the triggers on a user's table do with an INSERT, UPDATE or TRUNCATE.
 
+-- Raises WR103 for a plain write to a subject's row.
 create function weir_private.reject_write(lifecycle text, subject text, message text) returns void
 language sql as $$
   select weir_private.fail(
@@ -20,6 +21,7 @@ begin
 end
 $$;
 
+-- Starts the record, history and expiry of a new row, or refuses the state that it was born in.
 create function weir_private.on_insert(
   lifecycle text, code_revision integer, subject text, state text
 ) returns void language plpgsql as $$
@@ -39,7 +41,7 @@ begin
   if v_record.moved_in = pg_current_xact_id() then
     return;  -- the statement that inserted it has already moved it on
   elsif found then
-    perform weir_private.end_record(lifecycle, subject);  -- left by a row that went unseen
+    perform weir_private.end_record(lifecycle, subject);  -- of a row deleted with no trigger
   end if;
 
   v_record := null;
@@ -54,14 +56,18 @@ begin
   insert into weir_private.history (lifecycle, subject, kind, to_state, version, created_at)
   values (lifecycle, subject, 'creation', state, 0, v_record.entered_at)
   returning history_id, history_id into v_record.first_history_id, v_record.head_id;
-  insert into weir_private.records values (v_record.*);
+  insert into weir_private.records (
+    lifecycle, subject, state, version, counters, entered_at, expires_at, first_history_id, head_id)
+  values (
+    v_record.lifecycle, v_record.subject, v_record.state, v_record.version, v_record.counters,
+    v_record.entered_at, v_record.expires_at, v_record.first_history_id, v_record.head_id);
   if v_record.expires_at is not null then
     perform weir_private.schedule_expiry(v_record);
   end if;
 end
 $$;
 
--- A change of state that is not the pipeline's.
+-- Refuses a change of state that is not the pipeline's, or logs it if the definition says so.
 create function weir_private.on_direct_write(
   lifecycle text, code_revision integer, subject text, old_state text, new_state text
 ) returns void language plpgsql as $$
@@ -84,7 +90,8 @@ begin
 end
 $$;
 
--- Also for one partition, so it ends only the records whose rows are gone.
+-- Ends the records of the rows that are gone. It looks for each row, since the TRUNCATE may have
+-- been of one partition only.
 create function weir_private.on_truncate(lifecycle text) returns void
 language plpgsql set row_security = off as $$
 declare

@@ -1,5 +1,5 @@
 -- Whoever brings a row into a quota's scope updates the scope's lock row first, and counts in a
--- later statement. So each counter sees all who came before, or fails with 40001.
+-- later statement. So each count includes all who came before, or the caller fails with 40001.
 
 create type weir_private.quota_reading as (
   scope jsonb,  -- null if the row is gone
@@ -7,13 +7,15 @@ create type weir_private.quota_reading as (
   used bigint   -- counted no further than is needed to decide
 );
 
-create function weir_private.lock_quota(counter bigint, scope_hash bigint) returns void
+-- Updates a scope's lock row, or makes it, so that later entrants wait for this transaction.
+create function weir_private.lock_quota(quota_id bigint, scope_hash bigint) returns void
 language plpgsql as $$
 begin
   update weir_private.quota_locks l set version = l.version + 1
-  where l.counter = lock_quota.counter and l.scope_hash = lock_quota.scope_hash;
+  where l.counter = quota_id and l.scope_hash = lock_quota.scope_hash;
   if not found then
-    insert into weir_private.quota_locks as l values (counter, scope_hash, 1)
+    insert into weir_private.quota_locks as l (counter, scope_hash, version)
+    values (quota_id, scope_hash, 1)
     on conflict on constraint quota_locks_pkey do update set version = l.version + 1;
   end if;
 end
@@ -52,6 +54,7 @@ begin
 end
 $$;
 
+-- The denial for a quota whose reading shows it full.
 create function weir_private.quota_denial(
   quota weir_private.quota, reading weir_private.quota_reading
 ) returns jsonb language sql stable
@@ -82,6 +85,7 @@ begin
 end
 $$;
 
+-- Raises WR105 for a move that left the scope in which it was counted.
 create function weir_private.reject_scope_change(quota weir_private.quota) returns void
 language sql as $$
   select weir_private.fail(
@@ -104,7 +108,8 @@ begin
 end
 $$;
 
--- One subject to stand for each scope, in lock order: the one with the lowest limit.
+-- Picks one of the subjects from each scope, in lock order, so that a bulk write counts each scope
+-- once. Where their limits differ, it picks the one with the lowest.
 create function weir_private.one_per_scope(
   lifecycle weir_private.lifecycles, quota weir_private.quota, subjects text[]
 ) returns setof text language sql as $$
@@ -119,8 +124,8 @@ create function weir_private.one_per_scope(
     ', ' || quota.max_sql || ' nulls first'), subjects))
 $$;
 
--- Whether this write comes from a hook or trigger of the subject's own move into the state. That
--- only picks between two errors, so a look at the call stack is enough, and costs no other call.
+-- Whether this write comes from a hook or trigger of the subject's own move into the state. The
+-- call stack could mislead, but the answer only chooses between two errors.
 create function weir_private.is_entering(quota weir_private.quota, subject text) returns boolean
 language plpgsql as $$
 declare

@@ -35,16 +35,23 @@ begin
 end
 $$;
 
+-- Writes the whole record, whether or not it was stored before.
 create function weir_private.save_record(record weir_private.records) returns void
 language plpgsql as $$
 begin
-  insert into weir_private.records values (record.*)
+  insert into weir_private.records (
+    lifecycle, subject, version, entered_at, first_history_id, head_id, moved_in, frozen_until,
+    expires_at, warned_until, state, counters, frozen_reason)
+  values (
+    record.lifecycle, record.subject, record.version, record.entered_at, record.first_history_id,
+    record.head_id, record.moved_in, record.frozen_until, record.expires_at, record.warned_until,
+    record.state, record.counters, record.frozen_reason)
   on conflict on constraint records_pkey do update set
-    (version, entered_at, first_history_id, head_id, moved_in, frozen_until, expires_at,
-     warned_until, state, counters, frozen_reason)
-    = (record.version, record.entered_at, record.first_history_id, record.head_id, record.moved_in,
-       record.frozen_until, record.expires_at, record.warned_until, record.state, record.counters,
-       record.frozen_reason);
+    version = excluded.version, entered_at = excluded.entered_at,
+    first_history_id = excluded.first_history_id, head_id = excluded.head_id,
+    moved_in = excluded.moved_in, frozen_until = excluded.frozen_until,
+    expires_at = excluded.expires_at, warned_until = excluded.warned_until, state = excluded.state,
+    counters = excluded.counters, frozen_reason = excluded.frozen_reason;
 end
 $$;
 
@@ -77,7 +84,8 @@ begin
 end
 $$;
 
--- `state` is what the subject's row says, which is always right.
+-- The subject's record. `state` is what its row says; a record that disagrees is out of date, and a
+-- presumed one is returned in its place.
 create function weir_private.read_record(lifecycle text, subject text, state text)
 returns weir_private.records language plpgsql as $$
 declare
@@ -92,7 +100,7 @@ begin
 end
 $$;
 
--- Stores a record that was only presumed.
+-- Stores a record that was only presumed, with its expiry, and returns it as stored.
 create function weir_private.adopt(record weir_private.records) returns weir_private.records
 language plpgsql as $$
 declare
@@ -123,6 +131,7 @@ begin
 end
 $$;
 
+-- Deletes a subject's record, schedules and idempotency keys. Its history stays.
 create function weir_private.end_record(lifecycle text, subject text) returns void
 language plpgsql as $$
 begin

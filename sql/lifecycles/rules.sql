@@ -23,14 +23,16 @@ create table weir_private.lifecycles (
   is_deleted text,  -- SQL
   entered_at text,  -- SQL
   logs_direct_writes boolean not null,
-  enqueues_on_failure text[]
+  enqueues_on_failure text[],
+  constraint revisions_count_from_one check (revision >= 1),
+  constraint key_kind_is_known check (key_kind in ('integer', 'uuid', 'text'))
 );
 
 create type weir_private.quota as (
   lifecycle text collate "C",
   state text collate "C",
   name text,
-  counter bigint,  -- a hash of what is counted; it picks the accessors and seeds the lock keys
+  counter bigint,  -- the quota id: a hash of what is counted, for accessors and lock rows
   scope text[],
   max bigint,
   max_sql text,
@@ -55,7 +57,9 @@ create table weir_private.states (
   on_enter text,
   on_exit text,
   quotas weir_private.quota[],  -- in lock order
-  primary key (lifecycle, state)
+  primary key (lifecycle, state),
+  constraint ttl_has_one_source check (ttl is null or expires_at is null),
+  constraint ttl_has_a_way_out check (expires_via is not null or num_nonnulls(ttl, expires_at) = 0)
 );
 
 create type weir_private.transition_rate as (
@@ -94,7 +98,9 @@ create table weir_private.transitions (
   snapshots text[],
   rollback_within interval,
   enqueues text[],
-  primary key (lifecycle, transition)
+  primary key (lifecycle, transition),
+  constraint run_by_is_known check (run_by in ('user', 'system', 'any')),
+  constraint hooks_are_effects check (has_effects or not has_hooks)
 );
 
 -- Generated code is always current, but tables are read through the snapshot. A snapshot from
@@ -105,6 +111,8 @@ language sql as $$
     '40001', 'definition_changed', 'a lifecycle was redefined during this transaction; retry it')
 $$;
 
+-- A lifecycle's row, or an error. `code_revision` is that of the generated code that is calling,
+-- and raises 40001 if the snapshot has only an older one.
 create function weir_private.find_lifecycle(lifecycle text, code_revision integer default null)
 returns weir_private.lifecycles language plpgsql stable as $$
 declare
@@ -112,9 +120,13 @@ declare
   v_lifecycle weir_private.lifecycles;
 begin
   select * into v_lifecycle from weir_private.lifecycles l where l.lifecycle = v_name;
+  if not found then
+    perform weir_private.bad_argument('definition_lost', weir_private.lost_message(lost))
+    from weir_private.lost_lifecycles() lost where lost.lifecycle = v_name;
+  end if;
   if code_revision > coalesce(v_lifecycle.revision, 0) then
     perform weir_private.reject_old_snapshot();
-  elsif not found then
+  elsif v_lifecycle.lifecycle is null then
     perform weir_private.bad_argument(
       'unknown_lifecycle', format('there is no lifecycle %s', weir_private.quoted(lifecycle)));
   end if;
@@ -122,6 +134,7 @@ begin
 end
 $$;
 
+-- Like find_lifecycle, but a detached lifecycle is an error too.
 create function weir_private.attached_lifecycle(lifecycle text, code_revision integer default null)
 returns weir_private.lifecycles language plpgsql stable as $$
 declare
@@ -136,7 +149,7 @@ begin
 end
 $$;
 
--- These two return null for a name that the definition lacks.
+-- A state's rules; null if the definition lacks it.
 create function weir_private.find_state(lifecycle text, state text) returns weir_private.states
 language plpgsql stable as $$
 begin
@@ -145,6 +158,7 @@ begin
 end
 $$;
 
+-- A transition's rules; null if the definition lacks it.
 create function weir_private.find_transition(lifecycle text, transition text)
 returns weir_private.transitions language plpgsql stable as $$
 begin
@@ -154,12 +168,14 @@ begin
 end
 $$;
 
+-- Every quota of a lifecycle, with its place among those of its state.
 create function weir_private.quotas_of(lifecycle text)
 returns table (quota weir_private.quota, place integer) language sql stable as $$
   select s.quotas[place], place from weir_private.states s, generate_subscripts(s.quotas, 1) place
   where s.lifecycle = quotas_of.lifecycle
 $$;
 
+-- A state's rules, or the error that says why there are none.
 create function weir_private.declared_state(lifecycle text, state text, code_revision integer)
 returns weir_private.states language plpgsql stable as $$
 declare
@@ -176,6 +192,7 @@ begin
 end
 $$;
 
+-- A transition's rules, or the error that says why there are none.
 create function weir_private.declared_transition(lifecycle text, transition text)
 returns weir_private.transitions language plpgsql stable as $$
 declare

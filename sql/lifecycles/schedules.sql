@@ -1,7 +1,9 @@
+-- Sets the expiry of a locked subject's stay, or with null removes it; reschedules and logs it.
 create function weir_private.move_expiry(call weir_private.call, expires_at timestamptz)
 returns timestamptz
 language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set jit = off as $$
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_record weir_private.records := weir_private.claim_record(call);
 begin
@@ -35,6 +37,7 @@ comment on function weir.set_expiry is
 'Moves the expiry of the subject''s present stay, or with null removes it. The state''s grace and
 warnings count from the new instant.';
 
+-- Schedules the call's transition for a locked subject, and returns the schedule's id.
 create function weir_private.add_schedule(call weir_private.call, run_at timestamptz) returns bigint
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
@@ -68,6 +71,7 @@ return weir_private.add_schedule(
 comment on function weir.schedule_transition is
 'Has the sweep apply a transition later, as system. Returns the schedule''s id.';
 
+-- Deletes one scheduled transition of a locked subject. Returns whether it was there.
 create function weir_private.remove_schedule(call weir_private.call, schedule_id bigint)
 returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$

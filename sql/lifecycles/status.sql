@@ -11,21 +11,27 @@ create type weir.subject_status as (
 comment on type weir.subject_status is
 '`frozen_until` is null for a freeze that lasts until it is lifted. `expires_at` is before grace.';
 
+-- Where the subject that the call has found stands. Writes nothing.
 create function weir_private.status_of(call weir_private.call) returns weir.subject_status
 language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set jit = off as $$
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_record weir_private.records;
-  v_frozen boolean;
+  v_status weir.subject_status;
 begin
   perform weir_private.require_subject(call);
   v_record := weir_private.read_record(call.lifecycle, call.subject, call.state);
-  v_frozen := coalesce(weir_private.now() < v_record.frozen_until, false);
-  return (
-    v_record.state, v_record.entered_at, v_record.version, v_frozen,
-    case when v_frozen then nullif(v_record.frozen_until, 'infinity') end,
-    case when v_frozen then v_record.frozen_reason end,
-    nullif(v_record.expires_at, 'infinity'))::weir.subject_status;
+  v_status.state := v_record.state;
+  v_status.entered_at := v_record.entered_at;
+  v_status.version := v_record.version;
+  v_status.expires_at := nullif(v_record.expires_at, 'infinity');
+  v_status.frozen := coalesce(weir_private.now() < v_record.frozen_until, false);
+  if v_status.frozen then
+    v_status.frozen_until := nullif(v_record.frozen_until, 'infinity');
+    v_status.frozen_reason := v_record.frozen_reason;
+  end if;
+  return v_status;
 end
 $$;
 

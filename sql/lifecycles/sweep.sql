@@ -21,6 +21,7 @@ returns text language sql as $$
   ), subject) #>> '{}'
 $$;
 
+-- Logs a due warning, enqueues its jobs, and deletes its schedule.
 create function weir_private.fire_warning(
   schedule weir_private.schedules, record weir_private.records, state weir_private.states
 ) returns void language plpgsql as $$
@@ -71,11 +72,12 @@ begin
 end
 $$;
 
--- A sweeper with no right to a table leaves its schedules to others, and spends none of their
--- attempts.
+-- Locks the subject of the oldest due schedule that is free, and opens that schedule. A sweeper
+-- with no right to a table leaves its schedules to others, and spends none of their attempts.
 create function weir_private.claim_schedule(caller name) returns weir_private.schedule_run
 language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_now timestamptz := weir_private.now();
   v_due weir_private.schedules;
@@ -108,16 +110,16 @@ begin
 end
 $$;
 
--- As the caller, and so by the public door. Whatever goes wrong is the schedule's failure, not the
--- sweep's; deferred constraints are checked here for that reason.
+-- Applies the run's transition with the sweeper's own rights, and notes its denials or its error.
+-- A failure must not stop the sweep, so deferred constraints are checked here, not at commit.
 create function weir_private.attempt_schedule(run weir_private.schedule_run)
 returns weir_private.schedule_run language plpgsql as $$
 begin
   if run.transition is not null then
     begin
-      run.denials := (weir.try_apply_transition(
+      select r.denials into run.denials from weir.try_apply_transition(
         (run.schedule).lifecycle, (run.schedule).subject, run.transition, (run.schedule).actor,
-        (run.schedule).reason, system => true)).denials;
+        (run.schedule).reason, system => true) r;
       set constraints all immediate;
     exception when others then
       run.error := sqlerrm;
@@ -127,6 +129,7 @@ begin
 end
 $$;
 
+-- Gives up on a schedule: marks it failed, logs that, and enqueues the lifecycle's failure jobs.
 create function weir_private.fail_schedule(run weir_private.schedule_run, error text) returns void
 language plpgsql as $$
 declare
@@ -147,9 +150,12 @@ begin
 end
 $$;
 
+-- Deletes the run's schedule if it was applied, and else has it wait, retry or fail. Returns
+-- whether the step did any work.
 create function weir_private.settle_schedule(run weir_private.schedule_run) returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set jit = off as $$
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_schedule weir_private.schedules := run.schedule;
   v_codes text[];

@@ -13,10 +13,13 @@ create table weir_private.records (
   lifecycle text collate "C" not null,
   subject text collate "C" not null,
   state text collate "C" not null,
-  counters jsonb not null,           -- {transition: [occurrences, time of the last]}
+  counters jsonb not null,           -- the tallies: {transition: [occurrences, time of the last]}
   frozen_reason text,
   constraint records_pkey primary key (lifecycle, subject)
 ) with (fillfactor = 80);
+
+alter table weir_private.records
+add constraint head_is_in_own_history check (head_id >= first_history_id) not valid;
 
 create sequence weir_private.history_ids;
 
@@ -41,13 +44,16 @@ create table weir_private.history (
   prior_entered_at timestamptz,
   prior_expires_at timestamptz,
   prior_warned_until timestamptz,
-  prior_counter jsonb,
+  prior_counter jsonb,  -- this transition's tally
   primary key (lifecycle, subject, history_id)
 );
 
+alter table weir_private.history add constraint charge_has_owner_and_entry
+check ((charged_owner is null) = (charge_entry_id is null)) not valid;
+
 create index history_by_age on weir_private.history (created_at);
 
--- The user's columns around a move. Kept apart from history, since `after` is known only once the
+-- The user's columns around a move. They are not in history, since `after` is known only once the
 -- handlers have run, and since no view should show them.
 create table weir_private.column_images (
   history_id bigint primary key,
@@ -55,7 +61,7 @@ create table weir_private.column_images (
   after jsonb not null    -- snapshots
 );
 
--- Apart from history too, so that pruning does not make an old request new.
+-- Idempotency keys. They are not in history either, or pruning would make an old request new.
 create table weir_private.transition_requests (
   lifecycle text collate "C" not null,
   subject text collate "C" not null,
@@ -80,12 +86,17 @@ create table weir_private.schedules (
   last_error text
 );
 
+alter table weir_private.schedules
+add constraint schedule_kind_is_known check (kind in ('expiry', 'warning', 'transition')) not valid,
+add constraint schedule_status_is_known
+check (status in ('pending', 'waiting', 'running', 'failed')) not valid;
+
 create index schedules_due on weir_private.schedules (due_at) where due_at < 'infinity';
 create index schedules_by_subject on weir_private.schedules (lifecycle, subject);
 
 -- One lock row for each quota and scope. Like a credit owner's, it is updated, and it stays.
 create table weir_private.quota_locks (
-  counter bigint not null,
+  counter bigint not null,  -- the quota id
   scope_hash bigint not null,
   version bigint not null,
   constraint quota_locks_pkey primary key (counter, scope_hash)

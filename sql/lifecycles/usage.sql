@@ -1,3 +1,4 @@
+-- Counts every scope of every quota of a lifecycle. Reads the whole table.
 create function weir_private.usage_of(lifecycle text)
 returns table (state text, quota text, scope jsonb, used bigint, max bigint)
 language sql security definer set search_path = pg_catalog, pg_temp as $$

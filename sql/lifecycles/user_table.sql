@@ -1,6 +1,7 @@
 -- SQL text about the user's table, which is always called `t`. Some of it runs under the caller's
 -- search_path, so every operator, type and function in it is qualified.
 
+-- The condition that finds a subject's row.
 create function weir_private.key_is(lifecycle weir_private.lifecycles, subject_sql text)
 returns text language sql stable
 return format('t.%I %s (%s)%s',
@@ -24,7 +25,7 @@ return case (lifecycle).key_kind
   else subject_sql
 end;
 
--- A null in the state column counts as the initial state.
+-- A row's state, as an expression. A null in the state column counts as the initial state.
 create function weir_private.state_sql(lifecycle weir_private.lifecycles, row_sql text default 't')
 returns text language sql stable
 return format('coalesce(%s.%I::pg_catalog.text, %L)',
@@ -48,13 +49,15 @@ language sql stable
 return weir_private.state_is(lifecycle, state)
   || coalesce(' and not (' || (lifecycle).is_deleted || ')', '');
 
+-- The columns, quoted and joined by commas; null if there are none.
 create function weir_private.column_list(columns text[], prefix text default 't.') returns text
 language sql stable as $$
   select string_agg(prefix || quote_ident(name), ', ') from unnest(columns) name
 $$;
 
 -- Runs a query that may call the user's functions, and returns its one value. It sees every row,
--- or fails, and no setting of the caller's can change the answer. $1 is the subject.
+-- or fails, and no setting of the caller's can change the answer. $1 is the subject. The planner
+-- gets its defaults back, since the settings of our entry points suit only lookups by key.
 create function weir_private.ask(
   lifecycle weir_private.lifecycles, query text, subject anyelement,
   context weir.transition_context default null, restored jsonb default null
@@ -107,6 +110,7 @@ begin
 end
 $$;
 
+-- Like evaluate, for a timestamp. A null expression gives null.
 create function weir_private.evaluate_instant(
   lifecycle text, subject text, expression text, context weir.transition_context default null
 ) returns timestamptz language sql as $$
@@ -114,6 +118,7 @@ create function weir_private.evaluate_instant(
   where expression is not null
 $$;
 
+-- These columns of a subject's row, as a JSON object.
 create function weir_private.read_columns(lifecycle text, subject text, columns text[])
 returns jsonb language sql as $$
   select case when cardinality(columns) > 0 then weir_private.evaluate(

@@ -9,6 +9,7 @@ create type weir.health_finding as (
 comment on type weir.health_finding is
 '`severity` is problem if a limit may not hold or work is not getting done, and else warning.';
 
+-- Schedules and upkeep that were due before `overdue`, and schedules that have failed.
 create function weir_private.sweep_findings(overdue timestamptz) returns setof weir.health_finding
 language sql as $$
   select 'sweep', 'problem', format(
@@ -30,7 +31,8 @@ language sql as $$
   from weir_private.schedules where status = 'failed' group by lifecycle
 $$;
 
--- A backlog that workers are getting through is not a stall.
+-- Stalled and paused queues, and buried jobs. A backlog that workers are getting through is not a
+-- stall.
 create function weir_private.queue_findings(overdue timestamptz) returns setof weir.health_finding
 language sql as $$
   select 'queue', 'problem', format(
@@ -50,6 +52,7 @@ language sql as $$
   from weir_private.jobs where phase = 'buried' group by job
 $$;
 
+-- Lifecycles that are not being enforced, and append-only triggers that are disabled.
 create function weir_private.trigger_findings() returns setof weir.health_finding
 language sql as $$
   select 'triggers', 'problem',
@@ -63,6 +66,9 @@ language sql as $$
                 case when t.is_missing then 'missing' else 'disabled' end, l.lifecycle)
   from weir_private.lifecycles l, weir_private.idle_triggers(l) t where l.attached
   union all
+  select 'triggers', 'problem', weir_private.lost_message(lost)
+  from weir_private.lost_lifecycles() lost
+  union all
   select 'triggers', 'warning', format('lifecycle %s is detached', lifecycle)
   from weir_private.lifecycles where not attached
   union all
@@ -71,6 +77,7 @@ language sql as $$
   where tgfoid = 'weir_private.refuse_rewrite'::regproc and tgenabled not in ('O', 'A')
 $$;
 
+-- Quotas that have no index to count by.
 create function weir_private.index_findings() returns setof weir.health_finding
 language sql as $$
   select distinct 'indexes', 'warning',
@@ -80,6 +87,7 @@ language sql as $$
   where fix is not null
 $$;
 
+-- Rights of PUBLIC, and roles with a level that could forge records.
 create function weir_private.grant_findings() returns setof weir.health_finding
 language sql as $$
   select 'grants', 'problem', format(
@@ -93,7 +101,8 @@ language sql as $$
   from weir.access_levels a, weir_private.roles_that_could_forge(a.role) r
 $$;
 
--- Without the text of queries, which the caller may have no right to.
+-- Processes that wait for a lock. Their queries are left out, since the caller may have no right to
+-- read them.
 create function weir_private.lock_findings() returns setof weir.health_finding
 language sql as $$
   select 'locks', 'warning', format(
@@ -107,7 +116,8 @@ $$;
 
 create function weir.check_health(patience interval default '5 minutes')
 returns setof weir.health_finding
-language sql security definer set search_path = pg_catalog, pg_temp set jit = off as $$
+language sql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_custom_plan set jit = off as $$
   select f.*
   from weir_private.add_utc(
          weir_private.now(), -weir_private.valid_duration('patience', patience)) overdue,

@@ -42,7 +42,7 @@ def test_a_write_that_returns_a_row_returns_a_set_so_that_it_runs_once(db):
           and proname !~ '^check_' and proname <> 'subject_status'""")
 
 
-def test_planner_settings_follow_one_of_two_patterns(db):
+def test_planner_settings_follow_a_stated_pattern(db):
     by_key = {
         "plan_cache_mode=force_generic_plan",
         "enable_seqscan=off",
@@ -50,11 +50,13 @@ def test_planner_settings_follow_one_of_two_patterns(db):
         "jit=off",
     }
     report = {"plan_cache_mode=force_custom_plan", "jit=off"}
+    users_code = {"plan_cache_mode=auto", "enable_seqscan=on", "enable_bitmapscan=on"}
     settings = db.rows(f"""
         select proname, array_agg(setting) from pg_proc, unnest(proconfig) setting
         where {OURS} and setting ~ '^(plan_|enable_|jit|random_page|join_|from_)'
         group by pg_proc.oid""")
-    assert [name for name, used in settings if set(used) not in (by_key, report)] == []
+    patterns = (by_key, report, users_code)
+    assert [name for name, used in settings if set(used) not in patterns] == []
 
 
 @pytest.mark.parametrize("path", SOURCES, ids=lambda path: str(path.relative_to(INSTALL.parent)))

@@ -38,6 +38,9 @@ def findings(db, document):
         ({"active": {"min_dwell": "soon"}}, "states.active.min_dwell", "not a duration"),
         ({"active": {"min_dwell": 24}}, "states.active.min_dwell", "not a duration"),
         ({"active": {"min_dwell": "-1 day"}}, "states.active.min_dwell", "not a duration"),
+        ({"active": {"min_dwell": "1,5 hours"}}, "states.active.min_dwell", '"1.5 hours"'),
+        ({"bump": {"cooldown": "1 500 hours"}}, "transitions.bump.cooldown", '"1500 hours"'),
+        ({"active": EXPIRY | {"ttl": "1 day 5"}}, "states.active.ttl", "each number a unit"),
         ({"active": {"stamps": ["title"]}}, "states.active.stamps[0]", "not a timestamp"),
         ({"active": {"ttl": "1 day"}}, "states.active.ttl", "needs expires_via"),
         ({"active": EXPIRY | {"sealed_after": "2 days"}}, "states.active.expires_via", "seal"),
@@ -69,6 +72,23 @@ def test_every_problem_is_listed_at_once(listings):
     with raises("WR102", "invalid_definition") as error:
         listings.define(key="user_id", active={"ttl": "x"}, close={"guard": "f"})
     assert len(error.detail["problems"]) == 4
+
+
+def test_a_whole_number_may_be_written_with_a_point(listings, db):
+    listings.define(
+        active=quota(1.0),
+        publish={"costs": {"amount": 2.0, "owner": "u"}},
+        bump={
+            "max_occurrences": 2.0,
+            "rate_limits": [{"max_hits": 2.0, "per": "1 hour", "scope": "subject"}],
+        },
+    )
+    listings.add(1, 2)
+    db.call("add_credits", "u", 5)
+    listings.apply(1, "publish", "bump", "bump")
+    assert db.call("credit_balance", "u") == 3
+    assert listings.attempt(1, "bump") == ["max_occurrences_reached", "rate_limited"]
+    assert listings.attempt(2, "publish") == ["quota_exceeded"]
 
 
 def each_part(document, path=()):

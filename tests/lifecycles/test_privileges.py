@@ -135,3 +135,15 @@ def test_a_sweeper_with_no_right_to_the_table_spends_no_attempt(listings, db, lo
     weir_clock.advance("1 day")
     Listings(login("manage")).sweep()
     assert db.row("select status, attempts from weir.schedules") == ("pending", 0)
+
+
+def test_a_policy_runs_under_the_callers_planner_settings(listings, db, login):
+    """Under `enable_seqscan = off`, a policy's subquery would look costly enough to start JIT."""
+    listings.define()
+    listings.add(1)
+    user = login("use")
+    db.run(f"""
+        grant select, update on listings to {user.info.user};
+        alter table listings enable row level security;
+        create policy plain on listings using (current_setting('enable_seqscan')::boolean)""")
+    assert user.call("try_apply_transition", "listing", "1", "publish").ok

@@ -16,6 +16,7 @@ exception when invalid_parameter_value then
 end
 $$;
 
+-- The relation that a name means on this path.
 create function weir_private.find_table(name text, path text[]) returns oid
 language sql stable as $$
   select c.oid
@@ -72,6 +73,7 @@ returns table (
     and t.typtype <> 'd'
 $$;
 
+-- Whether values of the type can be hashed into the key of a quota's lock row.
 create function weir_private.is_hashable(type_sql text) returns boolean
 language plpgsql as $$
 begin
@@ -88,6 +90,7 @@ language sql immutable as $$
   select * from jsonb_each(case when jsonb_typeof(object) = 'object' then object end)
 $$;
 
+-- A list's items, numbered from 0; nothing if it is not a list.
 create function weir_private.items(list jsonb) returns table (index bigint, value jsonb)
 language sql immutable as $$
   select place - 1, item
@@ -95,7 +98,7 @@ language sql immutable as $$
     with ordinality i (item, place)
 $$;
 
--- Null if there are none.
+-- A list's items as text; null if there are none.
 create function weir_private.texts(list jsonb) returns text[]
 language sql immutable as $$
   select array_agg(i.value #>> '{}' order by i.index) from weir_private.items(list) i

@@ -1,5 +1,6 @@
 -- Turns a valid document into the rows of rules.sql. Nothing here writes.
 
+-- The qualified, quoted name of one of the user's functions.
 create function weir_private.function_sql(
   draft weir_private.draft, name text, takes_context boolean
 ) returns text language sql stable as $$
@@ -10,11 +11,13 @@ $$;
 create function weir_private.source_sql(draft weir_private.draft, source jsonb, type text)
 returns text language sql stable
 return case
+  when jsonb_typeof(source) = 'number' and type = 'int8' then quote_literal(source::bigint)
   when jsonb_typeof(source) <> 'object' then quote_literal(source #>> '{}')
   when source ? 'column' then 't.' || quote_ident(source ->> 'column')
   else weir_private.function_sql(draft, source ->> 'function', false) || '(t.*)'
 end || '::pg_catalog.' || type;
 
+-- When a stay ends, as an expression, for a ttl from a column or function; else null.
 create function weir_private.expiry_sql(draft weir_private.draft, ttl jsonb) returns text
 language sql stable as $$
   select case source.type
@@ -30,7 +33,7 @@ language sql stable as $$
   ) source
 $$;
 
--- A boolean guard allows only with true.
+-- A guard as the expression that guard_denials evaluates. A boolean guard allows only with true.
 create function weir_private.guard_sql(draft weir_private.draft, name text) returns text
 language sql stable as $$
   select format(
@@ -41,46 +44,80 @@ language sql stable as $$
   from weir_private.find_function(name, draft.path, draft.relation, true) f
 $$;
 
+-- The lifecycle's row at its next revision. `number` is null if the lifecycle is new.
 create function weir_private.compile_lifecycle(draft weir_private.draft)
-returns weir_private.lifecycles language sql as $$
-  select d ->> 'name', old.number, coalesce(old.revision, 0) + 1, d, true,
-         coalesce(old.first_attached_at, now), now,
-         concat_ws(', ', weir_private.column_list(draft.path, ''), 'pg_temp'),
-         n.nspname, c.relname, format('%I.%I', n.nspname, c.relname),
-         key.name, kind,
-         case kind when 'integer' then '::pg_catalog.int8'
-                   else concat('::', key.type_sql, ' collate ' || key.collation_sql) end,
-         key.equals, state.name, state.type_sql, d ->> 'initial',
-         (select format('t.%I is %s', name, case category when 'B' then 'true' else 'not null' end)
-          from weir_private.find_column(draft.relation, d ->> 'soft_delete')),
-         weir_private.source_sql(draft, d -> 'entered_at', 'timestamptz'),
-         coalesce(d ->> 'direct_writes' = 'log', false),
-         weir_private.texts(d -> 'enqueues_on_failure')
-  from (select draft.definition, weir_private.now()) given (d, now)
-  join pg_class c on c.oid = draft.relation
-  join pg_namespace n on n.oid = c.relnamespace
-  cross join weir_private.find_column(draft.relation, d ->> 'key') key
-  cross join weir_private.find_column(draft.relation, d ->> 'column') state
-  cross join weir_private.key_kind(key.type, key.category) kind
-  left join weir_private.lifecycles old on old.lifecycle = d ->> 'name'
+returns weir_private.lifecycles language plpgsql as $$
+declare
+  v_document jsonb := draft.definition;
+  v_key record;
+  v_state record;
+  v_new weir_private.lifecycles;
+begin
+  select * into v_key from weir_private.find_column(draft.relation, v_document ->> 'key');
+  select * into v_state from weir_private.find_column(draft.relation, v_document ->> 'column');
+  v_new.lifecycle := v_document ->> 'name';
+  select l.number, l.revision, l.first_attached_at
+  into v_new.number, v_new.revision, v_new.first_attached_at
+  from weir_private.lifecycles l where l.lifecycle = v_new.lifecycle;
+  select n.nspname, c.relname into v_new.table_schema, v_new.table_name
+  from pg_class c join pg_namespace n on n.oid = c.relnamespace where c.oid = draft.relation;
+
+  v_new.revision := coalesce(v_new.revision, 0) + 1;
+  v_new.definition := v_document;
+  v_new.attached := true;
+  v_new.defined_at := weir_private.now();
+  v_new.first_attached_at := coalesce(v_new.first_attached_at, v_new.defined_at);
+  v_new.search_path := concat_ws(', ', weir_private.column_list(draft.path, ''), 'pg_temp');
+  v_new.table_sql := format('%I.%I', v_new.table_schema, v_new.table_name);
+  v_new.key_column := v_key.name;
+  v_new.key_kind := weir_private.key_kind(v_key.type, v_key.category);
+  v_new.key_cast := case v_new.key_kind
+    when 'integer' then '::pg_catalog.int8'
+    else concat('::', v_key.type_sql, ' collate ' || v_key.collation_sql)
+  end;
+  v_new.key_equals := v_key.equals;
+  v_new.state_column := v_state.name;
+  v_new.state_type := v_state.type_sql;
+  v_new.initial := v_document ->> 'initial';
+  v_new.is_deleted := (
+    select format('t.%I is %s', name, case category when 'B' then 'true' else 'not null' end)
+    from weir_private.find_column(draft.relation, v_document ->> 'soft_delete'));
+  v_new.entered_at := weir_private.source_sql(draft, v_document -> 'entered_at', 'timestamptz');
+  v_new.logs_direct_writes := coalesce(v_document ->> 'direct_writes' = 'log', false);
+  v_new.enqueues_on_failure := weir_private.texts(v_document -> 'enqueues_on_failure');
+  return v_new;
+end
 $$;
 
--- A quota without a name is called after its state and scope: "active per user_id".
+-- A state's quotas in lock order, or null. One without a name is called after its state and scope:
+-- "active per user_id".
 create function weir_private.compile_quotas(draft weir_private.draft, state text)
-returns weir_private.quota[] language sql stable as $$
-  select array_agg(quota order by (quota).counter, index)
-  from weir_private.items(draft.definition -> 'states' -> state -> 'quotas') q,
-       weir_private.texts(q.value -> 'scope') scope,
-       lateral (select (
-         draft.definition ->> 'name', state,
-         coalesce(q.value ->> 'name', concat(state, ' per ' || array_to_string(scope, ', '))),
-         hashtextextended(jsonb_build_array(
-           draft.definition -> 'name', state, scope, draft.definition -> 'soft_delete')::text, 0),
-         scope,
-         case when jsonb_typeof(q.value -> 'max') = 'number' then (q.value -> 'max')::bigint end,
-         case when jsonb_typeof(q.value -> 'max') = 'object' then
-           weir_private.source_sql(draft, q.value -> 'max', 'int8') end,
-         q.value ->> 'checked' is distinct from 'on_entry')::weir_private.quota) compiled (quota)
+returns weir_private.quota[] language plpgsql stable as $$
+declare
+  v_given jsonb;
+  v_quota weir_private.quota;
+  v_quotas weir_private.quota[];
+begin
+  v_quota.lifecycle := draft.definition ->> 'name';
+  v_quota.state := state;
+  for v_given in
+    select q.value from weir_private.items(draft.definition -> 'states' -> state -> 'quotas') q
+  loop
+    v_quota.scope := weir_private.texts(v_given -> 'scope');
+    v_quota.name := coalesce(
+      v_given ->> 'name', concat(state, ' per ' || array_to_string(v_quota.scope, ', ')));
+    v_quota.counter := hashtextextended(jsonb_build_array(
+      v_quota.lifecycle, state, v_quota.scope, draft.definition -> 'soft_delete')::text, 0);
+    v_quota.max :=
+      case when jsonb_typeof(v_given -> 'max') = 'number' then (v_given -> 'max')::bigint end;
+    v_quota.max_sql := case when v_quota.max is null then
+      weir_private.source_sql(draft, v_given -> 'max', 'int8') end;
+    v_quota.holds_plain_writes := v_given ->> 'checked' is distinct from 'on_entry';
+    v_quotas := v_quotas || v_quota;
+  end loop;
+  return (select array_agg(v_quotas[place] order by v_quotas[place].counter, place)
+          from generate_subscripts(v_quotas, 1) place);
+end
 $$;
 
 -- By default a row may be inserted in any state that no transition charges for entering.
@@ -94,58 +131,95 @@ language sql immutable as $$
         and weir_private.from_states(definition, t.value) <> array[state]))
 $$;
 
+-- A row for each state of the document.
 create function weir_private.compile_states(draft weir_private.draft, revision integer)
-returns setof weir_private.states language sql stable as $$
-  select draft.definition ->> 'name', state, revision, coalesce((s -> 'terminal')::boolean, false),
-         weir_private.is_insertable(draft.definition, state),
-         (s ->> 'min_dwell')::interval, (s ->> 'sealed_after')::interval,
-         case when jsonb_typeof(s -> 'ttl') = 'string' then (s ->> 'ttl')::interval end,
-         weir_private.expiry_sql(draft, s -> 'ttl'),
-         coalesce((s ->> 'grace')::interval, '0'),
-         weir_private.texts(s -> 'warn_before')::interval[],
-         s ->> 'expires_via', weir_private.texts(s -> 'enqueues_on_warning'),
-         weir_private.texts(s -> 'stamps'),
-         weir_private.function_sql(draft, s ->> 'on_enter', true),
-         weir_private.function_sql(draft, s ->> 'on_exit', true),
-         weir_private.compile_quotas(draft, state)
-  from weir_private.members(draft.definition -> 'states') m (state, s)
+returns setof weir_private.states language plpgsql stable as $$
+declare
+  v_given jsonb;
+  v_state weir_private.states;
+begin
+  v_state.lifecycle := draft.definition ->> 'name';
+  v_state.revision := revision;
+  for v_state.state, v_given in
+    select m.key, m.value from weir_private.members(draft.definition -> 'states') m
+  loop
+    v_state.terminal := coalesce((v_given -> 'terminal')::boolean, false);
+    v_state.insertable := weir_private.is_insertable(draft.definition, v_state.state);
+    v_state.min_dwell := (v_given ->> 'min_dwell')::interval;
+    v_state.sealed_after := (v_given ->> 'sealed_after')::interval;
+    v_state.ttl := case jsonb_typeof(v_given -> 'ttl')
+      when 'string' then (v_given ->> 'ttl')::interval end;
+    v_state.expires_at := weir_private.expiry_sql(draft, v_given -> 'ttl');
+    v_state.grace := coalesce((v_given ->> 'grace')::interval, '0');
+    v_state.warn_before := weir_private.texts(v_given -> 'warn_before')::interval[];
+    v_state.expires_via := v_given ->> 'expires_via';
+    v_state.enqueues_on_warning := weir_private.texts(v_given -> 'enqueues_on_warning');
+    v_state.stamps := weir_private.texts(v_given -> 'stamps');
+    v_state.on_enter := weir_private.function_sql(draft, v_given ->> 'on_enter', true);
+    v_state.on_exit := weir_private.function_sql(draft, v_given ->> 'on_exit', true);
+    v_state.quotas := weir_private.compile_quotas(draft, v_state.state);
+    return next v_state;
+  end loop;
+end
 $$;
 
+-- A row for each transition of the document.
 create function weir_private.compile_transitions(draft weir_private.draft, revision integer)
-returns setof weir_private.transitions language sql stable as $$
-  select draft.definition ->> 'name', transition, revision,
-         sources.have_checks or t ?| array[
-           'requires_actor', 'requires_reason', 'not_before', 'not_after', 'cooldown',
-           'max_occurrences', 'guards'],
-         has_hooks or t ?| '{snapshots,enqueues}' or target ?| '{stamps,ttl}',
-         has_hooks, from_states, t ->> 'to', coalesce(t ->> 'run_by', 'user'),
-         weir_private.compile_quotas(draft, t ->> 'to'),
-         coalesce(weir_private.texts(t -> 'ignores'), '{}'),
-         coalesce((t -> 'requires_actor')::boolean, false),
-         coalesce((t -> 'requires_reason')::boolean, false),
-         coalesce((t -> 'irreversible')::boolean, false),
-         weir_private.source_sql(draft, t -> 'not_before', 'timestamptz'),
-         weir_private.source_sql(draft, t -> 'not_after', 'timestamptz'),
-         (t ->> 'cooldown')::interval, (t -> 'max_occurrences')::bigint,
-         (select array_agg(weir_private.guard_sql(draft, g.value #>> '{}') order by g.index)
-          from weir_private.items(t -> 'guards') g),
-         (select array_agg(r) from jsonb_populate_recordset(
-            null::weir_private.transition_rate, t -> 'rate_limits') r),
-         weir_private.source_sql(draft, t #> '{costs,amount}', 'int8'),
-         format('pg_catalog.textcat(%L, %s)', coalesce(t #>> '{costs,owner,prefix}', ''),
-                weir_private.source_sql(draft, t #> '{costs,owner}', 'text')),
-         coalesce(t #>> '{costs,bucket}', 'default'),
-         weir_private.function_sql(draft, t ->> 'handler', true),
-         weir_private.function_sql(draft, t ->> 'compensation', true),
-         weir_private.texts(t -> 'snapshots'), (t ->> 'rollback_within')::interval,
-         weir_private.texts(t -> 'enqueues')
-  from weir_private.members(draft.definition -> 'transitions') m (transition, t),
-       weir_private.from_states(draft.definition, t) from_states,
-       lateral (select draft.definition -> 'states' -> (t ->> 'to')) target (target),
-       lateral (
-         select coalesce(bool_or(s.value ?| '{min_dwell,sealed_after}'), false),
-                coalesce(bool_or(s.value ? 'on_exit'), false)
-         from weir_private.members(draft.definition -> 'states') s where s.key = any (from_states)
-       ) sources (have_checks, have_hooks),
-       lateral (select sources.have_hooks or t ? 'handler' or target ? 'on_enter') h (has_hooks)
+returns setof weir_private.transitions language plpgsql stable as $$
+declare
+  v_given jsonb;
+  v_sources jsonb;  -- the keys that any of its from_states has
+  v_target jsonb;
+  v_rule weir_private.transitions;
+begin
+  v_rule.lifecycle := draft.definition ->> 'name';
+  v_rule.revision := revision;
+  for v_rule.transition, v_given in
+    select m.key, m.value from weir_private.members(draft.definition -> 'transitions') m
+  loop
+    v_rule.from_states := weir_private.from_states(draft.definition, v_given);
+    v_rule.to_state := v_given ->> 'to';
+    v_target := draft.definition -> 'states' -> v_rule.to_state;
+    select coalesce(jsonb_agg(key), '[]') into v_sources
+    from unnest(v_rule.from_states) state,
+         jsonb_object_keys(draft.definition -> 'states' -> state) key;
+
+    v_rule.has_checks := v_sources ?| '{min_dwell,sealed_after}' or v_given ?| array[
+      'requires_actor', 'requires_reason', 'not_before', 'not_after', 'cooldown',
+      'max_occurrences', 'guards'];
+    v_rule.has_hooks := v_sources ? 'on_exit' or v_given ? 'handler' or v_target ? 'on_enter';
+    v_rule.has_effects := v_rule.has_hooks or v_given ?| '{snapshots,enqueues}'
+      or v_target ?| '{stamps,ttl}';
+    v_rule.run_by := coalesce(v_given ->> 'run_by', 'user');
+    v_rule.quotas := weir_private.compile_quotas(draft, v_rule.to_state);
+    v_rule.ignores := coalesce(weir_private.texts(v_given -> 'ignores'), '{}');
+    v_rule.requires_actor := coalesce((v_given -> 'requires_actor')::boolean, false);
+    v_rule.requires_reason := coalesce((v_given -> 'requires_reason')::boolean, false);
+    v_rule.irreversible := coalesce((v_given -> 'irreversible')::boolean, false);
+    v_rule.not_before := weir_private.source_sql(draft, v_given -> 'not_before', 'timestamptz');
+    v_rule.not_after := weir_private.source_sql(draft, v_given -> 'not_after', 'timestamptz');
+    v_rule.cooldown := (v_given ->> 'cooldown')::interval;
+    v_rule.max_occurrences := (v_given -> 'max_occurrences')::bigint;
+    v_rule.guards := (
+      select array_agg(weir_private.guard_sql(draft, g.value #>> '{}') order by g.index)
+      from weir_private.items(v_given -> 'guards') g);
+    v_rule.rate_limits := (
+      select array_agg(jsonb_populate_record(
+        null::weir_private.transition_rate,
+        r.value || jsonb_build_object('max_hits', (r.value -> 'max_hits')::bigint)
+      ) order by r.index)
+      from weir_private.items(v_given -> 'rate_limits') r);
+    v_rule.cost_amount := weir_private.source_sql(draft, v_given #> '{costs,amount}', 'int8');
+    v_rule.cost_owner := format(
+      'pg_catalog.textcat(%L, %s)', coalesce(v_given #>> '{costs,owner,prefix}', ''),
+      weir_private.source_sql(draft, v_given #> '{costs,owner}', 'text'));
+    v_rule.cost_bucket := coalesce(v_given #>> '{costs,bucket}', 'default');
+    v_rule.handler := weir_private.function_sql(draft, v_given ->> 'handler', true);
+    v_rule.compensation := weir_private.function_sql(draft, v_given ->> 'compensation', true);
+    v_rule.snapshots := weir_private.texts(v_given -> 'snapshots');
+    v_rule.rollback_within := (v_given ->> 'rollback_within')::interval;
+    v_rule.enqueues := weir_private.texts(v_given -> 'enqueues');
+    return next v_rule;
+  end loop;
+end
 $$;

@@ -21,6 +21,7 @@ begin
 end
 $$;
 
+-- Deletes a lifecycle's states, transitions and accessor branches, but not its own row.
 create function weir_private.clear_rules(lifecycle text) returns void
 language sql as $$
   delete from weir_private.states s where s.lifecycle = clear_rules.lifecycle;
@@ -28,40 +29,88 @@ language sql as $$
   delete from weir_private.accessor_branches b where b.lifecycle = clear_rules.lifecycle;
 $$;
 
+-- Makes a lifecycle's generated functions from its stored rules. It does not touch the triggers.
 create function weir_private.generate(lifecycle weir_private.lifecycles) returns void
 language plpgsql as $$
 begin
-  insert into weir_private.accessor_branches
+  insert into weir_private.accessor_branches (lifecycle, locks, writes, scopes, counts)
   select lifecycle.lifecycle, weir_private.lock_branch(lifecycle),
          weir_private.write_branch(lifecycle),
          string_agg(distinct weir_private.scope_branch(lifecycle, q.quota), ''),
          string_agg(distinct weir_private.count_branch(lifecycle, q.quota), '')
   from weir_private.quotas_of(lifecycle.lifecycle) q;
-  perform weir_private.generate_accessors(), weir_private.generate_triggers(lifecycle);
+  perform weir_private.generate_accessors(), weir_private.generate_trigger_functions(lifecycle),
+          weir_private.keep_definition(lifecycle);
 end
 $$;
 
+-- A number for a new lifecycle's generated names. A schema-only restore winds the sequence back but
+-- keeps the generated functions, which must not be overwritten.
+create function weir_private.free_number() returns integer
+language plpgsql as $$
+declare
+  v_new weir_private.lifecycles;
+begin
+  loop
+    v_new.number := nextval('weir_private.lifecycles_number_seq');
+    exit when to_regproc('weir_private.' || weir_private.generated_name(v_new, 'record')) is null
+      and not exists (select from weir_private.lifecycles l where l.number = v_new.number);
+  end loop;
+  return v_new.number;
+end
+$$;
+
+-- Replaces a lifecycle's rows with those compiled from the draft. Returns `new`, numbered.
 create function weir_private.store_rules(draft weir_private.draft, new weir_private.lifecycles)
 returns weir_private.lifecycles language plpgsql as $$
 begin
   perform weir_private.clear_rules(new.lifecycle);
   delete from weir_private.lifecycles l where l.lifecycle = new.lifecycle;
-  new.number := coalesce(new.number, nextval('weir_private.lifecycles_number_seq'));
-  insert into weir_private.lifecycles overriding system value values (new.*);
-  insert into weir_private.states select * from weir_private.compile_states(draft, new.revision);
-  insert into weir_private.transitions
-  select * from weir_private.compile_transitions(draft, new.revision);
+  new.number := coalesce(new.number, weir_private.free_number());
+  insert into weir_private.lifecycles (
+    lifecycle, number, revision, definition, attached, first_attached_at, defined_at, search_path,
+    table_schema, table_name, table_sql, key_column, key_kind, key_cast, key_equals, state_column,
+    state_type, initial, is_deleted, entered_at, logs_direct_writes, enqueues_on_failure)
+  overriding system value values (
+    new.lifecycle, new.number, new.revision, new.definition, new.attached, new.first_attached_at,
+    new.defined_at, new.search_path, new.table_schema, new.table_name, new.table_sql,
+    new.key_column, new.key_kind, new.key_cast, new.key_equals, new.state_column, new.state_type,
+    new.initial, new.is_deleted, new.entered_at, new.logs_direct_writes, new.enqueues_on_failure);
+
+  insert into weir_private.states (
+    lifecycle, state, revision, terminal, insertable, min_dwell, sealed_after, ttl, expires_at,
+    grace, warn_before, expires_via, enqueues_on_warning, stamps, on_enter, on_exit, quotas)
+  select
+    lifecycle, state, revision, terminal, insertable, min_dwell, sealed_after, ttl, expires_at,
+    grace, warn_before, expires_via, enqueues_on_warning, stamps, on_enter, on_exit, quotas
+  from weir_private.compile_states(draft, new.revision);
+
+  insert into weir_private.transitions (
+    lifecycle, transition, revision, has_checks, has_effects, has_hooks, from_states, to_state,
+    run_by, quotas, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
+    cooldown, max_occurrences, guards, rate_limits, cost_amount, cost_owner, cost_bucket, handler,
+    compensation, snapshots, rollback_within, enqueues)
+  select
+    lifecycle, transition, revision, has_checks, has_effects, has_hooks, from_states, to_state,
+    run_by, quotas, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
+    cooldown, max_occurrences, guards, rate_limits, cost_amount, cost_owner, cost_bucket, handler,
+    compensation, snapshots, rollback_within, enqueues
+  from weir_private.compile_transitions(draft, new.revision);
+  perform weir_private.ensure_receipt_secret();
   return new;
 end
 $$;
 
+-- Validates, stores and attaches a definition, whose unqualified names are looked for on `path`.
 create function weir_private.define(definition jsonb, path text[]) returns weir.definition_result
 language plpgsql security definer set search_path = pg_catalog, pg_temp
-set intervalstyle = 'postgres' set datestyle = 'ISO, YMD' set jit = off as $$
+set intervalstyle = 'postgres' set datestyle = 'ISO, YMD'
+set plan_cache_mode = force_custom_plan set jit = off as $$
 declare
   v_draft weir_private.draft := weir_private.new_draft(definition, path);
   v_old weir_private.lifecycles;
   v_new weir_private.lifecycles;
+  v_result weir.definition_result;
 begin
   perform weir_private.lock_configuration();
   perform weir_private.require_no_problems(
@@ -69,9 +118,12 @@ begin
   v_new := weir_private.compile_lifecycle(v_draft);
 
   select * into v_old from weir_private.lifecycles l where l.lifecycle = v_new.lifecycle;
+  v_result.lifecycle := v_new.lifecycle;
   if v_old.attached and v_old.definition = v_new.definition
      and not exists (select from weir_private.idle_triggers(v_old)) then
-    return (v_old.lifecycle, v_old.revision, false)::weir.definition_result;
+    v_result.revision := v_old.revision;
+    v_result.changed := false;
+    return v_result;
   end if;
 
   perform weir_private.lock_table(v_new.table_sql);
@@ -81,25 +133,26 @@ begin
     perform weir_private.require_no_problems(
       array(select p from weir_private.dropped_states(v_new) p));
   end if;
-  perform weir_private.generate(weir_private.store_rules(v_draft, v_new));
-  return (v_new.lifecycle, v_new.revision, true)::weir.definition_result;
+  perform weir_private.drop_lost_code(v_new.lifecycle);
+  v_new := weir_private.store_rules(v_draft, v_new);
+  perform weir_private.generate(v_new);
+  perform weir_private.generate_triggers(v_new);
+  v_result.revision := v_new.revision;
+  v_result.changed := true;
+  return v_result;
 end
 $$;
 
--- Makes every attached lifecycle's code anew. Each upgrade ends with this.
-create function weir_private.recompile_lifecycles() returns void
-language sql set search_path = pg_catalog, pg_temp as $$
-  select weir_private.generate_accessors();
-  select weir_private.generate(l) from weir_private.lifecycles l where l.attached;
+create function weir.define_lifecycle(definition jsonb) returns setof weir.definition_result
+language plpgsql rows 1 as $$
+begin
+  return next weir_private.define(definition, pg_catalog.current_schemas(false));
+end
 $$;
-
-create function weir.define_lifecycle(definition jsonb) returns weir.definition_result
-language sql
-return weir_private.define(definition, current_schemas(false));
 
 comment on function weir.define_lifecycle is
 'Validates a definition, and attaches it to its table or replaces the one there. Raises WR102 with
-every problem. Counters and history are kept. It locks the table against writes, briefly, and reads
+every problem. Tallies and history are kept. It locks the table against writes, briefly, and reads
 it only if a state is dropped.';
 
 create function weir.detach_lifecycle(lifecycle text) returns void
@@ -108,6 +161,10 @@ declare
   v_lifecycle weir_private.lifecycles;
 begin
   perform weir_private.lock_configuration();
+  if weir_private.drop_lost_code(lifecycle) then
+    perform weir_private.generate_accessors();
+    return;
+  end if;
   v_lifecycle := weir_private.find_lifecycle(lifecycle);
   perform weir_private.lock_table(v_lifecycle.table_sql) where v_lifecycle.attached;
   perform weir_private.drop_triggers(v_lifecycle, keeping => '{}');

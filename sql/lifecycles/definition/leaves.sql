@@ -1,10 +1,14 @@
 -- The checks of single values. Each returns what is wrong, or null.
 
+-- `kind` is duration or instant.
 create function weir_private.time_problem(value text, kind text) returns text
 language plpgsql as $$
 begin
   -- PostgreSQL would take a bare number for seconds, and "tomorrow" for a fixed day.
   if kind = 'duration' and value ~ '[A-Za-z:]' then
+    if weir_private.duration_problem(value) is not null then
+      return weir_private.duration_problem(value);
+    end if;
     perform weir_private.valid_duration('it', value::interval);
     return null;
   elsif kind = 'instant'
@@ -21,6 +25,7 @@ exception when data_exception then
 end
 $$;
 
+-- `kind` is what the column is for: scope, stamp, snapshot, or column for any use.
 create function weir_private.column_problem(draft weir_private.draft, name text, kind text)
 returns text language sql as $$
   select case
@@ -39,6 +44,7 @@ returns text language sql as $$
   where draft.relation is not null
 $$;
 
+-- The function must exist and, unless `types` is null, return one of them.
 create function weir_private.function_problem(
   draft weir_private.draft, name text, takes_context boolean, types text[]
 ) returns text language sql as $$
@@ -54,6 +60,7 @@ create function weir_private.function_problem(
   where draft.relation is not null
 $$;
 
+-- For a {"column": ...} or {"function": ...} that stands for a value of this kind.
 create function weir_private.source_problem(draft weir_private.draft, source jsonb, kind text)
 returns text language plpgsql as $$
 declare
@@ -79,6 +86,7 @@ begin
 end
 $$;
 
+-- For any value that the grammar does not take further apart.
 create function weir_private.leaf_problem(draft weir_private.draft, value jsonb, kind text)
 returns text language plpgsql as $$
 declare
@@ -95,7 +103,8 @@ begin
     when kind = 'boolean' then
       case when jsonb_typeof(value) <> 'boolean' then 'must be true or false' end
     when kind = 'count' then
-      case when value::text !~ '^[0-9]{1,18}$' then 'must be a whole number, 0 or more' end
+      case when value::text !~ '^[0-9]{1,18}([.]0+)?$' then
+        'must be a whole number, 0 or more' end
     when kind in ('duration', 'instant') then weir_private.time_problem(v_text, kind)
     when jsonb_typeof(value) <> 'string' then 'must be text'
     when kind = 'name' and length(v_text) not between 1 and 64 then 'must have 1 to 64 characters'

@@ -1,5 +1,6 @@
 -- Rules that contradict each other, or that would quietly never apply.
 
+-- Expiry keys that lack their partner, and an expires_via that the sweep could never apply.
 create function weir_private.expiry_problems(definition jsonb) returns setof weir_private.problem
 language sql immutable as $$
   select format('states.%s.%s', s.key, p.key), p.message
@@ -24,6 +25,7 @@ language sql immutable as $$
   ) p (key, message)
 $$;
 
+-- A row for each quota, whose message is null if nothing is wrong with it.
 create function weir_private.quota_problems(definition jsonb) returns setof weir_private.problem
 language sql immutable as $$
   select format('states.%s.quotas[%s]', s.key, q.index), case
@@ -39,6 +41,7 @@ language sql immutable as $$
   from weir_private.members(definition -> 'states') s, weir_private.items(s.value -> 'quotas') q
 $$;
 
+-- Transitions that can never start, and rate limits that would share a window.
 create function weir_private.transition_problems(definition jsonb)
 returns setof weir_private.problem language sql stable as $$
   select format('transitions.%s.%s', t.key, p.key), p.message
@@ -57,16 +60,22 @@ returns setof weir_private.problem language sql stable as $$
   ) p (key, message)
 $$;
 
+-- A document without its nulls, with its table looked up on the path.
 create function weir_private.new_draft(definition jsonb, path text[]) returns weir_private.draft
 language plpgsql as $$
+declare
+  v_draft weir_private.draft;
 begin
   perform weir_private.reject_null('definition') where definition is null;
-  path := array(select s from unnest(path) s where not starts_with(s, 'pg_temp'));
-  return (jsonb_strip_nulls(weir_private.valid_document('definition', definition, 1048576)), path,
-          weir_private.find_table(definition ->> 'table', path))::weir_private.draft;
+  v_draft.definition :=
+    jsonb_strip_nulls(weir_private.valid_document('definition', definition, 1048576));
+  v_draft.path := array(select s from unnest(path) s where not starts_with(s, 'pg_temp'));
+  v_draft.relation := weir_private.find_table(definition ->> 'table', v_draft.path);
+  return v_draft;
 end
 $$;
 
+-- Every reason to refuse a definition, ordered by its place in the document.
 create function weir_private.problems_of(draft weir_private.draft)
 returns setof weir_private.problem language sql as $$
   select * from (

@@ -83,6 +83,7 @@ values
   ('ttl', 'duration', array['interval', 'timestamp with time zone', 'timestamp without time zone']),
   ('owner', 'key', null);
 
+-- An object's missing and unknown keys, and the problems of its values.
 create function weir_private.object_problems(
   draft weir_private.draft, path text, value jsonb, object text
 ) returns setof weir_private.problem language plpgsql as $$
@@ -105,6 +106,7 @@ begin
 end
 $$;
 
+-- The problems of a value of this kind and of all within it. `path` is its place in the document.
 create function weir_private.shape_problems(
   draft weir_private.draft, path text, value jsonb, kind text
 ) returns setof weir_private.problem language plpgsql as $$
@@ -116,9 +118,9 @@ begin
     return query select * from weir_private.shape_problems(draft, path, value, 'list of state name')
     where value <> '"*"';
   elsif kind like 'list of %' and jsonb_typeof(value) <> 'array' then
-    return next (path, 'must be a list'::text);
+    return query select path, 'must be a list';
   elsif (v_is_object or kind like 'map of %') and jsonb_typeof(value) <> 'object' then
-    return next (coalesce(path, 'definition'), 'must be an object'::text);
+    return query select coalesce(path, 'definition'), 'must be an object';
   elsif kind like 'list of %' then
     return query
     select p.* from weir_private.items(shape_problems.value) i,

@@ -1,6 +1,7 @@
 -- Whether the table, its key and its state column can carry a lifecycle. These run as the
 -- installer, whose rights the triggers and the counts will have.
 
+-- Why the table cannot carry a lifecycle; null if it can.
 create function weir_private.table_problem(draft weir_private.draft) returns text
 language sql stable as $$
   select case
@@ -23,6 +24,7 @@ language sql stable as $$
   where draft.definition ? 'table'
 $$;
 
+-- integer, uuid or text; null for a type that cannot be a key.
 create function weir_private.key_kind(type regtype, category "char") returns text
 language sql immutable
 return case
@@ -31,6 +33,7 @@ return case
   when category = 'S' then 'text'
 end;
 
+-- Why the key column cannot name subjects; null if it can.
 create function weir_private.key_problem(draft weir_private.draft) returns text
 language plpgsql as $$
 declare
@@ -57,6 +60,7 @@ begin
 end
 $$;
 
+-- The problems of the table and of its key, state and soft-delete columns. Some messages are null.
 create function weir_private.table_problems(draft weir_private.draft)
 returns setof weir_private.problem language sql as $$
   select 'table', weir_private.table_problem(draft)

@@ -13,6 +13,7 @@ begin
 end
 $$;
 
+-- The states that no chain of transitions reaches from the initial state or from insert_states.
 create function weir_private.unreachable_states(definition jsonb) returns setof text
 language sql immutable as $$
   with recursive reached (state) as (
@@ -57,6 +58,7 @@ return 250 - length(weir_private.rate_key(
   (lifecycle).lifecycle, transition, scope, '',
   repeat('0', case (lifecycle).key_kind when 'integer' then 20 when 'uuid' then 36 else 0 end)));
 
+-- The warnings about a definition that has no problems.
 create function weir_private.warnings_of(draft weir_private.draft)
 returns setof weir_private.problem language sql as $$
   select w.* from weir_private.compile_lifecycle(draft) l, lateral (
@@ -104,10 +106,12 @@ create type weir.definition_finding as (
 
 comment on type weir.definition_finding is '`severity` is error or warning.';
 
+-- A definition's errors, or if it has none, its warnings. Writes nothing.
 create function weir_private.validate(definition jsonb, path text[])
 returns setof weir.definition_finding
 language plpgsql security definer set search_path = pg_catalog, pg_temp
-set intervalstyle = 'postgres' set datestyle = 'ISO, YMD' set jit = off as $$
+set intervalstyle = 'postgres' set datestyle = 'ISO, YMD'
+set plan_cache_mode = force_custom_plan set jit = off as $$
 declare
   v_draft weir_private.draft := weir_private.new_draft(definition, path);
 begin

@@ -1,7 +1,15 @@
 -- Four functions touch the users' tables on the usual path. Each is generated with one branch for
 -- each lifecycle or quota, as static SQL, so that its plans are cached. They bind to the tables
 -- only when they run, so dropping a table can take nothing of ours with it.
+--
+--   lock_subject(call)                    reads the row's key and state, and locks it if asked
+--   write_subject(call)                   writes the new state, and notes what the row then says
+--   read_scope(counter, subject)          the subject's scope columns; `counter` is a quota id
+--   count_scope(counter, scope, at_most)  the rows that count towards that scope
+--
+-- The first two run the user's policies and triggers, so they carry no planner settings.
 
+-- An accessor's branch that runs `body` for calls on this lifecycle.
 create function weir_private.for_lifecycle(lifecycle weir_private.lifecycles, body text)
 returns text language sql stable
 return format($$
@@ -10,6 +18,7 @@ return format($$
     return call;
   end if;$$, (lifecycle).lifecycle, body);
 
+-- The lifecycle's branch of lock_subject.
 create function weir_private.lock_branch(lifecycle weir_private.lifecycles) returns text
 language sql stable
 return weir_private.for_lifecycle(lifecycle, format(
@@ -21,7 +30,7 @@ return weir_private.for_lifecycle(lifecycle, format(
          weir_private.key_is(lifecycle, weir_private.castable(lifecycle, 'call.subject'))),
   (lifecycle).revision));
 
--- `more` sets other columns too.
+-- The UPDATE that sets a subject's state and returns it. `more` is SQL that sets other columns too.
 create function weir_private.update_sql(
   lifecycle weir_private.lifecycles, subject_sql text, state_sql text, more text default ''
 ) returns text language sql stable
@@ -30,6 +39,7 @@ return format(
   (lifecycle).table_sql, (lifecycle).state_column, state_sql, (lifecycle).state_type, more,
   weir_private.key_is(lifecycle, subject_sql), weir_private.state_sql(lifecycle));
 
+-- The lifecycle's branch of write_subject.
 create function weir_private.write_branch(lifecycle weir_private.lifecycles) returns text
 language sql stable
 return weir_private.for_lifecycle(
@@ -37,6 +47,7 @@ return weir_private.for_lifecycle(
   weir_private.update_sql(lifecycle, 'call.subject', 'call.to_state')
     || ' into call.written_state;');
 
+-- The quota's branch of read_scope.
 create function weir_private.scope_branch(
   lifecycle weir_private.lifecycles, quota weir_private.quota
 ) returns text language sql stable
@@ -48,8 +59,8 @@ return format($$
   (quota).counter, weir_private.column_list((quota).scope), (lifecycle).table_sql,
   weir_private.key_is(lifecycle, 'subject'));
 
--- Null is a scope of its own. The test for it cannot use an index in a cached plan, so only scopes
--- that have a null are planned afresh.
+-- The quota's branch of count_scope. Null is a scope of its own, but a cached plan that allowed for
+-- it could not use an index. So a scope that has a null is counted by a query that is planned anew.
 create function weir_private.count_branch(
   lifecycle weir_private.lifecycles, quota weir_private.quota
 ) returns text language plpgsql stable as $$
@@ -90,6 +101,7 @@ create table weir_private.accessor_branches (
   counts text
 );
 
+-- Makes the four accessors anew from every lifecycle's stored branches.
 create function weir_private.generate_accessors() returns void
 language plpgsql as $generate$
 declare
@@ -103,8 +115,7 @@ begin
 
   execute format(
     'create or replace function weir_private.lock_subject(call weir_private.call) '
-    'returns weir_private.call language plpgsql '
-    'set enable_seqscan = off set plan_cache_mode = force_generic_plan as %L', format($$
+    'returns weir_private.call language plpgsql as %L', format($$
 #variable_conflict use_variable
 declare
   v_key pg_catalog.text;

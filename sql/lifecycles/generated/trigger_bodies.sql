@@ -1,11 +1,14 @@
 -- The code of the triggers on a user's table. It only passes the rows' keys and states on, to the
 -- hand-written functions in plain_writes.sql and quotas.sql.
 
--- These names sort before the user's own triggers, so that those find the record in order.
+-- The name of a generated trigger or function. Triggers fire in the order of their names, and the
+-- underscore puts ours first, so that the user's own find the record up to date.
 create function weir_private.generated_name(lifecycle weir_private.lifecycles, role text)
 returns text language sql stable
 return format('_weir_%s_%s', (lifecycle).number, role);
 
+-- The body of the trigger that keeps records in step with rows. lost_lifecycles reads the
+-- lifecycle's name from its call of on_truncate.
 create function weir_private.record_trigger_body(lifecycle weir_private.lifecycles) returns text
 language sql stable
 return format($$
@@ -58,8 +61,9 @@ return format(
   weir_private.is_counted(lifecycle, (quota).state), new_rows, old_rows,
   weir_private.state_is(lifecycle, (quota).state), (lifecycle).lifecycle, (quota).state);
 
--- In refusing mode only a row that was in the state before can have entered a scope unchecked. That
--- quick test is all that a transition's own UPDATE pays.
+-- The trigger code that holds a write to one quota. Where direct writes are refused, an UPDATE can
+-- enter a scope unchecked only with a row that was in the state already. That is tested first, so
+-- that a transition's own UPDATE skips the rest.
 create function weir_private.quota_statement(
   lifecycle weir_private.lifecycles, quota weir_private.quota, place integer, new_rows text,
   old_rows text
@@ -75,7 +79,7 @@ return format($$
   (lifecycle).lifecycle, (lifecycle).revision, (quota).state, place,
   weir_private.entrants_sql(lifecycle, quota, new_rows, old_rows));
 
--- Null if the lifecycle holds plain writes to no quota.
+-- The trigger code for all the quotas that plain writes are held to; null if there are none.
 create function weir_private.quota_statements(
   lifecycle weir_private.lifecycles, new_rows text, old_rows text
 ) returns text language sql stable as $$

@@ -28,7 +28,8 @@ returns table (name text, events text, rest text, runs text) language sql stable
   where t.is_wanted
 $$;
 
--- Partitions inherit row triggers, but need statement triggers of their own.
+-- Every trigger that the lifecycle needs, table by table. Partitions inherit row triggers, but need
+-- statement triggers of their own.
 create function weir_private.wanted_triggers(lifecycle weir_private.lifecycles)
 returns table (relation regclass, name text, events text, rest text, runs text)
 language sql stable as $$
@@ -39,23 +40,27 @@ language sql stable as $$
   where relation = root or t.rest like '%for each statement'
 $$;
 
+-- Makes one trigger function, which has the installer's rights and which PUBLIC may not execute.
 create function weir_private.generate_trigger_function(name text, body text) returns void
 language plpgsql as $$
 begin
   execute format(
     'create or replace function weir_private.%1$I() returns trigger language plpgsql '
-    'security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off '
-    'set jit = off as %2$L; revoke all on function weir_private.%1$I() from public', name, body);
+    'security definer set search_path = pg_catalog, pg_temp '
+    'set plan_cache_mode = force_generic_plan set enable_seqscan = off '
+    'set enable_bitmapscan = off set jit = off as %2$L; '
+    'revoke all on function weir_private.%1$I() from public', name, body);
 end
 $$;
 
--- Dropping a function drops its triggers, and needs no ownership of the table.
+-- Drops the lifecycle's generated functions, but for the roles in `keeping`. Their triggers go with
+-- them, which unlike DROP TRIGGER needs no ownership of the table.
 create function weir_private.drop_triggers(lifecycle weir_private.lifecycles, keeping text[])
 returns void language plpgsql set client_min_messages = warning as $$
 declare
   v_role text;
 begin
-  foreach v_role in array array['record', 'quota_row', 'quota_insert', 'quota_update'] loop
+  foreach v_role in array '{record,quota_row,quota_insert,quota_update,definition}'::text[] loop
     continue when v_role = any (keeping);
     execute format('drop function if exists weir_private.%I() cascade',
                    weir_private.generated_name(lifecycle, v_role));
@@ -63,19 +68,27 @@ begin
 end
 $$;
 
-create function weir_private.generate_triggers(lifecycle weir_private.lifecycles) returns void
-language plpgsql as $$
+-- Makes the functions that the lifecycle's triggers run, and drops those that it no longer needs.
+create function weir_private.generate_trigger_functions(lifecycle weir_private.lifecycles)
+returns void language plpgsql as $$
 declare
   v_roles text[] := array(select distinct runs from weir_private.trigger_kinds(lifecycle));
-  v_trigger record;
 begin
-  perform weir_private.drop_triggers(lifecycle, keeping => v_roles);
+  perform weir_private.drop_triggers(lifecycle, keeping => v_roles || 'definition'::text);
   perform weir_private.generate_trigger_function(
     weir_private.generated_name(lifecycle, role),
     case role when 'record' then weir_private.record_trigger_body(lifecycle)
               else weir_private.quota_trigger_body(lifecycle, role) end)
   from unnest(v_roles) role;
+end
+$$;
 
+-- Puts the triggers on the table and its partitions. Any that were disabled are enabled again.
+create function weir_private.generate_triggers(lifecycle weir_private.lifecycles) returns void
+language plpgsql as $$
+declare
+  v_trigger record;
+begin
   for v_trigger in select * from weir_private.wanted_triggers(lifecycle) loop
     execute format(
       'create or replace trigger %I %s on %s %s execute function weir_private.%I()',

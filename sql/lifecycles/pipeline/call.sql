@@ -73,26 +73,57 @@ create type weir_private.call as (
   error_state text
 );
 
+-- A call as its caller gave it. This runs with the caller's rights, so its body cannot name the
+-- type: the result is an OUT parameter.
 create function weir_private.new_call(
   lifecycle text, subject text, locks boolean, operation text default null, mode text default null,
   transition text default null, actor text default null, reason text default null,
   payload jsonb default null, changes jsonb default null, system boolean default null,
   expected_version bigint default null, idempotency_key text default null,
-  receipt text default null, to_history_id bigint default null, to_state text default null
-) returns weir_private.call language sql stable
-return row(
-  lifecycle, subject, locks, operation, mode, current_user, transition, actor, reason, payload,
-  changes, coalesce(system, false), expected_version, idempotency_key, receipt, to_history_id,
-  to_state, null, null, null, null, null, null, null, null, null, null, null, null, null, null, null
-)::weir_private.call;
+  receipt text default null, to_history_id bigint default null, to_state text default null,
+  out call weir_private.call
+) language plpgsql stable as $$
+begin
+  call.lifecycle := lifecycle;
+  call.subject := subject;
+  call.locks := locks;
+  call.operation := operation;
+  call.mode := mode;
+  call.caller := current_user;
+  call.transition := transition;
+  call.actor := actor;
+  call.reason := reason;
+  call.payload := payload;
+  call.changes := changes;
+  call.system := coalesce(system, false);
+  call.expected_version := expected_version;
+  call.idempotency_key := idempotency_key;
+  call.receipt := receipt;
+  call.to_history_id := to_history_id;
+  call.to_state := to_state;
+end
+$$;
 
+-- What guards and hooks are told about the call.
 create function weir_private.context_of(call weir_private.call) returns weir.transition_context
-language sql immutable
-return row(
-  (call).lifecycle, (call).transition, (call).state, (call).to_state, (call).actor, (call).reason,
-  (call).payload, (call).system, (call).at
-)::weir.transition_context;
+language plpgsql immutable as $$
+declare
+  v_context weir.transition_context;
+begin
+  v_context.lifecycle := call.lifecycle;
+  v_context.transition := call.transition;
+  v_context.from_state := call.state;
+  v_context.to_state := call.to_state;
+  v_context.actor := call.actor;
+  v_context.reason := call.reason;
+  v_context.payload := call.payload;
+  v_context.system := call.system;
+  v_context.at := call.at;
+  return v_context;
+end
+$$;
 
+-- Raises if the call's actor, idempotency key, payload, changes or reason is out of bounds.
 create function weir_private.check_options(call weir_private.call) returns void
 language plpgsql as $$
 begin
@@ -104,7 +135,8 @@ begin
 end
 $$;
 
--- For the calls that have no refusal to report a missing subject with.
+-- Raises unless the lifecycle is attached, the options are valid and the subject was found. It is
+-- for the calls that cannot return a refusal.
 create function weir_private.require_subject(call weir_private.call) returns void
 language plpgsql as $$
 begin

@@ -1,6 +1,7 @@
 -- The rules that only look. Each function returns its denials, in the documented order.
 -- A time limit is reached when now >= it; not_after alone still allows the instant itself.
 
+-- The one denial for a transition that is unknown, or does not start from the subject's state.
 create function weir_private.wrong_start(call weir_private.call, rule weir_private.transitions)
 returns jsonb language plpgsql as $$
 declare
@@ -53,10 +54,12 @@ begin
 end
 $$;
 
+-- Whether a transition with this run_by is open to a system call, or to a user's.
 create function weir_private.may_run(run_by text, system boolean) returns boolean
 language sql immutable
 return run_by <> case when system then 'user' else 'system' end;
 
+-- The rules on who calls: run_by, requires_actor and requires_reason.
 create function weir_private.actor_denials(call weir_private.call, rule weir_private.transitions)
 returns jsonb language plpgsql as $$
 declare
@@ -81,6 +84,7 @@ begin
 end
 $$;
 
+-- A denial that lifts at `until`; none if that has come or is null.
 create function weir_private.wait_denial(code text, what text, at timestamptz, until timestamptz)
 returns jsonb language sql stable
 return case
@@ -89,12 +93,13 @@ return case
   else '[]'
 end;
 
+-- The rules on when and how often: not_before, not_after, min_dwell, cooldown and max_occurrences.
 create function weir_private.time_denials(
   call weir_private.call, rule weir_private.transitions, record weir_private.records
 ) returns jsonb language plpgsql as $$
 declare
-  v_counter jsonb := record.counters -> rule.transition;
-  v_occurrences bigint := coalesce((v_counter -> 0)::bigint, 0);
+  v_tally jsonb := record.counters -> rule.transition;
+  v_occurrences bigint := coalesce((v_tally -> 0)::bigint, 0);
   v_opens_at timestamptz;
   v_deadline timestamptz;
   v_denials jsonb;
@@ -120,7 +125,7 @@ begin
   if not call.system then
     v_denials := v_denials || weir_private.wait_denial(
       'cooldown_active', 'it is cooling down', call.at,
-      weir_private.add_utc((v_counter ->> 1)::timestamptz, rule.cooldown));
+      weir_private.add_utc((v_tally ->> 1)::timestamptz, rule.cooldown));
   end if;
 
   if v_occurrences >= rule.max_occurrences then
@@ -132,13 +137,14 @@ begin
 end
 $$;
 
+-- All the denials of this file but those of guards.
 create function weir_private.rule_denials(
   call weir_private.call, rule weir_private.transitions, record weir_private.records
 ) returns jsonb language sql
 return weir_private.standing_denials(call, record, (rule).ignores)
   || weir_private.actor_denials(call, rule) || weir_private.time_denials(call, rule, record);
 
--- A guard is stored as an expression that gives its name, and a `code` that is null to allow.
+-- Runs the guards. Each is an expression that gives its name, and a `code` that is null to allow.
 create function weir_private.guard_denials(
   call weir_private.call, guards text[], context weir.transition_context,
   restored jsonb default null

@@ -6,6 +6,7 @@ create type weir_private.charge as (
   denials jsonb
 );
 
+-- Works out the charge, and whether its owner can pay. Locks the account unless it is a dry run.
 create function weir_private.check_cost(call weir_private.call, rule weir_private.transitions)
 returns weir_private.charge language plpgsql as $$
 declare
@@ -13,9 +14,11 @@ declare
     'the cost', call.lifecycle, call.subject, rule.cost_amount)::bigint, 0);
   v_owner text collate "C";
   v_account weir_private.account;
+  v_charge weir_private.charge;
 begin
+  v_charge.denials := '[]';
   if v_amount = 0 then
-    return (null, null, '[]')::weir_private.charge;
+    return v_charge;
   end if;
   v_owner := weir_private.valid_key('owner', weir_private.evaluate_required(
     'the owner to charge', call.lifecycle, call.subject, rule.cost_owner));
@@ -24,14 +27,17 @@ begin
     else weir_private.view_account(v_owner, rule.cost_bucket, call.at)
   end;
 
-  return (v_account, v_amount, case
-    when weir_private.passes_guard(v_account, -v_amount, null) then '[]'
-    else jsonb_build_array(weir_private.shortfall(
-      v_owner, v_account.bucket, -v_amount, v_account.available, v_account.minimum_balance))
-  end)::weir_private.charge;
+  v_charge.account := v_account;
+  v_charge.amount := v_amount;
+  if weir_private.passes_guard(v_account, -v_amount, null) is not true then
+    v_charge.denials := jsonb_build_array(weir_private.shortfall(
+      v_owner, v_account.bucket, -v_amount, v_account.available, v_account.minimum_balance));
+  end if;
+  return v_charge;
 end
 $$;
 
+-- Writes the ledger entry of a charge that check_cost has allowed.
 create function weir_private.take_charge(call weir_private.call, charge weir_private.charge)
 returns void language plpgsql as $$
 declare

@@ -6,6 +6,7 @@ return jsonb_build_array(
   jsonb_build_object('code', code, 'message', message) || figures
   || jsonb_strip_nulls(jsonb_build_object('retry_at', weir_private.utc_text(retry_at))));
 
+-- The denial, as a single object, for a row that the caller cannot see.
 create function weir_private.unknown_subject(call weir_private.call) returns jsonb
 language sql stable
 return weir_private.denial('unknown_subject', format(
@@ -19,21 +20,36 @@ language sql stable as $$
   having bool_and(d ? 'retry_at')
 $$;
 
+-- The call, with a refusal as its result.
 create function weir_private.denied(call weir_private.call, version bigint, denials jsonb)
 returns weir_private.call language plpgsql as $$
 begin
-  call.result := (false, call.state, call.to_state, version, null, false, denials,
-                  weir_private.lifted_at(denials))::weir.transition_result;
+  call.result := weir_private.allowed(call, version, null);
+  call.result.ok := false;
+  call.result.denials := denials;
+  call.result.retry_at := weir_private.lifted_at(denials);
   return call;
 end
 $$;
 
+-- The result of a call that nothing has denied.
 create function weir_private.allowed(call weir_private.call, version bigint, history_id bigint)
-returns weir.transition_result language sql immutable
-return row(
-  true, (call).state, (call).to_state, version, history_id, false, '[]', null
-)::weir.transition_result;
+returns weir.transition_result language plpgsql immutable as $$
+declare
+  v_result weir.transition_result;
+begin
+  v_result.ok := true;
+  v_result.from_state := call.state;
+  v_result.to_state := call.to_state;
+  v_result.version := version;
+  v_result.history_id := history_id;
+  v_result.replayed := false;
+  v_result.denials := '[]';
+  return v_result;
+end
+$$;
 
+-- Raises the call's refusal as WR002, or as WR003 for a rollback.
 create function weir_private.raise_denial(call weir_private.call) returns void
 language sql set timezone = 'UTC' as $$
   select weir_private.fail(

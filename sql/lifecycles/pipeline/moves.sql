@@ -7,18 +7,23 @@ create function weir_private.record_move(
 ) returns weir_private.records language plpgsql as $$
 declare
   v_leaves boolean := call.to_state <> record.state;
-  v_counter jsonb := record.counters -> call.transition;
+  v_tally jsonb := record.counters -> call.transition;
   v_moved weir_private.records;
 begin
   if record.first_history_id is null then
     record := weir_private.adopt(record);
   end if;
 
-  insert into weir_private.history values (
-    default, call.at, record.version + 1, call.system, call.lifecycle, call.subject, kind,
+  insert into weir_private.history (
+    created_at, version, system, lifecycle, subject, kind,
+    transition, from_state, to_state, actor, reason, payload,
+    charged_owner, charge_entry_id, prior_head_id, prior_entered_at, prior_expires_at,
+    prior_warned_until, prior_counter)
+  values (
+    call.at, record.version + 1, call.system, call.lifecycle, call.subject, kind,
     call.transition, record.state, call.to_state, call.actor, call.reason, call.payload,
     charged_owner, charge_entry_id, record.head_id, record.entered_at, record.expires_at,
-    record.warned_until, v_counter)
+    record.warned_until, v_tally)
   returning history_id into v_moved.head_id;
 
   update weir_private.records r
@@ -29,7 +34,7 @@ begin
       warned_until = case when not v_leaves then r.warned_until end,
       counters = case when call.transition is null then r.counters
         else r.counters || jsonb_build_object(call.transition, jsonb_build_array(
-          coalesce((v_counter -> 0)::bigint, 0) + 1, call.at)) end
+          coalesce((v_tally -> 0)::bigint, 0) + 1, call.at)) end
   where r.lifecycle = call.lifecycle and r.subject = call.subject
   returning * into v_moved;
 
@@ -58,6 +63,7 @@ begin
 end
 $$;
 
+-- Raises unless the call's `changes` is an object of columns that a transition may set.
 create function weir_private.check_changes(call weir_private.call) returns void
 language plpgsql as $$
 declare
@@ -88,17 +94,28 @@ language sql stable as $$
   where names <> '{}'
 $$;
 
+-- The statements that call these functions on the subject's row, in order. Null names are skipped.
 create function weir_private.hooks_for(
   lifecycle text, names text[], context weir.transition_context
-) returns weir_private.hook[] language sql stable as $$
-  select array_agg((
-    format(
-      'select %s(t.*, $2) from %s t where %s', name, l.table_sql, weir_private.key_is(l, '$1')),
-    context)::weir_private.hook order by place)
-  from weir_private.find_lifecycle(lifecycle) l, unnest(names) with ordinality h (name, place)
-  where name is not null
+) returns weir_private.hook[] language plpgsql stable as $$
+declare
+  v_lifecycle weir_private.lifecycles := weir_private.find_lifecycle(lifecycle);
+  v_name text;
+  v_hook weir_private.hook;
+  v_hooks weir_private.hook[];
+begin
+  v_hook.context := context;
+  foreach v_name in array array_remove(names, null) loop
+    v_hook.statement := format(
+      'select %s(t.*, $2) from %s t where %s',
+      v_name, v_lifecycle.table_sql, weir_private.key_is(v_lifecycle, '$1'));
+    v_hooks := v_hooks || v_hook;
+  end loop;
+  return v_hooks;
+end
 $$;
 
+-- Adds the move's stamps and hooks to the call, and the columns' values from before the write.
 create function weir_private.plan_effects(call weir_private.call, rule weir_private.transitions)
 returns weir_private.call language plpgsql as $$
 declare
@@ -138,7 +155,7 @@ begin
     perform weir_private.start_stay(v_record);
   end if;
   if found and call.before <> '{}' then
-    insert into weir_private.column_images values (
+    insert into weir_private.column_images (history_id, before, after) values (
       (call.result).history_id, call.before,
       weir_private.read_columns(call.lifecycle, call.subject, v_rule.snapshots));
   end if;

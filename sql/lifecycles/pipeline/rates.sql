@@ -3,10 +3,17 @@
 
 create table weir_private.receipt_secret (secret bytea not null);
 
-insert into weir_private.receipt_secret (secret)
-values (uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid()));
+-- Makes the secret if there is none. Defining or restoring a lifecycle calls this under the
+-- configuration lock, since a row made at install time would not survive a schema-only restore.
+create function weir_private.ensure_receipt_secret() returns void
+language sql as $$
+  insert into weir_private.receipt_secret (secret)
+  select uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid())
+  where not exists (select from weir_private.receipt_secret)
+$$;
 
--- A call with no actor counts per subject. Empty parts keep the kinds of key apart.
+-- The key that a transition's hits count under. A call with no actor counts per subject. An unused
+-- part stays as an empty one, or an actor could share a key with a subject of the same name.
 create function weir_private.rate_key(
   lifecycle text, transition text, scope text, actor text, subject text
 ) returns text language sql stable as $$
@@ -18,17 +25,28 @@ create function weir_private.rate_key(
   from weir.settings s
 $$;
 
+-- The transition's rate limits, each with its key for this actor and subject.
 create function weir_private.rates_of(rule weir_private.transitions, actor text, subject text)
 returns weir_private.rate_limit[] language plpgsql as $$
+declare
+  v_rate weir_private.transition_rate;
+  v_limit weir_private.rate_limit;
+  v_limits weir_private.rate_limit[];
 begin
-  return array(
-    select (weir_private.valid_key('the rate limit key', key), r.max_hits, r.per, 1
-           )::weir_private.rate_limit
-    from unnest(rule.rate_limits) r,
-         weir_private.rate_key(rule.lifecycle, rule.transition, r.scope, actor, subject) key);
+  foreach v_rate in array rule.rate_limits loop
+    v_limit.key := weir_private.valid_key(
+      'the rate limit key',
+      weir_private.rate_key(rule.lifecycle, rule.transition, v_rate.scope, actor, subject));
+    v_limit.max_hits := v_rate.max_hits;
+    v_limit.per := v_rate.per;
+    v_limit.cost := 1;
+    v_limits := v_limits || v_limit;
+  end loop;
+  return v_limits;
 end
 $$;
 
+-- The receipt for these values. `lapses` is an instant, in microseconds.
 create function weir_private.sign_receipt(
   lifecycle text, subject text, transition text, actor text, version bigint, lapses bigint
 ) returns text language sql stable as $$
@@ -38,6 +56,7 @@ create function weir_private.sign_receipt(
   from weir_private.receipt_secret
 $$;
 
+-- A receipt that lasts a minute.
 create function weir_private.new_receipt(
   lifecycle text, subject text, transition text, actor text, version bigint
 ) returns text language sql
@@ -45,6 +64,7 @@ return weir_private.sign_receipt(
   lifecycle, subject, transition, actor, version,
   weir_private.microseconds(weir_private.now() + interval '1 minute'));
 
+-- Raises unless the call's receipt was signed for it at this version, and has not lapsed.
 create function weir_private.require_receipt(call weir_private.call, version bigint) returns void
 language plpgsql as $$
 declare
@@ -61,7 +81,8 @@ begin
 end
 $$;
 
--- Spends only for a real call that nothing else has denied.
+-- The denial of the transition's rate limits, if any. It checks the call's receipt if there is one,
+-- and else spends the hits, but only for a real call that nothing else has denied.
 create function weir_private.rate_denials(
   call weir_private.call, rule weir_private.transitions, version bigint, all_else_passed boolean
 ) returns jsonb language plpgsql as $$
@@ -74,7 +95,7 @@ begin
     perform weir_private.require_receipt(call, version) where all_else_passed;
     return '[]'::jsonb;
   elsif v_spends and call.receipt = 'required' then
-    -- Without a look at the buckets: a retried call's own hit may be what fills them.
+    -- The windows are not read, since a retried call's own hit may be what has filled them.
     return weir_private.denial(
       'receipt_required', 'spend its hits with weir.spend_transition_hits',
       jsonb_build_object('subject', call.subject));
@@ -111,14 +132,16 @@ $$;
 
 create function weir.try_spend_transition_hits(
   lifecycle text, subject text, transition text, actor text, version bigint
-) returns weir.hits_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set jit = off as $$
+) returns setof weir.hits_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_rule weir_private.transitions := weir_private.declared_transition(lifecycle, transition);
   v_subject text := weir_private.canonical_subject(
     weir_private.find_lifecycle(lifecycle), weir_private.valid_key('subject', subject));
   v_spent weir.rate_result;
+  v_result weir.hits_result;
 begin
   perform weir_private.valid_number('version', version, 0),
           weir_private.valid_key('actor', coalesce(actor, '-'));
@@ -126,12 +149,16 @@ begin
     v_spent := weir_private.spend_all(weir_private.rates_of(v_rule, actor, v_subject));
   end if;
 
-  if not v_spent.ok then
-    return (false, null, jsonb_build_array(weir_private.rate_denial(v_spent)), v_spent.retry_at
-           )::weir.hits_result;
+  v_result.ok := v_spent.ok is not false;
+  if v_result.ok then
+    v_result.receipt :=
+      weir_private.new_receipt(lifecycle, v_subject, transition, actor, version);
+    v_result.denials := '[]';
+  else
+    v_result.denials := jsonb_build_array(weir_private.rate_denial(v_spent));
+    v_result.retry_at := v_spent.retry_at;
   end if;
-  return (true, weir_private.new_receipt(lifecycle, v_subject, transition, actor, version), '[]',
-          null)::weir.hits_result;
+  return next v_result;
 end
 $$;
 
@@ -140,16 +167,17 @@ comment on function weir.try_spend_transition_hits is
 
 create function weir.spend_transition_hits(
   lifecycle text, subject text, transition text, actor text, version bigint
-) returns weir.hits_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+) returns setof weir.hits_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp as $$
 declare
-  v_result weir.hits_result :=
-    weir.try_spend_transition_hits(lifecycle, subject, transition, actor, version);
+  v_result weir.hits_result;
 begin
+  select * into v_result
+  from weir.try_spend_transition_hits(lifecycle, subject, transition, actor, version);
   if not v_result.ok then
     perform weir_private.refuse('WR004', v_result.denials -> 0);
   end if;
-  return v_result;
+  return next v_result;
 end
 $$;
 

@@ -7,6 +7,8 @@ create type weir_private.undo_plan as (
   denials jsonb
 );
 
+-- Works back through the moves, newest first, to the record and columns before them. Writes
+-- nothing.
 create function weir_private.plan_undo(
   call weir_private.call, record weir_private.records, moves weir_private.history[]
 ) returns weir_private.undo_plan language plpgsql as $$
@@ -14,8 +16,11 @@ declare
   v_move weir_private.history;
   v_rule weir_private.transitions;
   v_image weir_private.column_images;
-  v_plan weir_private.undo_plan := (null, '{}', null, true, '[]')::weir_private.undo_plan;
+  v_plan weir_private.undo_plan;
 begin
+  v_plan.columns := '{}';
+  v_plan.ignores_freeze := true;
+  v_plan.denials := '[]';
   foreach v_move in array moves loop
     v_rule := weir_private.find_transition(call.lifecycle, v_move.transition);
     select * into v_image from weir_private.column_images i where i.history_id = v_move.history_id;
@@ -45,7 +50,8 @@ begin
 end
 $$;
 
--- All of the restored state's quotas; or, if the state stays, those whose scope is restored.
+-- The quotas that a rollback must pass: all of the restored state's or, if the state stays, those
+-- whose scope the restored `columns` change.
 create function weir_private.quotas_reentered(call weir_private.call, columns jsonb)
 returns weir_private.quota[] language sql as $$
   select array_agg(q.quota order by q.place)
@@ -56,6 +62,7 @@ returns weir_private.quota[] language sql as $$
      or exists (select from jsonb_each(scope) c where columns -> c.key <> c.value)
 $$;
 
+-- Refunds, restores the record and appends history. Returns the call, ready for write_subject.
 create function weir_private.start_rollback(
   call weir_private.call, plan weir_private.undo_plan, moves weir_private.history[]
 ) returns weir_private.call language plpgsql as $$
@@ -88,6 +95,7 @@ begin
 end
 $$;
 
+-- Checks a rollback and, unless it is refused, delegated or a dry run, starts it.
 create function weir_private.decide_rollback(call weir_private.call, record weir_private.records)
 returns weir_private.call language plpgsql as $$
 declare

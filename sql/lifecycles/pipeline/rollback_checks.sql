@@ -62,12 +62,19 @@ begin
 end
 $$;
 
+-- What guards and compensations are told: the move being undone, with the rollback's own caller.
 create function weir_private.context_of_move(call weir_private.call, move weir_private.history)
-returns weir.transition_context language sql immutable
-return row(
-  (call).lifecycle, (move).transition, (move).from_state, (move).to_state, (call).actor,
-  (call).reason, (move).payload, (call).system, (call).at
-)::weir.transition_context;
+returns weir.transition_context language plpgsql immutable as $$
+declare
+  v_context weir.transition_context := weir_private.context_of(call);
+begin
+  v_context.transition := move.transition;
+  v_context.from_state := move.from_state;
+  v_context.to_state := move.to_state;
+  v_context.payload := move.payload;
+  return v_context;
+end
+$$;
 
 -- What stands against undoing one move. `restored` is the row's columns as they were before it.
 create function weir_private.undo_denials(

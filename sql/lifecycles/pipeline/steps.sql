@@ -9,6 +9,7 @@
 --
 -- A role may execute each step but cannot name any, so it gets them only in this order.
 
+-- What a repeat under the same idempotency key must match.
 create function weir_private.request_of(call weir_private.call) returns jsonb
 language sql stable
 return jsonb_strip_nulls(jsonb_build_object(
@@ -33,6 +34,9 @@ begin
 end
 $$;
 
+-- Checks a call whose row lock_subject has read, and returns it with its result. If it is allowed
+-- and no dry run, all of our own tables are written, and `writes` asks for the user's row to
+-- follow.
 create function weir_private.decide(call weir_private.call) returns weir_private.call
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
@@ -73,7 +77,9 @@ begin
     call.update_sql := weir_private.update_with_changes(call);
   end if;
   if call.writes and call.idempotency_key is not null then
-    insert into weir_private.transition_requests values (
+    insert into weir_private.transition_requests (
+      lifecycle, subject, idempotency_key, request, result)
+    values (
       call.lifecycle, call.subject, call.idempotency_key, weir_private.request_of(call),
       to_jsonb(call.result));
   end if;
@@ -81,8 +87,9 @@ begin
 end
 $$;
 
--- This runs under the caller's search_path, so it uses no operator, and qualifies every name.
--- It cannot name weir_private either, which is why a delegated call re-enters by the public door.
+-- Runs the call's hooks, and notes an error of theirs in the call. A try_ call with hooks is
+-- delegated: it is made again here as a raising one, so that a hook's failure undoes all of it.
+-- This has the caller's rights and search_path: it uses no operator, and cannot name weir_private.
 create function weir_private.run_hooks(call weir_private.call) returns weir_private.call
 language plpgsql as $$
 declare
@@ -91,12 +98,13 @@ begin
   if call.delegates then
     begin
       call.result := case
-        when call.transition is null then weir.rollback_transition(
+        when call.transition is null then weir_caller.rollback_transition(
           call.lifecycle, call.subject, call.actor, call.reason, call.to_history_id, call.system,
-          call.expected_version, call.idempotency_key)
-        else weir.apply_transition(
+          call.expected_version, call.idempotency_key, raising => true)
+        else weir_caller.apply_transition(
           call.lifecycle, call.subject, call.transition, call.actor, call.reason, call.payload,
-          call.changes, call.system, call.expected_version, call.idempotency_key, call.receipt)
+          call.changes, call.system, call.expected_version, call.idempotency_key, call.receipt,
+          raising => true)
       end;
     exception when sqlstate 'WR002' or sqlstate 'WR003' then
       get stacked diagnostics call.error = pg_exception_detail;
@@ -132,9 +140,12 @@ begin
 end
 $$;
 
+-- Checks that the write and the hooks kept to what was decided, and completes the effects. Returns
+-- the result, or raises a refusal that the caller asked to have raised or that must undo a write.
 create function weir_private.finish(call weir_private.call) returns weir.transition_result
 language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set jit = off as $$
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 begin
   if call.error is not null then
     call.result := weir_private.failed_result(call);
@@ -159,6 +170,7 @@ begin
 end
 $$;
 
+-- Takes a new call through every step.
 create function weir_private.run_call(call weir_private.call) returns weir.transition_result
 language sql
 return weir_private.finish(weir_private.run_hooks(weir_private.write_subject(

@@ -1,4 +1,4 @@
--- The sweep marks the schedule that it is running. Only that makes a move an expiry.
+-- Whether the sweep is running this subject's expiry, so that history calls the move an expiry.
 create function weir_private.is_expiring(call weir_private.call) returns boolean
 language sql as $$
   select exists (
@@ -7,7 +7,7 @@ language sql as $$
       and s.status = 'running')
 $$;
 
--- Waiting lifts nothing if a deadline or a seal comes first.
+-- The call, refused. It has no retry_at if by then a deadline or a seal would refuse it instead.
 create function weir_private.transition_denied(
   call weir_private.call, rule weir_private.transitions, record weir_private.records, denials jsonb
 ) returns weir_private.call language plpgsql as $$
@@ -23,6 +23,7 @@ begin
 end
 $$;
 
+-- Checks a transition and, unless it is refused, delegated or a dry run, starts it.
 create function weir_private.decide_transition(call weir_private.call, record weir_private.records)
 returns weir_private.call language plpgsql as $$
 declare
@@ -80,6 +81,7 @@ begin
 end
 $$;
 
+-- Takes the charge and moves the record. Returns the call, ready for write_subject.
 create function weir_private.start_transition(
   call weir_private.call, rule weir_private.transitions, record weir_private.records,
   charge weir_private.charge
@@ -101,6 +103,7 @@ begin
 end
 $$;
 
+-- Moves the record to any declared state, past every rule.
 create function weir_private.decide_override(call weir_private.call, record weir_private.records)
 returns weir_private.call language plpgsql as $$
 begin

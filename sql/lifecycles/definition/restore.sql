@@ -1,0 +1,136 @@
+-- A definition is code, so it is kept in the schema as well as in the rows of rules.sql. A
+-- schema-only dump has the triggers on the user's table but none of those rows. Such a lifecycle is
+-- called lost, until its rows are compiled again from what the schema keeps.
+
+-- Writes the function that returns all that is needed to compile the lifecycle again.
+create function weir_private.keep_definition(lifecycle weir_private.lifecycles) returns void
+language plpgsql as $$
+begin
+  execute format(
+    'create or replace function weir_private.%1$I() returns jsonb language sql return %2$L::jsonb; '
+    'revoke all on function weir_private.%1$I() from public',
+    weir_private.generated_name(lifecycle, 'definition'),
+    jsonb_build_object(
+      'lifecycle', lifecycle.lifecycle, 'definition', lifecycle.definition,
+      'number', lifecycle.number, 'revision', lifecycle.revision,
+      'search_path', lifecycle.search_path, 'table_sql', lifecycle.table_sql));
+end
+$$;
+
+-- The lifecycles that have generated code but no row, each with the fields that the schema keeps.
+-- Format 1 kept only the number and, as a literal in the trigger's body, the name.
+-- pg_proc is read through the caller's snapshot, so one that is merely newer than that is not lost.
+create function weir_private.lost_lifecycles() returns setof weir_private.lifecycles
+language plpgsql stable as $$
+declare
+  v_lost weir_private.lifecycles;
+  v_number integer;
+  v_name text;
+  v_keeper regproc;
+  v_kept jsonb;
+begin
+  for v_number, v_name in
+    select code.number, substring(p.prosrc from 'on_truncate[(]E?''((?:[^'']|'''')*)''[)]')
+    from pg_proc p,
+         cast(substring(p.proname from '^_weir_([0-9]+)_record$') as integer) code (number)
+    where p.pronamespace = 'weir_private'::regnamespace and p.proname ~ '^_weir_[0-9]+_record$'
+      and not exists (select from weir_private.lifecycles l where l.number = code.number)
+    order by code.number
+  loop
+    v_lost := null;
+    v_lost.number := v_number;
+    v_lost.lifecycle := replace(replace(v_name, '''''', ''''), E'\\\\', E'\\');
+    v_keeper := to_regproc('weir_private.' || weir_private.generated_name(v_lost, 'definition'));
+    if v_keeper is not null then
+      execute format('select %s()', v_keeper) into v_kept;
+      v_lost := jsonb_populate_record(v_lost, v_kept);
+    end if;
+    return next v_lost;
+  end loop;
+end
+$$;
+
+-- What calls and weir.check_health say of a lost lifecycle.
+create function weir_private.lost_message(lost weir_private.lifecycles) returns text
+language sql stable
+return format(
+  'lifecycle %s has triggers but no rules, as after a schema-only restore; %sdefine it again',
+  weir_private.quoted((lost).lifecycle),
+  case when (lost).definition is not null then 'run `pgweir migrate`, or ' end);
+
+-- Drops the triggers and functions of a lost lifecycle. Returns false if none has this name.
+create function weir_private.drop_lost_code(lifecycle text) returns boolean
+language plpgsql as $$
+begin
+  perform weir_private.drop_triggers(lost, keeping => '{}')
+  from weir_private.lost_lifecycles() lost where lost.lifecycle = drop_lost_code.lifecycle;
+  return found;
+end
+$$;
+
+-- Compiles a lifecycle's rows and functions again, under the same revision. It leaves the triggers
+-- alone, so a disabled one stays disabled. If the definition no longer fits the table or names a
+-- function that is gone, it changes nothing, warns, and returns false.
+create function weir_private.recompile(old weir_private.lifecycles) returns boolean
+language plpgsql set intervalstyle = 'postgres' set datestyle = 'ISO, YMD' as $$
+declare
+  v_draft weir_private.draft := weir_private.new_draft(old.definition, array(
+    select (parse_ident(name[1]))[1]
+    from regexp_matches(old.search_path, '"(?:[^"]|"")+"|[^", ]+', 'g') name));
+  v_problems text;
+  v_new weir_private.lifecycles;
+begin
+  v_draft.relation := to_regclass(old.table_sql);
+  -- Format 1 accepted durations such as "1,5 hours". They keep the meaning that it gave them.
+  select string_agg(format('%s: %s', p.path, p.message), '; ') into v_problems
+  from weir_private.problems_of(v_draft) p where p.message not like '"%" is not a duration: %';
+  if v_problems is not null then
+    raise warning 'lifecycle % was not compiled again (%); mend it and define it again',
+      weir_private.quoted(old.lifecycle), v_problems;
+    return false;
+  end if;
+
+  v_new := weir_private.compile_lifecycle(v_draft);
+  v_new.number := old.number;
+  v_new.revision := old.revision;
+  v_new.defined_at := coalesce(old.defined_at, v_new.defined_at);
+  perform weir_private.generate(weir_private.store_rules(v_draft, v_new));
+  return true;
+end
+$$;
+
+-- Gives the lost lifecycles their rows back, and returns the names of those that it restored. If
+-- there are none to restore, it locks and writes nothing.
+create function weir_private.restore_lifecycles() returns setof text
+language plpgsql set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_custom_plan set jit = off as $$
+declare
+  v_lost weir_private.lifecycles;
+begin
+  perform weir_private.lock_configuration()
+  where exists (select from weir_private.lost_lifecycles() where definition is not null);
+  for v_lost in select * from weir_private.lost_lifecycles() where definition is not null loop
+    if weir_private.recompile(v_lost) then
+      return next v_lost.lifecycle;
+    end if;
+  end loop;
+end
+$$;
+
+-- Compiles every attached lifecycle again, and restores the lost ones. Each upgrade ends with this.
+-- One that cannot be compiled keeps the rules and code that it has.
+create function weir_private.recompile_lifecycles() returns void
+language plpgsql set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_custom_plan set jit = off as $$
+declare
+  v_lifecycle weir_private.lifecycles;
+begin
+  perform weir_private.generate_accessors();
+  for v_lifecycle in select * from weir_private.lifecycles where attached order by number loop
+    if not weir_private.recompile(v_lifecycle) then
+      perform weir_private.keep_definition(v_lifecycle);
+    end if;
+  end loop;
+  perform weir_private.restore_lifecycles();
+end
+$$;
