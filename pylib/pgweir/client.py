@@ -8,23 +8,25 @@ from typing import Any, Self, TypeVar
 import psycopg
 from psycopg_pool import AsyncConnectionPool, ConnectionPool
 
+from pgweir.adapters import async_link_to, link_to
 from pgweir.credits.calls import CreditCalls
-from pgweir.db.borrowed import AsyncBorrowed, Borrowed
-from pgweir.db.dsn import checked
+from pgweir.db.async_pools import AsyncPool
 from pgweir.db.executor import AsyncExecutor, Executor
 from pgweir.db.group import E
 from pgweir.db.options import Isolation, Options
 from pgweir.db.owned import AsyncOwned, Owned
-from pgweir.db.pools import AsyncPool, Pool
+from pgweir.db.pools import Pool
 from pgweir.db.retries import DEFAULT_ATTEMPTS, transaction_attempts
+from pgweir.db.sources import ApplicationDsn, Source
 from pgweir.errors import InvalidArgument
 from pgweir.jobs.calls import JobCalls
 from pgweir.lifecycles.calls import LifecycleCalls
 from pgweir.limits.calls import LimitCalls
 from pgweir.operations.calls import OperationCalls
+from pgweir.schema import latest_version
 
 T = TypeVar("T")
-_APART_POOL_SIZE = 4
+_SIDE_POOL_SIZE = 4
 _DEFAULT_LOCK_TIMEOUT = timedelta(seconds=10)
 
 
@@ -43,9 +45,17 @@ class Transaction(Calls[E]):
 class Weir(Calls[Executor]):
     """A client whose calls each run in a transaction of their own, retried after a conflict.
 
-    `database` is a libpq string or a psycopg pool of yours; the default is PGWEIR_DSN, then the PG*
-    variables. Nothing connects before the first call. With `pool_size=0` no connection is kept.
-    Pass `prepare=False` behind a pooler that lacks prepared statements.
+    Nothing connects before the first call, which raises SchemaMissing if the database needs
+    `pgweir migrate`. One client serves a whole process, across threads and forks.
+
+    Args:
+        database: A libpq string or a psycopg pool of yours. The default is PGWEIR_DSN, and then
+            the PG* variables.
+        pool_size: The most connections to keep. With 0, each call opens one and closes it.
+        attempts: How many times a transaction is tried in all, if it meets conflicts.
+        lock_timeout: How long a call waits for a lock before it raises LockTimeout.
+        prepare: Whether to prepare statements on direct connections. Behind a pooler they never
+            are.
     """
 
     def __init__(
@@ -57,16 +67,21 @@ class Weir(Calls[Executor]):
         lock_timeout: timedelta = _DEFAULT_LOCK_TIMEOUT,
         prepare: bool = True,
     ) -> None:
-        target = _target(database, ConnectionPool, prepare)
-        options = _options(attempts, lock_timeout)
+        source = _source(database, ConnectionPool, prepare)
+        options = _options(attempts, lock_timeout, prepare)
         given = database if isinstance(database, ConnectionPool) else None
-        apart = Owned(Pool(*target, pool_size and _APART_POOL_SIZE), options)
-        self._owned = Owned(Pool(*target, pool_size, given), options, apart)
+        side = Owned(Pool(source, pool_size and _SIDE_POOL_SIZE), options)
+        self._owned = Owned(Pool(source, pool_size, given), options, side)
         super().__init__(self._owned)
 
     def using(self, connection: object) -> Transaction[Executor]:
-        """Calls inside your transaction, which pgweir never commits, rolls back or retries."""
-        return Transaction(Borrowed(connection, self._owned.apart), connection)
+        """Calls inside your transaction, which pgweir never commits, rolls back or retries.
+
+        It takes a connection of psycopg, Django or SQLAlchemy, or a Session, and raises
+        InvalidArgument for anything else. Side calls, such as rate limit hits, commit by
+        themselves on a second connection to that same database.
+        """
+        return Transaction(self._owned.borrow(link_to(connection), connection), connection)
 
     def run(
         self,
@@ -75,10 +90,16 @@ class Weir(Calls[Executor]):
         isolation: Isolation | None = None,
         attempts: int | None = None,
     ) -> T:
-        """Runs `work` in one transaction, and again from the start after a conflict."""
+        """Runs `work(tx)` in one transaction, and again from the start after a conflict.
+
+        Returns what `work` returns. If it raises, the transaction is rolled back. `isolation`
+        defaults to the database's level, and `attempts` to the client's.
+        """
         limit = self._owned.options.attempts if attempts is None else attempts
         with transaction_attempts(limit) as loop:
-            return loop.run(lambda: self._owned.transact(lambda c: work(self.using(c)), isolation))
+            return loop.run(
+                lambda: self._owned.transact(lambda *tx: work(Transaction(*tx)), isolation)
+            )
 
     def connect(self) -> psycopg.Connection[Any]:
         """A new connection to the same database, outside the pool. It is yours to close."""
@@ -96,7 +117,11 @@ class Weir(Calls[Executor]):
 
 
 class AsyncWeir(Calls[AsyncExecutor]):
-    """`Weir` for asyncio."""
+    """`Weir` for asyncio: the same arguments and calls, awaited.
+
+    It keeps a pool for each event loop. A call may be cancelled at any await without losing a
+    connection, but one that had already reached the server may still have been committed.
+    """
 
     def __init__(
         self,
@@ -107,15 +132,16 @@ class AsyncWeir(Calls[AsyncExecutor]):
         lock_timeout: timedelta = _DEFAULT_LOCK_TIMEOUT,
         prepare: bool = True,
     ) -> None:
-        target = _target(database, AsyncConnectionPool, prepare)
-        options = _options(attempts, lock_timeout)
+        source = _source(database, AsyncConnectionPool, prepare)
+        options = _options(attempts, lock_timeout, prepare)
         given = database if isinstance(database, AsyncConnectionPool) else None
-        apart = AsyncOwned(AsyncPool(*target, pool_size and _APART_POOL_SIZE), options)
-        self._owned = AsyncOwned(AsyncPool(*target, pool_size, given), options, apart)
+        side = AsyncOwned(AsyncPool(source, pool_size and _SIDE_POOL_SIZE), options)
+        self._owned = AsyncOwned(AsyncPool(source, pool_size, given), options, side)
         super().__init__(self._owned)
 
     def using(self, connection: object) -> Transaction[AsyncExecutor]:
-        return Transaction(AsyncBorrowed(connection, self._owned.apart), connection)
+        """As `Weir.using`, for an async connection of psycopg or SQLAlchemy, or an AsyncSession."""
+        return Transaction(self._owned.borrow(async_link_to(connection), connection), connection)
 
     async def run(
         self,
@@ -124,16 +150,19 @@ class AsyncWeir(Calls[AsyncExecutor]):
         isolation: Isolation | None = None,
         attempts: int | None = None,
     ) -> T:
+        """Awaits `work(tx)` in one transaction, and again from the start after a conflict."""
         limit = self._owned.options.attempts if attempts is None else attempts
         with transaction_attempts(limit) as loop:
             return await loop.run_async(
-                lambda: self._owned.transact(lambda c: work(self.using(c)), isolation)
+                lambda: self._owned.transact(lambda *tx: work(Transaction(*tx)), isolation)
             )
 
     async def connect(self) -> psycopg.AsyncConnection[Any]:
+        """A new connection to the same database, outside the pool. It is yours to close."""
         return await self._owned.pool.connect()
 
     async def close(self) -> None:
+        """Closes the connections that pgweir opened in this event loop."""
         await self._owned.close()
 
     async def __aenter__(self) -> Self:
@@ -143,19 +172,17 @@ class AsyncWeir(Calls[AsyncExecutor]):
         await self.close()
 
 
-def _target(database: Any, pool_class: type, prepare: bool) -> tuple[Any, Any]:
-    """The connection string and keyword arguments that reach this database."""
+def _source(database: object, pool_class: type, prepare: bool) -> Source:
     if database is None:
-        database = os.environ.get("PGWEIR_DSN", "")
+        database = ApplicationDsn(os.environ.get("PGWEIR_DSN", ""))
     if isinstance(database, str):
-        return checked(database), {"autocommit": True, "prepare_threshold": 1 if prepare else None}
+        return Source.of_dsn(database, prepare)
     if not isinstance(database, pool_class):
         raise InvalidArgument(
             f"expected a DSN or a {pool_class.__name__}, not {type(database).__name__}"
         )
-    pool: Any = database
-    return pool.conninfo, pool.kwargs
+    return Source.like(database, prepare)
 
 
-def _options(attempts: int, lock_timeout: timedelta) -> Options:
-    return Options(attempts, lock_timeout // timedelta(milliseconds=1))
+def _options(attempts: int, lock_timeout: timedelta, prepare: bool) -> Options:
+    return Options(attempts, lock_timeout // timedelta(milliseconds=1), prepare, latest_version())

@@ -23,7 +23,7 @@ def pass_weir(command: Callable[..., None]) -> Callable[..., None]:
     @dsn_option
     @wraps(command)
     def with_weir(dsn: str, **arguments: Any) -> None:
-        with Weir(dsn, prepare=False) as weir:
+        with Weir(dsn) as weir:
             command(weir, **arguments)
 
     return with_weir

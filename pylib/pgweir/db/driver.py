@@ -1,6 +1,7 @@
 """Sends one statement on a psycopg connection, whatever its row factory and cursor class."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import psycopg
@@ -10,26 +11,60 @@ from pgweir.db.call import Rows
 from pgweir.errors import InvalidArgument, WeirError, from_server
 
 
-def fetch(connection: psycopg.Connection[Any], sql: str, arguments: Sequence[object]) -> Rows:
+def fetch(
+    connection: psycopg.Connection[Any], sql: str, arguments: Sequence[object], prepare: bool
+) -> Rows:
+    """Sends one statement. With `prepare`, the connection's own threshold decides on preparing."""
     cursor = psycopg.RawCursor(connection, row_factory=scalar_row)
     try:
-        return cursor.execute(sql, untyped(arguments)).fetchall()
-    except psycopg.Error as error:
+        cursor.execute(sql, untyped(arguments), prepare=None if prepare else False)
+        return as_text(cursor.fetchall())
+    except (psycopg.Error, UnicodeEncodeError) as error:
         reraise(error)
 
 
 async def fetch_async(
-    connection: psycopg.AsyncConnection[Any], sql: str, arguments: Sequence[object]
+    connection: psycopg.AsyncConnection[Any], sql: str, arguments: Sequence[object], prepare: bool
 ) -> Rows:
+    """`fetch` for asyncio."""
     cursor = psycopg.AsyncRawCursor(connection, row_factory=scalar_row)
     try:
-        await cursor.execute(sql, untyped(arguments))
-        return await cursor.fetchall()
-    except psycopg.Error as error:
+        await cursor.execute(sql, untyped(arguments), prepare=None if prepare else False)
+        return as_text(await cursor.fetchall())
+    except (psycopg.Error, UnicodeEncodeError) as error:
         reraise(error)
 
 
+@contextmanager
+def preparing(connection: object, allowed: bool) -> Iterator[None]:
+    """Unless allowed, keeps psycopg from preparing the statements that a framework sends."""
+    if allowed or not isinstance(connection, psycopg.BaseConnection):
+        yield
+        return
+    threshold, connection.prepare_threshold = connection.prepare_threshold, None
+    try:
+        yield
+    finally:
+        connection.prepare_threshold = threshold
+
+
+def as_text(rows: Sequence[Any]) -> Rows:
+    """Under the SQL_ASCII encoding, psycopg sends text as UTF-8 but gives it back as bytes."""
+    return [row.decode(errors="replace") if isinstance(row, bytes) else row for row in rows]
+
+
+def parameters(connection: Any) -> dict[str, str]:
+    """The libpq parameters of a psycopg connection, with its password."""
+    return libpq_options(connection.pgconn.info)
+
+
+def libpq_options(options: Iterable[psycopg.pq.ConninfoOption]) -> dict[str, str]:
+    """The options that have a value, by name."""
+    return {option.keyword.decode(): option.val.decode() for option in options if option.val}
+
+
 def untyped(arguments: Sequence[object]) -> list[object]:
+    """The arguments, with whole numbers as text."""
     # psycopg would pick a number's type by its size. As text it takes the parameter's type, so a
     # wrong or oversized value is reported as such, and not as a function that does not exist.
     return [str(value) if isinstance(value, int) else value for value in arguments]
@@ -52,11 +87,15 @@ def translated(error: BaseException) -> WeirError | None:
             return from_server(cause.sqlstate, cause.args[0], cause.detail, cause.context)
         if isinstance(cause, psycopg.DataError):
             return InvalidArgument(str(cause))
+        if isinstance(cause, UnicodeEncodeError):
+            character = cause.object[cause.start]
+            return InvalidArgument(f"the connection's encoding cannot hold {character!a}")
         cause = cause.__cause__
     return None
 
 
 def reraise(error: Exception) -> NoReturn:
+    """Raises our exception for this error if there is one, or else the error itself."""
     if ours := translated(error):
         raise ours from error
     raise error

@@ -8,6 +8,13 @@ from psycopg.conninfo import conninfo_to_dict
 
 from pgweir.errors import InvalidArgument, Unavailable
 
+OWN_SETTINGS: dict[str, Any] = {
+    "autocommit": True,
+    "prepare_threshold": None,
+    "client_encoding": "UTF8",
+}
+"""For pgweir's own connections. They are safe behind a pooler, and in any server encoding."""
+
 
 def checked(dsn: str) -> str:
     """Refuses a malformed DSN before libpq can quote parts of it in a message."""
@@ -31,13 +38,14 @@ def checked(dsn: str) -> str:
 
 
 def unavailable(error: Exception) -> Unavailable:
+    """Our exception for a failure to connect."""
     cause = str(error).strip().partition("\n")[0]
     return Unavailable(f"cannot connect to PostgreSQL: {cause}")
 
 
 def connect(dsn: str, **options: Any) -> psycopg.Connection[Any]:
-    """A direct connection in autocommit mode."""
+    """A connection outside any pool, in autocommit mode, that prepares no statements."""
     try:
-        return psycopg.connect(checked(dsn), **{"autocommit": True, **options})
+        return psycopg.connect(checked(dsn), **{**OWN_SETTINGS, **options})
     except psycopg.OperationalError as error:
         raise unavailable(error) from None

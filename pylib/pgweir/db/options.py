@@ -1,4 +1,4 @@
-"""How the wrapper runs the transactions that it owns."""
+"""How a client sends its calls, and runs the transactions that it owns."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +17,9 @@ class Options:
 
     attempts: int
     lock_timeout_ms: int
+    prepare: bool
+    schema_version: int
+    """The oldest schema that calls may be sent to."""
 
     @cached_property
     def _lock_timeout(self) -> str:

@@ -6,34 +6,41 @@ from typing import Any, TypeVar
 import psycopg
 from psycopg.pq import TransactionStatus
 
-from pgweir.db import driver
+from pgweir.db.async_pools import AsyncPool
 from pgweir.db.borrowed import AsyncBorrowed, Borrowed
 from pgweir.db.call import Call, Dialogue, Rows
-from pgweir.db.executor import AsyncExecutor, Executor, finished
+from pgweir.db.executor import AsyncExecutor, Executor, despite_cancellation, finished
+from pgweir.db.links import AsyncLink, AsyncPsycopgLink, Link, PsycopgLink, send, send_async
 from pgweir.db.options import Options
-from pgweir.db.pools import AsyncPool, Pool
+from pgweir.db.pools import Pool
 from pgweir.db.retries import Attempts, transaction_attempts
+from pgweir.db.sources import Source
 from pgweir.errors import OutcomeUnknown, WeirError
 
 T = TypeVar("T")
 
 
 class Owned(Executor):
-    """`apart` serves calls that must commit while a transaction of this pool is still open."""
+    """Runs each call in a transaction of its own.
 
-    def __init__(self, pool: Pool, options: Options, apart: "Owned | None" = None) -> None:
-        self.pool, self.options, self.apart = pool, options, apart or self
+    `side` serves side calls. It has its own pool, because transactions that each hold one of this
+    pool's connections would otherwise wait for ever for a second.
+    """
+
+    def __init__(self, pool: Pool, options: Options, side: "Owned | None" = None) -> None:
+        self.pool, self.options, self.side = pool, options, side or self
 
     def fetch(self, call: Call[Any]) -> Rows:
         return Attempts(self.options.attempts, call.repeatable).run(lambda: self._fetch_once(call))
 
     def _fetch_once(self, call: Call[Any]) -> Rows:
+        sql = self.options.statement(call)
         pool, connection = self.pool.take()
         try:
             if connection.autocommit:
-                return driver.fetch(connection, self.options.statement(call), call.arguments)
+                return send(PsycopgLink(connection), call, sql, self.options)
             with connection.transaction():
-                return driver.fetch(connection, self.options.statement(call), call.arguments)
+                return send(PsycopgLink(connection), call, sql, self.options)
         except psycopg.OperationalError as error:
             _raise_if_lost(connection, error)
             raise
@@ -42,19 +49,19 @@ class Owned(Executor):
 
     def converse(self, dialogue: Dialogue[T]) -> T:
         with transaction_attempts(self.options.attempts, dialogue.repeatable) as attempts:
-            return attempts.run(
-                lambda: self.transact(lambda c: Borrowed(c, self.apart).converse(dialogue))
-            )
+            return attempts.run(lambda: self.transact(lambda inner, _: inner.converse(dialogue)))
 
     def transact(
-        self, work: Callable[[psycopg.Connection[Any]], T], isolation: str | None = None
+        self, work: Callable[[Executor, psycopg.Connection[Any]], T], isolation: str | None = None
     ) -> T:
+        """Calls `work` once in a transaction, with an executor for it and with its connection."""
         opening = self.options.opening(isolation)
         pool, connection = self.pool.take()
         try:
+            inner = Borrowed(PsycopgLink(connection), self.options, lambda _: self.side)
             with connection.transaction():
                 connection.execute(opening, prepare=False)
-                result = finished(work(connection), "use AsyncWeir")
+                result = finished(work(inner, connection), "use AsyncWeir")
                 _raise_if_aborted(connection)
             return result
         except psycopg.OperationalError as error:
@@ -63,63 +70,91 @@ class Owned(Executor):
         finally:
             Pool.give_back(pool, connection)
 
+    def borrow(self, link: Link, connection: object) -> Executor:
+        """An executor for the user's connection, whose side calls go to that same database."""
+
+        def side_for(parameters: dict[str, str]) -> Executor:
+            if self.pool.source.covers(connection, parameters):
+                return self.side
+            return Owned(Pool(Source.of_parameters(parameters), 0), self.options)
+
+        return Borrowed(link, self.options, side_for)
+
     def close(self) -> None:
+        """Closes both pools."""
         self.pool.close()
-        self.apart.pool.close()
+        self.side.pool.close()
 
 
 class AsyncOwned(AsyncExecutor):
-    def __init__(
-        self, pool: AsyncPool, options: Options, apart: "AsyncOwned | None" = None
-    ) -> None:
-        self.pool, self.options, self.apart = pool, options, apart or self
+    """`Owned` for asyncio."""
+
+    def __init__(self, pool: AsyncPool, options: Options, side: "AsyncOwned | None" = None) -> None:
+        self.pool, self.options, self.side = pool, options, side or self
 
     async def fetch(self, call: Call[Any]) -> Rows:
         attempts = Attempts(self.options.attempts, call.repeatable)
         return await attempts.run_async(lambda: self._fetch_once(call))
 
     async def _fetch_once(self, call: Call[Any]) -> Rows:
-        sql = self.options.statement(call)
+        sql, lost = self.options.statement(call), False
         pool, connection = await self.pool.take()
         try:
             if connection.autocommit:
-                return await driver.fetch_async(connection, sql, call.arguments)
+                return await send_async(AsyncPsycopgLink(connection), call, sql, self.options)
             async with connection.transaction():
-                return await driver.fetch_async(connection, sql, call.arguments)
+                return await send_async(AsyncPsycopgLink(connection), call, sql, self.options)
         except psycopg.OperationalError as error:
+            lost = connection.closed
             _raise_if_lost(connection, error)
             raise
         finally:
-            await AsyncPool.give_back(pool, connection)
+            await AsyncPool.give_back(pool, connection, lost)
 
     async def converse(self, dialogue: Dialogue[T]) -> T:
         with transaction_attempts(self.options.attempts, dialogue.repeatable) as attempts:
             return await attempts.run_async(
-                lambda: self.transact(lambda c: AsyncBorrowed(c, self.apart).converse(dialogue))
+                lambda: self.transact(lambda inner, _: inner.converse(dialogue))
             )
 
     async def transact(
         self,
-        work: Callable[[psycopg.AsyncConnection[Any]], Awaitable[T]],
+        work: Callable[[AsyncExecutor, psycopg.AsyncConnection[Any]], Awaitable[T]],
         isolation: str | None = None,
     ) -> T:
-        opening = self.options.opening(isolation)
+        """Calls `work` once in a transaction, with an executor for it and with its connection."""
+        opening, lost = self.options.opening(isolation), False
         pool, connection = await self.pool.take()
         try:
+            inner = AsyncBorrowed(AsyncPsycopgLink(connection), self.options, lambda _: self.side)
             async with connection.transaction():
                 await connection.execute(opening, prepare=False)
-                result = await work(connection)
+                result = await work(inner, connection)
                 _raise_if_aborted(connection)
             return result
         except psycopg.OperationalError as error:
+            lost = connection.closed
             _raise_if_lost(connection, error)
             raise
         finally:
-            await AsyncPool.give_back(pool, connection)
+            await AsyncPool.give_back(pool, connection, lost)
+
+    def borrow(self, link: AsyncLink, connection: object) -> AsyncExecutor:
+        """An executor for the user's connection, whose side calls go to that same database."""
+
+        def side_for(parameters: dict[str, str]) -> AsyncExecutor:
+            if self.pool.source.covers(connection, parameters):
+                return self.side
+            return AsyncOwned(AsyncPool(Source.of_parameters(parameters), 0), self.options)
+
+        return AsyncBorrowed(link, self.options, side_for)
 
     async def close(self) -> None:
-        await self.pool.close()
-        await self.apart.pool.close()
+        """Closes both pools, even if the task is cancelled meanwhile."""
+        try:
+            await despite_cancellation(self.pool.close())
+        finally:
+            await despite_cancellation(self.side.pool.close())
 
 
 def _raise_if_lost(connection: psycopg.BaseConnection[Any], error: Exception) -> None:

@@ -50,6 +50,7 @@ class Attempts:
         return random.uniform(0, ceiling)
 
     def run(self, attempt: Callable[[], T]) -> T:
+        """Calls `attempt` until it succeeds, or fails in a way that is not to be retried."""
         while True:
             try:
                 return attempt()
@@ -57,6 +58,7 @@ class Attempts:
                 time.sleep(self.pause_after(error))
 
     async def run_async(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """`run` for asyncio."""
         while True:
             try:
                 return await attempt()
@@ -70,6 +72,7 @@ current_attempts: ContextVar[Attempts | None] = ContextVar("current_attempts", d
 
 @contextmanager
 def transaction_attempts(limit: int, repeatable: bool = False) -> Iterator[Attempts]:
+    """A retry loop for a whole transaction, in which side calls keep their first answers."""
     attempts = Attempts(limit, repeatable)
     token = current_attempts.set(attempts)
     try:
@@ -93,7 +96,7 @@ def retry(transaction: Callable[[], Any], *, attempts: int = DEFAULT_ATTEMPTS) -
     with transaction_attempts(attempts) as loop:
         result = loop.run(transaction)
     if iscoroutine(result):
-        result.close()  # it has not started, and must do so inside the loop that can repeat it
+        result.close()  # It has not started, and must do so inside the loop that can repeat it.
         return _retry_async(transaction, attempts)
     return result
 

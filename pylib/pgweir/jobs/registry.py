@@ -8,6 +8,7 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 from pgweir.client import AsyncWeir, Calls, Transaction, Weir
 from pgweir.db.executor import Executor
+from pgweir.db.sources import ApplicationDsn
 from pgweir.db.values import Duration, document, known_keywords
 from pgweir.errors import InvalidArgument
 from pgweir.jobs.calls import Enqueued, EnqueueOptions
@@ -21,6 +22,7 @@ class Jobs:
     """A set of jobs, and the database that holds their queue and their middleware's state.
 
     It takes a DSN and the keyword arguments of `Weir`. Nothing connects before the first use.
+    Under the `weir` test fixture it uses the test's database, whatever its DSN.
     """
 
     def __init__(self, dsn: str | None = None, **options: Any) -> None:
@@ -32,10 +34,12 @@ class Jobs:
         """Changes the database or its options. Call it before the first use, or after `close`."""
         self._dsn = self._dsn if dsn is None else dsn
         self._options |= options
-        self.weir = Weir(self._dsn, **self._options)
-        self.async_weir = AsyncWeir(self._dsn, **self._options)
+        database = ApplicationDsn(self._dsn) if isinstance(self._dsn, str) else self._dsn
+        self.weir = Weir(database, **self._options)
+        self.async_weir = AsyncWeir(database, **self._options)
 
     def close(self) -> None:
+        """Closes the plain client's connections. A later call opens new ones."""
         self.weir.close()
 
     @overload
@@ -134,9 +138,11 @@ class Job(Generic[P, R]):
         return job
 
     def enqueue(self, *args: P.args, **kwargs: P.kwargs) -> Enqueued:
+        """Queues one run with these arguments, which must have a JSON form."""
         return self._client().enqueue(**self._item(args, kwargs))
 
     async def enqueue_async(self, *args: P.args, **kwargs: P.kwargs) -> Enqueued:
+        """`enqueue` for asyncio."""
         weir = self._jobs.async_weir
         client = weir if self._connection is None else weir.using(self._connection)
         return await client.enqueue(**self._item(args, kwargs))

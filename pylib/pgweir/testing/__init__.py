@@ -12,6 +12,7 @@ from pytest_postgresql.janitor import DatabaseJanitor
 
 from pgweir import Weir
 from pgweir.cluster import Cluster
+from pgweir.db.sources import Source
 from pgweir.schema import migrate
 from pgweir.testing.clock import Clock
 
@@ -56,7 +57,9 @@ def weir_dsn(weir_cluster: Cluster, weir_template: str) -> Iterator[str]:
 
 @pytest.fixture
 def weir(weir_dsn: str) -> Iterator[Weir]:
-    with Weir(weir_dsn) as client:
+    """A client on this test's database. Every `Jobs`, and every client with no DSN, goes there."""
+    with pytest.MonkeyPatch.context() as patch, Weir(weir_dsn) as client:
+        patch.setattr(Source, "test_dsn", weir_dsn)
         yield client
 
 

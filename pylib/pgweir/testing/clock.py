@@ -43,9 +43,11 @@ class Clock:
             self._connection.execute(self._real + "; drop sequence weir_private.test_clock")
 
     def now(self) -> datetime:
+        """The instant at which the time stands."""
         return self._now
 
     def set(self, instant: datetime) -> datetime:
+        """Moves the time to an aware instant, earlier or later, and returns it in UTC."""
         self._now = aware(instant).astimezone(UTC)
         microseconds = (self._now - _EPOCH) // _MICROSECOND
         self._connection.execute("select setval('weir_private.test_clock', %s)", [microseconds])

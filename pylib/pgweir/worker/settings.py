@@ -25,7 +25,7 @@ class Settings:
     timeout: float = 300
     lease: float = 30
     poll: float = 1
-    listen: bool = True
+    listen: bool | None = None
     sweep: bool = True
     until_empty: bool = False
     log_level: str = "INFO"

@@ -10,6 +10,7 @@ import time
 from collections.abc import Coroutine
 from typing import Any
 
+from pgweir.db.greeting import is_direct_async
 from pgweir.errors import WeirError
 from pgweir.middleware.overlap import RENEWALS_PER_TTL
 from pgweir.middleware.pipeline import best_effort
@@ -85,7 +86,7 @@ class Supervisor:
 
     def _chores(self) -> list[Coroutine[Any, Any, None]]:
         optional = [
-            (self._settings.listen, self._listen),
+            (self._settings.listen is not False, self._listen),
             (self._settings.sweep, self._sweep),
             (self._settings.until_empty, self._stop_when_empty),
         ]
@@ -168,6 +169,10 @@ class Supervisor:
     async def _listen(self) -> None:
         while True:
             async with outage_tolerated("listen for jobs"), await self._weir.connect() as line:
+                # Through a pooler, LISTEN would stay behind on a connection that others share.
+                if not (self._settings.listen or await is_direct_async(line)):
+                    log.info("connected through a pooler, so polling for jobs")
+                    return
                 await line.execute("listen weir_jobs")
                 self.has_room()
                 async for _ in line.notifies():

@@ -31,9 +31,11 @@ def _setting(name: str, kind: click.ParamType[Any], help: str) -> Callable[[FC],
 @_setting("poll", _SECONDS, "Seconds between looks at an empty queue.")
 @_setting("log-level", click.Choice(["DEBUG", "INFO", "WARNING", "ERROR"], False), "What to log.")
 @click.option(
-    "--listen/--no-listen", default=True, help="Wake by LISTEN. Turn off behind a pooler."
+    "--listen/--no-listen", default=None, help="Wake by LISTEN. Default: unless behind a pooler."
 )
-@click.option("--prepare/--no-prepare", default=None, help="Use prepared statements.")
+@click.option(
+    "--prepare/--no-prepare", default=None, help="Prepare statements, except behind a pooler."
+)
 @click.option("--sweep/--no-sweep", default=True, help="Also run the sweep.")
 @click.option("--until-empty", is_flag=True, help="Stop once no job is pending or running.")
 def command(queues: tuple[str, ...], **settings: Any) -> None:

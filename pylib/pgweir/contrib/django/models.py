@@ -33,6 +33,7 @@ class LifecycleMixin(models.Model):
 
     @classmethod
     def lifecycle_definition(cls, alias: str, name: str | None = None) -> dict[str, Any]:
+        """The named lifecycle, or the only one. Raises ImproperlyConfigured if there is none."""
         name = name or cls.lifecycle_name
         found = [d for d in cls.lifecycle_definitions(alias) if name in (None, d["name"])]
         if len(found) != 1:
@@ -57,6 +58,7 @@ class LifecycleMixin(models.Model):
     def rollback_transition(
         self, *, lifecycle: str | None = None, **options: Unpack[RollbackOptions]
     ) -> TransitionResult:
+        """Undoes the row's last transition, and reloads the instance."""
         return self._move(lambda: self.subject(lifecycle).rollback(**options))
 
     def _move(self, move: Callable[[], TransitionResult]) -> TransitionResult:
@@ -106,6 +108,7 @@ class LifecycleMixin(models.Model):
 
 
 def governed_columns(definitions: list[dict[str, Any]]) -> set[str]:
+    """The state and stamp columns, which only transitions should write."""
     states = [state for definition in definitions for state in definition["states"].values()]
     stamps = {stamp for state in states for stamp in state.get("stamps", ())}
     return stamps | {definition["column"] for definition in definitions}

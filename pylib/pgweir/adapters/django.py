@@ -1,0 +1,44 @@
+"""Calls on Django's own connection, and so inside its `atomic()` blocks."""
+
+import re
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from django.db import Error, transaction
+
+from pgweir.db import driver
+from pgweir.db.call import Rows
+from pgweir.db.links import Link
+
+
+class DjangoLink(Link):
+    """`django.db.connection`, or one of `django.db.connections`."""
+
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+
+    def driver_connection(self) -> object:
+        # Django's cursors take these steps too. Without the first, a dead connection would be kept.
+        self._connection.close_if_health_check_failed()
+        self._connection.ensure_connection()
+        return self._connection.connection
+
+    def parameters(self) -> dict[str, str]:
+        return driver.parameters(self.driver_connection())
+
+    def fetch(self, sql: str, arguments: Sequence[object], prepare: bool) -> Rows:
+        named = re.sub(r"\$(\d+)", r"%(p\1)s", sql)
+        try:
+            with (
+                self._connection.cursor() as cursor,
+                driver.preparing(self._connection.connection, prepare),
+            ):
+                cursor.execute(named, driver.by_name(driver.untyped(arguments)))
+                return driver.as_text([row[0] for row in cursor.fetchall()])
+        except (Error, UnicodeEncodeError) as error:
+            driver.reraise(error)
+
+    def transaction_if_none(self) -> AbstractContextManager[object]:
+        atomic: AbstractContextManager[object] = transaction.atomic(self._connection.alias)
+        return atomic if self._connection.get_autocommit() else nullcontext()

@@ -1,0 +1,147 @@
+"""Calls on SQLAlchemy's connections and Sessions.
+
+They go through SQLAlchemy itself, never round it to the driver: a statement that it has not seen
+would be lost at `commit()`.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import PurePath
+from typing import Any
+
+from sqlalchemy import Connection, Engine, TextClause, text
+from sqlalchemy.exc import DBAPIError, UnboundExecutionError
+from sqlalchemy.orm import Session, scoped_session
+
+from pgweir.db import driver
+from pgweir.db.call import Rows
+from pgweir.db.links import Link
+from pgweir.errors import InvalidArgument
+
+
+class SqlAlchemyLink(Link):
+    """A Connection, a Session or a scoped_session."""
+
+    TARGETS = (Connection, Session, scoped_session)
+
+    def __init__(self, target: Connection | Session | scoped_session[Any]) -> None:
+        self._target = target
+
+    def _current(self) -> Connection | Session:
+        return self._target() if isinstance(self._target, scoped_session) else self._target
+
+    def connection(self) -> Connection:
+        """The connection, with every pending edit written to it, since rules read the rows."""
+        if isinstance(target := self._current(), Connection):
+            return target
+        if not target._flushing:  # A flush event may make calls, and cannot start another flush.
+            target.flush()
+        return _connection_of(target)
+
+    def driver_connection(self) -> object:
+        return self.connection().connection.driver_connection
+
+    def parameters(self) -> dict[str, str]:
+        if isinstance(target := self._current(), Connection):
+            return _parameters(target)
+        if target.in_transaction():
+            return _parameters(_connection_of(target))
+        # Asking the Session would begin its transaction, and the user's own begin() would fail.
+        if isinstance(bind := _bind_of(target), Connection):
+            return _parameters(bind)
+        with bind.connect() as connection:
+            return _parameters(connection)
+
+    def fetch(self, sql: str, arguments: Sequence[object], prepare: bool) -> Rows:
+        connection = self.connection()
+        values = arguments if connection.dialect.driver == "asyncpg" else driver.untyped(arguments)
+        try:
+            with driver.preparing(connection.connection.driver_connection, prepare):
+                result = connection.execute(_statement(sql), driver.by_name(values))
+            return driver.as_text(result.scalars().all())
+        except (DBAPIError, UnicodeEncodeError) as error:
+            driver.reraise(error)
+
+    @contextmanager
+    def transaction_if_none(self) -> Iterator[None]:
+        if not autocommits(connection := self.connection()):
+            yield
+            return
+        try:
+            connection.exec_driver_sql("begin")
+            yield
+            connection.exec_driver_sql("commit")
+        finally:
+            roll_back_if_open(connection)
+
+
+def autocommits(connection: Connection) -> bool:
+    """Whether each statement would commit by itself, as in the AUTOCOMMIT isolation level."""
+    dbapi_connection: Any = connection.connection.dbapi_connection
+    return bool(dbapi_connection.autocommit) and not _in_transaction(connection)
+
+
+def roll_back_if_open(connection: Connection) -> None:
+    """Ends a transaction that was begun in SQL, which SQLAlchemy does not know of."""
+    if not connection.invalidated and _in_transaction(connection):
+        connection.exec_driver_sql("rollback")
+
+
+def _in_transaction(connection: Connection) -> bool:
+    raw: Any = connection.connection.driver_connection
+    if connection.dialect.driver == "asyncpg":
+        return bool(raw.is_in_transaction())
+    return bool(raw.info.transaction_status)
+
+
+def _connection_of(session: Session) -> Connection:
+    return session.connection(bind_arguments={"bind": _bind_of(session)})
+
+
+def _bind_of(session: Session) -> Engine | Connection:
+    """The Session's default bind, or else the only PostgreSQL one among its `binds`."""
+    try:
+        return session.get_bind()
+    except UnboundExecutionError:
+        # SQLAlchemy 2.0 keeps `binds` private.
+        binds = vars(session).get("binds") or vars(session).get("_Session__binds", {})
+    found: set[Engine | Connection] = {b for b in binds.values() if b.dialect.name == "postgresql"}
+    if len(found) != 1:
+        raise InvalidArgument(
+            f"this Session is bound to {len(found)} PostgreSQL databases; flush it, and pass "
+            'session.connection(bind_arguments={"mapper": YourModel}) to say which one'
+        )
+    return found.pop()
+
+
+def _parameters(connection: Connection) -> dict[str, str]:
+    raw: Any = connection.connection.driver_connection
+    if connection.dialect.driver == "asyncpg":
+        return _asyncpg_parameters(raw)
+    if connection.dialect.driver == "psycopg2":
+        return {**raw.info.dsn_parameters, "password": raw.info.password or ""}
+    return driver.parameters(raw)
+
+
+def _asyncpg_parameters(raw: Any) -> dict[str, str]:
+    # The engine's URL may not be the whole truth, and asyncpg has no public way to ask.
+    address, given = raw._addr, raw._params
+    if isinstance(address, str):
+        socket = PurePath(address)
+        address = socket.parent, socket.suffix.removeprefix(".")
+    found = {
+        "host": str(address[0]),
+        "port": str(address[1]),
+        "dbname": given.database,
+        "user": given.user,
+        "password": given.password,
+        "sslmode": given.sslmode and given.sslmode.name.replace("_", "-"),
+    }
+    return {name: value for name, value in found.items() if isinstance(value, str)}
+
+
+@lru_cache(maxsize=1024)
+def _statement(sql: str) -> TextClause:
+    return text(re.sub(r"\$(\d+)", r":p\1", sql))
