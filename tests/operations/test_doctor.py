@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from pgweir.schema import latest_version
 from tests.listings import quota
 from tests.support import wait_until
 
@@ -15,7 +16,7 @@ def test_a_new_database_is_healthy(cli):
     report = cli("doctor", "--json")
     assert (report.returncode, json.loads(report.stdout)) == (
         0,
-        {"healthy": True, "schema_version": 1, "findings": []},
+        {"healthy": True, "schema_version": latest_version(), "findings": []},
     )
 
 
