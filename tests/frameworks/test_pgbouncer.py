@@ -1,12 +1,16 @@
 """Everything through PgBouncer in transaction mode, with fewer servers than clients."""
 
+import asyncio
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
+import psycopg
 import pytest
+from psycopg_pool import ConnectionPool
+from sqlalchemy import NullPool, create_engine
 
-from pgweir import Refused, Weir
+from pgweir import AsyncWeir, Refused, Weir
 from pgweir.cluster import server_account
 from tests.jobs.support import enqueue, statuses
 from tests.listings import quota
@@ -50,7 +54,7 @@ def test_credits_lifecycles_and_limits(pooled_dsn, listings):
     rate = {"rate_limits": [{"max_hits": 99, "per": "1 hour", "scope": "actor"}]}
     listings.define(active=quota(5, "user_id"), publish=rate)
     listings.add(*range(30))
-    with Weir(pooled_dsn, prepare=False) as weir:
+    with Weir(pooled_dsn) as weir:
         weir.credits("u").add(100)
         assert admitted(lambda _: weir.credits("u").deduct(10)) == 10
         assert (
@@ -67,6 +71,55 @@ def test_credits_lifecycles_and_limits(pooled_dsn, listings):
 
 def test_the_worker(pooled_dsn, db, worker):
     enqueue(db, "pooled", [{"n": n, "slots": 1} for n in range(20)])
-    options = "--no-prepare", "--no-listen", "--until-empty", "--processes", 2
+    options = "--until-empty", "--processes", 2
     assert worker(*options, dsn=pooled_dsn).wait(60) == 0
     assert statuses(db) == {"completed": 20}
+    assert left_on_servers(pooled_dsn) == {0}
+
+
+def left_on_servers(dsn):
+    """How many prepared statements and LISTENs each of the pooler's connections has."""
+    left = """select (select count(*) from pg_prepared_statements)
+                   + (select count(*) from pg_listening_channels())"""
+    with Db.open(dsn, prepare_threshold=None) as client:
+        return {client.value(left) for _ in range(12)}
+
+
+@pytest.mark.parametrize("way", ["own", "pool", "borrowed", "connect", "sqlalchemy"])
+def test_two_clients_never_run_each_others_statements(pooled_dsn, db, way):
+    def client():
+        if way == "pool":
+            return Weir(stack.enter_context(ConnectionPool(pooled_dsn, min_size=1, open=True)))
+        weir = stack.enter_context(Weir(pooled_dsn))
+        if way == "own":
+            return weir
+        engine = create_engine(
+            "postgresql+psycopg://",
+            creator=lambda: psycopg.connect(pooled_dsn),
+            isolation_level="AUTOCOMMIT",
+            poolclass=NullPool,
+        )
+        connect = {"borrowed": lambda: Db.open(pooled_dsn), "connect": weir.connect}
+        return weir.using(stack.enter_context(connect.get(way, engine.connect)()))
+
+    db.call("add_credits", "payer", 1000)
+    with ExitStack() as stack:
+        payee, payer = client().credits("payee"), client().credits("payer")
+        for _ in range(10):
+            payee.add(100)
+            payer.deduct(100)
+        assert (payee.balance(), payer.balance()) == (1000, 0)
+    assert left_on_servers(pooled_dsn) == {0}
+
+
+def test_the_async_client(pooled_dsn):
+    async def main():
+        async with AsyncWeir(pooled_dsn) as weir, await weir.connect() as connection:
+            for _ in range(10):
+                await weir.credits("u").add(1)
+                await weir.using(connection).credits("u").add(1)
+                await connection.execute("select 'SQL of your own'")
+            return await weir.credits("u").balance()
+
+    assert asyncio.run(main()) == 20
+    assert left_on_servers(pooled_dsn) == {0}

@@ -1,4 +1,5 @@
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
 from decimal import Decimal
@@ -6,15 +7,27 @@ from decimal import Decimal
 import pytest
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
-from sqlalchemy import NullPool, create_engine
-from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
+from sqlalchemy import NullPool, create_engine, event
+from sqlalchemy.ext.asyncio import (
+    AsyncSession,
+    async_scoped_session,
+    async_sessionmaker,
+    create_async_engine,
+)
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 import pgweir
-from pgweir import AsyncWeir, Change, InsufficientCredits, InvalidArgument, SchemaMissing
+from pgweir import (
+    AsyncWeir,
+    Change,
+    InsufficientCredits,
+    InvalidArgument,
+    SchemaMissing,
+    TransitionDenied,
+)
 from pgweir.contrib.sqlalchemy import install
 from pgweir.schema import migrate
-from tests.support import fail_first, schema_dump
+from tests.support import fail_first, schema_dump, wait_until
 
 
 class Base(DeclarativeBase):
@@ -60,6 +73,84 @@ def test_a_row_that_was_only_added_is_a_subject(listings, weir, weir_dsn):
         session.add(Listing(id=1))
         weir.using(session).lifecycle("listing").subject(1).apply("publish")
     assert listings.states() == ["active"]
+
+
+def test_a_session_is_flushed_even_without_autoflush(listings, weir, weir_dsn):
+    listings.define()
+    with Session(engine(weir_dsn), autoflush=False) as session, session.begin():
+        session.add(Listing(id=1))
+        weir.using(session).lifecycle("listing").subject(1).apply("publish")
+    assert listings.states() == ["active"]
+
+
+def test_a_call_from_a_flush_event(listings, weir, weir_dsn):
+    with Session(engine(weir_dsn)) as session, session.begin():
+        event.listen(session, "before_flush", lambda *_: weir.using(session).credits("u").add(1))
+        session.add(Listing(id=1))
+    assert weir.credits("u").balance() == 1
+
+
+def test_a_session_with_binds(weir, weir_dsn, empty_dsn):
+    with Session(binds={Base: engine(weir_dsn)}) as session:
+        weir.using(session).rate_limit("k", 5, "1 hour").spend()
+        with session.begin():
+            weir.using(session).credits("u").add(5)
+    assert weir.credits("u").balance() == 5
+    with (
+        Session(binds={Base: engine(weir_dsn), Listing: engine(empty_dsn)}) as session,
+        pytest.raises(InvalidArgument, match="bound to 2 PostgreSQL databases"),
+    ):
+        weir.using(session).credits("u").add(5)
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])
+def test_an_async_scoped_session_and_its_side_calls(weir, weir_dsn, empty_dsn, driver):
+    async def main():
+        sessions = async_sessionmaker(engine(weir_dsn, driver, create_async_engine))
+        session = async_scoped_session(sessions, asyncio.current_task)
+        tx = AsyncWeir(empty_dsn).using(session)
+        await tx.credits("u").add(5)
+        await tx.rate_limit("k", 5, "1 hour").spend()
+        await session.commit()
+        await session.remove()
+
+    asyncio.run(main())
+    assert weir.credits("u").balance() == 5
+    assert weir.rate_limit("k", 5, "1 hour").spend().remaining == 3
+
+
+@pytest.mark.parametrize("driver", ["plain", "psycopg", "asyncpg"])
+def test_in_autocommit_the_loser_of_a_race_spends_no_hits(listings, weir, weir_dsn, db, driver):
+    def publish(client):
+        return client.lifecycle("listing").subject(1).apply("publish", actor="a")
+
+    async def publish_async():
+        source = engine(weir_dsn, driver, create_async_engine)
+        async with (
+            AsyncWeir(weir_dsn) as client,
+            source.execution_options(isolation_level="AUTOCOMMIT").connect() as connection,
+        ):
+            return await publish(client.using(connection))
+
+    def racer():
+        with suppress(TransitionDenied):
+            if driver != "plain":
+                return asyncio.run(publish_async())
+            with engine(weir_dsn).execution_options(isolation_level="AUTOCOMMIT").connect() as c:
+                return publish(weir.using(c))
+        return None
+
+    rate = {"rate_limits": [{"max_hits": 3, "per": "1 day", "scope": "actor"}]}
+    listings.define(publish=rate)
+    listings.add(1, 2, 3)
+    weir.lifecycle("listing").subject(2).apply("publish", actor="a")
+    with ThreadPoolExecutor(2) as threads:
+        with weir.connect() as holder, holder.transaction():
+            holder.execute("lock table weir_private.rate_buckets in exclusive mode")
+            racers = [threads.submit(racer) for _ in range(2)]
+            wait_until(lambda: db.value("select count(*) from pg_locks where not granted") >= 2)
+        assert sum(racer.result() is not None for racer in racers) == 1
+    assert weir.lifecycle("listing").subject(3).apply("publish", actor="a").ok
 
 
 def test_retry_sees_a_conflict_through_sqlalchemy(weir, weir_dsn, db):
