@@ -61,7 +61,9 @@ def document(value: object, *, exact: bool = False) -> Literal | None:
     if value is None:
         return None
     try:
-        return _Jsonb(json.dumps(value, allow_nan=False, default=None if exact else _plain))
+        # An SQL_ASCII database refuses escapes such as \u00e9, so characters go as they are.
+        default = None if exact else _plain
+        return _Jsonb(json.dumps(value, allow_nan=False, ensure_ascii=False, default=default))
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidArgument(f"cannot be sent as JSON: {error}") from error
 
