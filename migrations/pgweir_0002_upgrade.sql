@@ -110,7 +110,20 @@ add constraint scale_fits_bigint check (scale between 0 and 18);
 
 -- Changes to the tables of sql/limits.
 
+alter table weir_private.rate_buckets
+add constraint each_slice_has_an_end check (cardinality(hits) = cardinality(ends)) not valid;
+
+alter table weir_private.breakers
+add constraint failures_are_not_negative check (failures >= 0) not valid;
+
 -- Changes to the tables of sql/jobs.
+
+alter table weir_private.jobs
+add constraint only_running_jobs_are_claimed
+check ((phase = 'running') = (claimed_until is not null)) not valid,
+add constraint only_ended_jobs_are_finished
+check ((phase > 'running') = (finished_at is not null)) not valid,
+add constraint attempts_are_not_negative check (attempts >= 0) not valid;
 
 -- Changes to the tables of sql/lifecycles.
 
@@ -140,6 +153,7 @@ check (status in ('pending', 'waiting', 'running', 'failed')) not valid;
 
 
 
+alter function weir.acquire_lease set schema weir_retired;
 alter function weir.add_credits set schema weir_retired;
 alter function weir.add_money set schema weir_retired;
 alter function weir.adopt_subjects set schema weir_retired;
@@ -149,6 +163,7 @@ alter function weir.configure set schema weir_retired;
 alter function weir.deduct_credits set schema weir_retired;
 alter function weir.deduct_money set schema weir_retired;
 alter function weir.define_lifecycle set schema weir_retired;
+alter function weir.enqueue_job set schema weir_retired;
 alter function weir.hold_credits set schema weir_retired;
 alter function weir.modify_credits set schema weir_retired;
 alter function weir.modify_money set schema weir_retired;
@@ -160,8 +175,11 @@ alter function weir.revoke_grant set schema weir_retired;
 alter function weir.rollback_transition set schema weir_retired;
 alter function weir.set_credits set schema weir_retired;
 alter function weir.set_money set schema weir_retired;
+alter function weir.spend_rate_limit set schema weir_retired;
+alter function weir.spend_rate_limits set schema weir_retired;
 alter function weir.spend_transition_hits set schema weir_retired;
 alter function weir.transfer_credits set schema weir_retired;
+alter function weir.try_acquire_lease set schema weir_retired;
 alter function weir.try_apply_transition set schema weir_retired;
 alter function weir.try_capture_hold set schema weir_retired;
 alter function weir.try_deduct_credits set schema weir_retired;
@@ -172,45 +190,85 @@ alter function weir.try_modify_money set schema weir_retired;
 alter function weir.try_rollback_transition set schema weir_retired;
 alter function weir.try_set_credits set schema weir_retired;
 alter function weir.try_set_money set schema weir_retired;
+alter function weir.try_spend_rate_limit set schema weir_retired;
+alter function weir.try_spend_rate_limits set schema weir_retired;
 alter function weir.try_spend_transition_hits set schema weir_retired;
 alter function weir.try_transfer_credits set schema weir_retired;
 alter function weir_private.grants_in_line set schema weir_retired;
+alter function weir_private.judge_hits set schema weir_retired;
 alter function weir_private.lock_definitions set schema weir_retired;
 alter function weir_private.lock_quota set schema weir_retired;
 alter function weir_private.new_call set schema weir_retired;
 alter function weir_private.pin_grants set schema weir_retired;
+alter function weir_private.spend_from set schema weir_retired;
 alter function weir_private.stored_account set schema weir_retired;
+alter function weir_private.with_hits set schema weir_retired;
 
 create or replace function weir.schema_version() returns integer
 language sql stable
 return 2;
 
+create function weir_private.is_spelt_out(value text) returns boolean
+language plpgsql immutable as $$
+declare
+  v_number text := '([0-9]+[.]?[0-9]*|[.][0-9]+)';
+  v_time text := '[0-9]+:[0-9]+(:[0-9]+([.][0-9]+)?)?(?![0-9:.])';
+begin
+  return value ~* any (array[
+    -- 1 day, 5 hours    1h30m    3 days 04:05:06    @ 2 mins ago
+    format('^\s*@?\s*(([+-]\s*)?(%s\s*[a-z]+|%s(?!,[0-9]))[\s,]*)+(ago\s*)?$', v_number, v_time),
+    -- ISO 8601: P1DT5H    P0001-02-03T04:05:06
+    format('^P(?=.*[0-9])(-?%1$s[YMWD])*(T(-?%1$s[HMS])+)?$', v_number),
+    format('^P[0-9]{4}-[0-9]{2}-[0-9]{2}(T%s)?$', v_time),
+    -- The SQL standard, if a time shows what the other numbers are: 3 4:05:06    +1-2 +3 +4:05:06
+    format('^\s*([0-9]+ |[+-][0-9]+-[0-9]+ [+-][0-9]+ [+-])%s\s*$', v_time),
+    '^\s*@?\s*0\s*$']);
+end
+$$;
+
+create function weir_private.duration_advice(value text) returns text
+language sql stable as $$
+  select case
+    when value ~ '[0-9][.][0-9]+[,.][0-9]|[0-9],[0-9]+[.][0-9]' then
+      'write numbers without separators and decimals with a point, as in "1500.5 seconds"'
+    when value ~ '[0-9],[0-9]{3}(?![0-9])' and value !~ ',[0-9]+,[0-9]' then
+      format('write %s or %s, whichever is meant', joined, pointed)
+    when value ~ '[0-9][^0-9a-zA-Z.:+-]+[0-9]{3}(?![0-9])' then
+      format('write numbers without separators, as in %s', joined)
+    when value ~ '[0-9],[0-9]' then format('write decimals with a point, as in %s', pointed)
+    else 'give each number a unit, as in "1 day 5 hours" or "1 year 2 months"'
+  end
+  from weir_private.quoted(
+         regexp_replace(value, '(?<=[0-9])[^0-9a-zA-Z.:+-]+(?=[0-9]{3})', '', 'g')) joined,
+       weir_private.quoted(regexp_replace(value, '(?<=[0-9]),(?=[0-9])', '.', 'g')) pointed
+$$;
+
 create function weir_private.duration_problem(value text) returns text
-language sql immutable as $$
-  select format('%s is not a duration: %s', weir_private.quoted(value), problem)
-  from (
-    select case
-      when value ~ '[0-9][^0-9a-zA-Z.:+-]+[0-9]{3}([^0-9]|$)' then
-        format('write numbers without separators, as in %s', weir_private.quoted(
-          regexp_replace(value, '([0-9])[^0-9a-zA-Z.:+-]+(?=[0-9]{3})', '\1', 'g')))
-      when value ~ '[0-9],[0-9]' then
-        format('write decimals with a point, as in %s',
-               weir_private.quoted(regexp_replace(value, '([0-9]),(?=[0-9])', '\1.', 'g')))
-      when value !~ '^\s*P' and regexp_replace(
-             value, '[0-9]+:[0-9:.]+|[0-9.]+\s*[a-zA-Z]+', '', 'g') ~ '[0-9]' then
-        'give each number a unit, as in "1 day 5 hours"'
-    end
-  ) found (problem)
-  where problem is not null
+language plpgsql stable as $$
+declare
+  v_opening text := weir_private.quoted(value) || ' is not a duration: ';
+begin
+  if not weir_private.is_spelt_out(value) then
+    return v_opening || weir_private.duration_advice(value);
+  end if;
+  perform value::interval;
+  return null;
+exception
+  when datetime_field_overflow or interval_field_overflow then
+    return v_opening || 'a number in it is out of range';
+  when data_exception then
+    return v_opening || 'use seconds, minutes, hours, days, weeks, months or years, each once';
+end
 $$;
 
 create function weir.parse_duration(value text) returns interval
-language plpgsql immutable security definer set search_path = pg_catalog, pg_temp
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
 set intervalstyle = 'postgres' as $$
 declare
   v_problem text;
 begin
-  if value !~ '^[0-9]+([.][0-9]+)? [a-z]+$' then  -- the usual form needs no closer look
+  -- The usual form is always right, and so is spared the subtransaction of a closer look.
+  if value !~ '^[0-9]{1,7}([.][0-9]{1,6})? (second|minute|hour|day)s?$' then
     v_problem := weir_private.duration_problem(value);
   end if;
   if v_problem is not null then
@@ -222,7 +280,29 @@ $$;
 
 comment on function weir.parse_duration is
 'Reads text such as "90 days" as a cast to interval does, but refuses text that the cast would
-misread, such as "1,5 hours" or a number without a unit.';
+misread, such as "1,5 hours" or a number without a unit. Null gives null.';
+
+create function weir_private.unusual_whole_number(key text, value text) returns bigint
+language plpgsql immutable as $$
+begin
+  if value !~ '^[+-]?[0-9]+([.]0+)?$' then
+    perform weir_private.bad_argument(
+      'invalid_value', format('%s must be a whole number, not %s', key, weir_private.quoted(value)),
+      jsonb_build_object('argument', key));
+  elsif abs(value::numeric) > 9223372036854775807 then
+    perform weir_private.bad_argument(
+      'invalid_value', format('%s is out of range', key), jsonb_build_object('argument', key));
+  end if;
+  return value::numeric;
+end
+$$;
+
+create function weir_private.whole_number(item jsonb, key text) returns bigint
+language sql immutable
+return case
+  when item ->> key !~ '^-?[0-9]{1,18}$' then weir_private.unusual_whole_number(key, item ->> key)
+  else (item ->> key)::bigint
+end;
 
 create or replace view weir.settings as
 select
@@ -1833,6 +1913,766 @@ end
 $$;
 
 comment on function weir.try_set_money is 'weir.try_set_credits, for a money bucket.';
+
+alter type weir.rate_result add attribute key text collate "default";
+
+alter type weir.rate_result add attribute max_hits bigint;
+
+alter type weir.rate_result add attribute per interval;
+
+comment on type weir.rate_result is
+'`retry_at` is when a refused cost will fit; null if it never will. `reset_at` is when every hit so
+far will have left the window. `key`, `max_hits` and `per` say which limit the figures belong to.';
+
+create function weir_private.judge_hits(
+  recent weir_private.rate_buckets, max_hits bigint, cost bigint, at timestamptz
+) returns weir.rate_result language plpgsql immutable as $$
+declare
+  v_last integer := cardinality(recent.ends);
+  v_room bigint := max_hits;
+  v_result weir.rate_result;
+begin
+  -- Newest first: the slice that leaves too little room is the one to wait for.
+  for i in reverse v_last .. width_bucket(at, recent.ends) + 1 loop
+    v_room := v_room - recent.hits[i];
+    if v_room < cost and cost <= max_hits then
+      v_result.retry_at := coalesce(v_result.retry_at, recent.ends[i]);
+    end if;
+  end loop;
+  v_result.ok := v_room >= cost;
+  v_result.remaining := greatest(v_room, 0);
+  v_result.reset_at := greatest(recent.ends[v_last], at);
+  v_result.key := recent.key;
+  v_result.max_hits := max_hits;
+  v_result.per := recent.per;
+  return v_result;
+end
+$$;
+
+create function weir_private.with_hits(
+  recent weir_private.rate_buckets, cost bigint, at timestamptz
+) returns weir_private.rate_buckets language plpgsql immutable as $$
+declare
+  v_first integer := width_bucket(at, recent.ends) + 1;
+  v_last integer := cardinality(recent.ends);
+  v_ends_at timestamptz := weir_private.add_utc(at, recent.per);
+begin
+  if v_first <= v_last and recent.ends[v_last] >= date_bin(
+    greatest((v_ends_at - at) / 20, interval '1 microsecond'), v_ends_at, timestamptz 'epoch'
+  ) then
+    recent.hits := recent.hits[v_first:v_last - 1] || (recent.hits[v_last] + cost);
+    recent.ends := recent.ends[v_first:v_last - 1] || greatest(recent.ends[v_last], v_ends_at);
+  else
+    recent.hits := recent.hits[v_first:] || cost;
+    recent.ends := recent.ends[v_first:] || v_ends_at;
+  end if;
+  return recent;
+end
+$$;
+
+create or replace function weir_private.valid_rate_limit(key text, max_hits bigint, per interval, cost bigint)
+returns weir_private.rate_limit language plpgsql immutable as $$
+declare
+  v_rate weir_private.rate_limit;
+begin
+  v_rate.key := weir_private.valid_key('key', key);
+  v_rate.max_hits := weir_private.valid_number('max_hits', max_hits, 0);
+  v_rate.per := weir_private.valid_duration('per', per);
+  v_rate.cost := weir_private.valid_number('cost', coalesce(cost, 1), 1);
+  return v_rate;
+end
+$$;
+
+create or replace function weir_private.lock_bucket(rate weir_private.rate_limit)
+returns weir_private.rate_buckets language plpgsql as $$
+declare
+  v_window weir_private.rate_buckets;
+begin
+  select * into v_window from weir_private.rate_buckets b
+  where b.key = rate.key and b.per = rate.per for no key update;
+
+  if not found then
+    insert into weir_private.rate_buckets as b (key, per, sweep_at, hits, ends)
+    values (rate.key, rate.per, weir_private.add_utc(weir_private.now(), rate.per), '{}', '{}')
+    on conflict on constraint rate_buckets_pkey do update set hits = b.hits
+    returning * into v_window;
+  end if;
+  return v_window;
+end
+$$;
+
+create function weir_private.spend_from(
+  recent weir_private.rate_buckets, rate weir_private.rate_limit, at timestamptz
+) returns weir.rate_result language plpgsql as $$
+declare
+  v_result weir.rate_result := weir_private.judge_hits(recent, rate.max_hits, rate.cost, at);
+begin
+  if not v_result.ok then
+    return v_result;
+  end if;
+  recent := weir_private.with_hits(recent, rate.cost, at);
+  update weir_private.rate_buckets b set hits = recent.hits, ends = recent.ends
+  where b.key = rate.key and b.per = rate.per;
+  v_result.remaining := v_result.remaining - rate.cost;
+  v_result.reset_at := recent.ends[cardinality(recent.ends)];
+  return v_result;
+end
+$$;
+
+create function weir_private.spend_one(rate weir_private.rate_limit) returns weir.rate_result
+language plpgsql as $$
+declare
+  v_window weir_private.rate_buckets := weir_private.lock_bucket(rate);
+begin
+  return weir_private.spend_from(v_window, rate, weir_private.now());
+end
+$$;
+
+create or replace function weir_private.peek_rate_limit(rate weir_private.rate_limit, at timestamptz)
+returns weir.rate_result language plpgsql stable as $$
+declare
+  v_window weir_private.rate_buckets;
+begin
+  select * into v_window from weir_private.rate_buckets b
+  where b.key = rate.key and b.per = rate.per;
+  if not found then
+    v_window.key := rate.key;
+    v_window.per := rate.per;
+    v_window.ends := '{}';
+  end if;
+  return weir_private.judge_hits(v_window, rate.max_hits, rate.cost, at);
+end
+$$;
+
+create or replace function weir_private.rate_denial(result weir.rate_result) returns jsonb
+language sql stable
+return jsonb_strip_nulls(jsonb_build_object(
+  'code', 'rate_limited',
+  'message', case
+    when (result).retry_at is null
+      then 'the cost is more than the rate limit ever allows for '
+        || weir_private.quoted((result).key)
+    else 'rate limit reached for ' || weir_private.quoted((result).key)
+      || '; try again at ' || weir_private.utc_text((result).retry_at)
+  end,
+  'key', (result).key,
+  'max_hits', (result).max_hits,
+  'remaining', (result).remaining,
+  'retry_at', weir_private.utc_text((result).retry_at)));
+
+create function weir.try_spend_rate_limit(
+  key text, max_hits bigint, per interval, cost bigint default 1
+) returns setof weir.rate_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  return next weir_private.spend_one(weir_private.valid_rate_limit(key, max_hits, per, cost));
+end
+$$;
+
+comment on function weir.try_spend_rate_limit is
+'Like weir.spend_rate_limit, but returns a refusal as a row with `ok` false.';
+
+create function weir.spend_rate_limit(
+  key text, max_hits bigint, per interval, cost bigint default 1
+) returns setof weir.rate_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  return next weir_private.require_rate(
+    weir_private.spend_one(weir_private.valid_rate_limit(key, max_hits, per, cost)));
+end
+$$;
+
+comment on function weir.spend_rate_limit is
+'Counts `cost` hits, unless some span of `per` would then have more than `max_hits`; that raises
+WR004 and spends nothing. Each `per` of a key is a window of its own.';
+
+create or replace function weir.check_rate_limit(
+  key text, max_hits bigint, per interval, cost bigint default 1
+) returns weir.rate_result
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  return weir_private.peek_rate_limit(
+    weir_private.valid_rate_limit(key, max_hits, per, cost), weir_private.now());
+end
+$$;
+
+create or replace function weir.reset_rate_limit(key text, per interval default null) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+begin
+  update weir_private.rate_buckets b set hits = '{}', ends = '{}'
+  where b.key = v_key and b.per = coalesce(reset_rate_limit.per, b.per) and b.hits <> '{}';
+  return found;
+end
+$$;
+
+comment on view weir.rate_limits is 'The windows that have hits now.';
+
+create or replace function weir_private.merged_rate_limits(rates weir_private.rate_limit[])
+returns weir_private.rate_limit[] language sql immutable as $$
+  select array(
+    select weir_private.valid_rate_limit(r.key, min(r.max_hits), r.per, sum(r.cost)::bigint)
+    from unnest(rates) r group by r.key, r.per order by r.key, r.per)
+$$;
+
+create or replace function weir_private.combined(results weir.rate_result[]) returns weir.rate_result
+language sql immutable as $$
+  select r from unnest(results) r
+  order by r.ok, r.retry_at desc nulls first, r.remaining, r.reset_at desc, r.key collate "C", r.per
+  limit 1
+$$;
+
+create or replace function weir_private.spend_all(rates weir_private.rate_limit[]) returns weir.rate_result
+language plpgsql as $$
+declare
+  v_windows weir_private.rate_buckets[];
+  v_results weir.rate_result[];
+  v_verdict weir.rate_result;
+  v_now timestamptz;
+begin
+  rates := weir_private.merged_rate_limits(rates);
+  for i in 1 .. cardinality(rates) loop
+    v_windows[i] := weir_private.lock_bucket(rates[i]);
+  end loop;
+  v_now := weir_private.now();
+
+  for i in 1 .. cardinality(rates) loop
+    v_results[i] := weir_private.judge_hits(v_windows[i], rates[i].max_hits, rates[i].cost, v_now);
+  end loop;
+  v_verdict := weir_private.combined(v_results);
+  if not v_verdict.ok then
+    return v_verdict;
+  end if;
+  for i in 1 .. cardinality(rates) loop
+    v_results[i] := weir_private.spend_from(v_windows[i], rates[i], v_now);
+  end loop;
+  return weir_private.combined(v_results);
+end
+$$;
+
+create or replace function weir_private.parse_rate_limit(item jsonb) returns weir_private.rate_limit
+language sql as $$
+  select weir_private.valid_rate_limit(
+    i ->> 'key', weir_private.whole_number(i, 'max_hits'), weir.parse_duration(i ->> 'per'),
+    weir_private.whole_number(i, 'cost'))
+  from weir_private.valid_item(item, '{key,max_hits,per,cost}') i
+$$;
+
+create function weir.try_spend_rate_limits(limits jsonb) returns setof weir.rate_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  return next weir_private.spend_all(weir_private.parse_rate_limits(limits));
+end
+$$;
+
+comment on function weir.try_spend_rate_limits is
+'Like weir.spend_rate_limits, but returns a refusal as a row with `ok` false.';
+
+create function weir.spend_rate_limits(limits jsonb) returns setof weir.rate_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  return next weir_private.require_rate(
+    weir_private.spend_all(weir_private.parse_rate_limits(limits)));
+end
+$$;
+
+comment on function weir.spend_rate_limits is
+'Spends from all the limits, or raises WR004 and spends from none. Each is an object with `key`,
+`max_hits`, `per` and optionally `cost`. The result is that of the limit that refuses for longest,
+or if none refuses, of the one with the least room.';
+
+create function weir_private.take_lease(key text, ttl interval, slots integer)
+returns weir.lease_result language plpgsql as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+  v_ttl interval := weir_private.valid_duration('ttl', ttl);
+  v_slots bigint := weir_private.valid_number('slots', coalesce(slots, 1), 1, 10000);
+  v_now timestamptz := weir_private.now();
+  v_result weir.lease_result;
+begin
+  -- A counter would start again once the sweep has removed this row, so tokens follow the clock.
+  insert into weir_private.lease_keys as k (key, last_token, sweep_at)
+  values (v_key, weir_private.microseconds(v_now), weir_private.add_utc(v_now, v_ttl))
+  on conflict on constraint lease_keys_pkey do update
+    set last_token = greatest(k.last_token + 1, excluded.last_token)
+  returning k.last_token into v_result.token;
+  v_now := weir_private.now();
+
+  -- A holder that looks lapsed may have an uncommitted renewal. Deleting its row waits for that
+  -- renewal, where merely ignoring the row would give its slot away.
+  delete from weir_private.lease_holders h where h.key = v_key and h.expires_at <= v_now;
+  select room > 0, retry_at into v_result.ok, v_result.retry_at
+  from weir_private.lease_room(v_key, v_slots, v_now);
+  if not v_result.ok then
+    v_result.token := null;
+    return v_result;
+  end if;
+
+  v_result.expires_at := weir_private.add_utc(v_now, v_ttl);
+  insert into weir_private.lease_holders (key, token, acquired_at, expires_at)
+  values (v_key, v_result.token, v_now, v_result.expires_at);
+  return v_result;
+end
+$$;
+
+create function weir.try_acquire_lease(key text, ttl interval, slots integer default 1)
+returns setof weir.lease_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  return next weir_private.take_lease(key, ttl, slots);
+end
+$$;
+
+comment on function weir.try_acquire_lease is
+'Like weir.acquire_lease, but returns a refusal as a row with `ok` false.';
+
+create function weir.acquire_lease(key text, ttl interval, slots integer default 1)
+returns setof weir.lease_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_result weir.lease_result := weir_private.take_lease(key, ttl, slots);
+begin
+  if not v_result.ok then
+    perform weir_private.fail(
+      'WR005', 'lease_held',
+      format('lease %s is held until %s',
+             weir_private.quoted(key), weir_private.utc_text(v_result.retry_at)),
+      jsonb_build_object('key', key, 'retry_at', weir_private.utc_text(v_result.retry_at)));
+  end if;
+  return next v_result;
+end
+$$;
+
+comment on function weir.acquire_lease is
+'Takes one of a key''s slots for `ttl`. Raises WR005 if all are held.';
+
+create or replace function weir.renew_lease(key text, token bigint, ttl interval) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+  v_token bigint := weir_private.valid_number('token', token, -9223372036854775808);
+  v_ttl interval := weir_private.valid_duration('ttl', ttl);
+  v_now timestamptz;
+begin
+  perform from weir_private.lease_holders h where h.key = v_key and h.token = v_token for update;
+  v_now := weir_private.now();
+  update weir_private.lease_holders h set expires_at = weir_private.add_utc(v_now, v_ttl)
+  where h.key = v_key and h.token = v_token and h.expires_at > v_now;
+  return found;
+end
+$$;
+
+create or replace function weir.release_lease(key text, token bigint) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+  v_token bigint := weir_private.valid_number('token', token, -9223372036854775808);
+  v_was_held boolean;
+begin
+  delete from weir_private.lease_holders h where h.key = v_key and h.token = v_token
+  returning h.expires_at > weir_private.now() into v_was_held;
+  return coalesce(v_was_held, false);
+end
+$$;
+
+create or replace function weir.record_failure(key text, decay interval) returns bigint
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+  v_decay interval := weir_private.valid_duration('decay', decay);
+  v_now timestamptz := weir_private.now();
+  v_failures bigint;
+begin
+  -- This only locks the key's row, so that the time is read after any wait.
+  insert into weir_private.breakers as b (key, failures, decays_at, sweep_at)
+  values (v_key, 0, v_now, weir_private.add_utc(v_now, v_decay))
+  on conflict on constraint breakers_pkey do update set failures = b.failures;
+  v_now := weir_private.now();
+
+  update weir_private.breakers b
+  set failures = case when v_now < b.decays_at then b.failures + 1 else 1 end,
+      decays_at = weir_private.add_utc(v_now, v_decay)
+  where b.key = v_key
+  returning b.failures into v_failures;
+  return v_failures;
+end
+$$;
+
+create or replace function weir.check_breaker(key text, max_failures bigint) returns weir.breaker_result
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+  v_max bigint := weir_private.valid_number('max_failures', max_failures, 1);
+  v_result weir.breaker_result;
+begin
+  select b.failures, case when b.failures >= v_max then b.decays_at end
+  into v_result.failures, v_result.retry_at from weir.breakers b where b.key = v_key;
+  v_result.failures := coalesce(v_result.failures, 0);
+  v_result.ok := v_result.failures < v_max;
+  return v_result;
+end
+$$;
+
+create or replace function weir.reset_breaker(key text) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+begin
+  delete from weir_private.breakers b where b.key = v_key and b.decays_at > weir_private.now();
+  return found;
+end
+$$;
+
+create or replace function weir_private.insert_job(new weir_private.jobs, at timestamptz)
+returns weir.enqueue_result language plpgsql as $$
+declare
+  v_result weir.enqueue_result;
+begin
+  new := weir_private.valid_job(new, at);
+  -- A rival may insert the same dedupe key between the look and the insert; then look again.
+  loop
+    if new.dedupe_key is not null then
+      -- The lock keeps workers off the job until the caller's changes are there for it to see.
+      select j.job_id into v_result.job_id from weir_private.jobs j
+      where j.dedupe_key = new.dedupe_key and j.phase <= 'ready' limit 1 for share;
+      if found then
+        v_result.created := false;
+        return v_result;
+      end if;
+    end if;
+
+    insert into weir_private.jobs as j (
+      job, args, queue, priority, run_at, max_attempts, backoff, dedupe_key, limit_key, phase,
+      created_at)
+    values (
+      new.job, new.args, new.queue, coalesce(new.priority, 0), new.run_at, new.max_attempts,
+      new.backoff, new.dedupe_key, new.limit_key, weir_private.phase_at(new.run_at, at), at)
+    on conflict (dedupe_key) where dedupe_key is not null and phase <= 'ready' and claim = 0
+      do nothing
+    returning j.job_id into v_result.job_id;
+    if found then
+      v_result.created := true;
+      return v_result;
+    end if;
+  end loop;
+end
+$$;
+
+create function weir.enqueue_job(
+  job text,
+  args jsonb default '{}',
+  queue text default 'default',
+  priority integer default 0,
+  run_at timestamptz default null,
+  max_attempts integer default null,
+  dedupe_key text default null,
+  backoff interval default null,
+  limit_key text default null
+) returns setof weir.enqueue_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_job weir_private.jobs;
+begin
+  select job, args, queue, priority, run_at, max_attempts, dedupe_key, backoff, limit_key
+  into v_job.job, v_job.args, v_job.queue, v_job.priority, v_job.run_at, v_job.max_attempts,
+       v_job.dedupe_key, v_job.backoff, v_job.limit_key;
+  perform weir_private.wake_workers();
+  return next weir_private.insert_job(v_job, weir_private.now());
+end
+$$;
+
+comment on function weir.enqueue_job is
+'Adds a job, which workers see when the transaction commits. A higher `priority` runs first.
+`max_attempts` and `backoff` default to what the worker has for the job, or else to 3 and 2 seconds.
+`limit_key` groups jobs that the same limit would hold up; a worker fills it in if need be.';
+
+create function weir_private.parse_job(item jsonb) returns weir_private.jobs
+language plpgsql as $$
+declare
+  v_job weir_private.jobs;
+begin
+  item := weir_private.valid_item(
+    item, '{job,args,queue,priority,run_at,max_attempts,dedupe_key,backoff,limit_key}');
+  v_job := jsonb_populate_record(v_job, item - '{priority,max_attempts,backoff}'::text[]);
+  v_job.priority := weir_private.whole_number(item, 'priority');
+  v_job.max_attempts := weir_private.whole_number(item, 'max_attempts');
+  if item ? 'backoff' then
+    v_job.backoff := weir.parse_duration(item ->> 'backoff');
+  end if;
+  return v_job;
+end
+$$;
+
+create or replace function weir.enqueue_jobs(jobs jsonb) returns setof weir.enqueue_result
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set timezone = 'UTC' set datestyle = 'ISO, YMD'
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_now timestamptz := weir_private.now();
+  v_item jsonb;
+  v_place integer;
+  v_detail text;
+begin
+  for v_item in select * from jsonb_array_elements(weir_private.valid_batch('jobs', jobs)) loop
+    v_place := coalesce(v_place, 0) + 1;
+    return next weir_private.insert_job(weir_private.parse_job(v_item), v_now);
+  end loop;
+  perform weir_private.wake_workers();
+exception when data_exception then
+  get stacked diagnostics v_detail = pg_exception_detail;
+  perform weir_private.fail_at('job', v_place, sqlstate, sqlerrm, v_detail);
+end
+$$;
+
+create or replace function weir_private.room_at_gate(
+  waits_for jsonb, at timestamptz, out room bigint, out retry_at timestamptz
+) language plpgsql as $$
+begin
+  if waits_for ? 'rate' then
+    select r.remaining, r.retry_at into room, retry_at from weir.check_rate_limit(
+      waits_for ->> 'rate', weir_private.whole_number(waits_for, 'max_hits'),
+      weir.parse_duration(waits_for ->> 'per')) r;
+  elsif waits_for ? 'lease' then
+    select l.room, l.retry_at into room, retry_at from weir_private.lease_room(
+      waits_for ->> 'lease', coalesce(weir_private.whole_number(waits_for, 'slots'), 1), at) l;
+  elsif waits_for ? 'breaker' then
+    select case when b.ok then 1000 else 0 end, b.retry_at into room, retry_at
+    from weir.check_breaker(
+      waits_for ->> 'breaker', weir_private.whole_number(waits_for, 'max_failures')) b;
+  else
+    perform weir_private.bad_argument(
+      'invalid_waits_for', 'waits_for must name a rate, a lease or a breaker');
+  end if;
+  -- A lease may be released early, and an operator may reset any limit.
+  retry_at := least(retry_at, at + case when waits_for ? 'lease' then interval '1 second'
+                                        else interval '1 minute' end);
+end
+$$;
+
+create or replace function weir_private.close_gate(
+  job text, limit_key text, queue text, waits_for jsonb, at timestamptz
+) returns void language plpgsql as $$
+declare
+  v_limit record := weir_private.room_at_gate(waits_for, at);
+  v_gate weir_private.job_gates;
+begin
+  insert into weir_private.job_gates as g (job, limit_key, queue, waits_for, opens_at)
+  values (job, weir_private.valid_key('limit_key', limit_key), queue, waits_for,
+          case when v_limit.room > 0 then at else v_limit.retry_at end)
+  on conflict on constraint job_gates_pkey do update
+    set waits_for = excluded.waits_for, opens_at = excluded.opens_at
+  returning * into v_gate;
+  perform weir_private.park_jobs(v_gate);
+end
+$$;
+
+create or replace function weir.label_jobs(labels jsonb) returns bigint
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_count bigint;
+begin
+  with labelled as (
+    select j.job_id, weir_private.valid_key('limit_key', l.limit_key) as limit_key,
+           exists (select from weir_private.job_gates g
+                   where (g.job, g.limit_key, g.queue) = (j.job, l.limit_key, j.queue)
+                   for no key update skip locked) as gated
+    from (
+      select weir_private.whole_number(item, 'job_id') as job_id, item ->> 'limit_key' as limit_key
+      from jsonb_array_elements(weir_private.valid_batch('labels', labels)) item) l
+    cross join lateral (
+      select j.job_id, j.job, j.queue, j.phase from weir_private.jobs j where j.job_id = l.job_id
+      for update skip locked) j
+    where j.phase = 'ready'
+  )
+  update weir_private.jobs j
+  set limit_key = l.limit_key, phase = case when l.gated then 'parked' else j.phase end
+  from labelled l where j.job_id = l.job_id;
+  get diagnostics v_count = row_count;
+  return v_count;
+end
+$$;
+
+create or replace function weir_private.parse_outcomes(outcomes jsonb) returns weir_private.job_outcome[]
+language plpgsql as $$
+declare
+  v_outcomes weir_private.job_outcome[] := array(
+    select jsonb_populate_record(null::weir_private.job_outcome, item || jsonb_build_object(
+      'job_id', weir_private.whole_number(item, 'job_id'),
+      'claim', weir_private.whole_number(item, 'claim')))
+    from jsonb_array_elements(weir_private.valid_batch('outcomes', outcomes)) item);
+begin
+  perform weir_private.fail_at(
+    'outcome', o.ordinality::integer, '22023',
+    'it needs job_id, claim, and an outcome of completed, skipped, failed, buried, deferred or '
+    'released; waits_for needs a limit_key', null)
+  from unnest(v_outcomes) with ordinality o
+  where num_nulls(o.job_id, o.claim, o.outcome) > 0
+     or o.outcome not in ('completed', 'skipped', 'failed', 'buried', 'deferred', 'released')
+     or (o.waits_for is not null and o.limit_key is null);
+  return v_outcomes;
+end
+$$;
+
+create or replace function weir.finish_jobs(outcomes jsonb) returns setof bigint
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_outcomes weir_private.job_outcome[] := weir_private.parse_outcomes(outcomes);
+  v_now timestamptz := weir_private.now();
+  v_finished bigint[];
+  v_limit_keys text[];
+begin
+  with completed as (
+    update weir_private.jobs j
+    set phase = 'completed', finished_at = v_now, claimed_until = null, reason = null
+    from unnest(v_outcomes) o
+    where j.job_id = o.job_id and o.outcome = 'completed'
+      and j.claim = o.claim and j.claimed_until > v_now
+    returning j.job_id, j.limit_key
+  )
+  select array_agg(job_id), array_agg(limit_key) filter (where limit_key is not null)
+  into v_finished, v_limit_keys from completed;
+
+  if v_finished is null or cardinality(v_finished) < cardinality(v_outcomes) then
+    v_finished := v_finished || weir_private.end_runs(
+      array(select o from unnest(v_outcomes) o where o.outcome <> 'completed' order by o.job_id),
+      v_now);
+  end if;
+  if v_limit_keys is not null then
+    perform weir_private.nudge_gates(v_limit_keys, v_now);
+  end if;
+  return query select unnest(v_finished);
+end
+$$;
+
+create or replace function weir_private.lock_next_jobs(queues text[], jobs text[], wanted bigint)
+returns bigint[] language plpgsql as $$
+declare
+  v_depth bigint := wanted;
+  v_line bigint[];
+  v_locked bigint[];
+begin
+  loop
+    v_line := array(select * from weir_private.first_in_line(queues, jobs, v_depth));
+    v_locked := array(
+      select free.job_id from unnest(v_line) id, lateral (
+        -- A plan cached while the table was empty could scan the whole index of ready jobs for
+        -- each id. Comparing the phase as text rules that index out, and leaves the primary key.
+        select j.job_id from weir_private.jobs j where j.job_id = id and j.phase::text = 'ready'
+        for update skip locked) free
+      limit wanted);
+    exit when cardinality(v_locked) = wanted or cardinality(v_line) < v_depth;
+    v_depth := v_depth * 4;
+  end loop;
+  return v_locked;
+end
+$$;
+
+create or replace function weir.claim_jobs(
+  worker text,
+  max_jobs integer default 1,
+  ttl interval default '30 seconds',
+  queues text[] default null,
+  jobs text[] default null,
+  defaults jsonb default null
+) returns setof weir.claimed_job
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_worker text := weir_private.valid_key('worker', worker);
+  v_count bigint := weir_private.valid_number('max_jobs', max_jobs, 1, 10000);
+  v_now timestamptz := weir_private.now();
+  v_until timestamptz := weir_private.add_utc(v_now, weir_private.valid_duration('ttl', ttl));
+  v_ids bigint[];
+begin
+  if weir_private.next_due(queues, jobs) <= v_now then
+    perform weir_private.ready_due_jobs(queues, jobs, v_now);
+  end if;
+  v_ids := weir_private.lock_next_jobs(queues collate "C", jobs, v_count);
+
+  return query
+  update weir_private.jobs j
+  set phase = 'running', claim = j.claim + 1, attempts = j.attempts + 1, worker = v_worker,
+      claimed_until = v_until,
+      max_attempts = coalesce(
+        j.max_attempts, weir_private.whole_number(defaults -> j.job, 'max_attempts'), 3),
+      backoff = coalesce(
+        j.backoff, weir.parse_duration(defaults -> j.job ->> 'backoff'), '2 seconds')
+  where j.job_id = any (v_ids)
+  returning j.job_id, j.claim, j.job collate "default", j.args, j.queue collate "default",
+            j.attempts, j.max_attempts, j.recovered;
+end
+$$;
+
+create or replace function weir.renew_jobs(claims jsonb, ttl interval default '30 seconds')
+returns setof bigint
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_now timestamptz := weir_private.now();
+  v_until timestamptz := weir_private.add_utc(v_now, weir_private.valid_duration('ttl', ttl));
+begin
+  return query
+  update weir_private.jobs j set claimed_until = v_until
+  from jsonb_array_elements(weir_private.valid_batch('claims', claims)) item
+  where j.job_id = weir_private.whole_number(item, 'job_id')
+    and j.claim = weir_private.whole_number(item, 'claim') and j.claimed_until > v_now
+  returning j.job_id;
+end
+$$;
+
+create or replace function weir.seconds_to_next_job(queues text[] default null, jobs text[] default null)
+returns double precision
+language sql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+  select extract(epoch from weir_private.next_due(queues, jobs) - weir_private.now())
+$$;
+
+create or replace function weir.pause_queue(queue text) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  insert into weir_private.paused_queues (queue, paused_at)
+  values (weir_private.valid_name('queue', queue), weir_private.now())
+  on conflict do nothing;
+  return found;
+end
+$$;
 
 create or replace function weir_private.old_jobs(at timestamptz) returns setof weir_private.jobs
 language sql stable as $$

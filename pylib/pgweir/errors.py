@@ -11,13 +11,17 @@ class WeirError(Exception):
     """Base of pgweir's exceptions. `code` names the cause, and `details` holds its figures."""
 
     sqlstate: ClassVar[str | None] = None
+    """The server's SQLSTATE for this class; None if only Python raises it."""
     code: str = "error"
+    """The cause, as a name that programs can rely on."""
+    details: dict[str, Any]
+    """`code`, and the figures that go with it."""
     _by_sqlstate: ClassVar[dict[str, type["WeirError"]]] = {}
 
     def __init__(self, message: str, details: dict[str, Any] | None = None) -> None:
         super().__init__(message)
-        self.details = details or {}
-        self.code = self.details.get("code", self.code)
+        self.details = {"code": self.code, **(details or {})}
+        self.code = self.details["code"]
 
     def __init_subclass__(cls) -> None:
         if sqlstate := cls.__dict__.get("sqlstate"):
@@ -35,11 +39,15 @@ class Refused(WeirError):
 
 
 class InvalidArgument(WeirError, ValueError):
+    """An argument has the wrong type, is out of range, or names something that is not there."""
+
     sqlstate = "22023"
     code = "invalid_argument"
 
 
 class AccessDenied(WeirError):
+    """The database role lacks the level or the privilege that the call needs."""
+
     sqlstate = "42501"
     code = "access_denied"
 
@@ -48,13 +56,19 @@ class IdempotencyConflict(WeirError):
     """The idempotency key was used before, for a different request."""
 
     sqlstate = "WR101"
+    code = "idempotency_conflict"
 
 
 class AppendOnly(WeirError):
+    """A statement tried to change or delete rows of the ledger or of a history."""
+
     sqlstate = "WR106"
+    code = "append_only"
 
 
 class LockTimeout(WeirError):
+    """Another transaction held a lock for longer than the lock timeout allows."""
+
     sqlstate = "55P03"
     code = "lock_timeout"
 

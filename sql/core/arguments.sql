@@ -10,6 +10,7 @@ language sql as $$
     jsonb_build_object('argument', argument))
 $$;
 
+-- Raises the error for text that is null, empty or too long. `kind` starts the error's code.
 create function weir_private.reject_text(argument text, value text, kind text, max_length integer)
 returns text language plpgsql immutable as $$
 begin
@@ -28,6 +29,7 @@ begin
 end
 $$;
 
+-- A key, such as an owner, has 1 to 250 characters.
 create function weir_private.valid_key(argument text, value text) returns text
 language sql immutable
 return case
@@ -35,6 +37,7 @@ return case
   else weir_private.reject_text(argument, value, 'key', 250)
 end;
 
+-- A name, such as a queue, has 1 to 64 characters.
 create function weir_private.valid_name(argument text, value text) returns text
 language sql immutable
 return case
@@ -81,6 +84,7 @@ begin
 end
 $$;
 
+-- An instant that is later than `now`.
 create function weir_private.valid_future(argument text, value timestamptz, now timestamptz)
 returns timestamptz language plpgsql as $$
 begin
@@ -92,6 +96,7 @@ begin
 end
 $$;
 
+-- Raises the error for a number that is null or out of range.
 create function weir_private.reject_number(argument text, value numeric, low bigint, high bigint)
 returns bigint language plpgsql immutable as $$
 begin
@@ -107,6 +112,7 @@ begin
 end
 $$;
 
+-- A number from `low` to `high`, both included.
 create function weir_private.valid_number(
   argument text, value bigint, low bigint, high bigint default 9223372036854775807
 ) returns bigint language sql immutable
@@ -115,6 +121,7 @@ return case
   else weir_private.reject_number(argument, value, low, high)
 end;
 
+-- Raises the error for a duration that is null or out of range.
 create function weir_private.reject_duration(argument text, value interval) returns interval
 language plpgsql immutable as $$
 begin
@@ -130,6 +137,7 @@ begin
 end
 $$;
 
+-- A duration above zero, and short enough to add to any instant of our time.
 create function weir_private.valid_duration(argument text, value interval) returns interval
 language sql immutable
 return case

@@ -1,5 +1,6 @@
 -- For arguments that are JSON arrays of objects.
 
+-- Returns the batch, or raises unless it is an array of at most 10,000 items.
 create function weir_private.valid_batch(argument text, items jsonb) returns jsonb
 language plpgsql as $$
 begin
@@ -16,6 +17,7 @@ begin
 end
 $$;
 
+-- Raises the error for an item that valid_item refuses.
 create function weir_private.reject_item(item jsonb, known_keys text[]) returns jsonb
 language plpgsql immutable as $$
 begin
@@ -29,12 +31,37 @@ begin
 end
 $$;
 
--- A misspelt key must not be dropped in silence.
+-- Returns the item, or raises unless it is an object with known keys only. A misspelt key would
+-- otherwise be dropped in silence.
 create function weir_private.valid_item(item jsonb, known_keys text[]) returns jsonb
 language sql immutable
 return case
   when case when jsonb_typeof(item) = 'object' then item - known_keys = '{}' end then item
   else weir_private.reject_item(item, known_keys)
+end;
+
+-- The slow path of whole_number, for a zero fraction, 19 digits, or a value that must be refused.
+create function weir_private.unusual_whole_number(key text, value text) returns bigint
+language plpgsql immutable as $$
+begin
+  if value !~ '^[+-]?[0-9]+([.]0+)?$' then
+    perform weir_private.bad_argument(
+      'invalid_value', format('%s must be a whole number, not %s', key, weir_private.quoted(value)),
+      jsonb_build_object('argument', key));
+  elsif abs(value::numeric) > 9223372036854775807 then
+    perform weir_private.bad_argument(
+      'invalid_value', format('%s is out of range', key), jsonb_build_object('argument', key));
+  end if;
+  return value::numeric;
+end
+$$;
+
+-- The whole number under an item's key, or null. Some languages write 2 as 2.0 or "2" in JSON.
+create function weir_private.whole_number(item jsonb, key text) returns bigint
+language sql immutable
+return case
+  when item ->> key !~ '^-?[0-9]{1,18}$' then weir_private.unusual_whole_number(key, item ->> key)
+  else (item ->> key)::bigint
 end;
 
 -- Raises an item's error again, with the item's place in the batch, counted from 1. Errors from

@@ -1,33 +1,71 @@
--- Durations that arrive as text: in definitions, in JSON batches and from Python.
+-- Durations that arrive as text: in definitions, in JSON batches and from Python. PostgreSQL skips
+-- punctuation and guesses the unit of a bare number, so it reads "1,5 hours" as 29 hours. Only text
+-- in which every number has a stated unit gets as far as its cast.
 
--- Why PostgreSQL's reading of this text would not be its writer's; null if it would. PostgreSQL
--- takes a number without a unit for days or seconds, so to it "1,5 hours" is 29 hours.
+-- Whether the text has one of the shapes that leave nothing to guess. The units are not looked at.
+create function weir_private.is_spelt_out(value text) returns boolean
+language plpgsql immutable as $$
+declare
+  v_number text := '([0-9]+[.]?[0-9]*|[.][0-9]+)';
+  v_time text := '[0-9]+:[0-9]+(:[0-9]+([.][0-9]+)?)?(?![0-9:.])';
+begin
+  return value ~* any (array[
+    -- 1 day, 5 hours    1h30m    3 days 04:05:06    @ 2 mins ago
+    format('^\s*@?\s*(([+-]\s*)?(%s\s*[a-z]+|%s(?!,[0-9]))[\s,]*)+(ago\s*)?$', v_number, v_time),
+    -- ISO 8601: P1DT5H    P0001-02-03T04:05:06
+    format('^P(?=.*[0-9])(-?%1$s[YMWD])*(T(-?%1$s[HMS])+)?$', v_number),
+    format('^P[0-9]{4}-[0-9]{2}-[0-9]{2}(T%s)?$', v_time),
+    -- The SQL standard, if a time shows what the other numbers are: 3 4:05:06    +1-2 +3 +4:05:06
+    format('^\s*([0-9]+ |[+-][0-9]+-[0-9]+ [+-][0-9]+ [+-])%s\s*$', v_time),
+    '^\s*@?\s*0\s*$']);
+end
+$$;
+
+-- How to respell text that is_spelt_out refuses.
+create function weir_private.duration_advice(value text) returns text
+language sql stable as $$
+  select case
+    when value ~ '[0-9][.][0-9]+[,.][0-9]|[0-9],[0-9]+[.][0-9]' then
+      'write numbers without separators and decimals with a point, as in "1500.5 seconds"'
+    when value ~ '[0-9],[0-9]{3}(?![0-9])' and value !~ ',[0-9]+,[0-9]' then
+      format('write %s or %s, whichever is meant', joined, pointed)
+    when value ~ '[0-9][^0-9a-zA-Z.:+-]+[0-9]{3}(?![0-9])' then
+      format('write numbers without separators, as in %s', joined)
+    when value ~ '[0-9],[0-9]' then format('write decimals with a point, as in %s', pointed)
+    else 'give each number a unit, as in "1 day 5 hours" or "1 year 2 months"'
+  end
+  from weir_private.quoted(
+         regexp_replace(value, '(?<=[0-9])[^0-9a-zA-Z.:+-]+(?=[0-9]{3})', '', 'g')) joined,
+       weir_private.quoted(regexp_replace(value, '(?<=[0-9]),(?=[0-9])', '.', 'g')) pointed
+$$;
+
+-- A sentence that says why the text is no duration, or null if a cast would read it rightly.
 create function weir_private.duration_problem(value text) returns text
-language sql immutable as $$
-  select format('%s is not a duration: %s', weir_private.quoted(value), problem)
-  from (
-    select case
-      when value ~ '[0-9][^0-9a-zA-Z.:+-]+[0-9]{3}([^0-9]|$)' then
-        format('write numbers without separators, as in %s', weir_private.quoted(
-          regexp_replace(value, '([0-9])[^0-9a-zA-Z.:+-]+(?=[0-9]{3})', '\1', 'g')))
-      when value ~ '[0-9],[0-9]' then
-        format('write decimals with a point, as in %s',
-               weir_private.quoted(regexp_replace(value, '([0-9]),(?=[0-9])', '\1.', 'g')))
-      when value !~ '^\s*P' and regexp_replace(
-             value, '[0-9]+:[0-9:.]+|[0-9.]+\s*[a-zA-Z]+', '', 'g') ~ '[0-9]' then
-        'give each number a unit, as in "1 day 5 hours"'
-    end
-  ) found (problem)
-  where problem is not null
+language plpgsql stable as $$
+declare
+  v_opening text := weir_private.quoted(value) || ' is not a duration: ';
+begin
+  if not weir_private.is_spelt_out(value) then
+    return v_opening || weir_private.duration_advice(value);
+  end if;
+  perform value::interval;
+  return null;
+exception
+  when datetime_field_overflow or interval_field_overflow then
+    return v_opening || 'a number in it is out of range';
+  when data_exception then
+    return v_opening || 'use seconds, minutes, hours, days, weeks, months or years, each once';
+end
 $$;
 
 create function weir.parse_duration(value text) returns interval
-language plpgsql immutable security definer set search_path = pg_catalog, pg_temp
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
 set intervalstyle = 'postgres' as $$
 declare
   v_problem text;
 begin
-  if value !~ '^[0-9]+([.][0-9]+)? [a-z]+$' then  -- the usual form needs no closer look
+  -- The usual form is always right, and so is spared the subtransaction of a closer look.
+  if value !~ '^[0-9]{1,7}([.][0-9]{1,6})? (second|minute|hour|day)s?$' then
     v_problem := weir_private.duration_problem(value);
   end if;
   if v_problem is not null then
@@ -39,4 +77,4 @@ $$;
 
 comment on function weir.parse_duration is
 'Reads text such as "90 days" as a cast to interval does, but refuses text that the cast would
-misread, such as "1,5 hours" or a number without a unit.';
+misread, such as "1,5 hours" or a number without a unit. Null gives null.';

@@ -8,6 +8,7 @@ begin
 end
 $$;
 
+-- Raises 22023 with a code of its own.
 create function weir_private.bad_argument(code text, message text, figures jsonb default '{}')
 returns void language sql as $$ select weir_private.fail('22023', code, message, figures) $$;
 

@@ -1,4 +1,4 @@
--- A key may be repeated only with the request that first used it.
+-- Raises WR101 unless a repeated idempotency key comes with the request that first used it.
 create function weir_private.require_same_request(idempotency_key text, first jsonb, repeat jsonb)
 returns void language plpgsql as $$
 begin

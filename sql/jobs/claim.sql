@@ -13,7 +13,8 @@ comment on type weir.claimed_job is
 '`claim` must be handed back to renew or finish the job. `recovered` says that an earlier claim
 lapsed, so the job may have run in part.';
 
--- A lapsed claim has spent its attempt, so a job that kills every worker ends up buried.
+-- Ends up to 1,000 runs whose claim has lapsed, and returns how many. Each has spent its attempt,
+-- so a job that kills every worker ends up buried.
 create function weir_private.recover_jobs(at timestamptz) returns bigint
 language plpgsql as $$
 declare
@@ -34,7 +35,7 @@ begin
 end
 $$;
 
--- A null list means all.
+-- Whether a worker with these queues and job names takes such a job. A null list means all.
 create function weir_private.is_served(queue text, job text, queues text[], jobs text[])
 returns boolean language sql immutable
 return (queues is null or queue = any (queues)) and (jobs is null or job = any (jobs));
@@ -51,6 +52,8 @@ begin
 end
 $$;
 
+-- Makes ready a batch of the jobs that time has freed: those with a lapsed claim, those whose
+-- `run_at` has come, and those at a gate that is due to open.
 create function weir_private.ready_due_jobs(queues text[], jobs text[], at timestamptz) returns void
 language plpgsql as $$
 declare
@@ -73,7 +76,8 @@ begin
 end
 $$;
 
--- Each queue and name that has ready jobs, by hopping through the index.
+-- Each queue and name that has ready jobs. DISTINCT would read every ready job, so this makes one
+-- index lookup for each pair.
 create function weir_private.ready_kinds() returns table (queue text, job text)
 language sql stable as $$
   with recursive hops (queue, job) as (
@@ -87,7 +91,8 @@ language sql stable as $$
   select * from hops where queue <> ''
 $$;
 
--- The front of the line. Each kind is read apart, so a backlog of other kinds costs nothing.
+-- The ids of the next `depth` ready jobs that a worker serves. Each queue and name is read by
+-- itself, so a backlog of others costs nothing.
 create function weir_private.first_in_line(queues text[], jobs text[], depth bigint)
 returns setof bigint language sql stable as $$
   select next.job_id
@@ -101,7 +106,8 @@ returns setof bigint language sql stable as $$
   order by next.priority desc, next.run_at, next.job_id limit depth
 $$;
 
--- Locks no more than it returns, and looks further down the line while rivals hold the front.
+-- Locks up to `wanted` ready jobs and returns their ids. It looks further down the line while other
+-- workers hold the front.
 create function weir_private.lock_next_jobs(queues text[], jobs text[], wanted bigint)
 returns bigint[] language plpgsql as $$
 declare
@@ -113,7 +119,8 @@ begin
     v_line := array(select * from weir_private.first_in_line(queues, jobs, v_depth));
     v_locked := array(
       select free.job_id from unnest(v_line) id, lateral (
-        -- As text, so that no cached plan can take the index of ready jobs for the key's.
+        -- A plan cached while the table was empty could scan the whole index of ready jobs for
+        -- each id. Comparing the phase as text rules that index out, and leaves the primary key.
         select j.job_id from weir_private.jobs j where j.job_id = id and j.phase::text = 'ready'
         for update skip locked) free
       limit wanted);
@@ -151,8 +158,10 @@ begin
   update weir_private.jobs j
   set phase = 'running', claim = j.claim + 1, attempts = j.attempts + 1, worker = v_worker,
       claimed_until = v_until,
-      max_attempts = coalesce(j.max_attempts, (defaults -> j.job ->> 'max_attempts')::integer, 3),
-      backoff = coalesce(j.backoff, (defaults -> j.job ->> 'backoff')::interval, '2 seconds')
+      max_attempts = coalesce(
+        j.max_attempts, weir_private.whole_number(defaults -> j.job, 'max_attempts'), 3),
+      backoff = coalesce(
+        j.backoff, weir.parse_duration(defaults -> j.job ->> 'backoff'), '2 seconds')
   where j.job_id = any (v_ids)
   returning j.job_id, j.claim, j.job collate "default", j.args, j.queue collate "default",
             j.attempts, j.max_attempts, j.recovered;
@@ -167,16 +176,17 @@ it was enqueued without.';
 create function weir.renew_jobs(claims jsonb, ttl interval default '30 seconds')
 returns setof bigint
 language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set jit = off as $$
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_now timestamptz := weir_private.now();
   v_until timestamptz := weir_private.add_utc(v_now, weir_private.valid_duration('ttl', ttl));
 begin
   return query
   update weir_private.jobs j set claimed_until = v_until
-  from jsonb_to_recordset(weir_private.valid_batch('claims', claims))
-    c (job_id bigint, claim integer)
-  where j.job_id = c.job_id and j.claim = c.claim and j.claimed_until > v_now
+  from jsonb_array_elements(weir_private.valid_batch('claims', claims)) item
+  where j.job_id = weir_private.whole_number(item, 'job_id')
+    and j.claim = weir_private.whole_number(item, 'claim') and j.claimed_until > v_now
   returning j.job_id;
 end
 $$;
@@ -188,7 +198,8 @@ still the caller''s. It must stop working on the others.';
 create function weir.seconds_to_next_job(queues text[] default null, jobs text[] default null)
 returns double precision
 language sql stable security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set enable_bitmapscan = off as $$
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
   select extract(epoch from weir_private.next_due(queues, jobs) - weir_private.now())
 $$;
 

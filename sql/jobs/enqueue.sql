@@ -6,6 +6,7 @@ create type weir.enqueue_result as (
 comment on type weir.enqueue_result is
 '`created` is false if the call was folded into a waiting job with the same `dedupe_key`.';
 
+-- Returns a new job with its defaults filled in, or raises if a field is out of range.
 create function weir_private.valid_job(job weir_private.jobs, at timestamptz)
 returns weir_private.jobs language plpgsql as $$
 begin
@@ -27,27 +28,32 @@ begin
 end
 $$;
 
+-- The phase of a waiting job that is due at `run_at`.
 create function weir_private.phase_at(run_at timestamptz, at timestamptz)
 returns weir_private.job_phase language sql immutable
 return case when run_at <= at then 'ready' else 'scheduled' end::weir_private.job_phase;
 
--- Sent at commit, once per transaction. Workers also poll, so it only makes them quicker.
+-- Tells idle workers to look for jobs once the transaction commits. They also poll, so this only
+-- makes them quicker.
 create function weir_private.wake_workers() returns void
 language sql as $$ select pg_notify('weir_jobs', '') $$;
 
+-- Validates and inserts a job, or returns the waiting job that has its dedupe key.
 create function weir_private.insert_job(new weir_private.jobs, at timestamptz)
 returns weir.enqueue_result language plpgsql as $$
 declare
-  v_id bigint;
+  v_result weir.enqueue_result;
 begin
   new := weir_private.valid_job(new, at);
+  -- A rival may insert the same dedupe key between the look and the insert; then look again.
   loop
     if new.dedupe_key is not null then
       -- The lock keeps workers off the job until the caller's changes are there for it to see.
-      select j.job_id into v_id from weir_private.jobs j
+      select j.job_id into v_result.job_id from weir_private.jobs j
       where j.dedupe_key = new.dedupe_key and j.phase <= 'ready' limit 1 for share;
       if found then
-        return (v_id, false);
+        v_result.created := false;
+        return v_result;
       end if;
     end if;
 
@@ -59,9 +65,10 @@ begin
       new.backoff, new.dedupe_key, new.limit_key, weir_private.phase_at(new.run_at, at), at)
     on conflict (dedupe_key) where dedupe_key is not null and phase <= 'ready' and claim = 0
       do nothing
-    returning j.job_id into v_id;
+    returning j.job_id into v_result.job_id;
     if found then
-      return (v_id, true);
+      v_result.created := true;
+      return v_result;
     end if;
   end loop;
 end
@@ -77,9 +84,10 @@ create function weir.enqueue_job(
   dedupe_key text default null,
   backoff interval default null,
   limit_key text default null
-) returns weir.enqueue_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off as $$
+) returns setof weir.enqueue_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_job weir_private.jobs;
 begin
@@ -87,7 +95,7 @@ begin
   into v_job.job, v_job.args, v_job.queue, v_job.priority, v_job.run_at, v_job.max_attempts,
        v_job.dedupe_key, v_job.backoff, v_job.limit_key;
   perform weir_private.wake_workers();
-  return weir_private.insert_job(v_job, weir_private.now());
+  return next weir_private.insert_job(v_job, weir_private.now());
 end
 $$;
 
@@ -96,10 +104,29 @@ comment on function weir.enqueue_job is
 `max_attempts` and `backoff` default to what the worker has for the job, or else to 3 and 2 seconds.
 `limit_key` groups jobs that the same limit would hold up; a worker fills it in if need be.';
 
+-- One object of a JSON batch as a job, which valid_job has yet to check.
+create function weir_private.parse_job(item jsonb) returns weir_private.jobs
+language plpgsql as $$
+declare
+  v_job weir_private.jobs;
+begin
+  item := weir_private.valid_item(
+    item, '{job,args,queue,priority,run_at,max_attempts,dedupe_key,backoff,limit_key}');
+  v_job := jsonb_populate_record(v_job, item - '{priority,max_attempts,backoff}'::text[]);
+  v_job.priority := weir_private.whole_number(item, 'priority');
+  v_job.max_attempts := weir_private.whole_number(item, 'max_attempts');
+  if item ? 'backoff' then
+    v_job.backoff := weir.parse_duration(item ->> 'backoff');
+  end if;
+  return v_job;
+end
+$$;
+
 create function weir.enqueue_jobs(jobs jsonb) returns setof weir.enqueue_result
 language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set timezone = 'UTC' set datestyle = 'ISO, YMD'
-set intervalstyle = 'postgres' as $$
+set timezone = 'UTC' set datestyle = 'ISO, YMD'
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_now timestamptz := weir_private.now();
   v_item jsonb;
@@ -108,10 +135,7 @@ declare
 begin
   for v_item in select * from jsonb_array_elements(weir_private.valid_batch('jobs', jobs)) loop
     v_place := coalesce(v_place, 0) + 1;
-    v_item := weir_private.valid_item(
-      v_item, '{job,args,queue,priority,run_at,max_attempts,dedupe_key,backoff,limit_key}');
-    return next weir_private.insert_job(
-      jsonb_populate_record(null::weir_private.jobs, v_item), v_now);
+    return next weir_private.insert_job(weir_private.parse_job(v_item), v_now);
   end loop;
   perform weir_private.wake_workers();
 exception when data_exception then

@@ -1,3 +1,4 @@
+-- How one run ended, as a worker reports it to weir.finish_jobs.
 create type weir_private.job_outcome as (
   job_id bigint,
   claim integer,
@@ -9,14 +10,15 @@ create type weir_private.job_outcome as (
   waits_for jsonb
 );
 
--- Doubles with each attempt, give or take a quarter, up to an hour.
+-- The wait before the next attempt. It doubles each time, give or take a quarter, up to an hour.
 create function weir_private.backoff_after(attempt integer, first_step interval) returns interval
 language sql
 return interval '1 second' * least(
   extract(epoch from first_step)::float8 * 2 ^ least(attempt - 1, 60) * (0.75 + random() / 2),
   3600);
 
--- The last twenty errors. Of a long traceback, the end says the most.
+-- Appends an error to a job's list, which keeps the last twenty. A long one keeps its end, where a
+-- traceback says the most.
 create function weir_private.with_error(errors jsonb, attempt integer, error text, at timestamptz)
 returns jsonb language sql stable
 return case when jsonb_array_length(errors) >= 20 then errors - 0 else coalesce(errors, '[]') end
@@ -24,7 +26,7 @@ return case when jsonb_array_length(errors) >= 20 then errors - 0 else coalesce(
     'attempt', attempt, 'at', weir_private.utc_text(at),
     'error', right(coalesce(error, 'no error was given'), 8000));
 
--- What any outcome but `completed` does to a running job, which the caller has locked.
+-- Applies any outcome but `completed` to a running job, which the caller has locked.
 create function weir_private.end_run(
   job weir_private.jobs, result weir_private.job_outcome, at timestamptz
 ) returns void language plpgsql as $$
@@ -58,12 +60,15 @@ begin
 end
 $$;
 
+-- A JSON batch as outcomes. Raises, with its position, for one that is incomplete.
 create function weir_private.parse_outcomes(outcomes jsonb) returns weir_private.job_outcome[]
 language plpgsql as $$
 declare
   v_outcomes weir_private.job_outcome[] := array(
-    select o from jsonb_populate_recordset(
-      null::weir_private.job_outcome, weir_private.valid_batch('outcomes', outcomes)) o);
+    select jsonb_populate_record(null::weir_private.job_outcome, item || jsonb_build_object(
+      'job_id', weir_private.whole_number(item, 'job_id'),
+      'claim', weir_private.whole_number(item, 'claim')))
+    from jsonb_array_elements(weir_private.valid_batch('outcomes', outcomes)) item);
 begin
   perform weir_private.fail_at(
     'outcome', o.ordinality::integer, '22023',
@@ -77,7 +82,8 @@ begin
 end
 $$;
 
--- The outcomes that are rare enough to take one by one. Returns the ids of the jobs that took them.
+-- Applies outcomes other than `completed` one by one, and closes the gates that they wait at.
+-- Returns the ids of the jobs whose claim still stood.
 create function weir_private.end_runs(outcomes weir_private.job_outcome[], at timestamptz)
 returns bigint[] language plpgsql as $$
 declare
@@ -104,7 +110,8 @@ begin
 end
 $$;
 
--- A job that held a lease has let it go, so those that wait for it need not wait for the next look.
+-- Makes the gates of these lease keys due now. A finished job has released its lease, so the jobs
+-- behind it need not wait for the next look.
 create function weir_private.nudge_gates(limit_keys text[], at timestamptz) returns void
 language sql as $$
   update weir_private.job_gates set opens_at = at
@@ -115,7 +122,8 @@ $$;
 
 create function weir.finish_jobs(outcomes jsonb) returns setof bigint
 language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set jit = off as $$
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_outcomes weir_private.job_outcome[] := weir_private.parse_outcomes(outcomes);
   v_now timestamptz := weir_private.now();

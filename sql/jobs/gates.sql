@@ -1,6 +1,6 @@
--- When a limit turns one job away, all its like are parked behind a gate. The gate later lets out
--- only as many as the limit has room for, so a backlog is rewritten about twice, however long it
--- waits. Gates only save work: the job's middleware still asks the limit itself.
+-- When a limit turns one job away, all ready jobs with its name, queue and limit key are parked at
+-- a gate. The gate later lets out only as many as the limit has room for, so a backlog is rewritten
+-- about twice, however long it waits. Gates only save work: each job still asks the limit itself.
 
 -- How many jobs a limit would admit, and if none, when to ask again. `waits_for` is one of
 --   {"rate": key, "max_hits": 5, "per": "1 minute"}
@@ -8,17 +8,19 @@
 --   {"breaker": key, "max_failures": 10}
 create function weir_private.room_at_gate(
   waits_for jsonb, at timestamptz, out room bigint, out retry_at timestamptz
-) language plpgsql set intervalstyle = 'postgres' as $$
+) language plpgsql as $$
 begin
   if waits_for ? 'rate' then
     select r.remaining, r.retry_at into room, retry_at from weir.check_rate_limit(
-      waits_for ->> 'rate', (waits_for ->> 'max_hits')::bigint, (waits_for ->> 'per')::interval) r;
+      waits_for ->> 'rate', weir_private.whole_number(waits_for, 'max_hits'),
+      weir.parse_duration(waits_for ->> 'per')) r;
   elsif waits_for ? 'lease' then
     select l.room, l.retry_at into room, retry_at from weir_private.lease_room(
-      waits_for ->> 'lease', coalesce((waits_for ->> 'slots')::integer, 1), at) l;
+      waits_for ->> 'lease', coalesce(weir_private.whole_number(waits_for, 'slots'), 1), at) l;
   elsif waits_for ? 'breaker' then
     select case when b.ok then 1000 else 0 end, b.retry_at into room, retry_at
-    from weir.check_breaker(waits_for ->> 'breaker', (waits_for ->> 'max_failures')::bigint) b;
+    from weir.check_breaker(
+      waits_for ->> 'breaker', weir_private.whole_number(waits_for, 'max_failures')) b;
   else
     perform weir_private.bad_argument(
       'invalid_waits_for', 'waits_for must name a rate, a lease or a breaker');
@@ -29,7 +31,8 @@ begin
 end
 $$;
 
--- The caller holds the gate's row, which keeps the gate from going while jobs join it.
+-- Parks the ready jobs that belong at a gate. The caller has locked the gate's row, so that nobody
+-- deletes it while jobs join it.
 create function weir_private.park_jobs(gate weir_private.job_gates) returns void
 language sql as $$
   update weir_private.jobs set phase = 'parked'
@@ -39,6 +42,7 @@ language sql as $$
     for update skip locked))
 $$;
 
+-- Creates or updates the gate for a limit that has refused a job, and parks its jobs.
 create function weir_private.close_gate(
   job text, limit_key text, queue text, waits_for jsonb, at timestamptz
 ) returns void language plpgsql as $$
@@ -46,7 +50,7 @@ declare
   v_limit record := weir_private.room_at_gate(waits_for, at);
   v_gate weir_private.job_gates;
 begin
-  insert into weir_private.job_gates as g
+  insert into weir_private.job_gates as g (job, limit_key, queue, waits_for, opens_at)
   values (job, weir_private.valid_key('limit_key', limit_key), queue, waits_for,
           case when v_limit.room > 0 then at else v_limit.retry_at end)
   on conflict on constraint job_gates_pkey do update
@@ -56,6 +60,8 @@ begin
 end
 $$;
 
+-- Makes ready as many parked jobs as the limit has room for, then sets the next look, or deletes
+-- the gate if it is empty. The caller has locked it.
 create function weir_private.open_gate(gate weir_private.job_gates, at timestamptz) returns void
 language plpgsql as $$
 declare
@@ -98,7 +104,8 @@ comment on function weir.unlabelled_jobs is
 
 create function weir.label_jobs(labels jsonb) returns bigint
 language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set jit = off as $$
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_count bigint;
 begin
@@ -107,8 +114,9 @@ begin
            exists (select from weir_private.job_gates g
                    where (g.job, g.limit_key, g.queue) = (j.job, l.limit_key, j.queue)
                    for no key update skip locked) as gated
-    from jsonb_to_recordset(weir_private.valid_batch('labels', labels))
-      l (job_id bigint, limit_key text)
+    from (
+      select weir_private.whole_number(item, 'job_id') as job_id, item ->> 'limit_key' as limit_key
+      from jsonb_array_elements(weir_private.valid_batch('labels', labels)) item) l
     cross join lateral (
       select j.job_id, j.job, j.queue, j.phase from weir_private.jobs j where j.job_id = l.job_id
       for update skip locked) j

@@ -51,7 +51,7 @@ comment on function weir.delete_job is 'Deletes a job that is not running.';
 create function weir.pause_queue(queue text) returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 begin
-  insert into weir_private.paused_queues
+  insert into weir_private.paused_queues (queue, paused_at)
   values (weir_private.valid_name('queue', queue), weir_private.now())
   on conflict do nothing;
   return found;

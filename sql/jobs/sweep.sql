@@ -1,3 +1,4 @@
+-- The completed and skipped jobs that have been kept for as long as the settings ask.
 create function weir_private.old_jobs(at timestamptz) returns setof weir_private.jobs
 language sql stable as $$
   select * from weir_private.jobs
@@ -5,7 +6,8 @@ language sql stable as $$
     select weir_private.add_utc(at, -keep_finished_jobs) from weir.settings)
 $$;
 
--- Deleting the same jobs as another sweeper only waits for it; nothing else locks them for long.
+-- Deletes a batch of old jobs, recovers lapsed claims, and returns how many jobs it touched. It
+-- need not skip locked rows, since only another sweep would hold these.
 create function weir_private.sweep_jobs(at timestamptz) returns bigint
 language sql as $$
   with removed as (

@@ -27,6 +27,13 @@ create table weir_private.jobs (
   args jsonb not null
 ) with (autovacuum_vacuum_scale_factor = 0.02);
 
+alter table weir_private.jobs
+add constraint only_running_jobs_are_claimed
+check ((phase = 'running') = (claimed_until is not null)) not valid,
+add constraint only_ended_jobs_are_finished
+check ((phase > 'running') = (finished_at is not null)) not valid,
+add constraint attempts_are_not_negative check (attempts >= 0) not valid;
+
 create index jobs_ready on weir_private.jobs (queue, job, priority desc, run_at, job_id)
 where phase = 'ready';
 

@@ -9,14 +9,16 @@ comment on type weir.breaker_result is
 
 create function weir.record_failure(key text, decay interval) returns bigint
 language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off as $$
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
   v_decay interval := weir_private.valid_duration('decay', decay);
   v_now timestamptz := weir_private.now();
   v_failures bigint;
 begin
-  insert into weir_private.breakers as b
+  -- This only locks the key's row, so that the time is read after any wait.
+  insert into weir_private.breakers as b (key, failures, decays_at, sweep_at)
   values (v_key, 0, v_now, weir_private.add_utc(v_now, v_decay))
   on conflict on constraint breakers_pkey do update set failures = b.failures;
   v_now := weir_private.now();
@@ -42,22 +44,27 @@ comment on view weir.breakers is 'The keys that have failures counted now.';
 
 create function weir.check_breaker(key text, max_failures bigint) returns weir.breaker_result
 language plpgsql stable security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off as $$
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
   v_max bigint := weir_private.valid_number('max_failures', max_failures, 1);
   v_result weir.breaker_result;
 begin
-  select b.failures < v_max, b.failures, case when b.failures >= v_max then b.decays_at end
-  into v_result from weir.breakers b where b.key = v_key;
-  return case when found then v_result else (true, 0, null)::weir.breaker_result end;
+  select b.failures, case when b.failures >= v_max then b.decays_at end
+  into v_result.failures, v_result.retry_at from weir.breakers b where b.key = v_key;
+  v_result.failures := coalesce(v_result.failures, 0);
+  v_result.ok := v_result.failures < v_max;
+  return v_result;
 end
 $$;
 
 comment on function weir.check_breaker is '`ok` is false once a key has `max_failures` failures.';
 
 create function weir.reset_breaker(key text) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
 begin

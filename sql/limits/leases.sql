@@ -8,6 +8,7 @@ create type weir.lease_result as (
 comment on type weir.lease_result is
 '`token` rises for ever, so it can fence. `retry_at` is when a slot lapses if nobody renews it.';
 
+-- An instant as microseconds since 1970.
 create function weir_private.microseconds(instant timestamptz) returns bigint
 language sql stable
 return (extract(epoch from instant) * 1000000)::bigint;
@@ -20,10 +21,9 @@ returns table (room bigint, retry_at timestamptz) language sql stable as $$
   where h.key = lease_room.key and h.expires_at > at
 $$;
 
-create function weir.try_acquire_lease(key text, ttl interval, slots integer default 1)
-returns weir.lease_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off as $$
+-- Takes a slot if one is free, and otherwise returns a refusal. Locks the key's row either way.
+create function weir_private.take_lease(key text, ttl interval, slots integer)
+returns weir.lease_result language plpgsql as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
   v_ttl interval := weir_private.valid_duration('ttl', ttl);
@@ -31,25 +31,38 @@ declare
   v_now timestamptz := weir_private.now();
   v_result weir.lease_result;
 begin
-  -- Tokens keep up with the time, so they still rise after the sweep has removed this row.
-  insert into weir_private.lease_keys as k
+  -- A counter would start again once the sweep has removed this row, so tokens follow the clock.
+  insert into weir_private.lease_keys as k (key, last_token, sweep_at)
   values (v_key, weir_private.microseconds(v_now), weir_private.add_utc(v_now, v_ttl))
   on conflict on constraint lease_keys_pkey do update
     set last_token = greatest(k.last_token + 1, excluded.last_token)
   returning k.last_token into v_result.token;
   v_now := weir_private.now();
 
-  -- Deleting, not just ignoring, the lapsed waits for a renewal that is still in flight.
+  -- A holder that looks lapsed may have an uncommitted renewal. Deleting its row waits for that
+  -- renewal, where merely ignoring the row would give its slot away.
   delete from weir_private.lease_holders h where h.key = v_key and h.expires_at <= v_now;
   select room > 0, retry_at into v_result.ok, v_result.retry_at
   from weir_private.lease_room(v_key, v_slots, v_now);
   if not v_result.ok then
-    return (false, null, null, v_result.retry_at)::weir.lease_result;
+    v_result.token := null;
+    return v_result;
   end if;
 
   v_result.expires_at := weir_private.add_utc(v_now, v_ttl);
-  insert into weir_private.lease_holders values (v_key, v_result.token, v_now, v_result.expires_at);
+  insert into weir_private.lease_holders (key, token, acquired_at, expires_at)
+  values (v_key, v_result.token, v_now, v_result.expires_at);
   return v_result;
+end
+$$;
+
+create function weir.try_acquire_lease(key text, ttl interval, slots integer default 1)
+returns setof weir.lease_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  return next weir_private.take_lease(key, ttl, slots);
 end
 $$;
 
@@ -57,10 +70,12 @@ comment on function weir.try_acquire_lease is
 'Like weir.acquire_lease, but returns a refusal as a row with `ok` false.';
 
 create function weir.acquire_lease(key text, ttl interval, slots integer default 1)
-returns weir.lease_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+returns setof weir.lease_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
-  v_result weir.lease_result := weir.try_acquire_lease(key, ttl, slots);
+  v_result weir.lease_result := weir_private.take_lease(key, ttl, slots);
 begin
   if not v_result.ok then
     perform weir_private.fail(
@@ -69,7 +84,7 @@ begin
              weir_private.quoted(key), weir_private.utc_text(v_result.retry_at)),
       jsonb_build_object('key', key, 'retry_at', weir_private.utc_text(v_result.retry_at)));
   end if;
-  return v_result;
+  return next v_result;
 end
 $$;
 
@@ -78,7 +93,8 @@ comment on function weir.acquire_lease is
 
 create function weir.renew_lease(key text, token bigint, ttl interval) returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off as $$
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
   v_token bigint := weir_private.valid_number('token', token, -9223372036854775808);
@@ -98,7 +114,8 @@ comment on function weir.renew_lease is
 
 create function weir.release_lease(key text, token bigint) returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off as $$
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
   v_token bigint := weir_private.valid_number('token', token, -9223372036854775808);

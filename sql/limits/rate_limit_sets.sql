@@ -1,21 +1,24 @@
 -- Several rate limits at once: all are spent, or none.
 
--- In lock order. Limits on the same bucket become one, so that their costs add up.
+-- Sorts the limits into lock order. Those on the same window become one, so that their costs add
+-- up.
 create function weir_private.merged_rate_limits(rates weir_private.rate_limit[])
 returns weir_private.rate_limit[] language sql immutable as $$
   select array(
-    select (r.key, min(r.max_hits), r.per, sum(r.cost))::weir_private.rate_limit
+    select weir_private.valid_rate_limit(r.key, min(r.max_hits), r.per, sum(r.cost)::bigint)
     from unnest(rates) r group by r.key, r.per order by r.key, r.per)
 $$;
 
+-- The result that stands for all: the refusal with the longest wait, since no earlier try can
+-- succeed, or if none refused, the result with the least room.
 create function weir_private.combined(results weir.rate_result[]) returns weir.rate_result
 language sql immutable as $$
-  select bool_and(r.ok), min(r.remaining),
-         case when bool_and(r.ok or r.retry_at is not null) then max(r.retry_at) end,
-         max(r.reset_at)
-  from unnest(results) r
+  select r from unnest(results) r
+  order by r.ok, r.retry_at desc nulls first, r.remaining, r.reset_at desc, r.key collate "C", r.per
+  limit 1
 $$;
 
+-- Whether every cost would fit. Takes no lock and writes nothing.
 create function weir_private.peek_rate_limits(rates weir_private.rate_limit[], at timestamptz)
 returns weir.rate_result language sql stable as $$
   select weir_private.combined(array(
@@ -23,41 +26,45 @@ returns weir.rate_result language sql stable as $$
     from unnest(weir_private.merged_rate_limits(rates)) rate))
 $$;
 
+-- Locks every window, then spends from all of them or, if one refuses, from none.
 create function weir_private.spend_all(rates weir_private.rate_limit[]) returns weir.rate_result
 language plpgsql as $$
 declare
-  v_buckets weir_private.rate_buckets[];
+  v_windows weir_private.rate_buckets[];
   v_results weir.rate_result[];
   v_verdict weir.rate_result;
   v_now timestamptz;
 begin
   rates := weir_private.merged_rate_limits(rates);
   for i in 1 .. cardinality(rates) loop
-    v_buckets[i] := weir_private.lock_bucket(rates[i]);
+    v_windows[i] := weir_private.lock_bucket(rates[i]);
   end loop;
   v_now := weir_private.now();
 
   for i in 1 .. cardinality(rates) loop
-    v_results[i] := weir_private.judge_hits(v_buckets[i], rates[i].max_hits, rates[i].cost, v_now);
+    v_results[i] := weir_private.judge_hits(v_windows[i], rates[i].max_hits, rates[i].cost, v_now);
   end loop;
   v_verdict := weir_private.combined(v_results);
   if not v_verdict.ok then
     return v_verdict;
   end if;
   for i in 1 .. cardinality(rates) loop
-    v_results[i] := weir_private.spend_from(v_buckets[i], rates[i], v_now);
+    v_results[i] := weir_private.spend_from(v_windows[i], rates[i], v_now);
   end loop;
   return weir_private.combined(v_results);
 end
 $$;
 
+-- One object of a JSON batch as a valid request.
 create function weir_private.parse_rate_limit(item jsonb) returns weir_private.rate_limit
-language sql set intervalstyle = 'postgres' as $$
+language sql as $$
   select weir_private.valid_rate_limit(
-    i ->> 'key', (i ->> 'max_hits')::bigint, (i ->> 'per')::interval, (i ->> 'cost')::bigint)
+    i ->> 'key', weir_private.whole_number(i, 'max_hits'), weir.parse_duration(i ->> 'per'),
+    weir_private.whole_number(i, 'cost'))
   from weir_private.valid_item(item, '{key,max_hits,per,cost}') i
 $$;
 
+-- A JSON batch as valid requests. An error names the item's position.
 create function weir_private.parse_rate_limits(limits jsonb) returns weir_private.rate_limit[]
 language plpgsql as $$
 declare
@@ -81,20 +88,29 @@ exception when data_exception then
 end
 $$;
 
-create function weir.try_spend_rate_limits(limits jsonb) returns weir.rate_result
-language sql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set jit = off as $$
-  select weir_private.spend_all(weir_private.parse_rate_limits(limits))
+create function weir.try_spend_rate_limits(limits jsonb) returns setof weir.rate_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  return next weir_private.spend_all(weir_private.parse_rate_limits(limits));
+end
 $$;
 
 comment on function weir.try_spend_rate_limits is
 'Like weir.spend_rate_limits, but returns a refusal as a row with `ok` false.';
 
-create function weir.spend_rate_limits(limits jsonb) returns weir.rate_result
-language sql security definer set search_path = pg_catalog, pg_temp as $$
-  select weir_private.require_rate(weir.try_spend_rate_limits(limits))
+create function weir.spend_rate_limits(limits jsonb) returns setof weir.rate_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  return next weir_private.require_rate(
+    weir_private.spend_all(weir_private.parse_rate_limits(limits)));
+end
 $$;
 
 comment on function weir.spend_rate_limits is
 'Spends from all the limits, or raises WR004 and spends from none. Each is an object with `key`,
-`max_hits`, `per` and optionally `cost`. The result is that of the tightest.';
+`max_hits`, `per` and optionally `cost`. The result is that of the limit that refuses for longest,
+or if none refuses, of the one with the least room.';

@@ -1,3 +1,4 @@
+-- One request to spend `cost` hits from the window of `key` and `per`.
 create type weir_private.rate_limit as (
   key text collate "C",
   max_hits bigint,
@@ -5,73 +6,105 @@ create type weir_private.rate_limit as (
   cost bigint
 );
 
+-- Builds a request, or raises if an argument is out of range. A null cost is 1.
 create function weir_private.valid_rate_limit(key text, max_hits bigint, per interval, cost bigint)
-returns weir_private.rate_limit language sql immutable
-return row(
-  weir_private.valid_key('key', key), weir_private.valid_number('max_hits', max_hits, 0),
-  weir_private.valid_duration('per', per), weir_private.valid_number('cost', coalesce(cost, 1), 1)
-)::weir_private.rate_limit;
-
--- A lock is enough here, since every spender goes on to update the row: a rival with an older
--- snapshot then fails with 40001.
-create function weir_private.lock_bucket(rate weir_private.rate_limit)
-returns weir_private.rate_buckets language plpgsql as $$
+returns weir_private.rate_limit language plpgsql immutable as $$
 declare
-  v_bucket weir_private.rate_buckets;
+  v_rate weir_private.rate_limit;
 begin
-  select * into v_bucket from weir_private.rate_buckets b
-  where b.key = rate.key and b.per = rate.per for no key update;
-
-  if not found then
-    insert into weir_private.rate_buckets as b
-    values (rate.key, rate.per, weir_private.add_utc(weir_private.now(), rate.per), '{}', '{}')
-    on conflict on constraint rate_buckets_pkey do update set hits = b.hits
-    returning * into v_bucket;
-  end if;
-  return v_bucket;
+  v_rate.key := weir_private.valid_key('key', key);
+  v_rate.max_hits := weir_private.valid_number('max_hits', max_hits, 0);
+  v_rate.per := weir_private.valid_duration('per', per);
+  v_rate.cost := weir_private.valid_number('cost', coalesce(cost, 1), 1);
+  return v_rate;
 end
 $$;
 
--- Spends from a locked bucket if the cost fits.
+-- Locks and returns a limit's window, which it creates if need be. A lock without a write is
+-- enough, since every spender goes on to update the row: a rival with an older snapshot then fails
+-- with 40001.
+create function weir_private.lock_bucket(rate weir_private.rate_limit)
+returns weir_private.rate_buckets language plpgsql as $$
+declare
+  v_window weir_private.rate_buckets;
+begin
+  select * into v_window from weir_private.rate_buckets b
+  where b.key = rate.key and b.per = rate.per for no key update;
+
+  if not found then
+    insert into weir_private.rate_buckets as b (key, per, sweep_at, hits, ends)
+    values (rate.key, rate.per, weir_private.add_utc(weir_private.now(), rate.per), '{}', '{}')
+    on conflict on constraint rate_buckets_pkey do update set hits = b.hits
+    returning * into v_window;
+  end if;
+  return v_window;
+end
+$$;
+
+-- Spends from a window that the caller has locked, if the cost fits.
 create function weir_private.spend_from(
-  bucket weir_private.rate_buckets, rate weir_private.rate_limit, at timestamptz
+  recent weir_private.rate_buckets, rate weir_private.rate_limit, at timestamptz
 ) returns weir.rate_result language plpgsql as $$
 declare
-  v_result weir.rate_result := weir_private.judge_hits(bucket, rate.max_hits, rate.cost, at);
+  v_result weir.rate_result := weir_private.judge_hits(recent, rate.max_hits, rate.cost, at);
 begin
   if not v_result.ok then
     return v_result;
   end if;
-  bucket := weir_private.with_hits(bucket, rate.cost, at);
-  update weir_private.rate_buckets b set hits = bucket.hits, ends = bucket.ends
+  recent := weir_private.with_hits(recent, rate.cost, at);
+  update weir_private.rate_buckets b set hits = recent.hits, ends = recent.ends
   where b.key = rate.key and b.per = rate.per;
-  return (true, v_result.remaining - rate.cost, null,
-          bucket.ends[cardinality(bucket.ends)])::weir.rate_result;
+  v_result.remaining := v_result.remaining - rate.cost;
+  v_result.reset_at := recent.ends[cardinality(recent.ends)];
+  return v_result;
 end
 $$;
 
+-- Locks one limit's window, and spends from it if the cost fits.
+create function weir_private.spend_one(rate weir_private.rate_limit) returns weir.rate_result
+language plpgsql as $$
+declare
+  v_window weir_private.rate_buckets := weir_private.lock_bucket(rate);
+begin
+  return weir_private.spend_from(v_window, rate, weir_private.now());
+end
+$$;
+
+-- Whether the cost would fit. Takes no lock and writes nothing.
 create function weir_private.peek_rate_limit(rate weir_private.rate_limit, at timestamptz)
 returns weir.rate_result language plpgsql stable as $$
+declare
+  v_window weir_private.rate_buckets;
 begin
-  return weir_private.judge_hits(
-    coalesce(
-      (select b from weir_private.rate_buckets b where b.key = rate.key and b.per = rate.per),
-      (rate.key, rate.per, at, '{}', '{}')::weir_private.rate_buckets),
-    rate.max_hits, rate.cost, at);
+  select * into v_window from weir_private.rate_buckets b
+  where b.key = rate.key and b.per = rate.per;
+  if not found then
+    v_window.key := rate.key;
+    v_window.per := rate.per;
+    v_window.ends := '{}';
+  end if;
+  return weir_private.judge_hits(v_window, rate.max_hits, rate.cost, at);
 end
 $$;
 
--- A refusal as a denial: `code`, `message` and the figures.
+-- A refusal as a denial: `code`, `message` and the figures of the limit that refused.
 create function weir_private.rate_denial(result weir.rate_result) returns jsonb
 language sql stable
 return jsonb_strip_nulls(jsonb_build_object(
   'code', 'rate_limited',
-  'message', coalesce(
-    'rate limit reached; try again at ' || weir_private.utc_text((result).retry_at),
-    'the cost is more than the rate limit ever allows'),
+  'message', case
+    when (result).retry_at is null
+      then 'the cost is more than the rate limit ever allows for '
+        || weir_private.quoted((result).key)
+    else 'rate limit reached for ' || weir_private.quoted((result).key)
+      || '; try again at ' || weir_private.utc_text((result).retry_at)
+  end,
+  'key', (result).key,
+  'max_hits', (result).max_hits,
   'remaining', (result).remaining,
   'retry_at', weir_private.utc_text((result).retry_at)));
 
+-- Returns the result, or raises WR004 if it is a refusal.
 create function weir_private.require_rate(result weir.rate_result) returns weir.rate_result
 language plpgsql as $$
 begin
@@ -84,14 +117,12 @@ $$;
 
 create function weir.try_spend_rate_limit(
   key text, max_hits bigint, per interval, cost bigint default 1
-) returns weir.rate_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off as $$
-declare
-  v_rate weir_private.rate_limit := weir_private.valid_rate_limit(key, max_hits, per, cost);
-  v_bucket weir_private.rate_buckets := weir_private.lock_bucket(v_rate);
+) returns setof weir.rate_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 begin
-  return weir_private.spend_from(v_bucket, v_rate, weir_private.now());
+  return next weir_private.spend_one(weir_private.valid_rate_limit(key, max_hits, per, cost));
 end
 $$;
 
@@ -100,22 +131,26 @@ comment on function weir.try_spend_rate_limit is
 
 create function weir.spend_rate_limit(
   key text, max_hits bigint, per interval, cost bigint default 1
-) returns weir.rate_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+) returns setof weir.rate_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 begin
-  return weir_private.require_rate(weir.try_spend_rate_limit(key, max_hits, per, cost));
+  return next weir_private.require_rate(
+    weir_private.spend_one(weir_private.valid_rate_limit(key, max_hits, per, cost)));
 end
 $$;
 
 comment on function weir.spend_rate_limit is
 'Counts `cost` hits, unless some span of `per` would then have more than `max_hits`; that raises
-WR004 and spends nothing. Each `per` of a key is a bucket of its own.';
+WR004 and spends nothing. Each `per` of a key is a window of its own.';
 
 create function weir.check_rate_limit(
   key text, max_hits bigint, per interval, cost bigint default 1
 ) returns weir.rate_result
 language plpgsql stable security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set jit = off as $$
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 begin
   return weir_private.peek_rate_limit(
     weir_private.valid_rate_limit(key, max_hits, per, cost), weir_private.now());
@@ -126,7 +161,9 @@ comment on function weir.check_rate_limit is
 'Whether the cost would fit now, and how many hits remain. Takes no lock and spends nothing.';
 
 create function weir.reset_rate_limit(key text, per interval default null) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
 begin
@@ -145,4 +182,4 @@ from weir_private.rate_buckets as b, unnest(b.hits, b.ends) as slice (hits, ends
 where slice.ends_at > (select weir_private.now())
 group by b.key, b.per;
 
-comment on view weir.rate_limits is 'The buckets that have hits in their window now.';
+comment on view weir.rate_limits is 'The windows that have hits now.';

@@ -1,56 +1,65 @@
--- The sliding window, as pure functions of a bucket. A slice spans a twentieth of `per` and counts
+-- The sliding window, as pure functions of its row. A slice spans a twentieth of `per` and counts
 -- until its last hit is `per` old. So no span of `per` ever has too many hits, capacity returns at
--- most one slice late, and a bucket has at most 21 slices, however many hits it allows.
+-- most one slice late, and a window has at most 21 slices, however many hits it allows.
 
 create type weir.rate_result as (
   ok boolean,
   remaining bigint,
   retry_at timestamptz,
-  reset_at timestamptz
+  reset_at timestamptz,
+  key text,
+  max_hits bigint,
+  per interval
 );
 
 comment on type weir.rate_result is
 '`retry_at` is when a refused cost will fit; null if it never will. `reset_at` is when every hit so
-far will have left the window.';
+far will have left the window. `key`, `max_hits` and `per` say which limit the figures belong to.';
 
+-- Whether `cost` more hits fit the window at this instant. `remaining` is the room before them.
 create function weir_private.judge_hits(
-  bucket weir_private.rate_buckets, max_hits bigint, cost bigint, at timestamptz
+  recent weir_private.rate_buckets, max_hits bigint, cost bigint, at timestamptz
 ) returns weir.rate_result language plpgsql immutable as $$
 declare
-  v_last integer := cardinality(bucket.ends);
+  v_last integer := cardinality(recent.ends);
   v_room bigint := max_hits;
-  v_retry_at timestamptz;
+  v_result weir.rate_result;
 begin
   -- Newest first: the slice that leaves too little room is the one to wait for.
-  for i in reverse v_last .. width_bucket(at, bucket.ends) + 1 loop
-    v_room := v_room - bucket.hits[i];
-    if v_room < cost then
-      v_retry_at := coalesce(v_retry_at, bucket.ends[i]);
+  for i in reverse v_last .. width_bucket(at, recent.ends) + 1 loop
+    v_room := v_room - recent.hits[i];
+    if v_room < cost and cost <= max_hits then
+      v_result.retry_at := coalesce(v_result.retry_at, recent.ends[i]);
     end if;
   end loop;
-  return (v_room >= cost, greatest(v_room, 0), case when cost <= max_hits then v_retry_at end,
-          greatest(bucket.ends[v_last], at))::weir.rate_result;
+  v_result.ok := v_room >= cost;
+  v_result.remaining := greatest(v_room, 0);
+  v_result.reset_at := greatest(recent.ends[v_last], at);
+  v_result.key := recent.key;
+  v_result.max_hits := max_hits;
+  v_result.per := recent.per;
+  return v_result;
 end
 $$;
 
--- Drops the slices that have ended, and counts the new hits.
+-- Returns the window with `cost` more hits, and without the slices that have ended.
 create function weir_private.with_hits(
-  bucket weir_private.rate_buckets, cost bigint, at timestamptz
+  recent weir_private.rate_buckets, cost bigint, at timestamptz
 ) returns weir_private.rate_buckets language plpgsql immutable as $$
 declare
-  v_first integer := width_bucket(at, bucket.ends) + 1;
-  v_last integer := cardinality(bucket.ends);
-  v_ends_at timestamptz := weir_private.add_utc(at, bucket.per);
+  v_first integer := width_bucket(at, recent.ends) + 1;
+  v_last integer := cardinality(recent.ends);
+  v_ends_at timestamptz := weir_private.add_utc(at, recent.per);
 begin
-  if v_first <= v_last and bucket.ends[v_last] >= date_bin(
+  if v_first <= v_last and recent.ends[v_last] >= date_bin(
     greatest((v_ends_at - at) / 20, interval '1 microsecond'), v_ends_at, timestamptz 'epoch'
   ) then
-    bucket.hits := bucket.hits[v_first:v_last - 1] || (bucket.hits[v_last] + cost);
-    bucket.ends := bucket.ends[v_first:v_last - 1] || greatest(bucket.ends[v_last], v_ends_at);
+    recent.hits := recent.hits[v_first:v_last - 1] || (recent.hits[v_last] + cost);
+    recent.ends := recent.ends[v_first:v_last - 1] || greatest(recent.ends[v_last], v_ends_at);
   else
-    bucket.hits := bucket.hits[v_first:] || cost;
-    bucket.ends := bucket.ends[v_first:] || v_ends_at;
+    recent.hits := recent.hits[v_first:] || cost;
+    recent.ends := recent.ends[v_first:] || v_ends_at;
   end if;
-  return bucket;
+  return recent;
 end
 $$;

@@ -1,7 +1,8 @@
 -- `sweep_at` is when the sweep should next look at a row. Only the sweep moves it, so the updates
 -- on the hot paths touch no indexed column.
 
--- A bucket's recent hits in slices, oldest first: hits[i] of them stop counting at ends[i].
+-- One row is a window: a key and a `per`, with its recent hits in slices, oldest first. hits[i] of
+-- them stop counting at ends[i].
 create table weir_private.rate_buckets (
   key text collate "C" not null,
   per interval not null,
@@ -10,6 +11,9 @@ create table weir_private.rate_buckets (
   ends timestamptz[] not null,
   constraint rate_buckets_pkey primary key (key, per)
 ) with (fillfactor = 50);
+
+alter table weir_private.rate_buckets
+add constraint each_slice_has_an_end check (cardinality(hits) = cardinality(ends)) not valid;
 
 create index rate_buckets_due on weir_private.rate_buckets (sweep_at);
 
@@ -36,5 +40,8 @@ create table weir_private.breakers (
   decays_at timestamptz not null,
   sweep_at timestamptz not null
 ) with (fillfactor = 50);
+
+alter table weir_private.breakers
+add constraint failures_are_not_negative check (failures >= 0) not valid;
 
 create index breakers_due on weir_private.breakers (sweep_at);

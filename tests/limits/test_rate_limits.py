@@ -24,7 +24,7 @@ def limit(key, max_hits, cost=None):
 @pytest.mark.parametrize(("offset", "ok"), [(-1, False), (0, True), (1, True)])
 def test_capacity_returns_at_the_retry_time(db, weir_clock, offset, ok):
     later = weir_clock.now() + MINUTE
-    assert [spend(db, 2) for _ in range(3)] == [
+    assert [spend(db, 2)[:4] for _ in range(3)] == [
         (True, 1, None, later),
         (True, 0, None, later),
         (False, 0, later, later),
@@ -60,19 +60,19 @@ def test_no_span_has_too_many_and_capacity_is_at_most_a_twentieth_late(db, weir_
     check()
 
 
-def test_a_buckets_size_does_not_follow_its_hits(db, weir_clock):
+def test_a_windows_size_does_not_follow_its_hits(db, weir_clock):
     for _ in range(300):
         weir_clock.advance("0.5 seconds")
         spend(db, 10**9, 1000)
     assert db.value("select cardinality(hits) from weir_private.rate_buckets") <= 21
 
 
-def test_a_bucket_is_a_key_and_a_window_and_takes_a_new_maximum(db):
+def test_a_window_is_a_key_and_a_per_and_takes_a_new_maximum(db):
     assert spend(db, 5, 3).ok
     assert not spend(db, 3).ok
     assert spend(db, 3, per="1 hour").ok
     assert spend(db, 4, per="60 seconds").remaining == 0
-    assert spend(db, 4, 5)[::2] == spend(db, 0)[::2] == (False, None)
+    assert spend(db, 4, 5)[:4:2] == spend(db, 0)[:4:2] == (False, None)
     with raises("WR004", "rate_limited"):
         db.call("spend_rate_limit", "k", 4, MINUTE)
     assert db.call("reset_rate_limit", "k", MINUTE)
@@ -154,3 +154,41 @@ def test_only_a_call_that_asks_gives_up_durability(weir, db, durable, seen):
     weir.rate_limit("a", 1, MINUTE, durable=durable).spend()
     weir.rate_limit("b", 1, MINUTE).spend()
     assert db.column("select setting from seen") == [seen, "on"]
+
+
+def test_a_refusal_has_the_key_and_figures_of_the_limit_that_refuses_longest(weir, db, weir_clock):
+    limits = [
+        {"key": "roomy", "max_hits": 1, "per": "1 day"},
+        {"key": "brief", "max_hits": 6, "per": "1 minute", "cost": 5},
+        {"key": "long", "max_hits": 9, "per": "1 hour", "cost": 5},
+    ]
+    assert db.call("spend_rate_limits", Jsonb(limits[1:])).key == "brief"
+    later = weir_clock.now() + 60 * MINUTE
+    refusal = db.call("try_spend_rate_limits", Jsonb(limits))
+    assert refusal == (False, 4, later, later, "long", 9, 60 * MINUTE)
+
+    with raises("WR004", "rate_limited") as in_sql:
+        db.call("spend_rate_limits", Jsonb(limits))
+    with pytest.raises(RateLimitExceeded) as in_python:
+        weir.spend_rate_limits(
+            *[
+                (weir.rate_limit(i["key"], i["max_hits"], i["per"]), i.get("cost", 1))
+                for i in limits
+            ]
+        )
+    figures = {"code": "rate_limited", "key": "long", "max_hits": 9, "remaining": 4}.items()
+    assert figures <= in_sql.detail.items()
+    assert figures <= in_python.value.details.items()
+    assert "long" in in_sql.message
+    assert "long" in str(in_python.value)
+    assert in_python.value.key == "long"
+
+    never = db.call("try_spend_rate_limits", Jsonb([*limits, limits[0]]))
+    assert (never.key, never.retry_at) == ("roomy", None)
+
+
+def test_a_result_is_as_true_as_its_ok(weir):
+    limit, breaker = weir.rate_limit("k", 1, MINUTE), weir.breaker("k", 1, MINUTE)
+    assert all([limit.check(), breaker.check(), limit.spend(), weir.lease("k", MINUTE).acquire()])
+    breaker.record_failure()
+    assert not any([limit.check(), breaker.check()])

@@ -10,7 +10,7 @@ from pgweir.credits.results import CreditResult, Grant, HoldResult, StatementLin
 from pgweir.db.call import Call, Rows, instant, many, one, repeatable, scalar, scalars, select
 from pgweir.db.executor import AsyncExecutor, Executor
 from pgweir.db.group import E, operation
-from pgweir.db.values import Duration, duration, whole
+from pgweir.db.values import Duration, whole
 
 
 class Credits(Ledger[E, int]):
@@ -42,7 +42,7 @@ class Credits(Ledger[E, int]):
         self, buckets: Sequence[str] | None = None, as_of: datetime | None = None
     ) -> Call[int]:
         """The sum of this owner's named buckets, or of all of them."""
-        names = [buckets] if isinstance(buckets, str) else buckets and list(buckets)
+        names = [buckets] if isinstance(buckets, str) else buckets
         return repeatable("credit_total", scalar, self.owner, buckets=names, as_of=as_of)
 
     @operation
@@ -71,7 +71,7 @@ class Credits(Ledger[E, int]):
         query = (
             "select * from weir.credit_grants where owner = $1 and bucket = $2 order by entry_id"
         )
-        return select(query, many(Grant), self.owner, self.bucket)
+        return select(query, many(Grant), owner=self.owner, bucket=self.bucket)
 
     def _reverse(
         self, function: str, entry_id: int | None, amount: int | None, **optional: Any
@@ -151,7 +151,7 @@ class Credits(Ledger[E, int]):
             "try_hold_credits",
             as_hold,
             whole("amount", amount),
-            ttl=duration(ttl),
+            ttl=ttl,
             description=description,
             bucket=self.bucket,
             **self._guarded(notes),
@@ -181,4 +181,4 @@ class Credits(Ledger[E, int]):
     @operation
     def extend(self, hold_id: int, ttl: Duration) -> Call[datetime]:
         """Keeps a hold for at least this long from now, and returns when it will lapse."""
-        return repeatable("extend_hold", instant, self.owner, hold_id, duration(ttl))
+        return repeatable("extend_hold", instant, self.owner, hold_id, ttl)

@@ -8,10 +8,10 @@ from pgweir.credits.bucket import Credits
 from pgweir.credits.ledger import overdraft_from_environment
 from pgweir.credits.money import Money
 from pgweir.credits.results import BatchResult, CreditProblem, require_ok
+from pgweir.db.arguments import batch
 from pgweir.db.call import Call, Rows, build, call, many, nothing, repeatable, scalars
 from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.keys import Key, key_text
-from pgweir.db.values import document
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,9 @@ class CreditCalls(CallGroup[E]):
                     require_ok(row, item["owner"], item["bucket"])
             return [build(BatchResult, row) for row in results]
 
-        batch = call("try_modify_credits_batch", decode, document(items), atomic)
-        batch.repeatable = all("idempotency_key" in item for item in items)
-        return batch
+        made = call("try_modify_credits_batch", decode, batch("changes", items), atomic)
+        made.repeatable = all("idempotency_key" in item for item in items)
+        return made
 
     @operation
     def configure_credits(
@@ -72,7 +72,7 @@ class CreditCalls(CallGroup[E]):
         """Sets the guard for everyone, a bucket, or an owner's bucket."""
         scope = bucket, None if owner is None else key_text("owner", owner)
         return repeatable(
-            "configure_credits", nothing, minimum_balance, allow_overdraft, *scope, list(unset)
+            "configure_credits", nothing, minimum_balance, allow_overdraft, *scope, unset
         )
 
     @operation

@@ -10,7 +10,7 @@ from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack
 from pgweir.credits.results import CreditResult, N, require_ok
 from pgweir.db.call import Call, Rows, build, call, scalar
 from pgweir.db.group import CallGroup, E, operation
-from pgweir.db.values import document, known_keywords
+from pgweir.db.values import known_keywords
 
 T = TypeVar("T")
 
@@ -68,9 +68,7 @@ class Ledger(CallGroup[E], Generic[E, N], ABC):
         **optional: Any,
     ) -> Call[T]:
         known_keywords(optional, _KEYWORDS)
-        return call(
-            function, decode, self.owner, *required, metadata=document(metadata), **optional
-        )
+        return call(function, decode, self.owner, *required, metadata=metadata, **optional)
 
     @abstractmethod
     def _change(self, verb: str, amount: N, **optional: Any) -> Call[CreditResult[N]]: ...

@@ -8,16 +8,15 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, fields
 from datetime import datetime
 from functools import cache, lru_cache
+from itertools import chain, repeat
 from typing import Any, Generic, TypeVar, get_args, get_type_hints
 
-from pgweir.db.keys import key_text
-from pgweir.db.values import Literal, aware
-from pgweir.errors import InvalidArgument
+from pgweir.db.arguments import converted
+from pgweir.db.parameters import parameters_of
+from pgweir.db.values import Literal
 
 T = TypeVar("T")
 Rows = Sequence[str]
-
-_KEYS = frozenset({"actor", "dedupe_key", "idempotency_key", "key", "owner"})
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,9 @@ class Dialogue(Generic[T]):
     """
 
     start: Callable[[], Generator["Call[Any]", Any, T]]
+    """Makes a new generator for each attempt."""
     repeatable: bool = False
+    """Safe to start again if the connection is lost."""
 
 
 Decoder = Callable[[Rows], T | Dialogue[T]]
@@ -36,10 +37,14 @@ Decoder = Callable[[Rows], T | Dialogue[T]]
 
 @dataclass(slots=True)
 class Call(Generic[T]):
+    """One statement, and how to turn its rows into a result."""
+
     sql: str
     """Has $1, $2... for the arguments, and selects one column of JSON text."""
     arguments: Sequence[object]
+    """Already checked and converted."""
     decode: Decoder[T]
+    """Makes the result from the rows, or raises the refusal that they hold."""
     repeatable: bool = False
     """Safe to send again if the connection is lost in mid-call."""
     side: bool = False
@@ -53,14 +58,13 @@ class Call(Generic[T]):
 def call(function: str, decode: Decoder[T], /, *required: object, **optional: object) -> Call[T]:
     """A call of `weir.<function>`. Optional arguments that are None are left to their defaults.
 
-    Wrap intervals in `duration()` and JSON in `document()`. Keys that are passed by name are
-    converted here; pass the others through `key_text()`.
+    Every argument is checked and converted by its parameter's name; see `db.arguments`.
     """
-    named: dict[str, Any] = {name: value for name, value in optional.items() if value is not None}
-    for name in _KEYS.intersection(named):
-        named[name] = key_text(name, named[name])
-    arguments = (*required, *named.values())
-    sql = _function_sql(function, tuple(named), tuple(map(_cast, arguments)))
+    named = {name: converted(name, value) for name, value in optional.items() if value is not None}
+    leading = map(converted, chain(parameters_of(function), repeat("")), required)
+    arguments = (*leading, *named.values())
+    casts = [value.cast if isinstance(value, Literal) else None for value in arguments]
+    sql = _function_sql(function, tuple(named), tuple(casts))
     return Call(sql, arguments, decode, repeatable="idempotency_key" in named)
 
 
@@ -73,8 +77,12 @@ def repeatable(
     return made
 
 
-def select(query: str, decode: Decoder[T], /, *arguments: object) -> Call[T]:
-    """A query on pgweir's views, with $1, $2... for its arguments."""
+def select(query: str, decode: Decoder[T], /, *ready: object, **named: object) -> Call[T]:
+    """A query on pgweir's views, with $1, $2... for its arguments, in the order given.
+
+    Pass a user's values by name, so that they are checked as in `call`.
+    """
+    arguments = (*ready, *map(converted, named, named.values()))
     return Call(_as_json(f"({query})"), arguments, decode, repeatable=True)
 
 
@@ -84,21 +92,11 @@ def side_call(made: Call[T], *, once: bool = False) -> Call[T]:
     return made
 
 
-def _cast(value: object) -> str | None:
-    if isinstance(value, Literal):
-        return value.sql_type
-    if isinstance(value, datetime):
-        aware(value)
-    elif isinstance(value, float):
-        raise InvalidArgument(f"{value!r} is a float; pgweir takes exact numbers only")
-    return None
-
-
 @lru_cache(maxsize=1024)
 def _function_sql(function: str, names: tuple[str, ...], casts: tuple[str | None, ...]) -> str:
     labels = [""] * (len(casts) - len(names)) + [f'"{name}" => ' for name in names]
     arguments = (
-        f"{label}cast(cast(${position} as text) as {cast})" if cast else f"{label}${position}"
+        label + (cast.format(f"cast(${position} as text)") if cast else f"${position}")
         for position, (label, cast) in enumerate(zip(labels, casts, strict=True), start=1)
     )
     return _as_json(f"weir.{function}({', '.join(arguments)})")
@@ -114,11 +112,13 @@ def scalar(rows: Rows) -> Any:
 
 
 def scalars(rows: Rows) -> list[Any]:
+    """Decodes each row as `scalar` does."""
     values: list[Any] = json.loads(f"[{','.join(rows)}]")
     return values
 
 
 def instant(rows: Rows) -> datetime:
+    """Decodes a single timestamptz."""
     return datetime.fromisoformat(scalar(rows))
 
 
@@ -148,8 +148,10 @@ def build(kind: type[T], row: dict[str, Any]) -> T:
 
 
 def one(kind: type[T]) -> Callable[[Rows], T]:
+    """A decoder of one row into this dataclass."""
     return lambda rows: build(kind, json.loads(rows[0]))
 
 
 def many(kind: type[T]) -> Callable[[Rows], list[T]]:
+    """A decoder of each row into this dataclass."""
     return lambda rows: [build(kind, row) for row in scalars(rows)]

@@ -1,9 +1,9 @@
-"""What may stand for an owner, an actor or a subject."""
+"""What may stand for a key: an owner, an actor, a subject, an idempotency key, and so on."""
 
 from typing import Any, Protocol
 from uuid import UUID
 
-from pgweir.errors import InvalidArgument
+from pgweir.db.values import text, wrong_type
 
 
 class Model(Protocol):
@@ -16,6 +16,7 @@ class Model(Protocol):
 
 
 Key = str | int | UUID | Model
+"""Keys are stored as text, so 7 and "7" are the same key."""
 
 
 def key_text(name: str, key: Key) -> str:
@@ -29,12 +30,9 @@ def key_text(name: str, key: Key) -> str:
 def subject_text(name: str, key: Key) -> str:
     """The same for a subject, whose table is known. A model instance is its primary key."""
     if isinstance(key, str):
-        return key
+        return text(name, key)
     if isinstance(key, int | UUID) and not isinstance(key, bool):
         return str(key)
     if (primary_key := getattr(key, "pk", None)) is None or not hasattr(key, "_meta"):
-        raise InvalidArgument(
-            f"{name} must be text, an int, a UUID or a saved model instance, "
-            f"not {type(key).__name__}"
-        )
-    return str(primary_key)
+        raise wrong_type(name, "text, an int, a UUID or a saved model instance", key)
+    return text(name, str(primary_key))

@@ -1,7 +1,8 @@
 """Python values on their way to SQL. These checks stop only what SQL could no longer see."""
 
 import json
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from uuid import UUID
@@ -11,26 +12,72 @@ from pgweir.errors import InvalidArgument
 Duration = timedelta | str
 """A `timedelta`, or PostgreSQL's interval text, such as "90 days"."""
 
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_HAS_NUL = "has a NUL character, which PostgreSQL cannot store"
+
 
 class Literal(str):
     """Text that the server casts, so that no driver's adapters have a say in it."""
 
-    sql_type: str
+    cast: str
+    """The SQL that makes the value, with {} for the text."""
 
 
 class _Interval(Literal):
-    sql_type = "interval"
+    cast = "cast({} as interval)"
+
+
+class _DurationText(Literal):
+    cast = "weir.parse_duration({})"
 
 
 class _Jsonb(Literal):
-    sql_type = "jsonb"
+    cast = "cast({} as jsonb)"
 
 
-def whole(name: str, value: int) -> int:
+def unfit(name: str, problem: str) -> InvalidArgument:
+    """The error for a bad argument, with its name in the message and in `details`."""
+    return InvalidArgument(f"{name} {problem}", {"argument": name})
+
+
+def wrong_type(name: str, wanted: str, value: object) -> InvalidArgument:
+    """The error for an argument that is not what `wanted` describes, such as "an int"."""
+    return unfit(name, f"must be {wanted}, not {type(value).__name__}")
+
+
+def whole(name: str, value: int, bits: int = 64) -> int:
     """Refuses floats and bools, which a driver or a JSON document might turn into a number."""
     if isinstance(value, bool) or not isinstance(value, int):
-        raise InvalidArgument(f"{name} must be an int, not {type(value).__name__}")
+        raise wrong_type(name, "an int", value)
+    if (value if value >= 0 else ~value).bit_length() >= bits:
+        raise unfit(name, f"is out of range for a {bits}-bit integer")
     return int(value)
+
+
+def flag(name: str, value: bool) -> bool:
+    """Refuses all but a bool, since PostgreSQL and Python disagree on whether "no" is true."""
+    if not isinstance(value, bool):
+        raise wrong_type(name, "a bool", value)
+    return value
+
+
+def text(name: str, value: object) -> str:
+    """A plain str that PostgreSQL can store, also from an enum of str or a lazy translation."""
+    if not hasattr(value, "casefold"):
+        raise wrong_type(name, "text", value)
+    plain = str.__str__(value) if isinstance(value, str) else str(value)
+    if "\0" in plain:
+        raise unfit(name, _HAS_NUL)
+    if not plain.isascii() and (found := _SURROGATE.search(plain)):
+        raise unfit(name, f"has the lone surrogate {found[0]!a}, which is not a character")
+    return plain
+
+
+def texts(name: str, values: Iterable[object]) -> list[str]:
+    """A list of texts. One text is refused, since it would pass for a list of its letters."""
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise wrong_type(name, "a list of texts", values)
+    return [text(name, value) for value in values]
 
 
 def known_keywords(given: Mapping[str, object], known: Collection[str]) -> None:
@@ -39,33 +86,45 @@ def known_keywords(given: Mapping[str, object], known: Collection[str]) -> None:
         raise InvalidArgument(f"unknown argument: {', '.join(unknown)}")
 
 
-def aware(value: datetime) -> datetime:
+def moment(name: str, value: datetime) -> datetime:
+    """Refuses all but an aware datetime, which alone names the same instant everywhere."""
+    if not isinstance(value, datetime):
+        raise wrong_type(name, "an aware datetime", value)
     if value.utcoffset() is None:
-        raise InvalidArgument(f"{value} has no time zone; pass an aware datetime")
+        raise unfit(name, f"({value}) has no time zone; pass an aware datetime")
     return value
 
 
-def duration(value: Duration | None) -> Literal | None:
+def aware(value: datetime) -> datetime:
+    """`moment` for an instant that is not an argument of its own."""
+    return moment("the instant", value)
+
+
+def duration(value: Duration | None, name: str = "a duration") -> Literal | None:
+    """A duration for the server, which refuses text that PostgreSQL would misread."""
     if value is None:
         return None
     if isinstance(value, timedelta):
         return _Interval(_interval_text(value))
-    # PostgreSQL would take a bare number for seconds, which "--older-than 90" does not mean.
-    if not isinstance(value, str) or not value.strip("0123456789.+- "):
-        raise InvalidArgument(f'a duration is a timedelta or text like "90 days", not {value!r}')
-    return _Interval(value)
+    if not isinstance(value, str):
+        raise wrong_type(name, 'a timedelta or text like "90 days"', value)
+    return _DurationText(text(name, value))
 
 
-def document(value: object, *, exact: bool = False) -> Literal | None:
-    """Times, decimals and UUIDs are written as text, or if it must be `exact`, refused."""
+def document(value: object, name: str = "a document", *, exact: bool = False) -> Literal | None:
+    """JSON text. Times, decimals and UUIDs become text, or if it must be `exact`, are refused."""
     if value is None:
         return None
     try:
-        # An SQL_ASCII database refuses escapes such as \u00e9, so characters go as they are.
-        default = None if exact else _plain
-        return _Jsonb(json.dumps(value, allow_nan=False, ensure_ascii=False, default=default))
+        written = json.dumps(
+            value, ensure_ascii=False, allow_nan=False, default=None if exact else _plain
+        )
     except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidArgument(f"cannot be sent as JSON: {error}") from error
+        raise unfit(name, f"cannot be sent as JSON: {error}") from error
+    # Once the escaped backslashes are gone, each remaining backslash starts an escape.
+    if r"\u0000" in written.replace(r"\\", ""):
+        raise unfit(name, _HAS_NUL)
+    return _Jsonb(text(name, written))
 
 
 def _interval_text(value: timedelta) -> str:

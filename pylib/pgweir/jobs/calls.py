@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, TypedDict, Unpack
 
+from pgweir.db.arguments import batch
 from pgweir.db.call import Call, Rows, call, many, nothing, one, scalar, select
 from pgweir.db.group import CallGroup, E, operation
-from pgweir.db.keys import Key, key_text
-from pgweir.db.values import Duration, document, duration, known_keywords
+from pgweir.db.keys import Key
+from pgweir.db.values import Duration, known_keywords
 from pgweir.errors import InvalidArgument
 
 JobStatus = Literal["pending", "running", "completed", "skipped", "buried"]
@@ -82,13 +83,6 @@ class JobRecord:
     """Its last twenty failures."""
 
 
-def _with_text_keys(job: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(job, Mapping):
-        raise InvalidArgument(f"each job must be a mapping, not {type(job).__name__}")
-    keys = [name for name in ("dedupe_key", "limit_key") if job.get(name) is not None]
-    return {**job, **{name: key_text(name, job[name]) for name in keys}}
-
-
 class JobCalls(CallGroup[E]):
     """The methods of a client that fill, inspect and control the job queue."""
 
@@ -102,15 +96,12 @@ class JobCalls(CallGroup[E]):
         registered job's own `enqueue` also checks that the arguments fit its function.
         """
         known_keywords(options, EnqueueOptions.__annotations__)
-        named = {**_with_text_keys(options), "backoff": duration(options.get("backoff"))}
-        return call("enqueue_job", one(Enqueued), job, document(args, exact=True), **named)
+        return call("enqueue_job", one(Enqueued), job, args, **options)
 
     @operation
     def enqueue_many(self, jobs: Iterable[Mapping[str, Any]]) -> Call[list[Enqueued]]:
         """Adds up to 10,000 jobs, each a mapping of `job`, `args` and options of `enqueue`."""
-        return call(
-            "enqueue_jobs", many(Enqueued), document([_with_text_keys(job) for job in jobs])
-        )
+        return call("enqueue_jobs", many(Enqueued), batch("jobs", jobs))
 
     @operation
     def list_jobs(
@@ -128,7 +119,9 @@ class JobCalls(CallGroup[E]):
             where status = coalesce($1, status) and job = coalesce($2, job)
               and queue = coalesce($3, queue) and job_id < coalesce($4, 9223372036854775807)
             order by job_id desc limit $5"""
-        return select(query, many(JobRecord), status, job, queue, before, limit)
+        return select(
+            query, many(JobRecord), status=status, job=job, queue=queue, before=before, limit=limit
+        )
 
     @operation
     def get_job(self, job_id: int) -> Call[JobRecord]:
@@ -139,7 +132,7 @@ class JobCalls(CallGroup[E]):
                 raise InvalidArgument(f"there is no job {job_id}", {"code": "unknown_job"})
             return one(JobRecord)(rows)
 
-        return select("select * from weir.jobs where job_id = $1", decode, job_id)
+        return select("select * from weir.jobs where job_id = $1", decode, job_id=job_id)
 
     @operation
     def retry_job(self, job_id: int) -> Call[None]:

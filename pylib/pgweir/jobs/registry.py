@@ -150,7 +150,7 @@ class Job(Generic[P, R]):
     def enqueue_many(self, arguments: Iterable[Mapping[str, Any]]) -> list[Enqueued]:
         """One job for each mapping of keyword arguments, up to 10,000, in one call."""
         items = [self._item((), kwargs) for kwargs in arguments]
-        document([item["args"] for item in items], exact=True)
+        document([item["args"] for item in items], "args", exact=True)
         return self._client().enqueue_many(items)
 
     def _client(self) -> Calls[Executor]:

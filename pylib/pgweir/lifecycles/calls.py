@@ -6,7 +6,7 @@ from typing import Any
 from pgweir.db.call import Call, Rows, call, many, nothing, one, repeatable, scalar, scalars, select
 from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.keys import Key, subject_text
-from pgweir.db.values import Duration, document, duration
+from pgweir.db.values import Duration
 from pgweir.errors import InvalidArgument
 from pgweir.lifecycles.definition import Definition, as_document
 from pgweir.lifecycles.results import Adoption, Defined, Edge, Finding
@@ -35,14 +35,16 @@ class Lifecycle(CallGroup[E]):
             return dict(scalar(rows)["definition"])
 
         return select(
-            "select definition from weir.lifecycles where lifecycle = $1", decode, self.name
+            "select definition from weir.lifecycles where lifecycle = $1",
+            decode,
+            lifecycle=self.name,
         )
 
     @operation
     def edges(self) -> Call[list[Edge]]:
         """Its graph: an edge for each transition and each state that it starts from."""
         query = "select * from weir.lifecycle_edges where lifecycle = $1 order by 2, 3"
-        return select(query, many(Edge), self.name)
+        return select(query, many(Edge), lifecycle=self.name)
 
     @operation
     def estimated_rows(self) -> Call[int | None]:
@@ -50,7 +52,9 @@ class Lifecycle(CallGroup[E]):
         query = """
             select cast(reltuples as bigint) as estimate from pg_catalog.pg_class, weir.lifecycles
             where lifecycle = $1 and oid = pg_catalog.to_regclass(table_name) and reltuples > 0"""
-        return select(query, lambda rows: scalar(rows)["estimate"] if rows else None, self.name)
+        return select(
+            query, lambda rows: scalar(rows)["estimate"] if rows else None, lifecycle=self.name
+        )
 
     @operation
     def adopt(self, after: str | None = None, batch_size: int = 1000) -> Call[Adoption]:
@@ -98,12 +102,12 @@ class LifecycleCalls(CallGroup[E]):
     @operation
     def define_lifecycle(self, definition: Definition | Mapping[str, Any]) -> Call[Defined]:
         """Attaches or replaces a lifecycle, or raises InvalidDefinition with every problem."""
-        return repeatable("define_lifecycle", one(Defined), document(as_document(definition)))
+        return repeatable("define_lifecycle", one(Defined), as_document(definition))
 
     @operation
     def validate_lifecycle(self, definition: Definition | Mapping[str, Any]) -> Call[list[Finding]]:
         """Lists a definition's errors and warnings, and changes nothing."""
-        return repeatable("validate_lifecycle", many(Finding), document(as_document(definition)))
+        return repeatable("validate_lifecycle", many(Finding), as_document(definition))
 
     @operation
     def prune_history(self, older_than: Duration, batch_size: int = 10_000) -> Call[int]:
@@ -111,4 +115,4 @@ class LifecycleCalls(CallGroup[E]):
 
         A transition whose history is gone cannot be rolled back. For the installing role only.
         """
-        return call("prune_history", scalar, duration(older_than), batch_size)
+        return call("prune_history", scalar, older_than, batch_size)

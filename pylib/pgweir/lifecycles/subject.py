@@ -21,7 +21,7 @@ from pgweir.db.call import (
 )
 from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.keys import Key, key_text
-from pgweir.db.values import document, known_keywords
+from pgweir.db.values import known_keywords
 from pgweir.lifecycles.results import (
     Denied,
     HistoryEntry,
@@ -77,14 +77,7 @@ class RollbackOptions(MoveOptions, total=False):
 
 def _for_sql(options: Mapping[str, Any], known: type) -> dict[str, Any]:
     known_keywords(options, known.__annotations__)
-    return {
-        name: value if name not in _ENCODERS else _ENCODERS[name](value)
-        for name, value in options.items()
-        if value is not None
-    }
-
-
-_ENCODERS: dict[str, Any] = {"payload": document, "changes": document}
+    return dict(options)
 
 
 def _with_denials(kind: type[T], row: dict[str, Any]) -> T:

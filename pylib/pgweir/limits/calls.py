@@ -4,45 +4,65 @@ from typing import Any
 
 from pgweir.db.call import Call, call, scalar
 from pgweir.db.group import CallGroup, E, operation
-from pgweir.db.values import Duration, document, duration
+from pgweir.db.keys import Key
+from pgweir.db.values import Duration, whole, wrong_type
 from pgweir.limits.breakers import Breaker
 from pgweir.limits.leases import Lease
 from pgweir.limits.rates import RateLimit, RateResult, spending
 
 
 class LimitCalls(CallGroup[E]):
+    """Rate limits, leases and breakers. Each key is text, an int, a UUID or a model instance."""
+
     def rate_limit(
-        self, key: str, max_hits: int, per: Duration, *, durable: bool = True
+        self, key: Key, max_hits: int, per: Duration, *, durable: bool = True
     ) -> RateLimit[E]:
-        """Without `durable`, a hit does not wait for the disk, and a server crash may forget it."""
+        """A limit of `max_hits` in any span of `per`, to `spend` from or to `check`.
+
+        Without `durable`, a hit does not wait for the disk, and a server crash may forget it.
+        """
         return RateLimit(self._executor, key, max_hits, per, durable)
 
     @operation
     def spend_rate_limits(
         self, *limits: RateLimit[Any] | tuple[RateLimit[Any], int], durable: bool = True
     ) -> Call[RateResult]:
-        """Spends from every limit or from none. Pair a limit with its cost if that is not 1."""
-        items = [
-            {"key": limit.key, "max_hits": limit.max_hits, "per": limit.per, "cost": cost}
-            for limit, cost in (item if isinstance(item, tuple) else (item, 1) for item in limits)
-        ]
-        return spending("try_spend_rate_limits", document(items), durable=durable)
+        """Spends from every limit, or raises RateLimitExceeded and spends from none.
 
-    def lease(self, key: str, ttl: Duration, slots: int = 1) -> Lease[E]:
+        Pair a limit with its cost if that is not 1. Returns the figures of the limit that has the
+        least room left.
+        """
+        return spending(
+            "try_spend_rate_limits", [_item(limit) for limit in limits], durable=durable
+        )
+
+    def lease(self, key: Key, ttl: Duration, slots: int = 1) -> Lease[E]:
+        """A key that `slots` callers may hold at once, each for `ttl` unless it renews."""
         return Lease(self._executor, key, ttl, slots)
 
-    def breaker(self, key: str, max_failures: int, decay: Duration) -> Breaker[E]:
+    def breaker(self, key: Key, max_failures: int, decay: Duration) -> Breaker[E]:
+        """A breaker that opens at `max_failures`, until `decay` passes without another."""
         return Breaker(self._executor, key, max_failures, decay)
 
     @operation
-    def reset_rate_limit(self, key: str, per: Duration | None = None) -> Call[bool]:
-        return call("reset_rate_limit", scalar, key, per=duration(per))
+    def reset_rate_limit(self, key: Key, per: Duration | None = None) -> Call[bool]:
+        """Forgets a key's hits, for one `per` or for all. Returns whether it had any."""
+        return call("reset_rate_limit", scalar, key, per=per)
 
     @operation
-    def reset_breaker(self, key: str) -> Call[bool]:
+    def reset_breaker(self, key: Key) -> Call[bool]:
+        """Forgets a key's failures. Returns whether it had any."""
         return call("reset_breaker", scalar, key)
 
     @operation
-    def break_lease(self, key: str) -> Call[int]:
+    def break_lease(self, key: Key) -> Call[int]:
         """Takes the key from its holders, and returns how many there were."""
         return call("break_lease", scalar, key)
+
+
+def _item(given: RateLimit[Any] | tuple[RateLimit[Any], int]) -> dict[str, object]:
+    limit, cost = given if isinstance(given, tuple) else (given, 1)
+    if not isinstance(limit, RateLimit):
+        raise wrong_type("each of limits", "a RateLimit", limit)
+    cost = whole("cost", cost)
+    return {"key": limit.key, "max_hits": limit.max_hits, "per": limit.per, "cost": cost}

@@ -1,48 +1,104 @@
 """Leases. Every call commits by itself, so that no open transaction holds up a renewal."""
 
+from asyncio import CancelledError
+from collections.abc import Coroutine
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any, overload
 
 from pgweir.db.call import Call, Rows, build, call, repeatable, scalar, side_call
+from pgweir.db.executor import AsyncExecutor, Executor, despite_cancellation
 from pgweir.db.group import CallGroup, E, operation
+from pgweir.db.keys import Key, key_text
 from pgweir.db.values import Duration, duration, whole
 from pgweir.errors import Refused
 
 
 @dataclass(frozen=True, slots=True)
 class LeaseResult:
+    """A slot that was taken. It is always true, since a refusal raises LeaseHeld."""
+
     token: int
+    """Renews and releases the slot. A key's tokens rise for ever, so they can fence."""
     expires_at: datetime
+    """When the slot comes free, unless it is renewed."""
 
 
 class LeaseHeld(Refused):
+    """Every slot of the key is taken. `retry_at` is when one lapses if nobody renews it."""
+
     sqlstate = "WR005"
     code = "lease_held"
 
 
 class Lease(CallGroup[E]):
-    def __init__(self, executor: E, key: str, ttl: Duration, slots: int) -> None:
+    """A key that at most `slots` callers hold at a time. Get one from `weir.lease(...)`."""
+
+    key: str
+    """The key, as it is stored."""
+
+    def __init__(self, executor: E, key: Key, ttl: Duration, slots: int) -> None:
         self._executor = executor
-        self.key, self._ttl, self._slots = key, duration(ttl), whole("slots", slots)
+        self.key, self._ttl = key_text("key", key), duration(ttl, "ttl")
+        self._slots = whole("slots", slots)
+
+    @overload
+    def acquire(self: "Lease[Executor]") -> LeaseResult: ...
+    @overload
+    def acquire(self: "Lease[AsyncExecutor]") -> Coroutine[Any, Any, LeaseResult]: ...
+    def acquire(self) -> Any:
+        """Takes a slot for `ttl`, or raises LeaseHeld. A task cancelled meanwhile keeps none."""
+        taking = side_call(
+            call("try_acquire_lease", self._acquired, self.key, self._ttl, self._slots)
+        )
+        if isinstance(self._executor, AsyncExecutor):
+            return self._take_or_give_back(self._executor, taking)
+        return self._executor.run(taking)
+
+    @operation
+    def renew(self, token: int) -> Call[bool]:
+        """Makes the slot last `ttl` from now. Returns False if it is no longer yours."""
+        return side_call(repeatable("renew_lease", scalar, self.key, token, self._ttl))
+
+    @overload
+    def release(self: "Lease[Executor]", token: int) -> bool: ...
+    @overload
+    def release(self: "Lease[AsyncExecutor]", token: int) -> Coroutine[Any, Any, bool]: ...
+    def release(self, token: int) -> Any:
+        """Frees the slot, even in a cancelled task. Returns False if it was no longer yours."""
+        if isinstance(self._executor, AsyncExecutor):
+            return self._give_back(self._executor, self._releasing(token))
+        return self._executor.run(self._releasing(token))
+
+    def _releasing(self, token: int) -> Call[bool]:
+        return side_call(repeatable("release_lease", scalar, self.key, token))
 
     def _acquired(self, rows: Rows) -> LeaseResult:
         row = scalar(rows)
         if not row["ok"]:
-            raise LeaseHeld(f"lease {self.key!r} is held until {row['retry_at']}", row)
+            message = f"lease {self.key!r} is held until {row['retry_at']}"
+            raise LeaseHeld(message, {**row, "key": self.key})
         return build(LeaseResult, row)
 
-    @operation
-    def acquire(self) -> Call[LeaseResult]:
-        """Takes a slot, or raises LeaseHeld."""
-        return side_call(
-            call("try_acquire_lease", self._acquired, self.key, self._ttl, self._slots)
-        )
+    async def _give_back(self, executor: AsyncExecutor, releasing: Call[bool]) -> bool:
+        return await despite_cancellation(executor.run(releasing))
 
-    @operation
-    def renew(self, token: int) -> Call[bool]:
-        """False if the lease is no longer yours."""
-        return side_call(repeatable("renew_lease", scalar, self.key, token, self._ttl))
+    async def _take_or_give_back(
+        self, executor: AsyncExecutor, taking: Call[LeaseResult]
+    ) -> LeaseResult:
+        # The server may grant the slot just as the task is cancelled. So the call always runs to
+        # its end, and a slot whose token would reach nobody is released.
+        taken: list[LeaseResult] = []
 
-    @operation
-    def release(self, token: int) -> Call[bool]:
-        return side_call(repeatable("release_lease", scalar, self.key, token))
+        async def take() -> None:
+            taken.append(await executor.run(taking))
+
+        try:
+            await despite_cancellation(take())
+        except CancelledError:
+            if taken:
+                with suppress(Exception):  # The slot then lapses, and the task stays cancelled.
+                    await self._give_back(executor, self._releasing(taken[0].token))
+            raise
+        return taken[0]

@@ -1,3 +1,5 @@
+"""Middleware that keeps jobs of one key from running at the same time."""
+
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -5,7 +7,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
-from pgweir.db.executor import despite_cancellation
 from pgweir.errors import WeirError
 from pgweir.limits.leases import LeaseHeld
 from pgweir.middleware.context import JobContext, Limit
@@ -49,12 +50,14 @@ class WithoutOverlapping(Keyed):
         self._renew, self._wait, self._slots = renew, wait, at_least_one("slots", slots)
 
     def limit(self, key: str) -> Limit | None:
+        """The lease that queued jobs wait for; None if they skip instead."""
         return self._lease_limit(key) if self._wait else None
 
     def _lease_limit(self, key: str) -> Limit:
         return Limit("lease", key, {"slots": self._slots})
 
     def handle(self, job: JobContext, call_next: CallNext) -> Any:
+        """Runs the job while it holds the key. Raises LeaseLost if it lost the key meanwhile."""
         lease = job.weir.lease(self.key_for(job), self._ttl(job), self._slots)
         since = time.monotonic()
         try:
@@ -69,6 +72,7 @@ class WithoutOverlapping(Keyed):
                 lease.release(token)
 
     async def handle_async(self, job: JobContext, call_next: AsyncCallNext) -> Any:
+        """`handle` for `async def`. The key is freed wherever the task is cancelled."""
         lease = job.async_weir.lease(self.key_for(job), self._ttl(job), self._slots)
         since = time.monotonic()
         try:
@@ -80,7 +84,7 @@ class WithoutOverlapping(Keyed):
                 return await call_next()
         finally:
             with best_effort("release the key"):
-                await despite_cancellation(lease.release(token))
+                await lease.release(token)
 
     def _ttl(self, job: JobContext) -> timedelta:
         # A dead worker's key should come free with its job, not minutes after it.

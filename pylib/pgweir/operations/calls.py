@@ -5,7 +5,7 @@ from typing import Literal
 
 from pgweir.db.call import Call, many, nothing, one, repeatable, scalar
 from pgweir.db.group import CallGroup, E, operation
-from pgweir.db.values import Duration, duration
+from pgweir.db.values import Duration
 
 AccessLevel = Literal["read", "use", "manage"]
 """What a database role may do. Each level includes the one before."""
@@ -57,7 +57,7 @@ class OperationCalls(CallGroup[E]):
             one(Settings),
             max_reason_length=max_reason_length,
             rate_key_prefix=rate_key_prefix,
-            keep_finished_jobs=duration(keep_finished_jobs),
+            keep_finished_jobs=keep_finished_jobs,
         )
 
     @operation
@@ -71,7 +71,7 @@ class OperationCalls(CallGroup[E]):
 
         Work counts as stalled once it is `patience` overdue, by default five minutes.
         """
-        return repeatable("check_health", many(HealthFinding), patience=duration(patience))
+        return repeatable("check_health", many(HealthFinding), patience=patience)
 
     @operation
     def grant_access(self, role: str, level: AccessLevel) -> Call[None]:

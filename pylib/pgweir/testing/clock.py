@@ -56,6 +56,8 @@ class Clock:
     def advance(self, by: Duration) -> datetime:
         """Moves the time, and returns the new one."""
         later = self._connection.execute(
-            "select weir_private.add_utc(%s, %s)", [self._now, duration(by)], binary=True
+            "select weir_private.add_utc(%s, weir.parse_duration(%s))",
+            [self._now, duration(by)],
+            binary=True,
         )
         return self.set(later.fetchall()[0][0])

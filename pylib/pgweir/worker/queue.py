@@ -37,7 +37,7 @@ class Queue(CallGroup[AsyncExecutor]):
     @operation
     def check_defaults(self, defaults: str | None) -> Call[None]:
         """Fails at startup if a job's `backoff` is no duration, which would fail every claim."""
-        query = "select cast(value ->> 'backoff' as interval) from pg_catalog.jsonb_each($1)"
+        query = "select weir.parse_duration(value ->> 'backoff') from pg_catalog.jsonb_each($1)"
         return select(query, nothing, defaults)
 
     @operation
