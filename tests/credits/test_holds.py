@@ -1,6 +1,7 @@
+import psycopg
 import pytest
 
-from tests.support import MICROSECOND, raises
+from tests.support import MICROSECOND, Db, collide, every_isolation, raises
 
 
 def hold(db, balance, amount):
@@ -76,3 +77,73 @@ def test_a_hold_belongs_to_its_owner_and_has_a_key(db):
         db.call("capture_hold", "other", first.hold_id)
     with raises("22023", "invalid_duration"):
         db.call("hold_credits", "u", 1, "0 seconds")
+
+
+def test_a_replay_shows_what_has_become_of_the_hold(db, weir_clock):
+    def replay():
+        return db.call("hold_credits", "u", 20, idempotency_key="k")
+
+    db.call("add_credits", "u", 100)
+    hold_id = replay().hold_id
+    until = db.call("extend_hold", "u", hold_id, "1 hour")
+    assert (replay().status, replay().expires_at) == ("open", until)
+    weir_clock.set(until)
+    assert replay().status == "lapsed"
+    db.call("capture_hold", "u", hold_id)
+    assert replay().status == "captured"
+
+
+@pytest.mark.parametrize(
+    ("lapsed", "minimum", "overdraft", "used", "taken"),
+    [
+        (False, 0, None, 0, 0),
+        (False, 0, None, 100, 100),
+        (False, 0, None, 101, 100),
+        (False, 30, None, 80, 70),
+        (False, 95, None, 80, 20),
+        (False, 95, None, 10, 10),
+        (False, 0, True, 150, 150),
+        (True, 0, None, 80, 80),
+        (True, 95, None, 10, 5),
+        (True, 200, None, 10, 0),
+    ],
+)
+def test_finishing_takes_what_can_be_taken(db, weir_clock, lapsed, minimum, overdraft, used, taken):
+    held = hold(db, 100, 20)
+    db.call("claim_hold", "u", held.hold_id, "me")
+    db.call("configure_credits", minimum)
+    if lapsed:
+        weir_clock.advance("15 minutes")
+    first = db.call("finish_hold", "u", held.hold_id, "me", used, overdraft)
+    assert (first.ok, first.requested, first.unpaid) == (taken == used, -taken, used - taken)
+    assert db.call("credit_available", "u") == 100 - taken
+    assert db.call("finish_hold", "u", held.hold_id, "me", used) == first._replace(replayed=True)
+    with raises("22023", "hold_settled"):
+        db.call("finish_hold", "u", held.hold_id, "me", used + 1)
+
+
+@every_isolation
+def test_only_one_holder_gets_a_hold(db, weir_dsn, isolation):
+    hold_id = hold(db, 100, 20).hold_id
+    with raises("22023", "hold_in_use"):
+        collide(
+            weir_dsn,
+            lambda first: first.call("claim_hold", "u", hold_id, "first"),
+            lambda second: second.call("claim_hold", "u", hold_id, "second"),
+            isolation,
+        )
+    with raises("22023", "hold_not_claimed"):
+        db.call("finish_hold", "u", hold_id, "second", 1)
+
+
+def test_a_renewal_does_not_wait_for_the_transaction_of_its_own_work(db, weir_dsn):
+    with Db.open(weir_dsn) as side:
+        with db.transaction():
+            hold_id = hold(db, 100, 20).hold_id
+            db.call("claim_hold", "u", hold_id, "me")
+            assert side.call_rows("renew_hold", "u", hold_id, "me") == []
+        with db.transaction():
+            db.call("deduct_credits", "u", 1)
+            with pytest.raises(psycopg.errors.LockNotAvailable):
+                side.call("renew_hold", "u", hold_id, "me")
+        assert side.call("renew_hold", "u", hold_id, "me", "1 hour").seconds_left == 3600

@@ -1,10 +1,10 @@
-import asyncio
 import pickle
-from datetime import datetime, timedelta
+from datetime import datetime
+from uuid import UUID
 
 import pytest
 
-from pgweir import AsyncWeir, Change, InsufficientCredits, InvalidArgument
+from pgweir import Change, InsufficientCredits, InvalidArgument
 
 
 def test_a_refusal_carries_the_figures_and_leaves_the_transaction_usable(weir, db):
@@ -74,50 +74,40 @@ def test_the_first_to_speak_decides_overdraft(
     assert credits.balance() == -allowed
 
 
-def test_a_hold_bills_what_was_used_when_its_block_fails(weir):
-    credits = weir.credits("u")
-    credits.add(1000)
-    with pytest.raises(InvalidArgument), credits.hold(500, timedelta(minutes=1)) as hold:
-        hold.used += 120
-        assert credits.available() == 500
-        hold.used += 0.5
-    assert credits.available() == hold.captured.balance == 880
-
-
-def test_a_refused_overrun_captures_what_was_held_and_raises(weir):
-    credits = weir.credits("u")
-    credits.add(25)
-    with pytest.raises(InsufficientCredits), credits.hold(20) as hold:
-        hold.used = 35
-    assert credits.balance() == 5
-
-
-def test_a_task_that_is_cancelled_again_and_again_still_pays(weir_dsn):
-    async def main():
-        async with AsyncWeir(weir_dsn) as weir:
-            credits, streaming = weir.credits("u"), asyncio.Event()
-
-            async def stream():
-                async with credits.hold(500) as hold:
-                    hold.used = 120
-                    streaming.set()
-                    await asyncio.Future()
-
-            await credits.add(1000)
-            task = asyncio.create_task(stream())
-            await streaming.wait()
-            while task.cancel():
-                await asyncio.sleep(0)
-            assert task.cancelled()
-            await credits.release((await credits.hold(1)).hold_id)
-            return await credits.available()
-
-    assert asyncio.run(main()) == 880
-
-
 def test_batches(weir):
     changes = [Change("a", 10, metadata={"n": 1.5}), Change("b", -1)]
     with pytest.raises(InsufficientCredits, match=r"change 2: .*'b'"):
         weir.modify_credits_batch(changes, atomic=True)
     assert [result.ok for result in weir.modify_credits_batch(changes)] == [True, False]
     assert weir.credits("a").statement()[0].metadata == {"n": 1.5}
+
+
+def test_a_result_is_as_true_as_its_ok(weir):
+    credits = weir.credits("u")
+    assert credits.add(10)
+    assert credits.check(10)
+    assert not credits.check(11)
+    results = weir.modify_credits_batch([Change("u", -10), Change("u", -1)])
+    assert [bool(result) for result in results] == [True, False]
+
+
+@pytest.mark.parametrize("key", [7, UUID(int=7)])
+def test_every_key_takes_what_an_owner_takes(weir, key):
+    weir.credits("u").add(10, idempotency_key=key)
+    assert weir.credits("u").add(10, idempotency_key=str(key)).replayed
+    weir.credits("u").transfer(key, 4)
+    weir.modify_credits_batch([Change(key, 1, idempotency_key=key)])
+    assert weir.credits(str(key)).modify(1, idempotency_key=str(key)).replayed
+    assert weir.credits(key).balance() == 5
+
+
+@pytest.mark.parametrize("key", [1.5, True, b"k", ["k"]])
+def test_a_key_of_the_wrong_type_is_named(weir, key):
+    for name, call in [
+        ("idempotency_key", lambda: weir.credits("u").hold(1, idempotency_key=key)),
+        ("to_owner", lambda: weir.credits("u").transfer(key, 1)),
+        ("owner", lambda: weir.modify_credits_batch([Change(key, 1)])),
+        ("idempotency_key", lambda: weir.modify_credits_batch([Change(1, 1, idempotency_key=key)])),
+    ]:
+        with pytest.raises(InvalidArgument, match=f"^{name} must be"):
+            call()

@@ -10,10 +10,13 @@ from pgweir.credits.results import CreditResult, Grant, HoldResult, StatementLin
 from pgweir.db.call import Call, Rows, instant, many, one, repeatable, scalar, scalars, select
 from pgweir.db.executor import AsyncExecutor, Executor
 from pgweir.db.group import E, operation
+from pgweir.db.keys import Key, key_text
 from pgweir.db.values import Duration, whole
 
 
 class Credits(Ledger[E, int]):
+    """One owner's bucket of whole credits, from `weir.credits()`. It needs no creating."""
+
     def _change(self, verb: str, amount: int, **optional: Any) -> Call[CreditResult[int]]:
         return self._write(
             f"{verb}_credits",
@@ -25,6 +28,7 @@ class Credits(Ledger[E, int]):
 
     @operation
     def balance(self, as_of: datetime | None = None) -> Call[int]:
+        """The balance now, or at the aware time `as_of`; 0 for an unknown owner."""
         return repeatable("credit_balance", scalar, self.owner, self.bucket, as_of=as_of)
 
     @operation
@@ -47,7 +51,7 @@ class Credits(Ledger[E, int]):
 
     @operation
     def check(self, amount: int, *, allow_overdraft: bool | None = None) -> Call[CreditResult[int]]:
-        """What deducting would answer now. Look at `ok`."""
+        """What deducting would answer now, without writing. The result is false for a refusal."""
         return repeatable(
             "check_deduction",
             one(CreditResult),
@@ -87,7 +91,10 @@ class Credits(Ledger[E, int]):
         description: str | None = None,
         **notes: Unpack[Notes],
     ) -> Call[CreditResult[int]]:
-        """Gives back part of a deduction, by default all that is left of it."""
+        """Gives back part of a deduction or capture, by default all that is left of it.
+
+        The credit keeps the expiry that it had. More than is left raises InvalidArgument.
+        """
         return self._reverse("refund_credits", entry_id, amount, description=description, **notes)
 
     @operation
@@ -98,21 +105,28 @@ class Credits(Ledger[E, int]):
         description: str | None = None,
         **notes: Unpack[Notes],
     ) -> Call[CreditResult[int]]:
-        """Takes back part of an addition, by default all that is left of it."""
+        """Takes back part of an addition, by default all that is left of it.
+
+        It ignores the guard and holds. More than is left raises InvalidArgument.
+        """
         return self._reverse("revoke_grant", entry_id, amount, description=description, **notes)
 
     @operation
     def transfer(
         self,
-        to_owner: str,
+        to_owner: Key,
         amount: int,
         description: str | None = None,
         **notes: Unpack[GuardedNotes],
     ) -> Call[TransferResult]:
+        """Moves credit that does not expire to the same bucket of another owner.
+
+        Raises InsufficientCredits if this owner lacks it.
+        """
         return self._write(
             "try_transfer_credits",
             self._decoder(TransferResult),
-            to_owner,
+            key_text("to_owner", to_owner),
             whole("amount", amount),
             description=description,
             bucket=self.bucket,
@@ -142,10 +156,24 @@ class Credits(Ledger[E, int]):
         description: str | None = None,
         **notes: Unpack[GuardedNotes],
     ) -> Any:
-        """Reserves credit, for 15 minutes by default. A `with` block captures `hold.used`."""
+        """Sets credit aside for `ttl`, by default 15 minutes, or raises InsufficientCredits.
+
+        Use the result in `with`, or on `AsyncWeir` in `async with`, which keeps the hold alive and
+        then captures `hold.used`. An idempotency key gives the same hold again, and only one block
+        may ever run under it.
+        """
+        guarded = self._guarded(notes)
 
         def as_hold(rows: Rows) -> Hold[Any]:
-            return Hold(self, self._decoder(HoldResult)(rows), notes.get("allow_overdraft"))
+            placed = self._decoder(HoldResult)(rows)
+            return Hold(
+                self._executor,
+                placed,
+                owner=self.owner,
+                bucket=self.bucket,
+                ttl=ttl,
+                allow_overdraft=guarded["allow_overdraft"],
+            )
 
         placing = self._write(
             "try_hold_credits",
@@ -154,7 +182,7 @@ class Credits(Ledger[E, int]):
             ttl=ttl,
             description=description,
             bucket=self.bucket,
-            **self._guarded(notes),
+            **guarded,
         )
         if isinstance(self._executor, AsyncExecutor):
             return PendingHold(self._executor, placing)
@@ -164,7 +192,11 @@ class Credits(Ledger[E, int]):
     def capture(
         self, hold_id: int, amount: int | None = None, *, allow_overdraft: bool | None = None
     ) -> Call[CreditResult[int]]:
-        """Deducts the amount, by default all that was held, and frees the rest."""
+        """Settles a hold: deducts the amount, by default all that was held, and frees the rest.
+
+        An excess, or any amount once the hold has lapsed, may raise InsufficientCredits and leave
+        the hold as it was. Another amount for a settled hold raises InvalidArgument.
+        """
         return repeatable(
             "try_capture_hold",
             self._decoder(CreditResult),
@@ -176,9 +208,13 @@ class Credits(Ledger[E, int]):
 
     @operation
     def release(self, hold_id: int) -> Call[CreditResult[int]]:
+        """Frees all of a hold. Raises InvalidArgument if it was captured."""
         return repeatable("release_hold", one(CreditResult), self.owner, hold_id)
 
     @operation
     def extend(self, hold_id: int, ttl: Duration) -> Call[datetime]:
-        """Keeps a hold for at least this long from now, and returns when it will lapse."""
+        """Keeps a hold for at least this long from now, and returns when it will lapse.
+
+        Raises InvalidArgument if it is settled or has lapsed.
+        """
         return repeatable("extend_hold", instant, self.owner, hold_id, ttl)

@@ -16,19 +16,29 @@ from pgweir.db.keys import Key, key_text
 
 @dataclass(frozen=True)
 class Change:
-    """One change of a batch. `amount` is signed."""
+    """One change of a batch, with the arguments of `Credits.modify`."""
 
     owner: Key
+    """Whose credit changes."""
     amount: int
+    """Signed, and not zero."""
     description: str | None = None
+    """Text that is kept with the entry."""
     bucket: str = "default"
+    """Which of the owner's buckets changes."""
     metadata: Any = None
-    idempotency_key: str | None = None
+    """A JSON value that is kept with the entry."""
+    idempotency_key: Key | None = None
+    """A repeat with this owner and key, in this batch or a later call, gets the first result."""
     allow_overdraft: bool | None = None
+    """Switches the guard off or on for this change, whatever the settings say."""
 
 
 class CreditCalls(CallGroup[E]):
+    """The calls of the credit ledger."""
+
     def credits(self, owner: Key, bucket: str = "default") -> Credits[E]:
+        """One bucket of one owner. This sends nothing, and neither needs creating first."""
         return Credits(self._executor, key_text("owner", owner), bucket)
 
     def money(self, owner: Key, currency: str, bucket: str = "default") -> Money[E]:
@@ -39,14 +49,13 @@ class CreditCalls(CallGroup[E]):
     def modify_credits_batch(
         self, changes: Iterable[Change], *, atomic: bool = False
     ) -> Call[list[BatchResult]]:
-        """A result for each change; look at `ok`. An atomic batch raises if any is refused."""
+        """Applies up to 10,000 changes as if in the order given, and returns a result for each.
+
+        A refused change has a false result, and the others go ahead. With `atomic`, it raises
+        InsufficientCredits, and none does.
+        """
         overdraft = {"allow_overdraft": overdraft_from_environment()}
-        items: list[dict[str, Any]] = [
-            overdraft
-            | {name: value for name, value in vars(change).items() if value is not None}
-            | {"owner": key_text("owner", change.owner)}
-            for change in changes
-        ]
+        items: list[dict[str, Any]] = [overdraft | _as_item(change) for change in changes]
 
         def decode(rows: Rows) -> list[BatchResult]:
             results = scalars(rows)
@@ -69,7 +78,10 @@ class CreditCalls(CallGroup[E]):
         owner: Key | None = None,
         unset: Sequence[Literal["minimum_balance", "allow_overdraft"]] = (),
     ) -> Call[None]:
-        """Sets the guard for everyone, a bucket, or an owner's bucket."""
+        """Sets the guard for everyone, a bucket, or an owner's bucket; the most specific wins.
+
+        What is left out stays as it was. `unset` names the settings to remove.
+        """
         scope = bucket, None if owner is None else key_text("owner", owner)
         return repeatable(
             "configure_credits", nothing, minimum_balance, allow_overdraft, *scope, unset
@@ -77,6 +89,10 @@ class CreditCalls(CallGroup[E]):
 
     @operation
     def configure_money(self, bucket: str, currency: str, scale: int) -> Call[None]:
+        """Gives a bucket, for all owners, a currency and `scale` decimals.
+
+        Once the bucket has entries, changing either raises InvalidArgument.
+        """
         return repeatable("configure_money", nothing, bucket, currency, scale)
 
     @operation
@@ -87,3 +103,11 @@ class CreditCalls(CallGroup[E]):
             many(CreditProblem),
             None if owner is None else key_text("owner", owner),
         )
+
+
+def _as_item(change: Change) -> dict[str, Any]:
+    item = {name: value for name, value in vars(change).items() if value is not None}
+    item["owner"] = key_text("owner", change.owner)
+    if change.idempotency_key is not None:
+        item["idempotency_key"] = key_text("idempotency_key", change.idempotency_key)
+    return item

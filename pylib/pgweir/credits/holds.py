@@ -1,83 +1,243 @@
 """A hold as a context manager, which bills what was used however the block ends."""
 
+import asyncio
+import logging
+import secrets
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any, Generic, Self
+from contextlib import suppress
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Generic, NoReturn
 
-from pgweir.credits.results import CreditResult, HoldResult, InsufficientCredits
-from pgweir.db.call import Call
+from pgweir.credits.renewals import renewals
+from pgweir.credits.results import CreditResult, HoldResult, HoldStatus, require_ok
+from pgweir.db.call import Call, Rows, build, repeatable, scalar, side_call
 from pgweir.db.executor import AsyncExecutor, Executor, despite_cancellation
-from pgweir.db.group import E
-from pgweir.db.values import whole
-from pgweir.errors import InvalidArgument
+from pgweir.db.group import CallGroup, E
+from pgweir.db.values import Duration, whole
+from pgweir.errors import InvalidArgument, LockTimeout
 
-if TYPE_CHECKING:
-    from pgweir.credits.bucket import Credits
+logger = logging.getLogger("pgweir")
+_releases: set[asyncio.Task[None]] = set()  # asyncio itself keeps only a weak reference to a task
 
 
-class Hold(Generic[E]):
-    """Add to `used` as the work goes on. To settle it elsewhere, pass `hold_id` there."""
+class Hold(CallGroup[E], Generic[E]):
+    """Credit that is set aside. Use it in one `with` block, or settle it by its `hold_id`.
+
+    Add to `used` as the work goes on. The hold is kept alive until the block ends, and `used` is
+    then captured, even after an exception or a cancellation.
+
+    Entering raises InvalidArgument if the hold is settled, has lapsed or is in another block.
+    Leaving raises InsufficientCredits if only part of `used` could be taken.
+    """
+
+    hold_id: int
+    """What `Credits.capture`, `release` and `extend` take. It is unique for the owner."""
+    amount: int
+    """How much is held."""
+    expires_at: datetime
+    """When the hold lapses, as last heard from the server."""
+    status: HoldStatus
+    """What had become of the hold when it was returned, or when its block ended."""
+    replayed: bool
+    """True if an earlier call with the same idempotency key placed it."""
+    captured: CreditResult[int] | None
+    """The result of the capture, once the block has ended."""
 
     def __init__(
-        self, credits: "Credits[E]", placed: HoldResult, allow_overdraft: bool | None
+        self,
+        executor: E,
+        placed: HoldResult,
+        *,
+        owner: str,
+        bucket: str,
+        ttl: Duration | None,
+        allow_overdraft: bool | None,
     ) -> None:
-        self._credits = (
-            credits if allow_overdraft is None else credits.allow_overdraft(allow_overdraft)
-        )
-        self.hold_id = placed.hold_id
-        self.amount = -placed.requested
-        self.expires_at = placed.expires_at
-        self.replayed = placed.replayed
-        self.captured: CreditResult[int] | None = None
-        """The result of the capture, once the block has ended."""
-        self._used = 0
+        super().__init__(executor)
+        self.hold_id, self.amount = placed.hold_id, -placed.requested
+        self.expires_at, self.status = placed.expires_at, placed.status
+        self.replayed, self.captured = placed.replayed, None
+        self._owner, self._bucket = owner, bucket
+        self._ttl, self._allow_overdraft = ttl, allow_overdraft
+        self._identity = owner, placed.hold_id, secrets.token_hex(12)  # the last is the holder
+        self._used, self._entered = 0, False
+        self._renew_in: float | None = None  # seconds; None unless the hold is claimed and open
 
     @property
     def used(self) -> int:
+        """What the end of the block will capture. It may exceed `amount`, if the guard allows."""
         return self._used
 
     @used.setter
     def used(self, amount: int) -> None:
         # Checked here, so that a bad value cannot keep the good ones before it from being billed.
-        if whole("used", amount) < 0:
-            raise InvalidArgument("used must not be negative")
+        if not 0 <= whole("used", amount) < 2**63:
+            raise InvalidArgument(f"used must be from 0 to {2**63 - 1}, not {amount}")
         self._used = amount
 
-    def __enter__(self) -> Self:
+    def __enter__(self: "Hold[Executor]") -> "Hold[Executor]":
+        self._enter_once()
+        untyped: Any = self
+        if isinstance(untyped._executor, AsyncExecutor):
+            _releases.add(task := asyncio.create_task(untyped._abandon_in_background()))
+            task.add_done_callback(_releases.discard)
+            _wrong_with("AsyncWeir", "async with")
+        renewals.start(self._renew, self._executor.run(self._claiming()))
         return self
 
     def __exit__(self: "Hold[Executor]", *exception: object) -> None:
-        try:
-            self.captured = self._credits.capture(self.hold_id, self._used)
-        except InsufficientCredits:
-            self.captured = self._credits.capture(self.hold_id, min(self._used, self.amount))
-            raise
+        renewals.stop(self._renew)
+        self._executor.run(self._finishing(self._used))
 
-    async def __aenter__(self) -> Self:
+    async def __aenter__(self: "Hold[AsyncExecutor]") -> "Hold[AsyncExecutor]":
+        self._enter_once()
+        untyped: Any = self
+        if isinstance(untyped._executor, Executor):
+            with suppress(InvalidArgument):
+                for call in self._abandoning():
+                    untyped._executor.run(call)
+            _wrong_with("Weir", "with")
+        try:
+            await despite_cancellation(self._executor.run(self._claiming()))
+        except asyncio.CancelledError:
+            if self._renew_in is not None:
+                await despite_cancellation(self._executor.run(self._finishing(0)))
+            raise
+        self._renewer = asyncio.create_task(self._keep_alive())
         return self
 
     async def __aexit__(self: "Hold[AsyncExecutor]", *exception: object) -> None:
-        await despite_cancellation(self._settle())
+        self._renewer.cancel()
+        await despite_cancellation(self._executor.run(self._finishing(self._used)))
 
-    async def _settle(self: "Hold[AsyncExecutor]") -> None:
+    def _enter_once(self) -> None:
+        if self._entered:
+            code = "hold_in_use" if self.captured is None else "hold_settled"
+            raise InvalidArgument(
+                f"hold {self.hold_id} has been entered before; place a new one for each block",
+                {"code": code, "hold_id": self.hold_id},
+            )
+        self._entered = True
+
+    def _claiming(self, function: str = "claim_hold") -> Call[float]:
+        """A call that claims or renews the hold, and gives the seconds until the next renewal."""
+
+        def decode(rows: Rows) -> float:
+            if rows:  # there is none while the claim is in a transaction that has not committed
+                claim = scalar(rows)
+                self.expires_at = datetime.fromisoformat(claim["expires_at"])
+                self._renew_in = min(max(claim["seconds_left"] / 3, 0.01), 3600)
+            assert self._renew_in is not None
+            return self._renew_in
+
+        return repeatable(function, decode, *self._identity, ttl=self._ttl)
+
+    def _finishing(self, used: int) -> Call[None]:
+        def decode(rows: Rows) -> None:
+            row = scalar(rows)
+            self.captured = build(CreditResult, {**row, "ok": True})
+            self.status = "captured" if row["requested"] else "released"
+            require_ok({**row, "requested": -used}, self._owner, self._bucket)
+
+        overdraft = self._allow_overdraft if used else None
+        return repeatable("finish_hold", decode, *self._identity, used, allow_overdraft=overdraft)
+
+    def _renew(self: "Hold[Executor]") -> float | None:
+        # The block may be using its own connection just now, so a renewal is a side call.
         try:
-            self.captured = await self._credits.capture(self.hold_id, self._used)
-        except InsufficientCredits:
-            self.captured = await self._credits.capture(self.hold_id, min(self._used, self.amount))
-            raise
+            return self._executor.run(side_call(self._claiming("renew_hold")))
+        except Exception as error:
+            return self._retry_in(error)
+
+    async def _keep_alive(self: "Hold[AsyncExecutor]") -> None:
+        delay = self._renew_in
+        while delay is not None:
+            await asyncio.sleep(delay)
+            try:
+                delay = await self._executor.run(side_call(self._claiming("renew_hold")))
+            except Exception as error:
+                delay = self._retry_in(error)
+
+    def _retry_in(self, error: Exception) -> float | None:
+        """When to repeat a failed renewal; None if the hold has been settled or has lapsed."""
+        if isinstance(error, InvalidArgument) or self._renew_in is None:
+            return None
+        if not isinstance(error, LockTimeout):
+            logger.warning("could not renew hold %s of %r: %s", self.hold_id, self._owner, error)
+        return self._renew_in / 4
+
+    def _abandoning(self) -> list[Call[Any]]:
+        """Calls that release a hold which no block will use. A replayed one is another caller's.
+
+        The claim comes first, and fails if someone with the same key has begun to use the hold.
+        """
+        return [] if self.replayed else [self._claiming(), self._finishing(0)]
+
+    async def _abandon(self: "Hold[AsyncExecutor]", *, side: bool = False) -> None:
+        with suppress(InvalidArgument):
+            for call in self._abandoning():
+                await self._executor.run(side_call(call) if side else call)
+
+    async def _abandon_in_background(self: "Hold[AsyncExecutor]") -> None:
+        try:
+            await self._abandon(side=True)
+        finally:
+            # The error that was raised meanwhile may have closed the pool or ended the event loop.
+            if self.captured is None:
+                await self._abandon(side=True)
 
 
 class PendingHold:
-    """Await it for the hold, or enter it with `async with`."""
+    """A hold of `AsyncWeir` that is not placed yet. Enter it with `async with`, or await it.
+
+    A task that is cancelled meanwhile waits for the server's answer, and releases the hold.
+    """
+
+    __slots__ = ("_executor", "_hold", "_placing", "_started")  # so that setting `used` fails
 
     def __init__(self, executor: AsyncExecutor, placing: Call[Hold[AsyncExecutor]]) -> None:
-        self._executor, self._placing = executor, placing
+        self._executor, self._placing, self._started = executor, placing, False
 
     def __await__(self) -> Generator[Any, None, Hold[AsyncExecutor]]:
-        return self._executor.run(self._placing).__await__()
+        return self._place().__await__()
 
     async def __aenter__(self) -> Hold[AsyncExecutor]:
-        self._hold = await self
-        return self._hold
+        return await (await self._place()).__aenter__()
 
     async def __aexit__(self, *exception: object) -> None:
         await self._hold.__aexit__(*exception)
+
+    if not TYPE_CHECKING:
+
+        def __enter__(self):
+            _wrong_with("AsyncWeir", "async with")
+
+        def __exit__(self, *exception):
+            """Never reached, but Python looks for it before it calls `__enter__`."""
+
+    async def _place(self) -> Hold[AsyncExecutor]:
+        if self._started:
+            raise InvalidArgument(
+                "this hold has been awaited or entered before; call hold() for each block",
+                {"code": "hold_in_use"},
+            )
+        self._started = True
+
+        async def place() -> None:
+            self._hold = await self._executor.run(self._placing)
+
+        # A call that is cut short may still commit, and nobody would know the hold's id.
+        try:
+            await despite_cancellation(place())
+        except asyncio.CancelledError:
+            if hasattr(self, "_hold"):
+                await despite_cancellation(self._hold._abandon())
+            raise
+        return self._hold
+
+
+def _wrong_with(client: str, statement: str) -> NoReturn:
+    raise InvalidArgument(
+        f"a hold of {client} is entered with `{statement} credits.hold(...)`",
+        {"code": "wrong_kind_of_with"},
+    )

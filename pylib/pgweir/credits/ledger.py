@@ -10,6 +10,7 @@ from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack
 from pgweir.credits.results import CreditResult, N, require_ok
 from pgweir.db.call import Call, Rows, build, call, scalar
 from pgweir.db.group import CallGroup, E, operation
+from pgweir.db.keys import Key
 from pgweir.db.values import known_keywords
 
 T = TypeVar("T")
@@ -19,11 +20,19 @@ class Notes(TypedDict, total=False):
     """What any write may carry."""
 
     metadata: Any
-    idempotency_key: str | None
+    """A JSON value of up to 16 KiB, which is kept with the entry."""
+    idempotency_key: Key | None
+    """A repeat with this owner and key gets the first result, and writes nothing.
+
+    If it asks for something else, it raises IdempotencyConflict.
+    """
 
 
 class GuardedNotes(Notes, total=False):
+    """What a write that meets the guard may carry."""
+
     allow_overdraft: bool | None
+    """Switches the guard off, which needs the manage level, or on, whatever the settings say."""
 
 
 def overdraft_from_environment() -> bool | None:
@@ -35,6 +44,11 @@ def overdraft_from_environment() -> bool | None:
 
 class Ledger(CallGroup[E], Generic[E, N], ABC):
     """One bucket of one owner."""
+
+    owner: str
+    """The owner's key, as text."""
+    bucket: str
+    """The bucket's name."""
 
     def __init__(self, executor: E, owner: str, bucket: str) -> None:
         self._executor = executor
@@ -82,27 +96,34 @@ class Ledger(CallGroup[E], Generic[E, N], ABC):
         expires_at: datetime | None = None,
         **notes: Unpack[Notes],
     ) -> Call[CreditResult[N]]:
+        """Adds a positive amount. With `expires_at`, what is left of it then leaves the balance."""
         return self._change("add", amount, description=description, expires_at=expires_at, **notes)
 
     @operation
     def deduct(
         self, amount: N, description: str | None = None, **notes: Unpack[GuardedNotes]
     ) -> Call[CreditResult[N]]:
-        """Raises InsufficientCredits if this would leave the bucket below its minimum."""
+        """Deducts a positive amount, from the credit that expires soonest.
+
+        Raises InsufficientCredits if this would leave the bucket below its minimum.
+        """
         return self._change("try_deduct", amount, description=description, **self._guarded(notes))
 
     @operation
     def modify(
         self, amount: N, description: str | None = None, **notes: Unpack[GuardedNotes]
     ) -> Call[CreditResult[N]]:
-        """Applies a signed amount."""
+        """Applies a signed, non-zero amount. A negative one may raise InsufficientCredits."""
         return self._change("try_modify", amount, description=description, **self._guarded(notes))
 
     @operation
     def set(
         self, balance: N, description: str | None = None, **notes: Unpack[GuardedNotes]
     ) -> Call[CreditResult[N]]:
-        """Appends the difference to this balance, worked out under the lock."""
+        """Appends the difference to this balance, if any, worked out under the lock.
+
+        A negative difference meets the guard, and may raise InsufficientCredits.
+        """
         return self._change("try_set", balance, description=description, **self._guarded(notes))
 
 

@@ -13,6 +13,14 @@ from pgweir.db.values import whole
 
 
 class Money(Ledger[E, Decimal]):
+    """One owner's bucket of money, from `weir.money()`. Amounts are `Decimal`, never rounded.
+
+    A float, another currency or too many decimals raises InvalidArgument.
+    """
+
+    currency: str
+    """The currency that the bucket must hold."""
+
     def __init__(self, executor: E, owner: str, bucket: str, currency: str) -> None:
         super().__init__(executor, owner, bucket)
         self.currency = currency
@@ -29,6 +37,7 @@ class Money(Ledger[E, Decimal]):
 
     @operation
     def balance(self, as_of: datetime | None = None) -> Call[Decimal]:
+        """The balance in whole currency units, now or at `as_of`; 0 for an unknown owner."""
         arguments = self.owner, self.currency, self.bucket, as_of
         return repeatable("money_balance", lambda rows: Decimal(rows[0]), *arguments)
 
