@@ -14,7 +14,7 @@ from tests.support import Db, wait_until
 
 
 @pytest.fixture
-def credits(weir):
+def credits(weir, weir_clock):
     weir.credits("u").add(100)
     return weir.credits("u")
 
