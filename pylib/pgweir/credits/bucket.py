@@ -10,7 +10,7 @@ from pgweir.credits.results import CreditResult, Grant, HoldResult, StatementLin
 from pgweir.db.call import Call, Rows, instant, many, one, repeatable, scalar, scalars, select
 from pgweir.db.executor import AsyncExecutor, Executor
 from pgweir.db.group import E, operation
-from pgweir.db.keys import Key, key_text
+from pgweir.db.keys import Key
 from pgweir.db.values import Duration, whole
 
 
@@ -126,7 +126,7 @@ class Credits(Ledger[E, int]):
         return self._write(
             "try_transfer_credits",
             self._decoder(TransferResult),
-            key_text("to_owner", to_owner),
+            to_owner,
             whole("amount", amount),
             description=description,
             bucket=self.bucket,

@@ -55,7 +55,12 @@ class CreditCalls(CallGroup[E]):
         InsufficientCredits, and none does.
         """
         overdraft = {"allow_overdraft": overdraft_from_environment()}
-        items: list[dict[str, Any]] = [overdraft | _as_item(change) for change in changes]
+        items: list[dict[str, Any]] = [
+            overdraft
+            | {name: value for name, value in vars(change).items() if value is not None}
+            | {"owner": key_text("owner", change.owner)}
+            for change in changes
+        ]
 
         def decode(rows: Rows) -> list[BatchResult]:
             results = scalars(rows)
@@ -103,11 +108,3 @@ class CreditCalls(CallGroup[E]):
             many(CreditProblem),
             None if owner is None else key_text("owner", owner),
         )
-
-
-def _as_item(change: Change) -> dict[str, Any]:
-    item = {name: value for name, value in vars(change).items() if value is not None}
-    item["owner"] = key_text("owner", change.owner)
-    if change.idempotency_key is not None:
-        item["idempotency_key"] = key_text("idempotency_key", change.idempotency_key)
-    return item

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Generator
 from contextlib import suppress
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Generic, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from pgweir.credits.renewals import renewals
 from pgweir.credits.results import CreditResult, HoldResult, HoldStatus, require_ok
@@ -20,7 +20,7 @@ logger = logging.getLogger("pgweir")
 _releases: set[asyncio.Task[None]] = set()  # asyncio itself keeps only a weak reference to a task
 
 
-class Hold(CallGroup[E], Generic[E]):
+class Hold(CallGroup[E]):
     """Credit that is set aside. Use it in one `with` block, or settle it by its `hold_id`.
 
     Add to `used` as the work goes on. The hold is kept alive until the block ends, and `used` is
@@ -71,8 +71,8 @@ class Hold(CallGroup[E], Generic[E]):
     @used.setter
     def used(self, amount: int) -> None:
         # Checked here, so that a bad value cannot keep the good ones before it from being billed.
-        if not 0 <= whole("used", amount) < 2**63:
-            raise InvalidArgument(f"used must be from 0 to {2**63 - 1}, not {amount}")
+        if whole("used", amount) < 0:
+            raise InvalidArgument("used must not be negative")
         self._used = amount
 
     def __enter__(self: "Hold[Executor]") -> "Hold[Executor]":

@@ -29,7 +29,7 @@ def _amount(name: str, value: Any) -> object:
     return value if isinstance(value, Decimal) else whole(name, value)
 
 
-_KEYS = "actor dedupe_key from_owner idempotency_key key limit_key owner to_owner"
+_KEYS = "actor dedupe_key from_owner holder idempotency_key key limit_key owner to_owner"
 _KINDS: dict[Converter, str] = {
     key_text: _KEYS,
     subject_text: "after_subject subject",
@@ -37,7 +37,7 @@ _KINDS: dict[Converter, str] = {
     "receipt role state status transition worker",
     texts: "buckets jobs queues unset",
     whole: "after_entry_id before before_history_id cost entry_id expected_version hold_id job_id "
-    "limit max_failures max_hits minimum_balance schedule_id to_history_id token version",
+    "limit max_failures max_hits minimum_balance schedule_id to_history_id token used version",
     partial(whole, bits=32): "batch_size max_attempts max_entries max_jobs max_reason_length "
     "max_rows priority scale slots",
     _amount: "amount balance",

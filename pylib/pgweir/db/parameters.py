@@ -24,6 +24,7 @@ PARAMETERS = {
     "idempotency_key",
     "check_transition": "lifecycle subject transition actor reason payload changes system "
     "expected_version idempotency_key receipt",
+    "claim_hold": "owner hold_id holder ttl",
     "configure": "max_reason_length rate_key_prefix keep_finished_jobs",
     "configure_credits": "minimum_balance allow_overdraft bucket owner unset",
     "configure_money": "bucket currency scale",
@@ -42,6 +43,7 @@ PARAMETERS = {
     "enqueue_job": "job args queue priority run_at max_attempts dedupe_key backoff limit_key",
     "enqueue_jobs": "jobs",
     "extend_hold": "owner hold_id ttl",
+    "finish_hold": "owner hold_id holder used allow_overdraft",
     "finish_jobs": "outcomes",
     "freeze_subject": "lifecycle subject until actor reason",
     "grant_access": "role level",
@@ -60,6 +62,7 @@ PARAMETERS = {
     "refund_credits": "owner entry_id amount description metadata idempotency_key",
     "release_hold": "owner hold_id",
     "release_lease": "key token",
+    "renew_hold": "owner hold_id holder ttl",
     "renew_jobs": "claims ttl",
     "renew_lease": "key token ttl",
     "reset_breaker": "key",
