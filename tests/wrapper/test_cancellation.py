@@ -16,6 +16,14 @@ OTHERS = """select state from pg_stat_activity where datname = current_database(
             and backend_type = 'client backend' and pid <> pg_backend_pid()"""
 
 
+class UnhurriedPool(AsyncConnectionPool):
+    """Waits before it takes a connection back, as the stock pool does only now and then."""
+
+    async def putconn(self, conn):
+        await asyncio.sleep(0.002)
+        await super().putconn(conn)
+
+
 async def by_asyncio(call, seconds):
     task = asyncio.create_task(call())
     await asyncio.sleep(seconds)
@@ -60,7 +68,7 @@ async def use_every_connection(weir):
 def test_no_connection_is_lost_or_left_in_a_transaction(weir_dsn, db, cancel, pool):
     async def main():
         async with (
-            AsyncConnectionPool(weir_dsn, min_size=0, max_size=SIZE, open=False) as users,
+            UnhurriedPool(weir_dsn, min_size=0, max_size=SIZE, open=False) as users,
             AsyncWeir(users if pool == "users" else weir_dsn, pool_size=SIZE) as weir,
         ):
             chance = random.Random(1)

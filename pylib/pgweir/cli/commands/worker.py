@@ -12,7 +12,7 @@ _COUNT = click.IntRange(1, 1000)
 _SECONDS = click.FloatRange(0, 10**9, min_open=True)
 
 
-def _setting(name: str, kind: click.ParamType[Any], help: str) -> Callable[[FC], FC]:
+def _setting(name: str, kind: "click.ParamType[Any]", help: str) -> Callable[[FC], FC]:
     default = getattr(Settings, name.replace("-", "_"))
     return click.option(f"--{name}", type=kind, default=default, show_default=True, help=help)
 
