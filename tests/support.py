@@ -152,6 +152,12 @@ def needs_program(name):
     return path
 
 
+def psql(cluster, dsn, *arguments, **options):
+    """Runs a script, from a file or the `input` bytes, as one transaction."""
+    command = [cluster.binaries / "psql", "-qX1", "-vON_ERROR_STOP=1", *(arguments or ["-f-"]), dsn]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, **options)
+
+
 def schema_dump(cluster, dsn):
     command = [cluster.binaries / "pg_dump", "--schema-only", dsn]
     lines = subprocess.check_output(command, text=True).splitlines()

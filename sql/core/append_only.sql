@@ -1,4 +1,5 @@
--- For statement triggers BEFORE UPDATE OR DELETE OR TRUNCATE. It stops the table's owner too.
+-- Makes a table append-only, for its owner too, when a statement trigger runs it BEFORE UPDATE OR
+-- DELETE OR TRUNCATE.
 create function weir_private.refuse_rewrite() returns trigger
 language plpgsql set search_path = pg_catalog, pg_temp as $$
 begin

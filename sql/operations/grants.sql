@@ -31,6 +31,7 @@ order by item.grantee asc, levels.rank desc;
 
 comment on view weir.access_levels is 'The roles that weir.grant_access has given a level.';
 
+-- Takes away every grant on anything of ours, PUBLIC's default right to execute included.
 create function weir_private.revoke_all_access() returns void
 language plpgsql set search_path = pg_catalog, pg_temp as $$
 declare
@@ -82,8 +83,9 @@ language sql stable as $$
   where catalog = 'pg_proc'::regclass
 $$;
 
--- Makes the grants match `levels`, an object of role names, and nothing more. Every migration after
--- the first ends with weir_private.reset_access(), so levels cover new functions.
+-- Grants each role what its level allows, and removes every other grant. `levels` maps the names of
+-- roles to new levels, or to null for none. Every upgrade ends with this, so that levels cover new
+-- functions.
 create function weir_private.reset_access(levels jsonb default '{}') returns void
 language plpgsql set search_path = pg_catalog, pg_temp as $$
 declare
@@ -114,6 +116,7 @@ language sql stable as $$
     and not pg_has_role(r.oid, n.nspowner, 'member')
 $$;
 
+-- Returns the role's name, or raises if there is no such role.
 create function weir_private.valid_role(role text) returns text
 language plpgsql as $$
 begin

@@ -1,3 +1,6 @@
+import hashlib
+import os
+import shutil
 import subprocess
 import sys
 
@@ -5,18 +8,21 @@ import pytest
 
 from pgweir import SchemaMissing, Weir
 from pgweir.schema import latest_version, migrate
-from scripts.build_migration import INSTALL, MIGRATION, migration_text
-from tests.support import Db, schema_dump, wait_until
+from scripts.build_migration import INSTALL, MIGRATION, RELEASED, migration_text
+from tests.support import ROOT, Db, psql, schema_dump, wait_until
 
-
-def psql(cluster, dsn, *arguments, **options):
-    command = [cluster.binaries / "psql", "-qX1", "-vON_ERROR_STOP=1", *arguments, dsn]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, text=True, **options)
+ALL = [path.stem for path in (*RELEASED, MIGRATION)]
 
 
 def start_migrate(dsn):
     command = [sys.executable, "-m", "pgweir", "migrate", "--dsn", dsn]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+
+def test_released_migrations_never_change():
+    assert [hashlib.sha256(path.read_bytes()).hexdigest() for path in RELEASED] == [
+        "c0c951939536a3a7c0095710dfe163a7ea6348509bb658d170da25a34bc61aeb"
+    ]
 
 
 def test_the_migration_was_made_from_the_current_sql():
@@ -40,21 +46,19 @@ def test_four_processes_migrate_at_once(empty_dsn):
 
 
 def test_migrate_picks_up_after_the_printed_sql(weir_cluster, empty_dsn, cli):
-    psql(weir_cluster, empty_dsn, "-f", "-", input=cli("sql").stdout)
+    psql(weir_cluster, empty_dsn, input=cli("sql").stdout.encode())
     assert migrate(empty_dsn) == []
     assert cli("sql", "--after", latest_version()).stdout.strip() == ""
 
 
-@pytest.mark.parametrize(
-    "moment",
-    ["CREATE TABLE%yoyo_lock", "%CREATE TABLE%_yoyo_log", "%create function weir.grant_access"],
-)
+@pytest.mark.parametrize("moment", ["weir_private.credit_entries", "weir_retired"])
 def test_a_killed_migration_is_finished_by_the_next(weir_cluster, weir_dsn, empty_dsn, moment):
     with Db.open(empty_dsn) as db:
         db.run(f"""
             create function stall() returns event_trigger language plpgsql as $$
             begin
-              if current_query() like '{moment}%' then perform pg_advisory_xact_lock(1); end if;
+              perform pg_advisory_xact_lock(1) from pg_event_trigger_ddl_commands()
+              where object_identity = '{moment}';
             end $$;
             create event trigger stall on ddl_command_end execute function stall();
             select pg_advisory_lock(1)""")
@@ -63,22 +67,29 @@ def test_a_killed_migration_is_finished_by_the_next(weir_cluster, weir_dsn, empt
             process.kill()
         db.run("select pg_advisory_unlock(1); drop function stall cascade")
 
-    assert migrate(empty_dsn) == [MIGRATION.stem]
+    assert migrate(empty_dsn) == ALL
     assert schema_dump(weir_cluster, empty_dsn) == schema_dump(weir_cluster, weir_dsn)
 
 
-def test_a_migration_that_was_applied_but_not_marked_is_not_applied_again(db, weir_dsn):
-    db.run("delete from weir_private._yoyo_migration")
-    db.run("insert into weir_private.yoyo_lock values (1, now(), 1)")
-    assert migrate(weir_dsn) == []
-    assert db.column("select migration_id from weir_private._yoyo_migration") == [MIGRATION.stem]
+def test_installing_from_an_odd_folder_as_a_user_without_a_name(empty_dsn, tmp_path):
+    folder = tmp_path / "shop [v2] *?"
+    shutil.copytree(ROOT / "pylib", folder)
+    nameless = """if True:
+        import pwd, sys
+        pwd.getpwuid = {}.__getitem__
+        import pgweir.cli
+        assert "[v2]" in pgweir.__file__
+        pgweir.cli.main(["migrate", "--dsn", sys.argv[1]])"""
+    environment = {"PATH": os.environ["PATH"], "PYTHONPATH": str(folder)}
+    subprocess.run([sys.executable, "-c", nameless, empty_dsn], env=environment, check=True)
+    assert migrate(empty_dsn) == []
 
 
 def test_a_role_that_is_no_superuser_installs(empty_dsn):
     with Db.open(empty_dsn) as db:
         role = f"owner_{db.info.dbname}"
         db.run(f"create role {role} login; grant create on database {db.info.dbname} to {role}")
-    assert migrate(f"{empty_dsn}&user={role}") == [MIGRATION.stem]
+    assert migrate(f"{empty_dsn}&user={role}") == ALL
 
 
 def test_default_privileges_give_nothing_away(empty_dsn):
@@ -101,6 +112,6 @@ def test_an_older_schema_names_the_command(db, weir):
 
 
 def test_a_newer_schema_keeps_serving(db, weir, weir_dsn):
-    db.run("insert into weir_private.schema_versions values (99)")
+    db.run("create or replace function weir.schema_version() returns integer return 99")
     assert migrate(weir_dsn) == []
     assert weir.schema_version() == 99

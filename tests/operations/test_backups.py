@@ -3,9 +3,10 @@ from datetime import timedelta
 
 import pytest
 
+from pgweir import Weir
 from pgweir.schema import migrate
 from tests.listings import Listings, quota
-from tests.support import Db, raises
+from tests.support import Db, psql, raises
 
 
 @pytest.mark.parametrize("options", [[], ["--no-acl"]])
@@ -50,10 +51,30 @@ def test_everything_survives_a_dump_and_restore(
         )
 
 
+def test_a_schema_only_restore_works_after_migrate(
+    weir_cluster, weir_dsn, empty_dsn, listings, cli
+):
+    rate = {"rate_limits": [{"max_hits": 5, "per": "1 hour", "scope": "actor"}]}
+    listings.define(active=quota(1, "user_id"), publish=rate)
+    dump = subprocess.check_output([weir_cluster.binaries / "pg_dump", "--schema-only", weir_dsn])
+    psql(weir_cluster, empty_dsn, input=dump)
+
+    doctor = cli("doctor", "--dsn", empty_dsn)
+    assert (doctor.returncode, "pgweir migrate" in doctor.stdout) == (1, True)
+    assert migrate(empty_dsn) == []
+    with Db.open(empty_dsn) as restored, Weir(empty_dsn) as weir:
+        there = Listings(restored)
+        there.add(1, 2)
+        assert weir.lifecycle("listing").subject(1).apply("publish", reason="why", actor="a")
+        assert there.attempt(2, "publish") == ["quota_exceeded"]
+        assert weir.configure(max_reason_length=7).rate_key_prefix == "weir"
+        assert {finding.severity for finding in weir.check_health()} <= {"warning"}
+
+
 def test_uninstalling_leaves_the_applications_table_as_it_was(listings, db, weir_dsn):
     listings.define(active=quota(1, "user_id"))
     listings.add(1, status="active")
-    db.run("drop schema weir, weir_private cascade")
+    db.run("drop schema weir, weir_caller, weir_private cascade")
     assert db.rows("select from pg_trigger") == []
     assert db.column("update listings set status = status || '!' returning status") == ["active!"]
     assert migrate(weir_dsn)
