@@ -57,7 +57,7 @@ def database(cluster: Cluster, name: str, *scripts: Path) -> psycopg.Connection[
     with connect(cluster.dsn()) as server:
         server.execute(f"create database {name}".encode())
     files = [f"--file={script}" for script in scripts]
-    psql = [cluster.binaries / "psql", "-qX1", "-vON_ERROR_STOP=1", *files, cluster.dsn(name)]
+    psql = [str(cluster.binaries / "psql"), "-qX1", "-vON_ERROR_STOP=1", *files, cluster.dsn(name)]
     subprocess.run(psql, check=True, stdout=subprocess.DEVNULL)
     return connect(cluster.dsn(name))
 

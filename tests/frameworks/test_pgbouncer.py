@@ -12,6 +12,7 @@ from sqlalchemy import NullPool, create_engine
 
 from pgweir import AsyncWeir, Refused, Weir
 from pgweir.cluster import server_account
+from pgweir.schema import migrate
 from tests.jobs.support import enqueue, statuses
 from tests.listings import quota
 from tests.support import Db, needs_program, wait_until
@@ -123,3 +124,12 @@ def test_the_async_client(pooled_dsn):
 
     assert asyncio.run(main()) == 20
     assert left_on_servers(pooled_dsn) == {0}
+
+
+def test_migrating_leaves_nothing_on_the_poolers_connections(pooled_dsn, db):
+    db.run("drop schema weir, weir_caller, weir_private cascade")
+    assert migrate(pooled_dsn)
+    assert db.rows("select from pg_locks where locktype = 'advisory'") == []
+    changed = "select name from pg_settings where source = 'session' and name <> 'application_name'"
+    with Db.open(pooled_dsn, prepare_threshold=None) as next_client:
+        assert [name for _ in range(12) for name in next_client.column(changed)] == []
