@@ -1,4 +1,5 @@
 import asyncio
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
@@ -209,3 +210,19 @@ def test_installing_from_alembic(weir_cluster, weir_dsn, empty_dsn, driver):
     asyncio.run(main())
     assert migrate(empty_dsn) == []
     assert schema_dump(weir_cluster, empty_dsn) == schema_dump(weir_cluster, weir_dsn)
+
+
+def test_renewing_a_hold_never_touches_the_blocks_session(weir, weir_dsn, db):
+    weir.credits("u").add(10)
+    held, threads = weir.credits("u").hold(5, idempotency_key="k"), set()
+
+    class Watched(Session):
+        def connection(self, *arguments, **options):
+            threads.add(threading.current_thread())
+            return super().connection(*arguments, **options)
+
+    with Watched(engine(weir_dsn).execution_options(isolation_level="AUTOCOMMIT")) as session:
+        with weir.using(session).credits("u").hold(5, idempotency_key="k") as hold:
+            with ThreadPoolExecutor(1) as other:
+                assert other.submit(hold._renew).result()
+    assert (hold.hold_id, threads) == (held.hold_id, {threading.current_thread()})

@@ -82,6 +82,7 @@ class Hold(CallGroup[E]):
             _releases.add(task := asyncio.create_task(untyped._abandon_in_background()))
             task.add_done_callback(_releases.discard)
             _wrong_with("AsyncWeir", "async with")
+        self._executor.for_side_calls()  # Found now, since only this thread may ask the connection.
         renewals.start(self._renew, self._executor.run(self._claiming()))
         return self
 
@@ -98,7 +99,7 @@ class Hold(CallGroup[E]):
                     untyped._executor.run(call)
             _wrong_with("Weir", "with")
         try:
-            await despite_cancellation(self._executor.run(self._claiming()))
+            await despite_cancellation(self._claim())
         except asyncio.CancelledError:
             if self._renew_in is not None:
                 await despite_cancellation(self._executor.run(self._finishing(0)))
@@ -109,6 +110,10 @@ class Hold(CallGroup[E]):
     async def __aexit__(self: "Hold[AsyncExecutor]", *exception: object) -> None:
         self._renewer.cancel()
         await despite_cancellation(self._executor.run(self._finishing(self._used)))
+
+    async def _claim(self: "Hold[AsyncExecutor]") -> None:
+        await self._executor.for_side_calls()  # Found now, while the block's connection is free.
+        await self._executor.run(self._claiming())
 
     def _enter_once(self) -> None:
         if self._entered:

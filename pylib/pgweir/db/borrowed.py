@@ -28,11 +28,14 @@ class Borrowed(Executor):
     def fetch(self, call: Call[Any]) -> Rows:
         if not call.side:
             return send(self._link, call, call.sql, self._options)
-        self._side = self._side or self._side_for(self._link.parameters())
         answer = _kept_answer(call)
         if not answer:
-            answer += self._side.fetch(call)
+            answer += self.for_side_calls().fetch(call)
         return answer
+
+    def for_side_calls(self) -> Executor:
+        self._side = self._side or self._side_for(self._link.parameters())
+        return self._side
 
 
 class AsyncBorrowed(AsyncExecutor):
@@ -51,11 +54,14 @@ class AsyncBorrowed(AsyncExecutor):
     async def fetch(self, call: Call[Any]) -> Rows:
         if not call.side:
             return await send_async(self._link, call, call.sql, self._options)
-        self._side = self._side or self._side_for(await self._link.parameters())
         answer = _kept_answer(call)
         if not answer:
-            answer += await self._side.fetch(call)
+            answer += await (await self.for_side_calls()).fetch(call)
         return answer
+
+    async def for_side_calls(self) -> AsyncExecutor:
+        self._side = self._side or self._side_for(await self._link.parameters())
+        return self._side
 
 
 def _kept_answer(call: Call[Any]) -> list[str]:

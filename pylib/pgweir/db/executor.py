@@ -21,6 +21,10 @@ class Executor(ABC):
     def fetch(self, call: Call[Any]) -> Rows:
         """Sends the call, and raises pgweir's exceptions for the server's errors."""
 
+    def for_side_calls(self) -> "Executor":
+        """The executor that side calls go to. Any thread may use it."""
+        return self
+
     def run(self, call: Call[T]) -> T:
         """Sends the call, and any that its decoder asks for, and returns the result."""
         result = call.decode(self.fetch(call))
@@ -43,6 +47,10 @@ class AsyncExecutor(ABC):
     @abstractmethod
     async def fetch(self, call: Call[Any]) -> Rows:
         """Sends the call, and raises pgweir's exceptions for the server's errors."""
+
+    async def for_side_calls(self) -> "AsyncExecutor":
+        """The executor that side calls go to. Any task may use it."""
+        return self
 
     async def run(self, call: Call[T]) -> T:
         """Sends the call, and any that its decoder asks for, and returns the result."""
