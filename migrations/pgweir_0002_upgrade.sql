@@ -125,6 +125,13 @@ add constraint only_ended_jobs_are_finished
 check ((phase > 'running') = (finished_at is not null)) not valid,
 add constraint attempts_are_not_negative check (attempts >= 0) not valid;
 
+-- A gate's `per` is read again at each look, and text that is now refused would fail every claim.
+update weir_private.job_gates
+set waits_for = waits_for || pg_catalog.jsonb_build_object(
+  'per', weir_private.duration_text((waits_for ->> 'per')::interval)
+)
+where waits_for ? 'rate' and waits_for ->> 'per' !~ '^[0-9.]+ seconds$';
+
 -- Changes to the tables of sql/lifecycles.
 
 alter table weir_private.lifecycles
@@ -1569,7 +1576,7 @@ begin
     v_item := weir_private.valid_item(
       v_item, '{owner,amount,description,bucket,metadata,idempotency_key,allow_overdraft}');
     v_change.owner := v_item ->> 'owner';
-    v_change.amount := (v_item ->> 'amount')::bigint;
+    v_change.amount := weir_private.whole_number(v_item, 'amount');
     v_change.description := v_item ->> 'description';
     v_change.metadata := nullif(v_item -> 'metadata', 'null');
     v_change.idempotency_key := v_item ->> 'idempotency_key';
@@ -2501,9 +2508,10 @@ language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
-  v_count bigint;
+  v_label record;
+  v_count bigint := 0;
 begin
-  with labelled as (
+  for v_label in
     select j.job_id, weir_private.valid_key('limit_key', l.limit_key) as limit_key,
            exists (select from weir_private.job_gates g
                    where (g.job, g.limit_key, g.queue) = (j.job, l.limit_key, j.queue)
@@ -2511,27 +2519,37 @@ begin
     from (
       select weir_private.whole_number(item, 'job_id') as job_id, item ->> 'limit_key' as limit_key
       from jsonb_array_elements(weir_private.valid_batch('labels', labels)) item) l
+    -- Without the limit, a cached plan could look for each id in the index of ready jobs.
     cross join lateral (
       select j.job_id, j.job, j.queue, j.phase from weir_private.jobs j where j.job_id = l.job_id
-      for update skip locked) j
+      limit 1 for update skip locked) j
     where j.phase = 'ready'
-  )
-  update weir_private.jobs j
-  set limit_key = l.limit_key, phase = case when l.gated then 'parked' else j.phase end
-  from labelled l where j.job_id = l.job_id;
-  get diagnostics v_count = row_count;
+  loop
+    update weir_private.jobs j
+    set limit_key = v_label.limit_key,
+        phase = case when v_label.gated then 'parked' else j.phase end
+    where j.job_id = v_label.job_id;
+    v_count := v_count + 1;
+  end loop;
   return v_count;
+end
+$$;
+
+create function weir_private.parse_claims(argument text, items jsonb)
+returns weir_private.job_outcome[] language plpgsql as $$
+begin
+  return array(
+    select jsonb_populate_record(null::weir_private.job_outcome, item || jsonb_build_object(
+      'job_id', weir_private.whole_number(item, 'job_id'),
+      'claim', weir_private.whole_number(item, 'claim')))
+    from jsonb_array_elements(weir_private.valid_batch(argument, items)) item);
 end
 $$;
 
 create or replace function weir_private.parse_outcomes(outcomes jsonb) returns weir_private.job_outcome[]
 language plpgsql as $$
 declare
-  v_outcomes weir_private.job_outcome[] := array(
-    select jsonb_populate_record(null::weir_private.job_outcome, item || jsonb_build_object(
-      'job_id', weir_private.whole_number(item, 'job_id'),
-      'claim', weir_private.whole_number(item, 'claim')))
-    from jsonb_array_elements(weir_private.valid_batch('outcomes', outcomes)) item);
+  v_outcomes weir_private.job_outcome[] := weir_private.parse_claims('outcomes', outcomes);
 begin
   perform weir_private.fail_at(
     'outcome', o.ordinality::integer, '22023',
@@ -2545,6 +2563,44 @@ begin
 end
 $$;
 
+create or replace function weir_private.end_runs(outcomes weir_private.job_outcome[], at timestamptz)
+returns bigint[] language plpgsql as $$
+declare
+  v_outcome weir_private.job_outcome;
+  v_job weir_private.jobs;
+  v_ended bigint[];
+begin
+  foreach v_outcome in array outcomes loop
+    select * into v_job from weir_private.jobs j where j.job_id = v_outcome.job_id for update;
+    if v_job.claim = v_outcome.claim and v_job.claimed_until > at then
+      perform weir_private.end_run(v_job, v_outcome, at);
+      v_ended := v_ended || v_job.job_id;
+    end if;
+  end loop;
+
+  perform weir_private.close_gate(closing.job, closing.limit_key, closing.queue, waits_for, at)
+  from (
+    select distinct on (j.job, j.limit_key, j.queue) j.job, j.limit_key, j.queue, o.waits_for
+    from unnest(outcomes) o, lateral (
+      select * from weir_private.jobs j where j.job_id = o.job_id limit 1) j
+    where o.waits_for is not null and o.job_id = any (v_ended)
+    order by j.job, j.limit_key, j.queue
+  ) closing;
+  return v_ended;
+end
+$$;
+
+create function weir_private.lock_claimed_jobs(claims weir_private.job_outcome[], at timestamptz)
+returns bigint[] language plpgsql as $$
+begin
+  return array(
+    select held.job_id from unnest(claims) c, lateral (
+      select j.job_id from weir_private.jobs j
+      where j.job_id = c.job_id and j.claim = c.claim and j.claimed_until > at
+      for no key update) held);
+end
+$$;
+
 create or replace function weir.finish_jobs(outcomes jsonb) returns setof bigint
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
@@ -2552,15 +2608,14 @@ set jit = off as $$
 declare
   v_outcomes weir_private.job_outcome[] := weir_private.parse_outcomes(outcomes);
   v_now timestamptz := weir_private.now();
-  v_finished bigint[];
+  v_finished bigint[] := weir_private.lock_claimed_jobs(
+    array(select o from unnest(v_outcomes) o where o.outcome = 'completed'), v_now);
   v_limit_keys text[];
 begin
   with completed as (
     update weir_private.jobs j
     set phase = 'completed', finished_at = v_now, claimed_until = null, reason = null
-    from unnest(v_outcomes) o
-    where j.job_id = o.job_id and o.outcome = 'completed'
-      and j.claim = o.claim and j.claimed_until > v_now
+    where j.job_id = any (v_finished)
     returning j.job_id, j.limit_key
   )
   select array_agg(job_id), array_agg(limit_key) filter (where limit_key is not null)
@@ -2646,12 +2701,11 @@ set jit = off as $$
 declare
   v_now timestamptz := weir_private.now();
   v_until timestamptz := weir_private.add_utc(v_now, weir_private.valid_duration('ttl', ttl));
+  v_ids bigint[] :=
+    weir_private.lock_claimed_jobs(weir_private.parse_claims('claims', claims), v_now);
 begin
   return query
-  update weir_private.jobs j set claimed_until = v_until
-  from jsonb_array_elements(weir_private.valid_batch('claims', claims)) item
-  where j.job_id = weir_private.whole_number(item, 'job_id')
-    and j.claim = weir_private.whole_number(item, 'claim') and j.claimed_until > v_now
+  update weir_private.jobs j set claimed_until = v_until where j.job_id = any (v_ids)
   returning j.job_id;
 end
 $$;

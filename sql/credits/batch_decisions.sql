@@ -36,7 +36,7 @@ begin
     v_item := weir_private.valid_item(
       v_item, '{owner,amount,description,bucket,metadata,idempotency_key,allow_overdraft}');
     v_change.owner := v_item ->> 'owner';
-    v_change.amount := (v_item ->> 'amount')::bigint;
+    v_change.amount := weir_private.whole_number(v_item, 'amount');
     v_change.description := v_item ->> 'description';
     v_change.metadata := nullif(v_item -> 'metadata', 'null');
     v_change.idempotency_key := v_item ->> 'idempotency_key';

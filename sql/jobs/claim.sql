@@ -181,12 +181,11 @@ set jit = off as $$
 declare
   v_now timestamptz := weir_private.now();
   v_until timestamptz := weir_private.add_utc(v_now, weir_private.valid_duration('ttl', ttl));
+  v_ids bigint[] :=
+    weir_private.lock_claimed_jobs(weir_private.parse_claims('claims', claims), v_now);
 begin
   return query
-  update weir_private.jobs j set claimed_until = v_until
-  from jsonb_array_elements(weir_private.valid_batch('claims', claims)) item
-  where j.job_id = weir_private.whole_number(item, 'job_id')
-    and j.claim = weir_private.whole_number(item, 'claim') and j.claimed_until > v_now
+  update weir_private.jobs j set claimed_until = v_until where j.job_id = any (v_ids)
   returning j.job_id;
 end
 $$;

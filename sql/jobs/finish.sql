@@ -60,15 +60,23 @@ begin
 end
 $$;
 
+-- A JSON batch of claims, each with whatever it says of an outcome.
+create function weir_private.parse_claims(argument text, items jsonb)
+returns weir_private.job_outcome[] language plpgsql as $$
+begin
+  return array(
+    select jsonb_populate_record(null::weir_private.job_outcome, item || jsonb_build_object(
+      'job_id', weir_private.whole_number(item, 'job_id'),
+      'claim', weir_private.whole_number(item, 'claim')))
+    from jsonb_array_elements(weir_private.valid_batch(argument, items)) item);
+end
+$$;
+
 -- A JSON batch as outcomes. Raises, with its position, for one that is incomplete.
 create function weir_private.parse_outcomes(outcomes jsonb) returns weir_private.job_outcome[]
 language plpgsql as $$
 declare
-  v_outcomes weir_private.job_outcome[] := array(
-    select jsonb_populate_record(null::weir_private.job_outcome, item || jsonb_build_object(
-      'job_id', weir_private.whole_number(item, 'job_id'),
-      'claim', weir_private.whole_number(item, 'claim')))
-    from jsonb_array_elements(weir_private.valid_batch('outcomes', outcomes)) item);
+  v_outcomes weir_private.job_outcome[] := weir_private.parse_claims('outcomes', outcomes);
 begin
   perform weir_private.fail_at(
     'outcome', o.ordinality::integer, '22023',
@@ -102,7 +110,8 @@ begin
   perform weir_private.close_gate(closing.job, closing.limit_key, closing.queue, waits_for, at)
   from (
     select distinct on (j.job, j.limit_key, j.queue) j.job, j.limit_key, j.queue, o.waits_for
-    from unnest(outcomes) o join weir_private.jobs j on j.job_id = o.job_id
+    from unnest(outcomes) o, lateral (
+      select * from weir_private.jobs j where j.job_id = o.job_id limit 1) j
     where o.waits_for is not null and o.job_id = any (v_ended)
     order by j.job, j.limit_key, j.queue
   ) closing;
@@ -120,6 +129,19 @@ language sql as $$
     where g.limit_key = any (limit_keys) and g.waits_for ? 'lease' for update skip locked))
 $$;
 
+-- Locks the jobs whose claim still stands, and returns their ids. Each is looked up by itself,
+-- since a join that was planned while the table was empty would read all of it.
+create function weir_private.lock_claimed_jobs(claims weir_private.job_outcome[], at timestamptz)
+returns bigint[] language plpgsql as $$
+begin
+  return array(
+    select held.job_id from unnest(claims) c, lateral (
+      select j.job_id from weir_private.jobs j
+      where j.job_id = c.job_id and j.claim = c.claim and j.claimed_until > at
+      for no key update) held);
+end
+$$;
+
 create function weir.finish_jobs(outcomes jsonb) returns setof bigint
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
@@ -127,15 +149,14 @@ set jit = off as $$
 declare
   v_outcomes weir_private.job_outcome[] := weir_private.parse_outcomes(outcomes);
   v_now timestamptz := weir_private.now();
-  v_finished bigint[];
+  v_finished bigint[] := weir_private.lock_claimed_jobs(
+    array(select o from unnest(v_outcomes) o where o.outcome = 'completed'), v_now);
   v_limit_keys text[];
 begin
   with completed as (
     update weir_private.jobs j
     set phase = 'completed', finished_at = v_now, claimed_until = null, reason = null
-    from unnest(v_outcomes) o
-    where j.job_id = o.job_id and o.outcome = 'completed'
-      and j.claim = o.claim and j.claimed_until > v_now
+    where j.job_id = any (v_finished)
     returning j.job_id, j.limit_key
   )
   select array_agg(job_id), array_agg(limit_key) filter (where limit_key is not null)

@@ -107,9 +107,10 @@ language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
-  v_count bigint;
+  v_label record;
+  v_count bigint := 0;
 begin
-  with labelled as (
+  for v_label in
     select j.job_id, weir_private.valid_key('limit_key', l.limit_key) as limit_key,
            exists (select from weir_private.job_gates g
                    where (g.job, g.limit_key, g.queue) = (j.job, l.limit_key, j.queue)
@@ -117,15 +118,18 @@ begin
     from (
       select weir_private.whole_number(item, 'job_id') as job_id, item ->> 'limit_key' as limit_key
       from jsonb_array_elements(weir_private.valid_batch('labels', labels)) item) l
+    -- Without the limit, a cached plan could look for each id in the index of ready jobs.
     cross join lateral (
       select j.job_id, j.job, j.queue, j.phase from weir_private.jobs j where j.job_id = l.job_id
-      for update skip locked) j
+      limit 1 for update skip locked) j
     where j.phase = 'ready'
-  )
-  update weir_private.jobs j
-  set limit_key = l.limit_key, phase = case when l.gated then 'parked' else j.phase end
-  from labelled l where j.job_id = l.job_id;
-  get diagnostics v_count = row_count;
+  loop
+    update weir_private.jobs j
+    set limit_key = v_label.limit_key,
+        phase = case when v_label.gated then 'parked' else j.phase end
+    where j.job_id = v_label.job_id;
+    v_count := v_count + 1;
+  end loop;
   return v_count;
 end
 $$;

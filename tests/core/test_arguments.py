@@ -1,6 +1,7 @@
 """Python names a bad argument before anything is sent."""
 
 import pickle
+import re
 from datetime import date, datetime
 from enum import Enum
 from uuid import uuid4
@@ -11,6 +12,7 @@ import pgweir
 from pgweir import Change, InvalidArgument, LeaseHeld, WeirError
 from pgweir.db.arguments import CONVERTERS
 from pgweir.db.parameters import PARAMETERS
+from tests.support import ROOT
 
 BAD_TEXT = ["a\0b", "a\ud800b"]
 KEYS = [1.5, True, b"k", object(), *BAD_TEXT]
@@ -112,3 +114,15 @@ def test_every_exception_survives_pickling():
         copy = pickle.loads(pickle.dumps(error))
         assert (type(copy), str(copy), vars(copy)) == (kind, "why", vars(error))
         assert kind("why").details["code"] == kind.code
+
+
+def test_every_function_that_python_names_has_its_parameters_listed(db):
+    source = "".join(path.read_text() for path in (ROOT / "pylib").rglob("*.py"))
+    called = re.findall(
+        r'(?:call|repeatable|spending|_write|_reverse)\(\s*"(?:try_)?(\w+)"', source
+    )
+    assert not db.column(
+        """select proname from pg_proc
+           where pronamespace = 'weir'::regnamespace and pronargs > 0 and proname = any (%s)""",
+        list(set(called) - set(PARAMETERS)),
+    )

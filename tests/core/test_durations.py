@@ -124,6 +124,8 @@ def test_a_whole_number_may_be_written_with_a_zero_fraction(db):
         db.call("spend_rate_limits", Jsonb([limit | {"cost": 1.5}]))
     assert error.detail["argument"] == "cost"
 
+    assert db.call("modify_credits_batch", Jsonb([{"owner": "u", "amount": 2.0}])).balance == 2
+
     db.call("enqueue_jobs", Jsonb([{"job": "a", "priority": 2.0, "max_attempts": 4.0}]))
     assert db.row("select priority, max_attempts from weir.jobs") == (2, 4)
     assert db.call("label_jobs", Jsonb([{"job_id": 1.0, "limit_key": "k"}])) == 1

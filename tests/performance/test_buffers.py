@@ -165,3 +165,19 @@ def test_a_long_queue(db, pages):
         "select weir.enqueue_job('a', dedupe_key => 'k')": 40,
     }
     stays_flat(pages, bounds, grow)
+
+
+def test_a_workers_reports_read_only_their_own_jobs(db, pages):
+    def grow():
+        db.call_rows("enqueue_jobs", Jsonb([{"job": "a"}] * 10_000))
+        db.call_rows("claim_jobs", "w", 2000, "1 hour")
+
+    claim = '"job_id": 5, "claim": 1'
+    wait = '"limit_key": "k", "waits_for": {"lease": "k"}'
+    bounds = {
+        f"select weir.renew_jobs('[{{{claim}}}]')": 40,
+        f"""select weir.finish_jobs('[{{{claim}, "outcome": "completed"}}]')""": 40,
+        f"""select weir.finish_jobs('[{{{claim}, "outcome": "deferred", {wait}}}]')""": 100,
+        """select weir.label_jobs('[{"job_id": 9000, "limit_key": "k"}]')""": 40,
+    }
+    stays_flat(pages, bounds, grow)

@@ -116,6 +116,7 @@ def document(value: object, name: str = "a document", *, exact: bool = False) ->
     if value is None:
         return None
     try:
+        # An SQL_ASCII database refuses escapes such as \u00e9, so characters go as they are.
         written = json.dumps(
             value, ensure_ascii=False, allow_nan=False, default=None if exact else _plain
         )
