@@ -52,6 +52,36 @@ def test_the_examples_run(page, weir_cluster, weir_dsn, tmp_path):
     )
 
 
+def test_the_python_examples_pass_mypy(tmp_path):
+    """Each page is one module, beside the files that its examples save."""
+    for page in PAGES:
+        blocks = [block for block in BLOCK.findall(page.read_text()) if block[0] == "python"]
+        files = {title: text for _, title, text in blocks if title}
+        files[f"page_{page.stem.replace('-', '_')}.py"] = "\n".join(
+            text for _, title, text in blocks if not title
+        )
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            with (tmp_path / name).open("x") as file:  # two pages must not save the same file
+                file.write(text)
+    options = [
+        "--config-file=",
+        "--check-untyped-defs",
+        "--explicit-package-bases",
+        "--disable-error-code=import-untyped",  # Celery has no types
+        "--disable-error-code=var-annotated",  # nor have Django's fields, without its plugin
+        f"--cache-dir={ROOT / '.mypy_cache' / 'docs'}",
+    ]
+    checked = subprocess.run(
+        [sys.executable, "-m", "mypy", *options, "."],
+        cwd=tmp_path,
+        env={**os.environ, "MYPYPATH": str(ROOT / "pylib")},
+        capture_output=True,
+        text=True,
+    )
+    assert checked.returncode == 0, checked.stdout + checked.stderr
+
+
 def test_every_link_leads_somewhere():
     def anchors(page):
         headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)

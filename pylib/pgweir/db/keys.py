@@ -10,7 +10,9 @@ class Model(Protocol):
     """A Django model instance. Django itself is not imported."""
 
     @property
-    def pk(self) -> Any: ...
+    def pk(self) -> Any:
+        """Its primary key, which is None until it is saved."""
+
     @property
     def _meta(self) -> Any: ...
 
