@@ -1,6 +1,7 @@
 """Installing and upgrading the schema, from the migrations that ship with the package."""
 
 import json
+import logging
 from functools import cache
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import psycopg
 
 from pgweir.db.dsn import connect
 from pgweir.errors import WeirError
+from pgweir.text import printable
 
 MIGRATIONS = Path(__file__).parent / "migrations"
 _OLDEST_SERVER = 150000
@@ -78,6 +80,7 @@ def migrate(dsn: str = "") -> list[str]:
     with connect(dsn, prepare_threshold=None, row_factory=psycopg.rows.scalar_row) as connection:
         if connection.info.server_version < _OLDEST_SERVER:
             raise WeirError("pgweir needs PostgreSQL 15 or newer", {"code": "server_too_old"})
+        connection.add_notice_handler(_log_warning)
         connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
         with connection.transaction():
             connection.execute(f"select {_LOCK}")
@@ -85,6 +88,11 @@ def migrate(dsn: str = "") -> list[str]:
             version = connection.execute(f"select {_VERSION}").fetchall()[0] if is_installed else 0
             _install(connection)
     return [path.stem for number, path in _migration_files().items() if number > version]
+
+
+def _log_warning(notice: psycopg.errors.Diagnostic) -> None:
+    if notice.severity_nonlocalized == "WARNING":
+        logging.getLogger("pgweir").warning("%s", printable(notice.message_primary or ""))
 
 
 def _install(connection: psycopg.Connection[object]) -> None:

@@ -17,3 +17,12 @@ return to_char(timezone('UTC', instant), 'YYYY-MM-DD"T"HH24:MI:SS.US"+00:00"');
 create function weir_private.duration_text(duration interval) returns text
 language sql stable set intervalstyle = 'postgres'
 return duration::text;
+
+-- What the clock does for a call that an upgrade overtook; see sql/upgrade/waiting_calls.sql.
+create function weir_private.reject_old_call() returns timestamptz
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  perform weir_private.fail('40001', 'upgraded', 'pgweir was upgraded during this call; retry it');
+  return null;
+end
+$$;

@@ -3,5 +3,6 @@
 do $$ begin perform weir_private.recompile_lifecycles(); end $$;
 
 \ir retired.sql
+\ir waiting_calls.sql
 
 do $$ begin perform weir_private.reset_access(); end $$;

@@ -1,6 +1,7 @@
 from datetime import UTC, datetime
 
 from pgweir import Settings
+from pgweir.schema import latest_version
 from tests.support import raises
 
 
@@ -27,7 +28,7 @@ def test_a_level_can_be_raised_lowered_and_revoked(db, login):
     app = login("manage")
     db.call("grant_access", app.info.user, "read")
     assert db.rows("select * from weir.access_levels") == [(app.info.user, "read")]
-    assert app.call("schema_version") == 1
+    assert app.call("schema_version") == latest_version()
     with raises("42501"):
         app.call("configure", 5)
     db.call("revoke_access", app.info.user)

@@ -210,6 +210,12 @@ def test_an_object_in_the_way_is_named_and_nothing_changes(weir_cluster, old_dsn
     assert schema_dump(weir_cluster, old_dsn) == before
 
 
+def test_a_lifecycle_whose_table_is_gone_is_named_and_stops_nothing(old_dsn, old_db, roles, caplog):
+    old_db.run("drop table listings cascade")
+    assert migrate(old_dsn)
+    assert '"listing"' in caplog.text
+
+
 def test_a_schema_only_copy_of_format_1_upgrades(weir_cluster, old_dsn, empty_dsn):
     dump = subprocess.check_output([weir_cluster.binaries / "pg_dump", "--schema-only", old_dsn])
     psql(weir_cluster, empty_dsn, input=dump)
