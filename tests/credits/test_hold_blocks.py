@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 
 import anyio
+import psycopg
 import pytest
 
 from pgweir import AsyncWeir, InsufficientCredits, InvalidArgument
@@ -115,6 +116,57 @@ def test_the_wrong_kind_of_with_fails_first_and_leaves_no_hold_open(db, credits,
         with refused("wrong_kind_of_with"):
             run_async(mistake)
     assert statuses(db) == ["released", "released"]
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_that_release_survives_the_end_of_the_loop_at_any_moment(db, credits, weir_dsn, closed):
+    async def main(turns):
+        weir = AsyncWeir(weir_dsn)
+        with refused("wrong_kind_of_with"), await weir.credits("u").hold(50):
+            pytest.fail("the body ran")
+        for _ in range(turns):
+            await asyncio.sleep(0.001)
+        if closed:
+            await weir.close()
+
+    for turns in range(0, 24, 3):
+        asyncio.run(main(turns))
+        assert set(statuses(db)) == {"released"}
+
+
+def test_a_conflict_in_a_block_is_retried(weir, db, credits):
+    def work(tx):
+        with tx.credits("u").hold(5) as hold:
+            hold.used = 2
+            if conflicts:
+                tx.connection.execute(conflicts.pop())
+
+    conflicts = ["do $$ begin raise serialization_failure; end $$"]
+    weir.run(work)
+    assert (conflicts, credits.available()) == ([], 98)
+
+
+@pytest.mark.parametrize(
+    ("sql", "error"),
+    [
+        ("select 1 / 0", psycopg.errors.DivisionByZero),
+        ("select pg_terminate_backend(pg_backend_pid())", psycopg.errors.AdminShutdown),
+    ],
+)
+def test_a_block_raises_the_error_that_aborted_its_transaction(weir, weir_dsn, credits, sql, error):
+    with psycopg.connect(weir_dsn) as connection:
+        with pytest.raises(error), weir.using(connection).credits("u").hold(5):
+            connection.execute(sql)
+        connection.close()
+
+
+def test_a_block_that_swallowed_such_an_error_does_not_pass_for_billed(weir, credits):
+    def work(tx):
+        with tx.credits("u").hold(5), suppress(psycopg.DataError):
+            tx.connection.execute("select 1 / 0")
+
+    with pytest.raises(psycopg.errors.InFailedSqlTransaction):
+        weir.run(work)
 
 
 def test_a_hold_that_was_never_awaited_takes_no_usage(weir_dsn):

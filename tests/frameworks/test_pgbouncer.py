@@ -5,6 +5,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
+import anyio
 import psycopg
 import pytest
 from psycopg_pool import ConnectionPool
@@ -133,3 +134,19 @@ def test_migrating_leaves_nothing_on_the_poolers_connections(pooled_dsn, db):
     changed = "select name from pg_settings where source = 'session' and name <> 'application_name'"
     with Db.open(pooled_dsn, prepare_threshold=None) as next_client:
         assert [name for _ in range(12) for name in next_client.column(changed)] == []
+
+
+def test_request_timeouts_do_not_crash_the_pooler(pooled_dsn):
+    async def impatient(limit):
+        for step in range(40):
+            with anyio.move_on_after(step / 8000):
+                await limit.spend()
+
+    async def main():
+        async with AsyncWeir(pooled_dsn, pool_size=4) as weir:
+            limit = weir.rate_limit("k", 10**6, "1 hour")
+            await limit.spend()
+            await asyncio.gather(*(impatient(limit) for _ in range(6)))
+            assert await limit.spend()
+
+    asyncio.run(main())

@@ -8,7 +8,8 @@ from decimal import Decimal
 import pytest
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
-from sqlalchemy import NullPool, create_engine, event
+from sqlalchemy import NullPool, create_engine, event, text
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import (
     AsyncSession,
     async_scoped_session,
@@ -221,8 +222,28 @@ def test_renewing_a_hold_never_touches_the_blocks_session(weir, weir_dsn, db):
             threads.add(threading.current_thread())
             return super().connection(*arguments, **options)
 
-    with Watched(engine(weir_dsn).execution_options(isolation_level="AUTOCOMMIT")) as session:
-        with weir.using(session).credits("u").hold(5, idempotency_key="k") as hold:
-            with ThreadPoolExecutor(1) as other:
-                assert other.submit(hold._renew).result()
+    with (
+        Watched(engine(weir_dsn).execution_options(isolation_level="AUTOCOMMIT")) as session,
+        weir.using(session).credits("u").hold(5, idempotency_key="k") as hold,
+        ThreadPoolExecutor(1) as other,
+    ):
+        assert other.submit(hold._renew).result()
     assert (hold.hold_id, threads) == (held.hold_id, {threading.current_thread()})
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])
+@pytest.mark.parametrize("how", ["statement", "flush"])
+def test_a_hold_block_does_not_hide_the_error_that_aborted_it(weir, weir_dsn, driver, how):
+    async def main():
+        session = AsyncSession(engine(weir_dsn, driver, create_async_engine))
+        async with AsyncWeir(weir_dsn) as client, session:
+            credits = client.using(session).credits("u")
+            async with session.begin(), credits.hold(5):
+                if how == "flush":
+                    session.add(Listing(id=1))
+                    await session.flush()
+                await session.execute(text("select from listings"))
+
+    weir.credits("u").add(10)
+    with pytest.raises(DBAPIError, match='"listings" does not exist'):
+        asyncio.run(main())

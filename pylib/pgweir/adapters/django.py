@@ -42,3 +42,7 @@ class DjangoLink(Link):
     def transaction_if_none(self) -> AbstractContextManager[object]:
         atomic: AbstractContextManager[object] = transaction.atomic(self._connection.alias)
         return atomic if self._connection.get_autocommit() else nullcontext()
+
+    def is_broken(self) -> bool:
+        raw = self._connection.connection
+        return bool(self._connection.needs_rollback or raw is None or raw.closed)

@@ -76,6 +76,13 @@ class SqlAlchemyLink(Link):
         finally:
             roll_back_if_open(connection)
 
+    def is_broken(self) -> bool:
+        if isinstance(target := self._current(), Connection):
+            return target.invalidated
+        return not target.is_active or (
+            target.in_transaction() and _connection_of(target).invalidated
+        )
+
 
 def autocommits(connection: Connection) -> bool:
     """Whether each statement would commit by itself, as in the AUTOCOMMIT isolation level."""

@@ -8,7 +8,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_s
 
 from pgweir.adapters.sqlalchemy import SqlAlchemyLink, autocommits, roll_back_if_open
 from pgweir.db.call import Rows
-from pgweir.db.executor import despite_cancellation
+from pgweir.db.cancellation import despite_cancellation
 from pgweir.db.links import AsyncLink
 
 T = TypeVar("T")
@@ -49,3 +49,6 @@ class AsyncSqlAlchemyLink(AsyncLink):
             await target.run_sync(lambda _: connection.exec_driver_sql("commit"))
         finally:
             await despite_cancellation(target.run_sync(lambda _: roll_back_if_open(connection)))
+
+    async def is_broken(self) -> bool:
+        return await self._run(SqlAlchemyLink.is_broken)

@@ -3,19 +3,21 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Generator
-from contextlib import suppress
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from pgweir.credits.renewals import renewals
 from pgweir.credits.results import CreditResult, HoldResult, HoldStatus, require_ok
 from pgweir.db.call import Call, Rows, build, repeatable, scalar, side_call
-from pgweir.db.executor import AsyncExecutor, Executor, despite_cancellation
+from pgweir.db.cancellation import despite_cancellation
+from pgweir.db.executor import AsyncExecutor, Executor
 from pgweir.db.group import CallGroup, E
 from pgweir.db.values import Duration, whole
-from pgweir.errors import InvalidArgument, LockTimeout
+from pgweir.errors import InvalidArgument, LockTimeout, sqlstate_of
 
+_IN_FAILED_TRANSACTION = "25P02"
 logger = logging.getLogger("pgweir")
 _releases: set[asyncio.Task[None]] = set()  # asyncio itself keeps only a weak reference to a task
 
@@ -86,9 +88,11 @@ class Hold(CallGroup[E]):
         renewals.start(self._renew, self._executor.run(self._claiming()))
         return self
 
-    def __exit__(self: "Hold[Executor]", *exception: object) -> None:
+    def __exit__(self: "Hold[Executor]", kind: object, error: object, traceback: object) -> None:
         renewals.stop(self._renew)
-        self._executor.run(self._finishing(self._used))
+        if error is None or not self._executor.is_broken():
+            with _not_hiding(error):
+                self._executor.run(self._finishing(self._used))
 
     async def __aenter__(self: "Hold[AsyncExecutor]") -> "Hold[AsyncExecutor]":
         self._enter_once()
@@ -107,9 +111,16 @@ class Hold(CallGroup[E]):
         self._renewer = asyncio.create_task(self._keep_alive())
         return self
 
-    async def __aexit__(self: "Hold[AsyncExecutor]", *exception: object) -> None:
+    async def __aexit__(
+        self: "Hold[AsyncExecutor]", kind: object, error: object, traceback: object
+    ) -> None:
         self._renewer.cancel()
-        await despite_cancellation(self._executor.run(self._finishing(self._used)))
+        await despite_cancellation(self._finish(error))
+
+    async def _finish(self: "Hold[AsyncExecutor]", body_error: object) -> None:
+        if body_error is None or not await self._executor.is_broken():
+            with _not_hiding(body_error):
+                await self._executor.run(self._finishing(self._used))
 
     async def _claim(self: "Hold[AsyncExecutor]") -> None:
         await self._executor.for_side_calls()  # Found now, while the block's connection is free.
@@ -178,18 +189,19 @@ class Hold(CallGroup[E]):
         """
         return [] if self.replayed else [self._claiming(), self._finishing(0)]
 
-    async def _abandon(self: "Hold[AsyncExecutor]", *, side: bool = False) -> None:
+    async def _abandon(self, executor: AsyncExecutor) -> None:
         with suppress(InvalidArgument):
             for call in self._abandoning():
-                await self._executor.run(side_call(call) if side else call)
+                await executor.run(call)
 
     async def _abandon_in_background(self: "Hold[AsyncExecutor]") -> None:
+        # The error that was raised meanwhile may close the client, so no pool is used. It may also
+        # end `asyncio.run`, which cancels every task once and then waits for it.
         try:
-            await self._abandon(side=True)
-        finally:
-            # The error that was raised meanwhile may have closed the pool or ended the event loop.
-            if self.captured is None:
-                await self._abandon(side=True)
+            await self._abandon(await self._executor.unpooled())
+        except asyncio.CancelledError:
+            await self._abandon(await self._executor.unpooled())
+            raise
 
 
 class PendingHold:
@@ -209,8 +221,8 @@ class PendingHold:
     async def __aenter__(self) -> Hold[AsyncExecutor]:
         return await (await self._place()).__aenter__()
 
-    async def __aexit__(self, *exception: object) -> None:
-        await self._hold.__aexit__(*exception)
+    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+        await self._hold.__aexit__(kind, error, traceback)
 
     if not TYPE_CHECKING:
 
@@ -236,9 +248,19 @@ class PendingHold:
             await despite_cancellation(place())
         except asyncio.CancelledError:
             if hasattr(self, "_hold"):
-                await despite_cancellation(self._hold._abandon())
+                await despite_cancellation(self._hold._abandon(self._executor))
             raise
         return self._hold
+
+
+@contextmanager
+def _not_hiding(body_error: object) -> Iterator[None]:
+    """Lets a block's own error through if its transaction is aborted, so that it can be retried."""
+    try:
+        yield
+    except Exception as error:
+        if body_error is None or sqlstate_of(error) != _IN_FAILED_TRANSACTION:
+            raise
 
 
 def _wrong_with(client: str, statement: str) -> NoReturn:

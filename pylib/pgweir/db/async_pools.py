@@ -5,14 +5,16 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 import psycopg
+from psycopg.pq import TransactionStatus
 from psycopg_pool import AsyncConnectionPool, PoolTimeout
 
-from pgweir.db.executor import despite_cancellation
+from pgweir.db.cancellation import despite_cancellation, eagerly_despite_cancellation
 from pgweir.db.pools import exhausted, pool_settings, was_hung_up_on
 from pgweir.db.sources import Source
 
 Connection = psycopg.AsyncConnection[Any]
 Loop = asyncio.AbstractEventLoop
+_IDLE = TransactionStatus.IDLE
 
 
 class AsyncPool:
@@ -96,13 +98,14 @@ class AsyncPool:
             await despite_cancellation(_return_unwanted(pool, waiting))
             raise
 
-    @staticmethod
     async def give_back(
-        pool: AsyncConnectionPool[Any] | None, connection: Connection, lost: bool = False
+        self, pool: AsyncConnectionPool[Any] | None, connection: Connection, lost: bool = False
     ) -> None:
         """Ends a use of the connection. `lost` says that the server hung up on it."""
         if pool is None:
             await connection.close()
+        elif pool is not self._given and connection.pgconn.transaction_status == _IDLE:
+            await eagerly_despite_cancellation(pool.putconn(connection))
         else:
             await despite_cancellation(_put(pool, connection, lost))
 

@@ -37,6 +37,9 @@ class Borrowed(Executor):
         self._side = self._side or self._side_for(self._link.parameters())
         return self._side
 
+    def is_broken(self) -> bool:
+        return self._link.is_broken()
+
 
 class AsyncBorrowed(AsyncExecutor):
     """`Borrowed` for asyncio."""
@@ -62,6 +65,12 @@ class AsyncBorrowed(AsyncExecutor):
     async def for_side_calls(self) -> AsyncExecutor:
         self._side = self._side or self._side_for(await self._link.parameters())
         return self._side
+
+    async def unpooled(self) -> AsyncExecutor:
+        return await (await self.for_side_calls()).unpooled()
+
+    async def is_broken(self) -> bool:
+        return await self._link.is_broken()
 
 
 def _kept_answer(call: Call[Any]) -> list[str]:

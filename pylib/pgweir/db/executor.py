@@ -1,10 +1,6 @@
 """What every executor does with a call, wherever the rows come from."""
 
-import asyncio
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine
-from contextlib import AbstractContextManager, nullcontext
 from inspect import iscoroutine
 from typing import Any, TypeVar
 
@@ -24,6 +20,10 @@ class Executor(ABC):
     def for_side_calls(self) -> "Executor":
         """The executor that side calls go to. Any thread may use it."""
         return self
+
+    def is_broken(self) -> bool:
+        """Whether an earlier error has left a borrowed connection unable to send anything."""
+        return False
 
     def run(self, call: Call[T]) -> T:
         """Sends the call, and any that its decoder asks for, and returns the result."""
@@ -52,6 +52,14 @@ class AsyncExecutor(ABC):
         """The executor that side calls go to. Any task may use it."""
         return self
 
+    @abstractmethod
+    async def unpooled(self) -> "AsyncExecutor":
+        """An executor for side calls that still works while the client or the event loop closes."""
+
+    async def is_broken(self) -> bool:
+        """Whether an earlier error has left a borrowed connection unable to send anything."""
+        return False
+
     async def run(self, call: Call[T]) -> T:
         """Sends the call, and any that its decoder asks for, and returns the result."""
         result = call.decode(await self.fetch(call))
@@ -74,25 +82,3 @@ def finished(result: T, advice: str) -> T:
         result.close()
         raise InvalidArgument(f"{result.__qualname__} was never run, since it is async; {advice}")
     return result
-
-
-async def despite_cancellation(work: Coroutine[Any, Any, T]) -> T:
-    """Runs to the end even if the task is cancelled meanwhile, and is cancelled afterwards."""
-    task = asyncio.create_task(work)
-    cancellation: asyncio.CancelledError | None = None
-    while not task.done():
-        with _anyio_shield() if cancellation else nullcontext():
-            try:
-                await asyncio.wait([task])
-            except asyncio.CancelledError as error:
-                cancellation = error
-    if cancellation:
-        raise cancellation from (None if task.cancelled() else task.exception())
-    return task.result()
-
-
-def _anyio_shield() -> AbstractContextManager[object]:
-    # anyio cancels a task again on every turn of the loop, so waiting would keep a core busy.
-    # Only its own shield stops that. If the program has not imported anyio, none is needed.
-    anyio = sys.modules.get("anyio")
-    return anyio.CancelScope(shield=True) if anyio else nullcontext()

@@ -8,6 +8,7 @@ import psycopg
 
 from pgweir.db import driver, greeting
 from pgweir.db.call import Call, Rows
+from pgweir.db.cancellation import finish_cancel_requests
 from pgweir.db.options import Options
 
 
@@ -26,6 +27,9 @@ class Link(Protocol):
     def transaction_if_none(self) -> AbstractContextManager[object]:
         """Opens a transaction in autocommit mode, where locks would end with each statement."""
 
+    def is_broken(self) -> bool:
+        """Whether the connection is lost, or its framework will send nothing until a rollback."""
+
 
 class AsyncLink(Protocol):
     """`Link` for asyncio."""
@@ -34,6 +38,7 @@ class AsyncLink(Protocol):
     async def parameters(self) -> dict[str, str]: ...
     async def fetch(self, sql: str, arguments: Sequence[object], prepare: bool) -> Rows: ...
     def transaction_if_none(self) -> AbstractAsyncContextManager[object]: ...
+    async def is_broken(self) -> bool: ...
 
 
 def send(link: Link, call: Call[Any], sql: str, options: Options) -> Rows:
@@ -47,6 +52,7 @@ def send(link: Link, call: Call[Any], sql: str, options: Options) -> Rows:
 async def send_async(link: AsyncLink, call: Call[Any], sql: str, options: Options) -> Rows:
     """`send` for asyncio."""
     connection = await link.driver_connection()
+    finish_cancel_requests(connection)
     if greeting.is_due(connection, call, options):
         greeting.record(connection, await link.fetch(greeting.QUESTION, (), False), options)
     return await link.fetch(sql, call.arguments, greeting.may_prepare(connection, options))
@@ -70,11 +76,15 @@ class PsycopgLink(Link):
     def transaction_if_none(self) -> AbstractContextManager[object]:
         return self._connection.transaction() if _autocommits(self._connection) else nullcontext()
 
+    def is_broken(self) -> bool:
+        return self._connection.closed
+
 
 class AsyncPsycopgLink(AsyncLink):
     """An async psycopg connection."""
 
     def __init__(self, connection: psycopg.AsyncConnection[Any]) -> None:
+        finish_cancel_requests(connection)
         self._connection = connection
 
     async def driver_connection(self) -> object:
@@ -88,6 +98,9 @@ class AsyncPsycopgLink(AsyncLink):
 
     def transaction_if_none(self) -> AbstractAsyncContextManager[object]:
         return self._connection.transaction() if _autocommits(self._connection) else nullcontext()
+
+    async def is_broken(self) -> bool:
+        return self._connection.closed
 
 
 def _autocommits(connection: psycopg.BaseConnection[Any]) -> bool:

@@ -9,7 +9,8 @@ from psycopg.pq import TransactionStatus
 from pgweir.db.async_pools import AsyncPool
 from pgweir.db.borrowed import AsyncBorrowed, Borrowed
 from pgweir.db.call import Call, Dialogue, Rows
-from pgweir.db.executor import AsyncExecutor, Executor, despite_cancellation, finished
+from pgweir.db.cancellation import despite_cancellation
+from pgweir.db.executor import AsyncExecutor, Executor, finished
 from pgweir.db.links import AsyncLink, AsyncPsycopgLink, Link, PsycopgLink, send, send_async
 from pgweir.db.options import Options
 from pgweir.db.pools import Pool
@@ -109,7 +110,7 @@ class AsyncOwned(AsyncExecutor):
             _raise_if_lost(connection, error)
             raise
         finally:
-            await AsyncPool.give_back(pool, connection, lost)
+            await self.pool.give_back(pool, connection, lost)
 
     async def converse(self, dialogue: Dialogue[T]) -> T:
         with transaction_attempts(self.options.attempts, dialogue.repeatable) as attempts:
@@ -137,7 +138,10 @@ class AsyncOwned(AsyncExecutor):
             _raise_if_lost(connection, error)
             raise
         finally:
-            await AsyncPool.give_back(pool, connection, lost)
+            await self.pool.give_back(pool, connection, lost)
+
+    async def unpooled(self) -> AsyncExecutor:
+        return AsyncOwned(AsyncPool(self.pool.source, 0), self.options)
 
     def borrow(self, link: AsyncLink, connection: object) -> AsyncExecutor:
         """An executor for the user's connection, whose side calls go to that same database."""

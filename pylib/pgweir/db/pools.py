@@ -1,6 +1,7 @@
 """Connection pools that open on first use, and survive a fork and a server restart."""
 
 import os
+import select
 import selectors
 import threading
 import time
@@ -16,9 +17,13 @@ from pgweir.errors import Unavailable
 
 def was_hung_up_on(connection: psycopg.BaseConnection[Any]) -> bool:
     """Finds a dead connection with no round trip: an idle one has nothing else to read."""
-    with selectors.DefaultSelector() as selector:
-        selector.register(connection.pgconn.socket, selectors.EVENT_READ)
-        return bool(selector.select(0))
+    if not hasattr(select, "poll"):  # Windows and eventlet lack it. A selector is much slower.
+        with selectors.DefaultSelector() as selector:
+            selector.register(connection.pgconn.socket, selectors.EVENT_READ)
+            return bool(selector.select(0))
+    poll = select.poll()
+    poll.register(connection.pgconn.socket, select.POLLIN)
+    return bool(poll.poll(0))
 
 
 def pool_settings(kind: Any, source: Source, size: int) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from pgweir.db import driver, greeting
+from pgweir.db.cancellation import finish_cancel_requests
 from pgweir.db.dsn import OWN_SETTINGS, checked, unavailable
 
 
@@ -106,6 +107,7 @@ class Source:
 
     async def set_up_async(self, connection: psycopg.AsyncConnection[Any]) -> None:
         """`set_up` for asyncio."""
+        finish_cancel_requests(connection)
         try:
             if self.configure:
                 await self.configure(connection)

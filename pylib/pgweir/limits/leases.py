@@ -8,7 +8,8 @@ from datetime import datetime
 from typing import Any, overload
 
 from pgweir.db.call import Call, Rows, build, call, repeatable, scalar, side_call
-from pgweir.db.executor import AsyncExecutor, Executor, despite_cancellation
+from pgweir.db.cancellation import despite_cancellation
+from pgweir.db.executor import AsyncExecutor, Executor
 from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.keys import Key, key_text
 from pgweir.db.values import Duration, duration, whole

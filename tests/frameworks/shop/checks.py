@@ -29,6 +29,19 @@ class Transactions(TransactionTestCase):
                 credits.deduct(100)
         self.assertEqual(credits.balance(), 2)
 
+    def test_a_hold_block_does_not_hide_the_error_that_aborted_it(self):
+        credits = get_weir().credits("holder")
+        credits.add(10)
+        User.objects.create(username="twin")
+        for fail, message in [
+            (lambda: connection.cursor().execute("select 1 / 0"), "division by zero"),
+            (lambda: User.objects.create(username="twin"), "duplicate key"),
+        ]:
+            raises = self.assertRaisesMessage(DatabaseError, message)
+            with raises, transaction.atomic(), credits.hold(5):
+                fail()
+        self.assertEqual(credits.available(), 10)
+
     def test_retry(self):
         def pay():
             with transaction.atomic(), connection.cursor() as cursor:
