@@ -45,6 +45,7 @@ class Options:
 class Load:
     per_second: float
     retries: int
+    passes: int
     p50_ms: float = 0
     p99_ms: float = 0
 
@@ -93,8 +94,9 @@ class Bench:
             if done.returncode:
                 raise click.ClickException(f"pgbench failed: {done.stderr}")
             percentiles = _percentiles(Path(logs)) if latencies else ()
-        figures = dict(re.findall(r"^(tps|total number of retries)\W+([\d.]+)", done.stdout, re.M))
-        return Load(float(figures["tps"]), int(figures["total number of retries"]), *percentiles)
+        figures = dict(re.findall(r"(tps|retries|processed)\W+([\d.]+)", done.stdout))
+        retries, passes = int(figures["retries"]), int(figures["processed"])
+        return Load(float(figures["tps"]), retries, passes, *percentiles)
 
     def looping(self, operation: Callable[[int], object]) -> Side:
         """One Python client, calling as fast as it can with 0, 1, 2..."""

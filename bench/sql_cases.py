@@ -7,6 +7,7 @@ from itertools import count
 
 from bench import data
 from bench.harness import Bench, Side
+from bench.workloads import Workload, closed_listings
 
 Sides = Iterator[tuple[Side, Side]]
 
@@ -42,6 +43,19 @@ def transition(bench: Bench) -> Sides:
     bench.notes["bytes per history row"] = bench.run(
         "select pg_total_relation_size('weir_private.history') / count(*) from weir_private.history"
     )
+
+
+@contextmanager
+def pair(workload: Workload, bench: Bench) -> Sides:
+    bench.run("""create table floor_history (
+                   listing_id bigint, number bigserial, state text, at timestamptz default now(),
+                   primary key (listing_id, number))""")
+    yield (
+        _script(bench, workload.script, workload.calls, **workload.prepare(bench)),
+        _script(bench, "pair_floor", 2, **closed_listings(bench, "floor_listings")),
+    )
+    # No worker runs here, and a job that is left over would count as a fault.
+    bench.run("delete from weir_private.jobs")
 
 
 @contextmanager

@@ -1,10 +1,12 @@
 """Every comparison, with its target."""
 
 from dataclasses import replace
+from functools import partial
 
 from bench import python_cases as python
 from bench import sql_cases as sql
 from bench.harness import Comparison
+from bench.workloads import PLAIN_PAIR, RICH_PAIR
 
 
 def _without_and_with_the_disk(comparison: Comparison) -> list[Comparison]:
@@ -18,6 +20,13 @@ COMPARISONS = [
     ),
     *_without_and_with_the_disk(
         Comparison("transition", "Transition, 50,000 subjects", "floor", 0.30, sql.transition)
+    ),
+    *(
+        Comparison(pair.name, work, "floor", None, partial(sql.pair, pair), durable=False)
+        for pair, work in [
+            (PLAIN_PAIR, "Transition into a quota, and out"),
+            (RICH_PAIR, "The same with a guard, a ttl, a cost and a job"),
+        ]
     ),
     Comparison(
         "long-ledger",

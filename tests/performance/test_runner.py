@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -20,13 +21,23 @@ def test_the_runner_compares_and_goes_on_without_a_peer(weir_dsn, tmp_path):
         "--clients=4",
         "--isolation=serializable",
     )
-    command = "redis", "deduct", "transition", *options, "--dsn", weir_dsn, "--output", tmp_path
+    names = ["deduct", "transition", "rich-pair"]
+    command = "redis", *names, *options, "--dsn", weir_dsn, "--output", tmp_path
     printed = subprocess.check_output(
         [sys.executable, "-c", without_peers, *command], cwd=ROOT, text=True
     )
     assert "Skipped redis" in printed
     results = json.loads((tmp_path / "results.json").read_text())["comparisons"]
-    assert [result["name"] for result in results if result["ratio"] > 0] == ["deduct", "transition"]
+    assert [result["name"] for result in results if result["ratio"] > 0] == names
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux reports the backends' CPU time")
+def test_a_workload_is_measured_beside_the_last_release():
+    options = "--duration=1", "--rounds=1", "--scale=0.01"
+    command = [sys.executable, "-m", "bench.release", "plain-pair", *options]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True)
+    ratios = [float(ratio) for ratio in re.findall(r"([\d.]+)x", printed)]
+    assert len(ratios) == 4 and min(ratios) > 0
 
 
 def test_the_runner_fails_if_a_limit_was_passed(weir_dsn):

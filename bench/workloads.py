@@ -1,0 +1,94 @@
+"""Calls as applications make them. They use only SQL that the last release has too.
+
+To add one, write its pgbench script and a function that makes its data, and list it in WORKLOADS.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from bench import data
+from bench.harness import Bench
+
+Variables = dict[str, object]
+SUBJECTS = 10_000
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    script: str
+    prepare: Callable[[Bench], Variables]
+    """Makes the data, and returns the script's variables."""
+    calls: int = 1
+    """In one pass of the script."""
+
+
+def closed_listings(bench: Bench, name: str) -> Variables:
+    subjects = bench.sized(SUBJECTS)
+    bench.run(f"""
+        create table {name} (
+          id bigint primary key, user_id bigint, status text, price integer,
+          published_at timestamptz);
+        create index on {name} (user_id) where status = 'active';
+        insert into {name}
+        select n, 1 + n % {data.OWNERS}, 'closed', 5 from generate_series(0, {subjects - 1}) n""")
+    return {"lifecycle": name, "subjects": subjects}
+
+
+def _define(bench: Bench, name: str, active: Variables, opening: Variables) -> None:
+    definition = {
+        "name": name,
+        "table": name,
+        "key": "id",
+        "column": "status",
+        "initial": "closed",
+        "states": {"closed": {}, "active": active},
+        "transitions": {
+            "open": {"from": ["closed"], "to": "active", **opening},
+            "close": {"from": ["active"], "to": "closed", "run_by": "any"},
+        },
+    }
+    bench.run("select weir.define_lifecycle(%s)", json.dumps(definition))
+    # A row's first move also adopts it, which a table in use has behind it.
+    bench.run("select weir.adopt_subjects(%s, batch_size => %s)", name, SUBJECTS)
+
+
+def _plain(bench: Bench) -> Variables:
+    """A quota, and no other rule."""
+    variables = closed_listings(bench, "plain")
+    _define(bench, "plain", {"quotas": [{"max": 50, "scope": ["user_id"]}]}, {})
+    return variables
+
+
+def _rich(bench: Bench) -> Variables:
+    """A guard, a computed max, a stamp, a ttl, a cost and a job."""
+    variables = closed_listings(bench, "rich")
+    data.fund(bench)
+    bench.run(f"""
+        create table plans (user_id bigint primary key, max integer);
+        insert into plans select n, 50 from generate_series(1, {data.OWNERS}) n;
+        create function has_price(listing rich, context weir.transition_context) returns text
+        language sql stable return case when (listing).price is null then 'price_missing' end;
+        create function plan_max(listing rich) returns integer
+        language sql stable return (select max from plans where user_id = (listing).user_id)""")
+    active: Variables = {
+        "quotas": [{"max": {"function": "plan_max"}, "scope": ["user_id"]}],
+        "stamps": ["published_at"],
+        "ttl": "30 days",
+        "expires_via": "close",
+    }
+    opening: Variables = {
+        "guards": ["has_price"],
+        "requires_actor": True,
+        "max_occurrences": 100_000,
+        "costs": {"amount": {"column": "price"}, "owner": {"column": "user_id", "prefix": "user:"}},
+        "enqueues": ["index"],
+    }
+    _define(bench, "rich", active, opening)
+    return variables
+
+
+PLAIN_PAIR = Workload("plain-pair", "pair", _plain, calls=2)
+RICH_PAIR = Workload("rich-pair", "pair", _rich, calls=2)
+WORKLOADS = [PLAIN_PAIR, RICH_PAIR]
