@@ -25,8 +25,7 @@ begin
       for v_lock in
         select c.oid::regclass as relation, case
           when c.relkind = 'v' then 'alter view %s reset (check_option)'
-          when c.relnamespace = 'weir_private'::regnamespace then 'lock table %s'
-          else 'lock table %s in exclusive mode'
+          else 'lock table %s'
         end as statement
         from pg_catalog.pg_class c
         where (c.relnamespace::regnamespace::text in ('weir', 'weir_private')
@@ -138,16 +137,40 @@ alter table weir_private.lifecycles
 add constraint revisions_count_from_one check (revision >= 1),
 add constraint key_kind_is_known check (key_kind in ('integer', 'uuid', 'text'));
 
+alter table weir_private.lifecycles rename is_deleted to deletion_test;
+
+-- What was compiled from the definitions is made anew once the new code is there.
+truncate weir_private.states, weir_private.transitions;
+drop table weir_private.accessor_branches;
+
+create table weir_private.accessor_branches (
+  lifecycle text collate "C" not null references weir_private.lifecycles,
+  section text not null,
+  code text not null,
+  primary key (lifecycle, section)
+);
+
+alter type weir_private.quota rename attribute counter to quota_id;
+alter table weir_private.quota_locks rename counter to quota_id;
+
 alter table weir_private.states
-add constraint ttl_has_one_source check (ttl is null or expires_at is null),
+add ttl_sql text,
+add constraint ttl_has_one_source check (num_nonnulls(ttl, ttl_sql, expires_at) <= 1),
 add constraint ttl_has_a_way_out
-check (expires_via is not null or num_nonnulls(ttl, expires_at) = 0);
+check (expires_via is not null or num_nonnulls(ttl, ttl_sql, expires_at) = 0);
 
 alter table weir_private.transitions
+drop quotas,
+add guard_names text[],
+add has_stay_rules boolean not null,
+add has_scopes boolean not null,
+add stamps text[],
+add ttl interval,
 add constraint run_by_is_known check (run_by in ('user', 'system', 'any')),
 add constraint hooks_are_effects check (has_effects or not has_hooks);
 
 alter table weir_private.records
+add permits text[] collate "C",
 add constraint head_is_in_own_history check (head_id >= first_history_id) not valid;
 
 alter table weir_private.history add constraint charge_has_owner_and_entry
@@ -157,6 +180,51 @@ alter table weir_private.schedules
 add constraint schedule_kind_is_known check (kind in ('expiry', 'warning', 'transition')) not valid,
 add constraint schedule_status_is_known
 check (status in ('pending', 'waiting', 'running', 'failed')) not valid;
+
+create table weir_private.imports (
+  lifecycle text collate "C" not null,
+  in_transaction xid8 not null,
+  backend_pid integer not null,
+  actor text,
+  reason text,
+  constraint imports_pkey primary key (in_transaction, backend_pid, lifecycle)
+);
+
+-- A lifecycle whose table was dropped has nothing to be compiled for.
+do $$
+declare
+  v_lifecycle text;
+begin
+  for v_lifecycle in
+    update weir_private.lifecycles l set attached = false
+    where attached and pg_catalog.to_regclass(table_sql) is null and not exists (
+      select from pg_catalog.pg_trigger
+      where tgname = pg_catalog.format('_weir_%s_guard', l.number))
+    returning lifecycle
+  loop
+    raise warning 'the table of lifecycle % is gone, so it is now detached',
+      weir_private.quoted(v_lifecycle);
+  end loop;
+end
+$$;
+
+-- The triggers get new names, so the old ones go, with the functions that they run.
+do $$
+declare
+  v_function regprocedure;
+  v_messages text := pg_catalog.current_setting('client_min_messages');
+begin
+  perform pg_catalog.set_config('client_min_messages', 'warning', true);
+  for v_function in
+    select p.oid from pg_catalog.pg_proc p, weir_private.lifecycles l
+    where p.pronamespace = 'weir_private'::regnamespace
+      and pg_catalog.starts_with(p.proname, pg_catalog.format('_weir_%s_', l.number))
+  loop
+    execute pg_catalog.format('drop function %s cascade', v_function);
+  end loop;
+  perform pg_catalog.set_config('client_min_messages', v_messages, true);
+end
+$$;
 
 
 
@@ -201,15 +269,102 @@ alter function weir.try_spend_rate_limit set schema weir_retired;
 alter function weir.try_spend_rate_limits set schema weir_retired;
 alter function weir.try_spend_transition_hits set schema weir_retired;
 alter function weir.try_transfer_credits set schema weir_retired;
+alter function weir_private.actor_denials set schema weir_retired;
+alter function weir_private.add_schedule set schema weir_retired;
+alter function weir_private.allowed set schema weir_retired;
+alter function weir_private.ask set schema weir_retired;
+alter function weir_private.canonical_subject set schema weir_retired;
+alter function weir_private.check_changes set schema weir_retired;
+alter function weir_private.check_cost set schema weir_retired;
+alter function weir_private.check_options set schema weir_retired;
+alter function weir_private.claim_record set schema weir_retired;
+alter function weir_private.context_of set schema weir_retired;
+alter function weir_private.context_of_move set schema weir_retired;
+alter function weir_private.count_branch set schema weir_retired;
+alter function weir_private.count_scope set schema weir_retired;
+alter function weir_private.decide set schema weir_retired;
+alter function weir_private.decide_override set schema weir_retired;
+alter function weir_private.decide_rollback set schema weir_retired;
+alter function weir_private.decide_transition set schema weir_retired;
+alter function weir_private.denied set schema weir_retired;
+alter function weir_private.drop_triggers set schema weir_retired;
+alter function weir_private.evaluate set schema weir_retired;
+alter function weir_private.evaluate_instant set schema weir_retired;
+alter function weir_private.evaluate_required set schema weir_retired;
+alter function weir_private.expiry_sql set schema weir_retired;
+alter function weir_private.failed_result set schema weir_retired;
+alter function weir_private.finish set schema weir_retired;
+alter function weir_private.finish_effects set schema weir_retired;
+alter function weir_private.for_lifecycle set schema weir_retired;
+alter function weir_private.generate_trigger_function set schema weir_retired;
 alter function weir_private.grants_in_line set schema weir_retired;
+alter function weir_private.guard_denials set schema weir_retired;
+alter function weir_private.history_of set schema weir_retired;
+alter function weir_private.hooks_for set schema weir_retired;
+alter function weir_private.is_counted set schema weir_retired;
+alter function weir_private.is_entering set schema weir_retired;
+alter function weir_private.is_expiring set schema weir_retired;
+alter function weir_private.is_insertable set schema weir_retired;
 alter function weir_private.judge_hits set schema weir_retired;
+alter function weir_private.key_is set schema weir_retired;
+alter function weir_private.list_options set schema weir_retired;
 alter function weir_private.lock_definitions set schema weir_retired;
 alter function weir_private.lock_quota set schema weir_retired;
+alter function weir_private.lock_subject set schema weir_retired;
+alter function weir_private.move_expiry set schema weir_retired;
 alter function weir_private.new_call set schema weir_retired;
+alter function weir_private.no_way_back set schema weir_retired;
+alter function weir_private.open_schedule set schema weir_retired;
 alter function weir_private.pin_grants set schema weir_retired;
+alter function weir_private.plan_effects set schema weir_retired;
+alter function weir_private.plan_undo set schema weir_retired;
+alter function weir_private.quota_denial set schema weir_retired;
+alter function weir_private.quota_denials set schema weir_retired;
+alter function weir_private.quotas_reentered set schema weir_retired;
+alter function weir_private.raise_denial set schema weir_retired;
+alter function weir_private.rate_denials set schema weir_retired;
+alter function weir_private.read_columns set schema weir_retired;
+alter function weir_private.read_quota set schema weir_retired;
+alter function weir_private.read_scope set schema weir_retired;
+alter function weir_private.record_move set schema weir_retired;
+alter function weir_private.reject_scope_change set schema weir_retired;
+alter function weir_private.remove_schedule set schema weir_retired;
+alter function weir_private.replay_call set schema weir_retired;
+alter function weir_private.request_of set schema weir_retired;
+alter function weir_private.require_receipt set schema weir_retired;
+alter function weir_private.require_same_scopes set schema weir_retired;
+alter function weir_private.require_subject set schema weir_retired;
+alter function weir_private.rule_denials set schema weir_retired;
+alter function weir_private.run_call set schema weir_retired;
+alter function weir_private.run_hooks set schema weir_retired;
+alter function weir_private.scope_branch set schema weir_retired;
+alter function weir_private.set_freeze set schema weir_retired;
+alter function weir_private.snapshot_denials set schema weir_retired;
 alter function weir_private.spend_from set schema weir_retired;
+alter function weir_private.standing_denials set schema weir_retired;
+alter function weir_private.start_rollback set schema weir_retired;
+alter function weir_private.start_transition set schema weir_retired;
+alter function weir_private.state_is set schema weir_retired;
+alter function weir_private.status_of set schema weir_retired;
 alter function weir_private.stored_account set schema weir_retired;
+alter function weir_private.take_charge set schema weir_retired;
+alter function weir_private.time_denials set schema weir_retired;
+alter function weir_private.transition_denied set schema weir_retired;
+alter function weir_private.try_lock_subject set schema weir_retired;
+alter function weir_private.undo_denials set schema weir_retired;
+alter function weir_private.unknown_subject set schema weir_retired;
+alter function weir_private.update_sql set schema weir_retired;
+alter function weir_private.update_with_changes set schema weir_retired;
+alter function weir_private.wait_denial set schema weir_retired;
+alter function weir_private.was_moved set schema weir_retired;
 alter function weir_private.with_hits set schema weir_retired;
+alter function weir_private.write_subject set schema weir_retired;
+alter function weir_private.wrong_start set schema weir_retired;
+alter type weir_private.call set schema weir_retired;
+alter type weir_private.hook set schema weir_retired;
+alter type weir_private.quota_reading set schema weir_retired;
+
+alter type weir_private.undo_plan set schema weir_retired;
 
 create or replace function weir.schema_version() returns integer
 language sql stable
@@ -2764,260 +2919,1394 @@ begin
 end
 $$;
 
-create function weir_private.new_call(
-  lifecycle text, subject text, locks boolean, operation text default null, mode text default null,
-  transition text default null, actor text default null, reason text default null,
-  payload jsonb default null, changes jsonb default null, system boolean default null,
-  expected_version bigint default null, idempotency_key text default null,
-  receipt text default null, to_history_id bigint default null, to_state text default null,
-  out call weir_private.call
-) language plpgsql stable as $$
+create function weir_private.remembered_columns(lifecycle text) returns setof text
+language sql stable as $$
+  select unnest(s.stamps) from weir_private.states s where s.lifecycle = $1
+  union
+  select unnest(t.snapshots) from weir_private.transitions t where t.lifecycle = $1
+  union
+  select unnest((q.quota).scope) from weir_private.quotas_of($1) q
+$$;
+
+create function weir_private.new_context(
+  lifecycle text, transition text, from_state text, to_state text, actor text, reason text,
+  payload jsonb, system boolean, at timestamptz
+) returns weir.transition_context language sql immutable
+return row(
+  lifecycle, transition, from_state, to_state, actor, reason, payload, system, at
+)::weir.transition_context;
+
+create function weir_private.new_result(
+  ok boolean, from_state text, to_state text, version bigint, history_id bigint default null,
+  replayed boolean default false, denials jsonb default '[]', retry_at timestamptz default null
+) returns weir.transition_result language sql immutable
+return row(
+  ok, from_state, to_state, version, history_id, replayed, denials, retry_at
+)::weir.transition_result;
+
+create type weir_private.subject as (
+  lifecycle text collate "C",
+  subject text collate "C",  -- the key, as the row spells it
+  state text collate "C",    -- null if the caller sees no such row
+  revision integer,          -- of the generated code; null if that does not know the lifecycle
+  is_locked boolean
+);
+
+create type weir_private.request as (
+  caller name,
+  writes boolean,   -- false if the caller only wants the answer
+  raising boolean,  -- whether a refusal is an error
+  transition text collate "C",
+  actor text,
+  reason text,
+  payload jsonb,
+  changes jsonb,
+  system boolean,
+  expected_version bigint,
+  idempotency_key text collate "C",
+  receipt text,
+  require_receipt boolean,
+  to_history_id bigint,
+  is_rollback boolean
+);
+
+create function weir_private.new_request(
+  caller name, writes boolean, raising boolean, transition text default null,
+  actor text default null, reason text default null, payload jsonb default null,
+  changes jsonb default null, system boolean default false, expected_version bigint default null,
+  idempotency_key text default null, receipt text default null,
+  require_receipt boolean default false, to_history_id bigint default null,
+  is_rollback boolean default false
+) returns weir_private.request language sql immutable
+return row(
+  caller, writes, raising, transition, actor, reason, payload, changes, system, expected_version,
+  idempotency_key, receipt, require_receipt, to_history_id, is_rollback
+)::weir_private.request;
+
+create type weir_private.hook as (
+  name text collate "C",
+  context weir.transition_context
+);
+
+create type weir_private.move as (
+  subject text collate "C",
+  context weir.transition_context,
+  sets_stamps boolean,
+  changes jsonb,          -- other columns to set, stamps included
+  update_sql text,        -- the statement that sets them
+  hooks weir_private.hook[],
+  outer_entering text,    -- see mark_entering; null if this move made no mark
+  has_effects boolean,    -- whether finish_effects has work to do
+  columns_before jsonb,
+  is_rollback boolean
+);
+
+create function weir_private.new_move(
+  subject text, context weir.transition_context, sets_stamps boolean default false,
+  changes jsonb default null, update_sql text default null, hooks weir_private.hook[] default null,
+  outer_entering text default null, has_effects boolean default false,
+  columns_before jsonb default null, is_rollback boolean default false
+) returns weir_private.move language sql immutable
+return row(
+  subject, context, sets_stamps, changes, update_sql, hooks, outer_entering, has_effects,
+  columns_before, is_rollback
+)::weir_private.move;
+
+create type weir_caller.answer as (
+  result weir.transition_result,
+  needs_savepoint boolean,
+  receipt text  -- for that second call, if the first has spent the hits
+);
+
+create function weir_private.new_answer(
+  result weir.transition_result, needs_savepoint boolean default false, receipt text default null
+) returns weir_caller.answer language sql immutable
+return row(result, needs_savepoint, receipt)::weir_caller.answer;
+
+create type weir_private.decision as (
+  answer weir_caller.answer,
+  lifecycle text collate "C",  -- null unless there is a move to make
+  move weir_private.move
+);
+
+create function weir_private.new_decision(
+  answer weir_caller.answer, lifecycle text default null, move weir_private.move default null
+) returns weir_private.decision language sql immutable
+return row(answer, lifecycle, move)::weir_private.decision;
+
+create type weir_private.outcome as (
+  decision weir_private.decision,
+  written_state text collate "C",  -- null if no row was written
+  hook_error text,
+  hook_sqlstate text
+);
+
+create type weir_private.full_quota as (
+  place integer,  -- among the quotas of its state
+  max bigint,
+  used bigint     -- counted no further than is needed to decide
+);
+
+create function weir_private.new_full_quota(place integer, max bigint, used bigint)
+returns weir_private.full_quota language sql immutable
+return row(place, max, used)::weir_private.full_quota;
+
+create type weir_private.facts as (
+  state text collate "C",  -- null if the row is gone
+  row_version tid,
+  is_deleted boolean,
+  guard_codes text[],      -- one for each guard; null where it allows
+  opens_at timestamptz,
+  deadline timestamptz,
+  cost_amount bigint,
+  cost_owner text collate "C",
+  maxes bigint[],          -- one for each quota whose max is computed
+  full_quotas weir_private.full_quota[],
+  ttl interval,
+  expires_at timestamptz,
+  entered_at timestamptz,
+  columns jsonb
+);
+
+create function weir_private.name_sql(name text) returns text
+language sql immutable
+return '"' || replace(name, '"', '""') || '"';
+
+create or replace function weir_private.column_list(columns text[], prefix text default 't.') returns text
+language sql stable as $$
+  select string_agg(prefix || weir_private.name_sql(name), ', ') from unnest(columns) name
+$$;
+
+create function weir_private.key_is(
+  lifecycle weir_private.lifecycles, subject_sql text, row_sql text default 't'
+) returns text language sql stable
+return format('%s.%s %s (%s)%s', row_sql, weir_private.name_sql((lifecycle).key_column),
+              (lifecycle).key_equals, subject_sql, (lifecycle).key_cast);
+
+create function weir_private.subject_sql(
+  lifecycle weir_private.lifecycles, row_sql text default 't'
+) returns text language sql stable
+return format('%s.%s::pg_catalog.text collate pg_catalog."C"',
+              row_sql, weir_private.name_sql((lifecycle).key_column));
+
+create or replace function weir_private.state_sql(lifecycle weir_private.lifecycles, row_sql text default 't')
+returns text language sql stable
+return format('coalesce(%s.%s::pg_catalog.text, %L)',
+              row_sql, weir_private.name_sql((lifecycle).state_column), (lifecycle).initial);
+
+create function weir_private.state_is(
+  lifecycle weir_private.lifecycles, state text, row_sql text default 't'
+) returns text language sql stable as $$
+  select format(
+    case when state = lifecycle.initial and not a.attnotnull then
+      '(%1$s.%2$s = %3$L or %1$s.%2$s is null)'
+    else '%s.%s = %L' end,
+    row_sql, weir_private.name_sql(lifecycle.state_column), state)
+  from pg_attribute a
+  where a.attrelid = to_regclass(lifecycle.table_sql) and a.attname = lifecycle.state_column
+$$;
+
+create function weir_private.is_deleted(lifecycle weir_private.lifecycles, row_sql text default 't')
+returns text language sql immutable
+return '(' || row_sql || '.' || (lifecycle).deletion_test || ')';
+
+create function weir_private.is_counted(
+  lifecycle weir_private.lifecycles, state text, row_sql text default 't'
+) returns text language sql stable
+return weir_private.state_is(lifecycle, state, row_sql)
+  || coalesce(' and not ' || weir_private.is_deleted(lifecycle, row_sql), '');
+
+create function weir_private.has_changed(lifecycle weir_private.lifecycles, column_name text)
+returns text language sql stable as $$
+  select format('not coalesce(old.%1$s %2$s new.%1$s, num_nulls(old.%1$s, new.%1$s) = 2)',
+                weir_private.name_sql(column_name), c.equals)
+  from weir_private.find_column(to_regclass(lifecycle.table_sql), column_name) c
+$$;
+
+create function weir_private.ask(
+  lifecycle weir_private.lifecycles, query text, subjects text[] default null
+) returns jsonb language plpgsql
+set search_path = pg_catalog, pg_temp set row_security = off set timezone = 'UTC'
+set datestyle = 'ISO, YMD' set intervalstyle = 'iso_8601' set extra_float_digits = 3
+set enable_seqscan = on set enable_bitmapscan = on set plan_cache_mode = auto as $$
+declare
+  v_answer jsonb;
 begin
-  call.lifecycle := lifecycle;
-  call.subject := subject;
-  call.locks := locks;
-  call.operation := operation;
-  call.mode := mode;
-  call.caller := current_user;
-  call.transition := transition;
-  call.actor := actor;
-  call.reason := reason;
-  call.payload := payload;
-  call.changes := changes;
-  call.system := coalesce(system, false);
-  call.expected_version := expected_version;
-  call.idempotency_key := idempotency_key;
-  call.receipt := receipt;
-  call.to_history_id := to_history_id;
-  call.to_state := to_state;
+  perform set_config('search_path', lifecycle.search_path, true);
+  execute query into v_answer using subjects;
+  return v_answer;
 end
 $$;
 
-create or replace function weir_private.context_of(call weir_private.call) returns weir.transition_context
-language plpgsql immutable as $$
+create function weir_private.lock_subject(
+  lifecycle text, subject text, locks boolean, out seen weir_private.subject
+) language plpgsql as $$
+#variable_conflict use_variable
 declare
-  v_context weir.transition_context;
+  v_key pg_catalog.text := subject;
 begin
-  v_context.lifecycle := call.lifecycle;
-  v_context.transition := call.transition;
-  v_context.from_state := call.state;
-  v_context.to_state := call.to_state;
-  v_context.actor := call.actor;
-  v_context.reason := call.reason;
-  v_context.payload := call.payload;
-  v_context.system := call.system;
-  v_context.at := call.at;
-  return v_context;
+  -- ======================== Generated from here on: lock_subject =======================
+  -- ======================== Generated up to here: lock_subject =========================
+  seen.lifecycle := lifecycle;
+  seen.subject := subject;
+  seen.is_locked := locks;
+end
+$$;
+
+create function weir_private.write_subject(
+  decision weir_private.decision, out outcome weir_private.outcome
+) language plpgsql as $$
+#variable_conflict use_variable
+declare
+  v_hook record;
+begin
+  outcome.decision := decision;
+  if (decision.move).update_sql is not null then
+    execute (decision.move).update_sql into outcome.written_state
+    using (decision.move).subject, (decision.move).context.to_state, (decision.move).changes;
+  -- ======================== Generated from here on: write_subject ======================
+  -- ======================== Generated up to here: write_subject ========================
+  end if;
+
+  if (decision.move).hooks is not null and outcome.written_state is not null then
+    begin
+      for v_hook in select * from pg_catalog.unnest((decision.move).hooks) loop
+  -- ======================== Generated from here on: run_hooks ==========================
+  -- ======================== Generated up to here: run_hooks ============================
+      end loop;
+    exception
+      when transaction_rollback or insufficient_resources or program_limit_exceeded
+        or operator_intervention or lock_not_available or system_error or internal_error
+        or sqlstate 'WR104' or sqlstate 'WR105' then
+        raise;
+      when others then
+        get stacked diagnostics
+          outcome.hook_error = message_text, outcome.hook_sqlstate = returned_sqlstate;
+    end;
+  end if;
+end
+$$;
+
+create function weir_private.read_facts(
+  lifecycle text, subject text, transition text default null,
+  context weir.transition_context default null, enters text default null,
+  locks boolean default false, has_entered integer default null, stay_in text default null,
+  wants_entry boolean default false, wants_columns boolean default false,
+  restored jsonb default null
+) returns weir_private.facts language plpgsql as $$
+begin
+  -- ======================== Generated from here on: read_facts =========================
+  -- ======================== Generated up to here: read_facts ===========================
+  perform weir_private.reject_old_snapshot();
+  return null;
+end
+$$;
+
+create function weir_private.try_lock_subject(lifecycle text, subject text) returns boolean
+language plpgsql set row_security = off as $$
+#variable_conflict use_variable
+begin
+  -- ======================== Generated from here on: try_lock_subject ===================
+  -- ======================== Generated up to here: try_lock_subject =====================
+  perform weir_private.reject_old_snapshot();
+  return false;
+end
+$$;
+
+create function weir_private.write_section(accessor regproc, section text) returns void
+language plpgsql as $$
+declare
+  v_body text := (select prosrc from pg_proc where oid = accessor);
+  v_marker text := '  -- ' || repeat('=', 24) || ' Generated %s: %s ';
+  v_from text := rpad(format(v_marker, 'from here on', section), 90, '=');
+  v_to text := rpad(format(v_marker, 'up to here', section), 90, '=');
+begin
+  execute format(
+    '%s as %L', split_part(pg_get_functiondef(accessor), E'\nAS $', 1),
+    concat(split_part(v_body, v_from, 1), v_from,
+           (select string_agg(b.code, '' order by b.lifecycle) from weir_private.accessor_branches b
+            where b.section = write_section.section),
+           E'\n', v_to, split_part(v_body, v_to, 2)));
 end
 $$;
 
 create or replace function weir_private.generate_accessors() returns void
-language plpgsql as $generate$
-declare
-  v_all record;
+language sql as $$
+  select weir_private.write_section(('weir_private.' || accessor)::regproc, section)
+  from (values
+    ('lock_subject', 'lock_subject'), ('write_subject', 'write_subject'),
+    ('write_subject', 'run_hooks'), ('read_facts', 'read_facts'),
+    ('try_lock_subject', 'try_lock_subject')
+  ) sections (accessor, section)
+$$;
+
+create function weir_private.trigger_name(lifecycle weir_private.lifecycles, role text) returns text
+language sql stable
+return format('!weir_%s_%s', (lifecycle).number, role);
+
+create function weir_private.generate_function(name text, parameters text, options text, body text)
+returns void language plpgsql as $$
 begin
-  select string_agg(locks, '' order by lifecycle) as locks,
-         string_agg(writes, '' order by lifecycle) as writes,
-         string_agg(scopes, '' order by lifecycle) as scopes,
-         string_agg(counts, '' order by lifecycle) as counts
-  into v_all from weir_private.accessor_branches;
-
   execute format(
-    'create or replace function weir_private.lock_subject(call weir_private.call) '
-    'returns weir_private.call language plpgsql as %L', format($$
-#variable_conflict use_variable
-declare
-  v_key pg_catalog.text;
-begin%s
-  return call;
+    'create or replace function weir_private.%1$I(%2$s) %3$s language plpgsql as %4$L; '
+    'revoke all on function weir_private.%1$I from public', name, parameters, options, body);
 end
-$$, v_all.locks));
+$$;
 
-  execute format(
-    'create or replace function weir_private.write_subject(call weir_private.call) '
-    'returns weir_private.call language plpgsql as %L', format($$
-#variable_conflict use_variable
+create function weir_private.drop_functions(lifecycle weir_private.lifecycles, keeping text[])
+returns void language plpgsql set client_min_messages = warning as $$
+declare
+  v_role text;
 begin
-  if call.writes is null then
-    return call;
-  elsif call.update_sql is not null then
-    execute call.update_sql into call.written_state using call.subject, call.to_state, call.changes;
-    return call;
-  end if;%s
-  return call;
+  foreach v_role in array
+    '{read,evaluate,record,quota_row,quota_insert,quota_update,definition}'::text[]
+  loop
+    continue when v_role = any (keeping);
+    execute format('drop function if exists weir_private.%I cascade',
+                   weir_private.generated_name(lifecycle, v_role));
+  end loop;
 end
-$$, v_all.writes));
+$$;
 
-  execute format(
-    'create or replace function weir_private.read_scope(counter bigint, subject text) '
-    'returns record language plpgsql set row_security = off as %L', format($$
-#variable_conflict use_variable
-declare
-  v_scope record;
-begin%s
-  perform weir_private.reject_old_snapshot();
-  return null;
-end
-$$, v_all.scopes));
+create function weir_private.fact_sql(field text, expression text) returns text
+language sql immutable
+return E'\n    facts.' || field || ' := ' || expression || ';';
 
-  execute format(
-    'create or replace function weir_private.count_scope('
-    'counter bigint, scope record, at_most bigint) '
-    'returns bigint language plpgsql set row_security = off as %L', format($$
-#variable_conflict use_variable
-declare
-  v_count bigint;
-begin%s
-  perform weir_private.reject_old_snapshot();
-  return v_count;
-end
-$$, v_all.counts));
-end
+create function weir_private.when_sql(parameter text, value text, code text) returns text
+language sql stable
+return format(E'\n  if %s = %L then', parameter, value) || nullif(code, '') || E'\n  end if;';
+
+create function weir_private.evaluations(lifecycle weir_private.lifecycles)
+returns table (parameter text, value text, code text) language sql stable as $$
+  select * from (
+    select 'transition', t.transition, concat(
+      weir_private.fact_sql('opens_at', t.not_before),
+      weir_private.fact_sql('deadline', t.not_after),
+      weir_private.fact_sql('guard_codes', 'array[' || array_to_string(t.guards, ', ') || ']'),
+      weir_private.fact_sql('cost_amount', t.cost_amount),
+      weir_private.fact_sql(
+        'cost_owner', case when t.cost_amount is not null then
+          format('case when facts.cost_amount <> 0 then %s end', t.cost_owner) end))
+    from weir_private.transitions t where t.lifecycle = ($1).lifecycle
+    union all
+    select 'enters', (q.quota).state, string_agg(weir_private.fact_sql(
+      format('maxes[%s]', q.place), (q.quota).max_sql), '' order by q.place)
+    from weir_private.quotas_of(lifecycle.lifecycle) q group by (q.quota).state
+    union all
+    select 'stay_in', s.state, concat(
+      weir_private.fact_sql('ttl', s.ttl_sql), weir_private.fact_sql('expires_at', s.expires_at))
+    from weir_private.states s where s.lifecycle = ($1).lifecycle
+    union all
+    select 'wants_entry', 'true', weir_private.fact_sql('entered_at', lifecycle.entered_at)
+    union all
+    select 'wants_columns', 'true', weir_private.fact_sql('columns', string_agg(
+      format('pg_catalog.jsonb_build_object(%L, t.%s)', name, weir_private.name_sql(name)),
+      ' || ' order by name))
+    from weir_private.remembered_columns(lifecycle.lifecycle) name
+  ) e (parameter, value, code)
+  where code <> ''
+  order by 1, 2
+$$;
+
+create function weir_private.generate_evaluator(lifecycle weir_private.lifecycles) returns void
+language sql as $generate$
+  select weir_private.generate_function(
+    weir_private.generated_name(lifecycle, 'evaluate'),
+    't record, transition text, context weir.transition_context, enters text, stay_in text, '
+    'wants_entry boolean, wants_columns boolean, out facts weir_private.facts',
+    format(
+      $$set search_path = %s set timezone = 'UTC' set datestyle = 'ISO, YMD'
+      set intervalstyle = 'iso_8601' set extra_float_digits = 3
+      set plan_cache_mode = auto set enable_seqscan = on set enable_bitmapscan = on$$,
+      lifecycle.search_path),
+    format(E'begin%s\nend', string_agg(weir_private.when_sql(parameter, value, code), '')))
+  from weir_private.evaluations(lifecycle)
 $generate$;
+
+create function weir_private.count_sql(lifecycle weir_private.lifecycles, quota weir_private.quota)
+returns text language sql stable as $count$
+  select case
+    when quota.scope is null then format(E'%s into v_used;', format(counting, '', 'v_limit'))
+    else format($$if num_nulls(%s) = 0 then
+        %s into v_used;
+      else
+        execute %L into v_used using v_limit, %1$s;
+      end if;$$,
+      weir_private.column_list(quota.scope), format(counting, equal, 'v_limit'),
+      format(counting, equal_or_null, '$1'))
+  end
+  from format(
+    'select count(*) from (select from %s limit %%2$s) counted', replace(format(
+      '%s o where %s', lifecycle.table_sql, weir_private.is_counted(lifecycle, quota.state, 'o')
+    ), '%', '%%') || '%1$s') counting,
+  lateral (
+    select string_agg(format(' and o.%1$s %2$s t.%1$s', name_sql, c.equals), ''),
+           string_agg(format(' and (o.%1$s %2$s $%3$s or o.%1$s is null and $%3$s is null)',
+                             name_sql, c.equals, place + 1), '')
+    from unnest(quota.scope) with ordinality s (column_name, place),
+         weir_private.name_sql(column_name),
+         weir_private.find_column(to_regclass(lifecycle.table_sql), column_name) c
+  ) scope (equal, equal_or_null)
+$count$;
+
+create function weir_private.quota_sql(
+  lifecycle weir_private.lifecycles, quota weir_private.quota, place integer
+) returns text language sql stable
+return format($$
+    if coalesce(has_entered, %1$s) = %1$s then
+      v_limit := %2$s + num_nonnulls(has_entered);
+      locks := locks and weir_private.lock_quota(%3$s, hash_record_extended(row(%4$s), 0));
+      %5$s
+      if v_used >= v_limit then
+        v_used := v_used - num_nonnulls(has_entered);
+        facts.full_quotas := facts.full_quotas
+          || weir_private.new_full_quota(%1$s, max => %2$s, used => v_used);
+      end if;
+    end if;$$,
+  place,
+  coalesce((quota).max::text, format(
+    'weir_private.valid_max(facts.maxes[%s], %L, subject)', place, (quota).name)),
+  quote_literal((quota).quota_id), weir_private.column_list((quota).scope),
+  weir_private.count_sql(lifecycle, quota));
+
+create function weir_private.reader_body(lifecycle weir_private.lifecycles) returns text
+language sql stable as $body$
+  select format($$#variable_conflict use_variable
+declare
+  t record;
+  v_whole record;
+  v_limit bigint;
+  v_used bigint;
+begin
+  if restored is not null%1$s then
+    select o.ctid, o.*::%2$s as row into v_whole from %2$s o where %3$s;
+    if not found then
+      return;
+    end if;
+    t := jsonb_populate_record(v_whole.row, coalesce(restored, '{}'));%4$s
+    facts := weir_private.%5$I(t, transition, context, enters, stay_in, wants_entry, wants_columns);
+    facts.row_version := v_whole.ctid;
+  else
+    select o.ctid, %6$s into t from %2$s o where %3$s;
+    if not found then
+      return;
+    end if;
+    facts.row_version := t.ctid;%4$s
+  end if;
+  facts.state := %7$s;%8$s%9$s
+end$$,
+    (select string_agg(format(' or %s = %L', parameter, value), '')
+     from weir_private.evaluations(lifecycle)),
+    lifecycle.table_sql, weir_private.key_is(lifecycle, 'subject', 'o'),
+    E'\n    if ' || weir_private.is_deleted(lifecycle)
+      || E' then\n      transition := null;\n      enters := null;\n    end if;',
+    weir_private.generated_name(lifecycle, 'evaluate'),
+    weir_private.column_list(array(
+      select unnest(array[lifecycle.state_column, lifecycle.definition ->> 'soft_delete'])
+      union select unnest((q.quota).scope) from weir_private.quotas_of(lifecycle.lifecycle) q
+    ), 'o.'),
+    weir_private.state_sql(lifecycle),
+    E'\n  facts.is_deleted := ' || weir_private.is_deleted(lifecycle) || ';',
+    (select string_agg(weir_private.when_sql('enters', state, code), '' order by state)
+     from (
+       select (q.quota).state,
+              string_agg(weir_private.quota_sql(lifecycle, q.quota, q.place), '' order by q.place)
+       from weir_private.quotas_of(lifecycle.lifecycle) q group by 1
+     ) entries (state, code)))
+$body$;
+
+create function weir_private.generate_reader(lifecycle weir_private.lifecycles) returns void
+language sql as $$
+  select weir_private.generate_function(
+    weir_private.generated_name(lifecycle, 'read'),
+    'subject text, transition text, context weir.transition_context, enters text, locks boolean, '
+    'has_entered integer, stay_in text, wants_entry boolean, wants_columns boolean, '
+    'restored jsonb, out facts weir_private.facts',
+    'set row_security = off', weir_private.reader_body(lifecycle))
+$$;
+
+create or replace function weir_private.lock_branch(lifecycle weir_private.lifecycles) returns text
+language sql stable
+return format($$
+  if lifecycle operator(pg_catalog.=) %1$L then%2$s
+    if locks then
+      %3$s for no key update;
+    else
+      %3$s;
+    end if;
+    if found then
+      return;
+    end if;
+    seen.revision := %4$s;
+    subject := coalesce((v_key%5$s)::pg_catalog.text, subject);
+  end if;$$,
+  (lifecycle).lifecycle,
+  case when (lifecycle).key_kind <> 'text' then format($$
+    if subject operator(pg_catalog.!~) %L then
+      v_key := %s;
+    end if;$$,
+    case (lifecycle).key_kind
+      when 'integer' then '^[0-9]{1,18}$' else '^[0-9a-f]{8}(?:-[0-9a-f]{4}){4}[0-9a-f]{8}$'
+    end, weir_private.castable(lifecycle, 'subject')) end,
+  format($$select lifecycle, t.%s::pg_catalog.text, %s, %s, locks
+      into seen.lifecycle, seen.subject, seen.state, seen.revision, seen.is_locked
+      from %s t where %s$$,
+    weir_private.name_sql((lifecycle).key_column), weir_private.state_sql(lifecycle),
+    (lifecycle).revision, (lifecycle).table_sql, weir_private.key_is(lifecycle, 'v_key')),
+  (lifecycle).revision, (lifecycle).key_cast);
+
+create function weir_private.update_sql(
+  lifecycle weir_private.lifecycles, subject_sql text, state_sql text, more text
+) returns text language sql stable
+return format(
+  'update %s t set %s = %s::%s%s where %s returning %s',
+  (lifecycle).table_sql, weir_private.name_sql((lifecycle).state_column), state_sql,
+  (lifecycle).state_type, more, weir_private.key_is(lifecycle, subject_sql),
+  weir_private.state_sql(lifecycle));
+
+create function weir_private.stamps_sql(lifecycle weir_private.lifecycles, stamps text[])
+returns text language sql stable as $$
+  select string_agg(format(
+    case c.type when 'timestamptz'::regtype then ', %s = %s'
+                else ', %s = pg_catalog.timezone(''UTC'', %s)' end,
+    weir_private.name_sql(c.name), '(decision.move).context.at'), '')
+  from (select distinct unnest(stamps)) s (stamp),
+       weir_private.find_column(to_regclass(lifecycle.table_sql), stamp) c
+$$;
+
+create or replace function weir_private.write_branch(lifecycle weir_private.lifecycles) returns text
+language sql stable as $branch$
+  select string_agg(format($$
+  elsif decision.lifecycle operator(pg_catalog.=) %L%s then
+    %s
+    into outcome.written_state;$$,
+    lifecycle.lifecycle,
+    ' and (decision.move).sets_stamps and (decision.move).context.to_state operator(pg_catalog.=) '
+      || quote_literal(state),
+    weir_private.update_sql(
+      lifecycle, '(decision.move).subject', '(decision.move).context.to_state',
+      weir_private.stamps_sql(lifecycle, stamps))), '' order by state nulls last)
+  from (
+    select s.state, s.stamps from weir_private.states s
+    where s.lifecycle = ($1).lifecycle and s.stamps is not null
+    union all
+    select null, null
+  ) updates
+$branch$;
+
+create function weir_private.hooks_branch(lifecycle weir_private.lifecycles) returns text
+language sql stable as $branch$
+  select string_agg(format($$
+        if decision.lifecycle operator(pg_catalog.=) %L
+          and v_hook.name operator(pg_catalog.=) %L then
+          perform %2$s(t.*, v_hook.context) from %s t where %s;
+        end if;$$,
+    lifecycle.lifecycle, name, lifecycle.table_sql,
+    weir_private.key_is(lifecycle, '(decision.move).subject')), '' order by name)
+  from (
+    select unnest(array[s.on_enter, s.on_exit]) from weir_private.states s
+    where s.lifecycle = ($1).lifecycle
+    union
+    select unnest(array[t.handler, t.compensation]) from weir_private.transitions t
+    where t.lifecycle = ($1).lifecycle
+  ) hooks (name)
+  where name is not null
+$branch$;
+
+create function weir_private.facts_branch(lifecycle weir_private.lifecycles) returns text
+language sql stable
+return format($$
+  if lifecycle = %L then
+    return weir_private.%I(
+      subject, transition, context, enters, locks, has_entered, stay_in, wants_entry, wants_columns,
+      restored);
+  end if;$$, (lifecycle).lifecycle, weir_private.generated_name(lifecycle, 'read'));
+
+create function weir_private.try_lock_branch(lifecycle weir_private.lifecycles) returns text
+language sql stable
+return format($$
+  if lifecycle = %L then
+    perform from %s t where %s for no key update skip locked;
+    return found;
+  end if;$$,
+  (lifecycle).lifecycle, (lifecycle).table_sql, weir_private.key_is(lifecycle, 'subject'));
+
+create function weir_private.store_branches(lifecycle weir_private.lifecycles) returns void
+language sql as $$
+  insert into weir_private.accessor_branches (lifecycle, section, code)
+  select lifecycle.lifecycle, section, code
+  from (values
+    ('lock_subject', weir_private.lock_branch(lifecycle)),
+    ('write_subject', weir_private.write_branch(lifecycle)),
+    ('run_hooks', weir_private.hooks_branch(lifecycle)),
+    ('read_facts', weir_private.facts_branch(lifecycle)),
+    ('try_lock_subject', weir_private.try_lock_branch(lifecycle))
+  ) branches (section, code)
+  where code is not null
+$$;
+
+create function weir_private.permit(row_version tid, state text) returns text
+language sql stable
+return row_version::text || state;
+
+create function weir_private.with_permit(moved_in xid8, permits text[], row_version tid, state text)
+returns text[] language sql
+return weir_private.permit(row_version, state)
+  || case when moved_in = pg_current_xact_id() then permits[:7] end;
+
+create function weir_private.entered_by_pipeline(lifecycle text, subject text) returns boolean
+language plpgsql
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  return coalesce((
+    select h.kind <> 'direct_write' from weir_private.history h
+    where h.lifecycle = entered_by_pipeline.lifecycle and h.subject = entered_by_pipeline.subject
+      and h.from_state <> h.to_state
+    order by h.history_id desc limit 1), false);
+end
+$$;
+
+create function weir_private.unknown_subject(subject weir_private.subject) returns jsonb
+language sql stable
+return weir_private.denial('unknown_subject', format(
+  'lifecycle %s has no subject %s',
+  weir_private.quoted((subject).lifecycle), weir_private.quoted((subject).subject)));
+
+create function weir_private.deleted_subject() returns jsonb
+language sql stable
+return weir_private.denial('deleted', 'it is deleted');
+
+create function weir_private.raise_denial(
+  lifecycle text, subject text, transition text, is_rollback boolean, result weir.transition_result
+) returns void language sql set timezone = 'UTC' as $$
+  select weir_private.fail(
+    case when is_rollback then 'WR003' else 'WR002' end,
+    case when is_rollback then 'rollback_denied' else 'transition_denied' end,
+    format('cannot %s %s %s: %s',
+           case when is_rollback then 'roll back'
+                else format('apply %s to', weir_private.quoted(transition)) end,
+           lifecycle, weir_private.quoted(subject), string_agg(d ->> 'message', '; ')),
+    to_jsonb(result)
+      || jsonb_build_object('lifecycle', lifecycle, 'subject', subject, 'transition', transition))
+  from jsonb_array_elements(result.denials) d
+$$;
+
+create function weir_private.refuse_move(
+  subject weir_private.subject, request weir_private.request, to_state text, version bigint,
+  denials jsonb, waiting_helps boolean default true
+) returns weir_private.decision language plpgsql as $$
+declare
+  v_result weir.transition_result := weir_private.new_result(
+    ok => false, from_state => subject.state, to_state => to_state, version => version,
+    denials => denials,
+    retry_at => case when waiting_helps then weir_private.lifted_at(denials) end);
+begin
+  if request.raising then
+    perform weir_private.raise_denial(
+      subject.lifecycle, subject.subject, request.transition, request.is_rollback, v_result);
+  end if;
+  return weir_private.new_decision(weir_private.new_answer(v_result));
+end
+$$;
+
+create function weir_private.allow_move(subject weir_private.subject, to_state text, version bigint)
+returns weir_private.decision language sql immutable
+return weir_private.new_decision(weir_private.new_answer(weir_private.new_result(
+  ok => true, from_state => (subject).state, to_state => to_state, version => version)));
+
+create or replace function weir_private.expiry_of_stay(
+  state weir_private.states, subject text, entered_at timestamptz
+) returns timestamptz language plpgsql as $$
+declare
+  v_facts weir_private.facts;
+begin
+  if state.ttl_sql is null and state.expires_at is null then
+    return weir_private.add_utc(entered_at, state.ttl);
+  end if;
+  v_facts := weir_private.read_facts(state.lifecycle, subject, stay_in => state.state);
+  return coalesce(v_facts.expires_at, weir_private.add_utc(entered_at, v_facts.ttl));
+end
+$$;
 
 create or replace function weir_private.save_record(record weir_private.records) returns void
 language plpgsql as $$
 begin
   insert into weir_private.records (
     lifecycle, subject, version, entered_at, first_history_id, head_id, moved_in, frozen_until,
-    expires_at, warned_until, state, counters, frozen_reason)
+    expires_at, warned_until, state, counters, frozen_reason, permits)
   values (
     record.lifecycle, record.subject, record.version, record.entered_at, record.first_history_id,
     record.head_id, record.moved_in, record.frozen_until, record.expires_at, record.warned_until,
-    record.state, record.counters, record.frozen_reason)
+    record.state, record.counters, record.frozen_reason, record.permits)
   on conflict on constraint records_pkey do update set
     version = excluded.version, entered_at = excluded.entered_at,
     first_history_id = excluded.first_history_id, head_id = excluded.head_id,
     moved_in = excluded.moved_in, frozen_until = excluded.frozen_until,
     expires_at = excluded.expires_at, warned_until = excluded.warned_until, state = excluded.state,
-    counters = excluded.counters, frozen_reason = excluded.frozen_reason;
+    counters = excluded.counters, frozen_reason = excluded.frozen_reason,
+    permits = excluded.permits;
 end
 $$;
 
-create or replace function weir_private.denied(call weir_private.call, version bigint, denials jsonb)
-returns weir_private.call language plpgsql as $$
-begin
-  call.result := weir_private.allowed(call, version, null);
-  call.result.ok := false;
-  call.result.denials := denials;
-  call.result.retry_at := weir_private.lifted_at(denials);
-  return call;
-end
-$$;
-
-create or replace function weir_private.allowed(call weir_private.call, version bigint, history_id bigint)
-returns weir.transition_result language plpgsql immutable as $$
+create function weir_private.first_record(lifecycle text, subject text, state text)
+returns weir_private.records language plpgsql as $$
 declare
-  v_result weir.transition_result;
+  v_record weir_private.records;
 begin
-  v_result.ok := true;
-  v_result.from_state := call.state;
-  v_result.to_state := call.to_state;
-  v_result.version := version;
-  v_result.history_id := history_id;
-  v_result.replayed := false;
-  v_result.denials := '[]';
-  return v_result;
+  v_record.lifecycle := lifecycle;
+  v_record.subject := subject;
+  v_record.state := state;
+  v_record.version := 0;
+  v_record.counters := '{}'::jsonb;
+  v_record.first_history_id := nextval('weir_private.history_ids');
+  v_record.head_id := v_record.first_history_id;
+  return v_record;
 end
 $$;
 
-create function weir_private.lock_quota(quota_id bigint, scope_hash bigint) returns void
+create or replace function weir_private.presumed_record(
+  lifecycle text, subject text, state text, stale weir_private.records
+) returns weir_private.records language plpgsql as $$
+declare
+  v_lifecycle weir_private.lifecycles := weir_private.find_lifecycle(lifecycle);
+  v_record weir_private.records;
+begin
+  v_record.lifecycle := lifecycle;
+  v_record.subject := subject;
+  v_record.state := state;
+  v_record.version := coalesce(stale.version + 1, 0);
+  v_record.counters := coalesce(stale.counters, '{}');
+  v_record.frozen_until := stale.frozen_until;
+  v_record.frozen_reason := stale.frozen_reason;
+  v_record.permits := case
+    when stale.moved_in = pg_current_xact_id_if_assigned() then stale.permits end;
+  v_record.entered_at := case when stale.version is null then v_lifecycle.first_attached_at
+                              else v_lifecycle.defined_at end;
+  if v_lifecycle.entered_at is not null then
+    v_record.entered_at := coalesce(
+      (weir_private.read_facts(lifecycle, subject, wants_entry => true)).entered_at,
+      v_record.entered_at);
+  end if;
+  v_record.expires_at := weir_private.expiry_of_stay(
+    weir_private.find_state(lifecycle, state), subject, v_record.entered_at);
+  return v_record;
+end
+$$;
+
+create or replace function weir_private.adopt(record weir_private.records) returns weir_private.records
+language plpgsql as $$
+declare
+  v_stale_first_id bigint;
+begin
+  if record.first_history_id is not null then
+    return record;
+  end if;
+  if record.version > 0 then
+    select r.first_history_id into v_stale_first_id from weir_private.records r
+    where r.lifecycle = record.lifecycle and r.subject = record.subject;
+  end if;
+  record.first_history_id := coalesce(v_stale_first_id, nextval('weir_private.history_ids'));
+  record.moved_in := pg_current_xact_id();
+  perform weir_private.save_record(record);
+  if record.expires_at is not null or v_stale_first_id is not null then
+    perform weir_private.schedule_expiry(record);
+  end if;
+  return record;
+end
+$$;
+
+create function weir_private.claim_record(subject weir_private.subject, actor text, reason text)
+returns weir_private.records language plpgsql as $$
+begin
+  perform weir_private.require_subject(subject), weir_private.check_audit(actor, reason);
+  return weir_private.adopt(
+    weir_private.read_record(subject.lifecycle, subject.subject, subject.state));
+end
+$$;
+
+create or replace function weir_private.enqueue_for(
+  lifecycle text, subject text, jobs text[], transition text, history_id bigint
+) returns void language plpgsql as $$
+declare
+  v_job text;
+begin
+  foreach v_job in array coalesce(jobs, '{}') loop
+    perform weir.enqueue_job(v_job, jsonb_build_object(
+      'lifecycle', lifecycle, 'subject', subject, 'transition', transition,
+      'history_id', history_id));
+  end loop;
+end
+$$;
+
+create function weir_private.open_import(lifecycle text) returns setof weir_private.imports
+language sql stable as $$
+  select * from weir_private.imports i
+  where i.in_transaction = pg_current_xact_id_if_assigned() and i.backend_pid = pg_backend_pid()
+    and i.lifecycle = open_import.lifecycle
+$$;
+
+create function weir.begin_import(lifecycle text, actor text default null, reason text default null)
+returns void language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_lifecycle weir_private.lifecycles := weir_private.attached_lifecycle(lifecycle);
+begin
+  perform weir_private.check_audit(actor, reason);
+  insert into weir_private.imports (lifecycle, in_transaction, backend_pid, actor, reason)
+  values (v_lifecycle.lifecycle, pg_current_xact_id(), pg_backend_pid(), actor, reason)
+  on conflict on constraint imports_pkey do update
+    set actor = excluded.actor, reason = excluded.reason;
+end
+$$;
+
+comment on function weir.begin_import is
+'Until the transaction ends, lets it insert rows in any state, write the state directly, and exceed
+quotas. Each such row or write is logged as an import, with this actor and reason. Transitions still
+meet every rule.';
+
+create function weir.end_import(lifecycle text) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_name text collate "C" := (weir_private.find_lifecycle(lifecycle)).lifecycle;
+begin
+  delete from weir_private.imports i
+  where i.in_transaction = pg_current_xact_id_if_assigned() and i.lifecycle = v_name;
+  return found;
+end
+$$;
+
+comment on function weir.end_import is
+'Ends an import before its transaction does. Returns whether there was one.';
+
+create function weir_private.sweep_imports() returns bigint
+language sql as $$
+  with ended as (
+    delete from weir_private.imports
+    where in_transaction is distinct from pg_current_xact_id_if_assigned()
+    returning lifecycle
+  )
+  select count(*) from ended
+$$;
+
+create function weir_private.lock_quota(quota_id bigint, scope_hash bigint) returns boolean
 language plpgsql as $$
 begin
   update weir_private.quota_locks l set version = l.version + 1
-  where l.counter = quota_id and l.scope_hash = lock_quota.scope_hash;
+  where l.quota_id = lock_quota.quota_id and l.scope_hash = lock_quota.scope_hash;
   if not found then
-    insert into weir_private.quota_locks as l (counter, scope_hash, version)
+    insert into weir_private.quota_locks as l (quota_id, scope_hash, version)
     values (quota_id, scope_hash, 1)
     on conflict on constraint quota_locks_pkey do update set version = l.version + 1;
   end if;
+  return true;
 end
 $$;
+
+create function weir_private.reject_null_limit(what text, subject text) returns void
+language sql as $$
+  select weir_private.bad_argument(
+    'null_limit', format('%s is null for subject %s', what, weir_private.quoted(subject)))
+$$;
+
+create function weir_private.valid_max(max bigint, quota text, subject text) returns bigint
+language plpgsql as $$
+begin
+  if max is null then
+    perform weir_private.reject_null_limit(
+      'the max of quota ' || weir_private.quoted(quota), subject);
+  elsif max < 0 then
+    perform weir_private.bad_argument('negative_limit', format(
+      'the max of quota %s is %s for subject %s', weir_private.quoted(quota), max,
+      weir_private.quoted(subject)));
+  end if;
+  return least(max, 9223372036854775806);
+end
+$$;
+
+create function weir_private.quota_denials(
+  lifecycle text, subject text, state text, full_quotas weir_private.full_quota[], viewer name,
+  restored jsonb default null
+) returns jsonb language plpgsql as $$
+declare
+  v_table regclass := (weir_private.find_lifecycle(lifecycle)).table_sql::regclass;
+  v_quotas weir_private.quota[] := (weir_private.find_state(lifecycle, state)).quotas;
+  v_columns jsonb := (weir_private.read_facts(
+    lifecycle, subject, wants_columns => true, restored => restored)).columns;
+begin
+  return (
+    select jsonb_agg(weir_private.denial(
+      'quota_exceeded',
+      format('quota %s allows %s in state %s%s', weir_private.quoted(v_quotas[f.place].name), f.max,
+             weir_private.quoted(state), ' for ' || nullif(shown.scope, '{}')::text),
+      jsonb_build_object('quota', v_quotas[f.place].name, 'state', state, 'max', f.max,
+                         'used', f.used, 'scope', shown.scope)) -> 0 order by f.place)
+    from unnest(full_quotas) f, weir_private.some_columns(v_columns, array(
+      select name from unnest(v_quotas[f.place].scope) name
+      where has_column_privilege(viewer, v_table, name, 'select'))) shown (scope));
+end
+$$;
+
+create function weir_private.entry_name(lifecycle text, subject text, state text) returns text
+language sql stable
+return array[lifecycle, subject, state]::text;
+
+create function weir_private.set_entering(entries text) returns text
+language sql
+return set_config('pgweir.entering', entries, true);
+
+create function weir_private.mark_entering(lifecycle text, subject text, state text) returns text
+language plpgsql as $$
+declare
+  v_outer text := coalesce(current_setting('pgweir.entering', true), '');
+begin
+  state := weir_private.set_entering(v_outer || weir_private.entry_name(lifecycle, subject, state));
+  return v_outer;
+end
+$$;
+
+create function weir_private.reject_scope_change(quota weir_private.quota, subjects text[])
+returns void language sql as $$
+  select weir_private.fail(
+    'WR105', 'quota_scope_changed',
+    format('the move into state %s also changed the scope of quota %s; change it separately',
+           weir_private.quoted(quota.state), weir_private.quoted(quota.name)),
+    jsonb_build_object('quota', quota.name, 'columns', quota.scope))
+  from unnest(subjects) subject
+  where strpos(current_setting('pgweir.entering', true),
+               weir_private.entry_name(quota.lifecycle, subject, quota.state)) > 0
+$$;
+
+create or replace function weir_private.one_per_scope(
+  lifecycle weir_private.lifecycles, quota weir_private.quota, subjects text[]
+) returns setof text language sql as $$
+  select jsonb_array_elements_text(weir_private.ask(lifecycle, format(
+    'select pg_catalog.to_jsonb(array(select distinct on (%1$s) %2$s '
+    'from pg_catalog.unnest($1) s (subject) join %3$s t on %4$s where %5$s order by %1$s%6$s))',
+    concat_ws(', ',
+              format('pg_catalog.hash_record_extended(row(%s), 0)',
+                     weir_private.column_list(quota.scope)),
+              weir_private.column_list(quota.scope)),
+    weir_private.subject_sql(lifecycle), lifecycle.table_sql,
+    weir_private.key_is(lifecycle, 's.subject'), weir_private.is_counted(lifecycle, quota.state),
+    ', ' || quota.max_sql || ' nulls first'), subjects))
+$$;
+
+create function weir_private.session_role() returns name
+language sql stable
+return coalesce(nullif(current_setting('role'), 'none'), session_user);
+
+create or replace function weir_private.enforce_quota(
+  lifecycle text, code_revision integer, state text, place integer, subjects text[]
+) returns void language plpgsql
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_quota weir_private.quota;
+  v_subject text collate "C";
+  v_facts weir_private.facts;
+begin
+  if cardinality(subjects) = 0 then
+    return;
+  end if;
+  v_quota := (weir_private.declared_state(lifecycle, state, code_revision)).quotas[place];
+  if current_setting('pgweir.entering', true) <> '' then
+    perform weir_private.reject_scope_change(v_quota, subjects);
+  end if;
+  if not v_quota.holds_plain_writes or exists (select from weir_private.open_import(lifecycle)) then
+    return;
+  elsif cardinality(subjects) > 1 then
+    subjects := array(
+      select weir_private.one_per_scope(weir_private.find_lifecycle(lifecycle), v_quota, subjects));
+  end if;
+
+  foreach v_subject in array subjects loop
+    v_facts := weir_private.read_facts(
+      lifecycle, v_subject, enters => state, locks => true, has_entered => place);
+    if v_facts.full_quotas is not null and v_facts.state = state then
+      perform weir_private.refuse('WR104', weir_private.quota_denials(
+        lifecycle, v_subject, state, v_facts.full_quotas, weir_private.session_role()) -> 0);
+    end if;
+  end loop;
+end
+$$;
+
+create function weir_private.log_birth(
+  record weir_private.records, state text, import weir_private.imports, at timestamptz
+) returns void language plpgsql as $$
+begin
+  insert into weir_private.history (
+    history_id, lifecycle, subject, kind, to_state, version, created_at, actor, reason)
+  values (
+    record.first_history_id, record.lifecycle, record.subject,
+    case when import.lifecycle is null then 'creation' else 'import' end, state, 0, at,
+    import.actor, import.reason);
+end
+$$;
+
+create function weir_private.was_just_adopted(record weir_private.records) returns boolean
+language sql
+return (record).moved_in = pg_current_xact_id() and not exists (
+  select from weir_private.history h
+  where h.lifecycle = (record).lifecycle and h.subject = (record).subject
+    and h.history_id = (record).first_history_id);
 
 create or replace function weir_private.on_insert(
   lifecycle text, code_revision integer, subject text, state text
 ) returns void language plpgsql as $$
 declare
   v_state weir_private.states := weir_private.declared_state(lifecycle, state, code_revision);
+  v_now timestamptz := weir_private.now();
+  v_import weir_private.imports;
   v_record weir_private.records;
 begin
   subject := weir_private.valid_key('subject', subject);
-  if not v_state.insertable then
+  select * into v_import from weir_private.open_import(lifecycle);
+  if not v_state.insertable and not found then
     perform weir_private.reject_write(lifecycle, subject, format(
-      'a row cannot be inserted in state %s; get there by a transition',
+      'a row cannot be inserted in state %s; get there by a transition, or see weir.begin_import',
       weir_private.quoted(state)));
   end if;
 
   select * into v_record from weir_private.records r
   where r.lifecycle = on_insert.lifecycle and r.subject = on_insert.subject;
-  if v_record.moved_in = pg_current_xact_id() then
-    return;  -- the statement that inserted it has already moved it on
-  elsif found then
-    perform weir_private.end_record(lifecycle, subject);  -- of a row deleted with no trigger
+  if not found then
+    v_record := weir_private.first_record(lifecycle, subject, state);
+  elsif weir_private.was_just_adopted(v_record) is not true then  -- it is an earlier row's
+    perform weir_private.reject_write(
+      lifecycle, subject, 'the statement that replaces it cannot also move it')
+    where (weir_private.read_facts(lifecycle, subject)).state <> state;
+    perform weir_private.end_record(lifecycle, subject);
+    v_record := weir_private.first_record(lifecycle, subject, state);
+  elsif v_record.version > 0 and v_state.min_dwell is not null then
+    perform weir_private.reject_write(lifecycle, subject, format(
+      'it must stay %s for a time, so the statement that inserts it cannot move it',
+      weir_private.quoted(state)));
   end if;
 
-  v_record := null;
-  v_record.lifecycle := lifecycle;
-  v_record.subject := subject;
-  v_record.state := state;
-  v_record.version := 0;
-  v_record.counters := '{}';
-  v_record.entered_at := weir_private.now();
-  v_record.expires_at := weir_private.expiry_of_stay(v_state, subject, v_record.entered_at);
-
-  insert into weir_private.history (lifecycle, subject, kind, to_state, version, created_at)
-  values (lifecycle, subject, 'creation', state, 0, v_record.entered_at)
-  returning history_id, history_id into v_record.first_history_id, v_record.head_id;
-  insert into weir_private.records (
-    lifecycle, subject, state, version, counters, entered_at, expires_at, first_history_id, head_id)
-  values (
-    v_record.lifecycle, v_record.subject, v_record.state, v_record.version, v_record.counters,
-    v_record.entered_at, v_record.expires_at, v_record.first_history_id, v_record.head_id);
-  if v_record.expires_at is not null then
-    perform weir_private.schedule_expiry(v_record);
+  perform weir_private.log_birth(v_record, state, v_import, v_now);
+  if v_record.state = state then
+    v_record.entered_at := v_now;
+    v_record.expires_at := weir_private.expiry_of_stay(v_state, subject, v_now);
+    perform weir_private.save_record(v_record);
+    perform weir_private.schedule_expiry(v_record) where v_state.expires_via is not null;
   end if;
 end
 $$;
 
-create or replace function weir_private.time_denials(
-  call weir_private.call, rule weir_private.transitions, record weir_private.records
+create or replace function weir_private.on_direct_write(
+  lifecycle text, code_revision integer, subject text, old_state text, new_state text
+) returns void language plpgsql as $$
+declare
+  v_lifecycle weir_private.lifecycles := weir_private.attached_lifecycle(lifecycle, code_revision);
+  v_import weir_private.imports;
+  v_state weir_private.states;
+  v_record weir_private.records;
+begin
+  select * into v_import from weir_private.open_import(lifecycle);
+  if not found and not v_lifecycle.logs_direct_writes then
+    perform weir_private.reject_write(lifecycle, subject, format(
+      'the state cannot be set from %s to %s directly; use weir.apply_transition',
+      weir_private.quoted(old_state), weir_private.quoted(new_state)));
+  end if;
+  v_state := weir_private.declared_state(lifecycle, new_state, code_revision);
+
+  select * into v_record from weir_private.records r
+  where r.lifecycle = on_direct_write.lifecycle and r.subject = on_direct_write.subject;
+  if (v_record.moved_in = pg_current_xact_id() and v_record.state <> old_state)
+     or (weir_private.read_facts(lifecycle, subject)).state is distinct from new_state then
+    perform weir_private.reject_write(
+      lifecycle, subject,
+      'the statement that sets its state directly cannot also move it; use a second statement');
+  end if;
+
+  perform weir_private.record_move(
+    weir_private.read_record(lifecycle, subject, old_state),
+    weir_private.new_context(
+      lifecycle => lifecycle, transition => null, from_state => old_state, to_state => new_state,
+      actor => v_import.actor, reason => v_import.reason, payload => null, system => false,
+      at => weir_private.now()),
+    case when v_import.lifecycle is null then 'direct_write' else 'import' end,
+    row_version => null);
+  perform weir_private.start_stay(weir_private.read_record(lifecycle, subject, new_state))
+  where v_state.expires_via is not null;
+end
+$$;
+
+create or replace function weir_private.on_truncate(lifecycle text) returns void
+language plpgsql set row_security = off
+set plan_cache_mode = auto set enable_seqscan = on set enable_bitmapscan = on as $$
+declare
+  v_lifecycle weir_private.lifecycles := weir_private.find_lifecycle(lifecycle);
+  v_subject text collate "C";
+begin
+  for v_subject in execute format(
+    'select subject from weir_private.records where lifecycle = $1 except select %s from %s t',
+    weir_private.subject_sql(v_lifecycle), v_lifecycle.table_sql) using lifecycle
+  loop
+    perform weir_private.end_record(lifecycle, v_subject);
+  end loop;
+end
+$$;
+
+create function weir_private.check_audit(actor text, reason text) returns boolean
+language sql
+return (actor is null or weir_private.valid_key('actor', actor) is not null)
+  and (reason is null or weir_private.valid_reason(reason) is not null);
+
+create function weir_private.require_subject(subject weir_private.subject) returns void
+language plpgsql as $$
+begin
+  perform weir_private.attached_lifecycle(subject.lifecycle, subject.revision),
+          weir_private.valid_key('subject', subject.subject);
+  if subject.state is null then
+    perform weir_private.refuse('22023', weir_private.unknown_subject(subject) -> 0);
+  end if;
+end
+$$;
+
+create function weir_private.check_changes(lifecycle text, changes jsonb) returns void
+language plpgsql as $$
+declare
+  v_lifecycle weir_private.lifecycles := weir_private.find_lifecycle(lifecycle);
+begin
+  if jsonb_typeof(weir_private.valid_document('changes', changes, 16384)) <> 'object' then
+    perform weir_private.bad_argument('invalid_changes', 'changes must be a JSON object');
+  end if;
+  perform weir_private.bad_argument(
+    'invalid_changes',
+    format(case when c.name is null then 'changes names %s, which is not a column'
+                else 'changes may not set column %s' end, weir_private.quoted(key)),
+    jsonb_build_object('column', key))
+  from jsonb_object_keys(changes) key
+  left join weir_private.find_column(to_regclass(v_lifecycle.table_sql), key) c on true
+  where c.name is null or not c.is_writable
+     or key in (v_lifecycle.key_column, v_lifecycle.state_column);
+end
+$$;
+
+create function weir_private.essence_of(request weir_private.request) returns jsonb
+language sql stable
+return jsonb_strip_nulls(jsonb_build_object(
+  'operation', case when (request).is_rollback then 'rollback' else 'transition' end,
+  'transition', (request).transition, 'to_history_id', (request).to_history_id));
+
+create function weir_private.remember_request(
+  subject weir_private.subject, request weir_private.request, result weir.transition_result
+) returns void language plpgsql as $$
+begin
+  insert into weir_private.transition_requests (
+    lifecycle, subject, idempotency_key, request, result)
+  values (subject.lifecycle, subject.subject, request.idempotency_key,
+          weir_private.essence_of(request), to_jsonb(result));
+end
+$$;
+
+create function weir_private.replay_request(
+  subject weir_private.subject, request weir_private.request
+) returns weir_private.decision language plpgsql as $$
+declare
+  v_first weir_private.transition_requests;
+begin
+  select * into v_first from weir_private.transition_requests q
+  where q.lifecycle = ($1).lifecycle and q.subject = ($1).subject
+    and q.idempotency_key = ($2).idempotency_key;
+  if not found then
+    return null;
+  end if;
+  perform weir_private.require_same_request(
+    request.idempotency_key, v_first.request, weir_private.essence_of(request));
+  return weir_private.new_decision(weir_private.new_answer(
+    jsonb_populate_record(null::weir.transition_result, v_first.result || '{"replayed": true}')));
+end
+$$;
+
+create function weir_private.screen_request(
+  subject weir_private.subject, request weir_private.request
+) returns weir_private.decision language plpgsql as $$
+begin
+  if weir_private.valid_key('subject', subject.subject) is not null
+     and weir_private.check_audit(request.actor, request.reason)
+     and request.payload is not null then
+    perform weir_private.valid_document('payload', request.payload, 16384);
+  end if;
+  if request.changes is not null then
+    perform weir_private.check_changes(subject.lifecycle, request.changes);
+  end if;
+  if request.idempotency_key is not null then
+    perform weir_private.valid_key('idempotency_key', request.idempotency_key);
+  end if;
+  if request.system and subject.is_locked then
+    perform weir_private.require_manage(request.caller, 'make a system call');
+  end if;
+
+  if subject.state is null then
+    perform weir_private.attached_lifecycle(subject.lifecycle, subject.revision);
+    return weir_private.refuse_move(
+      subject, request, null, null, weir_private.unknown_subject(subject));
+  elsif request.idempotency_key is not null then
+    return weir_private.replay_request(subject, request);
+  end if;
+  return null;
+end
+$$;
+
+create function weir_private.wrong_start(
+  subject weir_private.subject, transition text, rule weir_private.transitions
+) returns jsonb language plpgsql as $$
+declare
+  v_figures jsonb := jsonb_build_object('state', subject.state);
+begin
+  perform weir_private.attached_lifecycle(subject.lifecycle, subject.revision);
+  if rule.transition is null then
+    return weir_private.denial('unknown_transition', format(
+      'there is no transition %s',
+      weir_private.quoted(weir_private.valid_name('transition', transition))), v_figures);
+  elsif (weir_private.find_state(subject.lifecycle, subject.state)).terminal then
+    return weir_private.denial(
+      'terminal_state', format('it is %s, which is final', weir_private.quoted(subject.state)),
+      v_figures);
+  end if;
+  return weir_private.denial(
+    'not_from_current_state',
+    format('it is %s, and %s does not start from there',
+           weir_private.quoted(subject.state), weir_private.quoted(transition)),
+    v_figures || jsonb_build_object('from', rule.from_states));
+end
+$$;
+
+create function weir_private.standing_denials(
+  request weir_private.request, record weir_private.records, sealed_after interval, ignores text[],
+  at timestamptz
+) returns jsonb language plpgsql as $$
+declare
+  v_sealed_at timestamptz := weir_private.add_utc(record.entered_at, sealed_after);
+  v_denials jsonb := '[]'::jsonb;
+begin
+  if request.expected_version <> record.version then
+    v_denials := v_denials || weir_private.denial(
+      'stale_version',
+      format('it is at version %s, not %s', record.version, request.expected_version),
+      jsonb_build_object('version', record.version, 'expected_version', request.expected_version));
+  end if;
+  if at < record.frozen_until and 'freeze' <> all (ignores) then
+    v_denials := v_denials || weir_private.denial(
+      'frozen',
+      concat('it is frozen', ' until ' || weir_private.utc_text(record.frozen_until)),
+      jsonb_build_object('reason', record.frozen_reason), record.frozen_until);
+  end if;
+  if at >= v_sealed_at and 'seal' <> all (ignores) then
+    v_denials := v_denials || weir_private.denial(
+      'sealed', format('it has been sealed since %s', weir_private.utc_text(v_sealed_at)),
+      jsonb_build_object('sealed_at', weir_private.utc_text(v_sealed_at)));
+  end if;
+  return v_denials;
+end
+$$;
+
+create function weir_private.actor_denials(
+  request weir_private.request, rule weir_private.transitions
+) returns jsonb language plpgsql as $$
+declare
+  v_denials jsonb := '[]'::jsonb;
+begin
+  if not weir_private.may_run(rule.run_by, request.system) then
+    v_denials := case
+      when request.system then weir_private.denial(
+        'system_not_allowed', weir_private.quoted(rule.transition) || ' is for users only')
+      else weir_private.denial(
+        'system_only', weir_private.quoted(rule.transition) || ' is for the system only')
+    end;
+  end if;
+  if rule.requires_actor and request.actor is null and not request.system then
+    v_denials := v_denials || weir_private.denial(
+      'actor_required', weir_private.quoted(rule.transition) || ' needs an actor');
+  end if;
+  if rule.requires_reason and coalesce(request.reason, '') !~ '[^[:space:]]'
+     and not request.system and not request.is_rollback then
+    v_denials := v_denials || weir_private.denial(
+      'reason_required', weir_private.quoted(rule.transition) || ' needs a reason');
+  end if;
+  return v_denials;
+end
+$$;
+
+create function weir_private.wait_denial(code text, what text, until timestamptz) returns jsonb
+language sql stable
+return weir_private.denial(
+  code, concat(what, ' until ' || weir_private.utc_text(until)), '{}', until);
+
+create function weir_private.time_denials(
+  request weir_private.request, rule weir_private.transitions, record weir_private.records,
+  facts weir_private.facts, min_dwell interval, at timestamptz
 ) returns jsonb language plpgsql as $$
 declare
   v_tally jsonb := record.counters -> rule.transition;
-  v_occurrences bigint := coalesce((v_tally -> 0)::bigint, 0);
-  v_opens_at timestamptz;
-  v_deadline timestamptz;
-  v_denials jsonb;
+  v_until timestamptz;
+  v_denials jsonb := '[]'::jsonb;
 begin
-  if coalesce(rule.not_before, rule.not_after) is not null then
-    v_opens_at := weir_private.evaluate_instant(call.lifecycle, call.subject, rule.not_before);
-    v_deadline := weir_private.evaluate_instant(call.lifecycle, call.subject, rule.not_after);
+  if at < facts.opens_at then
+    v_denials :=
+      weir_private.wait_denial('not_yet_available', 'it is not available', facts.opens_at);
   end if;
-  v_denials := weir_private.wait_denial(
-    'not_yet_available', 'it is not available', call.at, v_opens_at);
-  if call.at > v_deadline then
+  if at > facts.deadline then
     v_denials := v_denials || weir_private.denial(
-      'deadline_passed', format('the deadline was %s', weir_private.utc_text(v_deadline)),
-      jsonb_build_object('deadline', weir_private.utc_text(v_deadline)));
+      'deadline_passed', format('the deadline was %s', weir_private.utc_text(facts.deadline)),
+      jsonb_build_object('deadline', weir_private.utc_text(facts.deadline)));
   end if;
 
-  if not call.system and 'min_dwell' <> all (rule.ignores) then
-    v_denials := v_denials || weir_private.wait_denial(
-      'min_dwell_not_reached', format('it must stay %s', weir_private.quoted(call.state)), call.at,
-      weir_private.add_utc(
-        record.entered_at, (weir_private.find_state(call.lifecycle, call.state)).min_dwell));
+  if min_dwell is not null and not request.system and 'min_dwell' <> all (rule.ignores) then
+    v_until := weir_private.add_utc(record.entered_at, min_dwell);
+    if at < v_until then
+      v_denials := v_denials || weir_private.wait_denial(
+        'min_dwell_not_reached', 'it must stay ' || weir_private.quoted(record.state), v_until);
+    end if;
   end if;
-  if not call.system then
-    v_denials := v_denials || weir_private.wait_denial(
-      'cooldown_active', 'it is cooling down', call.at,
-      weir_private.add_utc((v_tally ->> 1)::timestamptz, rule.cooldown));
+  if rule.cooldown is not null and not request.system then
+    v_until := weir_private.add_utc((v_tally ->> 1)::timestamptz, rule.cooldown);
+    if at < v_until then
+      v_denials :=
+        v_denials || weir_private.wait_denial('cooldown_active', 'it is cooling down', v_until);
+    end if;
   end if;
 
-  if v_occurrences >= rule.max_occurrences then
+  if coalesce((v_tally -> 0)::bigint, 0) >= rule.max_occurrences then
     v_denials := v_denials || weir_private.denial(
       'max_occurrences_reached', format('it may happen only %s time(s)', rule.max_occurrences),
-      jsonb_build_object('occurrences', v_occurrences, 'max_occurrences', rule.max_occurrences));
+      jsonb_build_object('occurrences', coalesce(v_tally -> 0, '0'),
+                         'max_occurrences', rule.max_occurrences));
   end if;
+  return v_denials;
+end
+$$;
+
+create function weir_private.rule_denials(
+  request weir_private.request, rule weir_private.transitions, record weir_private.records,
+  facts weir_private.facts, at timestamptz
+) returns jsonb language plpgsql as $$
+declare
+  v_state weir_private.states;
+begin
+  if rule.has_stay_rules then
+    v_state := weir_private.find_state(record.lifecycle, record.state);
+  end if;
+  return weir_private.standing_denials(request, record, v_state.sealed_after, rule.ignores, at)
+    || weir_private.actor_denials(request, rule)
+    || weir_private.time_denials(request, rule, record, facts, v_state.min_dwell, at);
+end
+$$;
+
+create function weir_private.guard_denials(rule weir_private.transitions, codes text[])
+returns jsonb language plpgsql as $$
+declare
+  v_denials jsonb := '[]'::jsonb;
+begin
+  for i in 1 .. coalesce(cardinality(codes), 0) loop
+    if codes[i] is not null then
+      v_denials := v_denials || weir_private.denial(
+        codes[i], format('guard %s refused', rule.guard_names[i]),
+        jsonb_build_object('guard', rule.guard_names[i]));
+    end if;
+  end loop;
   return v_denials;
 end
 $$;
@@ -3060,27 +4349,45 @@ begin
 end
 $$;
 
-create or replace function weir_private.rate_denials(
-  call weir_private.call, rule weir_private.transitions, version bigint, all_else_passed boolean
+create function weir_private.check_receipt(
+  subject weir_private.subject, request weir_private.request, version bigint, at timestamptz
+) returns void language plpgsql as $$
+declare
+  v_lapses bigint := substring(request.receipt from '^([0-9]{1,18})[.]')::bigint;
+begin
+  if request.receipt is distinct from weir_private.sign_receipt(
+    subject.lifecycle, subject.subject, request.transition, request.actor, version, v_lapses
+  ) then
+    perform weir_private.bad_argument(
+      'invalid_receipt', 'the receipt is not for this subject, transition, actor and version');
+  elsif weir_private.microseconds(at) >= v_lapses then
+    perform weir_private.bad_argument('invalid_receipt', 'the receipt has lapsed');
+  end if;
+end
+$$;
+
+create function weir_private.rate_denials(
+  subject weir_private.subject, request weir_private.request, rule weir_private.transitions,
+  version bigint, at timestamptz, all_else_passed boolean
 ) returns jsonb language plpgsql as $$
 declare
-  v_spends boolean := all_else_passed and call.mode in ('apply', 'try');
+  v_spends boolean := all_else_passed and request.writes;
   v_rates weir_private.rate_limit[];
   v_result weir.rate_result;
 begin
-  if call.receipt <> 'required' then
-    perform weir_private.require_receipt(call, version) where all_else_passed;
+  if request.receipt is not null then
+    perform weir_private.check_receipt(subject, request, version, at) where all_else_passed;
     return '[]'::jsonb;
-  elsif v_spends and call.receipt = 'required' then
+  elsif v_spends and request.require_receipt then
     -- The windows are not read, since a retried call's own hit may be what has filled them.
     return weir_private.denial(
       'receipt_required', 'spend its hits with weir.spend_transition_hits',
-      jsonb_build_object('subject', call.subject));
+      jsonb_build_object('subject', subject.subject));
   end if;
 
-  v_rates := weir_private.rates_of(rule, call.actor, call.subject);
+  v_rates := weir_private.rates_of(rule, request.actor, subject.subject);
   v_result := case when v_spends then weir_private.spend_all(v_rates)
-                   else weir_private.peek_rate_limits(v_rates, call.at) end;
+                   else weir_private.peek_rate_limits(v_rates, at) end;
   return case when v_result.ok then '[]'::jsonb
               else jsonb_build_array(weir_private.rate_denial(v_result)) end;
 end
@@ -3094,8 +4401,9 @@ set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bit
 set jit = off as $$
 declare
   v_rule weir_private.transitions := weir_private.declared_transition(lifecycle, transition);
-  v_subject text := weir_private.canonical_subject(
-    weir_private.find_lifecycle(lifecycle), weir_private.valid_key('subject', subject));
+  -- The key as the row spells it, or would: the row itself may not be committed yet.
+  v_subject text := (weir_private.lock_subject(
+    lifecycle, weir_private.valid_key('subject', subject), locks => false)).subject;
   v_spent weir.rate_result;
   v_result weir.hits_result;
 begin
@@ -3139,349 +4447,755 @@ $$;
 
 comment on function weir.spend_transition_hits is
 'Counts a transition''s rate limit hits and returns a receipt, or raises WR004. Call it on a second
-connection, with the `version` that weir.prepare_transition gave, and commit.';
+connection, with the `version` of the result that was denied as receipt_required, and commit.';
 
-create or replace function weir_private.check_cost(call weir_private.call, rule weir_private.transitions)
-returns weir_private.charge language plpgsql as $$
+create function weir_private.check_cost(
+  subject weir_private.subject, rule weir_private.transitions, facts weir_private.facts,
+  at timestamptz
+) returns weir_private.charge language plpgsql as $$
 declare
-  v_amount bigint := weir_private.valid_number('amount', weir_private.evaluate_required(
-    'the cost', call.lifecycle, call.subject, rule.cost_amount)::bigint, 0);
-  v_owner text collate "C";
-  v_account weir_private.account;
   v_charge weir_private.charge;
 begin
-  v_charge.denials := '[]';
-  if v_amount = 0 then
+  v_charge.denials := '[]'::jsonb;
+  if facts.cost_amount = 0 then
     return v_charge;
+  elsif facts.cost_amount is null then
+    perform weir_private.reject_null_limit('the cost', subject.subject);
+  elsif facts.cost_owner is null then
+    perform weir_private.reject_null_limit('the owner to charge', subject.subject);
   end if;
-  v_owner := weir_private.valid_key('owner', weir_private.evaluate_required(
-    'the owner to charge', call.lifecycle, call.subject, rule.cost_owner));
-  v_account := case
-    when call.locks then weir_private.open_account(v_owner, rule.cost_bucket)
-    else weir_private.view_account(v_owner, rule.cost_bucket, call.at)
-  end;
+  v_charge.amount := weir_private.valid_number('amount', facts.cost_amount, 0);
+  facts.cost_owner := weir_private.valid_key('owner', facts.cost_owner);
 
-  v_charge.account := v_account;
-  v_charge.amount := v_amount;
-  if weir_private.passes_guard(v_account, -v_amount, null) is not true then
+  v_charge.account := case
+    when subject.is_locked then weir_private.open_account(facts.cost_owner, rule.cost_bucket)
+    else weir_private.view_account(facts.cost_owner, rule.cost_bucket, at)
+  end;
+  if not weir_private.passes_guard(v_charge.account, -v_charge.amount, null) then
     v_charge.denials := jsonb_build_array(weir_private.shortfall(
-      v_owner, v_account.bucket, -v_amount, v_account.available, v_account.minimum_balance));
+      facts.cost_owner, rule.cost_bucket, -v_charge.amount, (v_charge.account).available,
+      (v_charge.account).minimum_balance));
   end if;
   return v_charge;
 end
 $$;
 
-create or replace function weir_private.record_move(
-  call weir_private.call, record weir_private.records, kind text,
-  charged_owner text default null, charge_entry_id bigint default null
-) returns weir_private.records language plpgsql as $$
+create function weir_private.take_charge(
+  subject weir_private.subject, rule weir_private.transitions, charge weir_private.charge
+) returns void language plpgsql as $$
 declare
-  v_leaves boolean := call.to_state <> record.state;
-  v_tally jsonb := record.counters -> call.transition;
-  v_moved weir_private.records;
+  v_result weir.credit_result := weir_private.append_entry(
+    charge.account, 'deduct', -charge.amount, format('%s %s', rule.transition, rule.lifecycle),
+    jsonb_build_object(
+      'lifecycle', rule.lifecycle, 'subject', subject.subject, 'transition', rule.transition));
+begin
+  if (charge.account).has_grants then
+    perform weir_private.spend_grants(charge.account, v_result.balance);
+  end if;
+end
+$$;
+
+create function weir_private.record_move(
+  record weir_private.records, context weir.transition_context, kind text, row_version tid,
+  ttl interval default null, charged_owner text default null, charge_entry_id bigint default null
+) returns weir.transition_result language plpgsql as $$
+declare
+  v_leaves boolean := context.to_state <> record.state;
+  v_tally jsonb := record.counters -> context.transition;
+  v_history_id bigint;
 begin
   if record.first_history_id is null then
     record := weir_private.adopt(record);
   end if;
 
   insert into weir_private.history (
-    created_at, version, system, lifecycle, subject, kind,
-    transition, from_state, to_state, actor, reason, payload,
-    charged_owner, charge_entry_id, prior_head_id, prior_entered_at, prior_expires_at,
-    prior_warned_until, prior_counter)
+    lifecycle, subject, version, kind, transition, from_state, to_state, actor, reason, payload,
+    system, created_at, charged_owner, charge_entry_id, prior_head_id, prior_entered_at,
+    prior_expires_at, prior_warned_until, prior_counter)
   values (
-    call.at, record.version + 1, call.system, call.lifecycle, call.subject, kind,
-    call.transition, record.state, call.to_state, call.actor, call.reason, call.payload,
+    record.lifecycle, record.subject, record.version + 1, kind, context.transition, record.state,
+    context.to_state, context.actor, context.reason, context.payload, context.system, context.at,
     charged_owner, charge_entry_id, record.head_id, record.entered_at, record.expires_at,
     record.warned_until, v_tally)
-  returning history_id into v_moved.head_id;
+  returning history_id into v_history_id;
 
   update weir_private.records r
-  set state = call.to_state, version = r.version + 1, head_id = v_moved.head_id,
-      moved_in = case when kind <> 'direct_write' then pg_current_xact_id() end,
-      entered_at = case when v_leaves then call.at else r.entered_at end,
-      expires_at = case when not v_leaves then r.expires_at end,
+  set state = context.to_state, version = r.version + 1, head_id = v_history_id,
+      moved_in = pg_current_xact_id(),
+      permits = weir_private.with_permit(r.moved_in, r.permits, row_version, context.to_state),
+      entered_at = case when v_leaves then context.at else r.entered_at end,
+      expires_at = case when v_leaves then weir_private.add_utc(context.at, ttl)
+                        else r.expires_at end,
       warned_until = case when not v_leaves then r.warned_until end,
-      counters = case when call.transition is null then r.counters
-        else r.counters || jsonb_build_object(call.transition, jsonb_build_array(
-          coalesce((v_tally -> 0)::bigint, 0) + 1, call.at)) end
-  where r.lifecycle = call.lifecycle and r.subject = call.subject
-  returning * into v_moved;
+      counters = case when context.transition is null then r.counters
+        else r.counters || jsonb_build_object(context.transition, jsonb_build_array(
+          coalesce((v_tally -> 0)::bigint, 0) + 1, context.at)) end
+  where r.lifecycle = record.lifecycle and r.subject = record.subject;
 
-  if v_leaves and record.expires_at is not null then
-    perform weir_private.schedule_expiry(v_moved);
+  if v_leaves and (record.expires_at is not null or ttl is not null) then
+    perform weir_private.schedule_expiry(
+      weir_private.read_record(record.lifecycle, record.subject, context.to_state));
   end if;
-  return v_moved;
+  return weir_private.new_result(
+    ok => true, from_state => record.state, to_state => context.to_state,
+    version => record.version + 1, history_id => v_history_id);
 end
 $$;
 
-create or replace function weir_private.hooks_for(
-  lifecycle text, names text[], context weir.transition_context
-) returns weir_private.hook[] language plpgsql stable as $$
+create function weir_private.update_with_changes(lifecycle text, changes jsonb) returns text
+language sql stable as $$
+  select weir_private.update_sql(l, '$1', '$2', format(
+    ', (%s) = (select %s from pg_catalog.jsonb_to_record($3) c (%s))',
+    weir_private.column_list(names, ''), weir_private.column_list(names, 'c.'), typed))
+  from weir_private.find_lifecycle(update_with_changes.lifecycle) l, lateral (
+    select array_agg(a.attname::text), string_agg(format(
+      '%s %s', weir_private.name_sql(a.attname), format_type(a.atttypid, a.atttypmod)), ', ')
+    from jsonb_object_keys(changes) key
+    join pg_attribute a on a.attrelid = to_regclass(l.table_sql) and a.attname = key::name
+  ) changed (names, typed)
+  where names is not null
+$$;
+
+create function weir_private.commit_to(
+  subject weir_private.subject, request weir_private.request, move weir_private.move,
+  result weir.transition_result
+) returns weir_private.decision language plpgsql as $$
+begin
+  if move.changes is not null then
+    move.update_sql := weir_private.update_with_changes(subject.lifecycle, move.changes);
+  end if;
+  if request.idempotency_key is not null then
+    perform weir_private.remember_request(subject, request, result);
+  end if;
+  return weir_private.new_decision(weir_private.new_answer(result), subject.lifecycle, move);
+end
+$$;
+
+create function weir_private.hooks_for(context weir.transition_context, names text[])
+returns weir_private.hook[] language plpgsql as $$
 declare
-  v_lifecycle weir_private.lifecycles := weir_private.find_lifecycle(lifecycle);
-  v_name text;
   v_hook weir_private.hook;
   v_hooks weir_private.hook[];
 begin
   v_hook.context := context;
-  foreach v_name in array array_remove(names, null) loop
-    v_hook.statement := format(
-      'select %s(t.*, $2) from %s t where %s',
-      v_name, v_lifecycle.table_sql, weir_private.key_is(v_lifecycle, '$1'));
+  foreach v_hook.name in array array_remove(names, null) loop
     v_hooks := v_hooks || v_hook;
   end loop;
   return v_hooks;
 end
 $$;
 
-create or replace function weir_private.finish_effects(call weir_private.call) returns void
-language plpgsql as $$
+create function weir_private.some_columns(columns jsonb, names text[]) returns jsonb
+language plpgsql immutable as $$
 declare
-  v_rule weir_private.transitions := weir_private.find_transition(call.lifecycle, call.transition);
+  v_name text;
+  v_some jsonb := case when names is not null then '{}'::jsonb end;
+begin
+  foreach v_name in array coalesce(names, '{}') loop
+    if columns ? v_name then
+      v_some := v_some || jsonb_build_object(v_name, columns -> v_name);
+    end if;
+  end loop;
+  return v_some;
+end
+$$;
+
+create function weir_private.finish_effects(move weir_private.move, history_id bigint)
+returns void language plpgsql
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_lifecycle text collate "C" := (move.context).lifecycle;
+  v_rule weir_private.transitions :=
+    weir_private.find_transition(v_lifecycle, (move.context).transition);
   v_record weir_private.records;
 begin
-  select * into v_record from weir_private.records r
-  where r.lifecycle = call.lifecycle and r.subject = call.subject;
-  if found and call.to_state <> call.state then
-    perform weir_private.start_stay(v_record);
+  if (move.context).to_state <> (move.context).from_state and v_rule.ttl is null then
+    select * into v_record from weir_private.records r
+    where r.lifecycle = v_lifecycle and r.subject = move.subject;
+    perform weir_private.start_stay(v_record) where found;
   end if;
-  if found and call.before <> '{}' then
-    insert into weir_private.column_images (history_id, before, after) values (
-      (call.result).history_id, call.before,
-      weir_private.read_columns(call.lifecycle, call.subject, v_rule.snapshots));
+
+  if move.columns_before is not null then
+    insert into weir_private.column_images (history_id, before, after)
+    values (history_id, move.columns_before, case
+      when v_rule.snapshots is null then '{}'
+      else weir_private.some_columns(
+        (weir_private.read_facts(v_lifecycle, move.subject, wants_columns => true)).columns,
+        v_rule.snapshots)
+    end);
   end if;
-  perform weir_private.enqueue_for(
-    call.lifecycle, call.subject, v_rule.enqueues, call.transition, (call.result).history_id);
+  if v_rule.enqueues is not null then
+    perform weir_private.enqueue_for(
+      v_lifecycle, move.subject, v_rule.enqueues, v_rule.transition, history_id);
+  end if;
 end
 $$;
 
-create or replace function weir_private.context_of_move(call weir_private.call, move weir_private.history)
-returns weir.transition_context language plpgsql immutable as $$
-declare
-  v_context weir.transition_context := weir_private.context_of(call);
+create function weir_private.is_expiring(subject weir_private.subject) returns boolean
+language plpgsql as $$
 begin
-  v_context.transition := move.transition;
-  v_context.from_state := move.from_state;
-  v_context.to_state := move.to_state;
-  v_context.payload := move.payload;
-  return v_context;
+  perform from weir_private.schedules s
+  where s.lifecycle = ($1).lifecycle and s.subject = ($1).subject and s.kind = 'expiry'
+    and s.status = 'running';
+  return found;
 end
 $$;
 
-create or replace function weir_private.plan_undo(
-  call weir_private.call, record weir_private.records, moves weir_private.history[]
+create function weir_private.with_effects(
+  move weir_private.move, rule weir_private.transitions, facts weir_private.facts
+) returns weir_private.move language plpgsql as $$
+declare
+  v_leaves boolean := (move.context).from_state <> rule.to_state;
+  v_stamps text[] := case when v_leaves then rule.stamps end;
+begin
+  move.has_effects := true;
+  move.sets_stamps := v_stamps is not null;
+  move.columns_before := weir_private.some_columns(facts.columns, v_stamps || rule.snapshots);
+  if move.changes is not null and move.sets_stamps then
+    move.changes := move.changes || (
+      select jsonb_object_agg(stamp, weir_private.utc_text((move.context).at))
+      from unnest(v_stamps) stamp);
+  end if;
+  if rule.has_hooks then
+    move.hooks := weir_private.hooks_for(move.context, case
+      when v_leaves then array[
+        (weir_private.find_state(rule.lifecycle, (move.context).from_state)).on_exit, rule.handler,
+        (weir_private.find_state(rule.lifecycle, rule.to_state)).on_enter]
+      else array[rule.handler]
+    end);
+  end if;
+  return move;
+end
+$$;
+
+create function weir_private.start_transition(
+  subject weir_private.subject, request weir_private.request, rule weir_private.transitions,
+  record weir_private.records, facts weir_private.facts, context weir.transition_context,
+  charge weir_private.charge
+) returns weir_private.decision language plpgsql as $$
+declare
+  v_move weir_private.move := weir_private.new_move(
+    subject.subject, context, changes => request.changes,
+    outer_entering => case when rule.has_scopes and rule.to_state <> subject.state then
+      weir_private.mark_entering(subject.lifecycle, subject.subject, rule.to_state) end);
+begin
+  if charge.amount is not null then
+    perform weir_private.take_charge(subject, rule, charge);
+  end if;
+  if rule.has_effects then
+    v_move := weir_private.with_effects(v_move, rule, facts);
+  end if;
+  return weir_private.commit_to(subject, request, v_move, weir_private.record_move(
+    record, context,
+    case when request.system and weir_private.is_expiring(subject) then 'expiry'
+         else 'transition' end,
+    facts.row_version, rule.ttl, (charge.account).owner, (charge.account).next_id));
+end
+$$;
+
+create function weir_private.decide_transition(
+  subject weir_private.subject, request weir_private.request
+) returns weir_private.decision
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_decision weir_private.decision := weir_private.screen_request(subject, request);
+  v_rule weir_private.transitions;
+  v_record weir_private.records;
+  v_context weir.transition_context;
+  v_facts weir_private.facts;
+  v_charge weir_private.charge;
+  v_denials jsonb;
+begin
+  if v_decision.answer is distinct from null then
+    return v_decision;
+  end if;
+
+  select * into v_rule from weir_private.transitions t
+  where t.lifecycle = ($1).lifecycle and t.transition = ($2).transition;
+  v_record := weir_private.read_record(subject.lifecycle, subject.subject, subject.state);
+  if (subject.state = any (v_rule.from_states) and v_rule.revision >= subject.revision) is not true
+  then
+    return weir_private.refuse_move(
+      subject, request, v_rule.to_state, v_record.version,
+      weir_private.wrong_start(subject, request.transition, v_rule));
+  -- Hits must stay spent if a hook fails, so they are decided before the savepoint.
+  elsif v_rule.has_hooks and request.writes and not request.raising
+    and (v_rule.rate_limits is null or request.system or request.receipt is not null) then
+    return weir_private.new_decision(weir_private.new_answer(null, true, request.receipt));
+  end if;
+
+  v_context := weir_private.new_context(
+    lifecycle => subject.lifecycle, transition => request.transition, from_state => subject.state,
+    to_state => v_rule.to_state, actor => request.actor, reason => request.reason,
+    payload => request.payload, system => request.system, at => weir_private.now());
+  v_facts := weir_private.read_facts(
+    subject.lifecycle, subject.subject, request.transition, v_context,
+    enters => nullif(v_rule.to_state, subject.state), locks => subject.is_locked,
+    wants_columns => request.writes and (v_rule.stamps || v_rule.snapshots) is not null);
+  if v_facts.is_deleted then
+    return weir_private.refuse_move(
+      subject, request, v_rule.to_state, v_record.version, weir_private.deleted_subject());
+  end if;
+
+  -- The usual call passes this one test, and so skips every rule that it does not have.
+  if v_rule.has_checks or not weir_private.may_run(v_rule.run_by, request.system)
+     or request.expected_version <> v_record.version or v_context.at < v_record.frozen_until
+     or v_facts.full_quotas is not null then
+    v_denials := weir_private.rule_denials(request, v_rule, v_record, v_facts, v_context.at)
+      || weir_private.guard_denials(v_rule, v_facts.guard_codes);
+    if v_facts.full_quotas is not null then
+      v_denials := v_denials || weir_private.quota_denials(
+        subject.lifecycle, subject.subject, v_rule.to_state, v_facts.full_quotas, request.caller);
+    end if;
+    if v_rule.cost_amount is not null then
+      v_charge := weir_private.check_cost(subject, v_rule, v_facts, v_context.at);
+      v_denials := v_denials || v_charge.denials;
+    end if;
+    if v_rule.rate_limits is not null and not request.system then
+      v_denials := v_denials || weir_private.rate_denials(
+        subject, request, v_rule, v_record.version, v_context.at, v_denials = '[]');
+    end if;
+
+    if v_denials <> '[]' then
+      return weir_private.refuse_move(
+        subject, request, v_rule.to_state, v_record.version, v_denials,
+        waiting_helps => weir_private.rule_denials(
+          request, v_rule, v_record, v_facts, weir_private.lifted_at(v_denials)) = '[]');
+    elsif v_rule.has_hooks and request.writes and not request.raising then
+      return weir_private.new_decision(weir_private.new_answer(null, true, weir_private.new_receipt(
+        subject.lifecycle, subject.subject, request.transition, request.actor, v_record.version)));
+    end if;
+  end if;
+
+  if request.writes then
+    return weir_private.start_transition(
+      subject, request, v_rule, v_record, v_facts, v_context, v_charge);
+  end if;
+  return weir_private.allow_move(subject, v_rule.to_state, v_record.version);
+end
+$$;
+
+create function weir_private.decide_override(
+  subject weir_private.subject, request weir_private.request, state text
+) returns weir_private.decision
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_context weir.transition_context := weir_private.new_context(
+    lifecycle => subject.lifecycle, transition => null, from_state => subject.state,
+    to_state => state, actor => request.actor, reason => request.reason, payload => null,
+    system => false, at => weir_private.now());
+begin
+  perform weir_private.require_subject(subject),
+          weir_private.check_audit(request.actor, request.reason),
+          weir_private.declared_state(
+            subject.lifecycle, weir_private.valid_name('state', state), subject.revision);
+  return weir_private.commit_to(
+    subject, request, weir_private.new_move(subject.subject, v_context, has_effects => true),
+    weir_private.record_move(
+      weir_private.read_record(subject.lifecycle, subject.subject, subject.state), v_context,
+      'override', (weir_private.read_facts(subject.lifecycle, subject.subject)).row_version));
+end
+$$;
+
+create function weir_private.no_way_back(
+  record weir_private.records, moves weir_private.history[], to_history_id bigint
+) returns jsonb language plpgsql as $$
+declare
+  v_move weir_private.history;
+begin
+  if moves is null then
+    return weir_private.denial('nothing_to_roll_back', 'there is no move to undo');
+  elsif to_history_id is not null
+     and not weir_private.leads_back_to(record, moves[cardinality(moves)], to_history_id) then
+    return weir_private.denial('unknown_history', format(
+      'history row %s is not on the way that it took to its state', to_history_id));
+  end if;
+
+  foreach v_move in array moves loop
+    if v_move.kind <> 'transition' then
+      return weir_private.denial(
+        'not_a_transition', format('its %s cannot be undone', replace(v_move.kind, '_', ' ')),
+        jsonb_build_object('kind', v_move.kind, 'history_id', v_move.history_id));
+    elsif (weir_private.find_transition(record.lifecycle, v_move.transition)).transition is null
+       or (weir_private.find_state(record.lifecycle, v_move.from_state)).state is null then
+      return weir_private.denial('unknown_transition', format(
+        'the definition no longer has %s from %s',
+        weir_private.quoted(v_move.transition), weir_private.quoted(v_move.from_state)));
+    end if;
+  end loop;
+  return null;
+end
+$$;
+
+create function weir_private.undo_denials(
+  request weir_private.request, move weir_private.history, rule weir_private.transitions,
+  context weir.transition_context, restored jsonb
+) returns jsonb language plpgsql as $$
+declare
+  v_name text := weir_private.quoted(move.transition);
+  v_figures jsonb :=
+    jsonb_build_object('transition', move.transition, 'history_id', move.history_id);
+  v_denials jsonb := weir_private.actor_denials(request, rule);
+begin
+  if rule.irreversible then
+    v_denials :=
+      v_denials || weir_private.denial('irreversible', v_name || ' is irreversible', v_figures);
+  end if;
+  if rule.handler is not null and rule.compensation is null then
+    v_denials := v_denials || weir_private.denial(
+      'no_compensation', v_name || ' has a handler but no compensation', v_figures);
+  end if;
+  if context.at >= weir_private.add_utc(move.created_at, rule.rollback_within) then
+    v_denials := v_denials || weir_private.denial(
+      'rollback_window_passed', format('the time to undo %s has passed', v_name), v_figures);
+  end if;
+
+  -- Whoever made the move has passed its guards. Anyone else must show that they could have.
+  if request.actor is distinct from move.actor and not request.system then
+    v_denials := v_denials || weir_private.guard_denials(rule, (weir_private.read_facts(
+      move.lifecycle, move.subject, move.transition, context,
+      restored => restored || jsonb_build_object(
+        (weir_private.find_lifecycle(move.lifecycle)).state_column, move.from_state))).guard_codes);
+  end if;
+  return v_denials;
+end
+$$;
+
+create function weir_private.snapshot_denials(after jsonb, columns jsonb) returns jsonb
+language sql as $$
+  select coalesce(jsonb_agg(weir_private.denial(
+    'snapshot_changed', format('column %s has changed since', weir_private.quoted(was.key)),
+    jsonb_build_object('column', was.key)) -> 0), '[]')
+  from jsonb_each(after) was where columns -> was.key <> was.value
+$$;
+
+create type weir_private.undo_plan as (
+  record weir_private.records,  -- as it will be
+  columns jsonb,                -- to put back
+  hooks weir_private.hook[],
+  ignores_freeze boolean,
+  denials jsonb
+);
+
+create function weir_private.wound_back(record weir_private.records, move weir_private.history)
+returns weir_private.records language plpgsql as $$
+begin
+  record.state := move.from_state;
+  record.head_id := move.prior_head_id;
+  record.entered_at := move.prior_entered_at;
+  record.counters := jsonb_strip_nulls(
+    record.counters || jsonb_build_object(move.transition, move.prior_counter));
+  if move.from_state <> move.to_state then
+    record.expires_at := move.prior_expires_at;
+    record.warned_until := move.prior_warned_until;
+  end if;
+  return record;
+end
+$$;
+
+create function weir_private.plan_undo(
+  request weir_private.request, record weir_private.records, moves weir_private.history[],
+  columns jsonb, at timestamptz
 ) returns weir_private.undo_plan language plpgsql as $$
 declare
   v_move weir_private.history;
   v_rule weir_private.transitions;
+  v_context weir.transition_context;
   v_image weir_private.column_images;
   v_plan weir_private.undo_plan;
 begin
-  v_plan.columns := '{}';
+  v_plan.record := record;
+  v_plan.columns := '{}'::jsonb;
   v_plan.ignores_freeze := true;
-  v_plan.denials := '[]';
+  v_plan.denials := '[]'::jsonb;
   foreach v_move in array moves loop
-    v_rule := weir_private.find_transition(call.lifecycle, v_move.transition);
+    v_rule := weir_private.find_transition(record.lifecycle, v_move.transition);
+    v_context := weir_private.new_context(
+      lifecycle => record.lifecycle, transition => v_move.transition,
+      from_state => v_move.from_state, to_state => v_move.to_state, actor => request.actor,
+      reason => request.reason, payload => v_move.payload, system => request.system, at => at);
+
     select * into v_image from weir_private.column_images i where i.history_id = v_move.history_id;
     if found then
       v_plan.denials := v_plan.denials
-        || weir_private.snapshot_denials(call, v_image.after, v_plan.columns);
-      v_plan.columns := v_plan.columns || v_image.before;
+        || weir_private.snapshot_denials(v_image.after, columns || v_plan.columns);
+      v_plan.columns := v_plan.columns
+        || weir_private.some_columns(v_image.before, array(select jsonb_object_keys(columns)));
     end if;
     v_plan.denials := v_plan.denials
-      || weir_private.undo_denials(call, v_move, v_rule, v_plan.columns);
+      || weir_private.undo_denials(request, v_move, v_rule, v_context, v_plan.columns);
     v_plan.ignores_freeze := v_plan.ignores_freeze and 'freeze' = any (v_rule.ignores);
-    v_plan.hooks := v_plan.hooks || weir_private.hooks_for(
-      call.lifecycle, array[v_rule.compensation], weir_private.context_of_move(call, v_move));
-
-    record.state := v_move.from_state;
-    record.head_id := v_move.prior_head_id;
-    record.entered_at := v_move.prior_entered_at;
-    record.counters := jsonb_strip_nulls(
-      record.counters || jsonb_build_object(v_move.transition, v_move.prior_counter));
-    if v_move.from_state <> v_move.to_state then
-      record.expires_at := v_move.prior_expires_at;
-      record.warned_until := v_move.prior_warned_until;
-    end if;
+    v_plan.hooks := v_plan.hooks || weir_private.hooks_for(v_context, array[v_rule.compensation]);
+    v_plan.record := weir_private.wound_back(v_plan.record, v_move);
   end loop;
-  v_plan.record := record;
   return v_plan;
 end
 $$;
 
-create or replace function weir_private.decide(call weir_private.call) returns weir_private.call
+create function weir_private.quotas_rescoped(plan weir_private.undo_plan, columns jsonb)
+returns integer[] language sql as $$
+  select array_agg(q.place) from weir_private.quotas_of((plan.record).lifecycle) q
+  where (q.quota).state = (plan.record).state and exists (
+    select from unnest((q.quota).scope) name where plan.columns -> name <> columns -> name)
+$$;
+
+create function weir_private.start_rollback(
+  subject weir_private.subject, request weir_private.request, plan weir_private.undo_plan,
+  moves weir_private.history[], facts weir_private.facts, at timestamptz
+) returns weir_private.decision language plpgsql as $$
+declare
+  v_record weir_private.records := plan.record;
+  v_history_id bigint;
+begin
+  perform weir_private.refund_charges(moves);
+  v_record.version := v_record.version + 1;
+  v_record.permits := weir_private.with_permit(
+    v_record.moved_in, v_record.permits, facts.row_version, v_record.state);
+  v_record.moved_in := pg_current_xact_id();
+  perform weir_private.save_record(v_record);
+  if exists (select from unnest(moves) m where m.from_state <> m.to_state) then
+    perform weir_private.schedule_expiry(v_record);
+  end if;
+
+  insert into weir_private.history (
+    lifecycle, subject, kind, transition, from_state, to_state, version, actor, reason, system,
+    created_at, payload)
+  values (
+    subject.lifecycle, subject.subject, 'rollback', moves[1].transition, subject.state,
+    v_record.state, v_record.version, request.actor, request.reason, request.system, at,
+    jsonb_build_object('undone', array(select m.history_id from unnest(moves) m)))
+  returning history_id into v_history_id;
+
+  return weir_private.commit_to(
+    subject, request,
+    weir_private.new_move(
+      subject.subject,
+      weir_private.new_context(
+        lifecycle => subject.lifecycle, transition => null, from_state => subject.state,
+        to_state => v_record.state, actor => request.actor, reason => request.reason,
+        payload => null, system => request.system, at => at),
+      changes => plan.columns, hooks => plan.hooks, is_rollback => true,
+      outer_entering => case
+        when v_record.state <> subject.state
+          and weir_private.quotas_rescoped(plan, facts.columns) is null
+        then weir_private.mark_entering(subject.lifecycle, subject.subject, v_record.state)
+      end),
+    weir_private.new_result(
+      ok => true, from_state => subject.state, to_state => v_record.state,
+      version => v_record.version, history_id => v_history_id));
+end
+$$;
+
+create function weir_private.restored_row_denials(
+  subject weir_private.subject, request weir_private.request, plan weir_private.undo_plan,
+  facts weir_private.facts
+) returns jsonb language plpgsql as $$
+declare
+  v_state text collate "C" := (plan.record).state;
+  v_enters_all boolean := v_state <> subject.state or coalesce(facts.is_deleted, false);
+  v_rescoped integer[] := weir_private.quotas_rescoped(plan, facts.columns);
+  v_restored weir_private.facts := weir_private.read_facts(
+    subject.lifecycle, subject.subject, locks => subject.is_locked, restored => plan.columns,
+    enters => case when v_enters_all or v_rescoped is not null then v_state end);
+begin
+  if v_restored.is_deleted then
+    return weir_private.deleted_subject();
+  end if;
+  return coalesce(weir_private.quota_denials(
+    subject.lifecycle, subject.subject, v_state,
+    array(select f from unnest(v_restored.full_quotas) f
+          where v_enters_all or f.place = any (v_rescoped)),
+    request.caller, plan.columns), '[]');
+end
+$$;
+
+create function weir_private.decide_rollback(
+  subject weir_private.subject, request weir_private.request
+) returns weir_private.decision
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
+  v_decision weir_private.decision := weir_private.screen_request(subject, request);
+  v_now timestamptz := weir_private.now();
   v_record weir_private.records;
+  v_moves weir_private.history[];
+  v_facts weir_private.facts;
+  v_plan weir_private.undo_plan;
+  v_denials jsonb;
 begin
-  call.subject := weir_private.valid_key('subject', call.subject);
-  if not (call.actor, call.reason, call.payload, call.changes, call.idempotency_key) is null then
-    perform weir_private.check_options(call);
-    perform weir_private.check_changes(call) where call.changes is not null;
+  if v_decision.answer is distinct from null then
+    return v_decision;
   end if;
-  if call.system and call.locks then
-    perform weir_private.require_manage(call.caller, 'make a system call');
-  end if;
-  if call.state is null then
-    perform weir_private.attached_lifecycle(call.lifecycle, call.revision);
-    perform weir_private.require_subject(call) where call.operation = 'override';
-    return weir_private.denied(call, null, jsonb_build_array(weir_private.unknown_subject(call)));
+  perform weir_private.attached_lifecycle(subject.lifecycle, subject.revision);
+  v_record := weir_private.read_record(subject.lifecycle, subject.subject, subject.state);
+  v_moves := weir_private.moves_to_undo(v_record, request.to_history_id);
+  v_denials := weir_private.no_way_back(v_record, v_moves, request.to_history_id);
+  if v_denials is not null then
+    return weir_private.refuse_move(subject, request, null, v_record.version, v_denials);
   end if;
 
-  if call.idempotency_key is not null then
-    call.result := weir_private.replay_call(call);
-    if (call.result).replayed then
-      return call;
-    end if;
+  v_facts := weir_private.read_facts(subject.lifecycle, subject.subject, wants_columns => true);
+  v_plan := weir_private.plan_undo(request, v_record, v_moves, v_facts.columns, v_now);
+  if v_plan.hooks is not null and request.writes and not request.raising then
+    return weir_private.new_decision(weir_private.new_answer(null, needs_savepoint => true));
   end if;
 
-  call.at := weir_private.now();
-  v_record := weir_private.read_record(call.lifecycle, call.subject, call.state);
-  call := case call.operation
-    when 'transition' then weir_private.decide_transition(call, v_record)
-    when 'rollback' then weir_private.decide_rollback(call, v_record)
-    else weir_private.decide_override(call, v_record)
-  end;
+  v_denials := weir_private.restored_row_denials(subject, request, v_plan, v_facts);
+  if v_denials <> weir_private.deleted_subject() then
+    v_denials := weir_private.standing_denials(
+      request, v_record, (weir_private.find_state(subject.lifecycle, subject.state)).sealed_after,
+      case when v_plan.ignores_freeze then '{freeze}' else '{}' end::text[], v_now
+    ) || v_plan.denials || v_denials;
+  end if;
 
-  if call.writes and call.changes is not null then
-    call.update_sql := weir_private.update_with_changes(call);
+  if v_denials <> '[]' then
+    return weir_private.refuse_move(
+      subject, request, (v_plan.record).state, v_record.version, v_denials);
+  elsif request.writes then
+    return weir_private.start_rollback(subject, request, v_plan, v_moves, v_facts, v_now);
   end if;
-  if call.writes and call.idempotency_key is not null then
-    insert into weir_private.transition_requests (
-      lifecycle, subject, idempotency_key, request, result)
-    values (
-      call.lifecycle, call.subject, call.idempotency_key, weir_private.request_of(call),
-      to_jsonb(call.result));
-  end if;
-  return call;
+  return weir_private.allow_move(subject, (v_plan.record).state, v_record.version);
 end
 $$;
 
-create or replace function weir_private.run_hooks(call weir_private.call) returns weir_private.call
+create function weir_private.raise_hook_failure(outcome weir_private.outcome) returns void
 language plpgsql as $$
 declare
-  v_hook record;
+  v_move weir_private.move := (outcome.decision).move;
+  v_allowed weir.transition_result := (outcome.decision).answer.result;
 begin
-  if call.delegates then
-    begin
-      call.result := case
-        when call.transition is null then weir_caller.rollback_transition(
-          call.lifecycle, call.subject, call.actor, call.reason, call.to_history_id, call.system,
-          call.expected_version, call.idempotency_key, raising => true)
-        else weir_caller.apply_transition(
-          call.lifecycle, call.subject, call.transition, call.actor, call.reason, call.payload,
-          call.changes, call.system, call.expected_version, call.idempotency_key, call.receipt,
-          raising => true)
-      end;
-    exception when sqlstate 'WR002' or sqlstate 'WR003' then
-      get stacked diagnostics call.error = pg_exception_detail;
-    end;
-  elsif call.hooks is not null and call.written_state is not null then
-    begin
-      for v_hook in select * from pg_catalog.unnest(call.hooks) loop
-        execute v_hook.statement using call.subject, v_hook.context;
-      end loop;
-    exception
-      when transaction_rollback or insufficient_resources or program_limit_exceeded
-        or operator_intervention or lock_not_available or system_error or internal_error
-        or sqlstate 'WR104' or sqlstate 'WR105' then
-        raise;
-      when others then
-        get stacked diagnostics call.error = message_text, call.error_state = returned_sqlstate;
-    end;
-  end if;
-  return call;
+  perform weir_private.raise_denial(
+    (v_move.context).lifecycle, v_move.subject, (v_move.context).transition, v_move.is_rollback,
+    weir_private.new_result(
+      ok => false, from_state => v_allowed.from_state, to_state => v_allowed.to_state,
+      version => v_allowed.version - 1,
+      denials => weir_private.denial(
+        'handler_failed', 'a handler failed: ' || outcome.hook_error,
+        jsonb_build_object('error', outcome.hook_error, 'sqlstate', outcome.hook_sqlstate))));
 end
 $$;
 
-create or replace function weir_private.finish(call weir_private.call) returns weir.transition_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+create function weir_private.finish(outcome weir_private.outcome) returns weir_caller.answer
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_move weir_private.move := (outcome.decision).move;
 begin
-  if call.error is not null then
-    call.result := weir_private.failed_result(call);
-  elsif call.writes then
-    if call.written_state is distinct from call.to_state then
-      perform weir_private.reject_write(
-        call.lifecycle, call.subject,
-        'a trigger or policy on its table kept the state from changing');
-    end if;
-    if call.quotas is not null then
-      perform weir_private.require_same_scopes(call);
-    end if;
-    if call.has_effects then
-      perform weir_private.finish_effects(call);
-    end if;
+  if outcome.hook_sqlstate is not null then
+    perform weir_private.raise_hook_failure(outcome);
+  elsif outcome.written_state is distinct from (v_move.context).to_state then
+    perform weir_private.reject_write(
+      (v_move.context).lifecycle, v_move.subject,
+      'a trigger or policy on its table kept the state from changing');
   end if;
 
-  if not (call.result).ok and (call.mode = 'apply' or call.writes) then
-    perform weir_private.raise_denial(call);
+  if v_move.outer_entering is not null then
+    v_move.outer_entering := weir_private.set_entering(v_move.outer_entering);
   end if;
-  return call.result;
+  if v_move.has_effects then
+    perform weir_private.finish_effects(v_move, (outcome.decision).answer.result.history_id);
+  end if;
+  return (outcome.decision).answer;
 end
 $$;
+
+create function weir_private.carry_out(decision weir_private.decision) returns weir_caller.answer
+language sql
+return weir_private.finish(weir_private.write_subject(decision));
 
 create function weir_caller.apply_transition(
   lifecycle text, subject text, transition text, actor text, reason text, payload jsonb,
   changes jsonb, system boolean, expected_version bigint, idempotency_key text, receipt text,
-  raising boolean
-) returns weir.transition_result language sql
-return weir_private.run_call(weir_private.new_call(
-  lifecycle, subject, true, 'transition', case when raising then 'apply' else 'try' end, transition,
-  actor, reason, payload, changes, system, expected_version, idempotency_key, receipt));
+  require_receipt boolean, raising boolean
+) returns weir_caller.answer language sql
+return weir_private.carry_out(weir_private.decide_transition(
+  weir_private.lock_subject(lifecycle, subject, locks => true),
+  weir_private.new_request(
+    caller => current_user, writes => true, raising => raising, transition => transition,
+    actor => actor, reason => reason, payload => payload, changes => changes,
+    system => system is true, expected_version => expected_version,
+    idempotency_key => idempotency_key, receipt => nullif(receipt, 'required'),
+    require_receipt => require_receipt or receipt is not null)));
 
 create function weir.apply_transition(
   lifecycle text, subject text, transition text, actor text default null, reason text default null,
   payload jsonb default null, changes jsonb default null, system boolean default false,
-  expected_version bigint default null, idempotency_key text default null, receipt text default null
+  expected_version bigint default null, idempotency_key text default null,
+  receipt text default null, require_receipt boolean default false
 ) returns setof weir.transition_result language plpgsql rows 1 as $$
 begin
-  return next weir_caller.apply_transition(
+  return next (weir_caller.apply_transition(
     lifecycle, subject, transition, actor, reason, payload, changes, system, expected_version,
-    idempotency_key, receipt, raising => true);
+    idempotency_key, receipt, require_receipt, raising => true)).result;
 end
 $$;
 
 comment on function weir.apply_transition is
 'Moves a subject, or raises WR002 with every denial. `changes` sets other columns in the same write.
-`system` needs the manage level. With a `receipt` it spends no rate limit hits; with the word
-"required" there, a transition that has hits to spend is denied as receipt_required.';
+`system` needs the manage level. With a `receipt` it spends no rate limit hits. With
+`require_receipt` it spends none either, and is denied as receipt_required if it needs a receipt.';
 
 create function weir.try_apply_transition(
   lifecycle text, subject text, transition text, actor text default null, reason text default null,
   payload jsonb default null, changes jsonb default null, system boolean default false,
-  expected_version bigint default null, idempotency_key text default null, receipt text default null
+  expected_version bigint default null, idempotency_key text default null,
+  receipt text default null, require_receipt boolean default false
 ) returns setof weir.transition_result language plpgsql rows 1 as $$
-begin
-  return next weir_caller.apply_transition(
+declare
+  v_answer weir_caller.answer := weir_caller.apply_transition(
     lifecycle, subject, transition, actor, reason, payload, changes, system, expected_version,
-    idempotency_key, receipt, raising => false);
+    idempotency_key, receipt, require_receipt, raising => false);
+  v_refusal pg_catalog.text;
+begin
+  if v_answer.needs_savepoint then
+    begin
+      v_answer.result := weir.apply_transition(
+        lifecycle, subject, transition, actor, reason, payload, changes, system, expected_version,
+        idempotency_key, v_answer.receipt);
+    exception when sqlstate 'WR002' then
+      get stacked diagnostics v_refusal = pg_exception_detail;
+      v_answer.result :=
+        pg_catalog.jsonb_populate_record(v_answer.result, v_refusal::pg_catalog.jsonb);
+    end;
+  end if;
+  return next v_answer.result;
 end
 $$;
 
 comment on function weir.try_apply_transition is
 'Like weir.apply_transition, but returns a refusal as a row with `ok` false.';
 
+create function weir_private.foretell_transition(
+  subject weir_private.subject, transition text, actor text, reason text, payload jsonb,
+  changes jsonb, system boolean, expected_version bigint, idempotency_key text, receipt text
+) returns weir.transition_result language sql
+return (weir_private.decide_transition(subject, weir_private.new_request(
+  caller => current_user, writes => false, raising => false, transition => transition,
+  actor => actor, reason => reason, payload => payload, changes => changes,
+  system => system is true, expected_version => expected_version,
+  idempotency_key => idempotency_key, receipt => receipt))).answer.result;
+
 create or replace function weir.check_transition(
   lifecycle text, subject text, transition text, actor text default null, reason text default null,
   payload jsonb default null, changes jsonb default null, system boolean default false,
   expected_version bigint default null, idempotency_key text default null, receipt text default null
 ) returns weir.transition_result language sql
-return weir_private.run_call(weir_private.new_call(
-  lifecycle, subject, false, 'transition', 'check', transition, actor, reason, payload, changes,
-  system, expected_version, idempotency_key, receipt));
+return weir_private.foretell_transition(
+  weir_private.lock_subject(lifecycle, subject, locks => false), transition, actor, reason, payload,
+  changes, system, expected_version, idempotency_key, receipt);
 
 create function weir_caller.prepare_transition(
   lifecycle text, subject text, transition text, actor text, reason text, payload jsonb,
   changes jsonb, system boolean, expected_version bigint, idempotency_key text, receipt text
 ) returns weir.transition_result language sql
-return weir_private.run_call(weir_private.new_call(
-  lifecycle, subject, true, 'transition', 'prepare', transition, actor, reason, payload, changes,
-  system, expected_version, idempotency_key, receipt));
+return weir_private.foretell_transition(
+  weir_private.lock_subject(lifecycle, subject, locks => true), transition, actor, reason, payload,
+  changes, system, expected_version, idempotency_key, receipt);
 
 create function weir.prepare_transition(
   lifecycle text, subject text, transition text, actor text default null, reason text default null,
@@ -3496,23 +5210,39 @@ end
 $$;
 
 comment on function weir.prepare_transition is
-'Like weir.check_transition, but takes the locks, so that the answer holds for the transaction. It
-is the step before weir.spend_transition_hits.';
+'Like weir.check_transition, but takes the locks, so that the answer holds for the transaction.';
 
-create or replace function weir_private.list_options(call weir_private.call)
-returns setof weir.transition_option
+create function weir.override_state(
+  lifecycle text, subject text, state text, actor text default null, reason text default null
+) returns setof weir.transition_result language plpgsql rows 1 as $$
+begin
+  return next (weir_private.carry_out(weir_private.decide_override(
+    weir_private.lock_subject(lifecycle, subject, locks => true),
+    weir_private.new_request(
+      caller => current_user, writes => true, raising => true, actor => actor, reason => reason),
+    state))).result;
+end
+$$;
+
+comment on function weir.override_state is
+'Puts a subject in a state past every rule, quotas included, and logs it. It runs no hooks and sets
+no stamps, but starts the state''s ttl.';
+
+create function weir_private.list_options(
+  subject weir_private.subject, request weir_private.request
+) returns setof weir.transition_option
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
   v_result weir.transition_result;
   v_option weir.transition_option;
 begin
-  perform weir_private.require_subject(call);
-  for call.transition in
+  perform weir_private.require_subject(subject), weir_private.check_audit(request.actor, null);
+  for request.transition in
     select t.transition from weir_private.transitions t
-    where t.lifecycle = call.lifecycle and call.state = any (t.from_states) order by t.transition
+    where t.lifecycle = ($1).lifecycle and ($1).state = any (t.from_states) order by t.transition
   loop
-    v_result := (weir_private.decide(call)).result;
-    v_option.transition := call.transition;
+    v_result := (weir_private.decide_transition(subject, request)).answer.result;
+    v_option.transition := request.transition;
     v_option.to_state := v_result.to_state;
     v_option.ok := v_result.ok;
     v_option.denials := v_result.denials;
@@ -3525,31 +5255,22 @@ $$;
 create or replace function weir.list_transitions(
   lifecycle text, subject text, actor text default null, system boolean default false
 ) returns setof weir.transition_option language sql
-return weir_private.list_options(weir_private.lock_subject(weir_private.new_call(
-  lifecycle, subject, false, 'transition', 'check', actor => actor, system => system)));
-
-create function weir.override_state(
-  lifecycle text, subject text, state text, actor text default null, reason text default null
-) returns setof weir.transition_result language plpgsql rows 1 as $$
-begin
-  return next weir_private.run_call(weir_private.new_call(
-    lifecycle, subject, true, 'override', 'apply', actor => actor, reason => reason,
-    to_state => state));
-end
-$$;
-
-comment on function weir.override_state is
-'Puts a subject in a state past every rule, quotas included, and logs it. It runs no hooks and sets
-no stamps, but starts the state''s ttl.';
+return weir_private.list_options(
+  weir_private.lock_subject(lifecycle, subject, locks => false),
+  weir_private.new_request(
+    caller => current_user, writes => false, raising => false, actor => actor,
+    system => system is true));
 
 create function weir_caller.rollback_transition(
   lifecycle text, subject text, actor text, reason text, to_history_id bigint, system boolean,
   expected_version bigint, idempotency_key text, raising boolean
-) returns weir.transition_result language sql
-return weir_private.run_call(weir_private.new_call(
-  lifecycle, subject, true, 'rollback', case when raising then 'apply' else 'try' end,
-  actor => actor, reason => reason, system => system, expected_version => expected_version,
-  idempotency_key => idempotency_key, to_history_id => to_history_id));
+) returns weir_caller.answer language sql
+return weir_private.carry_out(weir_private.decide_rollback(
+  weir_private.lock_subject(lifecycle, subject, locks => true),
+  weir_private.new_request(
+    caller => current_user, writes => true, raising => raising, is_rollback => true,
+    actor => actor, reason => reason, to_history_id => to_history_id, system => system is true,
+    expected_version => expected_version, idempotency_key => idempotency_key)));
 
 create function weir.rollback_transition(
   lifecycle text, subject text, actor text default null, reason text default null,
@@ -3557,9 +5278,9 @@ create function weir.rollback_transition(
   expected_version bigint default null, idempotency_key text default null
 ) returns setof weir.transition_result language plpgsql rows 1 as $$
 begin
-  return next weir_caller.rollback_transition(
+  return next (weir_caller.rollback_transition(
     lifecycle, subject, actor, reason, to_history_id, system, expected_version, idempotency_key,
-    raising => true);
+    raising => true)).result;
 end
 $$;
 
@@ -3573,10 +5294,24 @@ create function weir.try_rollback_transition(
   to_history_id bigint default null, system boolean default false,
   expected_version bigint default null, idempotency_key text default null
 ) returns setof weir.transition_result language plpgsql rows 1 as $$
-begin
-  return next weir_caller.rollback_transition(
+declare
+  v_answer weir_caller.answer := weir_caller.rollback_transition(
     lifecycle, subject, actor, reason, to_history_id, system, expected_version, idempotency_key,
     raising => false);
+  v_refusal pg_catalog.text;
+begin
+  if v_answer.needs_savepoint then
+    begin
+      v_answer.result := weir.rollback_transition(
+        lifecycle, subject, actor, reason, to_history_id, system, expected_version,
+        idempotency_key);
+    exception when sqlstate 'WR003' then
+      get stacked diagnostics v_refusal = pg_exception_detail;
+      v_answer.result :=
+        pg_catalog.jsonb_populate_record(v_answer.result, v_refusal::pg_catalog.jsonb);
+    end;
+  end if;
+  return next v_answer.result;
 end
 $$;
 
@@ -3588,16 +5323,21 @@ create or replace function weir.check_rollback(
   to_history_id bigint default null, system boolean default false,
   expected_version bigint default null, idempotency_key text default null
 ) returns weir.transition_result language sql
-return weir_private.run_call(weir_private.new_call(
-  lifecycle, subject, false, 'rollback', 'check', null, actor, reason, null, null, system,
-  expected_version, idempotency_key, to_history_id => to_history_id));
+return (weir_private.decide_rollback(
+  weir_private.lock_subject(lifecycle, subject, locks => false),
+  weir_private.new_request(
+    caller => current_user, writes => false, raising => false, is_rollback => true, actor => actor,
+    reason => reason, to_history_id => to_history_id, system => system is true,
+    expected_version => expected_version, idempotency_key => idempotency_key))).answer.result;
 
-create or replace function weir_private.set_freeze(call weir_private.call, until timestamptz) returns boolean
+create function weir_private.set_freeze(
+  subject weir_private.subject, until timestamptz, actor text, reason text
+) returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
-  v_record weir_private.records := weir_private.claim_record(call);
+  v_record weir_private.records := weir_private.claim_record(subject, actor, reason);
   v_now timestamptz := weir_private.now();
   v_was_frozen boolean := coalesce(v_now < v_record.frozen_until, false);
 begin
@@ -3608,12 +5348,12 @@ begin
   end if;
 
   v_record.frozen_until := until;
-  v_record.frozen_reason := call.reason;
+  v_record.frozen_reason := reason;
   perform weir_private.save_record(v_record);
-  perform weir_private.wake_schedules(call.lifecycle, call.subject);
+  perform weir_private.wake_schedules(subject.lifecycle, subject.subject);
   perform weir_private.log_event(
     v_record, case when until is null then 'unfreeze' else 'freeze' end, v_now,
-    actor => call.actor, reason => call.reason,
+    actor => actor, reason => reason,
     payload => case when until < 'infinity' then
       jsonb_build_object('until', weir_private.utc_text(until)) end);
   return v_was_frozen;
@@ -3625,27 +5365,27 @@ create or replace function weir.freeze_subject(
   reason text default null
 ) returns boolean language sql
 return weir_private.set_freeze(
-  weir_private.lock_subject(
-    weir_private.new_call(lifecycle, subject, true, actor => actor, reason => reason)),
-  coalesce(until, 'infinity'));
+  weir_private.lock_subject(lifecycle, subject, locks => true), coalesce(until, 'infinity'),
+  actor, reason);
 
 create or replace function weir.unfreeze_subject(lifecycle text, subject text, actor text default null)
 returns boolean language sql
 return weir_private.set_freeze(
-  weir_private.lock_subject(weir_private.new_call(lifecycle, subject, true, actor => actor)), null);
+  weir_private.lock_subject(lifecycle, subject, locks => true), null, actor, null);
 
-create or replace function weir_private.move_expiry(call weir_private.call, expires_at timestamptz)
-returns timestamptz
+create function weir_private.move_expiry(
+  subject weir_private.subject, expires_at timestamptz, actor text, reason text
+) returns timestamptz
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
-  v_record weir_private.records := weir_private.claim_record(call);
+  v_record weir_private.records := weir_private.claim_record(subject, actor, reason);
 begin
-  if (weir_private.find_state(call.lifecycle, call.state)).expires_via is null then
+  if (weir_private.find_state(subject.lifecycle, subject.state)).expires_via is null then
     perform weir_private.bad_argument(
       'state_never_expires',
-      format('state %s has no expires_via', weir_private.quoted(call.state)));
+      format('state %s has no expires_via', weir_private.quoted(subject.state)));
   end if;
   v_record.expires_at := case
     when expires_at is null then 'infinity'
@@ -3653,7 +5393,7 @@ begin
   end;
   perform weir_private.save_record(v_record), weir_private.schedule_expiry(v_record);
   perform weir_private.log_event(
-    v_record, 'expiry_moved', weir_private.now(), actor => call.actor, reason => call.reason,
+    v_record, 'expiry_moved', weir_private.now(), actor => actor, reason => reason,
     payload => jsonb_build_object('expires_at', weir_private.utc_text(expires_at)));
   return expires_at;
 end
@@ -3664,23 +5404,90 @@ create or replace function weir.set_expiry(
   reason text default null
 ) returns timestamptz language sql
 return weir_private.move_expiry(
-  weir_private.lock_subject(
-    weir_private.new_call(lifecycle, subject, true, actor => actor, reason => reason)),
-  expires_at);
+  weir_private.lock_subject(lifecycle, subject, locks => true), expires_at, actor, reason);
+
+create function weir_private.add_schedule(
+  subject weir_private.subject, transition text, run_at timestamptz, actor text, reason text
+) returns bigint
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_id bigint;
+begin
+  perform weir_private.claim_record(subject, actor, reason),
+          weir_private.valid_instant('run_at', run_at);
+  if (weir_private.declared_transition(subject.lifecycle, transition)).run_by = 'user' then
+    perform weir_private.bad_argument('system_not_allowed', format(
+      '%s is for users only, and a schedule runs as system', weir_private.quoted(transition)));
+  end if;
+
+  insert into weir_private.schedules (
+    lifecycle, subject, kind, transition, run_at, due_at, actor, reason)
+  values (
+    subject.lifecycle, subject.subject, 'transition', transition, run_at, run_at, actor,
+    reason)
+  returning schedule_id into v_id;
+  return v_id;
+end
+$$;
 
 create or replace function weir.schedule_transition(
   lifecycle text, subject text, transition text, run_at timestamptz, actor text default null,
   reason text default null
 ) returns bigint language sql
 return weir_private.add_schedule(
-  weir_private.lock_subject(weir_private.new_call(
-    lifecycle, subject, true, transition => transition, actor => actor, reason => reason)),
-  run_at);
+  weir_private.lock_subject(lifecycle, subject, locks => true), transition, run_at, actor, reason);
+
+create function weir_private.remove_schedule(subject weir_private.subject, schedule_id bigint)
+returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_id bigint := weir_private.valid_number('schedule_id', schedule_id, 1);
+begin
+  perform weir_private.require_subject(subject);
+  delete from weir_private.schedules s
+  where s.schedule_id = v_id and s.lifecycle = ($1).lifecycle and s.subject = ($1).subject
+    and s.kind = 'transition';
+  return found;
+end
+$$;
 
 create or replace function weir.cancel_schedule(lifecycle text, subject text, schedule_id bigint)
 returns boolean language sql
 return weir_private.remove_schedule(
-  weir_private.lock_subject(weir_private.new_call(lifecycle, subject, true)), schedule_id);
+  weir_private.lock_subject(lifecycle, subject, locks => true), schedule_id);
+
+create function weir_private.open_schedule(
+  schedule weir_private.schedules, facts weir_private.facts
+) returns text language plpgsql as $$
+declare
+  v_record weir_private.records;
+  v_state weir_private.states;
+begin
+  if facts.state is null then
+    perform weir_private.end_record(schedule.lifecycle, schedule.subject);
+    return null;
+  end if;
+  v_record := weir_private.read_record(schedule.lifecycle, schedule.subject, facts.state);
+  v_state := weir_private.find_state(schedule.lifecycle, v_record.state);
+
+  if v_record.first_history_id is null then
+    perform weir_private.adopt(v_record);  -- it changed state while detached
+  elsif facts.is_deleted then
+    update weir_private.schedules s set status = 'waiting', due_at = 'infinity'
+    where s.schedule_id = schedule.schedule_id;
+  elsif schedule.kind <> 'transition' and v_state.expires_via is null then
+    v_record.expires_at := null;  -- a new definition took the expiry away
+    perform weir_private.save_record(v_record), weir_private.schedule_expiry(v_record);
+  elsif schedule.kind = 'warning' then
+    perform weir_private.fire_warning(schedule, v_record, v_state);
+  else
+    update weir_private.schedules s set status = 'running'
+    where s.schedule_id = schedule.schedule_id;
+    return case schedule.kind when 'expiry' then v_state.expires_via else schedule.transition end;
+  end if;
+  return null;
+end
+$$;
 
 create or replace function weir_private.claim_schedule(caller name) returns weir_private.schedule_run
 language plpgsql security definer set search_path = pg_catalog, pg_temp
@@ -3689,8 +5496,8 @@ set jit = off as $$
 declare
   v_now timestamptz := weir_private.now();
   v_due weir_private.schedules;
-  v_lifecycle weir_private.lifecycles;
-  v_row_is text;
+  v_is_locked boolean;
+  v_facts weir_private.facts;
   v_run weir_private.schedule_run;
 begin
   for v_due in
@@ -3701,15 +5508,15 @@ begin
         where l.attached and has_any_column_privilege(caller, to_regclass(l.table_sql), 'update')))
     order by s.due_at
   loop
-    v_lifecycle := weir_private.find_lifecycle(v_due.lifecycle);
-    v_row_is := weir_private.try_lock_subject(v_lifecycle, v_due.subject);
-    continue when v_row_is = 'busy';
+    v_is_locked := weir_private.try_lock_subject(v_due.lifecycle, v_due.subject);
+    v_facts := weir_private.read_facts(v_due.lifecycle, v_due.subject);
+    continue when not v_is_locked and v_facts.state is not null;  -- someone else holds the row
 
     v_run.worked := true;
     select * into v_due from weir_private.schedules s
     where s.schedule_id = v_due.schedule_id and s.due_at <= v_now for update;
     if found then  -- else another sweeper has just run it
-      v_run.transition := weir_private.open_schedule(v_lifecycle, v_due, v_row_is);
+      v_run.transition := weir_private.open_schedule(v_due, v_facts);
       v_run.schedule := v_due;
     end if;
     exit;
@@ -3809,23 +5616,28 @@ from weir_private.records as r
 where case
   when (select v.is_installer from weir_private.viewer as v) then true
   when r.lifecycle = any ((select v.lifecycles from weir_private.viewer as v)::text[]) then
-    (weir_private.lock_subject(weir_private.new_call(r.lifecycle, r.subject, false))).state
-    is not null
+    (weir_private.lock_subject(r.lifecycle, r.subject, locks => false)).state is not null
 end;
 
-create or replace function weir_private.history_of(call weir_private.call, before bigint, max_rows integer)
-returns setof weir.lifecycle_history
+comment on view weir.lifecycle_history is
+'`kind` is creation, import, transition, expiry, rollback, override, direct_write, freeze, unfreeze,
+expiry_moved, warning or schedule_failed. A role sees the history of the rows that it can see, since
+they were inserted. The installing role sees all, that of deleted rows too.';
+
+create function weir_private.history_of(
+  subject weir_private.subject, before bigint, max_rows integer
+) returns setof weir.lifecycle_history
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 begin
-  perform weir_private.require_subject(call);
+  perform weir_private.require_subject(subject);
   return query
   select h.* from weir.lifecycle_history h
-  where h.lifecycle = call.lifecycle and h.subject = call.subject
+  where h.lifecycle = ($1).lifecycle and h.subject = ($1).subject
     and h.history_id < coalesce(before, 9223372036854775807)
     and h.history_id >= (select r.first_history_id from weir_private.records r
-                         where r.lifecycle = call.lifecycle and r.subject = call.subject)
+                         where r.lifecycle = ($1).lifecycle and r.subject = ($1).subject)
   order by h.history_id desc
   limit weir_private.valid_number('max_rows', coalesce(max_rows, 100), 1, 10000);
 end
@@ -3835,10 +5647,10 @@ create or replace function weir.subject_history(
   lifecycle text, subject text, before_history_id bigint default null, max_rows integer default 100
 ) returns setof weir.lifecycle_history language sql
 return weir_private.history_of(
-  weir_private.lock_subject(weir_private.new_call(lifecycle, subject, false)),
+  weir_private.lock_subject(lifecycle, subject, locks => false),
   before_history_id, max_rows);
 
-create or replace function weir_private.status_of(call weir_private.call) returns weir.subject_status
+create function weir_private.status_of(subject weir_private.subject) returns weir.subject_status
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
@@ -3846,8 +5658,8 @@ declare
   v_record weir_private.records;
   v_status weir.subject_status;
 begin
-  perform weir_private.require_subject(call);
-  v_record := weir_private.read_record(call.lifecycle, call.subject, call.state);
+  perform weir_private.require_subject(subject);
+  v_record := weir_private.read_record(subject.lifecycle, subject.subject, subject.state);
   v_status.state := v_record.state;
   v_status.entered_at := v_record.entered_at;
   v_status.version := v_record.version;
@@ -3864,31 +5676,190 @@ $$;
 create or replace function weir.subject_status(lifecycle text, subject text) returns weir.subject_status
 language sql
 return weir_private.status_of(
-  weir_private.lock_subject(weir_private.new_call(lifecycle, subject, false)));
+  weir_private.lock_subject(lifecycle, subject, locks => false));
 
-create or replace function weir_private.generate_trigger_function(name text, body text) returns void
-language plpgsql as $$
+create function weir_private.scope_checks(lifecycle weir_private.lifecycles) returns text
+language sql stable as $checks$
+  select string_agg(format($$
+      elsif %s and (%s) then
+        perform weir_private.enforce_quota(%L, %s, %L, place, array[v_subject])
+        from unnest(array[%s]) place where place is not null;$$,
+    weir_private.is_counted(lifecycle, state, 'new'), any_changed, lifecycle.lifecycle,
+    lifecycle.revision, state, places), '' order by state)
+  from (
+    select (q.quota).state, string_agg(changed, ' or '),
+           string_agg(format('case when %s then %s end', changed, q.place), ', ' order by q.place)
+    from weir_private.quotas_of(lifecycle.lifecycle) q, lateral (
+      select string_agg(weir_private.has_changed(lifecycle, name), ' or ')
+      from unnest((q.quota).scope) name
+    ) scope (changed)
+    where changed is not null group by 1
+  ) states (state, any_changed, places)
+$checks$;
+
+create function weir_private.initial_state_sql(lifecycle weir_private.lifecycles) returns text
+language sql stable as $initial$
+  select format($$
+    select %1$s into v_stored from %2$s t where %3$s%4$s;
+    if not found then
+      new.%5$s := %6$L;%7$s
+    end if;$$,
+    't.' || weir_private.name_sql(c.name) || ' as state', lifecycle.table_sql,
+    weir_private.key_is(lifecycle, 'new.' || weir_private.name_sql(lifecycle.key_column)),
+    case when not c.is_nullable then ' for no key update' end,
+    weir_private.name_sql(c.name), lifecycle.initial,
+    case when not c.is_nullable then
+      format(E'\n    else\n      new.%s := v_stored.state;', weir_private.name_sql(c.name)) end)
+  from weir_private.find_column(to_regclass(lifecycle.table_sql), lifecycle.state_column) c
+$initial$;
+
+create or replace function weir_private.record_trigger_body(lifecycle weir_private.lifecycles) returns text
+language sql stable
+return format($$#variable_conflict use_variable
+declare
+  v_subject text collate "C";
+  v_stored record;
 begin
-  execute format(
-    'create or replace function weir_private.%1$I() returns trigger language plpgsql '
-    'security definer set search_path = pg_catalog, pg_temp '
-    'set plan_cache_mode = force_generic_plan set enable_seqscan = off '
-    'set enable_bitmapscan = off set jit = off as %2$L; '
-    'revoke all on function weir_private.%1$I() from public', name, body);
-end
+  if tg_op = 'UPDATE' then
+    v_subject := %3$s;
+    if v_subject is distinct from %4$s then
+      perform weir_private.reject_write(%1$L, v_subject, 'the key cannot be changed');
+    elsif %5$s collate "C" <> %6$s then
+      perform from weir_private.records r
+      where r.lifecycle = %1$L and r.subject = v_subject and r.moved_in = pg_current_xact_id()
+        and weir_private.permit(old.ctid, %6$s) collate "C" = any (r.permits);
+      if not found then
+        perform weir_private.on_direct_write(%1$L, %2$s, v_subject, %5$s collate "C", %6$s);%7$s
+      end if;
+    end if;%8$s
+  elsif tg_op = 'DELETE' then
+    perform from %10$s t where %11$s;
+    perform weir_private.end_record(%1$L, %3$s) where not found;
+  elsif tg_op = 'TRUNCATE' then
+    perform weir_private.on_truncate(%1$L);
+  elsif tg_when = 'BEFORE' then%9$s
+  else
+    perform weir_private.on_insert(%1$L, %2$s, %4$s, %6$s collate "C");
+  end if;
+  return new;
+end$$,
+  (lifecycle).lifecycle, (lifecycle).revision,
+  weir_private.subject_sql(lifecycle, 'old'), weir_private.subject_sql(lifecycle, 'new'),
+  weir_private.state_sql(lifecycle, 'old'), weir_private.state_sql(lifecycle, 'new'),
+  weir_private.scope_checks(lifecycle),
+  E'\n    if ' || weir_private.is_deleted(lifecycle, 'old') || ' and not '
+    || weir_private.is_deleted(lifecycle, 'new') || format($$ then
+      perform weir_private.wake_schedules(%L, v_subject);
+    end if;$$, (lifecycle).lifecycle),
+  weir_private.initial_state_sql(lifecycle), (lifecycle).table_sql,
+  weir_private.key_is(lifecycle, 'old.' || weir_private.name_sql((lifecycle).key_column)));
+
+create or replace function weir_private.entrants_sql(
+  lifecycle weir_private.lifecycles, quota weir_private.quota, new_rows text, old_rows text
+) returns text language sql stable
+return format(
+  case when old_rows is null then 'select %1$s from %4$s t where %3$s' else $$
+      select entered.subject from (
+        select %1$s as subject%2$s from %4$s t where %3$s
+        except select %1$s%2$s from %5$s t where %3$s
+      ) entered
+      except
+      select moved.subject from (
+        select %1$s as subject from %4$s t where %6$s except select %1$s from %5$s t where %6$s
+      ) moved%7$s$$ end,
+  weir_private.subject_sql(lifecycle),
+  (select string_agg(format(', t.%s as scope', weir_private.name_sql(name)), '')
+   from unnest((quota).scope) name),
+  weir_private.is_counted(lifecycle, (quota).state), new_rows, old_rows,
+  weir_private.state_is(lifecycle, (quota).state),
+  case when (lifecycle).logs_direct_writes then
+    format(' where weir_private.entered_by_pipeline(%L, moved.subject)', (lifecycle).lifecycle)
+  end);
+
+create or replace function weir_private.quota_statement(
+  lifecycle weir_private.lifecycles, quota weir_private.quota, place integer, new_rows text,
+  old_rows text
+) returns text language sql stable
+return format($$
+    perform from %2$s t where %1$s%3$s limit 1;
+    if found then
+      perform weir_private.enforce_quota(%4$L, %5$s, %6$L, %7$s, array(%8$s));
+    end if;$$,
+  weir_private.state_is(lifecycle, (quota).state), new_rows,
+  case when old_rows is not null and not (lifecycle).logs_direct_writes then format(
+    ' and exists (select from %s t where %s)',
+    old_rows, weir_private.state_is(lifecycle, (quota).state)) end,
+  (lifecycle).lifecycle, (lifecycle).revision, (quota).state, place,
+  weir_private.entrants_sql(lifecycle, quota, new_rows, old_rows));
+
+create or replace function weir_private.quota_statements(
+  lifecycle weir_private.lifecycles, new_rows text, old_rows text
+) returns text language sql stable as $$
+  select string_agg(
+    weir_private.quota_statement(lifecycle, q.quota, q.place, new_rows, old_rows), ''
+    order by (q.quota).state, q.place)
+  from weir_private.quotas_of(lifecycle.lifecycle) q
+  where (q.quota).holds_plain_writes or (old_rows is not null and (q.quota).scope is not null)
 $$;
 
-create or replace function weir_private.drop_triggers(lifecycle weir_private.lifecycles, keeping text[])
-returns void language plpgsql set client_min_messages = warning as $$
-declare
-  v_role text;
-begin
-  foreach v_role in array '{record,quota_row,quota_insert,quota_update,definition}'::text[] loop
-    continue when v_role = any (keeping);
-    execute format('drop function if exists weir_private.%I() cascade',
-                   weir_private.generated_name(lifecycle, v_role));
-  end loop;
-end
+create or replace function weir_private.quota_trigger_body(lifecycle weir_private.lifecycles, role text)
+returns text language sql stable
+return format($$#variable_conflict use_variable
+begin%s
+  return null;
+end$$, case role
+  when 'quota_insert' then weir_private.quota_statements(lifecycle, 'new_rows', null)
+  when 'quota_update' then weir_private.quota_statements(lifecycle, 'new_rows', 'old_rows')
+  else format($$
+  if weir_private.has_statement_triggers(tg_relid, %L) then
+    null;
+  elsif tg_op = 'INSERT' then%s
+  else%s
+  end if;$$,
+    weir_private.trigger_name(lifecycle, 'quota_update'),
+    weir_private.quota_statements(lifecycle, '(select new.*)', null),
+    weir_private.quota_statements(lifecycle, '(select new.*)', '(select old.*)'))
+end);
+
+create or replace function weir_private.trigger_kinds(lifecycle weir_private.lifecycles)
+returns table (name text, events text, rest text, runs text) language sql stable as $$
+  select t.name, t.events, t.rest, case when t.name like 'quota%' then t.name else 'record' end
+  from (
+    select c.relkind = 'p', weir_private.quota_statements(lifecycle, '', null) is not null,
+           weir_private.quota_statements(lifecycle, '', '') is not null,
+           format(case lifecycle.key_kind
+                    when 'text' then 'old.%1$I::text collate "C" is distinct from new.%1$I::text'
+                    else 'old.%1$I is distinct from new.%1$I' end, lifecycle.key_column)
+    from pg_class c where c.oid = to_regclass(lifecycle.table_sql)
+  ) root (is_partitioned, limits_inserts, limits_updates, key_changed),
+  lateral (values
+    (true, 'initial', 'before insert',
+     format('for each row when (new.%I is null)', lifecycle.state_column)),
+    (true, 'born', 'after insert or delete', 'for each row'),
+    (true, 'guard', 'after update',
+     format('for each row when (old.%1$I is distinct from new.%1$I or %2$s%3$s)',
+            lifecycle.state_column, key_changed,
+            ' or ' || weir_private.is_deleted(lifecycle, 'old'))),
+    (true, 'truncate', 'after truncate', 'for each statement'),
+    -- A row that changes partition fires no AFTER UPDATE trigger.
+    (is_partitioned, 'key', 'before update', format('for each row when (%s)', key_changed)),
+    (limits_updates and is_partitioned, 'quota_row', 'after insert or update', 'for each row'),
+    (limits_inserts, 'quota_insert', 'after insert',
+     'referencing new table new_rows for each statement'),
+    (limits_updates, 'quota_update', 'after update',
+     'referencing old table old_rows new table new_rows for each statement')
+  ) t (is_wanted, name, events, rest)
+  where t.is_wanted
+$$;
+
+create or replace function weir_private.wanted_triggers(lifecycle weir_private.lifecycles)
+returns table (relation regclass, name text, events text, rest text, runs text)
+language sql stable as $$
+  select relation, weir_private.trigger_name(lifecycle, t.name), t.events, t.rest,
+         weir_private.generated_name(lifecycle, t.runs)
+  from to_regclass(lifecycle.table_sql) root, weir_private.trigger_kinds(lifecycle) t,
+       lateral (select root union select relid from pg_partition_tree(root)) tables (relation)
+  where relation = root or t.rest like '%for each statement'
 $$;
 
 create function weir_private.generate_trigger_functions(lifecycle weir_private.lifecycles)
@@ -3896,9 +5867,15 @@ returns void language plpgsql as $$
 declare
   v_roles text[] := array(select distinct runs from weir_private.trigger_kinds(lifecycle));
 begin
-  perform weir_private.drop_triggers(lifecycle, keeping => v_roles || 'definition'::text);
-  perform weir_private.generate_trigger_function(
-    weir_private.generated_name(lifecycle, role),
+  perform weir_private.drop_functions(
+    lifecycle, keeping => v_roles || '{read,evaluate,definition}'::text[]);
+  perform weir_private.generate_function(
+    weir_private.generated_name(lifecycle, role), '',
+    'returns trigger security definer set search_path = pg_catalog, pg_temp' || case role
+      when 'record' then ' set plan_cache_mode = force_generic_plan set enable_seqscan = off'
+        ' set enable_bitmapscan = off set jit = off'
+      else ''
+    end,
     case role when 'record' then weir_private.record_trigger_body(lifecycle)
               else weir_private.quota_trigger_body(lifecycle, role) end)
   from unnest(v_roles) role;
@@ -3916,6 +5893,17 @@ begin
       v_trigger.name, v_trigger.events, v_trigger.relation, v_trigger.rest, v_trigger.runs);
   end loop;
 end
+$$;
+
+create or replace function weir_private.idle_triggers(lifecycle weir_private.lifecycles)
+returns table (relation regclass, name text, is_missing boolean)
+language sql stable as $$
+  select w.relation, w.name, true from weir_private.wanted_triggers(lifecycle) w
+  where not exists (select from pg_trigger t where t.tgrelid = w.relation and t.tgname = w.name)
+  union all
+  select t.tgrelid, t.tgname, false from pg_trigger t
+  where starts_with(t.tgname, weir_private.trigger_name(lifecycle, ''))
+    and t.tgenabled not in ('O', 'A')
 $$;
 
 create or replace function weir_private.shape_problems(
@@ -4031,9 +6019,26 @@ returns text language sql stable
 return case
   when jsonb_typeof(source) = 'number' and type = 'int8' then quote_literal(source::bigint)
   when jsonb_typeof(source) <> 'object' then quote_literal(source #>> '{}')
-  when source ? 'column' then 't.' || quote_ident(source ->> 'column')
+  when source ? 'column' then 't.' || weir_private.name_sql(source ->> 'column')
   else weir_private.function_sql(draft, source ->> 'function', false) || '(t.*)'
 end || '::pg_catalog.' || type;
+
+create function weir_private.source_type(draft weir_private.draft, source jsonb) returns regtype
+language sql stable as $$
+  select type from weir_private.find_column(draft.relation, source ->> 'column')
+  union all
+  select type
+  from weir_private.find_function(source ->> 'function', draft.path, draft.relation, false)
+$$;
+
+create or replace function weir_private.guard_sql(draft weir_private.draft, name text) returns text
+language sql stable as $$
+  select format(case f.type
+    when 'text'::regtype then '%s(t.*, context)'
+    else 'case when %s(t.*, context) then null else ''guard_failed'' end'
+  end, f.name_sql)
+  from weir_private.find_function(name, draft.path, draft.relation, true) f
+$$;
 
 create or replace function weir_private.compile_lifecycle(draft weir_private.draft)
 returns weir_private.lifecycles language plpgsql as $$
@@ -4069,8 +6074,9 @@ begin
   v_new.state_column := v_state.name;
   v_new.state_type := v_state.type_sql;
   v_new.initial := v_document ->> 'initial';
-  v_new.is_deleted := (
-    select format('t.%I is %s', name, case category when 'B' then 'true' else 'not null' end)
+  v_new.deletion_test := (
+    select weir_private.name_sql(name)
+      || case category when 'B' then ' is true' else ' is not null' end
     from weir_private.find_column(draft.relation, v_document ->> 'soft_delete'));
   v_new.entered_at := weir_private.source_sql(draft, v_document -> 'entered_at', 'timestamptz');
   v_new.logs_direct_writes := coalesce(v_document ->> 'direct_writes' = 'log', false);
@@ -4094,7 +6100,7 @@ begin
     v_quota.scope := weir_private.texts(v_given -> 'scope');
     v_quota.name := coalesce(
       v_given ->> 'name', concat(state, ' per ' || array_to_string(v_quota.scope, ', ')));
-    v_quota.counter := hashtextextended(jsonb_build_array(
+    v_quota.quota_id := hashtextextended(jsonb_build_array(
       v_quota.lifecycle, state, v_quota.scope, draft.definition -> 'soft_delete')::text, 0);
     v_quota.max :=
       case when jsonb_typeof(v_given -> 'max') = 'number' then (v_given -> 'max')::bigint end;
@@ -4103,15 +6109,33 @@ begin
     v_quota.holds_plain_writes := v_given ->> 'checked' is distinct from 'on_entry';
     v_quotas := v_quotas || v_quota;
   end loop;
-  return (select array_agg(v_quotas[place] order by v_quotas[place].counter, place)
+  return (select array_agg(v_quotas[place] order by v_quotas[place].quota_id, place)
           from generate_subscripts(v_quotas, 1) place);
 end
+$$;
+
+create function weir_private.insertable_states(definition jsonb) returns text[]
+language sql immutable as $$
+  with recursive reached (state) as (
+    select definition ->> 'initial'
+    union
+    select t.value ->> 'to' from reached, weir_private.members(definition -> 'transitions') t
+    where reached.state = any (weir_private.from_states(definition, t.value))
+      and not t.value ? 'costs' and coalesce(t.value -> 'guards', '[]') = '[]'
+      and t.value ->> 'run_by' is distinct from 'system'
+  )
+  select case
+    when definition ? 'insert_states' then weir_private.texts(definition -> 'insert_states')
+    else array(select state from reached)
+  end
 $$;
 
 create or replace function weir_private.compile_states(draft weir_private.draft, revision integer)
 returns setof weir_private.states language plpgsql stable as $$
 declare
   v_given jsonb;
+  v_insertable text[] := coalesce(weir_private.insertable_states(draft.definition), '{}');
+  v_ttl_type regtype;
   v_state weir_private.states;
 begin
   v_state.lifecycle := draft.definition ->> 'name';
@@ -4120,12 +6144,16 @@ begin
     select m.key, m.value from weir_private.members(draft.definition -> 'states') m
   loop
     v_state.terminal := coalesce((v_given -> 'terminal')::boolean, false);
-    v_state.insertable := weir_private.is_insertable(draft.definition, v_state.state);
+    v_state.insertable := v_state.state = any (v_insertable);
     v_state.min_dwell := (v_given ->> 'min_dwell')::interval;
     v_state.sealed_after := (v_given ->> 'sealed_after')::interval;
     v_state.ttl := case jsonb_typeof(v_given -> 'ttl')
       when 'string' then (v_given ->> 'ttl')::interval end;
-    v_state.expires_at := weir_private.expiry_sql(draft, v_given -> 'ttl');
+    v_ttl_type := weir_private.source_type(draft, v_given -> 'ttl');
+    v_state.ttl_sql := case when v_ttl_type = 'interval'::regtype then
+      weir_private.source_sql(draft, v_given -> 'ttl', 'interval') end;
+    v_state.expires_at := case when v_ttl_type <> 'interval'::regtype then
+      weir_private.source_sql(draft, v_given -> 'ttl', 'timestamptz') end;
     v_state.grace := coalesce((v_given ->> 'grace')::interval, '0');
     v_state.warn_before := weir_private.texts(v_given -> 'warn_before')::interval[];
     v_state.expires_via := v_given ->> 'expires_via';
@@ -4159,14 +6187,18 @@ begin
     from unnest(v_rule.from_states) state,
          jsonb_object_keys(draft.definition -> 'states' -> state) key;
 
-    v_rule.has_checks := v_sources ?| '{min_dwell,sealed_after}' or v_given ?| array[
+    v_rule.has_stay_rules := v_sources ?| '{min_dwell,sealed_after}';
+    v_rule.has_checks := v_rule.has_stay_rules or v_given ?| array[
       'requires_actor', 'requires_reason', 'not_before', 'not_after', 'cooldown',
-      'max_occurrences', 'guards'];
+      'max_occurrences', 'guards', 'costs', 'rate_limits'];
     v_rule.has_hooks := v_sources ? 'on_exit' or v_given ? 'handler' or v_target ? 'on_enter';
     v_rule.has_effects := v_rule.has_hooks or v_given ?| '{snapshots,enqueues}'
-      or v_target ?| '{stamps,ttl}';
+      or v_target ? 'stamps' or v_target @? '$.ttl ? (@.type() == "object")';
+    v_rule.has_scopes := v_target @? '$.quotas[*].scope[*]';
+    v_rule.stamps := weir_private.texts(v_target -> 'stamps');
+    v_rule.ttl := case jsonb_typeof(v_target -> 'ttl')
+      when 'string' then (v_target ->> 'ttl')::interval end;
     v_rule.run_by := coalesce(v_given ->> 'run_by', 'user');
-    v_rule.quotas := weir_private.compile_quotas(draft, v_rule.to_state);
     v_rule.ignores := coalesce(weir_private.texts(v_given -> 'ignores'), '{}');
     v_rule.requires_actor := coalesce((v_given -> 'requires_actor')::boolean, false);
     v_rule.requires_reason := coalesce((v_given -> 'requires_reason')::boolean, false);
@@ -4175,6 +6207,7 @@ begin
     v_rule.not_after := weir_private.source_sql(draft, v_given -> 'not_after', 'timestamptz');
     v_rule.cooldown := (v_given ->> 'cooldown')::interval;
     v_rule.max_occurrences := (v_given -> 'max_occurrences')::bigint;
+    v_rule.guard_names := weir_private.texts(v_given -> 'guards');
     v_rule.guards := (
       select array_agg(weir_private.guard_sql(draft, g.value #>> '{}') order by g.index)
       from weir_private.items(v_given -> 'guards') g);
@@ -4220,13 +6253,9 @@ $$;
 create or replace function weir_private.generate(lifecycle weir_private.lifecycles) returns void
 language plpgsql as $$
 begin
-  insert into weir_private.accessor_branches (lifecycle, locks, writes, scopes, counts)
-  select lifecycle.lifecycle, weir_private.lock_branch(lifecycle),
-         weir_private.write_branch(lifecycle),
-         string_agg(distinct weir_private.scope_branch(lifecycle, q.quota), ''),
-         string_agg(distinct weir_private.count_branch(lifecycle, q.quota), '')
-  from weir_private.quotas_of(lifecycle.lifecycle) q;
-  perform weir_private.generate_accessors(), weir_private.generate_trigger_functions(lifecycle),
+  perform weir_private.generate_evaluator(lifecycle), weir_private.generate_reader(lifecycle),
+          weir_private.store_branches(lifecycle), weir_private.generate_accessors(),
+          weir_private.generate_trigger_functions(lifecycle),
           weir_private.keep_definition(lifecycle);
 end
 $$;
@@ -4254,31 +6283,36 @@ begin
   insert into weir_private.lifecycles (
     lifecycle, number, revision, definition, attached, first_attached_at, defined_at, search_path,
     table_schema, table_name, table_sql, key_column, key_kind, key_cast, key_equals, state_column,
-    state_type, initial, is_deleted, entered_at, logs_direct_writes, enqueues_on_failure)
+    state_type, initial, deletion_test, entered_at, logs_direct_writes, enqueues_on_failure)
   overriding system value values (
     new.lifecycle, new.number, new.revision, new.definition, new.attached, new.first_attached_at,
     new.defined_at, new.search_path, new.table_schema, new.table_name, new.table_sql,
     new.key_column, new.key_kind, new.key_cast, new.key_equals, new.state_column, new.state_type,
-    new.initial, new.is_deleted, new.entered_at, new.logs_direct_writes, new.enqueues_on_failure);
+    new.initial, new.deletion_test, new.entered_at, new.logs_direct_writes,
+    new.enqueues_on_failure);
 
   insert into weir_private.states (
     lifecycle, state, revision, terminal, insertable, min_dwell, sealed_after, ttl, expires_at,
-    grace, warn_before, expires_via, enqueues_on_warning, stamps, on_enter, on_exit, quotas)
+    grace, warn_before, expires_via, enqueues_on_warning, stamps, on_enter, on_exit, quotas,
+    ttl_sql)
   select
     lifecycle, state, revision, terminal, insertable, min_dwell, sealed_after, ttl, expires_at,
-    grace, warn_before, expires_via, enqueues_on_warning, stamps, on_enter, on_exit, quotas
+    grace, warn_before, expires_via, enqueues_on_warning, stamps, on_enter, on_exit, quotas,
+    ttl_sql
   from weir_private.compile_states(draft, new.revision);
 
   insert into weir_private.transitions (
     lifecycle, transition, revision, has_checks, has_effects, has_hooks, from_states, to_state,
-    run_by, quotas, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
+    run_by, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
     cooldown, max_occurrences, guards, rate_limits, cost_amount, cost_owner, cost_bucket, handler,
-    compensation, snapshots, rollback_within, enqueues)
+    compensation, snapshots, rollback_within, enqueues, guard_names, has_stay_rules, has_scopes,
+    stamps, ttl)
   select
     lifecycle, transition, revision, has_checks, has_effects, has_hooks, from_states, to_state,
-    run_by, quotas, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
+    run_by, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
     cooldown, max_occurrences, guards, rate_limits, cost_amount, cost_owner, cost_bucket, handler,
-    compensation, snapshots, rollback_within, enqueues
+    compensation, snapshots, rollback_within, enqueues, guard_names, has_stay_rules, has_scopes,
+    stamps, ttl
   from weir_private.compile_transitions(draft, new.revision);
   perform weir_private.ensure_receipt_secret();
   return new;
@@ -4350,7 +6384,7 @@ begin
   end if;
   v_lifecycle := weir_private.find_lifecycle(lifecycle);
   perform weir_private.lock_table(v_lifecycle.table_sql) where v_lifecycle.attached;
-  perform weir_private.drop_triggers(v_lifecycle, keeping => '{}');
+  perform weir_private.drop_functions(v_lifecycle, keeping => '{}');
   perform weir_private.clear_rules(v_lifecycle.lifecycle);
   perform weir_private.generate_accessors();
   update weir_private.lifecycles l set attached = false where l.lifecycle = v_lifecycle.lifecycle;
@@ -4411,13 +6445,13 @@ return format(
 create function weir_private.drop_lost_code(lifecycle text) returns boolean
 language plpgsql as $$
 begin
-  perform weir_private.drop_triggers(lost, keeping => '{}')
+  perform weir_private.drop_functions(lost, keeping => '{}')
   from weir_private.lost_lifecycles() lost where lost.lifecycle = drop_lost_code.lifecycle;
   return found;
 end
 $$;
 
-create function weir_private.recompile(old weir_private.lifecycles) returns boolean
+create function weir_private.recompile(old weir_private.lifecycles) returns text
 language plpgsql set intervalstyle = 'postgres' set datestyle = 'ISO, YMD' as $$
 declare
   v_draft weir_private.draft := weir_private.new_draft(old.definition, array(
@@ -4431,17 +6465,16 @@ begin
   select string_agg(format('%s: %s', p.path, p.message), '; ') into v_problems
   from weir_private.problems_of(v_draft) p where p.message not like '"%" is not a duration: %';
   if v_problems is not null then
-    raise warning 'lifecycle % was not compiled again (%); mend it and define it again',
-      weir_private.quoted(old.lifecycle), v_problems;
-    return false;
+    return v_problems;
   end if;
 
   v_new := weir_private.compile_lifecycle(v_draft);
   v_new.number := old.number;
   v_new.revision := old.revision;
   v_new.defined_at := coalesce(old.defined_at, v_new.defined_at);
-  perform weir_private.generate(weir_private.store_rules(v_draft, v_new));
-  return true;
+  v_new := weir_private.store_rules(v_draft, v_new);
+  perform weir_private.generate(v_new), weir_private.generate_triggers(v_new);
+  return null;
 end
 $$;
 
@@ -4450,12 +6483,17 @@ language plpgsql set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_custom_plan set jit = off as $$
 declare
   v_lost weir_private.lifecycles;
+  v_problems text;
 begin
   perform weir_private.lock_configuration()
   where exists (select from weir_private.lost_lifecycles() where definition is not null);
   for v_lost in select * from weir_private.lost_lifecycles() where definition is not null loop
-    if weir_private.recompile(v_lost) then
+    v_problems := weir_private.recompile(v_lost);
+    if v_problems is null then
       return next v_lost.lifecycle;
+    else
+      raise warning 'lifecycle % was not restored (%); mend it and define it again',
+        weir_private.quoted(v_lost.lifecycle), v_problems;
     end if;
   end loop;
 end
@@ -4466,14 +6504,35 @@ language plpgsql set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_custom_plan set jit = off as $$
 declare
   v_lifecycle weir_private.lifecycles;
+  v_problems text;
 begin
   perform weir_private.generate_accessors();
   for v_lifecycle in select * from weir_private.lifecycles where attached order by number loop
-    if not weir_private.recompile(v_lifecycle) then
-      perform weir_private.keep_definition(v_lifecycle);
-    end if;
+    v_problems := weir_private.recompile(v_lifecycle);
+    perform weir_private.fail('WR102', 'invalid_definition', format(
+      'pgweir was not upgraded, since lifecycle %s no longer fits (%s); define it again or detach '
+      'it, and then upgrade', weir_private.quoted(v_lifecycle.lifecycle), v_problems))
+    where v_problems is not null;
   end loop;
   perform weir_private.restore_lifecycles();
+end
+$$;
+
+create or replace function weir_private.adopt_row(lifecycle text, subject text) returns boolean
+language plpgsql as $$
+declare
+  v_state text collate "C" := (weir_private.lock_subject(lifecycle, subject, locks => true)).state;
+  v_record weir_private.records;
+begin
+  if v_state is null then
+    return false;
+  end if;
+  v_record := weir_private.read_record(lifecycle, subject, v_state);
+  if v_record.first_history_id is not null then
+    return weir_private.start_stay(v_record);
+  end if;
+  perform weir_private.adopt(v_record);
+  return true;
 end
 $$;
 
@@ -4523,6 +6582,23 @@ comment on function weir.adopt_subjects is
 'Gives one batch of rows, in key order, the records and expiries that they lack. Pass `last_subject`
 back for the next batch, in a new transaction.';
 
+create or replace function weir_private.usage_of(lifecycle text)
+returns table (state text, quota text, scope jsonb, used bigint, max bigint)
+language sql security definer set search_path = pg_catalog, pg_temp as $$
+  select q.state, q.name, u.scope, u.used, u.max
+  from weir_private.lifecycles l
+  join weir_private.states s on s.lifecycle = l.lifecycle
+  cross join unnest(s.quotas) q
+  cross join jsonb_to_recordset(weir_private.ask(l, format(
+    'select pg_catalog.jsonb_agg(u.*) from (select '
+    '(select pg_catalog.to_jsonb(c.*) from (select %1$s) c) as scope, '
+    'pg_catalog.count(*) as used, pg_catalog.min(%2$s) as max '
+    'from %3$s t where %4$s group by (%1$s)) u',
+    weir_private.column_list(q.scope), coalesce(q.max_sql, q.max::text), l.table_sql,
+    weir_private.is_counted(l, q.state)))) u (scope jsonb, used bigint, max bigint)
+  where l.lifecycle = usage_of.lifecycle
+$$;
+
 create or replace function weir_private.tidy_up() returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
@@ -4534,7 +6610,8 @@ begin
     or weir_private.sweep_jobs(v_now) > 0
     or weir_private.sweep_rate_buckets(v_now) > 0
     or weir_private.sweep_leases(v_now) > 0
-    or weir_private.sweep_breakers(v_now) > 0;
+    or weir_private.sweep_breakers(v_now) > 0
+    or weir_private.sweep_imports() > 0;
 end
 $$;
 
@@ -4566,7 +6643,8 @@ from (values
     'break_lease', 'reset_breaker', 'reset_rate_limit',
     'cancel_job', 'claim_jobs', 'delete_job', 'finish_jobs', 'label_jobs', 'pause_queue',
     'renew_jobs', 'resume_queue', 'retry_job', 'seconds_to_next_job', 'unlabelled_jobs',
-    'cancel_schedule', 'freeze_subject', 'schedule_transition', 'set_expiry', 'unfreeze_subject',
+    'begin_import', 'cancel_schedule', 'end_import', 'freeze_subject', 'schedule_transition',
+    'set_expiry', 'unfreeze_subject',
     'sweep', 'sweep_step'
   ])
 ) as added (level, names)

@@ -12,14 +12,13 @@ comment on type weir.adoption_result is
 create function weir_private.adopt_row(lifecycle text, subject text) returns boolean
 language plpgsql as $$
 declare
-  v_call weir_private.call :=
-    weir_private.lock_subject(weir_private.new_call(lifecycle, subject, true));
+  v_state text collate "C" := (weir_private.lock_subject(lifecycle, subject, locks => true)).state;
   v_record weir_private.records;
 begin
-  if v_call.state is null then
+  if v_state is null then
     return false;
   end if;
-  v_record := weir_private.read_record(lifecycle, subject, v_call.state);
+  v_record := weir_private.read_record(lifecycle, subject, v_state);
   if v_record.first_history_id is not null then
     return weir_private.start_stay(v_record);
   end if;

@@ -1,10 +1,12 @@
 -- Sets the freeze, or with a null `until` lifts it. Returns whether the subject was frozen.
-create function weir_private.set_freeze(call weir_private.call, until timestamptz) returns boolean
+create function weir_private.set_freeze(
+  subject weir_private.subject, until timestamptz, actor text, reason text
+) returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
-  v_record weir_private.records := weir_private.claim_record(call);
+  v_record weir_private.records := weir_private.claim_record(subject, actor, reason);
   v_now timestamptz := weir_private.now();
   v_was_frozen boolean := coalesce(v_now < v_record.frozen_until, false);
 begin
@@ -15,12 +17,12 @@ begin
   end if;
 
   v_record.frozen_until := until;
-  v_record.frozen_reason := call.reason;
+  v_record.frozen_reason := reason;
   perform weir_private.save_record(v_record);
-  perform weir_private.wake_schedules(call.lifecycle, call.subject);
+  perform weir_private.wake_schedules(subject.lifecycle, subject.subject);
   perform weir_private.log_event(
     v_record, case when until is null then 'unfreeze' else 'freeze' end, v_now,
-    actor => call.actor, reason => call.reason,
+    actor => actor, reason => reason,
     payload => case when until < 'infinity' then
       jsonb_build_object('until', weir_private.utc_text(until)) end);
   return v_was_frozen;
@@ -32,9 +34,8 @@ create function weir.freeze_subject(
   reason text default null
 ) returns boolean language sql
 return weir_private.set_freeze(
-  weir_private.lock_subject(
-    weir_private.new_call(lifecycle, subject, true, actor => actor, reason => reason)),
-  coalesce(until, 'infinity'));
+  weir_private.lock_subject(lifecycle, subject, locks => true), coalesce(until, 'infinity'),
+  actor, reason);
 
 comment on function weir.freeze_subject is
 'Refuses the subject''s transitions, but for those that ignore a freeze, until a time or until it is
@@ -43,7 +44,7 @@ lifted. Replaces any earlier freeze, and returns whether there was one.';
 create function weir.unfreeze_subject(lifecycle text, subject text, actor text default null)
 returns boolean language sql
 return weir_private.set_freeze(
-  weir_private.lock_subject(weir_private.new_call(lifecycle, subject, true, actor => actor)), null);
+  weir_private.lock_subject(lifecycle, subject, locks => true), null, actor, null);
 
 comment on function weir.unfreeze_subject is
 'Lifts a freeze. Returns whether the subject was frozen.';

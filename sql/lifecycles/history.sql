@@ -69,8 +69,7 @@ from weir_private.records as r
 where case
   when (select v.is_installer from weir_private.viewer as v) then true
   when r.lifecycle = any ((select v.lifecycles from weir_private.viewer as v)::text[]) then
-    (weir_private.lock_subject(weir_private.new_call(r.lifecycle, r.subject, false))).state
-    is not null
+    (weir_private.lock_subject(r.lifecycle, r.subject, locks => false)).state is not null
 end;
 
 create view weir.lifecycle_history with (security_barrier) as
@@ -84,24 +83,25 @@ where (select v.is_installer from weir_private.viewer as v) or h.history_id >= (
 );
 
 comment on view weir.lifecycle_history is
-'`kind` is creation, transition, expiry, rollback, override, direct_write, freeze, unfreeze,
+'`kind` is creation, import, transition, expiry, rollback, override, direct_write, freeze, unfreeze,
 expiry_moved, warning or schedule_failed. A role sees the history of the rows that it can see, since
 they were inserted. The installing role sees all, that of deleted rows too.';
 
--- One page of the history of the subject that the call has found, newest first.
-create function weir_private.history_of(call weir_private.call, before bigint, max_rows integer)
-returns setof weir.lifecycle_history
+-- One page of the history of a subject that the caller has found, newest first.
+create function weir_private.history_of(
+  subject weir_private.subject, before bigint, max_rows integer
+) returns setof weir.lifecycle_history
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 begin
-  perform weir_private.require_subject(call);
+  perform weir_private.require_subject(subject);
   return query
   select h.* from weir.lifecycle_history h
-  where h.lifecycle = call.lifecycle and h.subject = call.subject
+  where h.lifecycle = ($1).lifecycle and h.subject = ($1).subject
     and h.history_id < coalesce(before, 9223372036854775807)
     and h.history_id >= (select r.first_history_id from weir_private.records r
-                         where r.lifecycle = call.lifecycle and r.subject = call.subject)
+                         where r.lifecycle = ($1).lifecycle and r.subject = ($1).subject)
   order by h.history_id desc
   limit weir_private.valid_number('max_rows', coalesce(max_rows, 100), 1, 10000);
 end
@@ -111,7 +111,7 @@ create function weir.subject_history(
   lifecycle text, subject text, before_history_id bigint default null, max_rows integer default 100
 ) returns setof weir.lifecycle_history language sql
 return weir_private.history_of(
-  weir_private.lock_subject(weir_private.new_call(lifecycle, subject, false)),
+  weir_private.lock_subject(lifecycle, subject, locks => false),
   before_history_id, max_rows);
 
 comment on function weir.subject_history is

@@ -1,6 +1,7 @@
--- What the triggers on a user's table do with an INSERT, UPDATE or TRUNCATE.
+-- What the triggers on a user's table do with an INSERT, UPDATE or TRUNCATE. They fire when the
+-- statement ends, so a call nested in it, as in RETURNING, may have got at the row first.
 
--- Raises WR103 for a plain write to a subject's row.
+-- Raises WR103.
 create function weir_private.reject_write(lifecycle text, subject text, message text) returns void
 language sql as $$
   select weir_private.fail(
@@ -9,101 +10,127 @@ language sql as $$
     jsonb_build_object('lifecycle', lifecycle, 'subject', subject))
 $$;
 
--- The pipeline moves the record first and the row second. Nobody else can write a record, so
--- finding it ahead of the row is proof that the write is the pipeline's.
-create function weir_private.was_moved(lifecycle text, subject text, state text) returns boolean
-language plpgsql as $$
+-- Logs that a row came to be, under the given id, which starts its history.
+create function weir_private.log_birth(
+  record weir_private.records, state text, import weir_private.imports, at timestamptz
+) returns void language plpgsql as $$
 begin
-  perform from weir_private.records r
-  where r.lifecycle = was_moved.lifecycle and r.subject = was_moved.subject
-    and r.state = was_moved.state and r.moved_in = pg_current_xact_id();
-  return found;
+  insert into weir_private.history (
+    history_id, lifecycle, subject, kind, to_state, version, created_at, actor, reason)
+  values (
+    record.first_history_id, record.lifecycle, record.subject,
+    case when import.lifecycle is null then 'creation' else 'import' end, state, 0, at,
+    import.actor, import.reason);
 end
 $$;
 
--- Starts the record, history and expiry of a new row, or refuses the state that it was born in.
+-- Whether a record was made by a call that found the row, and took it for one from before the
+-- lifecycle, in this transaction. Such a record's first history id is unused.
+create function weir_private.was_just_adopted(record weir_private.records) returns boolean
+language sql
+return (record).moved_in = pg_current_xact_id() and not exists (
+  select from weir_private.history h
+  where h.lifecycle = (record).lifecycle and h.subject = (record).subject
+    and h.history_id = (record).first_history_id);
+
+-- Gives an inserted row its record, its first history row and its expiry.
 create function weir_private.on_insert(
   lifecycle text, code_revision integer, subject text, state text
 ) returns void language plpgsql as $$
 declare
   v_state weir_private.states := weir_private.declared_state(lifecycle, state, code_revision);
+  v_now timestamptz := weir_private.now();
+  v_import weir_private.imports;
   v_record weir_private.records;
 begin
   subject := weir_private.valid_key('subject', subject);
-  if not v_state.insertable then
+  select * into v_import from weir_private.open_import(lifecycle);
+  if not v_state.insertable and not found then
     perform weir_private.reject_write(lifecycle, subject, format(
-      'a row cannot be inserted in state %s; get there by a transition',
+      'a row cannot be inserted in state %s; get there by a transition, or see weir.begin_import',
       weir_private.quoted(state)));
   end if;
 
   select * into v_record from weir_private.records r
   where r.lifecycle = on_insert.lifecycle and r.subject = on_insert.subject;
-  if v_record.moved_in = pg_current_xact_id() then
-    return;  -- the statement that inserted it has already moved it on
-  elsif found then
-    perform weir_private.end_record(lifecycle, subject);  -- of a row deleted with no trigger
+  if not found then
+    v_record := weir_private.first_record(lifecycle, subject, state);
+  elsif weir_private.was_just_adopted(v_record) is not true then  -- it is an earlier row's
+    perform weir_private.reject_write(
+      lifecycle, subject, 'the statement that replaces it cannot also move it')
+    where (weir_private.read_facts(lifecycle, subject)).state <> state;
+    perform weir_private.end_record(lifecycle, subject);
+    v_record := weir_private.first_record(lifecycle, subject, state);
+  elsif v_record.version > 0 and v_state.min_dwell is not null then
+    perform weir_private.reject_write(lifecycle, subject, format(
+      'it must stay %s for a time, so the statement that inserts it cannot move it',
+      weir_private.quoted(state)));
   end if;
 
-  v_record := null;
-  v_record.lifecycle := lifecycle;
-  v_record.subject := subject;
-  v_record.state := state;
-  v_record.version := 0;
-  v_record.counters := '{}';
-  v_record.entered_at := weir_private.now();
-  v_record.expires_at := weir_private.expiry_of_stay(v_state, subject, v_record.entered_at);
-
-  insert into weir_private.history (lifecycle, subject, kind, to_state, version, created_at)
-  values (lifecycle, subject, 'creation', state, 0, v_record.entered_at)
-  returning history_id, history_id into v_record.first_history_id, v_record.head_id;
-  insert into weir_private.records (
-    lifecycle, subject, state, version, counters, entered_at, expires_at, first_history_id, head_id)
-  values (
-    v_record.lifecycle, v_record.subject, v_record.state, v_record.version, v_record.counters,
-    v_record.entered_at, v_record.expires_at, v_record.first_history_id, v_record.head_id);
-  if v_record.expires_at is not null then
-    perform weir_private.schedule_expiry(v_record);
+  perform weir_private.log_birth(v_record, state, v_import, v_now);
+  if v_record.state = state then
+    v_record.entered_at := v_now;
+    v_record.expires_at := weir_private.expiry_of_stay(v_state, subject, v_now);
+    perform weir_private.save_record(v_record);
+    perform weir_private.schedule_expiry(v_record) where v_state.expires_via is not null;
   end if;
 end
 $$;
 
--- Refuses a change of state that is not the pipeline's, or logs it if the definition says so.
+-- Refuses or logs a change of state that has no permit.
 create function weir_private.on_direct_write(
   lifecycle text, code_revision integer, subject text, old_state text, new_state text
 ) returns void language plpgsql as $$
 declare
-  v_call weir_private.call :=
-    weir_private.new_call(lifecycle, subject, true, to_state => new_state);
+  v_lifecycle weir_private.lifecycles := weir_private.attached_lifecycle(lifecycle, code_revision);
+  v_import weir_private.imports;
+  v_state weir_private.states;
   v_record weir_private.records;
 begin
-  if not (weir_private.attached_lifecycle(lifecycle, code_revision)).logs_direct_writes then
+  select * into v_import from weir_private.open_import(lifecycle);
+  if not found and not v_lifecycle.logs_direct_writes then
     perform weir_private.reject_write(lifecycle, subject, format(
       'the state cannot be set from %s to %s directly; use weir.apply_transition',
       weir_private.quoted(old_state), weir_private.quoted(new_state)));
   end if;
-  perform weir_private.declared_state(lifecycle, new_state, code_revision);
+  v_state := weir_private.declared_state(lifecycle, new_state, code_revision);
 
-  v_call.state := old_state;
-  v_call.at := weir_private.now();
-  v_record := weir_private.read_record(lifecycle, subject, old_state);
-  perform weir_private.start_stay(weir_private.record_move(v_call, v_record, 'direct_write'));
+  select * into v_record from weir_private.records r
+  where r.lifecycle = on_direct_write.lifecycle and r.subject = on_direct_write.subject;
+  if (v_record.moved_in = pg_current_xact_id() and v_record.state <> old_state)
+     or (weir_private.read_facts(lifecycle, subject)).state is distinct from new_state then
+    perform weir_private.reject_write(
+      lifecycle, subject,
+      'the statement that sets its state directly cannot also move it; use a second statement');
+  end if;
+
+  perform weir_private.record_move(
+    weir_private.read_record(lifecycle, subject, old_state),
+    weir_private.new_context(
+      lifecycle => lifecycle, transition => null, from_state => old_state, to_state => new_state,
+      actor => v_import.actor, reason => v_import.reason, payload => null, system => false,
+      at => weir_private.now()),
+    case when v_import.lifecycle is null then 'direct_write' else 'import' end,
+    row_version => null);
+  perform weir_private.start_stay(weir_private.read_record(lifecycle, subject, new_state))
+  where v_state.expires_via is not null;
 end
 $$;
 
--- Ends the records of the rows that are gone. It looks for each row, since the TRUNCATE may have
--- been of one partition only.
+-- Ends the records whose rows are gone, which for one partition is not all of them. The planner's
+-- defaults let it join by hash.
 create function weir_private.on_truncate(lifecycle text) returns void
-language plpgsql set row_security = off as $$
+language plpgsql set row_security = off
+set plan_cache_mode = auto set enable_seqscan = on set enable_bitmapscan = on as $$
 declare
   v_lifecycle weir_private.lifecycles := weir_private.find_lifecycle(lifecycle);
-  v_table text;
+  v_subject text collate "C";
 begin
-  foreach v_table in array array['records', 'schedules', 'transition_requests'] loop
-    execute format(
-      'delete from weir_private.%I r where r.lifecycle = $1 '
-      'and not exists (select from %s t where t.%I::text collate "C" = r.subject)',
-      v_table, v_lifecycle.table_sql, v_lifecycle.key_column)
-    using lifecycle;
+  for v_subject in execute format(
+    'select subject from weir_private.records where lifecycle = $1 except select %s from %s t',
+    weir_private.subject_sql(v_lifecycle), v_lifecycle.table_sql) using lifecycle
+  loop
+    perform weir_private.end_record(lifecycle, v_subject);
   end loop;
 end
 $$;

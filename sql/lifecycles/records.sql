@@ -3,13 +3,13 @@ create function weir_private.expiry_of_stay(
   state weir_private.states, subject text, entered_at timestamptz
 ) returns timestamptz language plpgsql as $$
 declare
-  v_context weir.transition_context;
+  v_facts weir_private.facts;
 begin
-  if state.expires_at is null then
+  if state.ttl_sql is null and state.expires_at is null then
     return weir_private.add_utc(entered_at, state.ttl);
   end if;
-  v_context.at := entered_at;
-  return weir_private.evaluate_instant(state.lifecycle, subject, state.expires_at, v_context);
+  v_facts := weir_private.read_facts(state.lifecycle, subject, stay_in => state.state);
+  return coalesce(v_facts.expires_at, weir_private.add_utc(entered_at, v_facts.ttl));
 end
 $$;
 
@@ -41,17 +41,53 @@ language plpgsql as $$
 begin
   insert into weir_private.records (
     lifecycle, subject, version, entered_at, first_history_id, head_id, moved_in, frozen_until,
-    expires_at, warned_until, state, counters, frozen_reason)
+    expires_at, warned_until, state, counters, frozen_reason, permits)
   values (
     record.lifecycle, record.subject, record.version, record.entered_at, record.first_history_id,
     record.head_id, record.moved_in, record.frozen_until, record.expires_at, record.warned_until,
-    record.state, record.counters, record.frozen_reason)
+    record.state, record.counters, record.frozen_reason, record.permits)
   on conflict on constraint records_pkey do update set
     version = excluded.version, entered_at = excluded.entered_at,
     first_history_id = excluded.first_history_id, head_id = excluded.head_id,
     moved_in = excluded.moved_in, frozen_until = excluded.frozen_until,
     expires_at = excluded.expires_at, warned_until = excluded.warned_until, state = excluded.state,
-    counters = excluded.counters, frozen_reason = excluded.frozen_reason;
+    counters = excluded.counters, frozen_reason = excluded.frozen_reason,
+    permits = excluded.permits;
+end
+$$;
+
+-- Gives a stay the expiry that its state's ttl asks for, unless it has one. Says whether it did.
+-- After a move this follows the write and the hooks, which may set the column that is the ttl.
+create function weir_private.start_stay(record weir_private.records) returns boolean
+language plpgsql as $$
+begin
+  if record.expires_at is not null then
+    return false;
+  end if;
+  record.expires_at := weir_private.expiry_of_stay(
+    weir_private.find_state(record.lifecycle, record.state), record.subject, record.entered_at);
+  if record.expires_at is null then
+    return false;
+  end if;
+  perform weir_private.save_record(record), weir_private.schedule_expiry(record);
+  return true;
+end
+$$;
+
+-- The record of a new row, not yet stored, and without its entry time and expiry.
+create function weir_private.first_record(lifecycle text, subject text, state text)
+returns weir_private.records language plpgsql as $$
+declare
+  v_record weir_private.records;
+begin
+  v_record.lifecycle := lifecycle;
+  v_record.subject := subject;
+  v_record.state := state;
+  v_record.version := 0;
+  v_record.counters := '{}'::jsonb;
+  v_record.first_history_id := nextval('weir_private.history_ids');
+  v_record.head_id := v_record.first_history_id;
+  return v_record;
 end
 $$;
 
@@ -71,11 +107,13 @@ begin
   v_record.counters := coalesce(stale.counters, '{}');
   v_record.frozen_until := stale.frozen_until;
   v_record.frozen_reason := stale.frozen_reason;
+  v_record.permits := case
+    when stale.moved_in = pg_current_xact_id_if_assigned() then stale.permits end;
   v_record.entered_at := case when stale.version is null then v_lifecycle.first_attached_at
                               else v_lifecycle.defined_at end;
   if v_lifecycle.entered_at is not null then
     v_record.entered_at := coalesce(
-      weir_private.evaluate_instant(lifecycle, subject, v_lifecycle.entered_at),
+      (weir_private.read_facts(lifecycle, subject, wants_entry => true)).entered_at,
       v_record.entered_at);
   end if;
   v_record.expires_at := weir_private.expiry_of_stay(
@@ -114,6 +152,7 @@ begin
     where r.lifecycle = record.lifecycle and r.subject = record.subject;
   end if;
   record.first_history_id := coalesce(v_stale_first_id, nextval('weir_private.history_ids'));
+  record.moved_in := pg_current_xact_id();
   perform weir_private.save_record(record);
   if record.expires_at is not null or v_stale_first_id is not null then
     perform weir_private.schedule_expiry(record);
@@ -122,12 +161,13 @@ begin
 end
 $$;
 
--- The stored record of a subject that the call has locked.
-create function weir_private.claim_record(call weir_private.call) returns weir_private.records
-language plpgsql as $$
+-- The stored record of a subject that the caller has locked. Raises for a bad actor or reason.
+create function weir_private.claim_record(subject weir_private.subject, actor text, reason text)
+returns weir_private.records language plpgsql as $$
 begin
-  perform weir_private.require_subject(call);
-  return weir_private.adopt(weir_private.read_record(call.lifecycle, call.subject, call.state));
+  perform weir_private.require_subject(subject), weir_private.check_audit(actor, reason);
+  return weir_private.adopt(
+    weir_private.read_record(subject.lifecycle, subject.subject, subject.state));
 end
 $$;
 
@@ -169,9 +209,13 @@ $$;
 create function weir_private.enqueue_for(
   lifecycle text, subject text, jobs text[], transition text, history_id bigint
 ) returns void language plpgsql as $$
+declare
+  v_job text;
 begin
-  perform weir.enqueue_job(job, jsonb_build_object(
-    'lifecycle', lifecycle, 'subject', subject, 'transition', transition, 'history_id', history_id))
-  from unnest(jobs) job;
+  foreach v_job in array coalesce(jobs, '{}') loop
+    perform weir.enqueue_job(v_job, jsonb_build_object(
+      'lifecycle', lifecycle, 'subject', subject, 'transition', transition,
+      'history_id', history_id));
+  end loop;
 end
 $$;

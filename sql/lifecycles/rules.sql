@@ -20,7 +20,7 @@ create table weir_private.lifecycles (
   state_column text not null,
   state_type text not null,
   initial text not null,
-  is_deleted text,  -- SQL
+  deletion_test text,  -- SQL, less its leading "t."
   entered_at text,  -- SQL
   logs_direct_writes boolean not null,
   enqueues_on_failure text[],
@@ -32,7 +32,7 @@ create type weir_private.quota as (
   lifecycle text collate "C",
   state text collate "C",
   name text,
-  counter bigint,  -- the quota id: a hash of what is counted, for accessors and lock rows
+  quota_id bigint,  -- a hash of what is counted, for its lock rows
   scope text[],
   max bigint,
   max_sql text,
@@ -48,7 +48,7 @@ create table weir_private.states (
   min_dwell interval,
   sealed_after interval,
   ttl interval,
-  expires_at text,  -- SQL, for a ttl from a column or function; ($2).at is the entry time
+  expires_at text,  -- SQL, for a ttl that a column or function gives as an instant
   grace interval not null,
   warn_before interval[],
   expires_via text,
@@ -57,9 +57,11 @@ create table weir_private.states (
   on_enter text,
   on_exit text,
   quotas weir_private.quota[],  -- in lock order
+  ttl_sql text,  -- SQL, for one that it gives as a duration
   primary key (lifecycle, state),
-  constraint ttl_has_one_source check (ttl is null or expires_at is null),
-  constraint ttl_has_a_way_out check (expires_via is not null or num_nonnulls(ttl, expires_at) = 0)
+  constraint ttl_has_one_source check (num_nonnulls(ttl, ttl_sql, expires_at) <= 1),
+  constraint ttl_has_a_way_out
+  check (expires_via is not null or num_nonnulls(ttl, ttl_sql, expires_at) = 0)
 );
 
 create type weir_private.transition_rate as (
@@ -73,13 +75,12 @@ create table weir_private.transitions (
   lifecycle text collate "C" not null references weir_private.lifecycles,
   transition text collate "C" not null,
   revision integer not null,
-  has_checks boolean not null,   -- actor, reason, time and count rules, or guards
-  has_effects boolean not null,  -- stamps, snapshots, hooks, a ttl to start, or jobs
+  has_checks boolean not null,   -- any rule but its states, its run_by and its quotas
+  has_effects boolean not null,  -- stamps, snapshots, hooks, a ttl to compute, or jobs
   has_hooks boolean not null,
   from_states text[] collate "C" not null,
   to_state text collate "C" not null,
   run_by text not null,
-  quotas weir_private.quota[],   -- of to_state
   ignores text[] not null,
   requires_actor boolean not null,
   requires_reason boolean not null,
@@ -88,7 +89,7 @@ create table weir_private.transitions (
   not_after text,   -- SQL
   cooldown interval,
   max_occurrences bigint,
-  guards text[],
+  guards text[],  -- SQL, each giving a denial's code or null
   rate_limits weir_private.transition_rate[],
   cost_amount text,  -- SQL
   cost_owner text,   -- SQL
@@ -98,6 +99,11 @@ create table weir_private.transitions (
   snapshots text[],
   rollback_within interval,
   enqueues text[],
+  guard_names text[],
+  has_stay_rules boolean not null,  -- a state that it leaves has a minimum dwell or a seal
+  has_scopes boolean not null,      -- this and the next two are of to_state
+  stamps text[],
+  ttl interval,
   primary key (lifecycle, transition),
   constraint run_by_is_known check (run_by in ('user', 'system', 'any')),
   constraint hooks_are_effects check (has_effects or not has_hooks)
@@ -173,6 +179,16 @@ create function weir_private.quotas_of(lifecycle text)
 returns table (quota weir_private.quota, place integer) language sql stable as $$
   select s.quotas[place], place from weir_private.states s, generate_subscripts(s.quotas, 1) place
   where s.lifecycle = quotas_of.lifecycle
+$$;
+
+-- The columns whose values the lifecycle may keep or show: its stamps, snapshots and scopes.
+create function weir_private.remembered_columns(lifecycle text) returns setof text
+language sql stable as $$
+  select unnest(s.stamps) from weir_private.states s where s.lifecycle = $1
+  union
+  select unnest(t.snapshots) from weir_private.transitions t where t.lifecycle = $1
+  union
+  select unnest((q.quota).scope) from weir_private.quotas_of($1) q
 $$;
 
 -- A state's rules, or the error that says why there are none.

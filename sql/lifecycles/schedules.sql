@@ -1,16 +1,17 @@
 -- Sets the expiry of a locked subject's stay, or with null removes it; reschedules and logs it.
-create function weir_private.move_expiry(call weir_private.call, expires_at timestamptz)
-returns timestamptz
+create function weir_private.move_expiry(
+  subject weir_private.subject, expires_at timestamptz, actor text, reason text
+) returns timestamptz
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
-  v_record weir_private.records := weir_private.claim_record(call);
+  v_record weir_private.records := weir_private.claim_record(subject, actor, reason);
 begin
-  if (weir_private.find_state(call.lifecycle, call.state)).expires_via is null then
+  if (weir_private.find_state(subject.lifecycle, subject.state)).expires_via is null then
     perform weir_private.bad_argument(
       'state_never_expires',
-      format('state %s has no expires_via', weir_private.quoted(call.state)));
+      format('state %s has no expires_via', weir_private.quoted(subject.state)));
   end if;
   v_record.expires_at := case
     when expires_at is null then 'infinity'
@@ -18,7 +19,7 @@ begin
   end;
   perform weir_private.save_record(v_record), weir_private.schedule_expiry(v_record);
   perform weir_private.log_event(
-    v_record, 'expiry_moved', weir_private.now(), actor => call.actor, reason => call.reason,
+    v_record, 'expiry_moved', weir_private.now(), actor => actor, reason => reason,
     payload => jsonb_build_object('expires_at', weir_private.utc_text(expires_at)));
   return expires_at;
 end
@@ -29,31 +30,32 @@ create function weir.set_expiry(
   reason text default null
 ) returns timestamptz language sql
 return weir_private.move_expiry(
-  weir_private.lock_subject(
-    weir_private.new_call(lifecycle, subject, true, actor => actor, reason => reason)),
-  expires_at);
+  weir_private.lock_subject(lifecycle, subject, locks => true), expires_at, actor, reason);
 
 comment on function weir.set_expiry is
 'Moves the expiry of the subject''s present stay, or with null removes it. The state''s grace and
 warnings count from the new instant.';
 
--- Schedules the call's transition for a locked subject, and returns the schedule's id.
-create function weir_private.add_schedule(call weir_private.call, run_at timestamptz) returns bigint
+-- Schedules a transition for a locked subject, and returns the schedule's id.
+create function weir_private.add_schedule(
+  subject weir_private.subject, transition text, run_at timestamptz, actor text, reason text
+) returns bigint
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
   v_id bigint;
 begin
-  perform weir_private.claim_record(call), weir_private.valid_instant('run_at', run_at);
-  if (weir_private.declared_transition(call.lifecycle, call.transition)).run_by = 'user' then
+  perform weir_private.claim_record(subject, actor, reason),
+          weir_private.valid_instant('run_at', run_at);
+  if (weir_private.declared_transition(subject.lifecycle, transition)).run_by = 'user' then
     perform weir_private.bad_argument('system_not_allowed', format(
-      '%s is for users only, and a schedule runs as system', weir_private.quoted(call.transition)));
+      '%s is for users only, and a schedule runs as system', weir_private.quoted(transition)));
   end if;
 
   insert into weir_private.schedules (
     lifecycle, subject, kind, transition, run_at, due_at, actor, reason)
   values (
-    call.lifecycle, call.subject, 'transition', call.transition, run_at, run_at, call.actor,
-    call.reason)
+    subject.lifecycle, subject.subject, 'transition', transition, run_at, run_at, actor,
+    reason)
   returning schedule_id into v_id;
   return v_id;
 end
@@ -64,23 +66,21 @@ create function weir.schedule_transition(
   reason text default null
 ) returns bigint language sql
 return weir_private.add_schedule(
-  weir_private.lock_subject(weir_private.new_call(
-    lifecycle, subject, true, transition => transition, actor => actor, reason => reason)),
-  run_at);
+  weir_private.lock_subject(lifecycle, subject, locks => true), transition, run_at, actor, reason);
 
 comment on function weir.schedule_transition is
 'Has the sweep apply a transition later, as system. Returns the schedule''s id.';
 
 -- Deletes one scheduled transition of a locked subject. Returns whether it was there.
-create function weir_private.remove_schedule(call weir_private.call, schedule_id bigint)
+create function weir_private.remove_schedule(subject weir_private.subject, schedule_id bigint)
 returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
   v_id bigint := weir_private.valid_number('schedule_id', schedule_id, 1);
 begin
-  perform weir_private.require_subject(call);
+  perform weir_private.require_subject(subject);
   delete from weir_private.schedules s
-  where s.schedule_id = v_id and s.lifecycle = call.lifecycle and s.subject = call.subject
+  where s.schedule_id = v_id and s.lifecycle = ($1).lifecycle and s.subject = ($1).subject
     and s.kind = 'transition';
   return found;
 end
@@ -89,7 +89,7 @@ $$;
 create function weir.cancel_schedule(lifecycle text, subject text, schedule_id bigint)
 returns boolean language sql
 return weir_private.remove_schedule(
-  weir_private.lock_subject(weir_private.new_call(lifecycle, subject, true)), schedule_id);
+  weir_private.lock_subject(lifecycle, subject, locks => true), schedule_id);
 
 comment on function weir.cancel_schedule is
 'Removes a scheduled transition, pending or failed. Returns whether it was there.';

@@ -11,8 +11,8 @@ create type weir.subject_status as (
 comment on type weir.subject_status is
 '`frozen_until` is null for a freeze that lasts until it is lifted. `expires_at` is before grace.';
 
--- Where the subject that the call has found stands. Writes nothing.
-create function weir_private.status_of(call weir_private.call) returns weir.subject_status
+-- Where a subject that the caller has found stands. Writes nothing.
+create function weir_private.status_of(subject weir_private.subject) returns weir.subject_status
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
@@ -20,8 +20,8 @@ declare
   v_record weir_private.records;
   v_status weir.subject_status;
 begin
-  perform weir_private.require_subject(call);
-  v_record := weir_private.read_record(call.lifecycle, call.subject, call.state);
+  perform weir_private.require_subject(subject);
+  v_record := weir_private.read_record(subject.lifecycle, subject.subject, subject.state);
   v_status.state := v_record.state;
   v_status.entered_at := v_record.entered_at;
   v_status.version := v_record.version;
@@ -38,7 +38,7 @@ $$;
 create function weir.subject_status(lifecycle text, subject text) returns weir.subject_status
 language sql
 return weir_private.status_of(
-  weir_private.lock_subject(weir_private.new_call(lifecycle, subject, false)));
+  weir_private.lock_subject(lifecycle, subject, locks => false));
 
 comment on function weir.subject_status is 'Where a subject stands now. Takes no lock.';
 

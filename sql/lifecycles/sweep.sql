@@ -9,18 +9,6 @@ create type weir_private.schedule_run as (
   denials jsonb
 );
 
--- 'live', 'deleted' (softly) or 'gone', once locked; 'busy' if someone else holds the row.
-create function weir_private.try_lock_subject(lifecycle weir_private.lifecycles, subject text)
-returns text language sql as $$
-  select weir_private.ask(lifecycle, format($query$
-    select pg_catalog.to_jsonb(coalesce(
-      (select case when %1$s then 'deleted' else 'live' end %2$s for no key update skip locked),
-      (select 'busy' %2$s), 'gone'))$query$,
-    coalesce(lifecycle.is_deleted, 'false'),
-    format('from %s t where %s', lifecycle.table_sql, weir_private.key_is(lifecycle, '$1'))
-  ), subject) #>> '{}'
-$$;
-
 -- Logs a due warning, enqueues its jobs, and deletes its schedule.
 create function weir_private.fire_warning(
   schedule weir_private.schedules, record weir_private.records, state weir_private.states
@@ -39,23 +27,22 @@ $$;
 
 -- Does all that needs no transition. Returns the transition to attempt, if there is one.
 create function weir_private.open_schedule(
-  lifecycle weir_private.lifecycles, schedule weir_private.schedules, row_is text
+  schedule weir_private.schedules, facts weir_private.facts
 ) returns text language plpgsql as $$
 declare
   v_record weir_private.records;
   v_state weir_private.states;
 begin
-  if row_is = 'gone' then
+  if facts.state is null then
     perform weir_private.end_record(schedule.lifecycle, schedule.subject);
     return null;
   end if;
-  v_record := weir_private.read_record(schedule.lifecycle, schedule.subject, weir_private.evaluate(
-    schedule.lifecycle, schedule.subject, weir_private.state_sql(lifecycle)) #>> '{}');
+  v_record := weir_private.read_record(schedule.lifecycle, schedule.subject, facts.state);
   v_state := weir_private.find_state(schedule.lifecycle, v_record.state);
 
   if v_record.first_history_id is null then
     perform weir_private.adopt(v_record);  -- it changed state while detached
-  elsif row_is = 'deleted' then
+  elsif facts.is_deleted then
     update weir_private.schedules s set status = 'waiting', due_at = 'infinity'
     where s.schedule_id = schedule.schedule_id;
   elsif schedule.kind <> 'transition' and v_state.expires_via is null then
@@ -81,8 +68,8 @@ set jit = off as $$
 declare
   v_now timestamptz := weir_private.now();
   v_due weir_private.schedules;
-  v_lifecycle weir_private.lifecycles;
-  v_row_is text;
+  v_is_locked boolean;
+  v_facts weir_private.facts;
   v_run weir_private.schedule_run;
 begin
   for v_due in
@@ -93,15 +80,15 @@ begin
         where l.attached and has_any_column_privilege(caller, to_regclass(l.table_sql), 'update')))
     order by s.due_at
   loop
-    v_lifecycle := weir_private.find_lifecycle(v_due.lifecycle);
-    v_row_is := weir_private.try_lock_subject(v_lifecycle, v_due.subject);
-    continue when v_row_is = 'busy';
+    v_is_locked := weir_private.try_lock_subject(v_due.lifecycle, v_due.subject);
+    v_facts := weir_private.read_facts(v_due.lifecycle, v_due.subject);
+    continue when not v_is_locked and v_facts.state is not null;  -- someone else holds the row
 
     v_run.worked := true;
     select * into v_due from weir_private.schedules s
     where s.schedule_id = v_due.schedule_id and s.due_at <= v_now for update;
     if found then  -- else another sweeper has just run it
-      v_run.transition := weir_private.open_schedule(v_lifecycle, v_due, v_row_is);
+      v_run.transition := weir_private.open_schedule(v_due, v_facts);
       v_run.schedule := v_due;
     end if;
     exit;

@@ -6,7 +6,7 @@ create table weir_private.records (
   entered_at timestamptz not null,
   first_history_id bigint not null,  -- history before this belongs to an earlier row with the key
   head_id bigint,                    -- the last move that has not been rolled back
-  moved_in xid8,                     -- the transaction that the pipeline last moved it in
+  moved_in xid8,                     -- the transaction that last moved or adopted it
   frozen_until timestamptz,          -- infinity until it is lifted
   expires_at timestamptz,            -- infinity if it was removed for this stay
   warned_until timestamptz,          -- when the last warning that fired was due
@@ -15,6 +15,7 @@ create table weir_private.records (
   state text collate "C" not null,
   counters jsonb not null,           -- the tallies: {transition: [occurrences, time of the last]}
   frozen_reason text,
+  permits text[] collate "C",        -- see permits.sql
   constraint records_pkey primary key (lifecycle, subject)
 ) with (fillfactor = 80);
 
@@ -96,8 +97,8 @@ create index schedules_by_subject on weir_private.schedules (lifecycle, subject)
 
 -- One lock row for each quota and scope. Like a credit owner's, it is updated, and it stays.
 create table weir_private.quota_locks (
-  counter bigint not null,  -- the quota id
+  quota_id bigint not null,
   scope_hash bigint not null,
   version bigint not null,
-  constraint quota_locks_pkey primary key (counter, scope_hash)
+  constraint quota_locks_pkey primary key (quota_id, scope_hash)
 ) with (fillfactor = 50);

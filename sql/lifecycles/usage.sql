@@ -7,12 +7,12 @@ language sql security definer set search_path = pg_catalog, pg_temp as $$
   join weir_private.states s on s.lifecycle = l.lifecycle
   cross join unnest(s.quotas) q
   cross join jsonb_to_recordset(weir_private.ask(l, format(
-    'select pg_catalog.jsonb_agg(u) from (select '
-    '(select pg_catalog.to_jsonb(c) from (select %1$s) c) as scope, '
+    'select pg_catalog.jsonb_agg(u.*) from (select '
+    '(select pg_catalog.to_jsonb(c.*) from (select %1$s) c) as scope, '
     'pg_catalog.count(*) as used, pg_catalog.min(%2$s) as max '
     'from %3$s t where %4$s group by (%1$s)) u',
     weir_private.column_list(q.scope), coalesce(q.max_sql, q.max::text), l.table_sql,
-    weir_private.is_counted(l, q.state)), ''::text)) u (scope jsonb, used bigint, max bigint)
+    weir_private.is_counted(l, q.state)))) u (scope jsonb, used bigint, max bigint)
   where l.lifecycle = usage_of.lifecycle
 $$;
 

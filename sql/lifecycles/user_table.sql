@@ -1,11 +1,31 @@
--- SQL text about the user's table, which is always called `t`. Some of it runs under the caller's
--- search_path, so every operator, type and function in it is qualified.
+-- SQL text about the user's table, whose row is called `t` unless a function is told otherwise.
+-- Some of it runs under the caller's search_path, so its operators, types and functions are
+-- qualified. Every column is qualified too, so that none can be taken for a variable of ours.
 
--- The condition that finds a subject's row.
-create function weir_private.key_is(lifecycle weir_private.lifecycles, subject_sql text)
-returns text language sql stable
-return format('t.%I %s (%s)%s',
-              (lifecycle).key_column, (lifecycle).key_equals, subject_sql, (lifecycle).key_cast);
+-- A column's name, always in quotes. quote_ident would leave PL/pgSQL's reserved words bare.
+create function weir_private.name_sql(name text) returns text
+language sql immutable
+return '"' || replace(name, '"', '""') || '"';
+
+-- Columns, each with a prefix and with commas between them; null if there are none.
+create function weir_private.column_list(columns text[], prefix text default 't.') returns text
+language sql stable as $$
+  select string_agg(prefix || weir_private.name_sql(name), ', ') from unnest(columns) name
+$$;
+
+-- The row has this subject as its key.
+create function weir_private.key_is(
+  lifecycle weir_private.lifecycles, subject_sql text, row_sql text default 't'
+) returns text language sql stable
+return format('%s.%s %s (%s)%s', row_sql, weir_private.name_sql((lifecycle).key_column),
+              (lifecycle).key_equals, subject_sql, (lifecycle).key_cast);
+
+-- The row's key as a subject.
+create function weir_private.subject_sql(
+  lifecycle weir_private.lifecycles, row_sql text default 't'
+) returns text language sql stable
+return format('%s.%s::pg_catalog.text collate pg_catalog."C"',
+              row_sql, weir_private.name_sql((lifecycle).key_column));
 
 -- The subject if it can be cast to the key's type, and else null, which matches no row.
 create function weir_private.castable(lifecycle weir_private.lifecycles, subject_sql text)
@@ -25,42 +45,49 @@ return case (lifecycle).key_kind
   else subject_sql
 end;
 
--- A row's state, as an expression. A null in the state column counts as the initial state.
+-- The row's state. A null in the state column counts as the initial state.
 create function weir_private.state_sql(lifecycle weir_private.lifecycles, row_sql text default 't')
 returns text language sql stable
-return format('coalesce(%s.%I::pg_catalog.text, %L)',
-              row_sql, (lifecycle).state_column, (lifecycle).initial);
+return format('coalesce(%s.%s::pg_catalog.text, %L)',
+              row_sql, weir_private.name_sql((lifecycle).state_column), (lifecycle).initial);
 
 -- The row is in this state, in a form that can use an index.
-create function weir_private.state_is(lifecycle weir_private.lifecycles, state text) returns text
-language sql stable as $$
+create function weir_private.state_is(
+  lifecycle weir_private.lifecycles, state text, row_sql text default 't'
+) returns text language sql stable as $$
   select format(
     case when state = lifecycle.initial and not a.attnotnull then
-      '(t.%1$I = %2$L or t.%1$I is null)'
-    else 't.%I = %L' end,
-    lifecycle.state_column, state)
+      '(%1$s.%2$s = %3$L or %1$s.%2$s is null)'
+    else '%s.%s = %L' end,
+    row_sql, weir_private.name_sql(lifecycle.state_column), state)
   from pg_attribute a
   where a.attrelid = to_regclass(lifecycle.table_sql) and a.attname = lifecycle.state_column
 $$;
 
--- The row counts towards this state's quotas.
-create function weir_private.is_counted(lifecycle weir_private.lifecycles, state text) returns text
-language sql stable
-return weir_private.state_is(lifecycle, state)
-  || coalesce(' and not (' || (lifecycle).is_deleted || ')', '');
+-- The row is soft-deleted; null if the lifecycle has no such column.
+create function weir_private.is_deleted(lifecycle weir_private.lifecycles, row_sql text default 't')
+returns text language sql immutable
+return '(' || row_sql || '.' || (lifecycle).deletion_test || ')';
 
--- The columns, quoted and joined by commas; null if there are none.
-create function weir_private.column_list(columns text[], prefix text default 't.') returns text
-language sql stable as $$
-  select string_agg(prefix || quote_ident(name), ', ') from unnest(columns) name
+-- The row counts towards this state's quotas.
+create function weir_private.is_counted(
+  lifecycle weir_private.lifecycles, state text, row_sql text default 't'
+) returns text language sql stable
+return weir_private.state_is(lifecycle, state, row_sql)
+  || coalesce(' and not ' || weir_private.is_deleted(lifecycle, row_sql), '');
+
+-- In a row trigger: the UPDATE changed this column, by its type's own equality.
+create function weir_private.has_changed(lifecycle weir_private.lifecycles, column_name text)
+returns text language sql stable as $$
+  select format('not coalesce(old.%1$s %2$s new.%1$s, num_nulls(old.%1$s, new.%1$s) = 2)',
+                weir_private.name_sql(column_name), c.equals)
+  from weir_private.find_column(to_regclass(lifecycle.table_sql), column_name) c
 $$;
 
--- Runs a query that may call the user's functions, and returns its one value. It sees every row,
--- or fails, and no setting of the caller's can change the answer. $1 is the subject. The planner
--- gets its defaults back, since the settings of our entry points suit only lookups by key.
+-- Runs a query over many rows, which may call the user's functions, and returns its one value. It
+-- sees every row, or fails, and no setting of the caller's can change the answer. $1 is `subjects`.
 create function weir_private.ask(
-  lifecycle weir_private.lifecycles, query text, subject anyelement,
-  context weir.transition_context default null, restored jsonb default null
+  lifecycle weir_private.lifecycles, query text, subjects text[] default null
 ) returns jsonb language plpgsql
 set search_path = pg_catalog, pg_temp set row_security = off set timezone = 'UTC'
 set datestyle = 'ISO, YMD' set intervalstyle = 'iso_8601' set extra_float_digits = 3
@@ -69,59 +96,7 @@ declare
   v_answer jsonb;
 begin
   perform set_config('search_path', lifecycle.search_path, true);
-  execute query into v_answer using subject, context, restored;
+  execute query into v_answer using subjects;
   return v_answer;
 end
-$$;
-
--- The value of an expression for a subject's row, with the columns of `restored` laid over it.
-create function weir_private.evaluate(
-  lifecycle text, subject text, expression text,
-  context weir.transition_context default null, restored jsonb default null
-) returns jsonb language plpgsql as $$
-declare
-  v_lifecycle weir_private.lifecycles := weir_private.find_lifecycle(lifecycle);
-  v_row text := format(
-    'from %s t where %s', v_lifecycle.table_sql, weir_private.key_is(v_lifecycle, '$1'));
-begin
-  if restored is not null then
-    v_row := format(
-      'from pg_catalog.jsonb_populate_record((select t.*::%s %s), $3) t', v_lifecycle.table_sql,
-      v_row);
-  end if;
-  return weir_private.ask(
-    v_lifecycle, format('select pg_catalog.to_jsonb(%s) %s', expression, v_row), subject, context,
-    restored);
-end
-$$;
-
--- A number or a key that a definition takes from a column or a function. Null is an error there.
-create function weir_private.evaluate_required(
-  what text, lifecycle text, subject text, expression text, restored jsonb default null
-) returns text language plpgsql as $$
-declare
-  v_value text := weir_private.evaluate(lifecycle, subject, expression, null, restored) #>> '{}';
-begin
-  if v_value is null then
-    perform weir_private.bad_argument(
-      'null_limit', format('%s is null for subject %s', what, weir_private.quoted(subject)));
-  end if;
-  return v_value;
-end
-$$;
-
--- Like evaluate, for a timestamp. A null expression gives null.
-create function weir_private.evaluate_instant(
-  lifecycle text, subject text, expression text, context weir.transition_context default null
-) returns timestamptz language sql as $$
-  select (weir_private.evaluate(lifecycle, subject, expression, context) #>> '{}')::timestamptz
-  where expression is not null
-$$;
-
--- These columns of a subject's row, as a JSON object.
-create function weir_private.read_columns(lifecycle text, subject text, columns text[])
-returns jsonb language sql as $$
-  select case when cardinality(columns) > 0 then weir_private.evaluate(
-    lifecycle, subject, format('(select c from (select %s) c)', weir_private.column_list(columns)))
-  else '{}' end
 $$;

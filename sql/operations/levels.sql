@@ -34,7 +34,8 @@ from (values
     'break_lease', 'reset_breaker', 'reset_rate_limit',
     'cancel_job', 'claim_jobs', 'delete_job', 'finish_jobs', 'label_jobs', 'pause_queue',
     'renew_jobs', 'resume_queue', 'retry_job', 'seconds_to_next_job', 'unlabelled_jobs',
-    'cancel_schedule', 'freeze_subject', 'schedule_transition', 'set_expiry', 'unfreeze_subject',
+    'begin_import', 'cancel_schedule', 'end_import', 'freeze_subject', 'schedule_transition',
+    'set_expiry', 'unfreeze_subject',
     'sweep', 'sweep_step'
   ])
 ) as added (level, names)

@@ -4,16 +4,40 @@ alter table weir_private.lifecycles
 add constraint revisions_count_from_one check (revision >= 1),
 add constraint key_kind_is_known check (key_kind in ('integer', 'uuid', 'text'));
 
+alter table weir_private.lifecycles rename is_deleted to deletion_test;
+
+-- What was compiled from the definitions is made anew once the new code is there.
+truncate weir_private.states, weir_private.transitions;
+drop table weir_private.accessor_branches;
+
+create table weir_private.accessor_branches (
+  lifecycle text collate "C" not null references weir_private.lifecycles,
+  section text not null,
+  code text not null,
+  primary key (lifecycle, section)
+);
+
+alter type weir_private.quota rename attribute counter to quota_id;
+alter table weir_private.quota_locks rename counter to quota_id;
+
 alter table weir_private.states
-add constraint ttl_has_one_source check (ttl is null or expires_at is null),
+add ttl_sql text,
+add constraint ttl_has_one_source check (num_nonnulls(ttl, ttl_sql, expires_at) <= 1),
 add constraint ttl_has_a_way_out
-check (expires_via is not null or num_nonnulls(ttl, expires_at) = 0);
+check (expires_via is not null or num_nonnulls(ttl, ttl_sql, expires_at) = 0);
 
 alter table weir_private.transitions
+drop quotas,
+add guard_names text[],
+add has_stay_rules boolean not null,
+add has_scopes boolean not null,
+add stamps text[],
+add ttl interval,
 add constraint run_by_is_known check (run_by in ('user', 'system', 'any')),
 add constraint hooks_are_effects check (has_effects or not has_hooks);
 
 alter table weir_private.records
+add permits text[] collate "C",
 add constraint head_is_in_own_history check (head_id >= first_history_id) not valid;
 
 alter table weir_private.history add constraint charge_has_owner_and_entry
@@ -23,3 +47,48 @@ alter table weir_private.schedules
 add constraint schedule_kind_is_known check (kind in ('expiry', 'warning', 'transition')) not valid,
 add constraint schedule_status_is_known
 check (status in ('pending', 'waiting', 'running', 'failed')) not valid;
+
+create table weir_private.imports (
+  lifecycle text collate "C" not null,
+  in_transaction xid8 not null,
+  backend_pid integer not null,
+  actor text,
+  reason text,
+  constraint imports_pkey primary key (in_transaction, backend_pid, lifecycle)
+);
+
+-- A lifecycle whose table was dropped has nothing to be compiled for.
+do $$
+declare
+  v_lifecycle text;
+begin
+  for v_lifecycle in
+    update weir_private.lifecycles l set attached = false
+    where attached and pg_catalog.to_regclass(table_sql) is null and not exists (
+      select from pg_catalog.pg_trigger
+      where tgname = pg_catalog.format('_weir_%s_guard', l.number))
+    returning lifecycle
+  loop
+    raise warning 'the table of lifecycle % is gone, so it is now detached',
+      weir_private.quoted(v_lifecycle);
+  end loop;
+end
+$$;
+
+-- The triggers get new names, so the old ones go, with the functions that they run.
+do $$
+declare
+  v_function regprocedure;
+  v_messages text := pg_catalog.current_setting('client_min_messages');
+begin
+  perform pg_catalog.set_config('client_min_messages', 'warning', true);
+  for v_function in
+    select p.oid from pg_catalog.pg_proc p, weir_private.lifecycles l
+    where p.pronamespace = 'weir_private'::regnamespace
+      and pg_catalog.starts_with(p.proname, pg_catalog.format('_weir_%s_', l.number))
+  loop
+    execute pg_catalog.format('drop function %s cascade', v_function);
+  end loop;
+  perform pg_catalog.set_config('client_min_messages', v_messages, true);
+end
+$$;

@@ -20,8 +20,7 @@ begin
       for v_lock in
         select c.oid::regclass as relation, case
           when c.relkind = 'v' then 'alter view %s reset (check_option)'
-          when c.relnamespace = 'weir_private'::regnamespace then 'lock table %s'
-          else 'lock table %s in exclusive mode'
+          else 'lock table %s'
         end as statement
         from pg_catalog.pg_class c
         where (c.relnamespace::regnamespace::text in ('weir', 'weir_private')

@@ -62,12 +62,26 @@ def test_planner_settings_follow_a_stated_pattern(db):
 @pytest.mark.parametrize("path", SOURCES, ids=lambda path: str(path.relative_to(INSTALL.parent)))
 def test_rows_are_built_by_column_name(path, row_types):
     code = re.sub(r"--.*", "", path.read_text())
+    code = re.sub(r"create function weir_private.new_\w+\([^;]*\nreturn row\([^;]*;", "", code)
     by_position = [
         r"insert into [\w.]+(?: as \w+)?\s+(?:values|select|overriding)",
         rf"(?<!null)::(?:{row_types})\b(?!\[)",
         r"(?::=|return|return next)\s+(?:row\s*)?\((?!\s*select)[^()]*(?:\([^()]*\)[^()]*)*,",
     ]
     assert [found for pattern in by_position for found in re.findall(pattern, code)] == []
+
+
+def test_a_constructor_gives_each_argument_to_the_field_of_its_name(db):
+    constructors = db.rows(rf"""
+        select proargnames, pg_get_function_sqlbody(p.oid), array(
+          select attname::text from pg_attribute
+          where attrelid = typrelid and attnum > 0 and not attisdropped order by attnum)
+        from pg_proc p join pg_type t on t.oid = prorettype
+        where {OURS} and proname ~ '^new_' and pg_get_function_sqlbody(p.oid) ~ '^RETURN ROW'""")
+    assert constructors
+    for arguments, body, fields in constructors:
+        used = re.search(r"ROW\((.*)\)", body)[1].replace('"', "").split(", ")
+        assert arguments == used == fields
 
 
 def test_constraints_are_named_for_what_they_state(db):

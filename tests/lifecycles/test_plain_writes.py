@@ -56,8 +56,8 @@ def test_the_key_cannot_change(listings, db, partitioned):
 def test_which_states_a_row_may_be_inserted_in(listings):
     listings.define(publish={"costs": {"amount": 1, "owner": "shop"}})
     listings.add(1)
-    listings.add(2, status="closed")
-    assert listings.states() == ["draft", "closed"]
+    listings.add(2, status="archived")
+    assert listings.states() == ["draft", "archived"]
     with raises("WR103", "direct_state_write"):
         listings.add(3, status="active")
     with raises("22023", "unknown_state"):

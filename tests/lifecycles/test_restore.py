@@ -102,18 +102,20 @@ def test_a_lost_lifecycle_can_be_dropped(restored):
         ("alter function never rename to no", "alter function no rename to never"),
     ],
 )
-def test_a_definition_that_no_longer_fits_keeps_its_rules(listings, db, change, undo):
+def test_a_definition_that_no_longer_fits_stops_an_upgrade(listings, db, change, undo):
     listings.define(close={"guards": [listings.function("never", "bool", "return false")]}, **RULES)
-    db.run(f"{change}; select weir_private.recompile_lifecycles(); {undo}")
+    db.run(change)
+    with raises("WR102", "invalid_definition"):
+        db.run("select weir_private.recompile_lifecycles()")
+    db.run(undo)
     assert_enforced(listings)
     assert listings.attempt(1, "close") == ["guard_failed"]
 
 
-def test_recompiling_leaves_disabled_triggers_and_detached_lifecycles_alone(listings, db):
+def test_recompiling_leaves_revisions_and_detached_lifecycles_alone(listings, db):
     db.run("alter table listings add review text")
     listings.define(), listings.define(name="review", column="review")
     db.call("detach_lifecycle", "review")
-    db.run("alter table listings disable trigger _weir_1_guard")
     state = """select (select array_agg(l order by lifecycle)::text from weir.lifecycles l) l,
                       array_agg(tgname || tgenabled::text order by tgname) from pg_trigger"""
     before = db.row(state)

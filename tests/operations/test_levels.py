@@ -57,6 +57,8 @@ FIRST_ALLOWED = {
     "manage": {
         "add_credits": ["u", 1],
         "add_money": ["u", 1, "USD"],
+        "begin_import": ["listing"],
+        "end_import": ["listing"],
         "break_lease": ["k"],
         "cancel_job": [1],
         "cancel_schedule": [*SUBJECT, 1],

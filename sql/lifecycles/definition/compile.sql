@@ -13,34 +13,26 @@ returns text language sql stable
 return case
   when jsonb_typeof(source) = 'number' and type = 'int8' then quote_literal(source::bigint)
   when jsonb_typeof(source) <> 'object' then quote_literal(source #>> '{}')
-  when source ? 'column' then 't.' || quote_ident(source ->> 'column')
+  when source ? 'column' then 't.' || weir_private.name_sql(source ->> 'column')
   else weir_private.function_sql(draft, source ->> 'function', false) || '(t.*)'
 end || '::pg_catalog.' || type;
 
--- When a stay ends, as an expression, for a ttl from a column or function; else null.
-create function weir_private.expiry_sql(draft weir_private.draft, ttl jsonb) returns text
+-- The type of a {"column": ...} or {"function": ...}; null for anything else.
+create function weir_private.source_type(draft weir_private.draft, source jsonb) returns regtype
 language sql stable as $$
-  select case source.type
-    when 'interval'::regtype then
-      format('weir_private.add_utc(($2).at, %s)', weir_private.source_sql(draft, ttl, 'interval'))
-    else weir_private.source_sql(draft, ttl, 'timestamptz')
-  end
-  from (
-    select type from weir_private.find_column(draft.relation, ttl ->> 'column')
-    union all
-    select type
-    from weir_private.find_function(ttl ->> 'function', draft.path, draft.relation, false)
-  ) source
+  select type from weir_private.find_column(draft.relation, source ->> 'column')
+  union all
+  select type
+  from weir_private.find_function(source ->> 'function', draft.path, draft.relation, false)
 $$;
 
--- A guard as the expression that guard_denials evaluates. A boolean guard allows only with true.
+-- A guard as an expression that gives a denial's code, or null. A boolean one must give true.
 create function weir_private.guard_sql(draft weir_private.draft, name text) returns text
 language sql stable as $$
-  select format(
-    'pg_catalog.jsonb_build_object(''guard'', %L, ''code'', %s)', name,
-    format(case f.type when 'text'::regtype then '%s(t.*, $2)'
-                       else 'case when %s(t.*, $2) then null else ''guard_failed'' end' end,
-                       f.name_sql))
+  select format(case f.type
+    when 'text'::regtype then '%s(t.*, context)'
+    else 'case when %s(t.*, context) then null else ''guard_failed'' end'
+  end, f.name_sql)
   from weir_private.find_function(name, draft.path, draft.relation, true) f
 $$;
 
@@ -79,8 +71,9 @@ begin
   v_new.state_column := v_state.name;
   v_new.state_type := v_state.type_sql;
   v_new.initial := v_document ->> 'initial';
-  v_new.is_deleted := (
-    select format('t.%I is %s', name, case category when 'B' then 'true' else 'not null' end)
+  v_new.deletion_test := (
+    select weir_private.name_sql(name)
+      || case category when 'B' then ' is true' else ' is not null' end
     from weir_private.find_column(draft.relation, v_document ->> 'soft_delete'));
   v_new.entered_at := weir_private.source_sql(draft, v_document -> 'entered_at', 'timestamptz');
   v_new.logs_direct_writes := coalesce(v_document ->> 'direct_writes' = 'log', false);
@@ -106,7 +99,7 @@ begin
     v_quota.scope := weir_private.texts(v_given -> 'scope');
     v_quota.name := coalesce(
       v_given ->> 'name', concat(state, ' per ' || array_to_string(v_quota.scope, ', ')));
-    v_quota.counter := hashtextextended(jsonb_build_array(
+    v_quota.quota_id := hashtextextended(jsonb_build_array(
       v_quota.lifecycle, state, v_quota.scope, draft.definition -> 'soft_delete')::text, 0);
     v_quota.max :=
       case when jsonb_typeof(v_given -> 'max') = 'number' then (v_given -> 'max')::bigint end;
@@ -115,20 +108,27 @@ begin
     v_quota.holds_plain_writes := v_given ->> 'checked' is distinct from 'on_entry';
     v_quotas := v_quotas || v_quota;
   end loop;
-  return (select array_agg(v_quotas[place] order by v_quotas[place].counter, place)
+  return (select array_agg(v_quotas[place] order by v_quotas[place].quota_id, place)
           from generate_subscripts(v_quotas, 1) place);
 end
 $$;
 
--- By default a row may be inserted in any state that no transition charges for entering.
-create function weir_private.is_insertable(definition jsonb, state text) returns boolean
+-- The states that a row may be inserted in. By default, those that it could reach from the initial
+-- one with no cost, guard or system-only step.
+create function weir_private.insertable_states(definition jsonb) returns text[]
 language sql immutable as $$
-  select coalesce(
-    definition -> 'insert_states' ? state,
-    state = definition ->> 'initial' or not exists (
-      select from weir_private.members(definition -> 'transitions') t
-      where t.value ? 'costs' and t.value ->> 'to' = state
-        and weir_private.from_states(definition, t.value) <> array[state]))
+  with recursive reached (state) as (
+    select definition ->> 'initial'
+    union
+    select t.value ->> 'to' from reached, weir_private.members(definition -> 'transitions') t
+    where reached.state = any (weir_private.from_states(definition, t.value))
+      and not t.value ? 'costs' and coalesce(t.value -> 'guards', '[]') = '[]'
+      and t.value ->> 'run_by' is distinct from 'system'
+  )
+  select case
+    when definition ? 'insert_states' then weir_private.texts(definition -> 'insert_states')
+    else array(select state from reached)
+  end
 $$;
 
 -- A row for each state of the document.
@@ -136,6 +136,8 @@ create function weir_private.compile_states(draft weir_private.draft, revision i
 returns setof weir_private.states language plpgsql stable as $$
 declare
   v_given jsonb;
+  v_insertable text[] := coalesce(weir_private.insertable_states(draft.definition), '{}');
+  v_ttl_type regtype;
   v_state weir_private.states;
 begin
   v_state.lifecycle := draft.definition ->> 'name';
@@ -144,12 +146,16 @@ begin
     select m.key, m.value from weir_private.members(draft.definition -> 'states') m
   loop
     v_state.terminal := coalesce((v_given -> 'terminal')::boolean, false);
-    v_state.insertable := weir_private.is_insertable(draft.definition, v_state.state);
+    v_state.insertable := v_state.state = any (v_insertable);
     v_state.min_dwell := (v_given ->> 'min_dwell')::interval;
     v_state.sealed_after := (v_given ->> 'sealed_after')::interval;
     v_state.ttl := case jsonb_typeof(v_given -> 'ttl')
       when 'string' then (v_given ->> 'ttl')::interval end;
-    v_state.expires_at := weir_private.expiry_sql(draft, v_given -> 'ttl');
+    v_ttl_type := weir_private.source_type(draft, v_given -> 'ttl');
+    v_state.ttl_sql := case when v_ttl_type = 'interval'::regtype then
+      weir_private.source_sql(draft, v_given -> 'ttl', 'interval') end;
+    v_state.expires_at := case when v_ttl_type <> 'interval'::regtype then
+      weir_private.source_sql(draft, v_given -> 'ttl', 'timestamptz') end;
     v_state.grace := coalesce((v_given ->> 'grace')::interval, '0');
     v_state.warn_before := weir_private.texts(v_given -> 'warn_before')::interval[];
     v_state.expires_via := v_given ->> 'expires_via';
@@ -184,14 +190,18 @@ begin
     from unnest(v_rule.from_states) state,
          jsonb_object_keys(draft.definition -> 'states' -> state) key;
 
-    v_rule.has_checks := v_sources ?| '{min_dwell,sealed_after}' or v_given ?| array[
+    v_rule.has_stay_rules := v_sources ?| '{min_dwell,sealed_after}';
+    v_rule.has_checks := v_rule.has_stay_rules or v_given ?| array[
       'requires_actor', 'requires_reason', 'not_before', 'not_after', 'cooldown',
-      'max_occurrences', 'guards'];
+      'max_occurrences', 'guards', 'costs', 'rate_limits'];
     v_rule.has_hooks := v_sources ? 'on_exit' or v_given ? 'handler' or v_target ? 'on_enter';
     v_rule.has_effects := v_rule.has_hooks or v_given ?| '{snapshots,enqueues}'
-      or v_target ?| '{stamps,ttl}';
+      or v_target ? 'stamps' or v_target @? '$.ttl ? (@.type() == "object")';
+    v_rule.has_scopes := v_target @? '$.quotas[*].scope[*]';
+    v_rule.stamps := weir_private.texts(v_target -> 'stamps');
+    v_rule.ttl := case jsonb_typeof(v_target -> 'ttl')
+      when 'string' then (v_target ->> 'ttl')::interval end;
     v_rule.run_by := coalesce(v_given ->> 'run_by', 'user');
-    v_rule.quotas := weir_private.compile_quotas(draft, v_rule.to_state);
     v_rule.ignores := coalesce(weir_private.texts(v_given -> 'ignores'), '{}');
     v_rule.requires_actor := coalesce((v_given -> 'requires_actor')::boolean, false);
     v_rule.requires_reason := coalesce((v_given -> 'requires_reason')::boolean, false);
@@ -200,6 +210,7 @@ begin
     v_rule.not_after := weir_private.source_sql(draft, v_given -> 'not_after', 'timestamptz');
     v_rule.cooldown := (v_given ->> 'cooldown')::interval;
     v_rule.max_occurrences := (v_given -> 'max_occurrences')::bigint;
+    v_rule.guard_names := weir_private.texts(v_given -> 'guards');
     v_rule.guards := (
       select array_agg(weir_private.guard_sql(draft, g.value #>> '{}') order by g.index)
       from weir_private.items(v_given -> 'guards') g);

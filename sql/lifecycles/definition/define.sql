@@ -33,13 +33,9 @@ $$;
 create function weir_private.generate(lifecycle weir_private.lifecycles) returns void
 language plpgsql as $$
 begin
-  insert into weir_private.accessor_branches (lifecycle, locks, writes, scopes, counts)
-  select lifecycle.lifecycle, weir_private.lock_branch(lifecycle),
-         weir_private.write_branch(lifecycle),
-         string_agg(distinct weir_private.scope_branch(lifecycle, q.quota), ''),
-         string_agg(distinct weir_private.count_branch(lifecycle, q.quota), '')
-  from weir_private.quotas_of(lifecycle.lifecycle) q;
-  perform weir_private.generate_accessors(), weir_private.generate_trigger_functions(lifecycle),
+  perform weir_private.generate_evaluator(lifecycle), weir_private.generate_reader(lifecycle),
+          weir_private.store_branches(lifecycle), weir_private.generate_accessors(),
+          weir_private.generate_trigger_functions(lifecycle),
           weir_private.keep_definition(lifecycle);
 end
 $$;
@@ -70,31 +66,36 @@ begin
   insert into weir_private.lifecycles (
     lifecycle, number, revision, definition, attached, first_attached_at, defined_at, search_path,
     table_schema, table_name, table_sql, key_column, key_kind, key_cast, key_equals, state_column,
-    state_type, initial, is_deleted, entered_at, logs_direct_writes, enqueues_on_failure)
+    state_type, initial, deletion_test, entered_at, logs_direct_writes, enqueues_on_failure)
   overriding system value values (
     new.lifecycle, new.number, new.revision, new.definition, new.attached, new.first_attached_at,
     new.defined_at, new.search_path, new.table_schema, new.table_name, new.table_sql,
     new.key_column, new.key_kind, new.key_cast, new.key_equals, new.state_column, new.state_type,
-    new.initial, new.is_deleted, new.entered_at, new.logs_direct_writes, new.enqueues_on_failure);
+    new.initial, new.deletion_test, new.entered_at, new.logs_direct_writes,
+    new.enqueues_on_failure);
 
   insert into weir_private.states (
     lifecycle, state, revision, terminal, insertable, min_dwell, sealed_after, ttl, expires_at,
-    grace, warn_before, expires_via, enqueues_on_warning, stamps, on_enter, on_exit, quotas)
+    grace, warn_before, expires_via, enqueues_on_warning, stamps, on_enter, on_exit, quotas,
+    ttl_sql)
   select
     lifecycle, state, revision, terminal, insertable, min_dwell, sealed_after, ttl, expires_at,
-    grace, warn_before, expires_via, enqueues_on_warning, stamps, on_enter, on_exit, quotas
+    grace, warn_before, expires_via, enqueues_on_warning, stamps, on_enter, on_exit, quotas,
+    ttl_sql
   from weir_private.compile_states(draft, new.revision);
 
   insert into weir_private.transitions (
     lifecycle, transition, revision, has_checks, has_effects, has_hooks, from_states, to_state,
-    run_by, quotas, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
+    run_by, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
     cooldown, max_occurrences, guards, rate_limits, cost_amount, cost_owner, cost_bucket, handler,
-    compensation, snapshots, rollback_within, enqueues)
+    compensation, snapshots, rollback_within, enqueues, guard_names, has_stay_rules, has_scopes,
+    stamps, ttl)
   select
     lifecycle, transition, revision, has_checks, has_effects, has_hooks, from_states, to_state,
-    run_by, quotas, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
+    run_by, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
     cooldown, max_occurrences, guards, rate_limits, cost_amount, cost_owner, cost_bucket, handler,
-    compensation, snapshots, rollback_within, enqueues
+    compensation, snapshots, rollback_within, enqueues, guard_names, has_stay_rules, has_scopes,
+    stamps, ttl
   from weir_private.compile_transitions(draft, new.revision);
   perform weir_private.ensure_receipt_secret();
   return new;
@@ -167,7 +168,7 @@ begin
   end if;
   v_lifecycle := weir_private.find_lifecycle(lifecycle);
   perform weir_private.lock_table(v_lifecycle.table_sql) where v_lifecycle.attached;
-  perform weir_private.drop_triggers(v_lifecycle, keeping => '{}');
+  perform weir_private.drop_functions(v_lifecycle, keeping => '{}');
   perform weir_private.clear_rules(v_lifecycle.lifecycle);
   perform weir_private.generate_accessors();
   update weir_private.lifecycles l set attached = false where l.lifecycle = v_lifecycle.lifecycle;

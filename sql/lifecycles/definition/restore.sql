@@ -62,16 +62,16 @@ return format(
 create function weir_private.drop_lost_code(lifecycle text) returns boolean
 language plpgsql as $$
 begin
-  perform weir_private.drop_triggers(lost, keeping => '{}')
+  perform weir_private.drop_functions(lost, keeping => '{}')
   from weir_private.lost_lifecycles() lost where lost.lifecycle = drop_lost_code.lifecycle;
   return found;
 end
 $$;
 
--- Compiles a lifecycle's rows and functions again, under the same revision. It leaves the triggers
--- alone, so a disabled one stays disabled. If the definition no longer fits the table or names a
--- function that is gone, it changes nothing, warns, and returns false.
-create function weir_private.recompile(old weir_private.lifecycles) returns boolean
+-- Compiles a lifecycle's rows, functions and triggers again, under the same revision. If the
+-- definition no longer fits the table or names a function that is gone, it changes nothing and
+-- returns the problems.
+create function weir_private.recompile(old weir_private.lifecycles) returns text
 language plpgsql set intervalstyle = 'postgres' set datestyle = 'ISO, YMD' as $$
 declare
   v_draft weir_private.draft := weir_private.new_draft(old.definition, array(
@@ -85,17 +85,16 @@ begin
   select string_agg(format('%s: %s', p.path, p.message), '; ') into v_problems
   from weir_private.problems_of(v_draft) p where p.message not like '"%" is not a duration: %';
   if v_problems is not null then
-    raise warning 'lifecycle % was not compiled again (%); mend it and define it again',
-      weir_private.quoted(old.lifecycle), v_problems;
-    return false;
+    return v_problems;
   end if;
 
   v_new := weir_private.compile_lifecycle(v_draft);
   v_new.number := old.number;
   v_new.revision := old.revision;
   v_new.defined_at := coalesce(old.defined_at, v_new.defined_at);
-  perform weir_private.generate(weir_private.store_rules(v_draft, v_new));
-  return true;
+  v_new := weir_private.store_rules(v_draft, v_new);
+  perform weir_private.generate(v_new), weir_private.generate_triggers(v_new);
+  return null;
 end
 $$;
 
@@ -106,30 +105,38 @@ language plpgsql set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_custom_plan set jit = off as $$
 declare
   v_lost weir_private.lifecycles;
+  v_problems text;
 begin
   perform weir_private.lock_configuration()
   where exists (select from weir_private.lost_lifecycles() where definition is not null);
   for v_lost in select * from weir_private.lost_lifecycles() where definition is not null loop
-    if weir_private.recompile(v_lost) then
+    v_problems := weir_private.recompile(v_lost);
+    if v_problems is null then
       return next v_lost.lifecycle;
+    else
+      raise warning 'lifecycle % was not restored (%); mend it and define it again',
+        weir_private.quoted(v_lost.lifecycle), v_problems;
     end if;
   end loop;
 end
 $$;
 
 -- Compiles every attached lifecycle again, and restores the lost ones. Each upgrade ends with this.
--- One that cannot be compiled keeps the rules and code that it has.
+-- One that cannot be compiled fails the upgrade, which would otherwise leave its table unguarded.
 create function weir_private.recompile_lifecycles() returns void
 language plpgsql set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_custom_plan set jit = off as $$
 declare
   v_lifecycle weir_private.lifecycles;
+  v_problems text;
 begin
   perform weir_private.generate_accessors();
   for v_lifecycle in select * from weir_private.lifecycles where attached order by number loop
-    if not weir_private.recompile(v_lifecycle) then
-      perform weir_private.keep_definition(v_lifecycle);
-    end if;
+    v_problems := weir_private.recompile(v_lifecycle);
+    perform weir_private.fail('WR102', 'invalid_definition', format(
+      'pgweir was not upgraded, since lifecycle %s no longer fits (%s); define it again or detach '
+      'it, and then upgrade', weir_private.quoted(v_lifecycle.lifecycle), v_problems))
+    where v_problems is not null;
   end loop;
   perform weir_private.restore_lifecycles();
 end

@@ -1,169 +1,131 @@
--- Four functions touch the users' tables on the usual path. Each is generated with one branch for
--- each lifecycle or quota, as static SQL, so that its plans are cached. They bind to the tables
--- only when they run, so dropping a table can take nothing of ours with it.
+-- The functions that touch one row of a user's table. Each has a generated section, with static SQL
+-- for every attached lifecycle, so that its plans are cached. That SQL binds to a table only when
+-- it runs: dropping or altering one table takes nothing of ours with it, and stops no other.
 --
---   lock_subject(call)                    reads the row's key and state, and locks it if asked
---   write_subject(call)                   writes the new state, and notes what the row then says
---   read_scope(counter, subject)          the subject's scope columns; `counter` is a quota id
---   count_scope(counter, scope, at_most)  the rows that count towards that scope
---
--- The first two run the user's policies and triggers, so they carry no planner settings.
+-- lock_subject and write_subject run as the caller, under the caller's search_path and planner
+-- settings. So they qualify every name and operator, and cannot name anything in weir_private.
 
--- An accessor's branch that runs `body` for calls on this lifecycle.
-create function weir_private.for_lifecycle(lifecycle weir_private.lifecycles, body text)
-returns text language sql stable
-return format($$
-  if call.lifecycle operator(pg_catalog.=) %L then
-    %s
-    return call;
-  end if;$$, (lifecycle).lifecycle, body);
-
--- The lifecycle's branch of lock_subject.
-create function weir_private.lock_branch(lifecycle weir_private.lifecycles) returns text
-language sql stable
-return weir_private.for_lifecycle(lifecycle, format(
-  $$if call.locks then %1$s for no key update; else %1$s; end if;
-    call.subject := coalesce(v_key, call.subject);
-    call.revision := %2$s;$$,
-  format('select t.%I::pg_catalog.text, %s into v_key, call.state from %s t where %s',
-         (lifecycle).key_column, weir_private.state_sql(lifecycle), (lifecycle).table_sql,
-         weir_private.key_is(lifecycle, weir_private.castable(lifecycle, 'call.subject'))),
-  (lifecycle).revision));
-
--- The UPDATE that sets a subject's state and returns it. `more` is SQL that sets other columns too.
-create function weir_private.update_sql(
-  lifecycle weir_private.lifecycles, subject_sql text, state_sql text, more text default ''
-) returns text language sql stable
-return format(
-  'update %s t set %I = %s::%s%s where %s returning %s',
-  (lifecycle).table_sql, (lifecycle).state_column, state_sql, (lifecycle).state_type, more,
-  weir_private.key_is(lifecycle, subject_sql), weir_private.state_sql(lifecycle));
-
--- The lifecycle's branch of write_subject.
-create function weir_private.write_branch(lifecycle weir_private.lifecycles) returns text
-language sql stable
-return weir_private.for_lifecycle(
-  lifecycle,
-  weir_private.update_sql(lifecycle, 'call.subject', 'call.to_state')
-    || ' into call.written_state;');
-
--- The quota's branch of read_scope.
-create function weir_private.scope_branch(
-  lifecycle weir_private.lifecycles, quota weir_private.quota
-) returns text language sql stable
-return format($$
-  if counter = %s then
-    select %s into v_scope from %s t where %s;
-    if found then return v_scope; else return null; end if;
-  end if;$$,
-  (quota).counter, weir_private.column_list((quota).scope), (lifecycle).table_sql,
-  weir_private.key_is(lifecycle, 'subject'));
-
--- The quota's branch of count_scope. Null is a scope of its own, but a cached plan that allowed for
--- it could not use an index. So a scope that has a null is counted by a query that is planned anew.
-create function weir_private.count_branch(
-  lifecycle weir_private.lifecycles, quota weir_private.quota
-) returns text language plpgsql stable as $$
+-- Finds the subject's row, as far as the caller may see it, and locks it if asked to.
+create function weir_private.lock_subject(
+  lifecycle text, subject text, locks boolean, out seen weir_private.subject
+) language plpgsql as $$
+#variable_conflict use_variable
 declare
-  v_rows text := format(
-    '%s t where %s', lifecycle.table_sql, weir_private.is_counted(lifecycle, quota.state));
-  v_scope record;
+  v_key pg_catalog.text := subject;
 begin
-  select string_agg(format(', scope.%I', name), '' order by place) as arguments,
-         string_agg(format(' and t.%1$I %2$s scope.%1$I', name, c.equals), '') as equal,
-         string_agg(format(' and (t.%1$I %2$s $%3$s or t.%1$I is null and $%3$s is null)',
-                           name, c.equals, place + 1), '') as equal_or_null
-  into v_scope
-  from unnest(quota.scope) with ordinality s (column_name, place),
-       weir_private.find_column(to_regclass(lifecycle.table_sql), column_name) c;
-
-  return format($branch$
-  if counter = %1$s then
-    if num_nulls(at_most%2$s) = 0 then
-      select count(*) into v_count from (select from %3$s%4$s limit at_most) counted;
-    else
-      execute %5$L into v_count using at_most%2$s;
-    end if;
-    return v_count;
-  end if;$branch$,
-    quota.counter, v_scope.arguments, v_rows, v_scope.equal,
-    format(
-      'select count(*) from (select from %s%s limit $1) counted', v_rows, v_scope.equal_or_null));
+  -- ======================== Generated from here on: lock_subject =======================
+  -- ======================== Generated up to here: lock_subject =========================
+  seen.lifecycle := lifecycle;
+  seen.subject := subject;
+  seen.is_locked := locks;
 end
 $$;
 
--- Each lifecycle's branches are kept as text, so one whose table is gone does not stop the others.
-create table weir_private.accessor_branches (
-  lifecycle text collate "C" primary key references weir_private.lifecycles,
-  locks text not null,
-  writes text not null,
-  scopes text,
-  counts text
-);
-
--- Makes the four accessors anew from every lifecycle's stored branches.
-create function weir_private.generate_accessors() returns void
-language plpgsql as $generate$
+-- Makes the decision's move, if it has one: updates the row, and then runs the hooks.
+create function weir_private.write_subject(
+  decision weir_private.decision, out outcome weir_private.outcome
+) language plpgsql as $$
+#variable_conflict use_variable
 declare
-  v_all record;
+  v_hook record;
 begin
-  select string_agg(locks, '' order by lifecycle) as locks,
-         string_agg(writes, '' order by lifecycle) as writes,
-         string_agg(scopes, '' order by lifecycle) as scopes,
-         string_agg(counts, '' order by lifecycle) as counts
-  into v_all from weir_private.accessor_branches;
+  outcome.decision := decision;
+  if (decision.move).update_sql is not null then
+    execute (decision.move).update_sql into outcome.written_state
+    using (decision.move).subject, (decision.move).context.to_state, (decision.move).changes;
+  -- ======================== Generated from here on: write_subject ======================
+  -- ======================== Generated up to here: write_subject ========================
+  end if;
 
-  execute format(
-    'create or replace function weir_private.lock_subject(call weir_private.call) '
-    'returns weir_private.call language plpgsql as %L', format($$
-#variable_conflict use_variable
-declare
-  v_key pg_catalog.text;
-begin%s
-  return call;
+  if (decision.move).hooks is not null and outcome.written_state is not null then
+    begin
+      for v_hook in select * from pg_catalog.unnest((decision.move).hooks) loop
+  -- ======================== Generated from here on: run_hooks ==========================
+  -- ======================== Generated up to here: run_hooks ============================
+      end loop;
+    exception
+      when transaction_rollback or insufficient_resources or program_limit_exceeded
+        or operator_intervention or lock_not_available or system_error or internal_error
+        or sqlstate 'WR104' or sqlstate 'WR105' then
+        raise;
+      when others then
+        get stacked diagnostics
+          outcome.hook_error = message_text, outcome.hook_sqlstate = returned_sqlstate;
+    end;
+  end if;
 end
-$$, v_all.locks));
+$$;
 
-  execute format(
-    'create or replace function weir_private.write_subject(call weir_private.call) '
-    'returns weir_private.call language plpgsql as %L', format($$
-#variable_conflict use_variable
+-- Reads the subject's row once, with the installer's rights, and answers these questions about it:
+--   transition     its guards, instants and cost, given the `context`
+--   enters         which quotas of this state are full; `locks` locks their scopes first
+--   has_entered    only the quota at this place, whose count already includes the row
+--   stay_in        this state's computed ttl
+--   wants_entry    the definition's entered_at
+--   wants_columns  the columns that are stamps, snapshots or scopes
+-- `restored` lays other values over the row first. A deleted row answers only the last three.
+create function weir_private.read_facts(
+  lifecycle text, subject text, transition text default null,
+  context weir.transition_context default null, enters text default null,
+  locks boolean default false, has_entered integer default null, stay_in text default null,
+  wants_entry boolean default false, wants_columns boolean default false,
+  restored jsonb default null
+) returns weir_private.facts language plpgsql as $$
 begin
-  if call.writes is null then
-    return call;
-  elsif call.update_sql is not null then
-    execute call.update_sql into call.written_state using call.subject, call.to_state, call.changes;
-    return call;
-  end if;%s
-  return call;
-end
-$$, v_all.writes));
-
-  execute format(
-    'create or replace function weir_private.read_scope(counter bigint, subject text) '
-    'returns record language plpgsql set row_security = off as %L', format($$
-#variable_conflict use_variable
-declare
-  v_scope record;
-begin%s
+  -- ======================== Generated from here on: read_facts =========================
+  -- ======================== Generated up to here: read_facts ===========================
   perform weir_private.reject_old_snapshot();
   return null;
 end
-$$, v_all.scopes));
+$$;
 
-  execute format(
-    'create or replace function weir_private.count_scope('
-    'counter bigint, scope record, at_most bigint) '
-    'returns bigint language plpgsql set row_security = off as %L', format($$
+-- Locks the subject's row for the sweep, without waiting. Returns whether it got the lock.
+create function weir_private.try_lock_subject(lifecycle text, subject text) returns boolean
+language plpgsql set row_security = off as $$
 #variable_conflict use_variable
-declare
-  v_count bigint;
-begin%s
+begin
+  -- ======================== Generated from here on: try_lock_subject ===================
+  -- ======================== Generated up to here: try_lock_subject =====================
   perform weir_private.reject_old_snapshot();
-  return v_count;
+  return false;
 end
-$$, v_all.counts));
-end
-$generate$;
+$$;
 
-do $$ begin perform weir_private.generate_accessors(); end $$;
+-- Each lifecycle's part of each section. It is kept as text, so that writing the sections anew
+-- needs no look at the other lifecycles' tables.
+create table weir_private.accessor_branches (
+  lifecycle text collate "C" not null references weir_private.lifecycles,
+  section text not null,
+  code text not null,
+  primary key (lifecycle, section)
+);
+
+-- Replaces what stands between a section's two marker lines. No name from a definition can pass
+-- for one, since none is as long.
+create function weir_private.write_section(accessor regproc, section text) returns void
+language plpgsql as $$
+declare
+  v_body text := (select prosrc from pg_proc where oid = accessor);
+  v_marker text := '  -- ' || repeat('=', 24) || ' Generated %s: %s ';
+  v_from text := rpad(format(v_marker, 'from here on', section), 90, '=');
+  v_to text := rpad(format(v_marker, 'up to here', section), 90, '=');
+begin
+  execute format(
+    '%s as %L', split_part(pg_get_functiondef(accessor), E'\nAS $', 1),
+    concat(split_part(v_body, v_from, 1), v_from,
+           (select string_agg(b.code, '' order by b.lifecycle) from weir_private.accessor_branches b
+            where b.section = write_section.section),
+           E'\n', v_to, split_part(v_body, v_to, 2)));
+end
+$$;
+
+-- Writes every section anew from the stored branches.
+create function weir_private.generate_accessors() returns void
+language sql as $$
+  select weir_private.write_section(('weir_private.' || accessor)::regproc, section)
+  from (values
+    ('lock_subject', 'lock_subject'), ('write_subject', 'write_subject'),
+    ('write_subject', 'run_hooks'), ('read_facts', 'read_facts'),
+    ('try_lock_subject', 'try_lock_subject')
+  ) sections (accessor, section)
+$$;

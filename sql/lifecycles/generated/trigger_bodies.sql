@@ -1,75 +1,121 @@
 -- The code of the triggers on a user's table. It only passes the rows' keys and states on, to the
 -- hand-written functions in plain_writes.sql and quotas.sql.
 
--- The name of a generated trigger or function. Triggers fire in the order of their names, and the
--- underscore puts ours first, so that the user's own find the record up to date.
-create function weir_private.generated_name(lifecycle weir_private.lifecycles, role text)
-returns text language sql stable
-return format('_weir_%s_%s', (lifecycle).number, role);
+-- Holds a permitted write that also changed a scope to that scope's quota, since the pipeline has
+-- counted the scope that the row had before.
+create function weir_private.scope_checks(lifecycle weir_private.lifecycles) returns text
+language sql stable as $checks$
+  select string_agg(format($$
+      elsif %s and (%s) then
+        perform weir_private.enforce_quota(%L, %s, %L, place, array[v_subject])
+        from unnest(array[%s]) place where place is not null;$$,
+    weir_private.is_counted(lifecycle, state, 'new'), any_changed, lifecycle.lifecycle,
+    lifecycle.revision, state, places), '' order by state)
+  from (
+    select (q.quota).state, string_agg(changed, ' or '),
+           string_agg(format('case when %s then %s end', changed, q.place), ', ' order by q.place)
+    from weir_private.quotas_of(lifecycle.lifecycle) q, lateral (
+      select string_agg(weir_private.has_changed(lifecycle, name), ' or ')
+      from unnest((q.quota).scope) name
+    ) scope (changed)
+    where changed is not null group by 1
+  ) states (state, any_changed, places)
+$checks$;
 
--- The body of the trigger that keeps records in step with rows. lost_lifecycles reads the
--- lifecycle's name from its call of on_truncate.
+-- A row that is inserted without a state gets the initial one. But an upsert would copy that over
+-- the state of a row that is there already. So then it stays null, or gets that row's state if the
+-- column may not be null.
+create function weir_private.initial_state_sql(lifecycle weir_private.lifecycles) returns text
+language sql stable as $initial$
+  select format($$
+    select %1$s into v_stored from %2$s t where %3$s%4$s;
+    if not found then
+      new.%5$s := %6$L;%7$s
+    end if;$$,
+    't.' || weir_private.name_sql(c.name) || ' as state', lifecycle.table_sql,
+    weir_private.key_is(lifecycle, 'new.' || weir_private.name_sql(lifecycle.key_column)),
+    case when not c.is_nullable then ' for no key update' end,
+    weir_private.name_sql(c.name), lifecycle.initial,
+    case when not c.is_nullable then
+      format(E'\n    else\n      new.%s := v_stored.state;', weir_private.name_sql(c.name)) end)
+  from weir_private.find_column(to_regclass(lifecycle.table_sql), lifecycle.state_column) c
+$initial$;
+
+-- A deleted row's record stays if the same statement has inserted the key again and made a new one.
 create function weir_private.record_trigger_body(lifecycle weir_private.lifecycles) returns text
 language sql stable
-return format($$
+return format($$#variable_conflict use_variable
+declare
+  v_subject text collate "C";
+  v_stored record;
 begin
   if tg_op = 'UPDATE' then
-    if new.%3$I::text collate "C" is distinct from old.%3$I::text then
-      perform weir_private.reject_write(%1$L, old.%3$I::text, 'the key cannot be changed');
-    end if;
-    if %5$s collate "C" <> %6$s and not weir_private.was_moved(%1$L, %7$s, %6$s collate "C") then
-      perform weir_private.on_direct_write(%1$L, %2$s, %7$s, %5$s collate "C", %6$s);
+    v_subject := %3$s;
+    if v_subject is distinct from %4$s then
+      perform weir_private.reject_write(%1$L, v_subject, 'the key cannot be changed');
+    elsif %5$s collate "C" <> %6$s then
+      perform from weir_private.records r
+      where r.lifecycle = %1$L and r.subject = v_subject and r.moved_in = pg_current_xact_id()
+        and weir_private.permit(old.ctid, %6$s) collate "C" = any (r.permits);
+      if not found then
+        perform weir_private.on_direct_write(%1$L, %2$s, v_subject, %5$s collate "C", %6$s);%7$s
+      end if;
     end if;%8$s
   elsif tg_op = 'DELETE' then
-    perform weir_private.end_record(%1$L, old.%3$I::text collate "C");
+    perform from %10$s t where %11$s;
+    perform weir_private.end_record(%1$L, %3$s) where not found;
   elsif tg_op = 'TRUNCATE' then
     perform weir_private.on_truncate(%1$L);
-  elsif tg_when = 'BEFORE' then
-    new.%4$I := %9$L;
+  elsif tg_when = 'BEFORE' then%9$s
   else
-    perform weir_private.on_insert(%1$L, %2$s, %7$s, %6$s collate "C");
+    perform weir_private.on_insert(%1$L, %2$s, %4$s, %6$s collate "C");
   end if;
   return new;
-end
-$$,
-  (lifecycle).lifecycle, (lifecycle).revision, (lifecycle).key_column, (lifecycle).state_column,
+end$$,
+  (lifecycle).lifecycle, (lifecycle).revision,
+  weir_private.subject_sql(lifecycle, 'old'), weir_private.subject_sql(lifecycle, 'new'),
   weir_private.state_sql(lifecycle, 'old'), weir_private.state_sql(lifecycle, 'new'),
-  format('new.%I::text collate "C"', (lifecycle).key_column),
-  case when (lifecycle).is_deleted is not null then format($$
-    if old.%s and not (new.%1$s) then
-      perform weir_private.wake_schedules(%L, new.%I::text collate "C");
-    end if;$$, substr((lifecycle).is_deleted, 3), (lifecycle).lifecycle,
-    (lifecycle).key_column) end,
-  (lifecycle).initial);
+  weir_private.scope_checks(lifecycle),
+  E'\n    if ' || weir_private.is_deleted(lifecycle, 'old') || ' and not '
+    || weir_private.is_deleted(lifecycle, 'new') || format($$ then
+      perform weir_private.wake_schedules(%L, v_subject);
+    end if;$$, (lifecycle).lifecycle),
+  weir_private.initial_state_sql(lifecycle), (lifecycle).table_sql,
+  weir_private.key_is(lifecycle, 'old.' || weir_private.name_sql((lifecycle).key_column)));
 
--- The keys of the rows that a write brought into a quota's scopes, less those that the pipeline
--- moved into the state, since it has counted them. Set operations keep this linear under any plan.
+-- The keys of the rows that a write brought into a quota's scopes, less those whose state the
+-- pipeline changed, since it has counted them. Set operations keep this linear under any plan.
 create function weir_private.entrants_sql(
   lifecycle weir_private.lifecycles, quota weir_private.quota, new_rows text, old_rows text
 ) returns text language sql stable
 return format(
   case when old_rows is null then 'select %1$s from %4$s t where %3$s' else $$
-      select subject from (
-        select %1$s%2$s from %4$s t where %3$s except select %1$s%2$s from %5$s t where %3$s
-      ) entered (subject)
+      select entered.subject from (
+        select %1$s as subject%2$s from %4$s t where %3$s
+        except select %1$s%2$s from %5$s t where %3$s
+      ) entered
       except
-      select subject from (
-        select %1$s from %4$s t where %6$s except select %1$s from %5$s t where %6$s
-      ) moved (subject) where weir_private.was_moved(%7$L, subject, %8$L)$$ end,
-  format('t.%I::text collate "C"', (lifecycle).key_column),
-  ', ' || weir_private.column_list((quota).scope),
+      select moved.subject from (
+        select %1$s as subject from %4$s t where %6$s except select %1$s from %5$s t where %6$s
+      ) moved%7$s$$ end,
+  weir_private.subject_sql(lifecycle),
+  (select string_agg(format(', t.%s as scope', weir_private.name_sql(name)), '')
+   from unnest((quota).scope) name),
   weir_private.is_counted(lifecycle, (quota).state), new_rows, old_rows,
-  weir_private.state_is(lifecycle, (quota).state), (lifecycle).lifecycle, (quota).state);
+  weir_private.state_is(lifecycle, (quota).state),
+  case when (lifecycle).logs_direct_writes then
+    format(' where weir_private.entered_by_pipeline(%L, moved.subject)', (lifecycle).lifecycle)
+  end);
 
--- The trigger code that holds a write to one quota. Where direct writes are refused, an UPDATE can
--- enter a scope unchecked only with a row that was in the state already. That is tested first, so
--- that a transition's own UPDATE skips the rest.
+-- In refusing mode only a row that was in the state before can have entered a scope unchecked. That
+-- quick test is all that a transition's own UPDATE pays.
 create function weir_private.quota_statement(
   lifecycle weir_private.lifecycles, quota weir_private.quota, place integer, new_rows text,
   old_rows text
 ) returns text language sql stable
 return format($$
-    if exists (select from %2$s t where %1$s)%3$s then
+    perform from %2$s t where %1$s%3$s limit 1;
+    if found then
       perform weir_private.enforce_quota(%4$L, %5$s, %6$L, %7$s, array(%8$s));
     end if;$$,
   weir_private.state_is(lifecycle, (quota).state), new_rows,
@@ -79,7 +125,8 @@ return format($$
   (lifecycle).lifecycle, (lifecycle).revision, (quota).state, place,
   weir_private.entrants_sql(lifecycle, quota, new_rows, old_rows));
 
--- The trigger code for all the quotas that plain writes are held to; null if there are none.
+-- Null if no quota concerns such a write. One that is checked on entry only must still notice an
+-- UPDATE of its scope during the entry.
 create function weir_private.quota_statements(
   lifecycle weir_private.lifecycles, new_rows text, old_rows text
 ) returns text language sql stable as $$
@@ -87,7 +134,7 @@ create function weir_private.quota_statements(
     weir_private.quota_statement(lifecycle, q.quota, q.place, new_rows, old_rows), ''
     order by (q.quota).state, q.place)
   from weir_private.quotas_of(lifecycle.lifecycle) q
-  where (q.quota).holds_plain_writes
+  where (q.quota).holds_plain_writes or (old_rows is not null and (q.quota).scope is not null)
 $$;
 
 -- Whether a statement trigger fires for a write to this partition, whichever table it names.
@@ -101,12 +148,10 @@ $$;
 -- scope once. A partition made after the definition has only row triggers, and is checked by row.
 create function weir_private.quota_trigger_body(lifecycle weir_private.lifecycles, role text)
 returns text language sql stable
-return format($$
-#variable_conflict use_column
+return format($$#variable_conflict use_variable
 begin%s
   return null;
-end
-$$, case role
+end$$, case role
   when 'quota_insert' then weir_private.quota_statements(lifecycle, 'new_rows', null)
   when 'quota_update' then weir_private.quota_statements(lifecycle, 'new_rows', 'old_rows')
   else format($$
@@ -115,7 +160,7 @@ $$, case role
   elsif tg_op = 'INSERT' then%s
   else%s
   end if;$$,
-    weir_private.generated_name(lifecycle, 'quota_insert'),
+    weir_private.trigger_name(lifecycle, 'quota_update'),
     weir_private.quota_statements(lifecycle, '(select new.*)', null),
     weir_private.quota_statements(lifecycle, '(select new.*)', '(select old.*)'))
 end);

@@ -1,51 +1,53 @@
 -- The rules that only look. Each function returns its denials, in the documented order.
 -- A time limit is reached when now >= it; not_after alone still allows the instant itself.
 
--- The one denial for a transition that is unknown, or does not start from the subject's state.
-create function weir_private.wrong_start(call weir_private.call, rule weir_private.transitions)
-returns jsonb language plpgsql as $$
+-- Why a transition cannot start at all: it is unknown, or does not leave the subject's state.
+create function weir_private.wrong_start(
+  subject weir_private.subject, transition text, rule weir_private.transitions
+) returns jsonb language plpgsql as $$
 declare
-  v_figures jsonb := jsonb_build_object('state', call.state);
+  v_figures jsonb := jsonb_build_object('state', subject.state);
 begin
-  perform weir_private.attached_lifecycle(call.lifecycle, call.revision);
+  perform weir_private.attached_lifecycle(subject.lifecycle, subject.revision);
   if rule.transition is null then
     return weir_private.denial('unknown_transition', format(
       'there is no transition %s',
-      weir_private.quoted(weir_private.valid_name('transition', call.transition))), v_figures);
-  elsif (weir_private.find_state(call.lifecycle, call.state)).terminal then
+      weir_private.quoted(weir_private.valid_name('transition', transition))), v_figures);
+  elsif (weir_private.find_state(subject.lifecycle, subject.state)).terminal then
     return weir_private.denial(
-      'terminal_state', format('it is %s, which is final', weir_private.quoted(call.state)),
+      'terminal_state', format('it is %s, which is final', weir_private.quoted(subject.state)),
       v_figures);
   end if;
   return weir_private.denial(
     'not_from_current_state',
     format('it is %s, and %s does not start from there',
-           weir_private.quoted(call.state), weir_private.quoted(call.transition)),
+           weir_private.quoted(subject.state), weir_private.quoted(transition)),
     v_figures || jsonb_build_object('from', rule.from_states));
 end
 $$;
 
--- What stands in the way of any move, forwards or back.
+-- What stands in the way of any move, forwards or back: the version, a freeze and a seal.
 create function weir_private.standing_denials(
-  call weir_private.call, record weir_private.records, ignores text[]
+  request weir_private.request, record weir_private.records, sealed_after interval, ignores text[],
+  at timestamptz
 ) returns jsonb language plpgsql as $$
 declare
-  v_sealed_at timestamptz := weir_private.add_utc(
-    record.entered_at, (weir_private.find_state(call.lifecycle, call.state)).sealed_after);
+  v_sealed_at timestamptz := weir_private.add_utc(record.entered_at, sealed_after);
   v_denials jsonb := '[]'::jsonb;
 begin
-  if call.expected_version <> record.version then
+  if request.expected_version <> record.version then
     v_denials := v_denials || weir_private.denial(
-      'stale_version', format('it is at version %s, not %s', record.version, call.expected_version),
-      jsonb_build_object('version', record.version, 'expected_version', call.expected_version));
+      'stale_version',
+      format('it is at version %s, not %s', record.version, request.expected_version),
+      jsonb_build_object('version', record.version, 'expected_version', request.expected_version));
   end if;
-  if call.at < record.frozen_until and 'freeze' <> all (ignores) then
+  if at < record.frozen_until and 'freeze' <> all (ignores) then
     v_denials := v_denials || weir_private.denial(
       'frozen',
       concat('it is frozen', ' until ' || weir_private.utc_text(record.frozen_until)),
       jsonb_build_object('reason', record.frozen_reason), record.frozen_until);
   end if;
-  if call.at >= v_sealed_at and 'seal' <> all (ignores) then
+  if at >= v_sealed_at and 'seal' <> all (ignores) then
     v_denials := v_denials || weir_private.denial(
       'sealed', format('it has been sealed since %s', weir_private.utc_text(v_sealed_at)),
       jsonb_build_object('sealed_at', weir_private.utc_text(v_sealed_at)));
@@ -54,111 +56,117 @@ begin
 end
 $$;
 
--- Whether a transition with this run_by is open to a system call, or to a user's.
 create function weir_private.may_run(run_by text, system boolean) returns boolean
 language sql immutable
 return run_by <> case when system then 'user' else 'system' end;
 
--- The rules on who calls: run_by, requires_actor and requires_reason.
-create function weir_private.actor_denials(call weir_private.call, rule weir_private.transitions)
-returns jsonb language plpgsql as $$
+-- Whether this caller may run the transition, and has given the actor and reason that it needs.
+create function weir_private.actor_denials(
+  request weir_private.request, rule weir_private.transitions
+) returns jsonb language plpgsql as $$
 declare
-  v_name text := weir_private.quoted(rule.transition);
   v_denials jsonb := '[]'::jsonb;
 begin
-  if not weir_private.may_run(rule.run_by, call.system) then
+  if not weir_private.may_run(rule.run_by, request.system) then
     v_denials := case
-      when call.system then
-        weir_private.denial('system_not_allowed', v_name || ' is for users only')
-      else weir_private.denial('system_only', v_name || ' is for the system only')
+      when request.system then weir_private.denial(
+        'system_not_allowed', weir_private.quoted(rule.transition) || ' is for users only')
+      else weir_private.denial(
+        'system_only', weir_private.quoted(rule.transition) || ' is for the system only')
     end;
   end if;
-  if rule.requires_actor and call.actor is null and not call.system then
-    v_denials := v_denials || weir_private.denial('actor_required', v_name || ' needs an actor');
+  if rule.requires_actor and request.actor is null and not request.system then
+    v_denials := v_denials || weir_private.denial(
+      'actor_required', weir_private.quoted(rule.transition) || ' needs an actor');
   end if;
-  if rule.requires_reason and coalesce(call.reason, '') !~ '[^[:space:]]' and not call.system
-     and call.operation = 'transition' then
-    v_denials := v_denials || weir_private.denial('reason_required', v_name || ' needs a reason');
+  if rule.requires_reason and coalesce(request.reason, '') !~ '[^[:space:]]'
+     and not request.system and not request.is_rollback then
+    v_denials := v_denials || weir_private.denial(
+      'reason_required', weir_private.quoted(rule.transition) || ' needs a reason');
   end if;
   return v_denials;
 end
 $$;
 
--- A denial that lifts at `until`; none if that has come or is null.
-create function weir_private.wait_denial(code text, what text, at timestamptz, until timestamptz)
-returns jsonb language sql stable
-return case
-  when at < until then
-    weir_private.denial(code, concat(what, ' until ' || weir_private.utc_text(until)), '{}', until)
-  else '[]'
-end;
+-- A denial that is lifted at `until`.
+create function weir_private.wait_denial(code text, what text, until timestamptz) returns jsonb
+language sql stable
+return weir_private.denial(
+  code, concat(what, ' until ' || weir_private.utc_text(until)), '{}', until);
 
--- The rules on when and how often: not_before, not_after, min_dwell, cooldown and max_occurrences.
+-- The transition's window of time, the state's minimum dwell, and the rules on its tally.
 create function weir_private.time_denials(
-  call weir_private.call, rule weir_private.transitions, record weir_private.records
+  request weir_private.request, rule weir_private.transitions, record weir_private.records,
+  facts weir_private.facts, min_dwell interval, at timestamptz
 ) returns jsonb language plpgsql as $$
 declare
   v_tally jsonb := record.counters -> rule.transition;
-  v_occurrences bigint := coalesce((v_tally -> 0)::bigint, 0);
-  v_opens_at timestamptz;
-  v_deadline timestamptz;
-  v_denials jsonb;
+  v_until timestamptz;
+  v_denials jsonb := '[]'::jsonb;
 begin
-  if coalesce(rule.not_before, rule.not_after) is not null then
-    v_opens_at := weir_private.evaluate_instant(call.lifecycle, call.subject, rule.not_before);
-    v_deadline := weir_private.evaluate_instant(call.lifecycle, call.subject, rule.not_after);
+  if at < facts.opens_at then
+    v_denials :=
+      weir_private.wait_denial('not_yet_available', 'it is not available', facts.opens_at);
   end if;
-  v_denials := weir_private.wait_denial(
-    'not_yet_available', 'it is not available', call.at, v_opens_at);
-  if call.at > v_deadline then
+  if at > facts.deadline then
     v_denials := v_denials || weir_private.denial(
-      'deadline_passed', format('the deadline was %s', weir_private.utc_text(v_deadline)),
-      jsonb_build_object('deadline', weir_private.utc_text(v_deadline)));
+      'deadline_passed', format('the deadline was %s', weir_private.utc_text(facts.deadline)),
+      jsonb_build_object('deadline', weir_private.utc_text(facts.deadline)));
   end if;
 
-  if not call.system and 'min_dwell' <> all (rule.ignores) then
-    v_denials := v_denials || weir_private.wait_denial(
-      'min_dwell_not_reached', format('it must stay %s', weir_private.quoted(call.state)), call.at,
-      weir_private.add_utc(
-        record.entered_at, (weir_private.find_state(call.lifecycle, call.state)).min_dwell));
+  if min_dwell is not null and not request.system and 'min_dwell' <> all (rule.ignores) then
+    v_until := weir_private.add_utc(record.entered_at, min_dwell);
+    if at < v_until then
+      v_denials := v_denials || weir_private.wait_denial(
+        'min_dwell_not_reached', 'it must stay ' || weir_private.quoted(record.state), v_until);
+    end if;
   end if;
-  if not call.system then
-    v_denials := v_denials || weir_private.wait_denial(
-      'cooldown_active', 'it is cooling down', call.at,
-      weir_private.add_utc((v_tally ->> 1)::timestamptz, rule.cooldown));
+  if rule.cooldown is not null and not request.system then
+    v_until := weir_private.add_utc((v_tally ->> 1)::timestamptz, rule.cooldown);
+    if at < v_until then
+      v_denials :=
+        v_denials || weir_private.wait_denial('cooldown_active', 'it is cooling down', v_until);
+    end if;
   end if;
 
-  if v_occurrences >= rule.max_occurrences then
+  if coalesce((v_tally -> 0)::bigint, 0) >= rule.max_occurrences then
     v_denials := v_denials || weir_private.denial(
       'max_occurrences_reached', format('it may happen only %s time(s)', rule.max_occurrences),
-      jsonb_build_object('occurrences', v_occurrences, 'max_occurrences', rule.max_occurrences));
+      jsonb_build_object('occurrences', coalesce(v_tally -> 0, '0'),
+                         'max_occurrences', rule.max_occurrences));
   end if;
   return v_denials;
 end
 $$;
 
--- All the denials of this file but those of guards.
+-- All of the above for a transition at one instant.
 create function weir_private.rule_denials(
-  call weir_private.call, rule weir_private.transitions, record weir_private.records
-) returns jsonb language sql
-return weir_private.standing_denials(call, record, (rule).ignores)
-  || weir_private.actor_denials(call, rule) || weir_private.time_denials(call, rule, record);
-
--- Runs the guards. Each is an expression that gives its name, and a `code` that is null to allow.
-create function weir_private.guard_denials(
-  call weir_private.call, guards text[], context weir.transition_context,
-  restored jsonb default null
+  request weir_private.request, rule weir_private.transitions, record weir_private.records,
+  facts weir_private.facts, at timestamptz
 ) returns jsonb language plpgsql as $$
 declare
-  v_guard text;
-  v_verdict jsonb;
+  v_state weir_private.states;
+begin
+  if rule.has_stay_rules then
+    v_state := weir_private.find_state(record.lifecycle, record.state);
+  end if;
+  return weir_private.standing_denials(request, record, v_state.sealed_after, rule.ignores, at)
+    || weir_private.actor_denials(request, rule)
+    || weir_private.time_denials(request, rule, record, facts, v_state.min_dwell, at);
+end
+$$;
+
+-- A denial for each guard that gave a code.
+create function weir_private.guard_denials(rule weir_private.transitions, codes text[])
+returns jsonb language plpgsql as $$
+declare
   v_denials jsonb := '[]'::jsonb;
 begin
-  foreach v_guard in array coalesce(guards, '{}') loop
-    v_verdict := weir_private.evaluate(call.lifecycle, call.subject, v_guard, context, restored);
-    if v_verdict ->> 'code' is not null then
+  for i in 1 .. coalesce(cardinality(codes), 0) loop
+    if codes[i] is not null then
       v_denials := v_denials || weir_private.denial(
-        v_verdict ->> 'code', format('guard %s refused', v_verdict ->> 'guard'), v_verdict);
+        codes[i], format('guard %s refused', rule.guard_names[i]),
+        jsonb_build_object('guard', rule.guard_names[i]));
     end if;
   end loop;
   return v_denials;

@@ -2,49 +2,51 @@
 -- is written, so the check is the decision.
 create type weir_private.charge as (
   account weir_private.account,
-  amount bigint,
+  amount bigint,  -- null if there is nothing to pay
   denials jsonb
 );
 
 -- Works out the charge, and whether its owner can pay. Locks the account unless it is a dry run.
-create function weir_private.check_cost(call weir_private.call, rule weir_private.transitions)
-returns weir_private.charge language plpgsql as $$
+create function weir_private.check_cost(
+  subject weir_private.subject, rule weir_private.transitions, facts weir_private.facts,
+  at timestamptz
+) returns weir_private.charge language plpgsql as $$
 declare
-  v_amount bigint := weir_private.valid_number('amount', weir_private.evaluate_required(
-    'the cost', call.lifecycle, call.subject, rule.cost_amount)::bigint, 0);
-  v_owner text collate "C";
-  v_account weir_private.account;
   v_charge weir_private.charge;
 begin
-  v_charge.denials := '[]';
-  if v_amount = 0 then
+  v_charge.denials := '[]'::jsonb;
+  if facts.cost_amount = 0 then
     return v_charge;
+  elsif facts.cost_amount is null then
+    perform weir_private.reject_null_limit('the cost', subject.subject);
+  elsif facts.cost_owner is null then
+    perform weir_private.reject_null_limit('the owner to charge', subject.subject);
   end if;
-  v_owner := weir_private.valid_key('owner', weir_private.evaluate_required(
-    'the owner to charge', call.lifecycle, call.subject, rule.cost_owner));
-  v_account := case
-    when call.locks then weir_private.open_account(v_owner, rule.cost_bucket)
-    else weir_private.view_account(v_owner, rule.cost_bucket, call.at)
-  end;
+  v_charge.amount := weir_private.valid_number('amount', facts.cost_amount, 0);
+  facts.cost_owner := weir_private.valid_key('owner', facts.cost_owner);
 
-  v_charge.account := v_account;
-  v_charge.amount := v_amount;
-  if weir_private.passes_guard(v_account, -v_amount, null) is not true then
+  v_charge.account := case
+    when subject.is_locked then weir_private.open_account(facts.cost_owner, rule.cost_bucket)
+    else weir_private.view_account(facts.cost_owner, rule.cost_bucket, at)
+  end;
+  if not weir_private.passes_guard(v_charge.account, -v_charge.amount, null) then
     v_charge.denials := jsonb_build_array(weir_private.shortfall(
-      v_owner, v_account.bucket, -v_amount, v_account.available, v_account.minimum_balance));
+      facts.cost_owner, rule.cost_bucket, -v_charge.amount, (v_charge.account).available,
+      (v_charge.account).minimum_balance));
   end if;
   return v_charge;
 end
 $$;
 
 -- Writes the ledger entry of a charge that check_cost has allowed.
-create function weir_private.take_charge(call weir_private.call, charge weir_private.charge)
-returns void language plpgsql as $$
+create function weir_private.take_charge(
+  subject weir_private.subject, rule weir_private.transitions, charge weir_private.charge
+) returns void language plpgsql as $$
 declare
   v_result weir.credit_result := weir_private.append_entry(
-    charge.account, 'deduct', -charge.amount, format('%s %s', call.transition, call.lifecycle),
+    charge.account, 'deduct', -charge.amount, format('%s %s', rule.transition, rule.lifecycle),
     jsonb_build_object(
-      'lifecycle', call.lifecycle, 'subject', call.subject, 'transition', call.transition));
+      'lifecycle', rule.lifecycle, 'subject', subject.subject, 'transition', rule.transition));
 begin
   if (charge.account).has_grants then
     perform weir_private.spend_grants(charge.account, v_result.balance);

@@ -64,46 +64,48 @@ return weir_private.sign_receipt(
   lifecycle, subject, transition, actor, version,
   weir_private.microseconds(weir_private.now() + interval '1 minute'));
 
--- Raises unless the call's receipt was signed for it at this version, and has not lapsed.
-create function weir_private.require_receipt(call weir_private.call, version bigint) returns void
-language plpgsql as $$
+-- Raises unless the request's receipt was signed for it at this version, and has not lapsed.
+create function weir_private.check_receipt(
+  subject weir_private.subject, request weir_private.request, version bigint, at timestamptz
+) returns void language plpgsql as $$
 declare
-  v_lapses bigint := substring(call.receipt from '^([0-9]{1,18})[.]')::bigint;
+  v_lapses bigint := substring(request.receipt from '^([0-9]{1,18})[.]')::bigint;
 begin
-  if call.receipt is distinct from weir_private.sign_receipt(
-    call.lifecycle, call.subject, call.transition, call.actor, version, v_lapses
+  if request.receipt is distinct from weir_private.sign_receipt(
+    subject.lifecycle, subject.subject, request.transition, request.actor, version, v_lapses
   ) then
     perform weir_private.bad_argument(
       'invalid_receipt', 'the receipt is not for this subject, transition, actor and version');
-  elsif weir_private.microseconds(call.at) >= v_lapses then
+  elsif weir_private.microseconds(at) >= v_lapses then
     perform weir_private.bad_argument('invalid_receipt', 'the receipt has lapsed');
   end if;
 end
 $$;
 
--- The denial of the transition's rate limits, if any. It checks the call's receipt if there is one,
--- and else spends the hits, but only for a real call that nothing else has denied.
+-- The denial of the transition's rate limits, if any. It checks the request's receipt if there is
+-- one, and else spends the hits, but only for a write that nothing else has denied.
 create function weir_private.rate_denials(
-  call weir_private.call, rule weir_private.transitions, version bigint, all_else_passed boolean
+  subject weir_private.subject, request weir_private.request, rule weir_private.transitions,
+  version bigint, at timestamptz, all_else_passed boolean
 ) returns jsonb language plpgsql as $$
 declare
-  v_spends boolean := all_else_passed and call.mode in ('apply', 'try');
+  v_spends boolean := all_else_passed and request.writes;
   v_rates weir_private.rate_limit[];
   v_result weir.rate_result;
 begin
-  if call.receipt <> 'required' then
-    perform weir_private.require_receipt(call, version) where all_else_passed;
+  if request.receipt is not null then
+    perform weir_private.check_receipt(subject, request, version, at) where all_else_passed;
     return '[]'::jsonb;
-  elsif v_spends and call.receipt = 'required' then
+  elsif v_spends and request.require_receipt then
     -- The windows are not read, since a retried call's own hit may be what has filled them.
     return weir_private.denial(
       'receipt_required', 'spend its hits with weir.spend_transition_hits',
-      jsonb_build_object('subject', call.subject));
+      jsonb_build_object('subject', subject.subject));
   end if;
 
-  v_rates := weir_private.rates_of(rule, call.actor, call.subject);
+  v_rates := weir_private.rates_of(rule, request.actor, subject.subject);
   v_result := case when v_spends then weir_private.spend_all(v_rates)
-                   else weir_private.peek_rate_limits(v_rates, call.at) end;
+                   else weir_private.peek_rate_limits(v_rates, at) end;
   return case when v_result.ok then '[]'::jsonb
               else jsonb_build_array(weir_private.rate_denial(v_result)) end;
 end
@@ -118,18 +120,6 @@ create type weir.hits_result as (
 
 comment on type weir.hits_result is '`receipt` is for weir.apply_transition, and lasts a minute.';
 
--- The key as the row spells it. The row itself may not be committed yet.
-create function weir_private.canonical_subject(lifecycle weir_private.lifecycles, subject text)
-returns text language sql as $$
-  select coalesce(weir_private.ask(lifecycle, case lifecycle.key_kind
-    when 'text' then format('select pg_catalog.to_jsonb(t.%I::pg_catalog.text) from %s t where %s',
-                            lifecycle.key_column, lifecycle.table_sql,
-                            weir_private.key_is(lifecycle, '$1'))
-    else format('select pg_catalog.to_jsonb((%s)%s)',
-                weir_private.castable(lifecycle, '$1'), lifecycle.key_cast)
-  end, subject) #>> '{}', subject)
-$$;
-
 create function weir.try_spend_transition_hits(
   lifecycle text, subject text, transition text, actor text, version bigint
 ) returns setof weir.hits_result
@@ -138,8 +128,9 @@ set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bit
 set jit = off as $$
 declare
   v_rule weir_private.transitions := weir_private.declared_transition(lifecycle, transition);
-  v_subject text := weir_private.canonical_subject(
-    weir_private.find_lifecycle(lifecycle), weir_private.valid_key('subject', subject));
+  -- The key as the row spells it, or would: the row itself may not be committed yet.
+  v_subject text := (weir_private.lock_subject(
+    lifecycle, weir_private.valid_key('subject', subject), locks => false)).subject;
   v_spent weir.rate_result;
   v_result weir.hits_result;
 begin
@@ -183,4 +174,4 @@ $$;
 
 comment on function weir.spend_transition_hits is
 'Counts a transition''s rate limit hits and returns a receipt, or raises WR004. Call it on a second
-connection, with the `version` that weir.prepare_transition gave, and commit.';
+connection, with the `version` of the result that was denied as receipt_required, and commit.';

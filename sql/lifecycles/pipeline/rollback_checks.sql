@@ -33,17 +33,17 @@ $$;
 
 -- Why these moves cannot be undone, whoever asks and whenever. The first reason stops the rest.
 create function weir_private.no_way_back(
-  call weir_private.call, record weir_private.records, moves weir_private.history[]
+  record weir_private.records, moves weir_private.history[], to_history_id bigint
 ) returns jsonb language plpgsql as $$
 declare
   v_move weir_private.history;
 begin
   if moves is null then
     return weir_private.denial('nothing_to_roll_back', 'there is no move to undo');
-  elsif call.to_history_id is not null
-     and not weir_private.leads_back_to(record, moves[cardinality(moves)], call.to_history_id) then
+  elsif to_history_id is not null
+     and not weir_private.leads_back_to(record, moves[cardinality(moves)], to_history_id) then
     return weir_private.denial('unknown_history', format(
-      'history row %s is not on the way that it took to its state', call.to_history_id));
+      'history row %s is not on the way that it took to its state', to_history_id));
   end if;
 
   foreach v_move in array moves loop
@@ -51,8 +51,8 @@ begin
       return weir_private.denial(
         'not_a_transition', format('its %s cannot be undone', replace(v_move.kind, '_', ' ')),
         jsonb_build_object('kind', v_move.kind, 'history_id', v_move.history_id));
-    elsif (weir_private.find_transition(call.lifecycle, v_move.transition)).transition is null
-       or (weir_private.find_state(call.lifecycle, v_move.from_state)).state is null then
+    elsif (weir_private.find_transition(record.lifecycle, v_move.transition)).transition is null
+       or (weir_private.find_state(record.lifecycle, v_move.from_state)).state is null then
       return weir_private.denial('unknown_transition', format(
         'the definition no longer has %s from %s',
         weir_private.quoted(v_move.transition), weir_private.quoted(v_move.from_state)));
@@ -62,29 +62,16 @@ begin
 end
 $$;
 
--- What guards and compensations are told: the move being undone, with the rollback's own caller.
-create function weir_private.context_of_move(call weir_private.call, move weir_private.history)
-returns weir.transition_context language plpgsql immutable as $$
-declare
-  v_context weir.transition_context := weir_private.context_of(call);
-begin
-  v_context.transition := move.transition;
-  v_context.from_state := move.from_state;
-  v_context.to_state := move.to_state;
-  v_context.payload := move.payload;
-  return v_context;
-end
-$$;
-
 -- What stands against undoing one move. `restored` is the row's columns as they were before it.
 create function weir_private.undo_denials(
-  call weir_private.call, move weir_private.history, rule weir_private.transitions, restored jsonb
+  request weir_private.request, move weir_private.history, rule weir_private.transitions,
+  context weir.transition_context, restored jsonb
 ) returns jsonb language plpgsql as $$
 declare
   v_name text := weir_private.quoted(move.transition);
   v_figures jsonb :=
     jsonb_build_object('transition', move.transition, 'history_id', move.history_id);
-  v_denials jsonb := weir_private.actor_denials(call, rule);
+  v_denials jsonb := weir_private.actor_denials(request, rule);
 begin
   if rule.irreversible then
     v_denials :=
@@ -94,30 +81,27 @@ begin
     v_denials := v_denials || weir_private.denial(
       'no_compensation', v_name || ' has a handler but no compensation', v_figures);
   end if;
-  if call.at >= weir_private.add_utc(move.created_at, rule.rollback_within) then
+  if context.at >= weir_private.add_utc(move.created_at, rule.rollback_within) then
     v_denials := v_denials || weir_private.denial(
       'rollback_window_passed', format('the time to undo %s has passed', v_name), v_figures);
   end if;
 
   -- Whoever made the move has passed its guards. Anyone else must show that they could have.
-  if call.actor is distinct from move.actor and not call.system then
-    v_denials := v_denials || weir_private.guard_denials(
-      call, rule.guards, weir_private.context_of_move(call, move),
-      restored || jsonb_build_object(
-        (weir_private.find_lifecycle(call.lifecycle)).state_column, move.from_state));
+  if request.actor is distinct from move.actor and not request.system then
+    v_denials := v_denials || weir_private.guard_denials(rule, (weir_private.read_facts(
+      move.lifecycle, move.subject, move.transition, context,
+      restored => restored || jsonb_build_object(
+        (weir_private.find_lifecycle(move.lifecycle)).state_column, move.from_state))).guard_codes);
   end if;
   return v_denials;
 end
 $$;
 
--- `restored` holds the columns that undoing the later moves has already put back.
-create function weir_private.snapshot_denials(call weir_private.call, after jsonb, restored jsonb)
-returns jsonb language sql as $$
+-- A denial for each snapshot column that is no longer as the move left it.
+create function weir_private.snapshot_denials(after jsonb, columns jsonb) returns jsonb
+language sql as $$
   select coalesce(jsonb_agg(weir_private.denial(
     'snapshot_changed', format('column %s has changed since', weir_private.quoted(was.key)),
     jsonb_build_object('column', was.key)) -> 0), '[]')
-  from weir_private.read_columns(
-         call.lifecycle, call.subject, array(select jsonb_object_keys(after))) now,
-       jsonb_each(after) was
-  where (now || restored) -> was.key <> was.value
+  from jsonb_each(after) was where columns -> was.key <> was.value
 $$;
