@@ -52,6 +52,9 @@ def _define(bench: Bench, name: str, active: Variables, opening: Variables) -> N
     bench.run("select weir.define_lifecycle(%s)", json.dumps(definition))
     # A row's first move also adopts it, which a table in use has behind it.
     bench.run("select weir.adopt_subjects(%s, batch_size => %s)", name, SUBJECTS)
+    # The script would time denials without a word, so these make sure that there are none.
+    for transition in ("open", "close"):
+        bench.run("select weir.apply_transition(%s, '0', %s, 'seller')", name, transition)
 
 
 def _plain(bench: Bench) -> Variables:
