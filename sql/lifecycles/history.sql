@@ -84,8 +84,8 @@ where (select v.is_installer from weir_private.viewer as v) or h.history_id >= (
 
 comment on view weir.lifecycle_history is
 '`kind` is creation, import, transition, expiry, rollback, override, direct_write, freeze, unfreeze,
-expiry_moved, warning or schedule_failed. A role sees the history of the rows that it can see, since
-they were inserted. The installing role sees all, that of deleted rows too.';
+expiry_moved, warning, schedule_failed or schedule_retried. A role sees the history of the rows that
+it can see, since they were inserted. The installing role sees all, that of deleted rows too.';
 
 -- One page of the history of a subject that the caller has found, newest first.
 create function weir_private.history_of(

@@ -36,6 +36,37 @@ comment on function weir.set_expiry is
 'Moves the expiry of the subject''s present stay, or with null removes it. The state''s grace and
 warnings count from the new instant.';
 
+-- Moves a locked subject's expiry later by a duration, and returns the new one.
+create function weir_private.postpone_expiry(
+  subject weir_private.subject, duration interval, actor text, reason text
+) returns timestamptz
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_duration interval := weir_private.valid_duration('by', duration);
+  v_record weir_private.records := weir_private.claim_record(subject, actor, reason);
+begin
+  if isfinite(v_record.expires_at) is not true then
+    perform weir_private.bad_argument('no_expiry', format(
+      '%s %s has no expiry to extend in state %s; weir.set_expiry gives it one', subject.lifecycle,
+      weir_private.quoted(subject.subject), weir_private.quoted(subject.state)));
+  end if;
+  return weir_private.move_expiry(
+    subject, weir_private.add_utc(v_record.expires_at, v_duration), actor, reason);
+end
+$$;
+
+create function weir.extend_expiry(
+  lifecycle text, subject text, by interval, actor text default null, reason text default null
+) returns timestamptz language sql
+return weir_private.postpone_expiry(
+  weir_private.lock_subject(lifecycle, subject, locks => true), by, actor, reason);
+
+comment on function weir.extend_expiry is
+'Moves the expiry of the subject''s present stay later, counting from that expiry, as
+weir.set_expiry would. Returns the new one. Raises `no_expiry` if the stay has none.';
+
 -- Schedules a transition for a locked subject, and returns the schedule's id.
 create function weir_private.add_schedule(
   subject weir_private.subject, transition text, run_at timestamptz, actor text, reason text
@@ -93,3 +124,42 @@ return weir_private.remove_schedule(
 
 comment on function weir.cancel_schedule is
 'Removes a scheduled transition, pending or failed. Returns whether it was there.';
+
+-- Revives one failed schedule of a locked subject, and logs it. Returns whether there was one.
+create function weir_private.revive_schedule(
+  subject weir_private.subject, schedule_id bigint, actor text, reason text
+) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_id bigint := weir_private.valid_number('schedule_id', schedule_id, 1);
+  v_record weir_private.records := weir_private.claim_record(subject, actor, reason);
+  v_now timestamptz := weir_private.now();
+  v_transition text;
+begin
+  update weir_private.schedules s
+  set status = 'pending', attempts = 0, due_at = v_now, last_error = null
+  where s.schedule_id = v_id and s.lifecycle = v_record.lifecycle and s.subject = v_record.subject
+    and s.status = 'failed'
+  returning s.transition into v_transition;
+  if not found then
+    return false;
+  end if;
+  perform weir_private.log_event(
+    v_record, 'schedule_retried', v_now, v_transition, actor, reason,
+    jsonb_build_object('schedule_id', v_id));
+  return true;
+end
+$$;
+
+create function weir.retry_schedule(
+  lifecycle text, subject text, schedule_id bigint, actor text default null,
+  reason text default null
+) returns boolean language sql
+return weir_private.revive_schedule(
+  weir_private.lock_subject(lifecycle, subject, locks => true), schedule_id, actor, reason);
+
+comment on function weir.retry_schedule is
+'Gives a failed schedule, which may be an expiry, all its attempts again, and makes it due now.
+Returns false if the subject has no such failed schedule.';

@@ -36,7 +36,7 @@ from (values
     'renew_jobs', 'resume_queue', 'retry_job', 'seconds_to_next_job', 'unlabelled_jobs',
     'begin_import', 'cancel_schedule', 'end_import', 'freeze_subject', 'schedule_transition',
     'set_expiry', 'unfreeze_subject',
-    'sweep', 'sweep_step'
+    'extend_expiry', 'retry_schedule', 'sweep', 'sweep_step'
   ])
 ) as added (level, names)
 inner join weir_private.levels on added.level = levels.level;

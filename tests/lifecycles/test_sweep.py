@@ -89,6 +89,40 @@ def test_one_stays_expiry_is_moved_or_removed(listings, weir_clock):
         listings.call("set_expiry", 1, weir_clock.now())
 
 
+def test_an_expiry_is_extended_from_where_it_stands(listings, weir_clock):
+    listings.define(active=EXPIRY)
+    listings.add(1, 2, status="active")
+    listings.add(3)
+    listings.call("set_expiry", 2, None)
+    assert listings.call("extend_expiry", 1, 5 * DAY, "ann") == weir_clock.now() + 15 * DAY
+    assert listings.kinds(1) == ["creation", "expiry_moved"]
+    for key in (2, 3):
+        with raises("22023", "no_expiry"):
+            listings.call("extend_expiry", key, DAY)
+    with raises("22023", "invalid_duration"):
+        listings.call("extend_expiry", 1, -DAY)
+    for days, state in [(14, "active"), (1, "expired")]:
+        weir_clock.advance(days * DAY)
+        listings.sweep()
+        assert listings.states()[0] == state
+
+
+def test_a_failed_expiry_is_retried(listings, db, weir_clock):
+    listings.define(active=EXPIRY, expired=quota(0))
+    listings.add(1, 2, status="active")
+    schedule_id = db.value("select schedule_id from weir.schedules where subject = '1'")
+    assert not listings.call("retry_schedule", 1, schedule_id)
+    for _ in range(5):
+        weir_clock.advance(10 * DAY)
+        listings.sweep()
+    listings.define(active=EXPIRY)
+    assert not listings.call("retry_schedule", 2, schedule_id)
+    assert listings.call("retry_schedule", 1, schedule_id, "ann", "there is room now")
+    listings.sweep()
+    assert listings.states() == ["expired", "active"]
+    assert listings.kinds(1)[-3:] == ["schedule_failed", "schedule_retried", "expiry"]
+
+
 @pytest.mark.parametrize("obstacle", ["freeze", "timed freeze", "soft delete"])
 def test_a_frozen_or_deleted_subject_waits_and_spends_no_attempt(
     listings, db, weir_clock, obstacle
