@@ -65,6 +65,6 @@ def listings(bench: Bench, name: str, rows: int, one_user: bool = False) -> floa
           lifecycle, subject, state, version, entered_at, first_history_id, counters)
         select '{name}', id, status, 0, now(), 0, '{{}}' from {name};
         insert into weir_private.quota_locks
-        select distinct (quota).counter, hash_record_extended(row(user_id), 0), 1
+        select distinct (quota).quota_id, hash_record_extended(row(user_id), 0), 1
         from {name}, weir_private.quotas_of('{name}')""")
     return seconds

@@ -1,12 +1,28 @@
-"""Random calls, plain writes and clock moves, against a model that keeps whole past selves."""
+"""Random calls, plain writes and clock moves, against a model that keeps whole past selves.
 
+Then random statements that nest, against an audit of what they did to the table.
+"""
+
+import random
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
+import psycopg
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
+from tests.lifecycles.test_nesting import (
+    AFTER_TRIGGERS,
+    TRIGGERS,
+    add_triggers,
+    arm,
+    call,
+    literal,
+    nested,
+)
 from tests.listings import quota
 from tests.support import raises
 
@@ -92,6 +108,8 @@ def test_lifecycles_agree_with_the_model(listings, db, weir_clock):
         def denials(self, key, name, system):
             if not (row := self.rows.get(key)):
                 return ["unknown_subject"]
+            if row.deleted:
+                return ["deleted"]
             state, times = row.stay.state, [at for run, at in row.stay.runs if run == name]
             if state not in MOVES[name][0]:
                 return ["terminal_state" if state == "archived" else "not_from_current_state"]
@@ -131,6 +149,8 @@ def test_lifecycles_agree_with_the_model(listings, db, weir_clock):
                     irreversible=name == "archive",
                     quota_exceeded=enters and self.is_full(row.user, key),
                 )
+            if row.deleted:
+                expected = ["deleted"]
             assert listings.undo(key, system=system) == expected
             if not expected:
                 row.stay, row.version = before, row.version + 1
@@ -199,3 +219,171 @@ def test_lifecycles_agree_with_the_model(listings, db, weir_clock):
 
     options = {"max_examples": 50, "stateful_step_count": 60, "derandomize": True}
     run_state_machine_as_test(Market, settings=settings(deadline=None, database=None, **options))
+
+
+# It fires after every other BEFORE trigger, and so just as the row is written.
+AUDIT = """
+    create table audit (id serial, subject text, from_state text, to_state text);
+    create function audit() returns trigger language plpgsql security definer as $$
+    begin
+      if new.status is distinct from old.status then
+        insert into audit (subject, from_state, to_state) values (new.id, old.status, new.status);
+      end if;
+      return new;
+    end $$;
+    create trigger "~~audit" before insert or update on listings
+    for each row execute function audit()"""
+# Ours, a taken key, and PostgreSQL's own for a row that a nested statement has already written.
+REFUSALS = {"WR103", "WR104", "WR105", "23505", "27000"}
+FUNDS = 100_000
+RESTOCK = """
+    delete from listings where deleted_at is not null;
+    insert into listings select n, 1, 'draft' from generate_series(1, 4) n
+    where n not in (select id from listings)"""
+
+
+class Scripts:
+    """Makes random transactions. Most parts of one are about the same row."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.pick = self.random.choice
+
+    def key(self):
+        return self.pick([self.favourite] * 4 + [1, 2, 3, 4])
+
+    def write(self):
+        key, user = self.key(), self.pick([1, 1, 2])
+        state = self.pick(["draft", "active", "active", "closed", "expired"])
+        changes = [
+            f"status = '{state}'",
+            f"status = '{state}', user_id = {user}",
+            f"user_id = {user}",
+            "title = 'edited'",
+            f"deleted_at = {self.pick(['now()', 'null', 'null', 'null'])}",
+        ]
+        return self.pick(
+            [
+                *(f"update listings set {change} where id = {key}" for change in changes),
+                f"update listings set {self.pick(changes)}",
+                f"insert into listings values ({key}, {user}, 'draft')",
+                f"insert into listings values ({key}, {user}, '{state}')",
+                f"delete from listings where id = {key}",
+            ]
+        )
+
+    def expression(self):
+        moves = ["publish", "reopen", "close"] * 2 + ["bump", "expire"]
+        return self.pick(
+            [
+                *(call(self.key(), move) for move in moves),
+                f"(select ok from weir.try_rollback_transition('listing', '{self.key()}'))",
+                f"run({literal(self.write())})",
+                f"run({literal(self.write())})",
+            ]
+        )
+
+    def expressions(self):
+        return f"array[{', '.join(self.expression() for _ in range(self.pick([1, 2, 3])))}]"
+
+    def statement(self):
+        trigger, around_calls = self.pick(list(TRIGGERS)), self.pick(AFTER_TRIGGERS)
+        return self.pick(
+            [
+                self.write(),
+                nested(self.pick(["returning", "cte"]), self.write(), self.expressions()),
+                nested(trigger, self.write(), self.expressions()),
+                f"select {self.expressions()}",
+                f"{arm(around_calls, f'select {self.expressions()}')}; select {self.expressions()}",
+            ]
+        )
+
+    def transaction(self):
+        self.favourite = self.pick([1, 2, 3, 4])
+        return ";\n".join(self.statement() for _ in range(self.pick([1, 1, 2])))
+
+
+class Auditor:
+    """Checks each committed transaction against the audit, and counts the kinds of move."""
+
+    def __init__(self, db, mode):
+        self.db, self.mode = db, mode
+        self.last_id, self.balance, self.entered, self.kinds = 0, FUNDS, {}, Counter()
+
+    def check(self, hour):
+        changes = self.db.rows("""with taken as (delete from audit returning *)
+                                  select subject, from_state, to_state from taken order by id""")
+        history = self.db.rows(
+            "select * from weir.lifecycle_history where history_id > %s order by history_id",
+            self.last_id,
+        )
+        self.last_id = history[-1].history_id if history else self.last_id
+        moves = [row for row in history if row.from_state != row.to_state]
+        assert Counter(changes) == Counter((m.subject, m.from_state, m.to_state) for m in moves)
+        self.kinds.update(move.kind for move in moves)
+        self.check_steps(moves)
+        self.check_costs(moves)
+        self.check_dwell(changes, moves, hour)
+        self.check_table()
+
+    def check_steps(self, moves):
+        for move in moves:
+            if move.kind == "transition":
+                sources, target, systems = MOVES[move.transition]
+                assert move.from_state in sources and move.to_state == target and False in systems
+            elif move.kind == "creation":
+                assert move.to_state == "draft"
+            else:
+                assert move.kind == "rollback" or (move.kind, self.mode) == ("direct_write", "log")
+
+    def check_costs(self, moves):
+        self.balance -= sum(m.kind == "transition" and m.to_state == "active" for m in moves)
+        self.balance += sum(m.kind == "rollback" and m.from_state == "active" for m in moves)
+        assert self.db.call("credit_balance", "shop") == self.balance
+
+    def check_dwell(self, changes, moves, hour):
+        """Only a rollback or a logged write may end a stay early, and a rollback resumes one."""
+        excused = Counter(
+            m.subject for m in moves if m.kind != "transition" and m.from_state == "active"
+        )
+        resumed = {m.subject for m in moves if m.kind == "rollback" and m.to_state == "active"}
+        for subject, from_state, _ in changes:
+            if from_state == "active" and hour < self.entered[subject] + DWELL:
+                excused[subject] -= 1
+                assert excused[subject] >= 0
+            self.entered[subject] = -NEVER if subject in resumed else hour
+
+    def check_table(self):
+        assert not self.db.rows("""
+            select user_id from listings where status = 'active' and deleted_at is null
+            group by user_id having count(*) > 1""")
+        assert not self.db.rows("""
+            select id from listings l
+            left join weir_private.records r on r.subject = l.id::text
+            where r.state is distinct from l.status""")
+
+
+@pytest.mark.parametrize("mode", ["refuse", "log"])
+def test_nested_statements_keep_every_rule(listings, db, login, weir_clock, mode):
+    cost = {"costs": {"amount": 1, "owner": "shop"}}
+    active = quota(1, "user_id") | {"min_dwell": f"{DWELL}h"}
+    listings.define(direct_writes=mode, active=active, publish=cost, reopen=cost)
+    db.call("add_credits", "shop", FUNDS)
+    add_triggers(db)
+    db.run(AUDIT)
+    user = login("use")
+    db.run(f"grant select, insert, update, delete on listings to {user.info.user}")
+    listings.add(1, 2, 3, 4)
+
+    scripts, auditor = Scripts(seed=1), Auditor(db, mode)
+    for hour in range(250):
+        for script in [RESTOCK, *(scripts.transaction() for _ in range(10))]:
+            try:
+                user.run(script)
+                auditor.check(hour)
+            except (psycopg.Error, AssertionError) as error:
+                if getattr(error, "sqlstate", None) not in REFUSALS:
+                    error.add_note(script)
+                    raise
+        weir_clock.advance(HOUR)
+    assert min(auditor.kinds[kind] for kind in ("creation", "transition", "rollback")) > 10
