@@ -152,6 +152,19 @@ create table weir_private.accessor_branches (
 
 alter type weir_private.quota rename attribute counter to quota_id;
 alter table weir_private.quota_locks rename counter to quota_id;
+alter table weir_private.quota_locks add batch_in xid8;
+
+create table weir_private.quota_bounds (
+  in_transaction xid8 not null,
+  quota_id bigint not null,
+  scope_hash bigint not null,
+  step bigint generated always as identity,
+  scope text collate "C",
+  at_most bigint,
+  at_least bigint,
+  spell text collate "C",
+  constraint quota_bounds_pkey primary key (in_transaction, quota_id, scope_hash, step)
+);
 
 alter table weir_private.states
 add ttl_sql text,
@@ -451,6 +464,29 @@ $$;
 comment on function weir.parse_duration is
 'Reads text such as "90 days" as a cast to interval does, but refuses text that the cast would
 misread, such as "1,5 hours" or a number without a unit. Null gives null.';
+
+create function weir_private.check_batch_size(argument text, size integer) returns void
+language plpgsql as $$
+begin
+  if size > 10000 then
+    perform weir_private.bad_argument(
+      'batch_too_large', format('%s has %s items; the limit is 10000', argument, size));
+  end if;
+end
+$$;
+
+create or replace function weir_private.valid_batch(argument text, items jsonb) returns jsonb
+language plpgsql as $$
+begin
+  if items is null then
+    perform weir_private.reject_null(argument);
+  elsif jsonb_typeof(items) <> 'array' then
+    perform weir_private.bad_argument('invalid_batch', format('%s must be a JSON array', argument));
+  end if;
+  perform weir_private.check_batch_size(argument, jsonb_array_length(items));
+  return items;
+end
+$$;
 
 create function weir_private.unusual_whole_number(key text, value text) returns bigint
 language plpgsql immutable as $$
@@ -3355,8 +3391,21 @@ create function weir_private.quota_sql(
 return format($$
     if coalesce(has_entered, %1$s) = %1$s then
       v_limit := %2$s + num_nonnulls(has_entered);
-      locks := locks and weir_private.lock_quota(%3$s, hash_record_extended(row(%4$s), 0));
-      %5$s
+      if locks and weir_private.lock_quota(%3$s, hash_record_extended(row(%4$s), 0)) then
+        declare
+          v_hash bigint := hash_record_extended(row(%4$s), 0);
+          v_scope text collate "C" := row(%4$s)::text;
+          v_spell text := case when has_entered is null then weir_private.spell_of(subject) end;
+        begin
+          v_used := weir_private.recall_use(%3$s, v_hash, v_scope, v_spell, v_limit, %6$L);
+          if v_used is null then
+            %5$s
+            perform weir_private.note_use(%3$s, v_hash, v_scope, v_spell, v_limit, v_used);
+          end if;
+        end;
+      else
+        %5$s
+      end if;
       if v_used >= v_limit then
         v_used := v_used - num_nonnulls(has_entered);
         facts.full_quotas := facts.full_quotas
@@ -3367,7 +3416,7 @@ return format($$
   coalesce((quota).max::text, format(
     'weir_private.valid_max(facts.maxes[%s], %L, subject)', place, (quota).name)),
   quote_literal((quota).quota_id), weir_private.column_list((quota).scope),
-  weir_private.count_sql(lifecycle, quota));
+  weir_private.count_sql(lifecycle, quota), (quota).holds_plain_writes);
 
 create function weir_private.reader_body(lifecycle weir_private.lifecycles) returns text
 language sql stable as $body$
@@ -3788,17 +3837,92 @@ language sql as $$
   select count(*) from ended
 $$;
 
+create function weir_private.last_bound(quota_id bigint, scope_hash bigint)
+returns weir_private.quota_bounds language plpgsql as $$
+declare
+  v_transaction xid8 := pg_current_xact_id();
+  v_bound weir_private.quota_bounds;
+begin
+  select * into v_bound from weir_private.quota_bounds b
+  where b.in_transaction = v_transaction and b.quota_id = last_bound.quota_id
+    and b.scope_hash = last_bound.scope_hash
+  order by b.step desc limit 1;
+  return v_bound;
+end
+$$;
+
+create function weir_private.spell_of(subject text) returns text
+language sql stable
+return case
+  when current_setting('pgweir.batch_subject', true) = subject
+    then current_setting('pgweir.batch_spell', true)
+end;
+
+create function weir_private.note_use(
+  quota_id bigint, scope_hash bigint, scope text default null, spell text default null,
+  max bigint default null, used bigint default null
+) returns void language plpgsql as $$
+begin
+  insert into weir_private.quota_bounds (
+    in_transaction, quota_id, scope_hash, scope, at_most, at_least, spell)
+  values (
+    pg_current_xact_id(), quota_id, scope_hash, scope,
+    case when spell is not null and used < max then used + 1 end,
+    case when used >= max then used end, spell);
+end
+$$;
+
+create function weir_private.recall_use(
+  quota_id bigint, scope_hash bigint, scope text, spell text, max bigint, holds_plain_writes boolean
+) returns bigint language plpgsql as $$
+declare
+  v_bound weir_private.quota_bounds := weir_private.last_bound(quota_id, scope_hash);
+begin
+  if spell is null or v_bound.scope is distinct from scope collate "C" then
+    return null;
+  elsif v_bound.at_most < max and (holds_plain_writes or v_bound.spell = spell collate "C") then
+    perform weir_private.note_use(quota_id, scope_hash, scope, spell, max, v_bound.at_most);
+    return v_bound.at_most;
+  end if;
+  return case when v_bound.at_least >= max and v_bound.spell = spell collate "C" then max end;
+end
+$$;
+
+create function weir_private.forget_bounds() returns void
+language plpgsql as $$
+declare
+  v_transaction xid8 := pg_current_xact_id();
+begin
+  delete from weir_private.quota_bounds b where b.in_transaction = v_transaction;
+end
+$$;
+
 create function weir_private.lock_quota(quota_id bigint, scope_hash bigint) returns boolean
 language plpgsql as $$
 begin
   update weir_private.quota_locks l set version = l.version + 1
-  where l.quota_id = lock_quota.quota_id and l.scope_hash = lock_quota.scope_hash;
-  if not found then
-    insert into weir_private.quota_locks as l (quota_id, scope_hash, version)
-    values (quota_id, scope_hash, 1)
-    on conflict on constraint quota_locks_pkey do update set version = l.version + 1;
+  where l.quota_id = lock_quota.quota_id and l.scope_hash = lock_quota.scope_hash
+    and (l.batch_in is null or l.batch_in <> pg_current_xact_id());
+  if found then
+    return false;
+  elsif (weir_private.last_bound(quota_id, scope_hash)).step is not null then
+    return true;
   end if;
-  return true;
+  insert into weir_private.quota_locks as l (quota_id, scope_hash, version)
+  values (quota_id, scope_hash, 1)
+  on conflict on constraint quota_locks_pkey do update set version = l.version + 1, batch_in = null;
+  return false;
+end
+$$;
+
+create function weir_private.lock_quota_for_batch(quota_id bigint, scope_hash bigint) returns void
+language plpgsql as $$
+begin
+  insert into weir_private.quota_locks as l (quota_id, scope_hash, version, batch_in)
+  values (quota_id, scope_hash, 1, pg_current_xact_id())
+  on conflict on constraint quota_locks_pkey do update
+    set version = l.version + 1, batch_in = excluded.batch_in;
+  perform weir_private.note_use(quota_id, scope_hash);
 end
 $$;
 
@@ -3912,7 +4036,10 @@ begin
   if current_setting('pgweir.entering', true) <> '' then
     perform weir_private.reject_scope_change(v_quota, subjects);
   end if;
-  if not v_quota.holds_plain_writes or exists (select from weir_private.open_import(lifecycle)) then
+  if not v_quota.holds_plain_writes then
+    return;
+  elsif exists (select from weir_private.open_import(lifecycle)) then
+    perform weir_private.forget_bounds();
     return;
   elsif cardinality(subjects) > 1 then
     subjects := array(
@@ -4793,7 +4920,8 @@ begin
   perform weir_private.require_subject(subject),
           weir_private.check_audit(request.actor, request.reason),
           weir_private.declared_state(
-            subject.lifecycle, weir_private.valid_name('state', state), subject.revision);
+            subject.lifecycle, weir_private.valid_name('state', state), subject.revision),
+          weir_private.forget_bounds();
   return weir_private.commit_to(
     subject, request, weir_private.new_move(subject.subject, v_context, has_effects => true),
     weir_private.record_move(
@@ -5227,6 +5355,306 @@ $$;
 comment on function weir.override_state is
 'Puts a subject in a state past every rule, quotas included, and logs it. It runs no hooks and sets
 no stamps, but starts the state''s ttl.';
+
+create function weir_private.lock_subjects(lifecycle text, subjects text[])
+returns weir_private.subject[] language sql  -- noqa: disable=RF03
+return array(
+  select weir_private.lock_subject(lifecycle, sorted.subject, locks => true)
+  from (
+    select seen.subject
+    from unnest(subjects) as given (subject),
+      weir_private.lock_subject(lifecycle, given.subject, locks => false) as seen
+    where seen.state is not null
+    group by seen.subject
+    order by case when seen.subject ~ '^-?[0-9]+$' then seen.subject::numeric end, seen.subject
+  ) as sorted);
+
+create function weir_private.lock_scopes(
+  lifecycle weir_private.lifecycles, state text, subjects text[]
+) returns void language plpgsql as $$
+declare
+  v_quota weir_private.quota;
+  v_hash bigint;
+begin
+  foreach v_quota in array coalesce(
+    (weir_private.find_state(lifecycle.lifecycle, state)).quotas, '{}'
+  ) loop
+    for v_hash in
+      select jsonb_array_elements_text(weir_private.ask(lifecycle, format(
+        'select pg_catalog.to_jsonb(array('
+        'select distinct pg_catalog.hash_record_extended(row(%s), 0) '
+        'from pg_catalog.unnest($1) s (subject) join %s t on %s order by 1))',
+        weir_private.column_list(v_quota.scope), lifecycle.table_sql,
+        weir_private.key_is(lifecycle, 's.subject')), subjects))::bigint
+    loop
+      perform weir_private.lock_quota_for_batch(v_quota.quota_id, v_hash);
+    end loop;
+  end loop;
+end
+$$;
+
+create function weir_private.lock_payers(
+  subjects weir_private.subject[], request weir_private.request, rule weir_private.transitions
+) returns void language plpgsql as $$
+declare
+  v_owner text;
+begin
+  for v_owner in
+    select distinct facts.cost_owner
+    from unnest(subjects) s, weir_private.read_facts(
+      s.lifecycle, s.subject, rule.transition, weir_private.new_context(
+        lifecycle => s.lifecycle, transition => rule.transition, from_state => s.state,
+        to_state => rule.to_state, actor => request.actor, reason => request.reason,
+        payload => request.payload, system => request.system, at => weir_private.now())) facts
+    where length(facts.cost_owner) between 1 and 250
+    order by 1
+  loop
+    perform weir_private.lock_owner(v_owner, ids => 0);
+  end loop;
+end
+$$;
+
+create function weir_private.lock_rates(
+  subjects weir_private.subject[], request weir_private.request, rule weir_private.transitions
+) returns void language plpgsql as $$
+declare
+  v_rate weir_private.rate_limit;
+begin
+  foreach v_rate in array weir_private.merged_rate_limits(array(
+    select unnest(weir_private.rates_of(rule, request.actor, s.subject)) from unnest(subjects) s
+  )) loop
+    perform weir_private.lock_bucket(v_rate);
+  end loop;
+end
+$$;
+
+create type weir.subject_result as (
+  subject text,
+  ok boolean,
+  from_state text,
+  to_state text,
+  version bigint,
+  history_id bigint,
+  replayed boolean,
+  denials jsonb,
+  retry_at timestamptz
+);
+
+comment on type weir.subject_result is
+'A subject as it was given, and the columns of weir.transition_result.';
+
+create type weir_private.batch as (
+  lifecycle text collate "C",
+  request weir_private.request,
+  spellings jsonb,        -- the row's own key, for each subject that was given another way
+  runs_user_code boolean  -- whether a move can write more than its own row
+);
+
+create function weir_private.valid_subjects(subjects text[]) returns text[]
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_subject text;
+  v_place integer := 0;
+  v_detail text;
+begin
+  if subjects is null then
+    perform weir_private.reject_null('subjects');
+  elsif array_ndims(subjects) > 1 then
+    perform weir_private.bad_argument('invalid_batch', 'subjects must have one dimension');
+  end if;
+  perform weir_private.check_batch_size('subjects', cardinality(subjects));
+
+  begin
+    foreach v_subject in array subjects loop
+      v_place := v_place + 1;
+      v_subject := weir_private.valid_key('subject', v_subject);
+    end loop;
+  exception when data_exception then
+    get stacked diagnostics v_detail = pg_exception_detail;
+    perform weir_private.fail_at('subject', v_place, sqlstate, sqlerrm, v_detail);
+  end;
+  return subjects;
+end
+$$;
+
+create function weir_private.has_user_triggers(lifecycle weir_private.lifecycles) returns boolean
+language sql stable as $$
+  select exists (
+    select from pg_class c
+    where c.oid = any (to_regclass(lifecycle.table_sql)
+        || array(select relid from pg_partition_tree(to_regclass(lifecycle.table_sql))))
+      and (c.relhasrules or exists (
+        select from pg_trigger g join pg_proc p on p.oid = g.tgfoid
+        where g.tgrelid = c.oid and not g.tgisinternal
+          and p.pronamespace <> 'weir_private'::regnamespace)))
+$$;
+
+create function weir_private.open_batch(
+  lifecycle text, given text[], subjects weir_private.subject[], request weir_private.request
+) returns weir_private.batch
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_lifecycle weir_private.lifecycles := weir_private.attached_lifecycle(lifecycle);
+  v_rule weir_private.transitions := weir_private.find_transition(
+    v_lifecycle.lifecycle, weir_private.valid_name('transition', request.transition) collate "C");
+  v_batch weir_private.batch;
+begin
+  perform weir_private.check_audit(request.actor, request.reason);
+  perform weir_private.require_manage(request.caller, 'make a system call') where request.system;
+
+  subjects := array(select s from unnest(subjects) s where s.state = any (v_rule.from_states));
+  perform weir_private.lock_scopes(v_lifecycle, v_rule.to_state, array(
+    select s.subject from unnest(subjects) s where s.state <> v_rule.to_state));
+  if v_rule.cost_amount is not null then
+    perform weir_private.lock_payers(subjects, request, v_rule);
+  end if;
+  if v_rule.rate_limits is not null and not request.system then
+    perform weir_private.lock_rates(subjects, request, v_rule);
+  end if;
+
+  v_batch.lifecycle := v_lifecycle.lifecycle;
+  v_batch.request := request;
+  v_batch.spellings := (
+    select jsonb_object_agg(g.subject, seen.subject)
+    from (select unnest(given) collate "C" except select s.subject from unnest(subjects) s)
+           g (subject),
+         weir_private.lock_subject(lifecycle, g.subject, locks => false) seen
+    where seen.subject <> g.subject);
+  v_batch.runs_user_code := v_rule.has_hooks or weir_private.has_user_triggers(v_lifecycle);
+  return v_batch;
+end
+$$;
+
+create function weir_private.move_each(batch weir_private.batch, subjects text[])
+returns weir.subject_result[] language plpgsql as $$
+declare
+  v_subject pg_catalog.text;
+  v_place integer := 0;
+  v_result weir.subject_result;
+  v_results weir.subject_result[] := array[]::weir.subject_result[];
+begin
+  perform pg_catalog.set_config('pgweir.batch_spell', '0', true);
+  foreach v_subject in array subjects loop
+    v_place := v_place operator(pg_catalog.+) 1;
+    perform pg_catalog.set_config('pgweir.batch_subject', coalesce(
+      batch.spellings operator(pg_catalog.->>) v_subject, v_subject), true);
+    select v_subject, r.ok, r.from_state, r.to_state, r.version, r.history_id, r.replayed,
+           r.denials, r.retry_at
+    into v_result.subject, v_result.ok, v_result.from_state, v_result.to_state, v_result.version,
+         v_result.history_id, v_result.replayed, v_result.denials, v_result.retry_at
+    from weir.try_apply_transition(
+      batch.lifecycle, v_subject, (batch.request).transition, (batch.request).actor,
+      (batch.request).reason, (batch.request).payload, (batch.request).changes,
+      (batch.request).system, idempotency_key => (batch.request).idempotency_key) r;
+    v_results[v_place] := v_result;
+
+    exit when (batch.request).raising and not v_result.ok;
+    if v_result.ok and batch.runs_user_code then
+      perform pg_catalog.set_config('pgweir.batch_spell', v_place::pg_catalog.text, true);
+    end if;
+  end loop;
+  return v_results;
+end
+$$;
+
+create function weir_private.close_batch(
+  results weir.subject_result[], lifecycle text, transition text, raising boolean
+) returns weir.subject_result[]
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_last weir.subject_result := results[cardinality(results)];
+  v_detail text;
+begin
+  if raising and not v_last.ok then
+    begin
+      perform weir_private.raise_denial(
+        lifecycle, v_last.subject, transition, false,
+        jsonb_populate_record(null::weir.transition_result, to_jsonb(v_last)));
+    exception when sqlstate 'WR002' then
+      get stacked diagnostics v_detail = pg_exception_detail;
+      perform weir_private.fail_at('subject', cardinality(results), sqlstate, sqlerrm, v_detail);
+    end;
+  end if;
+  perform weir_private.forget_bounds();
+  return results;
+end
+$$;
+
+create function weir_caller.apply_transitions(
+  lifecycle text, subjects text[], transition text, actor text, reason text, payload jsonb,
+  changes jsonb, system boolean, idempotency_key text, raising boolean
+) returns weir.subject_result[] language sql
+return weir_private.close_batch(
+  weir_private.move_each(
+    weir_private.open_batch(
+      lifecycle, subjects,
+      weir_private.lock_subjects(lifecycle, weir_private.valid_subjects(subjects)),
+      weir_private.new_request(
+        caller => current_user, writes => true, raising => raising, transition => transition,
+        actor => actor, reason => reason, payload => payload, changes => changes,
+        system => system is true, idempotency_key => idempotency_key)),
+    subjects),
+  lifecycle, transition, raising);
+
+create function weir.apply_transitions(
+  lifecycle text, subjects text[], transition text, actor text default null,
+  reason text default null, payload jsonb default null, changes jsonb default null,
+  system boolean default false, idempotency_key text default null, atomic boolean default false
+) returns setof weir.subject_result language plpgsql as $$
+begin
+  return query select * from pg_catalog.unnest(weir_caller.apply_transitions(
+    lifecycle, subjects, transition, actor, reason, payload, changes, system, idempotency_key,
+    raising => atomic is true));
+end
+$$;
+
+comment on function weir.apply_transitions is
+'Applies a transition to up to 10,000 subjects, as if one by one in the order given, and returns a
+row for each. A refused subject has `ok` false, and the others go ahead; with `atomic`, it raises
+WR002 with its position and none does. Rate limit hits are spent in the caller''s transaction.';
+
+create function weir.try_apply_transitions(
+  lifecycle text, subjects text[], transition text, actor text default null,
+  reason text default null, payload jsonb default null, changes jsonb default null,
+  system boolean default false, idempotency_key text default null, atomic boolean default false
+) returns setof weir.subject_result language plpgsql as $$
+declare
+  v_results weir.subject_result[];
+begin
+  if atomic is not true then
+    return query select * from weir.apply_transitions(
+      lifecycle, subjects, transition, actor, reason, payload, changes, system, idempotency_key);
+    return;
+  end if;
+
+  begin
+    v_results := weir_caller.apply_transitions(
+      lifecycle, subjects, transition, actor, reason, payload, changes, system, idempotency_key,
+      raising => false);
+    if exists (select from pg_catalog.unnest(v_results) r where not r.ok) then
+      raise sqlstate 'WR002';
+    end if;
+    return query select * from pg_catalog.unnest(v_results);
+  exception when sqlstate 'WR002' then
+    if v_results is null then  -- it came from a trigger of the user's
+      raise;
+    end if;
+    return query
+    select r.subject, false as ok, r.from_state, r.to_state,
+           case when not r.ok then r.version end as version, null::bigint as history_id,
+           false as replayed, r.denials, r.retry_at
+    from pg_catalog.unnest(v_results) r;
+  end;
+end
+$$;
+
+comment on function weir.try_apply_transitions is
+'Like weir.apply_transitions, but a refused atomic batch returns its rows, all with `ok` false. Only
+the subjects that were refused have `denials`.';
 
 create function weir_private.list_options(
   subject weir_private.subject, request weir_private.request
@@ -6703,6 +7131,7 @@ from (values
     'acquire_lease', 'record_failure', 'release_lease', 'renew_lease', 'spend_rate_limit',
     'spend_rate_limits',
     'enqueue_job', 'enqueue_jobs',
+    'apply_transitions',
     'apply_transition', 'prepare_transition', 'rollback_transition', 'spend_transition_hits'
   ]),
   ('manage', array[

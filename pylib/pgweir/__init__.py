@@ -36,6 +36,7 @@ from pgweir.errors import (
 )
 from pgweir.jobs.calls import Enqueued, EnqueueOptions, JobRecord, JobStatus
 from pgweir.jobs.registry import Job, Jobs
+from pgweir.lifecycles.bulk import BatchOptions
 from pgweir.lifecycles.calls import Lifecycle
 from pgweir.lifecycles.definition import (
     Column,
@@ -62,6 +63,7 @@ from pgweir.lifecycles.results import (
     QuotaExceeded,
     QuotaScopeChanged,
     RollbackDenied,
+    SubjectResult,
     SubjectStatus,
     TransitionDenied,
     TransitionOption,
@@ -95,6 +97,7 @@ __all__ = [
     "AsyncExecutor",
     "AsyncWeir",
     "Audit",
+    "BatchOptions",
     "BatchResult",
     "Breaker",
     "BreakerResult",
@@ -171,6 +174,7 @@ __all__ = [
     "State",
     "StatementLine",
     "Subject",
+    "SubjectResult",
     "SubjectStatus",
     "Supervisor",
     "Throttled",

@@ -1,5 +1,16 @@
 -- For arguments that are JSON arrays of objects.
 
+-- Raises if a batch has more than 10,000 items.
+create function weir_private.check_batch_size(argument text, size integer) returns void
+language plpgsql as $$
+begin
+  if size > 10000 then
+    perform weir_private.bad_argument(
+      'batch_too_large', format('%s has %s items; the limit is 10000', argument, size));
+  end if;
+end
+$$;
+
 -- Returns the batch, or raises unless it is an array of at most 10,000 items.
 create function weir_private.valid_batch(argument text, items jsonb) returns jsonb
 language plpgsql as $$
@@ -8,11 +19,8 @@ begin
     perform weir_private.reject_null(argument);
   elsif jsonb_typeof(items) <> 'array' then
     perform weir_private.bad_argument('invalid_batch', format('%s must be a JSON array', argument));
-  elsif jsonb_array_length(items) > 10000 then
-    perform weir_private.bad_argument(
-      'batch_too_large',
-      format('%s has %s items; the limit is 10000', argument, jsonb_array_length(items)));
   end if;
+  perform weir_private.check_batch_size(argument, jsonb_array_length(items));
   return items;
 end
 $$;

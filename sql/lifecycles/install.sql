@@ -11,6 +11,7 @@
 \ir pipeline/denials.sql
 \ir records.sql
 \ir imports.sql
+\ir quota_bounds.sql
 \ir quotas.sql
 \ir plain_writes.sql
 \ir pipeline/requests.sql
@@ -23,6 +24,8 @@
 \ir pipeline/rollback.sql
 \ir pipeline/steps.sql
 \ir transitions.sql
+\ir bulk_locks.sql
+\ir bulk.sql
 \ir buttons.sql
 \ir rollbacks.sql
 \ir freezes.sql

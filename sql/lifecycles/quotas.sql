@@ -2,18 +2,35 @@
 -- later statement. So each one sees all who came before, or fails with 40001. The counting is in
 -- generated/readers.sql.
 
--- Takes the lock of one scope of one quota. Returns true.
+-- Takes the lock of one scope of one quota. Returns whether a batch of this transaction holds it.
+-- The row is then left alone, since each update would lengthen the next one's search for it.
 create function weir_private.lock_quota(quota_id bigint, scope_hash bigint) returns boolean
 language plpgsql as $$
 begin
   update weir_private.quota_locks l set version = l.version + 1
-  where l.quota_id = lock_quota.quota_id and l.scope_hash = lock_quota.scope_hash;
-  if not found then
-    insert into weir_private.quota_locks as l (quota_id, scope_hash, version)
-    values (quota_id, scope_hash, 1)
-    on conflict on constraint quota_locks_pkey do update set version = l.version + 1;
+  where l.quota_id = lock_quota.quota_id and l.scope_hash = lock_quota.scope_hash
+    and (l.batch_in is null or l.batch_in <> pg_current_xact_id());
+  if found then
+    return false;
+  elsif (weir_private.last_bound(quota_id, scope_hash)).step is not null then
+    return true;
   end if;
-  return true;
+  insert into weir_private.quota_locks as l (quota_id, scope_hash, version)
+  values (quota_id, scope_hash, 1)
+  on conflict on constraint quota_locks_pkey do update set version = l.version + 1, batch_in = null;
+  return false;
+end
+$$;
+
+-- Takes the lock, and starts the batch's notes on it; see quota_bounds.sql.
+create function weir_private.lock_quota_for_batch(quota_id bigint, scope_hash bigint) returns void
+language plpgsql as $$
+begin
+  insert into weir_private.quota_locks as l (quota_id, scope_hash, version, batch_in)
+  values (quota_id, scope_hash, 1, pg_current_xact_id())
+  on conflict on constraint quota_locks_pkey do update
+    set version = l.version + 1, batch_in = excluded.batch_in;
+  perform weir_private.note_use(quota_id, scope_hash);
 end
 $$;
 
@@ -140,7 +157,10 @@ begin
   if current_setting('pgweir.entering', true) <> '' then
     perform weir_private.reject_scope_change(v_quota, subjects);
   end if;
-  if not v_quota.holds_plain_writes or exists (select from weir_private.open_import(lifecycle)) then
+  if not v_quota.holds_plain_writes then
+    return;
+  elsif exists (select from weir_private.open_import(lifecycle)) then
+    perform weir_private.forget_bounds();
     return;
   elsif cardinality(subjects) > 1 then
     subjects := array(

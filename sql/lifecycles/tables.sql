@@ -100,5 +100,6 @@ create table weir_private.quota_locks (
   quota_id bigint not null,
   scope_hash bigint not null,
   version bigint not null,
+  batch_in xid8,  -- the last transaction that locked it for a batch
   constraint quota_locks_pkey primary key (quota_id, scope_hash)
 ) with (fillfactor = 50);

@@ -26,6 +26,7 @@ from (values
     'acquire_lease', 'record_failure', 'release_lease', 'renew_lease', 'spend_rate_limit',
     'spend_rate_limits',
     'enqueue_job', 'enqueue_jobs',
+    'apply_transitions',
     'apply_transition', 'prepare_transition', 'rollback_transition', 'spend_transition_hits'
   ]),
   ('manage', array[

@@ -19,6 +19,19 @@ create table weir_private.accessor_branches (
 
 alter type weir_private.quota rename attribute counter to quota_id;
 alter table weir_private.quota_locks rename counter to quota_id;
+alter table weir_private.quota_locks add batch_in xid8;
+
+create table weir_private.quota_bounds (
+  in_transaction xid8 not null,
+  quota_id bigint not null,
+  scope_hash bigint not null,
+  step bigint generated always as identity,
+  scope text collate "C",
+  at_most bigint,
+  at_least bigint,
+  spell text collate "C",
+  constraint quota_bounds_pkey primary key (in_transaction, quota_id, scope_hash, step)
+);
 
 alter table weir_private.states
 add ttl_sql text,

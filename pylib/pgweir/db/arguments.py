@@ -29,10 +29,17 @@ def _amount(name: str, value: Any) -> object:
     return value if isinstance(value, Decimal) else whole(name, value)
 
 
+def _subjects(name: str, keys: Any) -> list[str]:
+    if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
+        raise wrong_type(name, "a list of keys", keys)
+    return [subject_text(f"subject {place}", key) for place, key in enumerate(keys, start=1)]
+
+
 _KEYS = "actor dedupe_key from_owner holder idempotency_key key limit_key owner to_owner"
 _KINDS: dict[Converter, str] = {
     key_text: _KEYS,
     subject_text: "after_subject subject",
+    _subjects: "subjects",
     text: "bucket currency description job level lifecycle queue rate_key_prefix reason "
     "receipt role state status transition worker",
     texts: "buckets jobs queues unset",

@@ -12,6 +12,8 @@ PARAMETERS = {
     "adopt_subjects": "lifecycle after_subject batch_size",
     "apply_transition": "lifecycle subject transition actor reason payload changes system "
     "expected_version idempotency_key receipt",
+    "apply_transitions": "lifecycle subjects transition actor reason payload changes system "
+    "idempotency_key atomic",
     "break_lease": "key",
     "cancel_job": "job_id",
     "cancel_schedule": "lifecycle subject schedule_id",

@@ -1,15 +1,17 @@
 """The lifecycle methods of a client."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, Unpack
 
 from pgweir.db.call import Call, Rows, call, many, nothing, one, repeatable, scalar, scalars, select
 from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.keys import Key, subject_text
-from pgweir.db.values import Duration
+from pgweir.db.values import Duration, known_keywords
 from pgweir.errors import InvalidArgument
+from pgweir.lifecycles.bulk import BatchOptions, batch_results
 from pgweir.lifecycles.definition import Definition, as_document
-from pgweir.lifecycles.results import Adoption, Defined, Edge, Finding
+from pgweir.lifecycles.results import Adoption, Defined, Edge, Finding, SubjectResult
 from pgweir.lifecycles.subject import Subject
 
 
@@ -23,6 +25,27 @@ class Lifecycle(CallGroup[E]):
     def subject(self, key: Key) -> Subject[E]:
         """The row with this key: text, an int, a UUID or a model instance. It runs no query."""
         return Subject(self._executor, self.name, subject_text("subject", key))
+
+    @operation
+    def apply_many(
+        self,
+        subjects: Iterable[Key],
+        transition: str,
+        *,
+        atomic: bool = False,
+        **options: Unpack[BatchOptions],
+    ) -> Call[list[SubjectResult]]:
+        """Applies a transition to up to 10,000 subjects, as if one by one in the order given.
+
+        Returns a result for each. A refused subject's is false, and the others go ahead. With
+        `atomic`, nothing changes and the first refusal is raised as TransitionDenied, whose
+        `details` have its `subject` and its `position`, from 1. `BatchOptions` describes the other
+        keyword arguments. Rate limit hits are spent in your transaction, and roll back with it.
+        """
+        known_keywords(options, BatchOptions.__annotations__)
+        decode = partial(batch_results, lifecycle=self.name, transition=transition, atomic=atomic)
+        arguments = self.name, subjects, transition
+        return call("try_apply_transitions", decode, *arguments, atomic=atomic, **options)
 
     @operation
     def definition(self) -> Call[dict[str, Any]]:

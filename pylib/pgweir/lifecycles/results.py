@@ -52,6 +52,14 @@ class TransitionResult:
 
 
 @dataclass(frozen=True, slots=True)
+class SubjectResult(TransitionResult):
+    """What `Lifecycle.apply_many` did with one subject. It is as true as its `ok`."""
+
+    subject: str
+    """The key that was given, as text."""
+
+
+@dataclass(frozen=True, slots=True)
 class TransitionOption:
     """One way out of a subject's present state. It is as true as its `ok`."""
 

@@ -89,15 +89,29 @@ returns text language sql stable as $count$
 $count$;
 
 -- Locks one quota's scope, counts it in a later statement, and notes the quota if it is full. The
--- hash follows each type's own equality, so 1.0 and 1.00 take the same lock.
+-- hash follows each type's own equality, so 1.0 and 1.00 take the same lock. Inside a batch, the
+-- notes of quota_bounds.sql may spare the count.
 create function weir_private.quota_sql(
   lifecycle weir_private.lifecycles, quota weir_private.quota, place integer
 ) returns text language sql stable
 return format($$
     if coalesce(has_entered, %1$s) = %1$s then
       v_limit := %2$s + num_nonnulls(has_entered);
-      locks := locks and weir_private.lock_quota(%3$s, hash_record_extended(row(%4$s), 0));
-      %5$s
+      if locks and weir_private.lock_quota(%3$s, hash_record_extended(row(%4$s), 0)) then
+        declare
+          v_hash bigint := hash_record_extended(row(%4$s), 0);
+          v_scope text collate "C" := row(%4$s)::text;
+          v_spell text := case when has_entered is null then weir_private.spell_of(subject) end;
+        begin
+          v_used := weir_private.recall_use(%3$s, v_hash, v_scope, v_spell, v_limit, %6$L);
+          if v_used is null then
+            %5$s
+            perform weir_private.note_use(%3$s, v_hash, v_scope, v_spell, v_limit, v_used);
+          end if;
+        end;
+      else
+        %5$s
+      end if;
       if v_used >= v_limit then
         v_used := v_used - num_nonnulls(has_entered);
         facts.full_quotas := facts.full_quotas
@@ -108,7 +122,7 @@ return format($$
   coalesce((quota).max::text, format(
     'weir_private.valid_max(facts.maxes[%s], %L, subject)', place, (quota).name)),
   quote_literal((quota).quota_id), weir_private.column_list((quota).scope),
-  weir_private.count_sql(lifecycle, quota));
+  weir_private.count_sql(lifecycle, quota), (quota).holds_plain_writes);
 
 -- The whole row is read only if an expression needs it, since that fetches its long values too.
 create function weir_private.reader_body(lifecycle weir_private.lifecycles) returns text

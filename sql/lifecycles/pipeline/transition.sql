@@ -166,7 +166,8 @@ begin
   perform weir_private.require_subject(subject),
           weir_private.check_audit(request.actor, request.reason),
           weir_private.declared_state(
-            subject.lifecycle, weir_private.valid_name('state', state), subject.revision);
+            subject.lifecycle, weir_private.valid_name('state', state), subject.revision),
+          weir_private.forget_bounds();
   return weir_private.commit_to(
     subject, request, weir_private.new_move(subject.subject, v_context, has_effects => true),
     weir_private.record_move(
