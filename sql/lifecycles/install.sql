@@ -10,6 +10,8 @@
 \ir permits.sql
 \ir pipeline/denials.sql
 \ir records.sql
+\ir ttl_columns.sql
+\ir sweep_progress.sql
 \ir imports.sql
 \ir quota_bounds.sql
 \ir quotas.sql

@@ -13,7 +13,8 @@ begin
 end
 $$;
 
--- Makes the subject's expiry and warnings match its record.
+-- Makes the subject's expiry and warnings match its record. A warning that has fired is scheduled
+-- again only if a later expiry puts it after the last one that did.
 create function weir_private.schedule_expiry(record weir_private.records) returns void
 language plpgsql as $$
 begin
@@ -41,18 +42,21 @@ language plpgsql as $$
 begin
   insert into weir_private.records (
     lifecycle, subject, version, entered_at, first_history_id, head_id, moved_in, frozen_until,
-    expires_at, warned_until, state, counters, frozen_reason, permits)
+    expires_at, warned_until, state, counters, frozen_reason, permits, expiry_is_set,
+    has_stay_schedules)
   values (
     record.lifecycle, record.subject, record.version, record.entered_at, record.first_history_id,
     record.head_id, record.moved_in, record.frozen_until, record.expires_at, record.warned_until,
-    record.state, record.counters, record.frozen_reason, record.permits)
+    record.state, record.counters, record.frozen_reason, record.permits, record.expiry_is_set,
+    record.has_stay_schedules)
   on conflict on constraint records_pkey do update set
     version = excluded.version, entered_at = excluded.entered_at,
     first_history_id = excluded.first_history_id, head_id = excluded.head_id,
     moved_in = excluded.moved_in, frozen_until = excluded.frozen_until,
     expires_at = excluded.expires_at, warned_until = excluded.warned_until, state = excluded.state,
     counters = excluded.counters, frozen_reason = excluded.frozen_reason,
-    permits = excluded.permits;
+    permits = excluded.permits, expiry_is_set = excluded.expiry_is_set,
+    has_stay_schedules = excluded.has_stay_schedules;
 end
 $$;
 
@@ -84,6 +88,7 @@ begin
   v_record.subject := subject;
   v_record.state := state;
   v_record.version := 0;
+  v_record.expiry_is_set := false;
   v_record.counters := '{}'::jsonb;
   v_record.first_history_id := nextval('weir_private.history_ids');
   v_record.head_id := v_record.first_history_id;
@@ -105,6 +110,7 @@ begin
   v_record.state := state;
   v_record.version := coalesce(stale.version + 1, 0);
   v_record.counters := coalesce(stale.counters, '{}');
+  v_record.expiry_is_set := false;
   v_record.frozen_until := stale.frozen_until;
   v_record.frozen_reason := stale.frozen_reason;
   v_record.permits := case
@@ -150,6 +156,8 @@ begin
   if record.version > 0 then
     select r.first_history_id into v_stale_first_id from weir_private.records r
     where r.lifecycle = record.lifecycle and r.subject = record.subject;
+    delete from weir_private.schedules s
+    where s.lifecycle = record.lifecycle and s.subject = record.subject and s.ends_with_stay;
   end if;
   record.first_history_id := coalesce(v_stale_first_id, nextval('weir_private.history_ids'));
   record.moved_in := pg_current_xact_id();

@@ -17,6 +17,7 @@ begin
     when expires_at is null then 'infinity'
     else weir_private.valid_instant('expires_at', expires_at)
   end;
+  v_record.expiry_is_set := true;
   perform weir_private.save_record(v_record), weir_private.schedule_expiry(v_record);
   perform weir_private.log_event(
     v_record, 'expiry_moved', weir_private.now(), actor => actor, reason => reason,
@@ -34,7 +35,7 @@ return weir_private.move_expiry(
 
 comment on function weir.set_expiry is
 'Moves the expiry of the subject''s present stay, or with null removes it. The state''s grace and
-warnings count from the new instant.';
+warnings count from the new instant, and a ttl column no longer moves it.';
 
 -- Moves a locked subject's expiry later by a duration, and returns the new one.
 create function weir_private.postpone_expiry(
@@ -73,20 +74,27 @@ create function weir_private.add_schedule(
 ) returns bigint
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
+  v_record weir_private.records := weir_private.claim_record(subject, actor, reason);
+  v_run_at timestamptz := weir_private.valid_instant('run_at', run_at);
+  v_rule weir_private.transitions :=
+    weir_private.declared_transition(subject.lifecycle, transition);
+  v_ends_with_stay boolean := subject.state = any (v_rule.from_states);
   v_id bigint;
 begin
-  perform weir_private.claim_record(subject, actor, reason),
-          weir_private.valid_instant('run_at', run_at);
-  if (weir_private.declared_transition(subject.lifecycle, transition)).run_by = 'user' then
+  if v_rule.run_by = 'user' then
     perform weir_private.bad_argument('system_not_allowed', format(
       '%s is for users only, and a schedule runs as system', weir_private.quoted(transition)));
   end if;
 
+  if v_ends_with_stay then
+    v_record.has_stay_schedules := true;
+    perform weir_private.save_record(v_record);
+  end if;
   insert into weir_private.schedules (
-    lifecycle, subject, kind, transition, run_at, due_at, actor, reason)
+    lifecycle, subject, kind, transition, run_at, due_at, actor, reason, ends_with_stay)
   values (
-    subject.lifecycle, subject.subject, 'transition', transition, run_at, run_at, actor,
-    reason)
+    subject.lifecycle, subject.subject, 'transition', transition, v_run_at, v_run_at, actor,
+    reason, v_ends_with_stay)
   returning schedule_id into v_id;
   return v_id;
 end
@@ -100,7 +108,45 @@ return weir_private.add_schedule(
   weir_private.lock_subject(lifecycle, subject, locks => true), transition, run_at, actor, reason);
 
 comment on function weir.schedule_transition is
-'Has the sweep apply a transition later, as system. Returns the schedule''s id.';
+'Has the sweep apply a transition later, as system. Returns the schedule''s id. If the transition
+starts from the subject''s present state, the schedule ends when the subject leaves that state.';
+
+-- Ends the schedules of the stay that a move has ended. Failed ones go at once. The others are only
+-- marked, so that a rollback can bring them back; the sweep deletes each when it comes due.
+create function weir_private.end_stay_schedules(record weir_private.records, history_id bigint)
+returns void language plpgsql as $$
+begin
+  delete from weir_private.schedules s
+  where s.lifecycle = record.lifecycle and s.subject = record.subject and s.ends_with_stay
+    and s.status = 'failed';
+  update weir_private.schedules s set ended_by = history_id, status = 'pending', due_at = s.run_at
+  where s.lifecycle = record.lifecycle and s.subject = record.subject and s.ends_with_stay
+    and s.ended_by is null;
+  update weir_private.records r set has_stay_schedules = false
+  where r.lifecycle = record.lifecycle and r.subject = record.subject;
+end
+$$;
+
+-- Deletes the schedules of the stays that a rollback undoes, and revives those of the one that it
+-- returns to.
+create function weir_private.restore_stay_schedules(
+  record weir_private.records, undone weir_private.history[]
+) returns void language plpgsql as $$
+declare
+  v_left_by bigint :=
+    (select min(m.history_id) from unnest(undone) m where m.from_state <> m.to_state);
+begin
+  delete from weir_private.schedules s
+  where s.lifecycle = record.lifecycle and s.subject = record.subject and s.ends_with_stay
+    and (s.ended_by is null or s.ended_by > v_left_by);
+  update weir_private.schedules s set ended_by = null
+  where s.lifecycle = record.lifecycle and s.subject = record.subject and s.ended_by = v_left_by;
+  if found then
+    update weir_private.records r set has_stay_schedules = true
+    where r.lifecycle = record.lifecycle and r.subject = record.subject;
+  end if;
+end
+$$;
 
 -- Deletes one scheduled transition of a locked subject. Returns whether it was there.
 create function weir_private.remove_schedule(subject weir_private.subject, schedule_id bigint)
@@ -108,12 +154,14 @@ returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
   v_id bigint := weir_private.valid_number('schedule_id', schedule_id, 1);
+  v_was_live boolean;
 begin
   perform weir_private.require_subject(subject);
   delete from weir_private.schedules s
   where s.schedule_id = v_id and s.lifecycle = ($1).lifecycle and s.subject = ($1).subject
-    and s.kind = 'transition';
-  return found;
+    and s.kind = 'transition'
+  returning s.ended_by is null into v_was_live;
+  return coalesce(v_was_live, false);
 end
 $$;
 

@@ -56,7 +56,7 @@ select
   s.schedule_id, s.lifecycle, s.subject, s.kind, s.transition, s.run_at, s.status, s.attempts,
   nullif(s.due_at, 'infinity') as next_attempt_at, s.last_error, s.actor, s.reason
 from weir_private.schedules as s
-where (
+where s.ended_by is null and (
   select true from weir_private.visible_records as r
   where r.lifecycle = s.lifecycle and r.subject = s.subject
 );

@@ -3,24 +3,37 @@
 
 create type weir_private.schedule_run as (
   worked boolean,
-  schedule weir_private.schedules,  -- null unless there is a transition to attempt
-  transition text,
+  schedule weir_private.schedules,  -- null if another sweeper ran it first
+  transition text,                  -- null unless there is one to attempt
   error text,
+  error_state text,
+  error_detail text,
   denials jsonb
 );
 
--- Logs a due warning, enqueues its jobs, and deletes its schedule.
+-- Deletes a subject's due warnings. One warning is logged for them all, and its jobs are enqueued,
+-- unless the expiry that it would warn of has passed.
 create function weir_private.fire_warning(
   schedule weir_private.schedules, record weir_private.records, state weir_private.states
 ) returns void language plpgsql as $$
+declare
+  v_now timestamptz := weir_private.now();
 begin
-  delete from weir_private.schedules s where s.schedule_id = schedule.schedule_id;
-  record.warned_until := greatest(record.warned_until, schedule.run_at);
+  with due as (
+    delete from weir_private.schedules s
+    where s.lifecycle = record.lifecycle and s.subject = record.subject and s.kind = 'warning'
+      and s.run_at <= greatest(v_now, schedule.run_at)
+    returning s.run_at
+  )
+  select greatest(record.warned_until, max(due.run_at)) into record.warned_until from due;
+  if record.expires_at <= v_now then
+    return;
+  end if;
   perform weir_private.save_record(record);
   perform weir_private.enqueue_for(
     record.lifecycle, record.subject, state.enqueues_on_warning, state.expires_via,
     weir_private.log_event(
-      record, 'warning', weir_private.now(), state.expires_via,
+      record, 'warning', v_now, state.expires_via,
       payload => jsonb_build_object('expires_at', weir_private.utc_text(record.expires_at))));
 end
 $$;
@@ -42,12 +55,17 @@ begin
 
   if v_record.first_history_id is null then
     perform weir_private.adopt(v_record);  -- it changed state while detached
+  elsif schedule.ended_by is not null then
+    delete from weir_private.schedules s where s.schedule_id = schedule.schedule_id;
   elsif facts.is_deleted then
     update weir_private.schedules s set status = 'waiting', due_at = 'infinity'
     where s.schedule_id = schedule.schedule_id;
   elsif schedule.kind <> 'transition' and v_state.expires_via is null then
     v_record.expires_at := null;  -- a new definition took the expiry away
     perform weir_private.save_record(v_record), weir_private.schedule_expiry(v_record);
+  elsif schedule.kind <> 'transition' and v_state.ttl is null
+    and weir_private.follow_ttl_column(v_record) then
+    null;  -- the column was edited while no trigger watched it, and the schedules are new
   elsif schedule.kind = 'warning' then
     perform weir_private.fire_warning(schedule, v_record, v_state);
   else
@@ -59,14 +77,10 @@ begin
 end
 $$;
 
--- Locks the subject of the oldest due schedule that is free, and opens that schedule. A sweeper
--- with no right to a table leaves its schedules to others, and spends none of their attempts.
-create function weir_private.claim_schedule(caller name) returns weir_private.schedule_run
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+-- Locks the subject of the lifecycle's oldest due schedule that is free, and opens that schedule.
+create function weir_private.claim_from(lifecycle text, now timestamptz)
+returns weir_private.schedule_run language plpgsql as $$
 declare
-  v_now timestamptz := weir_private.now();
   v_due weir_private.schedules;
   v_is_locked boolean;
   v_facts weir_private.facts;
@@ -74,45 +88,111 @@ declare
 begin
   for v_due in
     select * from weir_private.schedules s
-    where s.due_at <= v_now and s.due_at < 'infinity'
-      and s.lifecycle = any (array(
-        select l.lifecycle from weir_private.lifecycles l
-        where l.attached and has_any_column_privilege(caller, to_regclass(l.table_sql), 'update')))
+    where s.lifecycle = claim_from.lifecycle and s.due_at <= now and s.due_at < 'infinity'
     order by s.due_at
   loop
-    v_is_locked := weir_private.try_lock_subject(v_due.lifecycle, v_due.subject);
-    v_facts := weir_private.read_facts(v_due.lifecycle, v_due.subject);
+    v_is_locked := weir_private.try_lock_subject(lifecycle, v_due.subject);
+    v_facts := weir_private.read_facts(lifecycle, v_due.subject);
     continue when not v_is_locked and v_facts.state is not null;  -- someone else holds the row
 
     v_run.worked := true;
     select * into v_due from weir_private.schedules s
-    where s.schedule_id = v_due.schedule_id and s.due_at <= v_now for update;
-    if found then  -- else another sweeper has just run it
+    where s.schedule_id = v_due.schedule_id and s.due_at <= now for update;
+    exit when not found;  -- another sweeper has just run it
+    v_run.schedule := v_due;
+    begin
       v_run.transition := weir_private.open_schedule(v_due, v_facts);
-      v_run.schedule := v_due;
-    end if;
+    exception
+      when transaction_rollback then
+        raise;
+      when others or assert_failure then
+        get stacked diagnostics v_run.error = message_text, v_run.error_state = returned_sqlstate,
+          v_run.error_detail = pg_exception_detail;
+        v_run.transition := v_due.transition;
+    end;
     exit;
   end loop;
   return v_run;
 end
 $$;
 
--- Applies the run's transition with the sweeper's own rights, and notes its denials or its error.
--- A failure must not stop the sweep, so deferred constraints are checked here, not at commit.
-create function weir_private.attempt_schedule(run weir_private.schedule_run)
-returns weir_private.schedule_run language plpgsql as $$
+-- Claims from the lifecycle whose due schedule is oldest, or failing that from the next. A sweeper
+-- with no right to a table leaves its schedules to others, and does not even read them.
+create function weir_private.claim_schedule(caller name) returns weir_private.schedule_run
+language plpgsql security definer set search_path = pg_catalog, pg_temp set lock_timeout = '1s'
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_now timestamptz := weir_private.now();
+  v_lifecycle weir_private.lifecycles;
+  v_run weir_private.schedule_run;
 begin
-  if run.transition is not null then
+  for v_lifecycle in
+    select l.* from weir_private.lifecycles l
+    join weir_private.sweep_progress p on p.lifecycle = l.lifecycle
+    cross join lateral (
+      select s.due_at from weir_private.schedules s
+      where s.lifecycle = l.lifecycle and s.due_at <= v_now and s.due_at < 'infinity'
+      order by s.due_at limit 1
+    ) oldest
+    where l.attached and (p.rests_until > v_now) is not true
+    order by oldest.due_at
+  loop
+    begin
+      if has_any_column_privilege(caller, v_lifecycle.table_sql::regclass, 'update')
+        and weir_private.try_lock_table(v_lifecycle) then
+        v_run := weir_private.claim_from(v_lifecycle.lifecycle, v_now);
+      end if;
+    exception
+      when transaction_rollback then
+        raise;
+      when others then
+        perform weir_private.note_fault(v_lifecycle.lifecycle, sqlerrm, rests => true);
+    end;
+    exit when v_run.worked;
+  end loop;
+  return v_run;
+end
+$$;
+
+-- Applies the run's transition with the sweeper's own rights, and notes its denials or its error.
+-- A failure must not stop the sweep, so deferred constraints are checked here, not at commit, and
+-- no lock is waited for long.
+create function weir_private.attempt_schedule(run weir_private.schedule_run)
+returns weir_private.schedule_run language plpgsql set lock_timeout = '1s' as $$
+begin
+  if run.transition is not null and run.error is null then
     begin
       select r.denials into run.denials from weir.try_apply_transition(
         (run.schedule).lifecycle, (run.schedule).subject, run.transition, (run.schedule).actor,
         (run.schedule).reason, system => true) r;
       set constraints all immediate;
-    exception when others then
-      run.error := sqlerrm;
+    exception when others or assert_failure then
+      get stacked diagnostics run.error = message_text, run.error_state = returned_sqlstate,
+        run.error_detail = pg_exception_detail;
     end;
   end if;
   return run;
+end
+$$;
+
+-- Rests a lifecycle whose table is at fault, and spends no attempt. The subject's due schedules go
+-- to the back of the line, in their order, in case the fault shows with this subject alone.
+create function weir_private.put_off_schedule(schedule weir_private.schedules, fault text)
+returns void language plpgsql as $$
+declare
+  v_now timestamptz := weir_private.now();
+begin
+  perform weir_private.note_fault(schedule.lifecycle, fault, rests => true);
+  update weir_private.schedules s
+  set status = 'pending', due_at = v_now + due.place * interval '1 microsecond'
+  from (
+    select d.schedule_id, row_number() over (order by d.due_at, d.schedule_id) as place
+    from weir_private.schedules d
+    where d.lifecycle = schedule.lifecycle and d.subject = schedule.subject
+      and (d.due_at <= v_now or d.schedule_id = schedule.schedule_id)
+  ) due
+  where s.schedule_id = due.schedule_id;
 end
 $$;
 
@@ -148,8 +228,15 @@ declare
   v_codes text[];
   v_error text;
 begin
+  if run.worked is not true then
+    return false;
+  elsif weir_private.is_table_fault(run.error_state, run.error_detail) then
+    perform weir_private.put_off_schedule(v_schedule, run.error);
+    return true;
+  end if;
+  perform weir_private.note_fault(v_schedule.lifecycle, null);
   if run.transition is null then
-    return coalesce(run.worked, false);
+    return true;
   end if;
   select array_agg(d ->> 'code'), left(coalesce(run.error, string_agg(
            format('%s: %s', d ->> 'code', d ->> 'message'), '; ')), 1000)

@@ -16,6 +16,8 @@ create table weir_private.records (
   counters jsonb not null,           -- the tallies: {transition: [occurrences, time of the last]}
   frozen_reason text,
   permits text[] collate "C",        -- see permits.sql
+  expiry_is_set boolean,             -- by hand, for this stay; null in a record from format 1
+  has_stay_schedules boolean,        -- whether any schedule may end with this stay
   constraint records_pkey primary key (lifecycle, subject)
 ) with (fillfactor = 80);
 
@@ -46,6 +48,7 @@ create table weir_private.history (
   prior_expires_at timestamptz,
   prior_warned_until timestamptz,
   prior_counter jsonb,  -- this transition's tally
+  prior_expiry_is_set boolean,
   primary key (lifecycle, subject, history_id)
 );
 
@@ -84,7 +87,9 @@ create table weir_private.schedules (
   transition text,
   actor text,
   reason text,
-  last_error text
+  last_error text,
+  ends_with_stay boolean not null default false,
+  ended_by bigint  -- the move that ended its stay; it is kept until it is due, for a rollback
 );
 
 alter table weir_private.schedules
@@ -92,7 +97,7 @@ add constraint schedule_kind_is_known check (kind in ('expiry', 'warning', 'tran
 add constraint schedule_status_is_known
 check (status in ('pending', 'waiting', 'running', 'failed')) not valid;
 
-create index schedules_due on weir_private.schedules (due_at) where due_at < 'infinity';
+create index schedules_due on weir_private.schedules (lifecycle, due_at) where due_at < 'infinity';
 create index schedules_by_subject on weir_private.schedules (lifecycle, subject);
 
 -- One lock row for each quota and scope. Like a credit owner's, it is updated, and it stays.

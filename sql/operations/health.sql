@@ -31,6 +31,37 @@ language sql as $$
   from weir_private.schedules where status = 'failed' group by lifecycle
 $$;
 
+-- Lifecycles that the sweep cannot work on, and adoption that has got no further since `overdue`.
+-- That is a problem where rows should be expiring.
+create function weir_private.progress_findings(overdue timestamptz)
+returns setof weir.health_finding language sql as $$
+  select 'sweep', case when f.is_problem then 'problem' else 'warning' end, f.message
+  from weir_private.sweep_progress p
+  join weir_private.lifecycles l on l.lifecycle = p.lifecycle
+  cross join lateral (select l.definition @? '$.states.*.ttl') rules (has_ttl)
+  cross join lateral (
+    select p.faulty_since < overdue, format(
+      'lifecycle %s is passed over, and tried again, since %s: %s',
+      l.lifecycle, weir_private.utc_text(p.faulty_since), p.fault)
+    where p.fault is not null and (p.is_passing or p.missed <> '{}' or exists (
+      select from weir_private.schedules s
+      where s.lifecycle = l.lifecycle and s.due_at < 'infinity'
+        and s.due_at <= greatest(p.rests_until, weir_private.now())))
+    union all
+    select has_ttl, format(
+      'stalled: rows of lifecycle %s wait to be adopted, since %s',
+      l.lifecycle, weir_private.utc_text(p.stepped_at))
+    where case when p.is_passing and p.stepped_at < overdue then
+      weir_private.may_have_rows_to_adopt(l, p.last_subject) end
+    union all
+    select has_ttl and p.stepped_at < overdue, format(
+      'stalled: %s row(s) of lifecycle %s could not be adopted; %s', cardinality(p.missed),
+      l.lifecycle, coalesce(p.missed_error, 'they were locked'))
+    where p.missed <> '{}' and (p.missed_error is not null or p.stepped_at < overdue)
+  ) f (is_problem, message)
+  where l.attached
+$$;
+
 -- Stalled and paused queues, and buried jobs. A backlog that workers are getting through is not a
 -- stall.
 create function weir_private.queue_findings(overdue timestamptz) returns setof weir.health_finding
@@ -123,6 +154,7 @@ set plan_cache_mode = force_custom_plan set jit = off as $$
          weir_private.now(), -weir_private.valid_duration('patience', patience)) overdue,
        lateral (
          select * from weir_private.sweep_findings(overdue)
+         union all select * from weir_private.progress_findings(overdue)
          union all select * from weir_private.queue_findings(overdue)
          union all select * from weir_private.trigger_findings()
          union all select * from weir_private.index_findings()

@@ -11,7 +11,8 @@ begin
     or weir_private.sweep_rate_buckets(v_now) > 0
     or weir_private.sweep_leases(v_now) > 0
     or weir_private.sweep_breakers(v_now) > 0
-    or weir_private.sweep_imports() > 0;
+    or weir_private.sweep_imports() > 0
+    or weir_private.sweep_adoption(v_now);
 end
 $$;
 
@@ -25,9 +26,9 @@ return case
 end;
 
 comment on function weir.sweep_step is
-'Runs one due schedule, or else one batch of upkeep: expired grants, lapsed claims and limits, and
-old finished jobs. Returns false if nothing was due. Give each step a transaction of its own. Any
-number of sweepers can run at once.';
+'Runs one due schedule, or else one batch of upkeep: expired grants, lapsed claims and limits, old
+finished jobs, and last, rows to adopt. Returns false if nothing was due. Give each step a
+transaction of its own. Any number of sweepers can run at once.';
 
 -- A procedure that commits can be neither a definer nor have a SET clause.
 create procedure weir.sweep()

@@ -70,6 +70,29 @@ create table weir_private.imports (
   constraint imports_pkey primary key (in_transaction, backend_pid, lifecycle)
 );
 
+alter table weir_private.records add expiry_is_set boolean, add has_stay_schedules boolean;
+alter table weir_private.history add prior_expiry_is_set boolean;
+alter table weir_private.schedules
+add ends_with_stay boolean not null default false,
+add ended_by bigint;
+
+drop index weir_private.schedules_due;
+create index schedules_due on weir_private.schedules (lifecycle, due_at) where due_at < 'infinity';
+
+create table weir_private.sweep_progress (
+  lifecycle text collate "C" constraint sweep_progress_pkey primary key,
+  is_passing boolean not null,
+  last_subject text,
+  stepped_at timestamptz not null,
+  missed text[] not null,
+  missed_error text,
+  retry_missed_at timestamptz,
+  fault text,
+  faulty_since timestamptz,
+  rests_until timestamptz,
+  constraint fault_has_a_start check ((fault is null) = (faulty_since is null))
+);
+
 -- A lifecycle whose table was dropped has nothing to be compiled for.
 do $$
 declare

@@ -36,9 +36,7 @@ def test_rival_sweepers_expire_each_row_once_at_its_own_deadline(
     weir_clock.advance(DAY)
     race(weir_dsn, 4, lambda db, _: Listings(db).sweep(), isolation)
     assert listings.states() == ["closed"] + ["expired"] * 29 + ["active"]
-    assert {tuple(listings.kinds(key)) for key in range(1, 30)} == {
-        ("creation", "warning", "expiry")
-    }
+    assert {tuple(listings.kinds(key)) for key in range(1, 30)} == {("creation", "expiry")}
 
 
 def test_a_locked_subject_does_not_hold_up_the_sweep(listings, connect, weir_clock):
@@ -71,8 +69,9 @@ def test_each_warning_fires_once_also_across_a_rollback(listings, db, weir_clock
     assert listings.undo(1) == []
     listings.sweep()
     assert listings.kinds(1).count("warning") == 1
-    weir_clock.advance(7 * DAY)
-    listings.sweep()
+    for days in (6, 1):
+        weir_clock.advance(days * DAY)
+        listings.sweep()
     assert listings.kinds(1)[-2:] == ["warning", "expiry"]
     assert db.column("select args ->> 'subject' from weir.jobs where job = 'remind'") == ["1", "1"]
 
@@ -172,7 +171,7 @@ def test_schedules_run_in_order_as_system_and_a_lasting_denial_fails_at_once(
     listings.add(1)
     ids = [
         listings.call("schedule_transition", 1, name, weir_clock.now() + day * DAY, "ann")
-        for day, name in enumerate(["publish", "close", "publish", "reopen"])
+        for day, name in enumerate(["publish", "close", "close", "reopen"])
     ]
     assert listings.call("cancel_schedule", 1, ids[3])
     weir_clock.advance(9 * DAY)

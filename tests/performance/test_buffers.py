@@ -113,6 +113,7 @@ def test_a_big_table(listings, db, pages, weir_clock):
     db.run("create index on listings (user_id) where status = 'active'")
     listings.define(active=quota(5, "user_id") | {"ttl": "1 day", "expires_via": "expire"})
     listings.add(1)
+    listings.sweep()
     bounds = {
         "select weir.apply_transition('listing', '1', 'archive')": 55,
         "select weir.apply_transition('listing', '1', 'publish')": 130,

@@ -97,7 +97,7 @@ begin
     compensation, snapshots, rollback_within, enqueues, guard_names, has_stay_rules, has_scopes,
     stamps, ttl
   from weir_private.compile_transitions(draft, new.revision);
-  perform weir_private.ensure_receipt_secret();
+  perform weir_private.ensure_receipt_secret(), weir_private.restart_sweep(new.lifecycle);
   return new;
 end
 $$;
@@ -185,6 +185,7 @@ language sql security definer set search_path = pg_catalog, pg_temp as $$
   delete from weir_private.records where lifecycle = drop_lifecycle.lifecycle;
   delete from weir_private.schedules where lifecycle = drop_lifecycle.lifecycle;
   delete from weir_private.transition_requests where lifecycle = drop_lifecycle.lifecycle;
+  delete from weir_private.sweep_progress where lifecycle = drop_lifecycle.lifecycle;
   delete from weir_private.lifecycles where lifecycle = drop_lifecycle.lifecycle;
 $$;
 

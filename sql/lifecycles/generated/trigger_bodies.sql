@@ -41,6 +41,18 @@ language sql stable as $initial$
   from weir_private.find_column(to_regclass(lifecycle.table_sql), lifecycle.state_column) c
 $initial$;
 
+-- Keeps a row's schedules in step with an UPDATE that restores it, or that edits its ttl column.
+create function weir_private.schedule_checks(lifecycle weir_private.lifecycles) returns text
+language sql stable
+return concat(
+  E'\n    if ' || weir_private.is_deleted(lifecycle, 'old') || ' and not '
+    || weir_private.is_deleted(lifecycle, 'new') || format($$ then
+      perform weir_private.wake_schedules(%L, v_subject);
+    end if;$$, (lifecycle).lifecycle),
+  E'\n    if ' || weir_private.ttl_edited_sql(lifecycle) || format($$ then
+      perform weir_private.on_ttl_edit(%L, v_subject, %s collate "C");
+    end if;$$, (lifecycle).lifecycle, weir_private.state_sql(lifecycle, 'new')));
+
 -- A deleted row's record stays if the same statement has inserted the key again and made a new one.
 create function weir_private.record_trigger_body(lifecycle weir_private.lifecycles) returns text
 language sql stable
@@ -76,10 +88,7 @@ end$$,
   weir_private.subject_sql(lifecycle, 'old'), weir_private.subject_sql(lifecycle, 'new'),
   weir_private.state_sql(lifecycle, 'old'), weir_private.state_sql(lifecycle, 'new'),
   weir_private.scope_checks(lifecycle),
-  E'\n    if ' || weir_private.is_deleted(lifecycle, 'old') || ' and not '
-    || weir_private.is_deleted(lifecycle, 'new') || format($$ then
-      perform weir_private.wake_schedules(%L, v_subject);
-    end if;$$, (lifecycle).lifecycle),
+  weir_private.schedule_checks(lifecycle),
   weir_private.initial_state_sql(lifecycle), (lifecycle).table_sql,
   weir_private.key_is(lifecycle, 'old.' || weir_private.name_sql((lifecycle).key_column)));
 

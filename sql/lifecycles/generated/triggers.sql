@@ -17,7 +17,8 @@ returns table (name text, events text, rest text, runs text) language sql stable
     (true, 'guard', 'after update',
      format('for each row when (old.%1$I is distinct from new.%1$I or %2$s%3$s)',
             lifecycle.state_column, key_changed,
-            ' or ' || weir_private.is_deleted(lifecycle, 'old'))),
+            concat(' or ' || weir_private.is_deleted(lifecycle, 'old'),
+                   ' or ' || weir_private.ttl_edited_sql(lifecycle)))),
     (true, 'truncate', 'after truncate', 'for each statement'),
     -- A row that changes partition fires no AFTER UPDATE trigger.
     (is_partitioned, 'key', 'before update', format('for each row when (%s)', key_changed)),

@@ -18,12 +18,12 @@ begin
   insert into weir_private.history (
     lifecycle, subject, version, kind, transition, from_state, to_state, actor, reason, payload,
     system, created_at, charged_owner, charge_entry_id, prior_head_id, prior_entered_at,
-    prior_expires_at, prior_warned_until, prior_counter)
+    prior_expires_at, prior_warned_until, prior_counter, prior_expiry_is_set)
   values (
     record.lifecycle, record.subject, record.version + 1, kind, context.transition, record.state,
     context.to_state, context.actor, context.reason, context.payload, context.system, context.at,
     charged_owner, charge_entry_id, record.head_id, record.entered_at, record.expires_at,
-    record.warned_until, v_tally)
+    record.warned_until, v_tally, record.expiry_is_set)
   returning history_id into v_history_id;
 
   update weir_private.records r
@@ -34,12 +34,15 @@ begin
       expires_at = case when v_leaves then weir_private.add_utc(context.at, ttl)
                         else r.expires_at end,
       warned_until = case when not v_leaves then r.warned_until end,
+      expiry_is_set = r.expiry_is_set and not v_leaves,
       counters = case when context.transition is null then r.counters
         else r.counters || jsonb_build_object(context.transition, jsonb_build_array(
           coalesce((v_tally -> 0)::bigint, 0) + 1, context.at)) end
   where r.lifecycle = record.lifecycle and r.subject = record.subject;
 
-  if v_leaves and (record.expires_at is not null or ttl is not null) then
+  if v_leaves and (record.expires_at is not null or ttl is not null or record.has_stay_schedules)
+  then
+    perform weir_private.end_stay_schedules(record, v_history_id) where record.has_stay_schedules;
     perform weir_private.schedule_expiry(
       weir_private.read_record(record.lifecycle, record.subject, context.to_state));
   end if;

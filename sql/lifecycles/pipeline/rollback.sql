@@ -20,6 +20,7 @@ begin
     record.counters || jsonb_build_object(move.transition, move.prior_counter));
   if move.from_state <> move.to_state then
     record.expires_at := move.prior_expires_at;
+    record.expiry_is_set := move.prior_expiry_is_set;
     record.warned_until := move.prior_warned_until;
   end if;
   return record;
@@ -91,7 +92,8 @@ begin
   v_record.moved_in := pg_current_xact_id();
   perform weir_private.save_record(v_record);
   if exists (select from unnest(moves) m where m.from_state <> m.to_state) then
-    perform weir_private.schedule_expiry(v_record);
+    perform weir_private.schedule_expiry(v_record), weir_private.follow_ttl_column(v_record),
+            weir_private.restore_stay_schedules(v_record, moves);
   end if;
 
   insert into weir_private.history (
