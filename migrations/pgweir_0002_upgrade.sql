@@ -203,6 +203,29 @@ create table weir_private.imports (
   constraint imports_pkey primary key (in_transaction, backend_pid, lifecycle)
 );
 
+alter table weir_private.records add expiry_is_set boolean, add has_stay_schedules boolean;
+alter table weir_private.history add prior_expiry_is_set boolean;
+alter table weir_private.schedules
+add ends_with_stay boolean not null default false,
+add ended_by bigint;
+
+drop index weir_private.schedules_due;
+create index schedules_due on weir_private.schedules (lifecycle, due_at) where due_at < 'infinity';
+
+create table weir_private.sweep_progress (
+  lifecycle text collate "C" constraint sweep_progress_pkey primary key,
+  is_passing boolean not null,
+  last_subject text,
+  stepped_at timestamptz not null,
+  missed text[] not null,
+  missed_error text,
+  retry_missed_at timestamptz,
+  fault text,
+  faulty_since timestamptz,
+  rests_until timestamptz,
+  constraint fault_has_a_start check ((fault is null) = (faulty_since is null))
+);
+
 -- A lifecycle whose table was dropped has nothing to be compiled for.
 do $$
 declare
@@ -284,6 +307,7 @@ alter function weir.try_spend_transition_hits set schema weir_retired;
 alter function weir.try_transfer_credits set schema weir_retired;
 alter function weir_private.actor_denials set schema weir_retired;
 alter function weir_private.add_schedule set schema weir_retired;
+alter function weir_private.adopt_row set schema weir_retired;
 alter function weir_private.allowed set schema weir_retired;
 alter function weir_private.ask set schema weir_retired;
 alter function weir_private.canonical_subject set schema weir_retired;
@@ -376,7 +400,12 @@ alter function weir_private.wrong_start set schema weir_retired;
 alter type weir_private.call set schema weir_retired;
 alter type weir_private.hook set schema weir_retired;
 alter type weir_private.quota_reading set schema weir_retired;
+alter type weir_private.schedule_run set schema weir_retired;
 
+alter function weir_private.attempt_schedule set schema weir_retired;
+alter function weir_private.claim_schedule set schema weir_retired;
+alter function weir_private.fail_schedule set schema weir_retired;
+alter function weir_private.settle_schedule set schema weir_retired;
 alter type weir_private.undo_plan set schema weir_retired;
 
 create or replace function weir.schema_version() returns integer
@@ -3683,18 +3712,21 @@ language plpgsql as $$
 begin
   insert into weir_private.records (
     lifecycle, subject, version, entered_at, first_history_id, head_id, moved_in, frozen_until,
-    expires_at, warned_until, state, counters, frozen_reason, permits)
+    expires_at, warned_until, state, counters, frozen_reason, permits, expiry_is_set,
+    has_stay_schedules)
   values (
     record.lifecycle, record.subject, record.version, record.entered_at, record.first_history_id,
     record.head_id, record.moved_in, record.frozen_until, record.expires_at, record.warned_until,
-    record.state, record.counters, record.frozen_reason, record.permits)
+    record.state, record.counters, record.frozen_reason, record.permits, record.expiry_is_set,
+    record.has_stay_schedules)
   on conflict on constraint records_pkey do update set
     version = excluded.version, entered_at = excluded.entered_at,
     first_history_id = excluded.first_history_id, head_id = excluded.head_id,
     moved_in = excluded.moved_in, frozen_until = excluded.frozen_until,
     expires_at = excluded.expires_at, warned_until = excluded.warned_until, state = excluded.state,
     counters = excluded.counters, frozen_reason = excluded.frozen_reason,
-    permits = excluded.permits;
+    permits = excluded.permits, expiry_is_set = excluded.expiry_is_set,
+    has_stay_schedules = excluded.has_stay_schedules;
 end
 $$;
 
@@ -3707,6 +3739,7 @@ begin
   v_record.subject := subject;
   v_record.state := state;
   v_record.version := 0;
+  v_record.expiry_is_set := false;
   v_record.counters := '{}'::jsonb;
   v_record.first_history_id := nextval('weir_private.history_ids');
   v_record.head_id := v_record.first_history_id;
@@ -3726,6 +3759,7 @@ begin
   v_record.state := state;
   v_record.version := coalesce(stale.version + 1, 0);
   v_record.counters := coalesce(stale.counters, '{}');
+  v_record.expiry_is_set := false;
   v_record.frozen_until := stale.frozen_until;
   v_record.frozen_reason := stale.frozen_reason;
   v_record.permits := case
@@ -3754,6 +3788,8 @@ begin
   if record.version > 0 then
     select r.first_history_id into v_stale_first_id from weir_private.records r
     where r.lifecycle = record.lifecycle and r.subject = record.subject;
+    delete from weir_private.schedules s
+    where s.lifecycle = record.lifecycle and s.subject = record.subject and s.ends_with_stay;
   end if;
   record.first_history_id := coalesce(v_stale_first_id, nextval('weir_private.history_ids'));
   record.moved_in := pg_current_xact_id();
@@ -3785,6 +3821,127 @@ begin
       'lifecycle', lifecycle, 'subject', subject, 'transition', transition,
       'history_id', history_id));
   end loop;
+end
+$$;
+
+create function weir_private.ttl_column(lifecycle weir_private.lifecycles, state text) returns text
+language sql immutable
+return (lifecycle).definition #>> array['states', state, 'ttl', 'column'];
+
+create function weir_private.was_expiry_set(record weir_private.records, by_column timestamptz)
+returns boolean language plpgsql as $$
+declare
+  v_is_whole boolean;
+begin
+  perform from weir_private.history h
+  where h.lifecycle = record.lifecycle and h.subject = record.subject
+    and h.history_id >= record.first_history_id and h.created_at >= record.entered_at
+    and h.kind = 'expiry_moved' and h.to_state = record.state
+    and coalesce((h.payload ->> 'expires_at')::timestamptz, 'infinity') = record.expires_at;
+  if found then
+    return true;
+  end if;
+  select h.created_at <= record.entered_at or h.history_id <= record.first_history_id
+  into v_is_whole from weir_private.history h order by h.created_at limit 1;
+  return coalesce(v_is_whole is not true and record.expires_at > by_column, false);
+end
+$$;
+
+create function weir_private.with_column_expiry(record weir_private.records)
+returns weir_private.records language plpgsql as $$
+declare
+  v_by_column timestamptz;
+begin
+  if record.expiry_is_set or weir_private.ttl_column(
+    weir_private.find_lifecycle(record.lifecycle), record.state) is null then
+    return record;
+  end if;
+  v_by_column := weir_private.expiry_of_stay(
+    weir_private.find_state(record.lifecycle, record.state), record.subject, record.entered_at);
+  record.expiry_is_set :=
+    coalesce(record.expiry_is_set, weir_private.was_expiry_set(record, v_by_column));
+  if not record.expiry_is_set then
+    record.expires_at := v_by_column;
+  end if;
+  return record;
+end
+$$;
+
+create function weir_private.follow_ttl_column(record weir_private.records) returns boolean
+language plpgsql as $$
+declare
+  v_new weir_private.records := weir_private.with_column_expiry(record);
+  v_has_moved boolean := v_new.expires_at is distinct from record.expires_at;
+begin
+  perform weir_private.save_record(v_new) where v_new is distinct from record;
+  perform weir_private.schedule_expiry(v_new) where v_has_moved;
+  return v_has_moved;
+end
+$$;
+
+create function weir_private.on_ttl_edit(lifecycle text, subject text, state text) returns void
+language plpgsql as $$
+declare
+  v_record weir_private.records;
+begin
+  select * into v_record from weir_private.records r
+  where r.lifecycle = on_ttl_edit.lifecycle and r.subject = on_ttl_edit.subject;
+  if found then
+    perform weir_private.follow_ttl_column(v_record);
+  elsif (weir_private.read_facts(lifecycle, subject)).state = state then
+    perform weir_private.adopt(weir_private.read_record(lifecycle, subject, state));
+  end if;
+end
+$$;
+
+create function weir_private.ttl_edited_sql(lifecycle weir_private.lifecycles) returns text
+language sql stable as $$
+  select string_agg(format(
+    '(old.%1$s::text is distinct from new.%1$s::text and %2$s)',
+    weir_private.name_sql(name), weir_private.state_is(lifecycle, state, 'new')),
+    ' or ' order by state)
+  from jsonb_object_keys(lifecycle.definition -> 'states') state,
+       weir_private.ttl_column(lifecycle, state) name
+  where name is not null
+$$;
+
+create function weir_private.restart_sweep(lifecycle text) returns void
+language sql as $$
+  delete from weir_private.sweep_progress p where p.lifecycle = restart_sweep.lifecycle;
+  insert into weir_private.sweep_progress (lifecycle, is_passing, stepped_at, missed)
+  values (restart_sweep.lifecycle, true, weir_private.now(), '{}');
+$$;
+
+create function weir_private.is_table_fault(error_state text, detail text) returns boolean
+language sql immutable
+return starts_with(error_state, '42') or error_state in ('55P03', '0A000', '3F000')
+  or (error_state = '22023' and strpos(detail, '"lifecycle_outdated"') > 0);
+
+create function weir_private.note_fault(lifecycle text, fault text, rests boolean default false)
+returns void language plpgsql as $$
+begin
+  update weir_private.sweep_progress p
+  set fault = note_fault.fault,
+      faulty_since = case when note_fault.fault is not null then
+        coalesce(p.faulty_since, weir_private.now()) end,
+      rests_until = case when rests then weir_private.now() + interval '1 minute' end
+  where p.lifecycle = (
+    select free.lifecycle from weir_private.sweep_progress free
+    where free.lifecycle = note_fault.lifecycle
+      and (rests or free.fault is distinct from note_fault.fault)
+    for update skip locked);
+end
+$$;
+
+create function weir_private.try_lock_table(lifecycle weir_private.lifecycles) returns boolean
+language plpgsql as $$
+begin
+  execute format('lock table %s in row exclusive mode nowait', lifecycle.table_sql);
+  return true;
+exception when lock_not_available then
+  perform weir_private.note_fault(
+    lifecycle.lifecycle, format('another transaction has locked table %s', lifecycle.table_sql));
+  return false;
 end
 $$;
 
@@ -4638,12 +4795,12 @@ begin
   insert into weir_private.history (
     lifecycle, subject, version, kind, transition, from_state, to_state, actor, reason, payload,
     system, created_at, charged_owner, charge_entry_id, prior_head_id, prior_entered_at,
-    prior_expires_at, prior_warned_until, prior_counter)
+    prior_expires_at, prior_warned_until, prior_counter, prior_expiry_is_set)
   values (
     record.lifecycle, record.subject, record.version + 1, kind, context.transition, record.state,
     context.to_state, context.actor, context.reason, context.payload, context.system, context.at,
     charged_owner, charge_entry_id, record.head_id, record.entered_at, record.expires_at,
-    record.warned_until, v_tally)
+    record.warned_until, v_tally, record.expiry_is_set)
   returning history_id into v_history_id;
 
   update weir_private.records r
@@ -4654,12 +4811,15 @@ begin
       expires_at = case when v_leaves then weir_private.add_utc(context.at, ttl)
                         else r.expires_at end,
       warned_until = case when not v_leaves then r.warned_until end,
+      expiry_is_set = r.expiry_is_set and not v_leaves,
       counters = case when context.transition is null then r.counters
         else r.counters || jsonb_build_object(context.transition, jsonb_build_array(
           coalesce((v_tally -> 0)::bigint, 0) + 1, context.at)) end
   where r.lifecycle = record.lifecycle and r.subject = record.subject;
 
-  if v_leaves and (record.expires_at is not null or ttl is not null) then
+  if v_leaves and (record.expires_at is not null or ttl is not null or record.has_stay_schedules)
+  then
+    perform weir_private.end_stay_schedules(record, v_history_id) where record.has_stay_schedules;
     perform weir_private.schedule_expiry(
       weir_private.read_record(record.lifecycle, record.subject, context.to_state));
   end if;
@@ -5020,6 +5180,7 @@ begin
     record.counters || jsonb_build_object(move.transition, move.prior_counter));
   if move.from_state <> move.to_state then
     record.expires_at := move.prior_expires_at;
+    record.expiry_is_set := move.prior_expiry_is_set;
     record.warned_until := move.prior_warned_until;
   end if;
   return record;
@@ -5087,7 +5248,8 @@ begin
   v_record.moved_in := pg_current_xact_id();
   perform weir_private.save_record(v_record);
   if exists (select from unnest(moves) m where m.from_state <> m.to_state) then
-    perform weir_private.schedule_expiry(v_record);
+    perform weir_private.schedule_expiry(v_record), weir_private.follow_ttl_column(v_record),
+            weir_private.restore_stay_schedules(v_record, moves);
   end if;
 
   insert into weir_private.history (
@@ -5819,6 +5981,7 @@ begin
     when expires_at is null then 'infinity'
     else weir_private.valid_instant('expires_at', expires_at)
   end;
+  v_record.expiry_is_set := true;
   perform weir_private.save_record(v_record), weir_private.schedule_expiry(v_record);
   perform weir_private.log_event(
     v_record, 'expiry_moved', weir_private.now(), actor => actor, reason => reason,
@@ -5833,6 +5996,10 @@ create or replace function weir.set_expiry(
 ) returns timestamptz language sql
 return weir_private.move_expiry(
   weir_private.lock_subject(lifecycle, subject, locks => true), expires_at, actor, reason);
+
+comment on function weir.set_expiry is
+'Moves the expiry of the subject''s present stay, or with null removes it. The state''s grace and
+warnings count from the new instant, and a ttl column no longer moves it.';
 
 create function weir_private.postpone_expiry(
   subject weir_private.subject, duration interval, actor text, reason text
@@ -5869,20 +6036,27 @@ create function weir_private.add_schedule(
 ) returns bigint
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
+  v_record weir_private.records := weir_private.claim_record(subject, actor, reason);
+  v_run_at timestamptz := weir_private.valid_instant('run_at', run_at);
+  v_rule weir_private.transitions :=
+    weir_private.declared_transition(subject.lifecycle, transition);
+  v_ends_with_stay boolean := subject.state = any (v_rule.from_states);
   v_id bigint;
 begin
-  perform weir_private.claim_record(subject, actor, reason),
-          weir_private.valid_instant('run_at', run_at);
-  if (weir_private.declared_transition(subject.lifecycle, transition)).run_by = 'user' then
+  if v_rule.run_by = 'user' then
     perform weir_private.bad_argument('system_not_allowed', format(
       '%s is for users only, and a schedule runs as system', weir_private.quoted(transition)));
   end if;
 
+  if v_ends_with_stay then
+    v_record.has_stay_schedules := true;
+    perform weir_private.save_record(v_record);
+  end if;
   insert into weir_private.schedules (
-    lifecycle, subject, kind, transition, run_at, due_at, actor, reason)
+    lifecycle, subject, kind, transition, run_at, due_at, actor, reason, ends_with_stay)
   values (
-    subject.lifecycle, subject.subject, 'transition', transition, run_at, run_at, actor,
-    reason)
+    subject.lifecycle, subject.subject, 'transition', transition, v_run_at, v_run_at, actor,
+    reason, v_ends_with_stay)
   returning schedule_id into v_id;
   return v_id;
 end
@@ -5895,17 +6069,56 @@ create or replace function weir.schedule_transition(
 return weir_private.add_schedule(
   weir_private.lock_subject(lifecycle, subject, locks => true), transition, run_at, actor, reason);
 
+comment on function weir.schedule_transition is
+'Has the sweep apply a transition later, as system. Returns the schedule''s id. If the transition
+starts from the subject''s present state, the schedule ends when the subject leaves that state.';
+
+create function weir_private.end_stay_schedules(record weir_private.records, history_id bigint)
+returns void language plpgsql as $$
+begin
+  delete from weir_private.schedules s
+  where s.lifecycle = record.lifecycle and s.subject = record.subject and s.ends_with_stay
+    and s.status = 'failed';
+  update weir_private.schedules s set ended_by = history_id, status = 'pending', due_at = s.run_at
+  where s.lifecycle = record.lifecycle and s.subject = record.subject and s.ends_with_stay
+    and s.ended_by is null;
+  update weir_private.records r set has_stay_schedules = false
+  where r.lifecycle = record.lifecycle and r.subject = record.subject;
+end
+$$;
+
+create function weir_private.restore_stay_schedules(
+  record weir_private.records, undone weir_private.history[]
+) returns void language plpgsql as $$
+declare
+  v_left_by bigint :=
+    (select min(m.history_id) from unnest(undone) m where m.from_state <> m.to_state);
+begin
+  delete from weir_private.schedules s
+  where s.lifecycle = record.lifecycle and s.subject = record.subject and s.ends_with_stay
+    and (s.ended_by is null or s.ended_by > v_left_by);
+  update weir_private.schedules s set ended_by = null
+  where s.lifecycle = record.lifecycle and s.subject = record.subject and s.ended_by = v_left_by;
+  if found then
+    update weir_private.records r set has_stay_schedules = true
+    where r.lifecycle = record.lifecycle and r.subject = record.subject;
+  end if;
+end
+$$;
+
 create function weir_private.remove_schedule(subject weir_private.subject, schedule_id bigint)
 returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
   v_id bigint := weir_private.valid_number('schedule_id', schedule_id, 1);
+  v_was_live boolean;
 begin
   perform weir_private.require_subject(subject);
   delete from weir_private.schedules s
   where s.schedule_id = v_id and s.lifecycle = ($1).lifecycle and s.subject = ($1).subject
-    and s.kind = 'transition';
-  return found;
+    and s.kind = 'transition'
+  returning s.ended_by is null into v_was_live;
+  return coalesce(v_was_live, false);
 end
 $$;
 
@@ -5952,6 +6165,41 @@ comment on function weir.retry_schedule is
 'Gives a failed schedule, which may be an expiry, all its attempts again, and makes it due now.
 Returns false if the subject has no such failed schedule.';
 
+create type weir_private.schedule_run as (
+  worked boolean,
+  schedule weir_private.schedules,  -- null if another sweeper ran it first
+  transition text,                  -- null unless there is one to attempt
+  error text,
+  error_state text,
+  error_detail text,
+  denials jsonb
+);
+
+create or replace function weir_private.fire_warning(
+  schedule weir_private.schedules, record weir_private.records, state weir_private.states
+) returns void language plpgsql as $$
+declare
+  v_now timestamptz := weir_private.now();
+begin
+  with due as (
+    delete from weir_private.schedules s
+    where s.lifecycle = record.lifecycle and s.subject = record.subject and s.kind = 'warning'
+      and s.run_at <= greatest(v_now, schedule.run_at)
+    returning s.run_at
+  )
+  select greatest(record.warned_until, max(due.run_at)) into record.warned_until from due;
+  if record.expires_at <= v_now then
+    return;
+  end if;
+  perform weir_private.save_record(record);
+  perform weir_private.enqueue_for(
+    record.lifecycle, record.subject, state.enqueues_on_warning, state.expires_via,
+    weir_private.log_event(
+      record, 'warning', v_now, state.expires_via,
+      payload => jsonb_build_object('expires_at', weir_private.utc_text(record.expires_at))));
+end
+$$;
+
 create function weir_private.open_schedule(
   schedule weir_private.schedules, facts weir_private.facts
 ) returns text language plpgsql as $$
@@ -5968,12 +6216,17 @@ begin
 
   if v_record.first_history_id is null then
     perform weir_private.adopt(v_record);  -- it changed state while detached
+  elsif schedule.ended_by is not null then
+    delete from weir_private.schedules s where s.schedule_id = schedule.schedule_id;
   elsif facts.is_deleted then
     update weir_private.schedules s set status = 'waiting', due_at = 'infinity'
     where s.schedule_id = schedule.schedule_id;
   elsif schedule.kind <> 'transition' and v_state.expires_via is null then
     v_record.expires_at := null;  -- a new definition took the expiry away
     perform weir_private.save_record(v_record), weir_private.schedule_expiry(v_record);
+  elsif schedule.kind <> 'transition' and v_state.ttl is null
+    and weir_private.follow_ttl_column(v_record) then
+    null;  -- the column was edited while no trigger watched it, and the schedules are new
   elsif schedule.kind = 'warning' then
     perform weir_private.fire_warning(schedule, v_record, v_state);
   else
@@ -5985,12 +6238,9 @@ begin
 end
 $$;
 
-create or replace function weir_private.claim_schedule(caller name) returns weir_private.schedule_run
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+create function weir_private.claim_from(lifecycle text, now timestamptz)
+returns weir_private.schedule_run language plpgsql as $$
 declare
-  v_now timestamptz := weir_private.now();
   v_due weir_private.schedules;
   v_is_locked boolean;
   v_facts weir_private.facts;
@@ -5998,47 +6248,128 @@ declare
 begin
   for v_due in
     select * from weir_private.schedules s
-    where s.due_at <= v_now and s.due_at < 'infinity'
-      and s.lifecycle = any (array(
-        select l.lifecycle from weir_private.lifecycles l
-        where l.attached and has_any_column_privilege(caller, to_regclass(l.table_sql), 'update')))
+    where s.lifecycle = claim_from.lifecycle and s.due_at <= now and s.due_at < 'infinity'
     order by s.due_at
   loop
-    v_is_locked := weir_private.try_lock_subject(v_due.lifecycle, v_due.subject);
-    v_facts := weir_private.read_facts(v_due.lifecycle, v_due.subject);
+    v_is_locked := weir_private.try_lock_subject(lifecycle, v_due.subject);
+    v_facts := weir_private.read_facts(lifecycle, v_due.subject);
     continue when not v_is_locked and v_facts.state is not null;  -- someone else holds the row
 
     v_run.worked := true;
     select * into v_due from weir_private.schedules s
-    where s.schedule_id = v_due.schedule_id and s.due_at <= v_now for update;
-    if found then  -- else another sweeper has just run it
+    where s.schedule_id = v_due.schedule_id and s.due_at <= now for update;
+    exit when not found;  -- another sweeper has just run it
+    v_run.schedule := v_due;
+    begin
       v_run.transition := weir_private.open_schedule(v_due, v_facts);
-      v_run.schedule := v_due;
-    end if;
+    exception
+      when transaction_rollback then
+        raise;
+      when others or assert_failure then
+        get stacked diagnostics v_run.error = message_text, v_run.error_state = returned_sqlstate,
+          v_run.error_detail = pg_exception_detail;
+        v_run.transition := v_due.transition;
+    end;
     exit;
   end loop;
   return v_run;
 end
 $$;
 
-create or replace function weir_private.attempt_schedule(run weir_private.schedule_run)
-returns weir_private.schedule_run language plpgsql as $$
+create function weir_private.claim_schedule(caller name) returns weir_private.schedule_run
+language plpgsql security definer set search_path = pg_catalog, pg_temp set lock_timeout = '1s'
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_now timestamptz := weir_private.now();
+  v_lifecycle weir_private.lifecycles;
+  v_run weir_private.schedule_run;
 begin
-  if run.transition is not null then
+  for v_lifecycle in
+    select l.* from weir_private.lifecycles l
+    join weir_private.sweep_progress p on p.lifecycle = l.lifecycle
+    cross join lateral (
+      select s.due_at from weir_private.schedules s
+      where s.lifecycle = l.lifecycle and s.due_at <= v_now and s.due_at < 'infinity'
+      order by s.due_at limit 1
+    ) oldest
+    where l.attached and (p.rests_until > v_now) is not true
+    order by oldest.due_at
+  loop
+    begin
+      if has_any_column_privilege(caller, v_lifecycle.table_sql::regclass, 'update')
+        and weir_private.try_lock_table(v_lifecycle) then
+        v_run := weir_private.claim_from(v_lifecycle.lifecycle, v_now);
+      end if;
+    exception
+      when transaction_rollback then
+        raise;
+      when others then
+        perform weir_private.note_fault(v_lifecycle.lifecycle, sqlerrm, rests => true);
+    end;
+    exit when v_run.worked;
+  end loop;
+  return v_run;
+end
+$$;
+
+create function weir_private.attempt_schedule(run weir_private.schedule_run)
+returns weir_private.schedule_run language plpgsql set lock_timeout = '1s' as $$
+begin
+  if run.transition is not null and run.error is null then
     begin
       select r.denials into run.denials from weir.try_apply_transition(
         (run.schedule).lifecycle, (run.schedule).subject, run.transition, (run.schedule).actor,
         (run.schedule).reason, system => true) r;
       set constraints all immediate;
-    exception when others then
-      run.error := sqlerrm;
+    exception when others or assert_failure then
+      get stacked diagnostics run.error = message_text, run.error_state = returned_sqlstate,
+        run.error_detail = pg_exception_detail;
     end;
   end if;
   return run;
 end
 $$;
 
-create or replace function weir_private.settle_schedule(run weir_private.schedule_run) returns boolean
+create function weir_private.put_off_schedule(schedule weir_private.schedules, fault text)
+returns void language plpgsql as $$
+declare
+  v_now timestamptz := weir_private.now();
+begin
+  perform weir_private.note_fault(schedule.lifecycle, fault, rests => true);
+  update weir_private.schedules s
+  set status = 'pending', due_at = v_now + due.place * interval '1 microsecond'
+  from (
+    select d.schedule_id, row_number() over (order by d.due_at, d.schedule_id) as place
+    from weir_private.schedules d
+    where d.lifecycle = schedule.lifecycle and d.subject = schedule.subject
+      and (d.due_at <= v_now or d.schedule_id = schedule.schedule_id)
+  ) due
+  where s.schedule_id = due.schedule_id;
+end
+$$;
+
+create function weir_private.fail_schedule(run weir_private.schedule_run, error text) returns void
+language plpgsql as $$
+declare
+  v_schedule weir_private.schedules := run.schedule;
+  v_record weir_private.records;
+begin
+  update weir_private.schedules s
+  set status = 'failed', due_at = null, attempts = s.attempts + 1, last_error = error
+  where s.schedule_id = v_schedule.schedule_id;
+
+  select * into v_record from weir_private.records r
+  where r.lifecycle = v_schedule.lifecycle and r.subject = v_schedule.subject;
+  perform weir_private.enqueue_for(
+    v_record.lifecycle, v_record.subject,
+    (weir_private.find_lifecycle(v_record.lifecycle)).enqueues_on_failure, run.transition,
+    weir_private.log_event(
+      v_record, 'schedule_failed', weir_private.now(), run.transition, v_schedule.actor, error));
+end
+$$;
+
+create function weir_private.settle_schedule(run weir_private.schedule_run) returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
@@ -6047,8 +6378,15 @@ declare
   v_codes text[];
   v_error text;
 begin
+  if run.worked is not true then
+    return false;
+  elsif weir_private.is_table_fault(run.error_state, run.error_detail) then
+    perform weir_private.put_off_schedule(v_schedule, run.error);
+    return true;
+  end if;
+  perform weir_private.note_fault(v_schedule.lifecycle, null);
   if run.transition is null then
-    return coalesce(run.worked, false);
+    return true;
   end if;
   select array_agg(d ->> 'code'), left(coalesce(run.error, string_agg(
            format('%s: %s', d ->> 'code', d ->> 'message'), '; ')), 1000)
@@ -6174,6 +6512,16 @@ language sql
 return weir_private.status_of(
   weir_private.lock_subject(lifecycle, subject, locks => false));
 
+create or replace view weir.schedules with (security_barrier) as
+select
+  s.schedule_id, s.lifecycle, s.subject, s.kind, s.transition, s.run_at, s.status, s.attempts,
+  nullif(s.due_at, 'infinity') as next_attempt_at, s.last_error, s.actor, s.reason
+from weir_private.schedules as s
+where s.ended_by is null and (
+  select true from weir_private.visible_records as r
+  where r.lifecycle = s.lifecycle and r.subject = s.subject
+);
+
 create function weir_private.scope_checks(lifecycle weir_private.lifecycles) returns text
 language sql stable as $checks$
   select string_agg(format($$
@@ -6209,6 +6557,17 @@ language sql stable as $initial$
   from weir_private.find_column(to_regclass(lifecycle.table_sql), lifecycle.state_column) c
 $initial$;
 
+create function weir_private.schedule_checks(lifecycle weir_private.lifecycles) returns text
+language sql stable
+return concat(
+  E'\n    if ' || weir_private.is_deleted(lifecycle, 'old') || ' and not '
+    || weir_private.is_deleted(lifecycle, 'new') || format($$ then
+      perform weir_private.wake_schedules(%L, v_subject);
+    end if;$$, (lifecycle).lifecycle),
+  E'\n    if ' || weir_private.ttl_edited_sql(lifecycle) || format($$ then
+      perform weir_private.on_ttl_edit(%L, v_subject, %s collate "C");
+    end if;$$, (lifecycle).lifecycle, weir_private.state_sql(lifecycle, 'new')));
+
 create or replace function weir_private.record_trigger_body(lifecycle weir_private.lifecycles) returns text
 language sql stable
 return format($$#variable_conflict use_variable
@@ -6243,10 +6602,7 @@ end$$,
   weir_private.subject_sql(lifecycle, 'old'), weir_private.subject_sql(lifecycle, 'new'),
   weir_private.state_sql(lifecycle, 'old'), weir_private.state_sql(lifecycle, 'new'),
   weir_private.scope_checks(lifecycle),
-  E'\n    if ' || weir_private.is_deleted(lifecycle, 'old') || ' and not '
-    || weir_private.is_deleted(lifecycle, 'new') || format($$ then
-      perform weir_private.wake_schedules(%L, v_subject);
-    end if;$$, (lifecycle).lifecycle),
+  weir_private.schedule_checks(lifecycle),
   weir_private.initial_state_sql(lifecycle), (lifecycle).table_sql,
   weir_private.key_is(lifecycle, 'old.' || weir_private.name_sql((lifecycle).key_column)));
 
@@ -6335,7 +6691,8 @@ returns table (name text, events text, rest text, runs text) language sql stable
     (true, 'guard', 'after update',
      format('for each row when (old.%1$I is distinct from new.%1$I or %2$s%3$s)',
             lifecycle.state_column, key_changed,
-            ' or ' || weir_private.is_deleted(lifecycle, 'old'))),
+            concat(' or ' || weir_private.is_deleted(lifecycle, 'old'),
+                   ' or ' || weir_private.ttl_edited_sql(lifecycle)))),
     (true, 'truncate', 'after truncate', 'for each statement'),
     -- A row that changes partition fires no AFTER UPDATE trigger.
     (is_partitioned, 'key', 'before update', format('for each row when (%s)', key_changed)),
@@ -6810,7 +7167,7 @@ begin
     compensation, snapshots, rollback_within, enqueues, guard_names, has_stay_rules, has_scopes,
     stamps, ttl
   from weir_private.compile_transitions(draft, new.revision);
-  perform weir_private.ensure_receipt_secret();
+  perform weir_private.ensure_receipt_secret(), weir_private.restart_sweep(new.lifecycle);
   return new;
 end
 $$;
@@ -6885,6 +7242,16 @@ begin
   perform weir_private.generate_accessors();
   update weir_private.lifecycles l set attached = false where l.lifecycle = v_lifecycle.lifecycle;
 end
+$$;
+
+create or replace function weir.drop_lifecycle(lifecycle text) returns void
+language sql security definer set search_path = pg_catalog, pg_temp as $$
+  select weir.detach_lifecycle(lifecycle);
+  delete from weir_private.records where lifecycle = drop_lifecycle.lifecycle;
+  delete from weir_private.schedules where lifecycle = drop_lifecycle.lifecycle;
+  delete from weir_private.transition_requests where lifecycle = drop_lifecycle.lifecycle;
+  delete from weir_private.sweep_progress where lifecycle = drop_lifecycle.lifecycle;
+  delete from weir_private.lifecycles where lifecycle = drop_lifecycle.lifecycle;
 $$;
 
 create function weir_private.keep_definition(lifecycle weir_private.lifecycles) returns void
@@ -7014,21 +7381,55 @@ begin
 end
 $$;
 
-create or replace function weir_private.adopt_row(lifecycle text, subject text) returns boolean
-language plpgsql as $$
+create function weir_private.subjects_after(
+  lifecycle weir_private.lifecycles, after_subject text, how_many bigint
+) returns table (subject text, state text) language plpgsql set row_security = off as $$
+begin
+  return query execute format(
+    'select t.%1$I::text, %2$s from %3$s t where %4$s order by t.%1$I limit $2',
+    lifecycle.key_column, weir_private.state_sql(lifecycle), lifecycle.table_sql,
+    case when after_subject is null then 'true' else format(
+      't.%I %s $1%s', lifecycle.key_column, replace(lifecycle.key_equals, '.=)', '.>)'),
+      lifecycle.key_cast) end
+  ) using after_subject, how_many;
+end
+$$;
+
+create function weir_private.needs_adoption(lifecycle text, subject text, state text)
+returns boolean language plpgsql as $$
 declare
-  v_state text collate "C" := (weir_private.lock_subject(lifecycle, subject, locks => true)).state;
+  v_state weir_private.states := weir_private.find_state(lifecycle, state);
   v_record weir_private.records;
 begin
-  if v_state is null then
+  select * into v_record from weir_private.records r
+  where r.lifecycle = needs_adoption.lifecycle and r.subject = needs_adoption.subject;
+  if v_record.state is distinct from state collate "C" then
+    return true;
+  elsif v_state.ttl_sql is null and v_state.expires_at is null then
+    return v_state.ttl is not null and v_record.expires_at is null;
+  elsif weir_private.ttl_column(weir_private.find_lifecycle(lifecycle), state) is null then
+    return v_record.expires_at is null;
+  end if;
+  return weir_private.with_column_expiry(v_record) is distinct from v_record;
+end
+$$;
+
+create function weir_private.adopt_row(lifecycle text, subject text, state text) returns boolean
+language plpgsql as $$
+declare
+  v_record weir_private.records;
+begin
+  if state is null then
     return false;
   end if;
-  v_record := weir_private.read_record(lifecycle, subject, v_state);
-  if v_record.first_history_id is not null then
-    return weir_private.start_stay(v_record);
+  v_record := weir_private.read_record(lifecycle, subject, state);
+  if v_record.first_history_id is null then
+    perform weir_private.adopt(v_record);
+    return true;
+  elsif weir_private.follow_ttl_column(v_record) then
+    return true;
   end if;
-  perform weir_private.adopt(v_record);
-  return true;
+  return weir_private.start_stay(v_record);
 end
 $$;
 
@@ -7047,24 +7448,15 @@ declare
 begin
   v_result.seen := 0;
   v_result.adopted := 0;
-  for v_subject, v_state in execute format(
-    'select t.%1$I::text, %2$s from %3$s t '
-    'where %4$s order by t.%1$I limit $2',
-    v_lifecycle.key_column, weir_private.state_sql(v_lifecycle), v_lifecycle.table_sql,
-    case when after_subject is null then 'true' else format(
-      't.%I %s $1%s', v_lifecycle.key_column, replace(v_lifecycle.key_equals, '.=)', '.>)'),
-      v_lifecycle.key_cast) end
-  ) using after_subject, v_size loop
+  for v_subject, v_state in
+    select * from weir_private.subjects_after(v_lifecycle, after_subject, v_size)
+  loop
     v_result.last_subject := v_subject;
     v_result.seen := v_result.seen + 1;
-    -- Rows that are in order already are not even locked.
-    continue when exists (
-      select from weir_private.records r
-      left join weir_private.states s on s.lifecycle = r.lifecycle and s.state = r.state
-      where r.lifecycle = v_lifecycle.lifecycle and r.subject = v_subject
-        and r.state = v_state and (r.expires_at is not null or s.expires_via is null));
-    v_result.adopted := v_result.adopted
-      + weir_private.adopt_row(v_lifecycle.lifecycle, v_subject)::integer;
+    continue when not weir_private.needs_adoption(lifecycle, v_subject, v_state);
+    v_state := (weir_private.lock_subject(lifecycle, v_subject, locks => true)).state;
+    v_result.adopted :=
+      v_result.adopted + weir_private.adopt_row(lifecycle, v_subject, v_state)::integer;
   end loop;
 
   if v_result.seen < v_size then
@@ -7076,7 +7468,147 @@ $$;
 
 comment on function weir.adopt_subjects is
 'Gives one batch of rows, in key order, the records and expiries that they lack. Pass `last_subject`
-back for the next batch, in a new transaction.';
+back for the next batch, in a new transaction. The sweep does the same by itself.';
+
+create function weir_private.try_adoption(progress weir_private.sweep_progress, subject text)
+returns weir_private.sweep_progress language plpgsql as $$
+declare
+  v_is_locked boolean;
+  v_state text collate "C";
+  v_detail text;
+begin
+  begin
+    v_is_locked := weir_private.try_lock_subject(progress.lifecycle, subject);
+    v_state := (weir_private.read_facts(progress.lifecycle, subject)).state;
+    if v_is_locked or v_state is null then
+      perform weir_private.adopt_row(progress.lifecycle, subject, v_state);
+      return progress;
+    end if;
+  exception
+    when transaction_rollback then
+      raise;
+    when others or assert_failure then
+      get stacked diagnostics v_detail = pg_exception_detail;
+      if weir_private.is_table_fault(sqlstate, v_detail) then
+        raise;
+      end if;
+      progress.missed_error := left(format('%s: %s', weir_private.quoted(subject), sqlerrm), 1000);
+  end;
+  progress.missed := progress.missed || subject;
+  progress.retry_missed_at :=
+    coalesce(progress.retry_missed_at, weir_private.now() + interval '1 minute');
+  return progress;
+end
+$$;
+
+create function weir_private.adopt_missed(progress weir_private.sweep_progress)
+returns weir_private.sweep_progress language plpgsql as $$
+declare
+  v_missed text[] := progress.missed;
+  v_subject text collate "C";
+begin
+  progress.missed := '{}'::text[];
+  progress.missed_error := null;
+  progress.retry_missed_at := null;
+  foreach v_subject in array v_missed loop
+    progress := weir_private.try_adoption(progress, v_subject);
+  end loop;
+  return progress;
+end
+$$;
+
+create function weir_private.adopt_next(
+  lifecycle weir_private.lifecycles, progress weir_private.sweep_progress
+) returns weir_private.sweep_progress language plpgsql as $$
+declare
+  v_row record;
+  v_seen integer := 0;
+  v_tried integer := 0;
+begin
+  for v_row in select * from weir_private.subjects_after(lifecycle, progress.last_subject, 250) loop
+    v_seen := v_seen + 1;
+    progress.last_subject := v_row.subject;
+    continue when not weir_private.needs_adoption(lifecycle.lifecycle, v_row.subject, v_row.state);
+    progress := weir_private.try_adoption(progress, v_row.subject);
+    v_tried := v_tried + 1;
+    exit when v_tried = 50;
+  end loop;
+  progress.is_passing := v_seen = 250 or v_tried = 50;
+  progress.stepped_at := weir_private.now();
+  return progress;
+end
+$$;
+
+create function weir_private.is_adoption_due(progress weir_private.sweep_progress, now timestamptz)
+returns boolean language sql immutable
+return ((progress).rests_until > now) is not true and (
+  (progress).retry_missed_at <= now
+  or ((progress).is_passing and cardinality((progress).missed) < 1000));
+
+create function weir_private.step_adoption(lifecycle weir_private.lifecycles, now timestamptz)
+returns boolean language plpgsql as $$
+declare
+  v_progress weir_private.sweep_progress;
+begin
+  select * into v_progress from weir_private.sweep_progress p
+  where p.lifecycle = ($1).lifecycle and weir_private.is_adoption_due(p, now)
+  for update skip locked;
+  if not found then
+    return false;
+  elsif v_progress.retry_missed_at <= now then
+    v_progress := weir_private.adopt_missed(v_progress);
+  else
+    v_progress := weir_private.adopt_next(lifecycle, v_progress);
+  end if;
+  update weir_private.sweep_progress p
+  set is_passing = v_progress.is_passing, last_subject = v_progress.last_subject,
+      stepped_at = v_progress.stepped_at, missed = v_progress.missed,
+      missed_error = v_progress.missed_error, retry_missed_at = v_progress.retry_missed_at,
+      fault = null, faulty_since = null
+  where p.lifecycle = v_progress.lifecycle;
+  return true;
+end
+$$;
+
+create function weir_private.sweep_adoption(now timestamptz) returns boolean
+language plpgsql set lock_timeout = '10ms' as $$
+declare
+  v_lifecycle weir_private.lifecycles;
+begin
+  for v_lifecycle in
+    select l.* from weir_private.sweep_progress p
+    join weir_private.lifecycles l on l.lifecycle = p.lifecycle
+    where l.attached and weir_private.is_adoption_due(p, now)
+    order by p.stepped_at
+  loop
+    begin
+      continue when not weir_private.try_lock_table(v_lifecycle);
+      if weir_private.step_adoption(v_lifecycle, now) then
+        return true;
+      end if;
+    exception
+      when transaction_rollback then
+        raise;
+      when others then
+        perform weir_private.note_fault(v_lifecycle.lifecycle, sqlerrm, rests => true);
+    end;
+  end loop;
+  return false;
+end
+$$;
+
+create function weir_private.may_have_rows_to_adopt(
+  lifecycle weir_private.lifecycles, after_subject text
+) returns boolean language plpgsql set lock_timeout = '10ms' as $$
+begin
+  return (
+    select count(*) = 1000 or coalesce(
+      bool_or(weir_private.needs_adoption(lifecycle.lifecycle, s.subject, s.state)), false)
+    from weir_private.subjects_after(lifecycle, after_subject, 1000) s);
+exception when others then
+  return false;  -- the table's fault is reported as such
+end
+$$;
 
 create or replace function weir_private.usage_of(lifecycle text)
 returns table (state text, quota text, scope jsonb, used bigint, max bigint)
@@ -7107,9 +7639,24 @@ begin
     or weir_private.sweep_rate_buckets(v_now) > 0
     or weir_private.sweep_leases(v_now) > 0
     or weir_private.sweep_breakers(v_now) > 0
-    or weir_private.sweep_imports() > 0;
+    or weir_private.sweep_imports() > 0
+    or weir_private.sweep_adoption(v_now);
 end
 $$;
+
+create or replace function weir.sweep_step() returns boolean
+language sql
+return case
+  when weir_private.settle_schedule(
+    weir_private.attempt_schedule(weir_private.claim_schedule(current_user))
+  ) then true
+  else weir_private.tidy_up()
+end;
+
+comment on function weir.sweep_step is
+'Runs one due schedule, or else one batch of upkeep: expired grants, lapsed claims and limits, old
+finished jobs, and last, rows to adopt. Returns false if nothing was due. Give each step a
+transaction of its own. Any number of sweepers can run at once.';
 
 create or replace view weir_private.public_access as
 select unnest(added.names) as name, levels.level, levels.rank
@@ -7221,6 +7768,35 @@ begin
 end
 $$;
 
+create function weir_private.progress_findings(overdue timestamptz)
+returns setof weir.health_finding language sql as $$
+  select 'sweep', case when f.is_problem then 'problem' else 'warning' end, f.message
+  from weir_private.sweep_progress p
+  join weir_private.lifecycles l on l.lifecycle = p.lifecycle
+  cross join lateral (select l.definition @? '$.states.*.ttl') rules (has_ttl)
+  cross join lateral (
+    select p.faulty_since < overdue, format(
+      'lifecycle %s is passed over, and tried again, since %s: %s',
+      l.lifecycle, weir_private.utc_text(p.faulty_since), p.fault)
+    where p.fault is not null and (p.is_passing or p.missed <> '{}' or exists (
+      select from weir_private.schedules s
+      where s.lifecycle = l.lifecycle and s.due_at < 'infinity'
+        and s.due_at <= greatest(p.rests_until, weir_private.now())))
+    union all
+    select has_ttl, format(
+      'stalled: rows of lifecycle %s wait to be adopted, since %s',
+      l.lifecycle, weir_private.utc_text(p.stepped_at))
+    where case when p.is_passing and p.stepped_at < overdue then
+      weir_private.may_have_rows_to_adopt(l, p.last_subject) end
+    union all
+    select has_ttl and p.stepped_at < overdue, format(
+      'stalled: %s row(s) of lifecycle %s could not be adopted; %s', cardinality(p.missed),
+      l.lifecycle, coalesce(p.missed_error, 'they were locked'))
+    where p.missed <> '{}' and (p.missed_error is not null or p.stepped_at < overdue)
+  ) f (is_problem, message)
+  where l.attached
+$$;
+
 create or replace function weir_private.trigger_findings() returns setof weir.health_finding
 language sql as $$
   select 'triggers', 'problem',
@@ -7254,6 +7830,7 @@ set plan_cache_mode = force_custom_plan set jit = off as $$
          weir_private.now(), -weir_private.valid_duration('patience', patience)) overdue,
        lateral (
          select * from weir_private.sweep_findings(overdue)
+         union all select * from weir_private.progress_findings(overdue)
          union all select * from weir_private.queue_findings(overdue)
          union all select * from weir_private.trigger_findings()
          union all select * from weir_private.index_findings()

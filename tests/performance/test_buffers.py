@@ -124,6 +124,20 @@ def test_a_big_table(listings, db, pages, weir_clock):
     stays_flat(pages, bounds, grow)
 
 
+@pytest.mark.parametrize("obstacle", ["detached", "no rights"])
+def test_schedules_that_a_sweeper_may_not_run(listings, db, pages, weir_clock, login, obstacle):
+    listings.define(active={"ttl": "1 day", "expires_via": "expire"})
+    listings.sweep()
+    idle = pages("select weir.sweep_step()")
+    db.run("insert into listings (id, status) select generate_series(1, 5000), 'active'")
+    weir_clock.advance("1 day")
+    if obstacle == "detached":
+        db.call("detach_lifecycle", "listing")
+    else:
+        db.run(f"set role {login('manage').info.user}")
+    assert pages("select weir.sweep_step()") <= idle + 10
+
+
 def test_attaching_does_not_read_the_table(listings, db):
     db.run("insert into listings (id, status) select generate_series(1, 1000), 'active'")
     scans = "select seq_scan + idx_scan from pg_stat_xact_user_tables where relname = 'listings'"
