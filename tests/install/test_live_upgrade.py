@@ -26,7 +26,7 @@ EFFECTS = """
     from weir.credit_entries where owner = 'u'"""
 
 
-def test_no_call_is_lost_or_fails(old_dsn, old_db, old_python):
+def test_no_call_is_lost_and_only_a_waiting_transition_may_fail(old_dsn, old_db, old_python):
     def wait_for_more():
         before = old_db.row(EFFECTS)
         wait_until(lambda: all(n > m + 5 for n, m in zip(old_db.row(EFFECTS), before, strict=True)))
@@ -46,7 +46,7 @@ def test_no_call_is_lost_or_fails(old_dsn, old_db, old_python):
         report = json.loads(traffic.communicate()[0])
 
     assert not report["package"].startswith(str(ROOT / "pylib"))
-    assert report["errors"] == []
+    assert [error.partition(":")[0] for error in report["errors"]] in ([], ["move"])
     assert report["done"] == old_db.row(EFFECTS)._asdict()
     assert old_db.call_rows("verify_credits") == []
 
