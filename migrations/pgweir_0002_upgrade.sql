@@ -179,12 +179,13 @@ add has_stay_rules boolean not null,
 add has_scopes boolean not null,
 add stamps text[],
 add ttl interval,
+add computes_ttl boolean not null,
 add constraint run_by_is_known check (run_by in ('user', 'system', 'any')),
 add constraint hooks_are_effects check (has_effects or not has_hooks);
 
 alter table weir_private.records
-add permits text[] collate "C",
-add constraint head_is_in_own_history check (head_id >= first_history_id) not valid;
+add permit tid,
+add earlier_permits text[] collate "C";
 
 alter table weir_private.history add constraint charge_has_owner_and_entry
 check ((charged_owner is null) = (charge_entry_id is null)) not valid;
@@ -419,6 +420,17 @@ begin
   return null;
 end
 $$;
+
+create function weir_private.is_key(value text) returns boolean
+language sql immutable
+return length(value) between 1 and 250;
+
+create or replace function weir_private.valid_key(argument text, value text) returns text
+language sql immutable
+return case
+  when weir_private.is_key(value) then value
+  else weir_private.reject_text(argument, value, 'key', 250)
+end;
 
 create function weir_private.is_spelt_out(value text) returns boolean
 language plpgsql immutable as $$
@@ -2585,6 +2597,10 @@ begin
 end
 $$;
 
+create or replace function weir_private.phase_at(run_at timestamptz, at timestamptz)
+returns weir_private.job_phase language sql immutable
+return case when run_at <= at then 'ready'::weir_private.job_phase else 'scheduled' end;
+
 create or replace function weir_private.insert_job(new weir_private.jobs, at timestamptz)
 returns weir.enqueue_result language plpgsql as $$
 declare
@@ -3053,29 +3069,18 @@ create type weir_private.hook as (
   context weir.transition_context
 );
 
-create type weir_private.move as (
-  subject text collate "C",
+create type weir_private.effects as (
   context weir.transition_context,
   sets_stamps boolean,
-  changes jsonb,          -- other columns to set, stamps included
-  update_sql text,        -- the statement that sets them
+  changes jsonb,                -- other columns to set, stamps included
+  update_sql text,              -- the statement that sets them
   hooks weir_private.hook[],
-  outer_entering text,    -- see mark_entering; null if this move made no mark
-  has_effects boolean,    -- whether finish_effects has work to do
-  columns_before jsonb,
+  starts_stay boolean,          -- the new stay's expiry has yet to be worked out
+  columns_before jsonb,         -- for a rollback
+  snapshots text[],
+  enqueues text[],
   is_rollback boolean
 );
-
-create function weir_private.new_move(
-  subject text, context weir.transition_context, sets_stamps boolean default false,
-  changes jsonb default null, update_sql text default null, hooks weir_private.hook[] default null,
-  outer_entering text default null, has_effects boolean default false,
-  columns_before jsonb default null, is_rollback boolean default false
-) returns weir_private.move language sql immutable
-return row(
-  subject, context, sets_stamps, changes, update_sql, hooks, outer_entering, has_effects,
-  columns_before, is_rollback
-)::weir_private.move;
 
 create type weir_caller.answer as (
   result weir.transition_result,
@@ -3090,14 +3095,19 @@ return row(result, needs_savepoint, receipt)::weir_caller.answer;
 
 create type weir_private.decision as (
   answer weir_caller.answer,
-  lifecycle text collate "C",  -- null unless there is a move to make
-  move weir_private.move
+  lifecycle text collate "C",
+  subject text collate "C",
+  to_state text collate "C",
+  outer_entering text,  -- see mark_entering; null if this move made no mark
+  effects weir_private.effects
 );
 
 create function weir_private.new_decision(
-  answer weir_caller.answer, lifecycle text default null, move weir_private.move default null
+  answer weir_caller.answer, lifecycle text default null, subject text default null,
+  to_state text default null, outer_entering text default null,
+  effects weir_private.effects default null
 ) returns weir_private.decision language sql immutable
-return row(answer, lifecycle, move)::weir_private.decision;
+return row(answer, lifecycle, subject, to_state, outer_entering, effects)::weir_private.decision;
 
 create type weir_private.outcome as (
   decision weir_private.decision,
@@ -3226,16 +3236,16 @@ declare
   v_hook record;
 begin
   outcome.decision := decision;
-  if (decision.move).update_sql is not null then
-    execute (decision.move).update_sql into outcome.written_state
-    using (decision.move).subject, (decision.move).context.to_state, (decision.move).changes;
+  if (decision.effects).update_sql is not null then
+    execute (decision.effects).update_sql into outcome.written_state
+    using decision.subject, decision.to_state, (decision.effects).changes;
   -- ======================== Generated from here on: write_subject ======================
   -- ======================== Generated up to here: write_subject ========================
   end if;
 
-  if (decision.move).hooks is not null and outcome.written_state is not null then
+  if (decision.effects).hooks is not null and outcome.written_state is not null then
     begin
-      for v_hook in select * from pg_catalog.unnest((decision.move).hooks) loop
+      for v_hook in select * from pg_catalog.unnest((decision.effects).hooks) loop
   -- ======================== Generated from here on: run_hooks ==========================
   -- ======================== Generated up to here: run_hooks ============================
       end loop;
@@ -3381,7 +3391,7 @@ language sql as $generate$
     'wants_entry boolean, wants_columns boolean, out facts weir_private.facts',
     format(
       $$set search_path = %s set timezone = 'UTC' set datestyle = 'ISO, YMD'
-      set intervalstyle = 'iso_8601' set extra_float_digits = 3
+      set intervalstyle = 'iso_8601' set extra_float_digits = 3 set row_security = off
       set plan_cache_mode = auto set enable_seqscan = on set enable_bitmapscan = on$$,
       lifecycle.search_path),
     format(E'begin%s\nend', string_agg(weir_private.when_sql(parameter, value, code), '')))
@@ -3447,6 +3457,13 @@ return format($$
   quote_literal((quota).quota_id), weir_private.column_list((quota).scope),
   weir_private.count_sql(lifecycle, quota), (quota).holds_plain_writes);
 
+create function weir_private.reject_filtered_table(table_sql text) returns void
+language sql as $$
+  select weir_private.fail('42501', 'access_denied', format(
+    '%s cannot be read in full: row-level security applies to role %I, which needs BYPASSRLS',
+    table_sql, current_user))
+$$;
+
 create function weir_private.reader_body(lifecycle weir_private.lifecycles) returns text
 language sql stable as $body$
   select format($$#variable_conflict use_variable
@@ -3456,12 +3473,15 @@ declare
   v_limit bigint;
   v_used bigint;
 begin
-  if restored is not null%1$s then
+  if row_security_active(%2$L::regclass) then
+    perform weir_private.reject_filtered_table(%2$L);
+  elsif restored is not null%1$s then
     select o.ctid, o.*::%2$s as row into v_whole from %2$s o where %3$s;
     if not found then
       return;
     end if;
-    t := jsonb_populate_record(v_whole.row, coalesce(restored, '{}'));%4$s
+    t := case when restored is null then v_whole.row
+              else jsonb_populate_record(v_whole.row, restored) end;%4$s
     facts := weir_private.%5$I(t, transition, context, enters, stay_in, wants_entry, wants_columns);
     facts.row_version := v_whole.ctid;
   else
@@ -3500,7 +3520,7 @@ language sql as $$
     'subject text, transition text, context weir.transition_context, enters text, locks boolean, '
     'has_entered integer, stay_in text, wants_entry boolean, wants_columns boolean, '
     'restored jsonb, out facts weir_private.facts',
-    'set row_security = off', weir_private.reader_body(lifecycle))
+    '', weir_private.reader_body(lifecycle))
 $$;
 
 create or replace function weir_private.lock_branch(lifecycle weir_private.lifecycles) returns text
@@ -3547,7 +3567,7 @@ returns text language sql stable as $$
   select string_agg(format(
     case c.type when 'timestamptz'::regtype then ', %s = %s'
                 else ', %s = pg_catalog.timezone(''UTC'', %s)' end,
-    weir_private.name_sql(c.name), '(decision.move).context.at'), '')
+    weir_private.name_sql(c.name), '(decision.effects).context.at'), '')
   from (select distinct unnest(stamps)) s (stamp),
        weir_private.find_column(to_regclass(lifecycle.table_sql), stamp) c
 $$;
@@ -3559,10 +3579,10 @@ language sql stable as $branch$
     %s
     into outcome.written_state;$$,
     lifecycle.lifecycle,
-    ' and (decision.move).sets_stamps and (decision.move).context.to_state operator(pg_catalog.=) '
+    ' and (decision.effects).sets_stamps and decision.to_state operator(pg_catalog.=) '
       || quote_literal(state),
     weir_private.update_sql(
-      lifecycle, '(decision.move).subject', '(decision.move).context.to_state',
+      lifecycle, 'decision.subject', 'decision.to_state',
       weir_private.stamps_sql(lifecycle, stamps))), '' order by state nulls last)
   from (
     select s.state, s.stamps from weir_private.states s
@@ -3580,7 +3600,7 @@ language sql stable as $branch$
           perform %2$s(t.*, v_hook.context) from %s t where %s;
         end if;$$,
     lifecycle.lifecycle, name, lifecycle.table_sql,
-    weir_private.key_is(lifecycle, '(decision.move).subject')), '' order by name)
+    weir_private.key_is(lifecycle, 'decision.subject')), '' order by name)
   from (
     select unnest(array[s.on_enter, s.on_exit]) from weir_private.states s
     where s.lifecycle = ($1).lifecycle
@@ -3623,14 +3643,20 @@ language sql as $$
   where code is not null
 $$;
 
-create function weir_private.permit(row_version tid, state text) returns text
+create function weir_private.keep_permit(record weir_private.records) returns text[]
 language sql stable
-return row_version::text || state;
+return ((record).permit::text || (record).state) || (record).earlier_permits[:7];
 
-create function weir_private.with_permit(moved_in xid8, permits text[], row_version tid, state text)
-returns text[] language sql
-return weir_private.permit(row_version, state)
-  || case when moved_in = pg_current_xact_id() then permits[:7] end;
+create function weir_private.had_permit(lifecycle text, subject text, row_version tid, state text)
+returns boolean language plpgsql as $$
+begin
+  perform from weir_private.records r
+  where r.lifecycle = had_permit.lifecycle and r.subject = had_permit.subject
+    and r.moved_in = pg_current_xact_id()
+    and row_version::text || had_permit.state = any (r.earlier_permits);
+  return found;
+end
+$$;
 
 create function weir_private.entered_by_pipeline(lifecycle text, subject text) returns boolean
 language plpgsql
@@ -3707,26 +3733,70 @@ begin
 end
 $$;
 
+create function weir_private.cancel_expiry(lifecycle text, subject text) returns void
+language plpgsql as $$
+begin
+  delete from weir_private.schedules s
+  where s.lifecycle = cancel_expiry.lifecycle and s.subject = cancel_expiry.subject
+    and s.kind <> 'transition';
+end
+$$;
+
+create function weir_private.add_expiry(
+  lifecycle text, subject text, state text, expires_at timestamptz, warned_until timestamptz
+) returns void language plpgsql as $$
+declare
+  v_state weir_private.states;
+  v_run_at timestamptz;
+begin
+  select * into v_state from weir_private.states s
+  where s.lifecycle = add_expiry.lifecycle and s.state = add_expiry.state;
+  if v_state.expires_via is null then
+    return;
+  end if;
+
+  v_run_at := weir_private.add_utc(expires_at, v_state.grace);
+  insert into weir_private.schedules (lifecycle, subject, kind, transition, run_at, due_at)
+  values (lifecycle, subject, 'expiry', v_state.expires_via, v_run_at, v_run_at);
+  if v_state.warn_before is not null then
+    insert into weir_private.schedules (lifecycle, subject, kind, transition, run_at, due_at)
+    select distinct lifecycle, subject, 'warning', v_state.expires_via, warns_at, warns_at
+    from unnest(v_state.warn_before) lead, weir_private.add_utc(expires_at, -lead) warns_at
+    where warns_at > coalesce(warned_until, '-infinity');
+  end if;
+end
+$$;
+
+create or replace function weir_private.schedule_expiry(record weir_private.records) returns void
+language plpgsql as $$
+begin
+  perform weir_private.cancel_expiry(record.lifecycle, record.subject);
+  perform weir_private.add_expiry(
+    record.lifecycle, record.subject, record.state, record.expires_at, record.warned_until)
+  where record.expires_at < 'infinity';
+end
+$$;
+
 create or replace function weir_private.save_record(record weir_private.records) returns void
 language plpgsql as $$
 begin
   insert into weir_private.records (
     lifecycle, subject, version, entered_at, first_history_id, head_id, moved_in, frozen_until,
-    expires_at, warned_until, state, counters, frozen_reason, permits, expiry_is_set,
-    has_stay_schedules)
+    expires_at, warned_until, state, counters, frozen_reason, permit, earlier_permits,
+    expiry_is_set, has_stay_schedules)
   values (
     record.lifecycle, record.subject, record.version, record.entered_at, record.first_history_id,
     record.head_id, record.moved_in, record.frozen_until, record.expires_at, record.warned_until,
-    record.state, record.counters, record.frozen_reason, record.permits, record.expiry_is_set,
-    record.has_stay_schedules)
+    record.state, record.counters, record.frozen_reason, record.permit, record.earlier_permits,
+    record.expiry_is_set, record.has_stay_schedules)
   on conflict on constraint records_pkey do update set
     version = excluded.version, entered_at = excluded.entered_at,
     first_history_id = excluded.first_history_id, head_id = excluded.head_id,
     moved_in = excluded.moved_in, frozen_until = excluded.frozen_until,
     expires_at = excluded.expires_at, warned_until = excluded.warned_until, state = excluded.state,
     counters = excluded.counters, frozen_reason = excluded.frozen_reason,
-    permits = excluded.permits, expiry_is_set = excluded.expiry_is_set,
-    has_stay_schedules = excluded.has_stay_schedules;
+    permit = excluded.permit, earlier_permits = excluded.earlier_permits,
+    expiry_is_set = excluded.expiry_is_set, has_stay_schedules = excluded.has_stay_schedules;
 end
 $$;
 
@@ -3762,8 +3832,8 @@ begin
   v_record.expiry_is_set := false;
   v_record.frozen_until := stale.frozen_until;
   v_record.frozen_reason := stale.frozen_reason;
-  v_record.permits := case
-    when stale.moved_in = pg_current_xact_id_if_assigned() then stale.permits end;
+  v_record.earlier_permits := case
+    when stale.moved_in = pg_current_xact_id_if_assigned() then weir_private.keep_permit(stale) end;
   v_record.entered_at := case when stale.version is null then v_lifecycle.first_attached_at
                               else v_lifecycle.defined_at end;
   if v_lifecycle.entered_at is not null then
@@ -3814,12 +3884,12 @@ create or replace function weir_private.enqueue_for(
   lifecycle text, subject text, jobs text[], transition text, history_id bigint
 ) returns void language plpgsql as $$
 declare
-  v_job text;
+  v_job weir_private.jobs;
 begin
-  foreach v_job in array coalesce(jobs, '{}') loop
-    perform weir.enqueue_job(v_job, jsonb_build_object(
-      'lifecycle', lifecycle, 'subject', subject, 'transition', transition,
-      'history_id', history_id));
+  v_job.args := jsonb_build_object(
+    'lifecycle', lifecycle, 'subject', subject, 'transition', transition, 'history_id', history_id);
+  foreach v_job.job in array coalesce(jobs, '{}') loop
+    perform weir_private.insert_job(v_job, weir_private.now()), weir_private.wake_workers();
   end loop;
 end
 $$;
@@ -4404,6 +4474,14 @@ begin
 end
 $$;
 
+create function weir_private.needs_screening(
+  subject weir_private.subject, request weir_private.request
+) returns boolean language sql immutable
+return (subject).state is null or (request).system
+  or num_nonnulls(
+    (request).reason, (request).payload, (request).changes, (request).idempotency_key) > 0
+  or not weir_private.is_key((subject).subject) or not weir_private.is_key((request).actor);
+
 create function weir_private.screen_request(
   subject weir_private.subject, request weir_private.request
 ) returns weir_private.decision language plpgsql as $$
@@ -4786,10 +4864,14 @@ create function weir_private.record_move(
 declare
   v_leaves boolean := context.to_state <> record.state;
   v_tally jsonb := record.counters -> context.transition;
+  v_earlier_permits text[];
   v_history_id bigint;
 begin
   if record.first_history_id is null then
     record := weir_private.adopt(record);
+  end if;
+  if record.moved_in = pg_current_xact_id() then
+    v_earlier_permits := weir_private.keep_permit(record);
   end if;
 
   insert into weir_private.history (
@@ -4805,8 +4887,7 @@ begin
 
   update weir_private.records r
   set state = context.to_state, version = r.version + 1, head_id = v_history_id,
-      moved_in = pg_current_xact_id(),
-      permits = weir_private.with_permit(r.moved_in, r.permits, row_version, context.to_state),
+      moved_in = pg_current_xact_id(), permit = row_version, earlier_permits = v_earlier_permits,
       entered_at = case when v_leaves then context.at else r.entered_at end,
       expires_at = case when v_leaves then weir_private.add_utc(context.at, ttl)
                         else r.expires_at end,
@@ -4817,11 +4898,18 @@ begin
           coalesce((v_tally -> 0)::bigint, 0) + 1, context.at)) end
   where r.lifecycle = record.lifecycle and r.subject = record.subject;
 
-  if v_leaves and (record.expires_at is not null or ttl is not null or record.has_stay_schedules)
-  then
-    perform weir_private.end_stay_schedules(record, v_history_id) where record.has_stay_schedules;
-    perform weir_private.schedule_expiry(
-      weir_private.read_record(record.lifecycle, record.subject, context.to_state));
+  if v_leaves then
+    if record.has_stay_schedules then
+      perform weir_private.end_stay_schedules(record, v_history_id);
+    end if;
+    if record.expires_at is not null then
+      perform weir_private.cancel_expiry(record.lifecycle, record.subject);
+    end if;
+    if ttl is not null then
+      perform weir_private.add_expiry(
+        record.lifecycle, record.subject, context.to_state, weir_private.add_utc(context.at, ttl),
+        warned_until => null);
+    end if;
   end if;
   return weir_private.new_result(
     ok => true, from_state => record.state, to_state => context.to_state,
@@ -4843,18 +4931,14 @@ language sql stable as $$
   where names is not null
 $$;
 
-create function weir_private.commit_to(
-  subject weir_private.subject, request weir_private.request, move weir_private.move,
-  result weir.transition_result
-) returns weir_private.decision language plpgsql as $$
+create function weir_private.with_changes(effects weir_private.effects, changes jsonb)
+returns weir_private.effects language plpgsql as $$
 begin
-  if move.changes is not null then
-    move.update_sql := weir_private.update_with_changes(subject.lifecycle, move.changes);
+  if changes is not null then
+    effects.changes := changes;
+    effects.update_sql := weir_private.update_with_changes((effects.context).lifecycle, changes);
   end if;
-  if request.idempotency_key is not null then
-    perform weir_private.remember_request(subject, request, result);
-  end if;
-  return weir_private.new_decision(weir_private.new_answer(result), subject.lifecycle, move);
+  return effects;
 end
 $$;
 
@@ -4887,34 +4971,35 @@ begin
 end
 $$;
 
-create function weir_private.finish_effects(move weir_private.move, history_id bigint)
-returns void language plpgsql
+create function weir_private.finish_effects(
+  subject text, effects weir_private.effects, history_id bigint
+) returns void language plpgsql
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
-  v_lifecycle text collate "C" := (move.context).lifecycle;
-  v_rule weir_private.transitions :=
-    weir_private.find_transition(v_lifecycle, (move.context).transition);
+  v_lifecycle text collate "C" := (effects.context).lifecycle;
   v_record weir_private.records;
+  v_after jsonb;
 begin
-  if (move.context).to_state <> (move.context).from_state and v_rule.ttl is null then
+  if effects.starts_stay then
     select * into v_record from weir_private.records r
-    where r.lifecycle = v_lifecycle and r.subject = move.subject;
+    where r.lifecycle = v_lifecycle and r.subject = finish_effects.subject;
     perform weir_private.start_stay(v_record) where found;
   end if;
 
-  if move.columns_before is not null then
-    insert into weir_private.column_images (history_id, before, after)
-    values (history_id, move.columns_before, case
-      when v_rule.snapshots is null then '{}'
-      else weir_private.some_columns(
-        (weir_private.read_facts(v_lifecycle, move.subject, wants_columns => true)).columns,
-        v_rule.snapshots)
-    end);
+  if effects.snapshots is not null then
+    v_after := weir_private.some_columns(
+      (weir_private.read_facts(v_lifecycle, subject, wants_columns => true)).columns,
+      effects.snapshots);
   end if;
-  if v_rule.enqueues is not null then
+  if effects.columns_before is not null then
+    insert into weir_private.column_images (history_id, before, after)
+    values (history_id, effects.columns_before, coalesce(v_after, '{}'));
+  end if;
+
+  if effects.enqueues is not null then
     perform weir_private.enqueue_for(
-      v_lifecycle, move.subject, v_rule.enqueues, v_rule.transition, history_id);
+      v_lifecycle, subject, effects.enqueues, (effects.context).transition, history_id);
   end if;
 end
 $$;
@@ -4929,55 +5014,62 @@ begin
 end
 $$;
 
-create function weir_private.with_effects(
-  move weir_private.move, rule weir_private.transitions, facts weir_private.facts
-) returns weir_private.move language plpgsql as $$
+create function weir_private.effects_of(
+  rule weir_private.transitions, context weir.transition_context, changes jsonb, columns jsonb
+) returns weir_private.effects language plpgsql as $$
 declare
-  v_leaves boolean := (move.context).from_state <> rule.to_state;
+  v_leaves boolean := context.from_state <> context.to_state;
   v_stamps text[] := case when v_leaves then rule.stamps end;
+  v_effects weir_private.effects;
 begin
-  move.has_effects := true;
-  move.sets_stamps := v_stamps is not null;
-  move.columns_before := weir_private.some_columns(facts.columns, v_stamps || rule.snapshots);
-  if move.changes is not null and move.sets_stamps then
-    move.changes := move.changes || (
-      select jsonb_object_agg(stamp, weir_private.utc_text((move.context).at))
-      from unnest(v_stamps) stamp);
-  end if;
+  v_effects.context := context;
+  v_effects.sets_stamps := v_stamps is not null;
+  v_effects.starts_stay := v_leaves and rule.computes_ttl;
+  v_effects.columns_before := weir_private.some_columns(columns, v_stamps || rule.snapshots);
+  v_effects.snapshots := rule.snapshots;
+  v_effects.enqueues := rule.enqueues;
   if rule.has_hooks then
-    move.hooks := weir_private.hooks_for(move.context, case
+    v_effects.hooks := weir_private.hooks_for(context, case
       when v_leaves then array[
-        (weir_private.find_state(rule.lifecycle, (move.context).from_state)).on_exit, rule.handler,
-        (weir_private.find_state(rule.lifecycle, rule.to_state)).on_enter]
+        (weir_private.find_state(rule.lifecycle, context.from_state)).on_exit, rule.handler,
+        (weir_private.find_state(rule.lifecycle, context.to_state)).on_enter]
       else array[rule.handler]
     end);
   end if;
-  return move;
+  if changes is not null then
+    return weir_private.with_changes(v_effects, changes || (
+      select coalesce(jsonb_object_agg(stamp, weir_private.utc_text(context.at)), '{}')
+      from unnest(v_stamps) stamp));
+  end if;
+  return v_effects;
 end
 $$;
 
-create function weir_private.start_transition(
+create function weir_private.judge_transition(
   subject weir_private.subject, request weir_private.request, rule weir_private.transitions,
-  record weir_private.records, facts weir_private.facts, context weir.transition_context,
-  charge weir_private.charge
-) returns weir_private.decision language plpgsql as $$
+  record weir_private.records, facts weir_private.facts, at timestamptz
+) returns weir_private.charge language plpgsql as $$
 declare
-  v_move weir_private.move := weir_private.new_move(
-    subject.subject, context, changes => request.changes,
-    outer_entering => case when rule.has_scopes and rule.to_state <> subject.state then
-      weir_private.mark_entering(subject.lifecycle, subject.subject, rule.to_state) end);
+  v_denials jsonb := weir_private.rule_denials(request, rule, record, facts, at);
+  v_charge weir_private.charge;
 begin
-  if charge.amount is not null then
-    perform weir_private.take_charge(subject, rule, charge);
+  if num_nonnulls(variadic facts.guard_codes) > 0 then
+    v_denials := v_denials || weir_private.guard_denials(rule, facts.guard_codes);
   end if;
-  if rule.has_effects then
-    v_move := weir_private.with_effects(v_move, rule, facts);
+  if facts.full_quotas is not null then
+    v_denials := v_denials || weir_private.quota_denials(
+      subject.lifecycle, subject.subject, rule.to_state, facts.full_quotas, request.caller);
   end if;
-  return weir_private.commit_to(subject, request, v_move, weir_private.record_move(
-    record, context,
-    case when request.system and weir_private.is_expiring(subject) then 'expiry'
-         else 'transition' end,
-    facts.row_version, rule.ttl, (charge.account).owner, (charge.account).next_id));
+  if rule.cost_amount is not null then
+    v_charge := weir_private.check_cost(subject, rule, facts, at);
+    v_denials := v_denials || v_charge.denials;
+  end if;
+  if rule.rate_limits is not null and not request.system then
+    v_denials := v_denials
+      || weir_private.rate_denials(subject, request, rule, record.version, at, v_denials = '[]');
+  end if;
+  v_charge.denials := v_denials;
+  return v_charge;
 end
 $$;
 
@@ -4988,20 +5080,24 @@ language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
-  v_decision weir_private.decision := weir_private.screen_request(subject, request);
+  v_decision weir_private.decision;
   v_rule weir_private.transitions;
   v_record weir_private.records;
   v_context weir.transition_context;
   v_facts weir_private.facts;
   v_charge weir_private.charge;
-  v_denials jsonb;
+  v_result weir.transition_result;
+  v_effects weir_private.effects;
 begin
-  if v_decision.answer is distinct from null then
-    return v_decision;
+  if weir_private.needs_screening(subject, request) then
+    v_decision := weir_private.screen_request(subject, request);
+    if v_decision.answer is distinct from null then
+      return v_decision;
+    end if;
   end if;
 
   select * into v_rule from weir_private.transitions t
-  where t.lifecycle = ($1).lifecycle and t.transition = ($2).transition;
+  where t.lifecycle = subject.lifecycle and t.transition = request.transition;
   v_record := weir_private.read_record(subject.lifecycle, subject.subject, subject.state);
   if (subject.state = any (v_rule.from_states) and v_rule.revision >= subject.revision) is not true
   then
@@ -5027,41 +5123,43 @@ begin
       subject, request, v_rule.to_state, v_record.version, weir_private.deleted_subject());
   end if;
 
-  -- The usual call passes this one test, and so skips every rule that it does not have.
   if v_rule.has_checks or not weir_private.may_run(v_rule.run_by, request.system)
      or request.expected_version <> v_record.version or v_context.at < v_record.frozen_until
      or v_facts.full_quotas is not null then
-    v_denials := weir_private.rule_denials(request, v_rule, v_record, v_facts, v_context.at)
-      || weir_private.guard_denials(v_rule, v_facts.guard_codes);
-    if v_facts.full_quotas is not null then
-      v_denials := v_denials || weir_private.quota_denials(
-        subject.lifecycle, subject.subject, v_rule.to_state, v_facts.full_quotas, request.caller);
-    end if;
-    if v_rule.cost_amount is not null then
-      v_charge := weir_private.check_cost(subject, v_rule, v_facts, v_context.at);
-      v_denials := v_denials || v_charge.denials;
-    end if;
-    if v_rule.rate_limits is not null and not request.system then
-      v_denials := v_denials || weir_private.rate_denials(
-        subject, request, v_rule, v_record.version, v_context.at, v_denials = '[]');
-    end if;
-
-    if v_denials <> '[]' then
+    v_charge :=
+      weir_private.judge_transition(subject, request, v_rule, v_record, v_facts, v_context.at);
+    if v_charge.denials <> '[]' then
       return weir_private.refuse_move(
-        subject, request, v_rule.to_state, v_record.version, v_denials,
+        subject, request, v_rule.to_state, v_record.version, v_charge.denials,
         waiting_helps => weir_private.rule_denials(
-          request, v_rule, v_record, v_facts, weir_private.lifted_at(v_denials)) = '[]');
+          request, v_rule, v_record, v_facts, weir_private.lifted_at(v_charge.denials)) = '[]');
     elsif v_rule.has_hooks and request.writes and not request.raising then
       return weir_private.new_decision(weir_private.new_answer(null, true, weir_private.new_receipt(
         subject.lifecycle, subject.subject, request.transition, request.actor, v_record.version)));
+    elsif request.writes and v_charge.amount is not null then
+      perform weir_private.take_charge(subject, v_rule, v_charge);
     end if;
   end if;
-
-  if request.writes then
-    return weir_private.start_transition(
-      subject, request, v_rule, v_record, v_facts, v_context, v_charge);
+  if not request.writes then
+    return weir_private.allow_move(subject, v_rule.to_state, v_record.version);
   end if;
-  return weir_private.allow_move(subject, v_rule.to_state, v_record.version);
+
+  v_result := weir_private.record_move(
+    v_record, v_context,
+    case when request.system and weir_private.is_expiring(subject) then 'expiry'
+         else 'transition' end,
+    v_facts.row_version, v_rule.ttl, (v_charge.account).owner, (v_charge.account).next_id);
+  if v_rule.has_effects or request.changes is not null then
+    v_effects := weir_private.effects_of(v_rule, v_context, request.changes, v_facts.columns);
+  end if;
+  if request.idempotency_key is not null then
+    perform weir_private.remember_request(subject, request, v_result);
+  end if;
+  return weir_private.new_decision(
+    weir_private.new_answer(v_result), subject.lifecycle, subject.subject, v_rule.to_state,
+    outer_entering => case when v_rule.has_scopes and v_rule.to_state <> subject.state then
+      weir_private.mark_entering(subject.lifecycle, subject.subject, v_rule.to_state) end,
+    effects => v_effects);
 end
 $$;
 
@@ -5072,21 +5170,24 @@ language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
-  v_context weir.transition_context := weir_private.new_context(
-    lifecycle => subject.lifecycle, transition => null, from_state => subject.state,
-    to_state => state, actor => request.actor, reason => request.reason, payload => null,
-    system => false, at => weir_private.now());
+  v_effects weir_private.effects;
 begin
   perform weir_private.require_subject(subject),
           weir_private.check_audit(request.actor, request.reason),
           weir_private.declared_state(
             subject.lifecycle, weir_private.valid_name('state', state), subject.revision),
           weir_private.forget_bounds();
-  return weir_private.commit_to(
-    subject, request, weir_private.new_move(subject.subject, v_context, has_effects => true),
-    weir_private.record_move(
-      weir_private.read_record(subject.lifecycle, subject.subject, subject.state), v_context,
-      'override', (weir_private.read_facts(subject.lifecycle, subject.subject)).row_version));
+  v_effects.starts_stay := state <> subject.state;
+  v_effects.context := weir_private.new_context(
+    lifecycle => subject.lifecycle, transition => null, from_state => subject.state,
+    to_state => state, actor => request.actor, reason => request.reason, payload => null,
+    system => false, at => weir_private.now());
+  return weir_private.new_decision(
+    weir_private.new_answer(weir_private.record_move(
+      weir_private.read_record(subject.lifecycle, subject.subject, subject.state),
+      v_effects.context, 'override',
+      (weir_private.read_facts(subject.lifecycle, subject.subject)).row_version)),
+    subject.lifecycle, subject.subject, state, effects => v_effects);
 end
 $$;
 
@@ -5199,6 +5300,9 @@ declare
   v_plan weir_private.undo_plan;
 begin
   v_plan.record := record;
+  v_plan.record.earlier_permits := case
+    when record.moved_in = pg_current_xact_id_if_assigned() then weir_private.keep_permit(record)
+  end;
   v_plan.columns := '{}'::jsonb;
   v_plan.ignores_freeze := true;
   v_plan.denials := '[]'::jsonb;
@@ -5240,11 +5344,12 @@ create function weir_private.start_rollback(
 declare
   v_record weir_private.records := plan.record;
   v_history_id bigint;
+  v_result weir.transition_result;
+  v_effects weir_private.effects;
 begin
   perform weir_private.refund_charges(moves);
   v_record.version := v_record.version + 1;
-  v_record.permits := weir_private.with_permit(
-    v_record.moved_in, v_record.permits, facts.row_version, v_record.state);
+  v_record.permit := facts.row_version;
   v_record.moved_in := pg_current_xact_id();
   perform weir_private.save_record(v_record);
   if exists (select from unnest(moves) m where m.from_state <> m.to_state) then
@@ -5261,23 +5366,23 @@ begin
     jsonb_build_object('undone', array(select m.history_id from unnest(moves) m)))
   returning history_id into v_history_id;
 
-  return weir_private.commit_to(
-    subject, request,
-    weir_private.new_move(
-      subject.subject,
-      weir_private.new_context(
-        lifecycle => subject.lifecycle, transition => null, from_state => subject.state,
-        to_state => v_record.state, actor => request.actor, reason => request.reason,
-        payload => null, system => request.system, at => at),
-      changes => plan.columns, hooks => plan.hooks, is_rollback => true,
-      outer_entering => case
-        when v_record.state <> subject.state
-          and weir_private.quotas_rescoped(plan, facts.columns) is null
-        then weir_private.mark_entering(subject.lifecycle, subject.subject, v_record.state)
-      end),
-    weir_private.new_result(
-      ok => true, from_state => subject.state, to_state => v_record.state,
-      version => v_record.version, history_id => v_history_id));
+  v_result := weir_private.new_result(
+    ok => true, from_state => subject.state, to_state => v_record.state,
+    version => v_record.version, history_id => v_history_id);
+  perform weir_private.remember_request(subject, request, v_result)
+  where request.idempotency_key is not null;
+
+  v_effects.context.lifecycle := subject.lifecycle;
+  v_effects.hooks := plan.hooks;
+  v_effects.is_rollback := true;
+  return weir_private.new_decision(
+    weir_private.new_answer(v_result), subject.lifecycle, subject.subject, v_record.state,
+    outer_entering => case
+      when v_record.state <> subject.state
+        and weir_private.quotas_rescoped(plan, facts.columns) is null
+      then weir_private.mark_entering(subject.lifecycle, subject.subject, v_record.state)
+    end,
+    effects => weir_private.with_changes(v_effects, plan.columns));
 end
 $$;
 
@@ -5357,11 +5462,12 @@ $$;
 create function weir_private.raise_hook_failure(outcome weir_private.outcome) returns void
 language plpgsql as $$
 declare
-  v_move weir_private.move := (outcome.decision).move;
-  v_allowed weir.transition_result := (outcome.decision).answer.result;
+  v_decision weir_private.decision := outcome.decision;
+  v_allowed weir.transition_result := (v_decision.answer).result;
 begin
   perform weir_private.raise_denial(
-    (v_move.context).lifecycle, v_move.subject, (v_move.context).transition, v_move.is_rollback,
+    v_decision.lifecycle, v_decision.subject, (v_decision.effects).context.transition,
+    (v_decision.effects).is_rollback,
     weir_private.new_result(
       ok => false, from_state => v_allowed.from_state, to_state => v_allowed.to_state,
       version => v_allowed.version - 1,
@@ -5374,23 +5480,24 @@ $$;
 create function weir_private.finish(outcome weir_private.outcome) returns weir_caller.answer
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
-  v_move weir_private.move := (outcome.decision).move;
+  v_decision weir_private.decision := outcome.decision;
 begin
   if outcome.hook_sqlstate is not null then
     perform weir_private.raise_hook_failure(outcome);
-  elsif outcome.written_state is distinct from (v_move.context).to_state then
+  elsif outcome.written_state is distinct from v_decision.to_state then
     perform weir_private.reject_write(
-      (v_move.context).lifecycle, v_move.subject,
+      v_decision.lifecycle, v_decision.subject,
       'a trigger or policy on its table kept the state from changing');
   end if;
 
-  if v_move.outer_entering is not null then
-    v_move.outer_entering := weir_private.set_entering(v_move.outer_entering);
+  if v_decision.outer_entering is not null then
+    v_decision.outer_entering := weir_private.set_entering(v_decision.outer_entering);
   end if;
-  if v_move.has_effects then
-    perform weir_private.finish_effects(v_move, (outcome.decision).answer.result.history_id);
+  if v_decision.effects is distinct from null then
+    perform weir_private.finish_effects(
+      v_decision.subject, v_decision.effects, (v_decision.answer).result.history_id);
   end if;
-  return (outcome.decision).answer;
+  return v_decision.answer;
 end
 $$;
 
@@ -6582,8 +6689,8 @@ begin
     elsif %5$s collate "C" <> %6$s then
       perform from weir_private.records r
       where r.lifecycle = %1$L and r.subject = v_subject and r.moved_in = pg_current_xact_id()
-        and weir_private.permit(old.ctid, %6$s) collate "C" = any (r.permits);
-      if not found then
+        and r.permit = old.ctid and r.state = %6$s collate "C";
+      if not found and not weir_private.had_permit(%1$L, v_subject, old.ctid, %6$s collate "C") then
         perform weir_private.on_direct_write(%1$L, %2$s, v_subject, %5$s collate "C", %6$s);%7$s
       end if;
     end if;%8$s
@@ -7045,8 +7152,9 @@ begin
       'requires_actor', 'requires_reason', 'not_before', 'not_after', 'cooldown',
       'max_occurrences', 'guards', 'costs', 'rate_limits'];
     v_rule.has_hooks := v_sources ? 'on_exit' or v_given ? 'handler' or v_target ? 'on_enter';
+    v_rule.computes_ttl := v_target @? '$.ttl ? (@.type() == "object")';
     v_rule.has_effects := v_rule.has_hooks or v_given ?| '{snapshots,enqueues}'
-      or v_target ? 'stamps' or v_target @? '$.ttl ? (@.type() == "object")';
+      or v_target ? 'stamps' or v_rule.computes_ttl;
     v_rule.has_scopes := v_target @? '$.quotas[*].scope[*]';
     v_rule.stamps := weir_private.texts(v_target -> 'stamps');
     v_rule.ttl := case jsonb_typeof(v_target -> 'ttl')
@@ -7159,13 +7267,13 @@ begin
     run_by, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
     cooldown, max_occurrences, guards, rate_limits, cost_amount, cost_owner, cost_bucket, handler,
     compensation, snapshots, rollback_within, enqueues, guard_names, has_stay_rules, has_scopes,
-    stamps, ttl)
+    stamps, ttl, computes_ttl)
   select
     lifecycle, transition, revision, has_checks, has_effects, has_hooks, from_states, to_state,
     run_by, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
     cooldown, max_occurrences, guards, rate_limits, cost_amount, cost_owner, cost_bucket, handler,
     compensation, snapshots, rollback_within, enqueues, guard_names, has_stay_rules, has_scopes,
-    stamps, ttl
+    stamps, ttl, computes_ttl
   from weir_private.compile_transitions(draft, new.revision);
   perform weir_private.ensure_receipt_secret(), weir_private.restart_sweep(new.lifecycle);
   return new;

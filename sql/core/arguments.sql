@@ -30,10 +30,14 @@ end
 $$;
 
 -- A key, such as an owner, has 1 to 250 characters.
+create function weir_private.is_key(value text) returns boolean
+language sql immutable
+return length(value) between 1 and 250;
+
 create function weir_private.valid_key(argument text, value text) returns text
 language sql immutable
 return case
-  when length(value) between 1 and 250 then value
+  when weir_private.is_key(value) then value
   else weir_private.reject_text(argument, value, 'key', 250)
 end;
 

@@ -31,7 +31,7 @@ $$;
 -- The phase of a waiting job that is due at `run_at`.
 create function weir_private.phase_at(run_at timestamptz, at timestamptz)
 returns weir_private.job_phase language sql immutable
-return case when run_at <= at then 'ready' else 'scheduled' end::weir_private.job_phase;
+return case when run_at <= at then 'ready'::weir_private.job_phase else 'scheduled' end;
 
 -- Tells idle workers to look for jobs once the transaction commits. They also poll, so this only
 -- makes them quicker.

@@ -1,18 +1,25 @@
 -- How the triggers tell the pipeline's writes from plain ones. The pipeline moves the record first,
--- and leaves a permit in it: this version of the row may be put in this state. Nobody else can
--- write a record, and a row version can be updated only once, so no permit serves a second write,
--- however statements are nested. Permits count only in the transaction that made them.
+-- and leaves a permit in it: the version of the row that may be put in the record's state. Nobody
+-- else can write a record, and a row version can be updated only once, so no permit serves a second
+-- write, however statements are nested. A permit counts only in the transaction that made it.
 
-create function weir_private.permit(row_version tid, state text) returns text
+-- Keeps a record's permit when its transaction moves it again. A trigger of the user's that fires
+-- before ours may make that second move before ours has seen the first.
+create function weir_private.keep_permit(record weir_private.records) returns text[]
 language sql stable
-return row_version::text || state;
+return ((record).permit::text || (record).state) || (record).earlier_permits[:7];
 
--- A record's permits with one more. A trigger of the user's may move the subject again before ours
--- has seen the first move, so the last few are kept.
-create function weir_private.with_permit(moved_in xid8, permits text[], row_version tid, state text)
-returns text[] language sql
-return weir_private.permit(row_version, state)
-  || case when moved_in = pg_current_xact_id() then permits[:7] end;
+-- Whether the pipeline allowed a write, and has moved the record on since.
+create function weir_private.had_permit(lifecycle text, subject text, row_version tid, state text)
+returns boolean language plpgsql as $$
+begin
+  perform from weir_private.records r
+  where r.lifecycle = had_permit.lifecycle and r.subject = had_permit.subject
+    and r.moved_in = pg_current_xact_id()
+    and row_version::text || had_permit.state = any (r.earlier_permits);
+  return found;
+end
+$$;
 
 -- Whether the pipeline's last change of the subject's state came after any direct write of it.
 create function weir_private.entered_by_pipeline(lifecycle text, subject text) returns boolean

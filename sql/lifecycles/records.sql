@@ -13,26 +13,51 @@ begin
 end
 $$;
 
+-- Deletes the schedules of the subject's expiry and its warnings.
+create function weir_private.cancel_expiry(lifecycle text, subject text) returns void
+language plpgsql as $$
+begin
+  delete from weir_private.schedules s
+  where s.lifecycle = cancel_expiry.lifecycle and s.subject = cancel_expiry.subject
+    and s.kind <> 'transition';
+end
+$$;
+
+-- Schedules a stay's expiry, and those of its warnings that come after `warned_until`.
+create function weir_private.add_expiry(
+  lifecycle text, subject text, state text, expires_at timestamptz, warned_until timestamptz
+) returns void language plpgsql as $$
+declare
+  v_state weir_private.states;
+  v_run_at timestamptz;
+begin
+  select * into v_state from weir_private.states s
+  where s.lifecycle = add_expiry.lifecycle and s.state = add_expiry.state;
+  if v_state.expires_via is null then
+    return;
+  end if;
+
+  v_run_at := weir_private.add_utc(expires_at, v_state.grace);
+  insert into weir_private.schedules (lifecycle, subject, kind, transition, run_at, due_at)
+  values (lifecycle, subject, 'expiry', v_state.expires_via, v_run_at, v_run_at);
+  if v_state.warn_before is not null then
+    insert into weir_private.schedules (lifecycle, subject, kind, transition, run_at, due_at)
+    select distinct lifecycle, subject, 'warning', v_state.expires_via, warns_at, warns_at
+    from unnest(v_state.warn_before) lead, weir_private.add_utc(expires_at, -lead) warns_at
+    where warns_at > coalesce(warned_until, '-infinity');
+  end if;
+end
+$$;
+
 -- Makes the subject's expiry and warnings match its record. A warning that has fired is scheduled
 -- again only if a later expiry puts it after the last one that did.
 create function weir_private.schedule_expiry(record weir_private.records) returns void
 language plpgsql as $$
 begin
-  delete from weir_private.schedules s
-  where s.lifecycle = record.lifecycle and s.subject = record.subject and s.kind <> 'transition';
-
-  insert into weir_private.schedules (lifecycle, subject, kind, transition, run_at, due_at)
-  select record.lifecycle, record.subject, due.kind, s.expires_via, due.at, due.at
-  from weir_private.states s
-  cross join lateral (
-    select 'expiry', weir_private.add_utc(record.expires_at, s.grace)
-    union
-    select 'warning', weir_private.add_utc(record.expires_at, -lead) from unnest(s.warn_before) lead
-    where weir_private.add_utc(record.expires_at, -lead)
-      > coalesce(record.warned_until, '-infinity')
-  ) due (kind, at)
-  where s.lifecycle = record.lifecycle and s.state = record.state and s.expires_via is not null
-    and record.expires_at < 'infinity';
+  perform weir_private.cancel_expiry(record.lifecycle, record.subject);
+  perform weir_private.add_expiry(
+    record.lifecycle, record.subject, record.state, record.expires_at, record.warned_until)
+  where record.expires_at < 'infinity';
 end
 $$;
 
@@ -42,21 +67,21 @@ language plpgsql as $$
 begin
   insert into weir_private.records (
     lifecycle, subject, version, entered_at, first_history_id, head_id, moved_in, frozen_until,
-    expires_at, warned_until, state, counters, frozen_reason, permits, expiry_is_set,
-    has_stay_schedules)
+    expires_at, warned_until, state, counters, frozen_reason, permit, earlier_permits,
+    expiry_is_set, has_stay_schedules)
   values (
     record.lifecycle, record.subject, record.version, record.entered_at, record.first_history_id,
     record.head_id, record.moved_in, record.frozen_until, record.expires_at, record.warned_until,
-    record.state, record.counters, record.frozen_reason, record.permits, record.expiry_is_set,
-    record.has_stay_schedules)
+    record.state, record.counters, record.frozen_reason, record.permit, record.earlier_permits,
+    record.expiry_is_set, record.has_stay_schedules)
   on conflict on constraint records_pkey do update set
     version = excluded.version, entered_at = excluded.entered_at,
     first_history_id = excluded.first_history_id, head_id = excluded.head_id,
     moved_in = excluded.moved_in, frozen_until = excluded.frozen_until,
     expires_at = excluded.expires_at, warned_until = excluded.warned_until, state = excluded.state,
     counters = excluded.counters, frozen_reason = excluded.frozen_reason,
-    permits = excluded.permits, expiry_is_set = excluded.expiry_is_set,
-    has_stay_schedules = excluded.has_stay_schedules;
+    permit = excluded.permit, earlier_permits = excluded.earlier_permits,
+    expiry_is_set = excluded.expiry_is_set, has_stay_schedules = excluded.has_stay_schedules;
 end
 $$;
 
@@ -113,8 +138,8 @@ begin
   v_record.expiry_is_set := false;
   v_record.frozen_until := stale.frozen_until;
   v_record.frozen_reason := stale.frozen_reason;
-  v_record.permits := case
-    when stale.moved_in = pg_current_xact_id_if_assigned() then stale.permits end;
+  v_record.earlier_permits := case
+    when stale.moved_in = pg_current_xact_id_if_assigned() then weir_private.keep_permit(stale) end;
   v_record.entered_at := case when stale.version is null then v_lifecycle.first_attached_at
                               else v_lifecycle.defined_at end;
   if v_lifecycle.entered_at is not null then
@@ -218,12 +243,12 @@ create function weir_private.enqueue_for(
   lifecycle text, subject text, jobs text[], transition text, history_id bigint
 ) returns void language plpgsql as $$
 declare
-  v_job text;
+  v_job weir_private.jobs;
 begin
-  foreach v_job in array coalesce(jobs, '{}') loop
-    perform weir.enqueue_job(v_job, jsonb_build_object(
-      'lifecycle', lifecycle, 'subject', subject, 'transition', transition,
-      'history_id', history_id));
+  v_job.args := jsonb_build_object(
+    'lifecycle', lifecycle, 'subject', subject, 'transition', transition, 'history_id', history_id);
+  foreach v_job.job in array coalesce(jobs, '{}') loop
+    perform weir_private.insert_job(v_job, weir_private.now()), weir_private.wake_workers();
   end loop;
 end
 $$;

@@ -101,9 +101,10 @@ create table weir_private.transitions (
   enqueues text[],
   guard_names text[],
   has_stay_rules boolean not null,  -- a state that it leaves has a minimum dwell or a seal
-  has_scopes boolean not null,      -- this and the next two are of to_state
+  has_scopes boolean not null,      -- this and the rest are of to_state
   stamps text[],
   ttl interval,
+  computes_ttl boolean not null,
   primary key (lifecycle, transition),
   constraint run_by_is_known check (run_by in ('user', 'system', 'any')),
   constraint hooks_are_effects check (has_effects or not has_hooks)

@@ -15,14 +15,12 @@ create table weir_private.records (
   state text collate "C" not null,
   counters jsonb not null,           -- the tallies: {transition: [occurrences, time of the last]}
   frozen_reason text,
-  permits text[] collate "C",        -- see permits.sql
+  permit tid,                        -- this and the next are explained in permits.sql
+  earlier_permits text[] collate "C",
   expiry_is_set boolean,             -- by hand, for this stay; null in a record from format 1
   has_stay_schedules boolean,        -- whether any schedule may end with this stay
   constraint records_pkey primary key (lifecycle, subject)
 ) with (fillfactor = 80);
-
-alter table weir_private.records
-add constraint head_is_in_own_history check (head_id >= first_history_id) not valid;
 
 create sequence weir_private.history_ids;
 

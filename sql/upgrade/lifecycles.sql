@@ -46,12 +46,13 @@ add has_stay_rules boolean not null,
 add has_scopes boolean not null,
 add stamps text[],
 add ttl interval,
+add computes_ttl boolean not null,
 add constraint run_by_is_known check (run_by in ('user', 'system', 'any')),
 add constraint hooks_are_effects check (has_effects or not has_hooks);
 
 alter table weir_private.records
-add permits text[] collate "C",
-add constraint head_is_in_own_history check (head_id >= first_history_id) not valid;
+add permit tid,
+add earlier_permits text[] collate "C";
 
 alter table weir_private.history add constraint charge_has_owner_and_entry
 check ((charged_owner is null) = (charge_entry_id is null)) not valid;

@@ -195,8 +195,9 @@ begin
       'requires_actor', 'requires_reason', 'not_before', 'not_after', 'cooldown',
       'max_occurrences', 'guards', 'costs', 'rate_limits'];
     v_rule.has_hooks := v_sources ? 'on_exit' or v_given ? 'handler' or v_target ? 'on_enter';
+    v_rule.computes_ttl := v_target @? '$.ttl ? (@.type() == "object")';
     v_rule.has_effects := v_rule.has_hooks or v_given ?| '{snapshots,enqueues}'
-      or v_target ? 'stamps' or v_target @? '$.ttl ? (@.type() == "object")';
+      or v_target ? 'stamps' or v_rule.computes_ttl;
     v_rule.has_scopes := v_target @? '$.quotas[*].scope[*]';
     v_rule.stamps := weir_private.texts(v_target -> 'stamps');
     v_rule.ttl := case jsonb_typeof(v_target -> 'ttl')

@@ -30,16 +30,16 @@ declare
   v_hook record;
 begin
   outcome.decision := decision;
-  if (decision.move).update_sql is not null then
-    execute (decision.move).update_sql into outcome.written_state
-    using (decision.move).subject, (decision.move).context.to_state, (decision.move).changes;
+  if (decision.effects).update_sql is not null then
+    execute (decision.effects).update_sql into outcome.written_state
+    using decision.subject, decision.to_state, (decision.effects).changes;
   -- ======================== Generated from here on: write_subject ======================
   -- ======================== Generated up to here: write_subject ========================
   end if;
 
-  if (decision.move).hooks is not null and outcome.written_state is not null then
+  if (decision.effects).hooks is not null and outcome.written_state is not null then
     begin
-      for v_hook in select * from pg_catalog.unnest((decision.move).hooks) loop
+      for v_hook in select * from pg_catalog.unnest((decision.effects).hooks) loop
   -- ======================== Generated from here on: run_hooks ==========================
   -- ======================== Generated up to here: run_hooks ============================
       end loop;

@@ -48,7 +48,7 @@ returns text language sql stable as $$
   select string_agg(format(
     case c.type when 'timestamptz'::regtype then ', %s = %s'
                 else ', %s = pg_catalog.timezone(''UTC'', %s)' end,
-    weir_private.name_sql(c.name), '(decision.move).context.at'), '')
+    weir_private.name_sql(c.name), '(decision.effects).context.at'), '')
   from (select distinct unnest(stamps)) s (stamp),
        weir_private.find_column(to_regclass(lifecycle.table_sql), stamp) c
 $$;
@@ -61,10 +61,10 @@ language sql stable as $branch$
     %s
     into outcome.written_state;$$,
     lifecycle.lifecycle,
-    ' and (decision.move).sets_stamps and (decision.move).context.to_state operator(pg_catalog.=) '
+    ' and (decision.effects).sets_stamps and decision.to_state operator(pg_catalog.=) '
       || quote_literal(state),
     weir_private.update_sql(
-      lifecycle, '(decision.move).subject', '(decision.move).context.to_state',
+      lifecycle, 'decision.subject', 'decision.to_state',
       weir_private.stamps_sql(lifecycle, stamps))), '' order by state nulls last)
   from (
     select s.state, s.stamps from weir_private.states s
@@ -83,7 +83,7 @@ language sql stable as $branch$
           perform %2$s(t.*, v_hook.context) from %s t where %s;
         end if;$$,
     lifecycle.lifecycle, name, lifecycle.table_sql,
-    weir_private.key_is(lifecycle, '(decision.move).subject')), '' order by name)
+    weir_private.key_is(lifecycle, 'decision.subject')), '' order by name)
   from (
     select unnest(array[s.on_enter, s.on_exit]) from weir_private.states s
     where s.lifecycle = ($1).lifecycle

@@ -53,7 +53,7 @@ language sql as $generate$
     'wants_entry boolean, wants_columns boolean, out facts weir_private.facts',
     format(
       $$set search_path = %s set timezone = 'UTC' set datestyle = 'ISO, YMD'
-      set intervalstyle = 'iso_8601' set extra_float_digits = 3
+      set intervalstyle = 'iso_8601' set extra_float_digits = 3 set row_security = off
       set plan_cache_mode = auto set enable_seqscan = on set enable_bitmapscan = on$$,
       lifecycle.search_path),
     format(E'begin%s\nend', string_agg(weir_private.when_sql(parameter, value, code), '')))
@@ -124,6 +124,14 @@ return format($$
   quote_literal((quota).quota_id), weir_private.column_list((quota).scope),
   weir_private.count_sql(lifecycle, quota), (quota).holds_plain_writes);
 
+-- A count that a policy filters would be too low.
+create function weir_private.reject_filtered_table(table_sql text) returns void
+language sql as $$
+  select weir_private.fail('42501', 'access_denied', format(
+    '%s cannot be read in full: row-level security applies to role %I, which needs BYPASSRLS',
+    table_sql, current_user))
+$$;
+
 -- The whole row is read only if an expression needs it, since that fetches its long values too.
 create function weir_private.reader_body(lifecycle weir_private.lifecycles) returns text
 language sql stable as $body$
@@ -134,12 +142,15 @@ declare
   v_limit bigint;
   v_used bigint;
 begin
-  if restored is not null%1$s then
+  if row_security_active(%2$L::regclass) then
+    perform weir_private.reject_filtered_table(%2$L);
+  elsif restored is not null%1$s then
     select o.ctid, o.*::%2$s as row into v_whole from %2$s o where %3$s;
     if not found then
       return;
     end if;
-    t := jsonb_populate_record(v_whole.row, coalesce(restored, '{}'));%4$s
+    t := case when restored is null then v_whole.row
+              else jsonb_populate_record(v_whole.row, restored) end;%4$s
     facts := weir_private.%5$I(t, transition, context, enters, stay_in, wants_entry, wants_columns);
     facts.row_version := v_whole.ctid;
   else
@@ -171,7 +182,6 @@ end$$,
      ) entries (state, code)))
 $body$;
 
--- With row_security off, a count that a policy would filter is an error rather than too low.
 create function weir_private.generate_reader(lifecycle weir_private.lifecycles) returns void
 language sql as $$
   select weir_private.generate_function(
@@ -179,5 +189,5 @@ language sql as $$
     'subject text, transition text, context weir.transition_context, enters text, locks boolean, '
     'has_entered integer, stay_in text, wants_entry boolean, wants_columns boolean, '
     'restored jsonb, out facts weir_private.facts',
-    'set row_security = off', weir_private.reader_body(lifecycle))
+    '', weir_private.reader_body(lifecycle))
 $$;

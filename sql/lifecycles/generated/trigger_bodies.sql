@@ -68,8 +68,8 @@ begin
     elsif %5$s collate "C" <> %6$s then
       perform from weir_private.records r
       where r.lifecycle = %1$L and r.subject = v_subject and r.moved_in = pg_current_xact_id()
-        and weir_private.permit(old.ctid, %6$s) collate "C" = any (r.permits);
-      if not found then
+        and r.permit = old.ctid and r.state = %6$s collate "C";
+      if not found and not weir_private.had_permit(%1$L, v_subject, old.ctid, %6$s collate "C") then
         perform weir_private.on_direct_write(%1$L, %2$s, v_subject, %5$s collate "C", %6$s);%7$s
       end if;
     end if;%8$s

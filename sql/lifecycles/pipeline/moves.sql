@@ -9,10 +9,14 @@ create function weir_private.record_move(
 declare
   v_leaves boolean := context.to_state <> record.state;
   v_tally jsonb := record.counters -> context.transition;
+  v_earlier_permits text[];
   v_history_id bigint;
 begin
   if record.first_history_id is null then
     record := weir_private.adopt(record);
+  end if;
+  if record.moved_in = pg_current_xact_id() then
+    v_earlier_permits := weir_private.keep_permit(record);
   end if;
 
   insert into weir_private.history (
@@ -28,8 +32,7 @@ begin
 
   update weir_private.records r
   set state = context.to_state, version = r.version + 1, head_id = v_history_id,
-      moved_in = pg_current_xact_id(),
-      permits = weir_private.with_permit(r.moved_in, r.permits, row_version, context.to_state),
+      moved_in = pg_current_xact_id(), permit = row_version, earlier_permits = v_earlier_permits,
       entered_at = case when v_leaves then context.at else r.entered_at end,
       expires_at = case when v_leaves then weir_private.add_utc(context.at, ttl)
                         else r.expires_at end,
@@ -40,11 +43,18 @@ begin
           coalesce((v_tally -> 0)::bigint, 0) + 1, context.at)) end
   where r.lifecycle = record.lifecycle and r.subject = record.subject;
 
-  if v_leaves and (record.expires_at is not null or ttl is not null or record.has_stay_schedules)
-  then
-    perform weir_private.end_stay_schedules(record, v_history_id) where record.has_stay_schedules;
-    perform weir_private.schedule_expiry(
-      weir_private.read_record(record.lifecycle, record.subject, context.to_state));
+  if v_leaves then
+    if record.has_stay_schedules then
+      perform weir_private.end_stay_schedules(record, v_history_id);
+    end if;
+    if record.expires_at is not null then
+      perform weir_private.cancel_expiry(record.lifecycle, record.subject);
+    end if;
+    if ttl is not null then
+      perform weir_private.add_expiry(
+        record.lifecycle, record.subject, context.to_state, weir_private.add_utc(context.at, ttl),
+        warned_until => null);
+    end if;
   end if;
   return weir_private.new_result(
     ok => true, from_state => record.state, to_state => context.to_state,
@@ -68,19 +78,15 @@ language sql stable as $$
   where names is not null
 $$;
 
--- The decision to make a move that has been recorded with this result.
-create function weir_private.commit_to(
-  subject weir_private.subject, request weir_private.request, move weir_private.move,
-  result weir.transition_result
-) returns weir_private.decision language plpgsql as $$
+-- Adds other columns to set, if there are any, to a move's effects.
+create function weir_private.with_changes(effects weir_private.effects, changes jsonb)
+returns weir_private.effects language plpgsql as $$
 begin
-  if move.changes is not null then
-    move.update_sql := weir_private.update_with_changes(subject.lifecycle, move.changes);
+  if changes is not null then
+    effects.changes := changes;
+    effects.update_sql := weir_private.update_with_changes((effects.context).lifecycle, changes);
   end if;
-  if request.idempotency_key is not null then
-    perform weir_private.remember_request(subject, request, result);
-  end if;
-  return weir_private.new_decision(weir_private.new_answer(result), subject.lifecycle, move);
+  return effects;
 end
 $$;
 
@@ -117,34 +123,35 @@ $$;
 
 -- The effects that need the row as the write and the hooks left it: a computed expiry, the image
 -- for a rollback, and the jobs.
-create function weir_private.finish_effects(move weir_private.move, history_id bigint)
-returns void language plpgsql
+create function weir_private.finish_effects(
+  subject text, effects weir_private.effects, history_id bigint
+) returns void language plpgsql
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
-  v_lifecycle text collate "C" := (move.context).lifecycle;
-  v_rule weir_private.transitions :=
-    weir_private.find_transition(v_lifecycle, (move.context).transition);
+  v_lifecycle text collate "C" := (effects.context).lifecycle;
   v_record weir_private.records;
+  v_after jsonb;
 begin
-  if (move.context).to_state <> (move.context).from_state and v_rule.ttl is null then
+  if effects.starts_stay then
     select * into v_record from weir_private.records r
-    where r.lifecycle = v_lifecycle and r.subject = move.subject;
+    where r.lifecycle = v_lifecycle and r.subject = finish_effects.subject;
     perform weir_private.start_stay(v_record) where found;
   end if;
 
-  if move.columns_before is not null then
-    insert into weir_private.column_images (history_id, before, after)
-    values (history_id, move.columns_before, case
-      when v_rule.snapshots is null then '{}'
-      else weir_private.some_columns(
-        (weir_private.read_facts(v_lifecycle, move.subject, wants_columns => true)).columns,
-        v_rule.snapshots)
-    end);
+  if effects.snapshots is not null then
+    v_after := weir_private.some_columns(
+      (weir_private.read_facts(v_lifecycle, subject, wants_columns => true)).columns,
+      effects.snapshots);
   end if;
-  if v_rule.enqueues is not null then
+  if effects.columns_before is not null then
+    insert into weir_private.column_images (history_id, before, after)
+    values (history_id, effects.columns_before, coalesce(v_after, '{}'));
+  end if;
+
+  if effects.enqueues is not null then
     perform weir_private.enqueue_for(
-      v_lifecycle, move.subject, v_rule.enqueues, v_rule.transition, history_id);
+      v_lifecycle, subject, effects.enqueues, (effects.context).transition, history_id);
   end if;
 end
 $$;

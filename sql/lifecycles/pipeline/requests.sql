@@ -78,6 +78,15 @@ begin
 end
 $$;
 
+-- False for the usual request, in which screen_request could find nothing.
+create function weir_private.needs_screening(
+  subject weir_private.subject, request weir_private.request
+) returns boolean language sql immutable
+return (subject).state is null or (request).system
+  or num_nonnulls(
+    (request).reason, (request).payload, (request).changes, (request).idempotency_key) > 0
+  or not weir_private.is_key((subject).subject) or not weir_private.is_key((request).actor);
+
 -- Raises for a bad argument. Returns the decision if no rule need be asked, because the subject is
 -- unknown or the request is a repeat; and else null.
 create function weir_private.screen_request(

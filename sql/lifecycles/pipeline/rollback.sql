@@ -41,6 +41,9 @@ declare
   v_plan weir_private.undo_plan;
 begin
   v_plan.record := record;
+  v_plan.record.earlier_permits := case
+    when record.moved_in = pg_current_xact_id_if_assigned() then weir_private.keep_permit(record)
+  end;
   v_plan.columns := '{}'::jsonb;
   v_plan.ignores_freeze := true;
   v_plan.denials := '[]'::jsonb;
@@ -84,11 +87,12 @@ create function weir_private.start_rollback(
 declare
   v_record weir_private.records := plan.record;
   v_history_id bigint;
+  v_result weir.transition_result;
+  v_effects weir_private.effects;
 begin
   perform weir_private.refund_charges(moves);
   v_record.version := v_record.version + 1;
-  v_record.permits := weir_private.with_permit(
-    v_record.moved_in, v_record.permits, facts.row_version, v_record.state);
+  v_record.permit := facts.row_version;
   v_record.moved_in := pg_current_xact_id();
   perform weir_private.save_record(v_record);
   if exists (select from unnest(moves) m where m.from_state <> m.to_state) then
@@ -105,23 +109,23 @@ begin
     jsonb_build_object('undone', array(select m.history_id from unnest(moves) m)))
   returning history_id into v_history_id;
 
-  return weir_private.commit_to(
-    subject, request,
-    weir_private.new_move(
-      subject.subject,
-      weir_private.new_context(
-        lifecycle => subject.lifecycle, transition => null, from_state => subject.state,
-        to_state => v_record.state, actor => request.actor, reason => request.reason,
-        payload => null, system => request.system, at => at),
-      changes => plan.columns, hooks => plan.hooks, is_rollback => true,
-      outer_entering => case
-        when v_record.state <> subject.state
-          and weir_private.quotas_rescoped(plan, facts.columns) is null
-        then weir_private.mark_entering(subject.lifecycle, subject.subject, v_record.state)
-      end),
-    weir_private.new_result(
-      ok => true, from_state => subject.state, to_state => v_record.state,
-      version => v_record.version, history_id => v_history_id));
+  v_result := weir_private.new_result(
+    ok => true, from_state => subject.state, to_state => v_record.state,
+    version => v_record.version, history_id => v_history_id);
+  perform weir_private.remember_request(subject, request, v_result)
+  where request.idempotency_key is not null;
+
+  v_effects.context.lifecycle := subject.lifecycle;
+  v_effects.hooks := plan.hooks;
+  v_effects.is_rollback := true;
+  return weir_private.new_decision(
+    weir_private.new_answer(v_result), subject.lifecycle, subject.subject, v_record.state,
+    outer_entering => case
+      when v_record.state <> subject.state
+        and weir_private.quotas_rescoped(plan, facts.columns) is null
+      then weir_private.mark_entering(subject.lifecycle, subject.subject, v_record.state)
+    end,
+    effects => weir_private.with_changes(v_effects, plan.columns));
 end
 $$;
 

@@ -14,11 +14,12 @@
 create function weir_private.raise_hook_failure(outcome weir_private.outcome) returns void
 language plpgsql as $$
 declare
-  v_move weir_private.move := (outcome.decision).move;
-  v_allowed weir.transition_result := (outcome.decision).answer.result;
+  v_decision weir_private.decision := outcome.decision;
+  v_allowed weir.transition_result := (v_decision.answer).result;
 begin
   perform weir_private.raise_denial(
-    (v_move.context).lifecycle, v_move.subject, (v_move.context).transition, v_move.is_rollback,
+    v_decision.lifecycle, v_decision.subject, (v_decision.effects).context.transition,
+    (v_decision.effects).is_rollback,
     weir_private.new_result(
       ok => false, from_state => v_allowed.from_state, to_state => v_allowed.to_state,
       version => v_allowed.version - 1,
@@ -31,23 +32,24 @@ $$;
 create function weir_private.finish(outcome weir_private.outcome) returns weir_caller.answer
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
-  v_move weir_private.move := (outcome.decision).move;
+  v_decision weir_private.decision := outcome.decision;
 begin
   if outcome.hook_sqlstate is not null then
     perform weir_private.raise_hook_failure(outcome);
-  elsif outcome.written_state is distinct from (v_move.context).to_state then
+  elsif outcome.written_state is distinct from v_decision.to_state then
     perform weir_private.reject_write(
-      (v_move.context).lifecycle, v_move.subject,
+      v_decision.lifecycle, v_decision.subject,
       'a trigger or policy on its table kept the state from changing');
   end if;
 
-  if v_move.outer_entering is not null then
-    v_move.outer_entering := weir_private.set_entering(v_move.outer_entering);
+  if v_decision.outer_entering is not null then
+    v_decision.outer_entering := weir_private.set_entering(v_decision.outer_entering);
   end if;
-  if v_move.has_effects then
-    perform weir_private.finish_effects(v_move, (outcome.decision).answer.result.history_id);
+  if v_decision.effects is distinct from null then
+    perform weir_private.finish_effects(
+      v_decision.subject, v_decision.effects, (v_decision.answer).result.history_id);
   end if;
-  return (outcome.decision).answer;
+  return v_decision.answer;
 end
 $$;
 

@@ -11,61 +11,69 @@ begin
 end
 $$;
 
--- Adds the stamps, hooks and other effects of a transition to its move.
-create function weir_private.with_effects(
-  move weir_private.move, rule weir_private.transitions, facts weir_private.facts
-) returns weir_private.move language plpgsql as $$
+-- What a transition does besides setting the state.
+create function weir_private.effects_of(
+  rule weir_private.transitions, context weir.transition_context, changes jsonb, columns jsonb
+) returns weir_private.effects language plpgsql as $$
 declare
-  v_leaves boolean := (move.context).from_state <> rule.to_state;
+  v_leaves boolean := context.from_state <> context.to_state;
   v_stamps text[] := case when v_leaves then rule.stamps end;
+  v_effects weir_private.effects;
 begin
-  move.has_effects := true;
-  move.sets_stamps := v_stamps is not null;
-  move.columns_before := weir_private.some_columns(facts.columns, v_stamps || rule.snapshots);
-  if move.changes is not null and move.sets_stamps then
-    move.changes := move.changes || (
-      select jsonb_object_agg(stamp, weir_private.utc_text((move.context).at))
-      from unnest(v_stamps) stamp);
-  end if;
+  v_effects.context := context;
+  v_effects.sets_stamps := v_stamps is not null;
+  v_effects.starts_stay := v_leaves and rule.computes_ttl;
+  v_effects.columns_before := weir_private.some_columns(columns, v_stamps || rule.snapshots);
+  v_effects.snapshots := rule.snapshots;
+  v_effects.enqueues := rule.enqueues;
   if rule.has_hooks then
-    move.hooks := weir_private.hooks_for(move.context, case
+    v_effects.hooks := weir_private.hooks_for(context, case
       when v_leaves then array[
-        (weir_private.find_state(rule.lifecycle, (move.context).from_state)).on_exit, rule.handler,
-        (weir_private.find_state(rule.lifecycle, rule.to_state)).on_enter]
+        (weir_private.find_state(rule.lifecycle, context.from_state)).on_exit, rule.handler,
+        (weir_private.find_state(rule.lifecycle, context.to_state)).on_enter]
       else array[rule.handler]
     end);
   end if;
-  return move;
+  if changes is not null then
+    return weir_private.with_changes(v_effects, changes || (
+      select coalesce(jsonb_object_agg(stamp, weir_private.utc_text(context.at)), '{}')
+      from unnest(v_stamps) stamp));
+  end if;
+  return v_effects;
 end
 $$;
 
--- Charges for and records a transition that has been allowed, and plans the caller's part of it.
-create function weir_private.start_transition(
+-- Asks the rules of a transition, in the documented order, and takes their locks in the documented
+-- order. Returns the charge to take, with the denials of them all.
+create function weir_private.judge_transition(
   subject weir_private.subject, request weir_private.request, rule weir_private.transitions,
-  record weir_private.records, facts weir_private.facts, context weir.transition_context,
-  charge weir_private.charge
-) returns weir_private.decision language plpgsql as $$
+  record weir_private.records, facts weir_private.facts, at timestamptz
+) returns weir_private.charge language plpgsql as $$
 declare
-  v_move weir_private.move := weir_private.new_move(
-    subject.subject, context, changes => request.changes,
-    outer_entering => case when rule.has_scopes and rule.to_state <> subject.state then
-      weir_private.mark_entering(subject.lifecycle, subject.subject, rule.to_state) end);
+  v_denials jsonb := weir_private.rule_denials(request, rule, record, facts, at);
+  v_charge weir_private.charge;
 begin
-  if charge.amount is not null then
-    perform weir_private.take_charge(subject, rule, charge);
+  if num_nonnulls(variadic facts.guard_codes) > 0 then
+    v_denials := v_denials || weir_private.guard_denials(rule, facts.guard_codes);
   end if;
-  if rule.has_effects then
-    v_move := weir_private.with_effects(v_move, rule, facts);
+  if facts.full_quotas is not null then
+    v_denials := v_denials || weir_private.quota_denials(
+      subject.lifecycle, subject.subject, rule.to_state, facts.full_quotas, request.caller);
   end if;
-  return weir_private.commit_to(subject, request, v_move, weir_private.record_move(
-    record, context,
-    case when request.system and weir_private.is_expiring(subject) then 'expiry'
-         else 'transition' end,
-    facts.row_version, rule.ttl, (charge.account).owner, (charge.account).next_id));
+  if rule.cost_amount is not null then
+    v_charge := weir_private.check_cost(subject, rule, facts, at);
+    v_denials := v_denials || v_charge.denials;
+  end if;
+  if rule.rate_limits is not null and not request.system then
+    v_denials := v_denials
+      || weir_private.rate_denials(subject, request, rule, record.version, at, v_denials = '[]');
+  end if;
+  v_charge.denials := v_denials;
+  return v_charge;
 end
 $$;
 
--- Asks every rule, in the documented order, and takes each lock in the documented order.
+-- Each test here lets the usual call skip a step that it has no need of.
 create function weir_private.decide_transition(
   subject weir_private.subject, request weir_private.request
 ) returns weir_private.decision
@@ -73,20 +81,24 @@ language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
-  v_decision weir_private.decision := weir_private.screen_request(subject, request);
+  v_decision weir_private.decision;
   v_rule weir_private.transitions;
   v_record weir_private.records;
   v_context weir.transition_context;
   v_facts weir_private.facts;
   v_charge weir_private.charge;
-  v_denials jsonb;
+  v_result weir.transition_result;
+  v_effects weir_private.effects;
 begin
-  if v_decision.answer is distinct from null then
-    return v_decision;
+  if weir_private.needs_screening(subject, request) then
+    v_decision := weir_private.screen_request(subject, request);
+    if v_decision.answer is distinct from null then
+      return v_decision;
+    end if;
   end if;
 
   select * into v_rule from weir_private.transitions t
-  where t.lifecycle = ($1).lifecycle and t.transition = ($2).transition;
+  where t.lifecycle = subject.lifecycle and t.transition = request.transition;
   v_record := weir_private.read_record(subject.lifecycle, subject.subject, subject.state);
   if (subject.state = any (v_rule.from_states) and v_rule.revision >= subject.revision) is not true
   then
@@ -112,41 +124,43 @@ begin
       subject, request, v_rule.to_state, v_record.version, weir_private.deleted_subject());
   end if;
 
-  -- The usual call passes this one test, and so skips every rule that it does not have.
   if v_rule.has_checks or not weir_private.may_run(v_rule.run_by, request.system)
      or request.expected_version <> v_record.version or v_context.at < v_record.frozen_until
      or v_facts.full_quotas is not null then
-    v_denials := weir_private.rule_denials(request, v_rule, v_record, v_facts, v_context.at)
-      || weir_private.guard_denials(v_rule, v_facts.guard_codes);
-    if v_facts.full_quotas is not null then
-      v_denials := v_denials || weir_private.quota_denials(
-        subject.lifecycle, subject.subject, v_rule.to_state, v_facts.full_quotas, request.caller);
-    end if;
-    if v_rule.cost_amount is not null then
-      v_charge := weir_private.check_cost(subject, v_rule, v_facts, v_context.at);
-      v_denials := v_denials || v_charge.denials;
-    end if;
-    if v_rule.rate_limits is not null and not request.system then
-      v_denials := v_denials || weir_private.rate_denials(
-        subject, request, v_rule, v_record.version, v_context.at, v_denials = '[]');
-    end if;
-
-    if v_denials <> '[]' then
+    v_charge :=
+      weir_private.judge_transition(subject, request, v_rule, v_record, v_facts, v_context.at);
+    if v_charge.denials <> '[]' then
       return weir_private.refuse_move(
-        subject, request, v_rule.to_state, v_record.version, v_denials,
+        subject, request, v_rule.to_state, v_record.version, v_charge.denials,
         waiting_helps => weir_private.rule_denials(
-          request, v_rule, v_record, v_facts, weir_private.lifted_at(v_denials)) = '[]');
+          request, v_rule, v_record, v_facts, weir_private.lifted_at(v_charge.denials)) = '[]');
     elsif v_rule.has_hooks and request.writes and not request.raising then
       return weir_private.new_decision(weir_private.new_answer(null, true, weir_private.new_receipt(
         subject.lifecycle, subject.subject, request.transition, request.actor, v_record.version)));
+    elsif request.writes and v_charge.amount is not null then
+      perform weir_private.take_charge(subject, v_rule, v_charge);
     end if;
   end if;
-
-  if request.writes then
-    return weir_private.start_transition(
-      subject, request, v_rule, v_record, v_facts, v_context, v_charge);
+  if not request.writes then
+    return weir_private.allow_move(subject, v_rule.to_state, v_record.version);
   end if;
-  return weir_private.allow_move(subject, v_rule.to_state, v_record.version);
+
+  v_result := weir_private.record_move(
+    v_record, v_context,
+    case when request.system and weir_private.is_expiring(subject) then 'expiry'
+         else 'transition' end,
+    v_facts.row_version, v_rule.ttl, (v_charge.account).owner, (v_charge.account).next_id);
+  if v_rule.has_effects or request.changes is not null then
+    v_effects := weir_private.effects_of(v_rule, v_context, request.changes, v_facts.columns);
+  end if;
+  if request.idempotency_key is not null then
+    perform weir_private.remember_request(subject, request, v_result);
+  end if;
+  return weir_private.new_decision(
+    weir_private.new_answer(v_result), subject.lifecycle, subject.subject, v_rule.to_state,
+    outer_entering => case when v_rule.has_scopes and v_rule.to_state <> subject.state then
+      weir_private.mark_entering(subject.lifecycle, subject.subject, v_rule.to_state) end,
+    effects => v_effects);
 end
 $$;
 
@@ -158,20 +172,23 @@ language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
-  v_context weir.transition_context := weir_private.new_context(
-    lifecycle => subject.lifecycle, transition => null, from_state => subject.state,
-    to_state => state, actor => request.actor, reason => request.reason, payload => null,
-    system => false, at => weir_private.now());
+  v_effects weir_private.effects;
 begin
   perform weir_private.require_subject(subject),
           weir_private.check_audit(request.actor, request.reason),
           weir_private.declared_state(
             subject.lifecycle, weir_private.valid_name('state', state), subject.revision),
           weir_private.forget_bounds();
-  return weir_private.commit_to(
-    subject, request, weir_private.new_move(subject.subject, v_context, has_effects => true),
-    weir_private.record_move(
-      weir_private.read_record(subject.lifecycle, subject.subject, subject.state), v_context,
-      'override', (weir_private.read_facts(subject.lifecycle, subject.subject)).row_version));
+  v_effects.starts_stay := state <> subject.state;
+  v_effects.context := weir_private.new_context(
+    lifecycle => subject.lifecycle, transition => null, from_state => subject.state,
+    to_state => state, actor => request.actor, reason => request.reason, payload => null,
+    system => false, at => weir_private.now());
+  return weir_private.new_decision(
+    weir_private.new_answer(weir_private.record_move(
+      weir_private.read_record(subject.lifecycle, subject.subject, subject.state),
+      v_effects.context, 'override',
+      (weir_private.read_facts(subject.lifecycle, subject.subject)).row_version)),
+    subject.lifecycle, subject.subject, state, effects => v_effects);
 end
 $$;

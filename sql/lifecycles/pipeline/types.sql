@@ -94,30 +94,19 @@ create type weir_private.hook as (
   context weir.transition_context
 );
 
--- What is left to do for a move that has been allowed and recorded.
-create type weir_private.move as (
-  subject text collate "C",
+-- What a move does besides setting the state.
+create type weir_private.effects as (
   context weir.transition_context,
   sets_stamps boolean,
-  changes jsonb,          -- other columns to set, stamps included
-  update_sql text,        -- the statement that sets them
+  changes jsonb,                -- other columns to set, stamps included
+  update_sql text,              -- the statement that sets them
   hooks weir_private.hook[],
-  outer_entering text,    -- see mark_entering; null if this move made no mark
-  has_effects boolean,    -- whether finish_effects has work to do
-  columns_before jsonb,
+  starts_stay boolean,          -- the new stay's expiry has yet to be worked out
+  columns_before jsonb,         -- for a rollback
+  snapshots text[],
+  enqueues text[],
   is_rollback boolean
 );
-
-create function weir_private.new_move(
-  subject text, context weir.transition_context, sets_stamps boolean default false,
-  changes jsonb default null, update_sql text default null, hooks weir_private.hook[] default null,
-  outer_entering text default null, has_effects boolean default false,
-  columns_before jsonb default null, is_rollback boolean default false
-) returns weir_private.move language sql immutable
-return row(
-  subject, context, sets_stamps, changes, update_sql, hooks, outer_entering, has_effects,
-  columns_before, is_rollback
-)::weir_private.move;
 
 -- What the public function is told. A hook that fails must be undone without an error, so a try_
 -- form with hooks gets no result: it is told to make the call again inside a savepoint.
@@ -132,17 +121,22 @@ create function weir_private.new_answer(
 ) returns weir_caller.answer language sql immutable
 return row(result, needs_savepoint, receipt)::weir_caller.answer;
 
--- What was decided.
+-- What was decided. All but the answer is null unless there is a move to make.
 create type weir_private.decision as (
   answer weir_caller.answer,
-  lifecycle text collate "C",  -- null unless there is a move to make
-  move weir_private.move
+  lifecycle text collate "C",
+  subject text collate "C",
+  to_state text collate "C",
+  outer_entering text,  -- see mark_entering; null if this move made no mark
+  effects weir_private.effects
 );
 
 create function weir_private.new_decision(
-  answer weir_caller.answer, lifecycle text default null, move weir_private.move default null
+  answer weir_caller.answer, lifecycle text default null, subject text default null,
+  to_state text default null, outer_entering text default null,
+  effects weir_private.effects default null
 ) returns weir_private.decision language sql immutable
-return row(answer, lifecycle, move)::weir_private.decision;
+return row(answer, lifecycle, subject, to_state, outer_entering, effects)::weir_private.decision;
 
 -- What happened when the caller made the move.
 create type weir_private.outcome as (
