@@ -393,6 +393,7 @@ alter function weir_private.undo_denials set schema weir_retired;
 alter function weir_private.unknown_subject set schema weir_retired;
 alter function weir_private.update_sql set schema weir_retired;
 alter function weir_private.update_with_changes set schema weir_retired;
+alter function weir_private.usage_of set schema weir_retired;
 alter function weir_private.wait_denial set schema weir_retired;
 alter function weir_private.was_moved set schema weir_retired;
 alter function weir_private.with_hits set schema weir_retired;
@@ -5928,7 +5929,7 @@ the subjects that were refused have `denials`.';
 create function weir_private.list_options(
   subject weir_private.subject, request weir_private.request
 ) returns setof weir.transition_option
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql rows 5 security definer set search_path = pg_catalog, pg_temp as $$
 declare
   v_result weir.transition_result;
   v_option weir.transition_option;
@@ -5957,6 +5958,64 @@ return weir_private.list_options(
   weir_private.new_request(
     caller => current_user, writes => false, raising => false, actor => actor,
     system => system is true));
+
+create function weir_private.valid_page(lifecycle text, subjects text[]) returns text[]
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  perform weir_private.attached_lifecycle(lifecycle),
+          weir_private.valid_batch('subjects', to_jsonb(array(select unnest(subjects))));
+  perform weir_private.reject_null('subjects') where subjects is null;
+  perform weir_private.valid_key('subject', subject) from unnest(subjects) subject;
+  return subjects;
+end
+$$;
+
+create function weir_private.find_page(lifecycle text, subjects text[])
+returns weir_private.subject[] language sql
+return array(
+  select weir_private.lock_subject(lifecycle, page.subject, locks => false)
+  from unnest(weir_private.valid_page(lifecycle, subjects)) with ordinality as page (subject, place)
+  order by page.place
+);
+
+create type weir.page_option as (
+  subject text,
+  transition text,
+  to_state text,
+  ok boolean,
+  denials jsonb,
+  retry_at timestamptz
+);
+
+comment on type weir.page_option is 'A weir.transition_option, with its subject as it was given.';
+
+create function weir_private.page_options(
+  subjects text[], page weir_private.subject[], request weir_private.request
+) returns setof weir.page_option
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  perform weir_private.check_audit(request.actor, null);
+  return query
+  select given.subject, o.transition, o.to_state, o.ok, o.denials, o.retry_at
+  from unnest(subjects) with ordinality given (subject, place),
+       weir_private.list_options(page[given.place], request) with ordinality o
+  where page[given.place].state is not null
+  order by given.place, o.ordinality;
+end
+$$;
+
+create function weir.list_page_transitions(
+  lifecycle text, subjects text[], actor text default null, system boolean default false
+) returns setof weir.page_option language sql
+return weir_private.page_options(
+  subjects, weir_private.find_page(lifecycle, subjects),
+  weir_private.new_request(
+    caller => current_user, writes => false, raising => false, actor => actor,
+    system => system is true));
+
+comment on function weir.list_page_transitions is
+'weir.list_transitions for up to 10,000 subjects, in the order given. A subject that is unknown or
+hidden has no rows. Takes no lock.';
 
 create function weir_caller.rollback_transition(
   lifecycle text, subject text, actor text, reason text, to_history_id bigint, system boolean,
@@ -6551,14 +6610,23 @@ comment on function weir.prune_history is
 'Deletes one batch of the oldest history, and returns how many rows went. Tallies, cooldowns and
 idempotency keys stay. A transition whose row is gone can no longer be rolled back.';
 
+create function weir_private.can_see(
+  lifecycle text, subject text, is_installer boolean, readable text[]
+) returns boolean language sql
+return case
+  when is_installer then true
+  when lifecycle = any (readable) then
+    (weir_private.lock_subject(lifecycle, subject, locks => false)).state is not null
+  else false
+end;
+
 create or replace view weir_private.visible_records with (security_barrier) as
 select r.lifecycle, r.subject, r.state, r.first_history_id, r.frozen_until, r.frozen_reason
 from weir_private.records as r
-where case
-  when (select v.is_installer from weir_private.viewer as v) then true
-  when r.lifecycle = any ((select v.lifecycles from weir_private.viewer as v)::text[]) then
-    (weir_private.lock_subject(r.lifecycle, r.subject, locks => false)).state is not null
-end;
+where weir_private.can_see(
+  r.lifecycle, r.subject, (select v.is_installer from weir_private.viewer as v),
+  (select v.lifecycles from weir_private.viewer as v)
+);
 
 comment on view weir.lifecycle_history is
 '`kind` is creation, import, transition, expiry, rollback, override, direct_write, freeze, unfreeze,
@@ -6574,7 +6642,10 @@ set jit = off as $$
 begin
   perform weir_private.require_subject(subject);
   return query
-  select h.* from weir.lifecycle_history h
+  select
+    h.history_id, h.lifecycle, h.subject, h.kind, h.transition, h.from_state, h.to_state, h.actor,
+    h.reason, h.payload, h.system, h.version, h.created_at, h.charged_owner, h.charge_entry_id
+  from weir_private.history h
   where h.lifecycle = ($1).lifecycle and h.subject = ($1).subject
     and h.history_id < coalesce(before, 9223372036854775807)
     and h.history_id >= (select r.first_history_id from weir_private.records r
@@ -6618,6 +6689,76 @@ create or replace function weir.subject_status(lifecycle text, subject text) ret
 language sql
 return weir_private.status_of(
   weir_private.lock_subject(lifecycle, subject, locks => false));
+
+create type weir.page_status as (
+  subject text,
+  state text,
+  entered_at timestamptz,
+  version bigint,
+  frozen boolean,
+  frozen_until timestamptz,
+  frozen_reason text,
+  expires_at timestamptz
+);
+
+comment on type weir.page_status is 'A weir.subject_status, with its subject as it was given.';
+
+create function weir_private.page_statuses(subjects text[], page weir_private.subject[])
+returns setof weir.page_status
+language sql security definer set search_path = pg_catalog, pg_temp as $$
+  select given.subject, s.state, s.entered_at, s.version, s.frozen, s.frozen_until, s.frozen_reason,
+         s.expires_at
+  from unnest(subjects) with ordinality given (subject, place),
+       weir_private.status_of(page[given.place]) s
+  where page[given.place].state is not null
+  order by given.place
+$$;
+
+create function weir.list_page_statuses(lifecycle text, subjects text[])
+returns setof weir.page_status language sql
+return weir_private.page_statuses(subjects, weir_private.find_page(lifecycle, subjects));
+
+comment on function weir.list_page_statuses is
+'weir.subject_status for up to 10,000 subjects, in the order given. A subject that is unknown or
+hidden has no row. Takes no lock.';
+
+create function weir_private.can_see_first(
+  lifecycle text, subject text, is_installer boolean, readable text[]
+) returns boolean language sql cost 1e-45
+return (select weir_private.can_see(lifecycle, subject, is_installer, readable));
+
+create function weir_private.cost_of_seeing(subject text) returns boolean
+language plpgsql cost 1000 as $$
+begin
+  return subject is not null;
+end
+$$;
+
+create function weir_private.record_at(record weir_private.records, at timestamptz)
+returns setof weir_private.records language plpgsql rows 1 as $$
+begin
+  if record.frozen_until operator(pg_catalog.<=) at then
+    record.frozen_until := null;
+  end if;
+  return next record;
+end
+$$;
+
+create view weir.subjects as
+select
+  r.lifecycle, r.subject, s.state, s.entered_at, s.version,
+  s.frozen_until is not null as frozen, nullif(s.frozen_until, 'infinity') as frozen_until,
+  nullif(s.expires_at, 'infinity') as expires_at
+from weir_private.records as r
+cross join weir_private.record_at(r, (select weir_private.now())) as s
+where weir_private.can_see_first(
+  r.lifecycle, r.subject, (select v.is_installer from weir_private.viewer as v),
+  (select v.lifecycles from weir_private.viewer as v)
+) and weir_private.cost_of_seeing(r.subject);
+
+comment on view weir.subjects is
+'Where each subject stands, of those that the role can see. A join on `lifecycle` and
+`subject` goes by index. A row from before its lifecycle appears once the sweep has adopted it.';
 
 create or replace view weir.schedules with (security_barrier) as
 select
@@ -7718,11 +7859,28 @@ exception when others then
 end
 $$;
 
-create or replace function weir_private.usage_of(lifecycle text)
+create function weir_private.hidden_columns(lifecycle weir_private.lifecycles, viewer name)
+returns text[] language sql stable as $$
+  select array(
+    select a.attname::text from pg_attribute a
+    where a.attrelid = to_regclass(lifecycle.table_sql) and a.attnum > 0 and not a.attisdropped
+      and not has_column_privilege(viewer, a.attrelid, a.attnum, 'select'))
+$$;
+
+create function weir_private.max_is_among(quota weir_private.quota, columns text[]) returns boolean
+language sql stable as $$
+  select exists (
+    select from unnest(columns) name
+    where strpos(quota.max_sql, 't.' || weir_private.name_sql(name)) > 0)
+$$;
+
+create function weir_private.usage_of(lifecycle text, viewer name)
 returns table (state text, quota text, scope jsonb, used bigint, max bigint)
 language sql security definer set search_path = pg_catalog, pg_temp as $$
-  select q.state, q.name, u.scope, u.used, u.max
+  select q.state, q.name, u.scope - hidden, u.used,
+         case when not weir_private.max_is_among(q, hidden) then u.max end
   from weir_private.lifecycles l
+  cross join weir_private.hidden_columns(l, viewer) hidden
   join weir_private.states s on s.lifecycle = l.lifecycle
   cross join unnest(s.quotas) q
   cross join jsonb_to_recordset(weir_private.ask(l, format(
@@ -7734,6 +7892,18 @@ language sql security definer set search_path = pg_catalog, pg_temp as $$
     weir_private.is_counted(l, q.state)))) u (scope jsonb, used bigint, max bigint)
   where l.lifecycle = usage_of.lifecycle
 $$;
+
+create or replace view weir.quota_usage with (security_barrier) as
+select l.lifecycle, u.state, u.quota, u.scope, u.used, u.max
+from (
+  select r.lifecycle from weir_private.readable_lifecycles as r
+  where r.sees_every_row
+) as l, weir_private.usage_of(l.lifecycle, current_user) as u;
+
+comment on view weir.quota_usage is
+'Each quota''s scopes, with their counts and limits. It reads whole tables, and shows only those
+whose every row the role may see. A column that the role may not select is left out of `scope`, and
+a `max` that comes from one is null.';
 
 create or replace function weir_private.tidy_up() returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp
@@ -7778,7 +7948,7 @@ from (values
     'jobs', 'queues',
     'check_rollback', 'check_transition', 'freezes', 'lifecycle_edges', 'lifecycle_history',
     'lifecycles', 'list_transitions', 'quota_usage', 'schedules', 'subject_history',
-    'subject_status'
+    'subject_status', 'subjects', 'list_page_statuses', 'list_page_transitions'
   ]),
   ('use', array[
     'capture_hold', 'deduct_credits', 'deduct_money', 'extend_hold', 'hold_credits', 'release_hold',

@@ -50,6 +50,7 @@ from pgweir.lifecycles.definition import (
     Transition,
 )
 from pgweir.lifecycles.files import read_definition
+from pgweir.lifecycles.imports import Import
 from pgweir.lifecycles.results import (
     Adoption,
     Defined,
@@ -63,6 +64,7 @@ from pgweir.lifecycles.results import (
     QuotaExceeded,
     QuotaScopeChanged,
     RollbackDenied,
+    Schedule,
     SubjectResult,
     SubjectStatus,
     TransitionDenied,
@@ -130,6 +132,7 @@ __all__ = [
     "Hold",
     "HoldStatus",
     "IdempotencyConflict",
+    "Import",
     "Instant",
     "InsufficientCredits",
     "InvalidArgument",
@@ -169,6 +172,7 @@ __all__ = [
     "Refused",
     "RollbackDenied",
     "RollbackOptions",
+    "Schedule",
     "SchemaMissing",
     "Settings",
     "State",

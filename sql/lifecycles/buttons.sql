@@ -15,7 +15,7 @@ comment on type weir.transition_option is
 create function weir_private.list_options(
   subject weir_private.subject, request weir_private.request
 ) returns setof weir.transition_option
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql rows 5 security definer set search_path = pg_catalog, pg_temp as $$
 declare
   v_result weir.transition_result;
   v_option weir.transition_option;
@@ -47,3 +47,64 @@ return weir_private.list_options(
 
 comment on function weir.list_transitions is
 'Every way out of the subject''s state, by name, with its denials. Takes no lock.';
+
+-- Returns the subjects, or raises unless they are a page of an attached lifecycle.
+create function weir_private.valid_page(lifecycle text, subjects text[]) returns text[]
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  perform weir_private.attached_lifecycle(lifecycle),
+          weir_private.valid_batch('subjects', to_jsonb(array(select unnest(subjects))));
+  perform weir_private.reject_null('subjects') where subjects is null;
+  perform weir_private.valid_key('subject', subject) from unnest(subjects) subject;
+  return subjects;
+end
+$$;
+
+-- Each subject's row as the caller sees it, in the order given.
+create function weir_private.find_page(lifecycle text, subjects text[])
+returns weir_private.subject[] language sql
+return array(
+  select weir_private.lock_subject(lifecycle, page.subject, locks => false)
+  from unnest(weir_private.valid_page(lifecycle, subjects)) with ordinality as page (subject, place)
+  order by page.place
+);
+
+create type weir.page_option as (
+  subject text,
+  transition text,
+  to_state text,
+  ok boolean,
+  denials jsonb,
+  retry_at timestamptz
+);
+
+comment on type weir.page_option is 'A weir.transition_option, with its subject as it was given.';
+
+-- The options of those of the subjects that find_page has found.
+create function weir_private.page_options(
+  subjects text[], page weir_private.subject[], request weir_private.request
+) returns setof weir.page_option
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  perform weir_private.check_audit(request.actor, null);
+  return query
+  select given.subject, o.transition, o.to_state, o.ok, o.denials, o.retry_at
+  from unnest(subjects) with ordinality given (subject, place),
+       weir_private.list_options(page[given.place], request) with ordinality o
+  where page[given.place].state is not null
+  order by given.place, o.ordinality;
+end
+$$;
+
+create function weir.list_page_transitions(
+  lifecycle text, subjects text[], actor text default null, system boolean default false
+) returns setof weir.page_option language sql
+return weir_private.page_options(
+  subjects, weir_private.find_page(lifecycle, subjects),
+  weir_private.new_request(
+    caller => current_user, writes => false, raising => false, actor => actor,
+    system => system is true));
+
+comment on function weir.list_page_transitions is
+'weir.list_transitions for up to 10,000 subjects, in the order given. A subject that is unknown or
+hidden has no rows. Takes no lock.';

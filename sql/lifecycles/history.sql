@@ -62,15 +62,25 @@ select
 from pg_namespace
 where nspname = 'weir_private';
 
--- The records of the rows that the current role can see, by its own grants and policies.
+-- Whether the current role can see the subject's row, by its own grants and policies. Views read
+-- the last two from `viewer` in subqueries, so that they are worked out once for a statement.
+create function weir_private.can_see(
+  lifecycle text, subject text, is_installer boolean, readable text[]
+) returns boolean language sql
+return case
+  when is_installer then true
+  when lifecycle = any (readable) then
+    (weir_private.lock_subject(lifecycle, subject, locks => false)).state is not null
+  else false
+end;
+
 create view weir_private.visible_records with (security_barrier) as
 select r.lifecycle, r.subject, r.state, r.first_history_id, r.frozen_until, r.frozen_reason
 from weir_private.records as r
-where case
-  when (select v.is_installer from weir_private.viewer as v) then true
-  when r.lifecycle = any ((select v.lifecycles from weir_private.viewer as v)::text[]) then
-    (weir_private.lock_subject(r.lifecycle, r.subject, locks => false)).state is not null
-end;
+where weir_private.can_see(
+  r.lifecycle, r.subject, (select v.is_installer from weir_private.viewer as v),
+  (select v.lifecycles from weir_private.viewer as v)
+);
 
 create view weir.lifecycle_history with (security_barrier) as
 select
@@ -87,7 +97,8 @@ comment on view weir.lifecycle_history is
 expiry_moved, warning, schedule_failed or schedule_retried. A role sees the history of the rows that
 it can see, since they were inserted. The installing role sees all, that of deleted rows too.';
 
--- One page of the history of a subject that the caller has found, newest first.
+-- One page of the history of a subject that the caller has found, newest first. It reads the
+-- table, since the view's barrier would have all of the subject's history read and sorted.
 create function weir_private.history_of(
   subject weir_private.subject, before bigint, max_rows integer
 ) returns setof weir.lifecycle_history
@@ -97,7 +108,10 @@ set jit = off as $$
 begin
   perform weir_private.require_subject(subject);
   return query
-  select h.* from weir.lifecycle_history h
+  select
+    h.history_id, h.lifecycle, h.subject, h.kind, h.transition, h.from_state, h.to_state, h.actor,
+    h.reason, h.payload, h.system, h.version, h.created_at, h.charged_owner, h.charge_entry_id
+  from weir_private.history h
   where h.lifecycle = ($1).lifecycle and h.subject = ($1).subject
     and h.history_id < coalesce(before, 9223372036854775807)
     and h.history_id >= (select r.first_history_id from weir_private.records r

@@ -42,6 +42,85 @@ return weir_private.status_of(
 
 comment on function weir.subject_status is 'Where a subject stands now. Takes no lock.';
 
+create type weir.page_status as (
+  subject text,
+  state text,
+  entered_at timestamptz,
+  version bigint,
+  frozen boolean,
+  frozen_until timestamptz,
+  frozen_reason text,
+  expires_at timestamptz
+);
+
+comment on type weir.page_status is 'A weir.subject_status, with its subject as it was given.';
+
+-- The statuses of those of the subjects that find_page has found.
+create function weir_private.page_statuses(subjects text[], page weir_private.subject[])
+returns setof weir.page_status
+language sql security definer set search_path = pg_catalog, pg_temp as $$
+  select given.subject, s.state, s.entered_at, s.version, s.frozen, s.frozen_until, s.frozen_reason,
+         s.expires_at
+  from unnest(subjects) with ordinality given (subject, place),
+       weir_private.status_of(page[given.place]) s
+  where page[given.place].state is not null
+  order by given.place
+$$;
+
+create function weir.list_page_statuses(lifecycle text, subjects text[])
+returns setof weir.page_status language sql
+return weir_private.page_statuses(subjects, weir_private.find_page(lifecycle, subjects));
+
+comment on function weir.list_page_statuses is
+'weir.subject_status for up to 10,000 subjects, in the order given. A subject that is unknown or
+hidden has no row. Takes no lock.';
+
+-- Neither a security barrier nor a row-level policy lets a join on `id::text` use an index, so
+-- weir.subjects has these three functions instead.
+
+-- A scan tests its cheapest condition first, and no function can be declared cheaper than this one.
+-- So a caller's function sees no hidden key. The subquery keeps this from being inlined.
+create function weir_private.can_see_first(
+  lifecycle text, subject text, is_installer boolean, readable text[]
+) returns boolean language sql cost 1e-45
+return (select weir_private.can_see(lifecycle, subject, is_installer, readable));
+
+-- Always true. It carries the real cost of can_see_first, or the planner would test every record.
+create function weir_private.cost_of_seeing(subject text) returns boolean
+language plpgsql cost 1000 as $$
+begin
+  return subject is not null;
+end
+$$;
+
+-- The record, less a freeze that has ended by then. A condition on what this returns cannot be
+-- tested before the scan has passed the record.
+create function weir_private.record_at(record weir_private.records, at timestamptz)
+returns setof weir_private.records language plpgsql rows 1 as $$
+begin
+  if record.frozen_until operator(pg_catalog.<=) at then
+    record.frozen_until := null;
+  end if;
+  return next record;
+end
+$$;
+
+create view weir.subjects as
+select
+  r.lifecycle, r.subject, s.state, s.entered_at, s.version,
+  s.frozen_until is not null as frozen, nullif(s.frozen_until, 'infinity') as frozen_until,
+  nullif(s.expires_at, 'infinity') as expires_at
+from weir_private.records as r
+cross join weir_private.record_at(r, (select weir_private.now())) as s
+where weir_private.can_see_first(
+  r.lifecycle, r.subject, (select v.is_installer from weir_private.viewer as v),
+  (select v.lifecycles from weir_private.viewer as v)
+) and weir_private.cost_of_seeing(r.subject);
+
+comment on view weir.subjects is
+'Where each subject stands, of those that the role can see. A join on `lifecycle` and
+`subject` goes by index. A row from before its lifecycle appears once the sweep has adopted it.';
+
 create view weir.freezes as
 select
   lifecycle, subject, state, nullif(frozen_until, 'infinity') as frozen_until,

@@ -18,7 +18,7 @@ from (values
     'jobs', 'queues',
     'check_rollback', 'check_transition', 'freezes', 'lifecycle_edges', 'lifecycle_history',
     'lifecycles', 'list_transitions', 'quota_usage', 'schedules', 'subject_history',
-    'subject_status'
+    'subject_status', 'subjects', 'list_page_statuses', 'list_page_transitions'
   ]),
   ('use', array[
     'capture_hold', 'deduct_credits', 'deduct_money', 'extend_hold', 'hold_credits', 'release_hold',

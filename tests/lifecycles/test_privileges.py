@@ -147,3 +147,15 @@ def test_a_policy_runs_under_the_callers_planner_settings(listings, db, login):
         alter table listings enable row level security;
         create policy plain on listings using (current_setting('enable_seqscan')::boolean)""")
     assert user.call("try_apply_transition", "listing", "1", "publish").ok
+
+
+def test_quota_usage_shows_no_column_that_the_role_may_not_select(listings, db, login):
+    listings.define(active=quota({"column": "price"}, "user_id", "title"))
+    listings.add(1, title="secret", price=77)
+    listings.apply(1, "publish")
+    reader, query = login("read"), "select scope, used, max from weir.quota_usage"
+    db.run(f"grant select (id, status, user_id) on listings to {reader.info.user}")
+    assert reader.rows(query) == [({"user_id": 1}, 1, None)]
+    assert reader.rows(f"{query} where (scope ->> 'title')::integer > 0 or max = 77") == []
+    db.run(f"grant select (title, price) on listings to {reader.info.user}")
+    assert reader.rows(query) == [({"user_id": 1, "title": "secret"}, 1, 77)]

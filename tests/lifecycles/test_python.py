@@ -5,6 +5,7 @@ import pytest
 
 import pgweir
 from pgweir import Column, Cost, Definition, Quota, Rate, State, Transition
+from tests.support import raises
 
 
 def test_the_builder_makes_the_document(listings, weir):
@@ -80,3 +81,84 @@ def test_errors_have_their_classes(listings, weir_dsn):
     listings.define(active={"quotas": [{"max": 1, "scope": ["user_id"]}]})
     listings.add(1)
     asyncio.run(main())
+
+
+def test_a_page_of_subjects(listings, weir):
+    listings.define(publish={"requires_actor": True})
+    listings.add(1, 2)
+    lifecycle = weir.lifecycle("listing")
+    lifecycle.subject(2).freeze(reason="Under review")
+    assert list(lifecycle.transitions(iter([2, 9, 1, "2"]), actor=7).items()) == [
+        ("2", lifecycle.subject(2).transitions(actor=7)),
+        ("9", []),
+        ("1", lifecycle.subject(1).transitions(actor=7)),
+    ]
+    assert lifecycle.statuses([2, 9, 1]) == {key: lifecycle.subject(key).status() for key in "12"}
+    assert lifecycle.statuses([]) == lifecycle.transitions([]) == {}
+    for bad in ("12", 12, [1.5]):
+        with pytest.raises(pgweir.InvalidArgument, match="subject"):
+            lifecycle.statuses(bad)
+
+
+def test_an_expiry_is_extended_and_a_failed_schedule_retried(listings, weir, weir_clock):
+    listings.define(active={"ttl": "9 days", "expires_via": "expire"})
+    listings.add(1, status="active")
+    listing = weir.lifecycle("listing").subject(1)
+    assert listing.extend_expiry("1 day", actor=7) == weir_clock.now() + timedelta(days=10)
+    listing.schedule("reopen", weir_clock.now())
+    listings.sweep()
+    failed, expiry = listing.schedules()
+    assert (failed.status, expiry.kind) == ("failed", "expiry")
+    listing.apply("close")
+    assert listing.retry_schedule(failed.schedule_id, reason="It is closed now")
+    listings.sweep()
+    assert listing.status().state == "active"
+
+
+LOAD = "insert into listings (id, status) values (%s, 'closed')"
+
+
+def test_an_import_ends_with_its_block(listings, weir, db):
+    listings.define(insert_states=["draft"])
+    lifecycle = weir.using(db).lifecycle("listing")
+    with db.transaction():
+        with lifecycle.importing(actor=7, reason="Fixture"):
+            db.run(LOAD, 1)
+        with raises("WR103"), db.transaction():
+            db.run(LOAD, 2)
+        with pytest.raises(KeyError), lifecycle.importing():
+            raise KeyError
+        with raises("WR103"), db.transaction():
+            db.run(LOAD, 2)
+    [entry] = lifecycle.subject(1).history()
+    assert (entry.kind, entry.actor, entry.reason) == ("import", "7", "Fixture")
+    with raises("23505"), db.transaction(), lifecycle.importing():
+        db.run(LOAD, 1)
+
+
+def test_an_import_needs_a_transaction(listings, weir, db):
+    listings.define()
+    for client in (weir, weir.using(db)):
+        importing = client.lifecycle("listing").importing()
+        with pytest.raises(pgweir.InvalidArgument, match="none is open"), importing:
+            pass
+
+
+def test_an_async_import(listings, weir, weir_dsn):
+    async def load(tx):
+        async with tx.lifecycle("listing").importing():
+            await tx.connection.execute(LOAD, [1])
+
+    async def main():
+        async with pgweir.AsyncWeir(weir_dsn) as client:
+            await client.run(load)
+            for wrong, advice in ((client, "none is open"), (weir, "use `with`")):
+                with pytest.raises(pgweir.InvalidArgument, match=advice):
+                    await load(wrong)
+            importing = client.lifecycle("listing").importing()
+            with pytest.raises(pgweir.InvalidArgument, match="async with"), importing:
+                pass
+
+    listings.define(insert_states=["draft"])
+    asyncio.run(main())
+    assert listings.kinds(1) == ["import"]

@@ -6,6 +6,8 @@ import psycopg
 import pytest
 
 from pgweir import AsyncWeir, LockTimeout, TransitionDenied, Weir
+from pgweir.db.links import PsycopgLink
+from pgweir.db.owned import Owned
 from tests.listings import Listings, codes
 from tests.support import every_isolation, fail_first, race, raises
 
@@ -78,8 +80,11 @@ def test_in_one_step_a_failed_handler_keeps_its_hit(listings, db):
 def test_the_sql_recipe_keeps_the_hit_through_a_rollback(limited, db, connect, isolation):
     caller = Listings(connect(isolation))
     with caller.db.transaction(force_rollback=True):
-        version = caller.call("prepare_transition", 1, "bump", "ann").version
-        receipt = limited.call("spend_transition_hits", 1, "bump", "ann", version).receipt
+        first = caller.call("try_apply_transition", 1, "bump", "ann", require_receipt=True)
+        assert (codes(first), hits(db)) == (["receipt_required"], [])
+        with raises("55P03"):
+            db.run("select from listings where id = 1 for update nowait")
+        receipt = limited.call("spend_transition_hits", 1, "bump", "ann", first.version).receipt
         assert caller.apply(1, "bump", actor="ann", receipt=receipt).ok
     assert hits(db) == [1]
 
@@ -149,3 +154,56 @@ def test_holding_the_rate_row_oneself_times_out(limited, weir_dsn, db):
         limited.apply(1, "bump", actor="ann")
         with pytest.raises(LockTimeout):
             weir.using(db).lifecycle("listing").subject(2).apply("bump", actor="ann")
+
+
+@pytest.fixture
+def effort(listings, db, monkeypatch):
+    """Counts what one call of a function takes: statements sent, guard runs and transactions."""
+    db.run("create sequence guard_runs; select nextval('guard_runs')")
+    listings.function("counted", "boolean", "return nextval('public.guard_runs') > 0")
+    listings.function("idle", "void", "null")
+    sent, opened, fetch, transact = [], [], PsycopgLink.fetch, Owned.transact
+    monkeypatch.setattr(PsycopgLink, "fetch", lambda *a: sent.append(a[1:3]) or fetch(*a))
+    monkeypatch.setattr(Owned, "transact", lambda *a: opened.append(a) or transact(*a))
+
+    def measure(work):
+        sent.clear(), opened.clear()
+        runs = db.value("select last_value from guard_runs")
+        assert work().ok
+        calls = [arguments for sql, arguments in sent if "_transition" in sql]
+        assert not any("required" in arguments for arguments in calls)
+        return len(calls), db.value("select last_value from guard_runs") - runs, len(opened)
+
+    return measure
+
+
+@pytest.mark.parametrize("hooks", [{}, {"handler": "idle"}])
+def test_python_sends_three_calls_at_most_and_one_when_it_can(listings, weir, db, effort, hooks):
+    rules = {"guards": ["counted"], "run_by": "any", **hooks}
+    listings.define(bump=rules | {"rate_limits": [limit(9)]})
+    listings.add(1, status="active")
+
+    def bump(**options):
+        return effort(lambda: weir.lifecycle("listing").subject(1).apply("bump", **options))
+
+    assert bump(system=True) == (1, 1, 0)
+    assert bump(idempotency_key="k") == (3, 2, 1)
+    assert bump(idempotency_key="k") == (1, 0, 1)
+    assert bump() == (3, 2, 1)
+    listings.define(bump=rules)
+    assert [bump(), bump()] == [(1, 1, 1), (1, 1, 0)]
+    listings.define(bump=rules | {"rate_limits": [limit(9)]})
+    assert [bump(), bump()] == [(3, 2, 1), (3, 2, 1)]
+    assert hits(db) == [4]
+
+
+def test_a_subject_that_moves_as_a_new_limit_is_found_is_still_moved(listings, weir, monkeypatch):
+    listings.define(bump={"run_by": "any"})
+    listings.add(1, status="active")
+    listing, transact = weir.lifecycle("listing").subject(1), Owned.transact
+    listing.apply("bump")
+    listings.define(bump={"run_by": "any", "rate_limits": [limit(9)]})
+    monkeypatch.setattr(
+        Owned, "transact", lambda *a: listings.apply(1, "bump", system=True) and transact(*a)
+    )
+    assert listing.apply("bump").version == 3

@@ -23,6 +23,8 @@ FIRST_ALLOWED = {
         "credit_buckets": ["u"],
         "credit_statement": ["u"],
         "credit_total": ["u"],
+        "list_page_statuses": ["listing", ["1"]],
+        "list_page_transitions": ["listing", ["1"]],
         "list_transitions": SUBJECT,
         "money_balance": ["u", "USD"],
         "parse_duration": ["1 day"],

@@ -9,7 +9,7 @@ from decimal import Decimal
 from functools import partial
 from typing import Any
 
-from pgweir.db.keys import key_text, subject_text
+from pgweir.db.keys import key_text, subject_text, subject_texts
 from pgweir.db.values import (
     Literal,
     document,
@@ -29,17 +29,11 @@ def _amount(name: str, value: Any) -> object:
     return value if isinstance(value, Decimal) else whole(name, value)
 
 
-def _subjects(name: str, keys: Any) -> list[str]:
-    if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
-        raise wrong_type(name, "a list of keys", keys)
-    return [subject_text(f"subject {place}", key) for place, key in enumerate(keys, start=1)]
-
-
 _KEYS = "actor dedupe_key from_owner holder idempotency_key key limit_key owner to_owner"
 _KINDS: dict[Converter, str] = {
     key_text: _KEYS,
     subject_text: "after_subject subject",
-    _subjects: "subjects",
+    subject_texts: "subjects",
     text: "bucket currency description job level lifecycle queue rate_key_prefix reason "
     "receipt role state status transition worker",
     texts: "buckets jobs queues unset",
@@ -48,9 +42,9 @@ _KINDS: dict[Converter, str] = {
     partial(whole, bits=32): "batch_size max_attempts max_entries max_jobs max_reason_length "
     "max_rows priority scale slots",
     _amount: "amount balance",
-    flag: "allow_overdraft atomic newest_first system",
+    flag: "allow_overdraft atomic newest_first require_receipt system",
     moment: "as_of expires_at run_at until",
-    lambda name, value: duration(value, name): "backoff decay keep_finished_jobs older_than "
+    lambda name, value: duration(value, name): "backoff by decay keep_finished_jobs older_than "
     "patience per ttl",
     lambda name, value: document(value, name): "changes claims defaults definition labels limits "
     "metadata outcomes payload",

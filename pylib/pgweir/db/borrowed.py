@@ -18,7 +18,7 @@ class Borrowed(Executor):
     def __init__(
         self, link: Link, options: Options, side_for: Callable[[dict[str, str]], Executor]
     ) -> None:
-        self._link, self._options, self._side_for = link, options, side_for
+        self._link, self.options, self._side_for = link, options, side_for
         self._side: Executor | None = None
 
     def converse(self, dialogue: Dialogue[T]) -> T:
@@ -27,7 +27,7 @@ class Borrowed(Executor):
 
     def fetch(self, call: Call[Any]) -> Rows:
         if not call.side:
-            return send(self._link, call, call.sql, self._options)
+            return send(self._link, call, call.sql, self.options)
         answer = _kept_answer(call)
         if not answer:
             answer += self.for_side_calls().fetch(call)
@@ -47,7 +47,7 @@ class AsyncBorrowed(AsyncExecutor):
     def __init__(
         self, link: AsyncLink, options: Options, side_for: Callable[[dict[str, str]], AsyncExecutor]
     ) -> None:
-        self._link, self._options, self._side_for = link, options, side_for
+        self._link, self.options, self._side_for = link, options, side_for
         self._side: AsyncExecutor | None = None
 
     async def converse(self, dialogue: Dialogue[T]) -> T:
@@ -56,7 +56,7 @@ class AsyncBorrowed(AsyncExecutor):
 
     async def fetch(self, call: Call[Any]) -> Rows:
         if not call.side:
-            return await send_async(self._link, call, call.sql, self._options)
+            return await send_async(self._link, call, call.sql, self.options)
         answer = _kept_answer(call)
         if not answer:
             answer += await (await self.for_side_calls()).fetch(call)

@@ -21,7 +21,7 @@ Rows = Sequence[str]
 
 @dataclass(frozen=True)
 class Dialogue(Generic[T]):
-    """What a decoder returns when it needs more calls, all in one transaction.
+    """Several calls in one transaction. An operation or a decoder may return one.
 
     The generator yields each call and is sent its result. After a conflict it starts again.
     """

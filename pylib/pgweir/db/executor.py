@@ -5,6 +5,7 @@ from inspect import iscoroutine
 from typing import Any, TypeVar
 
 from pgweir.db.call import Call, Dialogue, Rows
+from pgweir.db.options import Options
 from pgweir.errors import InvalidArgument
 
 T = TypeVar("T")
@@ -12,6 +13,8 @@ T = TypeVar("T")
 
 class Executor(ABC):
     """Runs calls, and blocks until each is done. It is the type argument of a plain client."""
+
+    options: Options
 
     @abstractmethod
     def fetch(self, call: Call[Any]) -> Rows:
@@ -25,9 +28,9 @@ class Executor(ABC):
         """Whether an earlier error has left a borrowed connection unable to send anything."""
         return False
 
-    def run(self, call: Call[T]) -> T:
+    def run(self, call: Call[T] | Dialogue[T]) -> T:
         """Sends the call, and any that its decoder asks for, and returns the result."""
-        result = call.decode(self.fetch(call))
+        result = call.decode(self.fetch(call)) if isinstance(call, Call) else call
         return self.converse(result) if isinstance(result, Dialogue) else result
 
     def converse(self, dialogue: Dialogue[T]) -> T:
@@ -43,6 +46,8 @@ class Executor(ABC):
 
 class AsyncExecutor(ABC):
     """Runs calls as coroutines. It is the type argument of an async client."""
+
+    options: Options
 
     @abstractmethod
     async def fetch(self, call: Call[Any]) -> Rows:
@@ -60,9 +65,9 @@ class AsyncExecutor(ABC):
         """Whether an earlier error has left a borrowed connection unable to send anything."""
         return False
 
-    async def run(self, call: Call[T]) -> T:
+    async def run(self, call: Call[T] | Dialogue[T]) -> T:
         """Sends the call, and any that its decoder asks for, and returns the result."""
-        result = call.decode(await self.fetch(call))
+        result = call.decode(await self.fetch(call)) if isinstance(call, Call) else call
         return await self.converse(result) if isinstance(result, Dialogue) else result
 
     async def converse(self, dialogue: Dialogue[T]) -> T:

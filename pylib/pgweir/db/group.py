@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
-from pgweir.db.call import Call
+from pgweir.db.call import Call, Dialogue
 from pgweir.db.executor import AsyncExecutor, Executor
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ class CallGroup(Generic[E]):
 if TYPE_CHECKING:
 
     class operation(Generic[P, T]):
-        def __init__(self, build: Callable[Concatenate[Any, P], Call[T]]) -> None: ...
+        def __init__(self, build: Callable[Concatenate[Any, P], Call[T] | Dialogue[T]]) -> None: ...
         @overload
         def __get__(self, group: CallGroup[Executor], owner: object) -> Callable[P, T]: ...
         @overload

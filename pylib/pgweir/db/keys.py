@@ -1,5 +1,6 @@
 """What may stand for a key: an owner, an actor, a subject, an idempotency key, and so on."""
 
+from collections.abc import Iterable
 from typing import Any, Protocol
 from uuid import UUID
 
@@ -38,3 +39,10 @@ def subject_text(name: str, key: Key) -> str:
     if (primary_key := getattr(key, "pk", None)) is None or not hasattr(key, "_meta"):
         raise wrong_type(name, "text, an int, a UUID or a saved model instance", key)
     return text(name, str(primary_key))
+
+
+def subject_texts(name: str, keys: Iterable[Key]) -> list[str]:
+    """A list of subjects. One text is refused, since it would pass for a list of its letters."""
+    if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
+        raise wrong_type(name, "a list of keys", keys)
+    return [subject_text(f"subject {place}", key) for place, key in enumerate(keys, start=1)]

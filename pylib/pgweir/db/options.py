@@ -1,6 +1,6 @@
 """How a client sends its calls, and runs the transactions that it owns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, get_args
 
@@ -20,6 +20,8 @@ class Options:
     prepare: bool
     schema_version: int
     """The oldest schema that calls may be sent to."""
+    hitless: set[tuple[str, str]] = field(default_factory=set, compare=False)
+    """The lifecycles' transitions that had no rate limits when the client last applied them."""
 
     @cached_property
     def _lock_timeout(self) -> str:

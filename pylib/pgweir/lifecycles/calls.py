@@ -4,14 +4,36 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, Unpack
 
-from pgweir.db.call import Call, Rows, call, many, nothing, one, repeatable, scalar, scalars, select
+from pgweir.db.call import (
+    Call,
+    Rows,
+    build,
+    call,
+    many,
+    nothing,
+    one,
+    repeatable,
+    scalar,
+    scalars,
+    select,
+)
 from pgweir.db.group import CallGroup, E, operation
-from pgweir.db.keys import Key, subject_text
+from pgweir.db.keys import Key, subject_text, subject_texts
 from pgweir.db.values import Duration, known_keywords
 from pgweir.errors import InvalidArgument
 from pgweir.lifecycles.bulk import BatchOptions, batch_results
 from pgweir.lifecycles.definition import Definition, as_document
-from pgweir.lifecycles.results import Adoption, Defined, Edge, Finding, SubjectResult
+from pgweir.lifecycles.imports import Import
+from pgweir.lifecycles.results import (
+    Adoption,
+    Defined,
+    Edge,
+    Finding,
+    SubjectResult,
+    SubjectStatus,
+    TransitionOption,
+    with_denials,
+)
 from pgweir.lifecycles.subject import Subject
 
 
@@ -46,6 +68,48 @@ class Lifecycle(CallGroup[E]):
         decode = partial(batch_results, lifecycle=self.name, transition=transition, atomic=atomic)
         arguments = self.name, subjects, transition
         return call("try_apply_transitions", decode, *arguments, atomic=atomic, **options)
+
+    @operation
+    def transitions(
+        self, subjects: Iterable[Key], *, actor: Key | None = None, system: bool = False
+    ) -> Call[dict[str, list[TransitionOption]]]:
+        """`Subject.transitions` for up to 10,000 subjects in one call, by each key as text.
+
+        A subject that is unknown or hidden has an empty list, as has one with no way out.
+        """
+        keys = list(dict.fromkeys(subject_texts("subjects", subjects)))
+
+        def decode(rows: Rows) -> dict[str, list[TransitionOption]]:
+            options: dict[str, list[TransitionOption]] = {key: [] for key in keys}
+            for row in scalars(rows):
+                options[row["subject"]].append(with_denials(TransitionOption, row))
+            return options
+
+        return repeatable(
+            "list_page_transitions", decode, self.name, keys, actor=actor, system=system
+        )
+
+    @operation
+    def statuses(self, subjects: Iterable[Key]) -> Call[dict[str, SubjectStatus]]:
+        """`Subject.status` for up to 10,000 subjects in one call, by each key as text.
+
+        A subject that is unknown or hidden is left out.
+        """
+        return repeatable(
+            "list_page_statuses",
+            lambda rows: {row["subject"]: build(SubjectStatus, row) for row in scalars(rows)},
+            self.name,
+            subjects,
+        )
+
+    def importing(self, *, actor: Key | None = None, reason: str | None = None) -> Import[E]:
+        """A block in which the transaction's own SQL may load rows in any state and over a quota.
+
+        Each such write is logged as an import, with this actor and reason. It needs the manage
+        level, and a transaction: entering it outside one raises InvalidArgument.
+        """
+        beginning = call("begin_import", nothing, self.name, actor=actor, reason=reason)
+        return Import(self._executor, beginning, call("end_import", nothing, self.name))
 
     @operation
     def definition(self) -> Call[dict[str, Any]]:

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 
 from pgweir.db.call import build
 from pgweir.errors import Refused, WeirError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +26,10 @@ class Denial:
 
 def denials_in(row: dict[str, Any]) -> list[Denial]:
     return [build(Denial, {"retry_at": None, **d, "details": d}) for d in row.get("denials", ())]
+
+
+def with_denials(kind: type[T], row: dict[str, Any]) -> T:
+    return build(kind, {**row, "denials": denials_in(row)})
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +102,32 @@ class SubjectStatus:
     """The reason that was given for the freeze."""
     expires_at: datetime | None
     """When this stay expires, not counting the state's `grace`. None if it never does."""
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    """Something that the sweep has yet to run for a subject, or has failed to."""
+
+    schedule_id: int
+    """Pass it to `retry_schedule` or `cancel_schedule`."""
+    kind: str
+    """"expiry", "warning" or "transition"."""
+    transition: str | None
+    """The transition that it applies, or warns of."""
+    run_at: datetime
+    """When it is, or was, first due."""
+    status: str
+    """"pending", "waiting" (for a freeze to end, or the row to be restored) or "failed"."""
+    attempts: int
+    """How many tries have failed."""
+    next_attempt_at: datetime | None
+    """When the sweep will next try it, if that is known."""
+    last_error: str | None
+    """Why the last try failed."""
+    actor: str | None
+    """Who scheduled it, as the caller said."""
+    reason: str | None
+    """Why, as the caller said."""
 
 
 @dataclass(frozen=True, slots=True)

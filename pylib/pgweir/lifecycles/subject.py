@@ -1,39 +1,39 @@
 """One row under one lifecycle."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Mapping
 from datetime import datetime
 from functools import partial
-from typing import Any, TypedDict, TypeVar, Unpack
+from typing import Any, TypedDict, Unpack
 
 from pgweir.db.call import (
     Call,
     Dialogue,
     Rows,
-    build,
     call,
+    instant,
     many,
     nothing,
     one,
     repeatable,
     scalar,
     scalars,
-    side_call,
+    select,
 )
 from pgweir.db.group import CallGroup, E, operation
-from pgweir.db.keys import Key, key_text
-from pgweir.db.values import known_keywords
+from pgweir.db.keys import Key
+from pgweir.db.values import Duration, known_keywords
+from pgweir.lifecycles.receipts import Applying
 from pgweir.lifecycles.results import (
     Denied,
     HistoryEntry,
     RollbackDenied,
+    Schedule,
     SubjectStatus,
     TransitionDenied,
     TransitionOption,
     TransitionResult,
-    denials_in,
+    with_denials,
 )
-
-T = TypeVar("T")
 
 
 class Audit(TypedDict, total=False):
@@ -80,12 +80,8 @@ def _for_sql(options: Mapping[str, Any], known: type) -> dict[str, Any]:
     return dict(options)
 
 
-def _with_denials(kind: type[T], row: dict[str, Any]) -> T:
-    return build(kind, {**row, "denials": denials_in(row)})
-
-
 def _checked(rows: Rows) -> TransitionResult:
-    return _with_denials(TransitionResult, scalar(rows))
+    return with_denials(TransitionResult, scalar(rows))
 
 
 class Subject(CallGroup[E]):
@@ -97,14 +93,14 @@ class Subject(CallGroup[E]):
 
     def _allowed(self, row: dict[str, Any], refusal: type[Denied], action: str) -> TransitionResult:
         if row["ok"]:
-            return _with_denials(TransitionResult, row)
+            return with_denials(TransitionResult, row)
         causes = "; ".join(denial["message"] for denial in row["denials"])
         raise refusal(f"cannot {action} {self.lifecycle} {self.key!r}: {causes}", row)
 
     @operation
     def apply(
         self, transition: str, **options: Unpack[TransitionOptions]
-    ) -> Call[TransitionResult]:
+    ) -> Call[TransitionResult] | Dialogue[TransitionResult]:
         """Moves the subject, or raises TransitionDenied with every reason.
 
         `TransitionOptions` describes the keyword arguments. Rate limit hits commit on a second
@@ -113,28 +109,9 @@ class Subject(CallGroup[E]):
         named = _for_sql(options, TransitionOptions)
         answer = partial(self._allowed, refusal=TransitionDenied, action=f"apply {transition!r} to")
 
-        def attempt(decode: Any, receipt: str) -> Call[Any]:
-            arguments = self.lifecycle, self.key, transition
-            return call("try_apply_transition", decode, *arguments, receipt=receipt, **named)
-
-        def with_receipt() -> Generator[Call[Any], Any, TransitionResult]:
-            # This attempt locks the subject, so that it cannot move while its hits are spent.
-            row = yield attempt(scalar, "required")
-            if _wants_receipt(row):
-                actor = key_text("actor", named["actor"]) if "actor" in named else None
-                signed = row["denials"][0]["subject"], transition, actor, row["version"]
-                spending = call("try_spend_transition_hits", scalar, self.lifecycle, *signed)
-                hits = yield side_call(spending, once=True)
-                row = (yield attempt(scalar, hits["receipt"])) if hits["ok"] else row | hits
-            return answer(row)
-
-        def decode(rows: Rows) -> TransitionResult | Dialogue[TransitionResult]:
-            row = scalar(rows)
-            if _wants_receipt(row):
-                return Dialogue(with_receipt, repeatable="idempotency_key" in named)
-            return answer(row)
-
-        return attempt(decode, "required")
+        return Applying(
+            self._executor.options, self.lifecycle, self.key, transition, named, answer
+        ).start()
 
     @operation
     def check(
@@ -153,7 +130,7 @@ class Subject(CallGroup[E]):
         """Every way out of the present state, each with what would deny it to this actor now."""
         return repeatable(
             "list_transitions",
-            lambda rows: [_with_denials(TransitionOption, row) for row in scalars(rows)],
+            lambda rows: [with_denials(TransitionOption, row) for row in scalars(rows)],
             self.lifecycle,
             self.key,
             **_for_sql({"actor": actor, "system": system}, MoveOptions),
@@ -208,6 +185,15 @@ class Subject(CallGroup[E]):
         return call("set_expiry", nothing, self.lifecycle, self.key, expires_at, **named)
 
     @operation
+    def extend_expiry(self, by: Duration, **audit: Unpack[Audit]) -> Call[datetime]:
+        """Puts off the expiry of the present stay by a duration, and returns the new one.
+
+        Raises InvalidArgument (`no_expiry`) if the stay has none.
+        """
+        named = _for_sql(audit, Audit)
+        return call("extend_expiry", instant, self.lifecycle, self.key, by, **named)
+
+    @operation
     def schedule(self, transition: str, run_at: datetime, **audit: Unpack[Audit]) -> Call[int]:
         """Has the sweep apply a transition at `run_at`, as system. Returns the schedule's id."""
         arguments = self.lifecycle, self.key, transition, run_at
@@ -217,6 +203,20 @@ class Subject(CallGroup[E]):
     def cancel_schedule(self, schedule_id: int) -> Call[bool]:
         """Removes a scheduled transition, pending or failed. Returns whether it was there."""
         return call("cancel_schedule", scalar, self.lifecycle, self.key, schedule_id)
+
+    @operation
+    def retry_schedule(self, schedule_id: int, **audit: Unpack[Audit]) -> Call[bool]:
+        """Has the sweep try a failed schedule again. Returns whether there was such a schedule."""
+        named = _for_sql(audit, Audit)
+        return call("retry_schedule", scalar, self.lifecycle, self.key, schedule_id, **named)
+
+    @operation
+    def schedules(self) -> Call[list[Schedule]]:
+        """Its expiry, warnings and scheduled transitions, failed ones included, soonest first."""
+        query = """
+            select * from weir.schedules where lifecycle = $1 and subject = $2
+            order by run_at, schedule_id"""
+        return select(query, many(Schedule), lifecycle=self.lifecycle, subject=self.key)
 
     @operation
     def status(self) -> Call[SubjectStatus]:
@@ -229,9 +229,3 @@ class Subject(CallGroup[E]):
         return repeatable(
             "subject_history", many(HistoryEntry), self.lifecycle, self.key, before, limit
         )
-
-
-def _wants_receipt(row: dict[str, Any]) -> bool:
-    """Whether only rate limits are left to pass, as opposed to a guard that returned this code."""
-    first = row["denials"][0] if row["denials"] else {}
-    return first.get("code") == "receipt_required" and "guard" not in first
