@@ -227,6 +227,29 @@ create table weir_private.sweep_progress (
   constraint fault_has_a_start check ((fault is null) = (faulty_since is null))
 );
 
+create table weir_private.bound_columns (
+  lifecycle text collate "C" not null,
+  name text not null,
+  table_oid oid not null,
+  number smallint not null,
+  place smallint not null,
+  type_sql text not null,
+  is_nullable boolean not null,
+  labels jsonb,
+  primary key (lifecycle, name)
+);
+
+create table weir_private.renames (
+  lifecycle text collate "C" not null,
+  kind text not null,
+  old_name text collate "C" not null,
+  before_id bigint not null,
+  new_name text collate "C" not null,
+  old_document jsonb,
+  primary key (lifecycle, kind, old_name, before_id),
+  constraint rename_kind_is_known check (kind in ('state', 'transition', 'column'))
+);
+
 -- A lifecycle whose table was dropped has nothing to be compiled for.
 do $$
 declare
@@ -335,6 +358,7 @@ alter function weir_private.finish set schema weir_retired;
 alter function weir_private.finish_effects set schema weir_retired;
 alter function weir_private.for_lifecycle set schema weir_retired;
 alter function weir_private.generate_trigger_function set schema weir_retired;
+alter function weir_private.generate_triggers set schema weir_retired;
 alter function weir_private.grants_in_line set schema weir_retired;
 alter function weir_private.guard_denials set schema weir_retired;
 alter function weir_private.history_of set schema weir_retired;
@@ -3144,6 +3168,14 @@ create type weir_private.facts as (
   columns jsonb
 );
 
+create function weir_private.is_unique(relation oid, number smallint) returns boolean
+language sql stable as $$
+  select exists (
+    select from pg_index i
+    where i.indrelid = relation and i.indisunique and i.indisvalid and i.indimmediate
+      and i.indnkeyatts = 1 and i.indkey[0] = number and i.indpred is null)
+$$;
+
 create function weir_private.name_sql(name text) returns text
 language sql immutable
 return '"' || replace(name, '"', '""') || '"';
@@ -3320,6 +3352,11 @@ create function weir_private.trigger_name(lifecycle weir_private.lifecycles, rol
 language sql stable
 return format('!weir_%s_%s', (lifecycle).number, role);
 
+create function weir_private.trigger_roles() returns setof text
+language sql immutable as $$
+  select unnest('{fit,record,quota_row,quota_insert,quota_update}'::text[])
+$$;
+
 create function weir_private.generate_function(name text, parameters text, options text, body text)
 returns void language plpgsql as $$
 begin
@@ -3334,14 +3371,209 @@ returns void language plpgsql set client_min_messages = warning as $$
 declare
   v_role text;
 begin
-  foreach v_role in array
-    '{read,evaluate,record,quota_row,quota_insert,quota_update,definition}'::text[]
+  for v_role in values ('read'), ('evaluate'), ('definition')
+    union all select weir_private.trigger_roles()
   loop
     continue when v_role = any (keeping);
     execute format('drop function if exists weir_private.%I cascade',
                    weir_private.generated_name(lifecycle, v_role));
   end loop;
 end
+$$;
+
+create function weir_private.bind_columns(lifecycle weir_private.lifecycles) returns void
+language sql as $$
+  delete from weir_private.bound_columns b where b.lifecycle = ($1).lifecycle;
+  insert into weir_private.bound_columns (
+    lifecycle, name, table_oid, number, place, type_sql, is_nullable, labels)
+  select lifecycle.lifecycle, c.name, relation, c.number,
+         (select count(*) from pg_attribute
+          where attrelid = relation and attnum between 1 and c.number and not attisdropped),
+         concat(c.type_sql, ' collate ' || c.collation_sql), c.is_nullable,
+         (select jsonb_object_agg(enumlabel, oid) from pg_enum where enumtypid = c.type)
+  from to_regclass(lifecycle.table_sql) relation, (
+    select unnest(array[lifecycle.key_column, lifecycle.definition ->> 'soft_delete'])
+    union select weir_private.remembered_columns(lifecycle.lifecycle)
+    union select jsonb_path_query(
+      lifecycle.definition, '$.**.column ? (@.type() == "string")') #>> '{}'
+  ) named (name), weir_private.find_column(relation, named.name) c;
+$$;
+
+create function weir_private.bound_table(lifecycle weir_private.lifecycles) returns regclass
+language sql stable as $$
+  select coalesce(
+    (select min(tgrelid) from pg_depend d join pg_trigger t on t.oid = d.objid
+     where d.classid = 'pg_trigger'::regclass and d.refclassid = 'pg_proc'::regclass
+       and d.refobjid = to_regproc(
+         'weir_private.' || weir_private.generated_name(lifecycle, 'record'))
+       and tgname = weir_private.trigger_name(lifecycle, 'born') and tgparentid = 0),
+    to_regclass(lifecycle.table_sql))
+$$;
+
+create function weir_private.guarded_columns(lifecycle weir_private.lifecycles, relation oid)
+returns text[] language sql stable as $$
+  select array(
+    select a.attname::text from pg_trigger t
+    join pg_depend d on d.classid = t.tableoid and d.objid = t.oid and d.refobjid = relation
+    join pg_attribute a on a.attrelid = relation and a.attnum = d.refobjsubid
+    where t.tgrelid = relation and t.tgname = weir_private.trigger_name(lifecycle, 'guard'))
+$$;
+
+create function weir_private.present_column(lifecycle text, name text, relation oid) returns text
+language sql stable as $$
+  select a.attname::text from weir_private.bound_columns b
+  join pg_attribute a on a.attrelid = relation and not a.attisdropped
+    and a.attnum = case b.table_oid when relation then b.number else b.place end
+  where b.lifecycle = $1 and b.name = $2
+$$;
+
+create function weir_private.present_label(
+  lifecycle weir_private.lifecycles, state text, relation oid
+) returns text language sql stable as $$
+  select coalesce((
+    select e.enumlabel::text from weir_private.bound_columns b
+    join pg_enum e on e.oid = (b.labels ->> state)::oid
+    where b.lifecycle = ($1).lifecycle and b.name = ($1).state_column and b.table_oid = relation
+  ), state)
+$$;
+
+create function weir_private.column_misfit(lifecycle weir_private.lifecycles, relation oid)
+returns text language sql stable as $$
+  select format('column %s %s', weir_private.quoted(b.name), change)
+  from weir_private.bound_columns b
+  left join weir_private.find_column(relation, b.name) c on true, lateral (select case
+    when c.name is null then 'was renamed or dropped'
+    when b.table_oid = relation and c.number not in (b.number, b.place) then
+      'is now another column'
+    when concat(c.type_sql, ' collate ' || c.collation_sql) <> b.type_sql then 'has another type'
+    when b.name in (
+        ($1).key_column, ($1).state_column, ($1).definition ->> 'soft_delete')
+      and b.name <> all (weir_private.guarded_columns($1, relation)) then
+      'is not watched by the guard trigger'
+    when b.name = ($1).key_column and not weir_private.is_unique(relation, c.number) then
+      'needs a unique constraint of its own'
+    when b.name = ($1).state_column and c.is_nullable <> b.is_nullable then
+      'has gained or lost NOT NULL'
+    when b.name = ($1).state_column and c.category = 'E' then (
+      select format('had its value %s renamed, which needs renamed_from',
+                    weir_private.quoted(min(state)))
+      from jsonb_object_keys(($1).definition -> 'states') state
+      where weir_private.present_label($1, state, relation) <> state
+         or not exists (select from pg_enum where enumtypid = c.type and enumlabel = state)
+      having count(*) > 0)
+  end) found (change)
+  where b.lifecycle = ($1).lifecycle and change is not null
+  order by c.number = b.number nulls first, b.number limit 1
+$$;
+
+create function weir_private.misfit(lifecycle weir_private.lifecycles) returns text
+language plpgsql stable as $$
+declare
+  v_table regclass := to_regclass(lifecycle.table_sql);
+begin
+  return format('lifecycle %s no longer fits table %s: ',
+                weir_private.quoted(lifecycle.lifecycle), lifecycle.table_sql)
+    || case
+      when weir_private.bound_table(lifecycle) is distinct from v_table then
+        'that table is now called ' || weir_private.bound_table(lifecycle)
+      when v_table is null then 'that table is gone'
+      else coalesce(
+        (select format('%s is a child of %s, so keys need not be unique; end that with NO INHERIT '
+                       'or DETACH PARTITION', inhrelid::regclass, inhparent::regclass)
+         from pg_inherits join pg_class c on c.oid = v_table
+         where inhrelid = v_table or (inhparent = v_table and c.relkind = 'r') limit 1),
+        weir_private.column_misfit(lifecycle, v_table))
+    end || '; define the lifecycle again';
+end
+$$;
+
+create function weir_private.require_fit(lifecycle text, code_revision integer) returns boolean
+language plpgsql as $$
+declare
+  v_lifecycle weir_private.lifecycles := weir_private.attached_lifecycle(lifecycle, code_revision);
+begin
+  perform weir_private.reject_old_snapshot() from pg_attribute a
+  where a.attrelid = to_regclass(v_lifecycle.table_sql) and a.attnum > 0 and a.attname <> (
+    pg_identify_object_as_address('pg_class'::regclass, a.attrelid, a.attnum)).object_names[3];
+  perform weir_private.bad_argument(
+    'lifecycle_outdated', message, jsonb_build_object('lifecycle', lifecycle))
+  from weir_private.misfit(v_lifecycle) message where message is not null;
+  return true;
+end
+$$;
+
+create function weir_caller.require_fit(lifecycle text, code_revision integer, relation regclass)
+returns boolean language plpgsql immutable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  return weir_private.require_fit(lifecycle, code_revision);
+end
+$$;
+
+create function weir_private.labels_changed_sql(lifecycle weir_private.lifecycles) returns text
+language sql stable as $$
+  select format('not (pg_catalog.enum_range(null::%s)::pg_catalog.text[] operator(pg_catalog.@>) '
+                '%L%s)', lifecycle.state_type, array_agg(label), string_agg(in_order, ''))
+  from (
+    select e.enumlabel::text,
+           ' and pg_catalog.enum_lt(' || lag(value) over (order by e.enumsortorder) || ', ' || value
+             || ')'
+    from pg_enum e,
+         format('%L::pg_catalog.text::%s', e.enumlabel, lifecycle.state_type) value
+    where e.enumtypid = to_regtype(lifecycle.state_type)
+      and lifecycle.definition -> 'states' ? e.enumlabel
+  ) labels (label, in_order)
+  having count(*) > 0
+$$;
+
+create function weir_private.fit_sql(lifecycle weir_private.lifecycles) returns text
+language sql stable
+return format($$
+    if pg_catalog.to_regclass(%3$L) is null then
+      perform weir_caller.require_fit(%1$L, %2$s, pg_catalog.to_regclass(%3$L));
+    elsif not weir_caller.require_fit(%1$L, %2$s, %3$L::pg_catalog.regclass) then
+      null;%4$s
+    end if;$$,
+  (lifecycle).lifecycle, (lifecycle).revision, (lifecycle).table_sql,
+  E'\n    elsif ' || weir_private.labels_changed_sql(lifecycle) || format($$ then
+      perform weir_caller.require_fit(%L, %s, pg_catalog.to_regclass(%L));$$,
+    (lifecycle).lifecycle, (lifecycle).revision, (lifecycle).table_sql));
+
+create function weir_private.present_name(lifecycle text, kind text, name text, history_id bigint)
+returns text language plpgsql stable as $$
+declare
+  v_rename weir_private.renames;
+begin
+  select * into v_rename from weir_private.renames r
+  where r.lifecycle = present_name.lifecycle and r.kind = present_name.kind
+    and r.old_name = name collate "C" and r.before_id > history_id
+  order by r.before_id limit 1;
+  if not found then
+    return name;
+  end if;
+  return weir_private.present_name(lifecycle, kind, v_rename.new_name, v_rename.before_id);
+end
+$$;
+
+create function weir_private.with_present_names(move weir_private.history)
+returns weir_private.history language plpgsql stable as $$
+begin
+  move.transition :=
+    weir_private.present_name(move.lifecycle, 'transition', move.transition, move.history_id);
+  move.from_state :=
+    weir_private.present_name(move.lifecycle, 'state', move.from_state, move.history_id);
+  move.to_state :=
+    weir_private.present_name(move.lifecycle, 'state', move.to_state, move.history_id);
+  return move;
+end
+$$;
+
+create function weir_private.with_present_columns(move weir_private.history, columns jsonb)
+returns jsonb language sql stable as $$
+  select coalesce(jsonb_object_agg(
+    weir_private.present_name(move.lifecycle, 'column', key, move.history_id), value), '{}')
+  from jsonb_each(columns)
 $$;
 
 create function weir_private.fact_sql(field text, expression text) returns text
@@ -3527,7 +3759,7 @@ $$;
 create or replace function weir_private.lock_branch(lifecycle weir_private.lifecycles) returns text
 language sql stable
 return format($$
-  if lifecycle operator(pg_catalog.=) %1$L then%2$s
+  if lifecycle operator(pg_catalog.=) %1$L then%6$s%2$s
     if locks then
       %3$s for no key update;
     else
@@ -3552,7 +3784,7 @@ return format($$
       from %s t where %s$$,
     weir_private.name_sql((lifecycle).key_column), weir_private.state_sql(lifecycle),
     (lifecycle).revision, (lifecycle).table_sql, weir_private.key_is(lifecycle, 'v_key')),
-  (lifecycle).revision, (lifecycle).key_cast);
+  (lifecycle).revision, (lifecycle).key_cast, weir_private.fit_sql(lifecycle));
 
 create function weir_private.update_sql(
   lifecycle weir_private.lifecycles, subject_sql text, state_sql text, more text
@@ -3624,11 +3856,12 @@ return format($$
 create function weir_private.try_lock_branch(lifecycle weir_private.lifecycles) returns text
 language sql stable
 return format($$
-  if lifecycle = %L then
+  if lifecycle = %L then%s
     perform from %s t where %s for no key update skip locked;
     return found;
   end if;$$,
-  (lifecycle).lifecycle, (lifecycle).table_sql, weir_private.key_is(lifecycle, 'subject'));
+  (lifecycle).lifecycle, weir_private.fit_sql(lifecycle), (lifecycle).table_sql,
+  weir_private.key_is(lifecycle, 'subject'));
 
 create function weir_private.store_branches(lifecycle weir_private.lifecycles) returns void
 language sql as $$
@@ -5192,6 +5425,36 @@ begin
 end
 $$;
 
+create or replace function weir_private.moves_to_undo(record weir_private.records, to_history_id bigint)
+returns weir_private.history[] language sql stable as $$
+  with recursive chain as (
+    select h as move from weir_private.history h
+    where (h.lifecycle, h.subject, h.history_id)
+      = (record.lifecycle, record.subject, record.head_id)
+      and h.history_id > coalesce(to_history_id, 0)
+    union all
+    select h from chain, weir_private.history h
+    where (h.lifecycle, h.subject, h.history_id)
+          = (record.lifecycle, record.subject, (chain.move).prior_head_id)
+      and h.history_id > to_history_id
+  )
+  select array_agg(weir_private.with_present_names(move) order by (move).history_id desc)
+  from chain
+$$;
+
+create or replace function weir_private.leads_back_to(
+  record weir_private.records, oldest weir_private.history, history_id bigint
+) returns boolean language sql stable as $$
+  select exists (
+    select from weir_private.history h
+    where (h.lifecycle, h.subject, h.history_id)
+          = (record.lifecycle, record.subject, leads_back_to.history_id)
+      and h.history_id >= record.first_history_id
+      and (weir_private.with_present_names(h)).to_state = oldest.from_state
+      and case when h.prior_entered_at is not null then h.history_id = oldest.prior_head_id
+               else h.history_id >= coalesce(oldest.prior_head_id, 0) end)
+$$;
+
 create function weir_private.no_way_back(
   record weir_private.records, moves weir_private.history[], to_history_id bigint
 ) returns jsonb language plpgsql as $$
@@ -5316,6 +5579,8 @@ begin
 
     select * into v_image from weir_private.column_images i where i.history_id = v_move.history_id;
     if found then
+      v_image.before := weir_private.with_present_columns(v_move, v_image.before);
+      v_image.after := weir_private.with_present_columns(v_move, v_image.after);
       v_plan.denials := v_plan.denials
         || weir_private.snapshot_denials(v_image.after, columns || v_plan.columns);
       v_plan.columns := v_plan.columns
@@ -6816,13 +7081,19 @@ return concat(
       perform weir_private.on_ttl_edit(%L, v_subject, %s collate "C");
     end if;$$, (lifecycle).lifecycle, weir_private.state_sql(lifecycle, 'new')));
 
+create function weir_private.row_fit_sql(lifecycle weir_private.lifecycles) returns text
+language sql stable as $$
+  select weir_private.fit_sql(lifecycle) from pg_class
+  where oid = to_regclass(lifecycle.table_sql) and relkind = 'p'
+$$;
+
 create or replace function weir_private.record_trigger_body(lifecycle weir_private.lifecycles) returns text
 language sql stable
 return format($$#variable_conflict use_variable
 declare
   v_subject text collate "C";
   v_stored record;
-begin
+begin%12$s
   if tg_op = 'UPDATE' then
     v_subject := %3$s;
     if v_subject is distinct from %4$s then
@@ -6852,7 +7123,8 @@ end$$,
   weir_private.scope_checks(lifecycle),
   weir_private.schedule_checks(lifecycle),
   weir_private.initial_state_sql(lifecycle), (lifecycle).table_sql,
-  weir_private.key_is(lifecycle, 'old.' || weir_private.name_sql((lifecycle).key_column)));
+  weir_private.key_is(lifecycle, 'old.' || weir_private.name_sql((lifecycle).key_column)),
+  weir_private.row_fit_sql(lifecycle));
 
 create or replace function weir_private.entrants_sql(
   lifecycle weir_private.lifecycles, quota weir_private.quota, new_rows text, old_rows text
@@ -6910,7 +7182,7 @@ begin%s
 end$$, case role
   when 'quota_insert' then weir_private.quota_statements(lifecycle, 'new_rows', null)
   when 'quota_update' then weir_private.quota_statements(lifecycle, 'new_rows', 'old_rows')
-  else format($$
+  else weir_private.row_fit_sql(lifecycle) || format($$
   if weir_private.has_statement_triggers(tg_relid, %L) then
     null;
   elsif tg_op = 'INSERT' then%s
@@ -6923,7 +7195,8 @@ end);
 
 create or replace function weir_private.trigger_kinds(lifecycle weir_private.lifecycles)
 returns table (name text, events text, rest text, runs text) language sql stable as $$
-  select t.name, t.events, t.rest, case when t.name like 'quota%' then t.name else 'record' end
+  select t.name, t.events, t.rest,
+         case when t.name in (select weir_private.trigger_roles()) then t.name else 'record' end
   from (
     select c.relkind = 'p', weir_private.quota_statements(lifecycle, '', null) is not null,
            weir_private.quota_statements(lifecycle, '', '') is not null,
@@ -6933,6 +7206,8 @@ returns table (name text, events text, rest text, runs text) language sql stable
     from pg_class c where c.oid = to_regclass(lifecycle.table_sql)
   ) root (is_partitioned, limits_inserts, limits_updates, key_changed),
   lateral (values
+    -- This one names no column, so no ALTER can drop it or leave it watching the wrong one.
+    (true, 'fit', 'before insert or update or delete or truncate', 'for each statement'),
     (true, 'initial', 'before insert',
      format('for each row when (new.%I is null)', lifecycle.state_column)),
     (true, 'born', 'after insert or delete', 'for each row'),
@@ -6953,14 +7228,26 @@ returns table (name text, events text, rest text, runs text) language sql stable
   where t.is_wanted
 $$;
 
+create function weir_private.descendants(relation oid) returns setof regclass
+language sql stable as $$
+  with recursive tree (relation) as (
+    select inhrelid from pg_inherits where inhparent = descendants.relation
+    union
+    select inhrelid from tree join pg_inherits on inhparent = tree.relation
+  )
+  select relation::regclass from tree
+$$;
+
 create or replace function weir_private.wanted_triggers(lifecycle weir_private.lifecycles)
 returns table (relation regclass, name text, events text, rest text, runs text)
 language sql stable as $$
   select relation, weir_private.trigger_name(lifecycle, t.name), t.events, t.rest,
          weir_private.generated_name(lifecycle, t.runs)
   from to_regclass(lifecycle.table_sql) root, weir_private.trigger_kinds(lifecycle) t,
-       lateral (select root union select relid from pg_partition_tree(root)) tables (relation)
-  where relation = root or t.rest like '%for each statement'
+       lateral (select root union select weir_private.descendants(root)) tables (relation)
+  where relation = root or t.name = 'fit'
+     or (t.rest like '%for each statement' and (select relispartition from pg_class
+                                                where oid = relation))
 $$;
 
 create function weir_private.generate_trigger_functions(lifecycle weir_private.lifecycles)
@@ -6977,18 +7264,25 @@ begin
         ' set enable_bitmapscan = off set jit = off'
       else ''
     end,
-    case role when 'record' then weir_private.record_trigger_body(lifecycle)
-              else weir_private.quota_trigger_body(lifecycle, role) end)
+    case role
+      when 'record' then weir_private.record_trigger_body(lifecycle)
+      when 'fit' then format(E'begin%s\n  return null;\nend', weir_private.fit_sql(lifecycle))
+      else weir_private.quota_trigger_body(lifecycle, role)
+    end)
   from unnest(v_roles) role;
 end
 $$;
 
-create or replace function weir_private.generate_triggers(lifecycle weir_private.lifecycles) returns void
-language plpgsql as $$
+create function weir_private.generate_triggers(
+  lifecycle weir_private.lifecycles, only_on regclass default null
+) returns void language plpgsql as $$
 declare
   v_trigger record;
 begin
-  for v_trigger in select * from weir_private.wanted_triggers(lifecycle) loop
+  for v_trigger in
+    select * from weir_private.wanted_triggers(lifecycle) w
+    where w.relation = coalesce(only_on, w.relation)
+  loop
     execute format(
       'create or replace trigger %I %s on %s %s execute function weir_private.%I()',
       v_trigger.name, v_trigger.events, v_trigger.relation, v_trigger.rest, v_trigger.runs);
@@ -7006,6 +7300,94 @@ language sql stable as $$
   where starts_with(t.tgname, weir_private.trigger_name(lifecycle, ''))
     and t.tgenabled not in ('O', 'A')
 $$;
+
+create function weir_private.sweep_triggers() returns boolean
+language plpgsql set lock_timeout = '50ms' as $$
+declare
+  v_bare record;
+begin
+  for v_bare in
+    select l as lifecycle, relation
+    from weir_private.lifecycles l, weir_private.descendants(to_regclass(l.table_sql)) relation
+    where l.attached and has_table_privilege(relation, 'trigger') and not exists (
+      select from pg_trigger
+      where tgrelid = relation and tgname = weir_private.trigger_name(l, 'fit'))
+  loop
+    begin
+      continue when weir_private.bound_table(v_bare.lifecycle)
+        <> to_regclass((v_bare.lifecycle).table_sql);
+      perform weir_private.generate_triggers(v_bare.lifecycle, only_on => v_bare.relation);
+      return true;
+    exception when lock_not_available or syntax_error_or_access_rule_violation then
+      continue;
+    end;
+  end loop;
+  return false;
+end
+$$;
+
+create or replace view weir_private.grammar (object, key, kind, is_required) as
+values
+  ('lifecycle', 'name', 'name', true),
+  ('lifecycle', 'table', 'text', true),
+  ('lifecycle', 'key', 'column', true),
+  ('lifecycle', 'column', 'column', true),
+  ('lifecycle', 'initial', 'state name', true),
+  ('lifecycle', 'states', 'map of state', true),
+  ('lifecycle', 'transitions', 'map of transition', true),
+  ('lifecycle', 'soft_delete', 'column', false),
+  ('lifecycle', 'entered_at', 'instant', false),
+  ('lifecycle', 'direct_writes', 'one of refuse, log', false),
+  ('lifecycle', 'insert_states', 'list of state name', false),
+  ('lifecycle', 'enqueues_on_failure', 'list of name', false),
+
+  ('state', 'terminal', 'boolean', false),
+  ('state', 'quotas', 'list of quota', false),
+  ('state', 'min_dwell', 'duration', false),
+  ('state', 'sealed_after', 'duration', false),
+  ('state', 'stamps', 'list of stamp', false),
+  ('state', 'ttl', 'ttl', false),
+  ('state', 'grace', 'duration', false),
+  ('state', 'warn_before', 'list of duration', false),
+  ('state', 'expires_via', 'transition name', false),
+  ('state', 'enqueues_on_warning', 'list of name', false),
+  ('state', 'on_enter', 'hook', false),
+  ('state', 'on_exit', 'hook', false),
+  ('state', 'renamed_from', 'name', false),
+
+  ('quota', 'max', 'amount', true),
+  ('quota', 'name', 'name', false),
+  ('quota', 'scope', 'list of scope', false),
+  ('quota', 'checked', 'one of always, on_entry', false),
+
+  ('transition', 'from', 'sources', true),
+  ('transition', 'to', 'state name', true),
+  ('transition', 'run_by', 'one of user, system, any', false),
+  ('transition', 'ignores', 'list of one of freeze, seal, min_dwell', false),
+  ('transition', 'requires_actor', 'boolean', false),
+  ('transition', 'requires_reason', 'boolean', false),
+  ('transition', 'not_before', 'instant', false),
+  ('transition', 'not_after', 'instant', false),
+  ('transition', 'cooldown', 'duration', false),
+  ('transition', 'max_occurrences', 'count', false),
+  ('transition', 'guards', 'list of guard', false),
+  ('transition', 'rate_limits', 'list of rate limit', false),
+  ('transition', 'costs', 'cost', false),
+  ('transition', 'enqueues', 'list of name', false),
+  ('transition', 'handler', 'hook', false),
+  ('transition', 'compensation', 'hook', false),
+  ('transition', 'snapshots', 'list of snapshot', false),
+  ('transition', 'irreversible', 'boolean', false),
+  ('transition', 'rollback_within', 'duration', false),
+  ('transition', 'renamed_from', 'name', false),
+
+  ('rate limit', 'max_hits', 'count', true),
+  ('rate limit', 'per', 'duration', true),
+  ('rate limit', 'scope', 'one of actor, subject, actor_and_subject', true),
+
+  ('cost', 'amount', 'amount', true),
+  ('cost', 'owner', 'owner', true),
+  ('cost', 'bucket', 'name', false);
 
 create or replace function weir_private.shape_problems(
   draft weir_private.draft, path text, value jsonb, kind text
@@ -7065,6 +7447,28 @@ exception when data_exception then
 end
 $$;
 
+create or replace function weir_private.column_problem(draft weir_private.draft, name text, kind text)
+returns text language sql as $$
+  select case
+    when c.name is null then format('the table has no column %s', weir_private.quoted(wanted))
+    when exists (select from pg_attribute
+                 where attrelid = draft.relation and attnum = c.number and attgenerated = 'v') then
+      format('column %s is virtual, so triggers cannot read it; make it STORED',
+             weir_private.quoted(wanted))
+    when kind = 'column' then null
+    when wanted = draft.definition ->> 'column' then 'must not be the state column'
+    when kind = 'scope' then case when not weir_private.is_hashable(c.type_sql) then
+      format('a column of type %s cannot be a scope, since it has no hash to lock by', c.type) end
+    when wanted = draft.definition ->> 'key' or not c.is_writable then
+      format('column %s cannot be written', weir_private.quoted(wanted))
+    when kind = 'stamp' and c.type not in ('timestamptz'::regtype, 'timestamp', 'date') then
+      format('column %s is %s, not a timestamp', weir_private.quoted(wanted), c.type)
+  end
+  from (select column_problem.name) given (wanted)
+  left join weir_private.find_column(draft.relation, wanted) c on true
+  where draft.relation is not null
+$$;
+
 create or replace function weir_private.leaf_problem(draft weir_private.draft, value jsonb, kind text)
 returns text language plpgsql as $$
 declare
@@ -7101,6 +7505,250 @@ begin
 end
 $$;
 
+create or replace function weir_private.key_problem(draft weir_private.draft) returns text
+language plpgsql as $$
+declare
+  v_key record;
+  v_has_nulls boolean;
+begin
+  select * into v_key from weir_private.find_column(draft.relation, draft.definition ->> 'key');
+  if not found then
+    return null;
+  elsif weir_private.key_kind(v_key.type, v_key.category) is null then
+    return format('must be an integer, uuid or text column, not %s', v_key.type);
+  elsif not weir_private.is_unique(draft.relation, v_key.number) then
+    return 'is not unique: it needs a unique constraint of its own that is not deferrable';
+  elsif v_key.is_nullable and weir_private.table_problem(draft) is null then
+    execute format(
+      'select exists (select from %s where %I is null)', draft.relation::regclass, v_key.name)
+    into v_has_nulls;
+  end if;
+  return case when v_has_nulls then 'is null in some rows' end;
+end
+$$;
+
+create function weir_private.succession_problems(draft weir_private.draft)
+returns setof weir_private.problem language sql stable as $$
+  select part, format(
+    'is not the %s that the records belong to, %s; drop the lifecycle to start afresh, or detach '
+    'it to keep them', part, old_name)
+  from weir_private.lifecycles l, lateral (
+    select 'table', l.table_sql
+    where draft.relation <> all (array_remove(
+      array[weir_private.bound_table(l), to_regclass(l.table_sql)]::oid[], null))
+    union all
+    select part, old_name
+    from (values ('key', l.key_column), ('column', l.state_column)) columns (part, old_name)
+    where draft.definition ->> part <> all (array_remove(
+      weir_private.guarded_columns(l, draft.relation)
+        || array[old_name, weir_private.present_column(l.lifecycle, old_name, draft.relation)],
+      null))
+  ) changed (part, old_name)
+  where l.lifecycle = draft.definition ->> 'name' and l.attached and draft.relation is not null
+$$;
+
+create or replace function weir_private.table_problems(draft weir_private.draft)
+returns setof weir_private.problem language sql as $$
+  select 'table', weir_private.table_problem(draft)
+  union all
+  select 'key', weir_private.key_problem(draft)
+  union all
+  select 'column', case
+    when c.category <> 'E' and c.type not in ('text'::regtype, 'varchar') then
+      format('must be text, varchar or an enum, not %s', c.type)
+    when c.name = draft.definition ->> 'key' or not c.is_writable then 'cannot be written'
+    else (select format('is governed by lifecycle %s already', weir_private.quoted(l.lifecycle))
+          from weir_private.lifecycles l
+          where l.attached and l.lifecycle <> draft.definition ->> 'name'
+            and weir_private.bound_table(l) = draft.relation
+            and c.name = case
+              when weir_private.misfit(l) is null then l.state_column
+              else weir_private.present_column(l.lifecycle, l.state_column, draft.relation) end
+          limit 1)
+  end
+  from weir_private.find_column(draft.relation, draft.definition ->> 'column') c
+  union all
+  select 'states.' || s.key, case
+    when length(s.key) > c.max_length then format('is longer than the column''s %s', c.max_length)
+    when c.category = 'E'
+      and s.key not in (select enumlabel from pg_enum where enumtypid = c.type) then
+      format('is not a value of enum %s', c.type)
+  end
+  from weir_private.find_column(draft.relation, draft.definition ->> 'column') c,
+       weir_private.members(draft.definition -> 'states') s
+  union all
+  select 'soft_delete', 'must be a boolean, or a column that is null until the row is deleted'
+  from weir_private.find_column(draft.relation, draft.definition ->> 'soft_delete') c
+  where c.category <> 'B' and not c.is_nullable
+  union all
+  select * from weir_private.succession_problems(draft)
+$$;
+
+create function weir_private.without_renames(definition jsonb) returns jsonb
+language sql immutable as $$
+  select definition || jsonb_object_agg(part, coalesce((
+    select jsonb_object_agg(m.key, case jsonb_typeof(m.value)
+      when 'object' then m.value - 'renamed_from' else m.value end)
+    from weir_private.members(definition -> part) m), '{}'))
+  from unnest('{states,transitions}'::text[]) part
+$$;
+
+create function weir_private.pending_renames(definition jsonb)
+returns table (kind text, old_name text, new_name text) language sql stable as $$
+  select k.kind, m.value ->> 'renamed_from', m.key
+  from weir_private.lifecycles l, unnest('{state,transition}'::text[]) k (kind),
+       weir_private.members($1 -> (k.kind || 's')) m,
+       lateral (select l.definition -> (k.kind || 's')) stored (names)
+  where l.lifecycle = $1 ->> 'name' and stored.names ? (m.value ->> 'renamed_from')
+    and (stored.names -> m.key -> 'renamed_from' is distinct from m.value -> 'renamed_from' or (
+      weir_private.without_renames($1) <> weir_private.without_renames(l.definition)
+      and weir_private.without_renames($1) = (
+        select r.old_document from weir_private.renames r
+        where r.lifecycle = l.lifecycle and r.kind = k.kind and r.old_name = m.key
+        order by r.before_id desc limit 1)))
+$$;
+
+create function weir_private.new_names(definition jsonb, kind text) returns jsonb
+language sql stable as $$
+  select coalesce(jsonb_object_agg(p.old_name, p.new_name), '{}')
+  from weir_private.pending_renames(definition) p where p.kind = new_names.kind
+$$;
+
+create function weir_private.rename_problems(definition jsonb) returns setof weir_private.problem
+language sql stable as $$
+  select format('%ss.%s.renamed_from', k.kind, m.key), case
+    when old_name = m.key then 'must be another name than its own'
+    when count(*) over (partition by k.kind, old_name) > 1 then
+      format('another %s is renamed from %s too', k.kind, weir_private.quoted(old_name))
+    when names ? old_name and not names ? m.key and l.definition -> (k.kind || 's') ? m.key then
+      format('there is a %s %s already, and two cannot be merged',
+             k.kind, weir_private.quoted(m.key))
+  end
+  from unnest('{state,transition}'::text[]) k (kind)
+  cross join weir_private.new_names($1, k.kind) names
+  cross join weir_private.members($1 -> (k.kind || 's')) m
+  cross join lateral (select m.value ->> 'renamed_from') given (old_name)
+  left join weir_private.lifecycles l on l.lifecycle = $1 ->> 'name'
+  where old_name is not null
+$$;
+
+create function weir_private.rename_in_rows(
+  old weir_private.lifecycles, new weir_private.lifecycles, names jsonb
+) returns void language plpgsql as $$
+declare
+  v_column text := weir_private.name_sql(new.state_column);
+  v_values jsonb;
+  v_target text;
+begin
+  select jsonb_object_agg(label, value) into v_values
+  from jsonb_each_text(names), weir_private.present_label(old, key, new.table_sql::regclass) label
+  where label <> value;
+  v_target := format(
+    'case when t.%1$s is null then %2$L else %3$L::jsonb ->> t.%1$s::text end',
+    v_column, nullif(names ->> old.initial, new.initial), v_values);
+
+  perform weir_private.generate_function(
+    weir_private.generated_name(old, runs), '', 'returns trigger', 'begin return new; end')
+  from weir_private.trigger_roles() runs;
+  perform weir_private.fail(
+    'WR102', 'invalid_definition', 'a trigger on the table kept a state from being renamed')
+  where weir_private.ask(new, format(
+    'with wanted as (select t.%1$s as key, %2$s as state from %3$s t where %2$s is not null), '
+    'written as (update %3$s t set %4$s = w.state::%5$s from wanted w where t.%1$s %6$s w.key '
+    'returning t.%4$s::text = w.state as took) '
+    'select to_jsonb((select count(*) from wanted) <> count(*) filter (where took)) from written',
+    weir_private.name_sql(new.key_column), v_target, new.table_sql, v_column, new.state_type,
+    new.key_equals))::boolean;
+end
+$$;
+
+create function weir_private.rename_in_rate_keys(lifecycle text, names jsonb) returns void
+language plpgsql as $$
+declare
+  v_spare text := gen_random_uuid()::text;
+  v_starts jsonb;
+begin
+  -- The last three parts of these keys are empty.
+  select jsonb_object_agg(left(weir_private.rate_key(lifecycle, key, '', '', ''), -2),
+                          left(weir_private.rate_key(lifecycle, value, '', '', ''), -2))
+  into v_starts from jsonb_each_text(names);
+  update weir_private.rate_buckets b
+  set key = v_spare || s.value || substr(b.key, length(s.key) + 1)
+  from jsonb_each_text(v_starts) s where starts_with(b.key, s.key);
+  delete from weir_private.rate_buckets b
+  using jsonb_each_text(v_starts) s where starts_with(b.key, s.value);
+  update weir_private.rate_buckets b set key = substr(b.key, length(v_spare) + 1)
+  where starts_with(b.key, v_spare);
+end
+$$;
+
+create function weir_private.with_new_names(object jsonb, keys text[], names jsonb) returns jsonb
+language sql immutable as $$
+  select object || coalesce(jsonb_object_agg(key, names -> (object ->> key)), '{}')
+  from unnest(keys) key where names ? (object ->> key)
+$$;
+
+create function weir_private.rename_in_records(lifecycle text, states jsonb, transitions jsonb)
+returns void language sql as $$
+  update weir_private.records r
+  set state = coalesce(states ->> r.state, r.state), counters = (
+    select coalesce(jsonb_object_agg(coalesce(transitions ->> c.key, c.key), c.value), '{}')
+    from jsonb_each(r.counters) c
+    where transitions ? c.key or c.key not in (select value from jsonb_each_text(transitions)))
+  where r.lifecycle = $1 and (states ? r.state or r.counters ?| array(
+    select unnest(array[key, value]) from jsonb_each_text(transitions)));
+
+  update weir_private.schedules s set transition = transitions ->> s.transition
+  where s.lifecycle = $1 and transitions ? s.transition;
+
+  update weir_private.transition_requests q
+  set request = weir_private.with_new_names(q.request, '{transition}', transitions),
+      result = weir_private.with_new_names(q.result, '{from_state,to_state}', states)
+  where q.lifecycle = $1 and (transitions ? (q.request ->> 'transition')
+    or states ?| array[q.result ->> 'from_state', q.result ->> 'to_state']);
+$$;
+
+create function weir_private.follow_renames(
+  old weir_private.lifecycles, new weir_private.lifecycles
+) returns void language plpgsql as $$
+declare
+  v_states jsonb := weir_private.new_names(new.definition, 'state');
+  v_transitions jsonb := weir_private.new_names(new.definition, 'transition');
+begin
+  if v_states = '{}' and v_transitions = '{}' then
+    return;
+  end if;
+  perform weir_private.require_read_committed('renaming a state or a transition');
+  perform weir_private.rename_in_rows(old, new, v_states) where v_states <> '{}';
+  perform weir_private.rename_in_records(new.lifecycle, v_states, v_transitions),
+          weir_private.rename_in_rate_keys(new.lifecycle, v_transitions);
+  insert into weir_private.renames (lifecycle, kind, old_name, before_id, new_name, old_document)
+  select new.lifecycle, p.kind, p.old_name, before_id, p.new_name,
+         weir_private.without_renames(old.definition)
+  from weir_private.pending_renames(new.definition) p,
+       nextval('weir_private.history_ids') before_id;
+end
+$$;
+
+create function weir_private.follow_columns(lifecycle weir_private.lifecycles) returns void
+language sql as $$
+  with renamed as materialized (
+    select b.name, c.name as new_name
+    from weir_private.bound_columns b, to_regclass(($1).table_sql) relation,
+         weir_private.find_column(
+           relation, weir_private.present_column(b.lifecycle, b.name, relation)) c
+    where b.lifecycle = ($1).lifecycle and c.name <> b.name
+      and c.name in (select weir_private.remembered_columns(b.lifecycle))
+      -- In a copy of the table, a place tells nothing while the old name is still there.
+      and (b.table_oid = relation or not exists (
+        select from weir_private.find_column(relation, b.name)))
+  )
+  insert into weir_private.renames (lifecycle, kind, old_name, before_id, new_name)
+  select ($1).lifecycle, 'column', name, (select nextval('weir_private.history_ids')), new_name
+  from renamed;
+  select weir_private.bind_columns(lifecycle);
+$$;
+
 create or replace function weir_private.new_draft(definition jsonb, path text[]) returns weir_private.draft
 language plpgsql as $$
 declare
@@ -7113,6 +7761,20 @@ begin
   v_draft.relation := weir_private.find_table(definition ->> 'table', v_draft.path);
   return v_draft;
 end
+$$;
+
+create or replace function weir_private.problems_of(draft weir_private.draft)
+returns setof weir_private.problem language sql as $$
+  select * from (
+    select * from weir_private.shape_problems(draft, null, draft.definition, 'lifecycle')
+    union all select * from weir_private.table_problems(draft)
+    union all select * from weir_private.expiry_problems(draft.definition)
+    union all select * from weir_private.quota_problems(draft.definition)
+    union all select * from weir_private.transition_problems(draft.definition)
+    union all select * from weir_private.rename_problems(draft.definition)
+  ) p
+  where p.message is not null
+  order by p.path collate "C"
 $$;
 
 create or replace function weir_private.source_sql(draft weir_private.draft, source jsonb, type text)
@@ -7334,6 +7996,53 @@ begin
 end
 $$;
 
+create or replace function weir_private.warnings_of(draft weir_private.draft)
+returns setof weir_private.problem language sql as $$
+  select w.* from weir_private.compile_lifecycle(draft) l, lateral (
+    select 'states.' || state, 'cannot be reached from the initial state'
+    from weir_private.unreachable_states(draft.definition) state
+    union all
+    select 'column', format('%s row(s) have the undeclared value %s, and cannot move',
+                            row_count, weir_private.quoted(state))
+    from weir_private.count_by_state(
+      l, array(select jsonb_object_keys(
+        (draft.definition -> 'states') || weir_private.new_names(draft.definition, 'state'))),
+      among => false)
+    union all
+    select 'table', format(
+      'function %s has a SQL-standard body, which binds the row type, so PostgreSQL may refuse to '
+      'alter the table; write its body in quotes', p.oid::regproc)
+    from pg_proc p join pg_class c on c.reltype = any (p.proargtypes)
+    where c.oid = draft.relation and p.prosqlbody is not null
+    union all
+    select distinct format('states.%s.quotas', s.state), 'has no index to count by; run: ' || fix
+    from weir_private.compile_states(draft, 0) s, generate_subscripts(s.quotas, 1) place,
+         weir_private.missing_index(l, s.quotas[place]) fix
+    where fix is not null
+    union all
+    select format('transitions.%s.rate_limits', t.transition), format(
+      'the key for scope %s may not fit: it has room for %s characters of actor and subject',
+      r.scope, greatest(room, 0))
+    from weir_private.compile_transitions(draft, 0) t, unnest(t.rate_limits) r,
+         weir_private.room_in_rate_key(l, t.transition, r.scope) room
+    where room < case when r.scope <> 'subject' then 100 else 0 end
+                 + case when r.scope <> 'actor' and l.key_kind = 'text' then 150 else 0 end
+  ) w
+$$;
+
+create or replace function weir_private.dropped_states(lifecycle weir_private.lifecycles)
+returns setof weir_private.problem language sql as $$
+  select 'states.' || used.state, format('cannot be dropped: %s row(s) are in it', used.row_count)
+  from (
+    select array_agg(state)
+    from (select definition from weir_private.lifecycles l where l.lifecycle = ($1).lifecycle) old,
+         jsonb_object_keys(old.definition -> 'states') state
+    where not lifecycle.definition -> 'states' ? state
+      and not weir_private.new_names(($1).definition, 'state') ? state
+    having count(*) > 0
+  ) dropped (states), weir_private.count_by_state(lifecycle, dropped.states, among => true) used
+$$;
+
 create or replace function weir_private.validate(definition jsonb, path text[])
 returns setof weir.definition_finding
 language plpgsql security definer set search_path = pg_catalog, pg_temp
@@ -7352,9 +8061,15 @@ begin
 end
 $$;
 
+comment on function weir.validate_lifecycle is
+'The errors that weir.define_lifecycle would raise, or if there are none, warnings: unreachable
+states, undeclared values in the table, missing quota indexes, rate keys that may not fit, and
+functions that bind the row type.';
+
 create or replace function weir_private.generate(lifecycle weir_private.lifecycles) returns void
 language plpgsql as $$
 begin
+  perform weir_private.follow_columns(lifecycle);
   perform weir_private.generate_evaluator(lifecycle), weir_private.generate_reader(lifecycle),
           weir_private.store_branches(lifecycle), weir_private.generate_accessors(),
           weir_private.generate_trigger_functions(lifecycle),
@@ -7421,6 +8136,24 @@ begin
 end
 $$;
 
+create function weir_private.leave_old_table(
+  old weir_private.lifecycles, new weir_private.lifecycles
+) returns void language plpgsql as $$
+declare
+  v_table regclass := weir_private.bound_table(old);
+begin
+  if v_table <> new.table_sql::regclass then
+    perform weir_private.lock_table(v_table::text);
+    perform weir_private.drop_functions(old, keeping => '{}');
+  elsif weir_private.guarded_columns(old, v_table) @> array[new.key_column] then
+    return;
+  end if;
+  raise warning 'lifecycle % keeps its records for what is now column % of %; if those are other '
+    'subjects, drop the lifecycle and define it again',
+    weir_private.quoted(new.lifecycle), weir_private.quoted(new.key_column), new.table_sql;
+end
+$$;
+
 create or replace function weir_private.define(definition jsonb, path text[]) returns weir.definition_result
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set intervalstyle = 'postgres' set datestyle = 'ISO, YMD'
@@ -7438,7 +8171,8 @@ begin
 
   select * into v_old from weir_private.lifecycles l where l.lifecycle = v_new.lifecycle;
   v_result.lifecycle := v_new.lifecycle;
-  if v_old.attached and v_old.definition = v_new.definition
+  if v_old.attached and v_old.definition = v_new.definition and v_old.table_sql = v_new.table_sql
+     and weir_private.misfit(v_old) is null
      and not exists (select from weir_private.idle_triggers(v_old)) then
     v_result.revision := v_old.revision;
     v_result.changed := false;
@@ -7452,6 +8186,8 @@ begin
     perform weir_private.require_no_problems(
       array(select p from weir_private.dropped_states(v_new) p));
   end if;
+  perform weir_private.leave_old_table(v_old, v_new) where v_old.attached;
+  perform weir_private.follow_renames(v_old, v_new);
   perform weir_private.drop_lost_code(v_new.lifecycle);
   v_new := weir_private.store_rules(v_draft, v_new);
   perform weir_private.generate(v_new);
@@ -7472,7 +8208,7 @@ $$;
 comment on function weir.define_lifecycle is
 'Validates a definition, and attaches it to its table or replaces the one there. Raises WR102 with
 every problem. Tallies and history are kept. It locks the table against writes, briefly, and reads
-it only if a state is dropped.';
+it only if a state is dropped or renamed. After an ALTER of the table, call it again.';
 
 create or replace function weir.detach_lifecycle(lifecycle text) returns void
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
@@ -7485,7 +8221,8 @@ begin
     return;
   end if;
   v_lifecycle := weir_private.find_lifecycle(lifecycle);
-  perform weir_private.lock_table(v_lifecycle.table_sql) where v_lifecycle.attached;
+  perform weir_private.lock_table(weir_private.bound_table(v_lifecycle)::text)
+  where v_lifecycle.attached;
   perform weir_private.drop_functions(v_lifecycle, keeping => '{}');
   perform weir_private.clear_rules(v_lifecycle.lifecycle);
   perform weir_private.generate_accessors();
@@ -7500,6 +8237,8 @@ language sql security definer set search_path = pg_catalog, pg_temp as $$
   delete from weir_private.schedules where lifecycle = drop_lifecycle.lifecycle;
   delete from weir_private.transition_requests where lifecycle = drop_lifecycle.lifecycle;
   delete from weir_private.sweep_progress where lifecycle = drop_lifecycle.lifecycle;
+  delete from weir_private.renames where lifecycle = drop_lifecycle.lifecycle;
+  delete from weir_private.bound_columns where lifecycle = drop_lifecycle.lifecycle;
   delete from weir_private.lifecycles where lifecycle = drop_lifecycle.lifecycle;
 $$;
 
@@ -7622,8 +8361,9 @@ begin
   for v_lifecycle in select * from weir_private.lifecycles where attached order by number loop
     v_problems := weir_private.recompile(v_lifecycle);
     perform weir_private.fail('WR102', 'invalid_definition', format(
-      'pgweir was not upgraded, since lifecycle %s no longer fits (%s); define it again or detach '
-      'it, and then upgrade', weir_private.quoted(v_lifecycle.lifecycle), v_problems))
+      'pgweir was not upgraded, since lifecycle %s no longer fits (%s); detach it, define it '
+      'again as its table now is, and then upgrade',
+      weir_private.quoted(v_lifecycle.lifecycle), v_problems))
     where v_problems is not null;
   end loop;
   perform weir_private.restore_lifecycles();
@@ -7634,6 +8374,7 @@ create function weir_private.subjects_after(
   lifecycle weir_private.lifecycles, after_subject text, how_many bigint
 ) returns table (subject text, state text) language plpgsql set row_security = off as $$
 begin
+  perform weir_private.require_fit(lifecycle.lifecycle, lifecycle.revision);
   return query execute format(
     'select t.%1$I::text, %2$s from %3$s t where %4$s order by t.%1$I limit $2',
     lifecycle.key_column, weir_private.state_sql(lifecycle), lifecycle.table_sql,
@@ -7918,6 +8659,7 @@ begin
     or weir_private.sweep_leases(v_now) > 0
     or weir_private.sweep_breakers(v_now) > 0
     or weir_private.sweep_imports() > 0
+    or weir_private.sweep_triggers()
     or weir_private.sweep_adoption(v_now);
 end
 $$;
@@ -8017,7 +8759,7 @@ language sql stable as $$
     ) body (catalog, oid)
     join pg_depend d on d.classid = body.catalog and d.objid = body.oid
   )
-  values ('usage on schema weir, weir_caller')
+  values ('usage on schema weir, weir_caller'), ('execute on routine weir_caller.require_fit')
   union all
   select 'execute on routine ' || l.marker from weir_private.levels l
   where l.rank <= (select rank from weir_private.levels where levels.level = privileges_of.level)
@@ -8077,16 +8819,17 @@ $$;
 
 create or replace function weir_private.trigger_findings() returns setof weir.health_finding
 language sql as $$
-  select 'triggers', 'problem',
-         format('the table of lifecycle %s, %s, is gone or renamed', lifecycle, table_sql)
-  from weir_private.lifecycles where attached and to_regclass(table_sql) is null
+  select 'triggers', 'problem', message
+  from weir_private.lifecycles l, weir_private.misfit(l) message
+  where l.attached and message is not null
   union all
   select 'triggers',
          case when t.is_missing and t.relation <> to_regclass(l.table_sql) then 'warning'
               else 'problem' end,
          format('trigger %s on %s is %s; define lifecycle %s again', t.name, t.relation,
                 case when t.is_missing then 'missing' else 'disabled' end, l.lifecycle)
-  from weir_private.lifecycles l, weir_private.idle_triggers(l) t where l.attached
+  from weir_private.lifecycles l, weir_private.idle_triggers(l) t
+  where l.attached and weir_private.misfit(l) is null
   union all
   select 'triggers', 'problem', weir_private.lost_message(lost)
   from weir_private.lost_lifecycles() lost

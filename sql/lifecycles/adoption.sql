@@ -12,6 +12,7 @@ create function weir_private.subjects_after(
   lifecycle weir_private.lifecycles, after_subject text, how_many bigint
 ) returns table (subject text, state text) language plpgsql set row_security = off as $$
 begin
+  perform weir_private.require_fit(lifecycle.lifecycle, lifecycle.revision);
   return query execute format(
     'select t.%1$I::text, %2$s from %3$s t where %4$s order by t.%1$I limit $2',
     lifecycle.key_column, weir_private.state_sql(lifecycle), lifecycle.table_sql,

@@ -5,6 +5,8 @@
 \ir user_table.sql
 \ir generated/accessors.sql
 \ir generated/functions.sql
+\ir fit.sql
+\ir former_names.sql
 \ir generated/readers.sql
 \ir generated/branches.sql
 \ir permits.sql
@@ -40,6 +42,7 @@
 \ir definition/shape.sql
 \ir definition/leaves.sql
 \ir definition/table_checks.sql
+\ir definition/renames.sql
 \ir definition/rule_checks.sql
 \ir definition/compile.sql
 \ir definition/warnings.sql

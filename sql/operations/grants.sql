@@ -72,7 +72,7 @@ language sql stable as $$
     ) body (catalog, oid)
     join pg_depend d on d.classid = body.catalog and d.objid = body.oid
   )
-  values ('usage on schema weir, weir_caller')
+  values ('usage on schema weir, weir_caller'), ('execute on routine weir_caller.require_fit')
   union all
   select 'execute on routine ' || l.marker from weir_private.levels l
   where l.rank <= (select rank from weir_private.levels where levels.level = privileges_of.level)

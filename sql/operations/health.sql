@@ -86,16 +86,17 @@ $$;
 -- Lifecycles that are not being enforced, and append-only triggers that are disabled.
 create function weir_private.trigger_findings() returns setof weir.health_finding
 language sql as $$
-  select 'triggers', 'problem',
-         format('the table of lifecycle %s, %s, is gone or renamed', lifecycle, table_sql)
-  from weir_private.lifecycles where attached and to_regclass(table_sql) is null
+  select 'triggers', 'problem', message
+  from weir_private.lifecycles l, weir_private.misfit(l) message
+  where l.attached and message is not null
   union all
   select 'triggers',
          case when t.is_missing and t.relation <> to_regclass(l.table_sql) then 'warning'
               else 'problem' end,
          format('trigger %s on %s is %s; define lifecycle %s again', t.name, t.relation,
                 case when t.is_missing then 'missing' else 'disabled' end, l.lifecycle)
-  from weir_private.lifecycles l, weir_private.idle_triggers(l) t where l.attached
+  from weir_private.lifecycles l, weir_private.idle_triggers(l) t
+  where l.attached and weir_private.misfit(l) is null
   union all
   select 'triggers', 'problem', weir_private.lost_message(lost)
   from weir_private.lost_lifecycles() lost

@@ -12,6 +12,7 @@ begin
     or weir_private.sweep_leases(v_now) > 0
     or weir_private.sweep_breakers(v_now) > 0
     or weir_private.sweep_imports() > 0
+    or weir_private.sweep_triggers()
     or weir_private.sweep_adoption(v_now);
 end
 $$;

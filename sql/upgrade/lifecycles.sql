@@ -94,6 +94,29 @@ create table weir_private.sweep_progress (
   constraint fault_has_a_start check ((fault is null) = (faulty_since is null))
 );
 
+create table weir_private.bound_columns (
+  lifecycle text collate "C" not null,
+  name text not null,
+  table_oid oid not null,
+  number smallint not null,
+  place smallint not null,
+  type_sql text not null,
+  is_nullable boolean not null,
+  labels jsonb,
+  primary key (lifecycle, name)
+);
+
+create table weir_private.renames (
+  lifecycle text collate "C" not null,
+  kind text not null,
+  old_name text collate "C" not null,
+  before_id bigint not null,
+  new_name text collate "C" not null,
+  old_document jsonb,
+  primary key (lifecycle, kind, old_name, before_id),
+  constraint rename_kind_is_known check (kind in ('state', 'transition', 'column'))
+);
+
 -- A lifecycle whose table was dropped has nothing to be compiled for.
 do $$
 declare

@@ -148,3 +148,15 @@ def test_a_format_1_lifecycle_without_rows_is_named_and_can_be_defined_again(for
     assert error.message in problems(format_1.db)
     format_1.define(**RULES), format_1.define(name="o'th\\er", table="others")
     assert_enforced(format_1)
+
+
+def test_the_cure_that_an_upgrade_names_works_on_format_1(format_1, psql):
+    format_1.define(**RULES)
+    format_1.db.run("alter table listings rename to ads")
+    with raises("WR102", "invalid_definition") as error, format_1.db.transaction():
+        format_1.db.run(MIGRATION.read_text())
+    assert "detach it, define it again" in error.message
+    format_1.db.call("detach_lifecycle", "listing")
+    format_1.define(table="ads", **RULES)
+    psql(MIGRATION.read_text())
+    assert problems(format_1.db) == []

@@ -99,6 +99,8 @@ class State:
     """A SQL function `f(row, weir.transition_context)`, run after a transition into the state."""
     on_exit: str | None = None
     """A SQL function `f(row, weir.transition_context)`, run after a transition out of it."""
+    renamed_from: str | None = None
+    """Its name in the definition that this one replaces. Rows and their clocks follow."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +153,8 @@ class Transition:
     """If true, it cannot be rolled back."""
     rollback_within: Duration | None = None
     """How long after it ran it can still be rolled back."""
+    renamed_from: str | None = None
+    """Its name in the definition that this one replaces. Tallies, schedules and hits follow."""
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ $$;
 create function weir_private.generate(lifecycle weir_private.lifecycles) returns void
 language plpgsql as $$
 begin
+  perform weir_private.follow_columns(lifecycle);
   perform weir_private.generate_evaluator(lifecycle), weir_private.generate_reader(lifecycle),
           weir_private.store_branches(lifecycle), weir_private.generate_accessors(),
           weir_private.generate_trigger_functions(lifecycle),
@@ -102,6 +103,26 @@ begin
 end
 $$;
 
+-- Takes the triggers off a table whose name has gone to another, as when a copy is swapped in.
+-- Warns if the key column is not the one that was guarded.
+create function weir_private.leave_old_table(
+  old weir_private.lifecycles, new weir_private.lifecycles
+) returns void language plpgsql as $$
+declare
+  v_table regclass := weir_private.bound_table(old);
+begin
+  if v_table <> new.table_sql::regclass then
+    perform weir_private.lock_table(v_table::text);
+    perform weir_private.drop_functions(old, keeping => '{}');
+  elsif weir_private.guarded_columns(old, v_table) @> array[new.key_column] then
+    return;
+  end if;
+  raise warning 'lifecycle % keeps its records for what is now column % of %; if those are other '
+    'subjects, drop the lifecycle and define it again',
+    weir_private.quoted(new.lifecycle), weir_private.quoted(new.key_column), new.table_sql;
+end
+$$;
+
 -- Validates, stores and attaches a definition, whose unqualified names are looked for on `path`.
 create function weir_private.define(definition jsonb, path text[]) returns weir.definition_result
 language plpgsql security definer set search_path = pg_catalog, pg_temp
@@ -120,7 +141,8 @@ begin
 
   select * into v_old from weir_private.lifecycles l where l.lifecycle = v_new.lifecycle;
   v_result.lifecycle := v_new.lifecycle;
-  if v_old.attached and v_old.definition = v_new.definition
+  if v_old.attached and v_old.definition = v_new.definition and v_old.table_sql = v_new.table_sql
+     and weir_private.misfit(v_old) is null
      and not exists (select from weir_private.idle_triggers(v_old)) then
     v_result.revision := v_old.revision;
     v_result.changed := false;
@@ -134,6 +156,8 @@ begin
     perform weir_private.require_no_problems(
       array(select p from weir_private.dropped_states(v_new) p));
   end if;
+  perform weir_private.leave_old_table(v_old, v_new) where v_old.attached;
+  perform weir_private.follow_renames(v_old, v_new);
   perform weir_private.drop_lost_code(v_new.lifecycle);
   v_new := weir_private.store_rules(v_draft, v_new);
   perform weir_private.generate(v_new);
@@ -154,7 +178,7 @@ $$;
 comment on function weir.define_lifecycle is
 'Validates a definition, and attaches it to its table or replaces the one there. Raises WR102 with
 every problem. Tallies and history are kept. It locks the table against writes, briefly, and reads
-it only if a state is dropped.';
+it only if a state is dropped or renamed. After an ALTER of the table, call it again.';
 
 create function weir.detach_lifecycle(lifecycle text) returns void
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
@@ -167,7 +191,8 @@ begin
     return;
   end if;
   v_lifecycle := weir_private.find_lifecycle(lifecycle);
-  perform weir_private.lock_table(v_lifecycle.table_sql) where v_lifecycle.attached;
+  perform weir_private.lock_table(weir_private.bound_table(v_lifecycle)::text)
+  where v_lifecycle.attached;
   perform weir_private.drop_functions(v_lifecycle, keeping => '{}');
   perform weir_private.clear_rules(v_lifecycle.lifecycle);
   perform weir_private.generate_accessors();
@@ -186,6 +211,8 @@ language sql security definer set search_path = pg_catalog, pg_temp as $$
   delete from weir_private.schedules where lifecycle = drop_lifecycle.lifecycle;
   delete from weir_private.transition_requests where lifecycle = drop_lifecycle.lifecycle;
   delete from weir_private.sweep_progress where lifecycle = drop_lifecycle.lifecycle;
+  delete from weir_private.renames where lifecycle = drop_lifecycle.lifecycle;
+  delete from weir_private.bound_columns where lifecycle = drop_lifecycle.lifecycle;
   delete from weir_private.lifecycles where lifecycle = drop_lifecycle.lifecycle;
 $$;
 

@@ -30,6 +30,10 @@ create function weir_private.column_problem(draft weir_private.draft, name text,
 returns text language sql as $$
   select case
     when c.name is null then format('the table has no column %s', weir_private.quoted(wanted))
+    when exists (select from pg_attribute
+                 where attrelid = draft.relation and attnum = c.number and attgenerated = 'v') then
+      format('column %s is virtual, so triggers cannot read it; make it STORED',
+             weir_private.quoted(wanted))
     when kind = 'column' then null
     when wanted = draft.definition ->> 'column' then 'must not be the state column'
     when kind = 'scope' then case when not weir_private.is_hashable(c.type_sql) then

@@ -134,8 +134,9 @@ begin
   for v_lifecycle in select * from weir_private.lifecycles where attached order by number loop
     v_problems := weir_private.recompile(v_lifecycle);
     perform weir_private.fail('WR102', 'invalid_definition', format(
-      'pgweir was not upgraded, since lifecycle %s no longer fits (%s); define it again or detach '
-      'it, and then upgrade', weir_private.quoted(v_lifecycle.lifecycle), v_problems))
+      'pgweir was not upgraded, since lifecycle %s no longer fits (%s); detach it, define it '
+      'again as its table now is, and then upgrade',
+      weir_private.quoted(v_lifecycle.lifecycle), v_problems))
     where v_problems is not null;
   end loop;
   perform weir_private.restore_lifecycles();

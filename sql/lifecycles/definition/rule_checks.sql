@@ -84,6 +84,7 @@ returns setof weir_private.problem language sql as $$
     union all select * from weir_private.expiry_problems(draft.definition)
     union all select * from weir_private.quota_problems(draft.definition)
     union all select * from weir_private.transition_problems(draft.definition)
+    union all select * from weir_private.rename_problems(draft.definition)
   ) p
   where p.message is not null
   order by p.path collate "C"

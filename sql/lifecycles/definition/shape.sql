@@ -41,6 +41,7 @@ values
   ('state', 'enqueues_on_warning', 'list of name', false),
   ('state', 'on_enter', 'hook', false),
   ('state', 'on_exit', 'hook', false),
+  ('state', 'renamed_from', 'name', false),
 
   ('quota', 'max', 'amount', true),
   ('quota', 'name', 'name', false),
@@ -66,6 +67,7 @@ values
   ('transition', 'snapshots', 'list of snapshot', false),
   ('transition', 'irreversible', 'boolean', false),
   ('transition', 'rollback_within', 'duration', false),
+  ('transition', 'renamed_from', 'name', false),
 
   ('rate limit', 'max_hits', 'count', true),
   ('rate limit', 'per', 'duration', true),

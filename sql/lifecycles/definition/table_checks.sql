@@ -45,11 +45,7 @@ begin
     return null;
   elsif weir_private.key_kind(v_key.type, v_key.category) is null then
     return format('must be an integer, uuid or text column, not %s', v_key.type);
-  elsif not exists (
-    select from pg_index i
-    where i.indrelid = draft.relation and i.indisunique and i.indisvalid and i.indimmediate
-      and i.indnkeyatts = 1 and i.indkey[0] = v_key.number and i.indpred is null
-  ) then
+  elsif not weir_private.is_unique(draft.relation, v_key.number) then
     return 'is not unique: it needs a unique constraint of its own that is not deferrable';
   elsif v_key.is_nullable and weir_private.table_problem(draft) is null then
     execute format(
@@ -58,6 +54,28 @@ begin
   end if;
   return case when v_has_nulls then 'is null in some rows' end;
 end
+$$;
+
+-- Records belong to the rows of one table, by one key and for one column. An attached lifecycle may
+-- follow each of these to a new name, or keep the name for a replacement, but not change both.
+create function weir_private.succession_problems(draft weir_private.draft)
+returns setof weir_private.problem language sql stable as $$
+  select part, format(
+    'is not the %s that the records belong to, %s; drop the lifecycle to start afresh, or detach '
+    'it to keep them', part, old_name)
+  from weir_private.lifecycles l, lateral (
+    select 'table', l.table_sql
+    where draft.relation <> all (array_remove(
+      array[weir_private.bound_table(l), to_regclass(l.table_sql)]::oid[], null))
+    union all
+    select part, old_name
+    from (values ('key', l.key_column), ('column', l.state_column)) columns (part, old_name)
+    where draft.definition ->> part <> all (array_remove(
+      weir_private.guarded_columns(l, draft.relation)
+        || array[old_name, weir_private.present_column(l.lifecycle, old_name, draft.relation)],
+      null))
+  ) changed (part, old_name)
+  where l.lifecycle = draft.definition ->> 'name' and l.attached and draft.relation is not null
 $$;
 
 -- The problems of the table and of its key, state and soft-delete columns. Some messages are null.
@@ -73,8 +91,12 @@ returns setof weir_private.problem language sql as $$
     when c.name = draft.definition ->> 'key' or not c.is_writable then 'cannot be written'
     else (select format('is governed by lifecycle %s already', weir_private.quoted(l.lifecycle))
           from weir_private.lifecycles l
-          where l.attached and l.table_sql = draft.relation::regclass::text
-            and l.state_column = c.name and l.lifecycle <> draft.definition ->> 'name')
+          where l.attached and l.lifecycle <> draft.definition ->> 'name'
+            and weir_private.bound_table(l) = draft.relation
+            and c.name = case
+              when weir_private.misfit(l) is null then l.state_column
+              else weir_private.present_column(l.lifecycle, l.state_column, draft.relation) end
+          limit 1)
   end
   from weir_private.find_column(draft.relation, draft.definition ->> 'column') c
   union all
@@ -91,10 +113,5 @@ returns setof weir_private.problem language sql as $$
   from weir_private.find_column(draft.relation, draft.definition ->> 'soft_delete') c
   where c.category <> 'B' and not c.is_nullable
   union all
-  select 'table', 'an attached lifecycle keeps its table, key and column; detach it first'
-  from weir_private.lifecycles l
-  where l.lifecycle = draft.definition ->> 'name' and l.attached
-    and (l.table_sql, l.key_column, l.state_column)
-        <> (draft.relation::regclass::text, draft.definition ->> 'key',
-            draft.definition ->> 'column')
+  select * from weir_private.succession_problems(draft)
 $$;

@@ -68,7 +68,15 @@ returns setof weir_private.problem language sql as $$
     select 'column', format('%s row(s) have the undeclared value %s, and cannot move',
                             row_count, weir_private.quoted(state))
     from weir_private.count_by_state(
-      l, array(select jsonb_object_keys(draft.definition -> 'states')), among => false)
+      l, array(select jsonb_object_keys(
+        (draft.definition -> 'states') || weir_private.new_names(draft.definition, 'state'))),
+      among => false)
+    union all
+    select 'table', format(
+      'function %s has a SQL-standard body, which binds the row type, so PostgreSQL may refuse to '
+      'alter the table; write its body in quotes', p.oid::regproc)
+    from pg_proc p join pg_class c on c.reltype = any (p.proargtypes)
+    where c.oid = draft.relation and p.prosqlbody is not null
     union all
     select distinct format('states.%s.quotas', s.state), 'has no index to count by; run: ' || fix
     from weir_private.compile_states(draft, 0) s, generate_subscripts(s.quotas, 1) place,
@@ -94,6 +102,7 @@ returns setof weir_private.problem language sql as $$
     from (select definition from weir_private.lifecycles l where l.lifecycle = ($1).lifecycle) old,
          jsonb_object_keys(old.definition -> 'states') state
     where not lifecycle.definition -> 'states' ? state
+      and not weir_private.new_names(($1).definition, 'state') ? state
     having count(*) > 0
   ) dropped (states), weir_private.count_by_state(lifecycle, dropped.states, among => true) used
 $$;
@@ -131,4 +140,5 @@ return weir_private.validate(definition, current_schemas(false));
 
 comment on function weir.validate_lifecycle is
 'The errors that weir.define_lifecycle would raise, or if there are none, warnings: unreachable
-states, undeclared values in the table, missing quota indexes, and rate keys that may not fit.';
+states, undeclared values in the table, missing quota indexes, rate keys that may not fit, and
+functions that bind the row type.';

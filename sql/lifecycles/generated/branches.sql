@@ -4,7 +4,7 @@
 create function weir_private.lock_branch(lifecycle weir_private.lifecycles) returns text
 language sql stable
 return format($$
-  if lifecycle operator(pg_catalog.=) %1$L then%2$s
+  if lifecycle operator(pg_catalog.=) %1$L then%6$s%2$s
     if locks then
       %3$s for no key update;
     else
@@ -29,7 +29,7 @@ return format($$
       from %s t where %s$$,
     weir_private.name_sql((lifecycle).key_column), weir_private.state_sql(lifecycle),
     (lifecycle).revision, (lifecycle).table_sql, weir_private.key_is(lifecycle, 'v_key')),
-  (lifecycle).revision, (lifecycle).key_cast);
+  (lifecycle).revision, (lifecycle).key_cast, weir_private.fit_sql(lifecycle));
 
 -- The UPDATE that puts a subject in a state, and returns the state that the row then has. `more`
 -- sets other columns too.
@@ -107,11 +107,12 @@ return format($$
 create function weir_private.try_lock_branch(lifecycle weir_private.lifecycles) returns text
 language sql stable
 return format($$
-  if lifecycle = %L then
+  if lifecycle = %L then%s
     perform from %s t where %s for no key update skip locked;
     return found;
   end if;$$,
-  (lifecycle).lifecycle, (lifecycle).table_sql, weir_private.key_is(lifecycle, 'subject'));
+  (lifecycle).lifecycle, weir_private.fit_sql(lifecycle), (lifecycle).table_sql,
+  weir_private.key_is(lifecycle, 'subject'));
 
 -- Stores the lifecycle's branches, for generate_accessors to pick up.
 create function weir_private.store_branches(lifecycle weir_private.lifecycles) returns void

@@ -10,6 +10,12 @@ create function weir_private.trigger_name(lifecycle weir_private.lifecycles, rol
 language sql stable
 return format('!weir_%s_%s', (lifecycle).number, role);
 
+-- The roles of the functions that triggers may run.
+create function weir_private.trigger_roles() returns setof text
+language sql immutable as $$
+  select unnest('{fit,record,quota_row,quota_insert,quota_update}'::text[])
+$$;
+
 -- Makes a PL/pgSQL function that PUBLIC may not execute. `options` are its further clauses.
 create function weir_private.generate_function(name text, parameters text, options text, body text)
 returns void language plpgsql as $$
@@ -27,8 +33,8 @@ returns void language plpgsql set client_min_messages = warning as $$
 declare
   v_role text;
 begin
-  foreach v_role in array
-    '{read,evaluate,record,quota_row,quota_insert,quota_update,definition}'::text[]
+  for v_role in values ('read'), ('evaluate'), ('definition')
+    union all select weir_private.trigger_roles()
   loop
     continue when v_role = any (keeping);
     execute format('drop function if exists weir_private.%I cascade',

@@ -53,6 +53,14 @@ return concat(
       perform weir_private.on_ttl_edit(%L, v_subject, %s collate "C");
     end if;$$, (lifecycle).lifecycle, weir_private.state_sql(lifecycle, 'new')));
 
+-- A write straight to a new partition fires no statement trigger, so there the row triggers check
+-- that the lifecycle fits.
+create function weir_private.row_fit_sql(lifecycle weir_private.lifecycles) returns text
+language sql stable as $$
+  select weir_private.fit_sql(lifecycle) from pg_class
+  where oid = to_regclass(lifecycle.table_sql) and relkind = 'p'
+$$;
+
 -- A deleted row's record stays if the same statement has inserted the key again and made a new one.
 create function weir_private.record_trigger_body(lifecycle weir_private.lifecycles) returns text
 language sql stable
@@ -60,7 +68,7 @@ return format($$#variable_conflict use_variable
 declare
   v_subject text collate "C";
   v_stored record;
-begin
+begin%12$s
   if tg_op = 'UPDATE' then
     v_subject := %3$s;
     if v_subject is distinct from %4$s then
@@ -90,7 +98,8 @@ end$$,
   weir_private.scope_checks(lifecycle),
   weir_private.schedule_checks(lifecycle),
   weir_private.initial_state_sql(lifecycle), (lifecycle).table_sql,
-  weir_private.key_is(lifecycle, 'old.' || weir_private.name_sql((lifecycle).key_column)));
+  weir_private.key_is(lifecycle, 'old.' || weir_private.name_sql((lifecycle).key_column)),
+  weir_private.row_fit_sql(lifecycle));
 
 -- The keys of the rows that a write brought into a quota's scopes, less those whose state the
 -- pipeline changed, since it has counted them. Set operations keep this linear under any plan.
@@ -163,7 +172,7 @@ begin%s
 end$$, case role
   when 'quota_insert' then weir_private.quota_statements(lifecycle, 'new_rows', null)
   when 'quota_update' then weir_private.quota_statements(lifecycle, 'new_rows', 'old_rows')
-  else format($$
+  else weir_private.row_fit_sql(lifecycle) || format($$
   if weir_private.has_statement_triggers(tg_relid, %L) then
     null;
   elsif tg_op = 'INSERT' then%s

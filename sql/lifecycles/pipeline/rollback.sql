@@ -56,6 +56,8 @@ begin
 
     select * into v_image from weir_private.column_images i where i.history_id = v_move.history_id;
     if found then
+      v_image.before := weir_private.with_present_columns(v_move, v_image.before);
+      v_image.after := weir_private.with_present_columns(v_move, v_image.after);
       v_plan.denials := v_plan.denials
         || weir_private.snapshot_denials(v_image.after, columns || v_plan.columns);
       v_plan.columns := v_plan.columns

@@ -14,7 +14,8 @@ returns weir_private.history[] language sql stable as $$
           = (record.lifecycle, record.subject, (chain.move).prior_head_id)
       and h.history_id > to_history_id
   )
-  select array_agg(move order by (move).history_id desc) from chain
+  select array_agg(weir_private.with_present_names(move) order by (move).history_id desc)
+  from chain
 $$;
 
 -- Whether undoing the moves back to `oldest` ends at this history row. A row that was itself a
@@ -26,7 +27,8 @@ create function weir_private.leads_back_to(
     select from weir_private.history h
     where (h.lifecycle, h.subject, h.history_id)
           = (record.lifecycle, record.subject, leads_back_to.history_id)
-      and h.history_id >= record.first_history_id and h.to_state = oldest.from_state
+      and h.history_id >= record.first_history_id
+      and (weir_private.with_present_names(h)).to_state = oldest.from_state
       and case when h.prior_entered_at is not null then h.history_id = oldest.prior_head_id
                else h.history_id >= coalesce(oldest.prior_head_id, 0) end)
 $$;
