@@ -6673,6 +6673,7 @@ create function weir_private.claim_from(lifecycle text, now timestamptz)
 returns weir_private.schedule_run language plpgsql as $$
 declare
   v_due weir_private.schedules;
+  v_seen integer := 0;
   v_is_locked boolean;
   v_facts weir_private.facts;
   v_run weir_private.schedule_run;
@@ -6682,6 +6683,7 @@ begin
     where s.lifecycle = claim_from.lifecycle and s.due_at <= now and s.due_at < 'infinity'
     order by s.due_at
   loop
+    v_seen := v_seen + 1;
     v_is_locked := weir_private.try_lock_subject(lifecycle, v_due.subject);
     v_facts := weir_private.read_facts(lifecycle, v_due.subject);
     continue when not v_is_locked and v_facts.state is not null;  -- someone else holds the row
@@ -6703,6 +6705,10 @@ begin
     end;
     exit;
   end loop;
+  if v_run.worked is null and v_seen >= 100 then
+    perform weir_private.note_fault(
+      lifecycle, 'other transactions have locked all its rows that are due', rests => true);
+  end if;
   return v_run;
 end
 $$;
@@ -8508,8 +8514,9 @@ end
 $$;
 
 create function weir_private.adopt_next(
-  lifecycle weir_private.lifecycles, progress weir_private.sweep_progress
-) returns weir_private.sweep_progress language plpgsql as $$
+  lifecycle weir_private.lifecycles, inout progress weir_private.sweep_progress,
+  out has_worked boolean
+) language plpgsql as $$
 declare
   v_row record;
   v_seen integer := 0;
@@ -8525,7 +8532,7 @@ begin
   end loop;
   progress.is_passing := v_seen = 250 or v_tried = 50;
   progress.stepped_at := weir_private.now();
-  return progress;
+  has_worked := progress.is_passing or v_tried > 0;
 end
 $$;
 
@@ -8539,6 +8546,8 @@ create function weir_private.step_adoption(lifecycle weir_private.lifecycles, no
 returns boolean language plpgsql as $$
 declare
   v_progress weir_private.sweep_progress;
+  v_step record;
+  v_has_worked boolean := true;
 begin
   select * into v_progress from weir_private.sweep_progress p
   where p.lifecycle = ($1).lifecycle and weir_private.is_adoption_due(p, now)
@@ -8548,7 +8557,9 @@ begin
   elsif v_progress.retry_missed_at <= now then
     v_progress := weir_private.adopt_missed(v_progress);
   else
-    v_progress := weir_private.adopt_next(lifecycle, v_progress);
+    v_step := weir_private.adopt_next(lifecycle, v_progress);
+    v_progress := v_step.progress;
+    v_has_worked := v_step.has_worked;
   end if;
   update weir_private.sweep_progress p
   set is_passing = v_progress.is_passing, last_subject = v_progress.last_subject,
@@ -8556,7 +8567,7 @@ begin
       missed_error = v_progress.missed_error, retry_missed_at = v_progress.retry_missed_at,
       fault = null, faulty_since = null
   where p.lifecycle = v_progress.lifecycle;
-  return true;
+  return v_has_worked;
 end
 $$;
 

@@ -151,10 +151,12 @@ end
 $$;
 
 -- Takes the pass up to 250 rows further. It locks at most 50 of them, so that no writer waits long,
--- and the subtransactions fit PostgreSQL's cache of 64.
+-- and the subtransactions fit PostgreSQL's cache of 64. Ending a pass with nothing to adopt is not
+-- counted as work.
 create function weir_private.adopt_next(
-  lifecycle weir_private.lifecycles, progress weir_private.sweep_progress
-) returns weir_private.sweep_progress language plpgsql as $$
+  lifecycle weir_private.lifecycles, inout progress weir_private.sweep_progress,
+  out has_worked boolean
+) language plpgsql as $$
 declare
   v_row record;
   v_seen integer := 0;
@@ -170,7 +172,7 @@ begin
   end loop;
   progress.is_passing := v_seen = 250 or v_tried = 50;
   progress.stepped_at := weir_private.now();
-  return progress;
+  has_worked := progress.is_passing or v_tried > 0;
 end
 $$;
 
@@ -182,11 +184,13 @@ return ((progress).rests_until > now) is not true and (
   (progress).retry_missed_at <= now
   or ((progress).is_passing and cardinality((progress).missed) < 1000));
 
--- One step of a lifecycle's adoption, unless another sweeper is at it. Says whether it took one.
+-- One step of a lifecycle's adoption, unless another sweeper is at it. Says whether it did work.
 create function weir_private.step_adoption(lifecycle weir_private.lifecycles, now timestamptz)
 returns boolean language plpgsql as $$
 declare
   v_progress weir_private.sweep_progress;
+  v_step record;
+  v_has_worked boolean := true;
 begin
   select * into v_progress from weir_private.sweep_progress p
   where p.lifecycle = ($1).lifecycle and weir_private.is_adoption_due(p, now)
@@ -196,7 +200,9 @@ begin
   elsif v_progress.retry_missed_at <= now then
     v_progress := weir_private.adopt_missed(v_progress);
   else
-    v_progress := weir_private.adopt_next(lifecycle, v_progress);
+    v_step := weir_private.adopt_next(lifecycle, v_progress);
+    v_progress := v_step.progress;
+    v_has_worked := v_step.has_worked;
   end if;
   update weir_private.sweep_progress p
   set is_passing = v_progress.is_passing, last_subject = v_progress.last_subject,
@@ -204,11 +210,11 @@ begin
       missed_error = v_progress.missed_error, retry_missed_at = v_progress.retry_missed_at,
       fault = null, faulty_since = null
   where p.lifecycle = v_progress.lifecycle;
-  return true;
+  return v_has_worked;
 end
 $$;
 
--- One step for the lifecycle whose adoption has waited longest. Says whether it took one.
+-- One step for the lifecycle whose adoption has waited longest. Says whether it did work.
 create function weir_private.sweep_adoption(now timestamptz) returns boolean
 language plpgsql set lock_timeout = '10ms' as $$
 declare

@@ -78,10 +78,12 @@ end
 $$;
 
 -- Locks the subject of the lifecycle's oldest due schedule that is free, and opens that schedule.
+-- If there are many and none is free, the lifecycle rests, or every step would read them all again.
 create function weir_private.claim_from(lifecycle text, now timestamptz)
 returns weir_private.schedule_run language plpgsql as $$
 declare
   v_due weir_private.schedules;
+  v_seen integer := 0;
   v_is_locked boolean;
   v_facts weir_private.facts;
   v_run weir_private.schedule_run;
@@ -91,6 +93,7 @@ begin
     where s.lifecycle = claim_from.lifecycle and s.due_at <= now and s.due_at < 'infinity'
     order by s.due_at
   loop
+    v_seen := v_seen + 1;
     v_is_locked := weir_private.try_lock_subject(lifecycle, v_due.subject);
     v_facts := weir_private.read_facts(lifecycle, v_due.subject);
     continue when not v_is_locked and v_facts.state is not null;  -- someone else holds the row
@@ -112,6 +115,10 @@ begin
     end;
     exit;
   end loop;
+  if v_run.worked is null and v_seen >= 100 then
+    perform weir_private.note_fault(
+      lifecycle, 'other transactions have locked all its rows that are due', rests => true);
+  end if;
   return v_run;
 end
 $$;

@@ -134,3 +134,21 @@ def test_a_guard_that_raises_spends_an_attempt(listings, db, other_work, error):
     listings.sweep()
     assert other_work()
     assert db.column("select attempts from weir.schedules") == [1]
+
+
+def test_many_locked_rows_are_not_read_at_every_step(listings, db, connect, weir_clock):
+    listings.define(active=EXPIRY)
+    assert not db.call("sweep_step")
+    add_rows(db, 100)
+    weir_clock.advance(DAY)
+    scans = "select seq_scan + idx_scan from pg_stat_xact_user_tables where relname = 'listings'"
+    with (other := connect()).transaction():
+        other.run("select from listings for update")
+        listings.sweep()
+        with db.transaction():
+            before = db.value(scans)
+            assert not db.call("sweep_step")
+            assert db.value(scans) == before
+    weir_clock.advance("1 minute")
+    listings.sweep()
+    assert set(listings.states()) == {"expired"}
