@@ -11,7 +11,7 @@ from itertools import pairwise
 import pytest
 
 import pgweir
-from pgweir.db.call import Call
+from pgweir.db.call import Call, Dialogue
 
 EXPORTS = {name: getattr(pgweir, name) for name in pgweir.__all__}
 CLASSES = [value for value in EXPORTS.values() if inspect.isclass(value)]
@@ -54,7 +54,7 @@ def types_in(hint):
             yield from types_in(item)
     elif origin := typing.get_origin(hint):
         yield from types_in([origin, *typing.get_args(hint)])
-    elif inspect.isclass(hint) and hint is not Call:
+    elif inspect.isclass(hint) and hint not in (Call, Dialogue):
         yield hint
 
 
@@ -79,7 +79,8 @@ def aliases_in(value):
 
 
 def public_signatures():
-    signatures = [*CLASSES, *FUNCTIONS, *(method for cls in CLASSES for method in methods(cls))]
+    signatures = [cls for cls in CLASSES if cls not in EXECUTORS]
+    signatures += [*FUNCTIONS, *(method for cls in CLASSES for method in methods(cls))]
     signatures += [cls.__init__ for cls in CLASSES if is_made_by_users(cls)]
     return signatures + [form for each in signatures for form in typing.get_overloads(each)]
 

@@ -36,6 +36,7 @@ FIRST_ALLOWED = {
     "use": {
         "acquire_lease": ["free", "1h"],
         "apply_transition": [*SUBJECT, "close"],
+        "apply_transitions": ["listing", ["1"], "close"],
         "capture_hold": ["u", 3],
         "claim_hold": ["u", 3, "me"],
         "deduct_credits": ["u", 1],
