@@ -108,11 +108,11 @@ def test_lifecycles_agree_with_the_model(listings, db, weir_clock):
         def denials(self, key, name, system):
             if not (row := self.rows.get(key)):
                 return ["unknown_subject"]
-            if row.deleted:
-                return ["deleted"]
             state, times = row.stay.state, [at for run, at in row.stay.runs if run == name]
             if state not in MOVES[name][0]:
                 return ["terminal_state" if state == "archived" else "not_from_current_state"]
+            if row.deleted:
+                return ["deleted"]
             return self.obstacles(key, name, system, name == "archive") + failing(
                 min_dwell_not_reached=not system
                 and name in ("expire", "archive")
@@ -149,11 +149,19 @@ def test_lifecycles_agree_with_the_model(listings, db, weir_clock):
                     irreversible=name == "archive",
                     quota_exceeded=enters and self.is_full(row.user, key),
                 )
-            if row.deleted:
+            if name and row.deleted:
                 expected = ["deleted"]
             assert listings.undo(key, system=system) == expected
             if not expected:
                 row.stay, row.version = before, row.version + 1
+
+        @rule(key=keys, pick=st.integers(0, 11))
+        def try_while_deleted(self, key, pick):
+            if row := self.rows.get(key):
+                self.update(key, row.user, deleted=True)
+                self.transition(key, pick, system=False, anything=False)
+                self.rollback(key, system=False)
+                self.update(key, row.user, deleted=False)
 
         @rule(key=keys, hours=st.sampled_from([0, 0, 1, 3, NEVER]))
         def freeze(self, key, hours):
