@@ -3169,11 +3169,14 @@ create type weir_private.facts as (
 );
 
 create function weir_private.is_unique(relation oid, number smallint) returns boolean
-language sql stable as $$
-  select exists (
-    select from pg_index i
-    where i.indrelid = relation and i.indisunique and i.indisvalid and i.indimmediate
-      and i.indnkeyatts = 1 and i.indkey[0] = number and i.indpred is null)
+language plpgsql stable as $$
+begin
+  return (
+    select exists (
+      select from pg_index i
+      where i.indrelid = relation and i.indisunique and i.indisvalid and i.indimmediate
+        and i.indnkeyatts = 1 and i.indkey[0] = number and i.indpred is null));
+end
 $$;
 
 create function weir_private.name_sql(name text) returns text
@@ -3400,23 +3403,29 @@ language sql as $$
 $$;
 
 create function weir_private.bound_table(lifecycle weir_private.lifecycles) returns regclass
-language sql stable as $$
-  select coalesce(
-    (select min(tgrelid) from pg_depend d join pg_trigger t on t.oid = d.objid
-     where d.classid = 'pg_trigger'::regclass and d.refclassid = 'pg_proc'::regclass
-       and d.refobjid = to_regproc(
-         'weir_private.' || weir_private.generated_name(lifecycle, 'record'))
-       and tgname = weir_private.trigger_name(lifecycle, 'born') and tgparentid = 0),
-    to_regclass(lifecycle.table_sql))
+language plpgsql stable as $$
+begin
+  return (
+    select coalesce(
+      (select min(tgrelid) from pg_depend d join pg_trigger t on t.oid = d.objid
+       where d.classid = 'pg_trigger'::regclass and d.refclassid = 'pg_proc'::regclass
+         and d.refobjid = to_regproc(
+           'weir_private.' || weir_private.generated_name(lifecycle, 'record'))
+         and tgname = weir_private.trigger_name(lifecycle, 'born') and tgparentid = 0),
+      to_regclass(lifecycle.table_sql)));
+end
 $$;
 
 create function weir_private.guarded_columns(lifecycle weir_private.lifecycles, relation oid)
-returns text[] language sql stable as $$
-  select array(
-    select a.attname::text from pg_trigger t
-    join pg_depend d on d.classid = t.tableoid and d.objid = t.oid and d.refobjid = relation
-    join pg_attribute a on a.attrelid = relation and a.attnum = d.refobjsubid
-    where t.tgrelid = relation and t.tgname = weir_private.trigger_name(lifecycle, 'guard'))
+returns text[] language plpgsql stable as $$
+begin
+  return (
+    select array(
+      select a.attname::text from pg_trigger t
+      join pg_depend d on d.classid = t.tableoid and d.objid = t.oid and d.refobjid = relation
+      join pg_attribute a on a.attrelid = relation and a.attnum = d.refobjsubid
+      where t.tgrelid = relation and t.tgname = weir_private.trigger_name(lifecycle, 'guard')));
+end
 $$;
 
 create function weir_private.present_column(lifecycle text, name text, relation oid) returns text
@@ -3438,32 +3447,35 @@ create function weir_private.present_label(
 $$;
 
 create function weir_private.column_misfit(lifecycle weir_private.lifecycles, relation oid)
-returns text language sql stable as $$
-  select format('column %s %s', weir_private.quoted(b.name), change)
-  from weir_private.bound_columns b
-  left join weir_private.find_column(relation, b.name) c on true, lateral (select case
-    when c.name is null then 'was renamed or dropped'
-    when b.table_oid = relation and c.number not in (b.number, b.place) then
-      'is now another column'
-    when concat(c.type_sql, ' collate ' || c.collation_sql) <> b.type_sql then 'has another type'
-    when b.name in (
-        ($1).key_column, ($1).state_column, ($1).definition ->> 'soft_delete')
-      and b.name <> all (weir_private.guarded_columns($1, relation)) then
-      'is not watched by the guard trigger'
-    when b.name = ($1).key_column and not weir_private.is_unique(relation, c.number) then
-      'needs a unique constraint of its own'
-    when b.name = ($1).state_column and c.is_nullable <> b.is_nullable then
-      'has gained or lost NOT NULL'
-    when b.name = ($1).state_column and c.category = 'E' then (
-      select format('had its value %s renamed, which needs renamed_from',
-                    weir_private.quoted(min(state)))
-      from jsonb_object_keys(($1).definition -> 'states') state
-      where weir_private.present_label($1, state, relation) <> state
-         or not exists (select from pg_enum where enumtypid = c.type and enumlabel = state)
-      having count(*) > 0)
-  end) found (change)
-  where b.lifecycle = ($1).lifecycle and change is not null
-  order by c.number = b.number nulls first, b.number limit 1
+returns text language plpgsql stable as $$
+begin
+  return (
+    select format('column %s %s', weir_private.quoted(b.name), change)
+    from weir_private.bound_columns b
+    left join weir_private.find_column(relation, b.name) c on true, lateral (select case
+      when c.name is null then 'was renamed or dropped'
+      when b.table_oid = relation and c.number not in (b.number, b.place) then
+        'is now another column'
+      when concat(c.type_sql, ' collate ' || c.collation_sql) <> b.type_sql then 'has another type'
+      when b.name in (
+          ($1).key_column, ($1).state_column, ($1).definition ->> 'soft_delete')
+        and b.name <> all (weir_private.guarded_columns($1, relation)) then
+        'is not watched by the guard trigger'
+      when b.name = ($1).key_column and not weir_private.is_unique(relation, c.number) then
+        'needs a unique constraint of its own'
+      when b.name = ($1).state_column and c.is_nullable <> b.is_nullable then
+        'has gained or lost NOT NULL'
+      when b.name = ($1).state_column and c.category = 'E' then (
+        select format('had its value %s renamed, which needs renamed_from',
+                      weir_private.quoted(min(state)))
+        from jsonb_object_keys(($1).definition -> 'states') state
+        where weir_private.present_label($1, state, relation) <> state
+           or not exists (select from pg_enum where enumtypid = c.type and enumlabel = state)
+        having count(*) > 0)
+    end) found (change)
+    where b.lifecycle = ($1).lifecycle and change is not null
+    order by c.number = b.number nulls first, b.number limit 1);
+end
 $$;
 
 create function weir_private.misfit(lifecycle weir_private.lifecycles) returns text
@@ -7265,10 +7277,11 @@ begin
     lifecycle, keeping => v_roles || '{read,evaluate,definition}'::text[]);
   perform weir_private.generate_function(
     weir_private.generated_name(lifecycle, role), '',
-    'returns trigger security definer set search_path = pg_catalog, pg_temp' || case role
-      when 'record' then ' set plan_cache_mode = force_generic_plan set enable_seqscan = off'
-        ' set enable_bitmapscan = off set jit = off'
-      else ''
+    'returns trigger security definer' || case role
+      when 'fit' then ''
+      when 'record' then ' set search_path = pg_catalog, pg_temp set enable_seqscan = off'
+        ' set plan_cache_mode = force_generic_plan set enable_bitmapscan = off set jit = off'
+      else ' set search_path = pg_catalog, pg_temp'
     end,
     case role
       when 'record' then weir_private.record_trigger_body(lifecycle)
@@ -8629,6 +8642,8 @@ $$;
 create function weir_private.usage_of(lifecycle text, viewer name)
 returns table (state text, quota text, scope jsonb, used bigint, max bigint)
 language sql security definer set search_path = pg_catalog, pg_temp as $$
+  select weir_private.require_fit(l.lifecycle, l.revision) from weir_private.lifecycles l
+  where l.lifecycle = usage_of.lifecycle and l.attached;
   select q.state, q.name, u.scope - hidden, u.used,
          case when not weir_private.max_is_among(q, hidden) then u.max end
   from weir_private.lifecycles l

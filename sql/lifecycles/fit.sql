@@ -37,24 +37,30 @@ $$;
 
 -- The table that the lifecycle's triggers are on, or without them, the one that has its name.
 create function weir_private.bound_table(lifecycle weir_private.lifecycles) returns regclass
-language sql stable as $$
-  select coalesce(
-    (select min(tgrelid) from pg_depend d join pg_trigger t on t.oid = d.objid
-     where d.classid = 'pg_trigger'::regclass and d.refclassid = 'pg_proc'::regclass
-       and d.refobjid = to_regproc(
-         'weir_private.' || weir_private.generated_name(lifecycle, 'record'))
-       and tgname = weir_private.trigger_name(lifecycle, 'born') and tgparentid = 0),
-    to_regclass(lifecycle.table_sql))
+language plpgsql stable as $$
+begin
+  return (
+    select coalesce(
+      (select min(tgrelid) from pg_depend d join pg_trigger t on t.oid = d.objid
+       where d.classid = 'pg_trigger'::regclass and d.refclassid = 'pg_proc'::regclass
+         and d.refobjid = to_regproc(
+           'weir_private.' || weir_private.generated_name(lifecycle, 'record'))
+         and tgname = weir_private.trigger_name(lifecycle, 'born') and tgparentid = 0),
+      to_regclass(lifecycle.table_sql)));
+end
 $$;
 
 -- The present names of the columns that the guard trigger watches, the key and state among them.
 create function weir_private.guarded_columns(lifecycle weir_private.lifecycles, relation oid)
-returns text[] language sql stable as $$
-  select array(
-    select a.attname::text from pg_trigger t
-    join pg_depend d on d.classid = t.tableoid and d.objid = t.oid and d.refobjid = relation
-    join pg_attribute a on a.attrelid = relation and a.attnum = d.refobjsubid
-    where t.tgrelid = relation and t.tgname = weir_private.trigger_name(lifecycle, 'guard'))
+returns text[] language plpgsql stable as $$
+begin
+  return (
+    select array(
+      select a.attname::text from pg_trigger t
+      join pg_depend d on d.classid = t.tableoid and d.objid = t.oid and d.refobjid = relation
+      join pg_attribute a on a.attrelid = relation and a.attnum = d.refobjsubid
+      where t.tgrelid = relation and t.tgname = weir_private.trigger_name(lifecycle, 'guard')));
+end
 $$;
 
 -- What a bound column is called now; null if it was dropped.
@@ -80,32 +86,35 @@ $$;
 
 -- How the first column that no longer fits has changed; null if all fit.
 create function weir_private.column_misfit(lifecycle weir_private.lifecycles, relation oid)
-returns text language sql stable as $$
-  select format('column %s %s', weir_private.quoted(b.name), change)
-  from weir_private.bound_columns b
-  left join weir_private.find_column(relation, b.name) c on true, lateral (select case
-    when c.name is null then 'was renamed or dropped'
-    when b.table_oid = relation and c.number not in (b.number, b.place) then
-      'is now another column'
-    when concat(c.type_sql, ' collate ' || c.collation_sql) <> b.type_sql then 'has another type'
-    when b.name in (
-        ($1).key_column, ($1).state_column, ($1).definition ->> 'soft_delete')
-      and b.name <> all (weir_private.guarded_columns($1, relation)) then
-      'is not watched by the guard trigger'
-    when b.name = ($1).key_column and not weir_private.is_unique(relation, c.number) then
-      'needs a unique constraint of its own'
-    when b.name = ($1).state_column and c.is_nullable <> b.is_nullable then
-      'has gained or lost NOT NULL'
-    when b.name = ($1).state_column and c.category = 'E' then (
-      select format('had its value %s renamed, which needs renamed_from',
-                    weir_private.quoted(min(state)))
-      from jsonb_object_keys(($1).definition -> 'states') state
-      where weir_private.present_label($1, state, relation) <> state
-         or not exists (select from pg_enum where enumtypid = c.type and enumlabel = state)
-      having count(*) > 0)
-  end) found (change)
-  where b.lifecycle = ($1).lifecycle and change is not null
-  order by c.number = b.number nulls first, b.number limit 1
+returns text language plpgsql stable as $$
+begin
+  return (
+    select format('column %s %s', weir_private.quoted(b.name), change)
+    from weir_private.bound_columns b
+    left join weir_private.find_column(relation, b.name) c on true, lateral (select case
+      when c.name is null then 'was renamed or dropped'
+      when b.table_oid = relation and c.number not in (b.number, b.place) then
+        'is now another column'
+      when concat(c.type_sql, ' collate ' || c.collation_sql) <> b.type_sql then 'has another type'
+      when b.name in (
+          ($1).key_column, ($1).state_column, ($1).definition ->> 'soft_delete')
+        and b.name <> all (weir_private.guarded_columns($1, relation)) then
+        'is not watched by the guard trigger'
+      when b.name = ($1).key_column and not weir_private.is_unique(relation, c.number) then
+        'needs a unique constraint of its own'
+      when b.name = ($1).state_column and c.is_nullable <> b.is_nullable then
+        'has gained or lost NOT NULL'
+      when b.name = ($1).state_column and c.category = 'E' then (
+        select format('had its value %s renamed, which needs renamed_from',
+                      weir_private.quoted(min(state)))
+        from jsonb_object_keys(($1).definition -> 'states') state
+        where weir_private.present_label($1, state, relation) <> state
+           or not exists (select from pg_enum where enumtypid = c.type and enumlabel = state)
+        having count(*) > 0)
+    end) found (change)
+    where b.lifecycle = ($1).lifecycle and change is not null
+    order by c.number = b.number nulls first, b.number limit 1);
+end
 $$;
 
 -- What calls, writes and weir.check_health say of a lifecycle that no longer fits; else null.
@@ -177,7 +186,8 @@ language sql stable as $$
 $$;
 
 -- The statement that generated code starts with. The table's name is tested first, since the
--- constant would fail to parse if no table had it.
+-- constant would fail to parse if no table had it. It runs under the caller's search_path, even
+-- with the installer's rights, so every name and operator in it must be qualified.
 create function weir_private.fit_sql(lifecycle weir_private.lifecycles) returns text
 language sql stable
 return format($$

@@ -20,6 +20,8 @@ $$;
 create function weir_private.usage_of(lifecycle text, viewer name)
 returns table (state text, quota text, scope jsonb, used bigint, max bigint)
 language sql security definer set search_path = pg_catalog, pg_temp as $$
+  select weir_private.require_fit(l.lifecycle, l.revision) from weir_private.lifecycles l
+  where l.lifecycle = usage_of.lifecycle and l.attached;
   select q.state, q.name, u.scope - hidden, u.used,
          case when not weir_private.max_is_among(q, hidden) then u.max end
   from weir_private.lifecycles l

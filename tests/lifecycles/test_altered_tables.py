@@ -43,6 +43,8 @@ def assert_outdated(db, connect, named, table="listings"):
         for statement in (
             "select weir.apply_transition('listing', '1', 'close')",
             "select weir.check_rollback('listing', '1')",
+            "select weir.apply_transitions('listing', '{1}', 'close')",
+            "select weir.adopt_subjects('listing')",
             f"update {table} set note = 'x'",
             f"insert into {table} default values",
             f"delete from {table}",
@@ -129,6 +131,12 @@ def test_other_columns_may_change_freely(live, db):
     assert (live.undo(1), live.attempt(2, "publish"), problems(db)) == ([], [], [])
 
 
+def test_quota_usage_names_a_renamed_scope(live, db):
+    db.run("alter table listings rename user_id to seller_id")
+    with raises("22023", "lifecycle_outdated"):
+        db.run("table weir.quota_usage")
+
+
 def test_a_snapshot_from_before_a_rename_leaves_no_verdict_behind(live, db, connect):
     late = connect()
     late.run("begin isolation level repeatable read; select 1")
@@ -198,6 +206,8 @@ def test_a_body_that_binds_the_row_type_is_warned_of(listings, db):
     db.run(f"{guard} language sql return (l).price > 0")
     (warning,) = db.call_rows("validate_lifecycle", document)
     assert "priced has a SQL-standard body" in warning.message
+    with raises("0A000"):
+        db.run("alter table listings add x int default 1 not null")
     db.run(f"{guard} language sql as 'select l.price > 0'")
     assert db.call_rows("validate_lifecycle", document) == []
     db.run("alter table listings add x int default 1 not null")

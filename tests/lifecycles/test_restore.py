@@ -160,3 +160,19 @@ def test_the_cure_that_an_upgrade_names_works_on_format_1(format_1, psql):
     format_1.define(table="ads", **RULES)
     psql(MIGRATION.read_text())
     assert problems(format_1.db) == []
+
+
+def test_a_full_restore_that_renumbers_columns_still_fits(
+    listings, other, psql, weir_cluster, weir_dsn
+):
+    listings.db.run("alter table listings drop title")
+    listings.define(close={"snapshots": ["price"]}, **RULES)
+    listings.add(9, status="active", price=5)
+    listings.apply(9, "close", changes={"price": 6})
+    psql(subprocess.check_output([weir_cluster.binaries / "pg_dump", weir_dsn], text=True))
+    assert_enforced(other)
+
+    other.db.run("alter table listings rename price to fee")
+    other.define(close={"snapshots": ["fee"]})
+    assert other.undo(9) == []
+    assert other.db.value("select fee from listings where id = 9") == 5

@@ -75,11 +75,14 @@ $$;
 
 -- Whether the column has a unique constraint of its own that holds at every moment.
 create function weir_private.is_unique(relation oid, number smallint) returns boolean
-language sql stable as $$
-  select exists (
-    select from pg_index i
-    where i.indrelid = relation and i.indisunique and i.indisvalid and i.indimmediate
-      and i.indnkeyatts = 1 and i.indkey[0] = number and i.indpred is null)
+language plpgsql stable as $$
+begin
+  return (
+    select exists (
+      select from pg_index i
+      where i.indrelid = relation and i.indisunique and i.indisvalid and i.indimmediate
+        and i.indnkeyatts = 1 and i.indkey[0] = number and i.indpred is null));
+end
 $$;
 
 -- Whether values of the type can be hashed into the key of a quota's lock row.

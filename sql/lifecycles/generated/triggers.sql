@@ -61,7 +61,8 @@ language sql stable as $$
 $$;
 
 -- Makes the functions that the lifecycle's triggers run, with the installer's rights, and drops
--- those that it no longer needs. A quota's trigger reads only the rows that it is given.
+-- those that it no longer needs. A quota's trigger reads only the rows that it is given. The fit
+-- trigger runs for every statement, so it qualifies each name instead of paying for a search_path.
 create function weir_private.generate_trigger_functions(lifecycle weir_private.lifecycles)
 returns void language plpgsql as $$
 declare
@@ -71,10 +72,11 @@ begin
     lifecycle, keeping => v_roles || '{read,evaluate,definition}'::text[]);
   perform weir_private.generate_function(
     weir_private.generated_name(lifecycle, role), '',
-    'returns trigger security definer set search_path = pg_catalog, pg_temp' || case role
-      when 'record' then ' set plan_cache_mode = force_generic_plan set enable_seqscan = off'
-        ' set enable_bitmapscan = off set jit = off'
-      else ''
+    'returns trigger security definer' || case role
+      when 'fit' then ''
+      when 'record' then ' set search_path = pg_catalog, pg_temp set enable_seqscan = off'
+        ' set plan_cache_mode = force_generic_plan set enable_bitmapscan = off set jit = off'
+      else ' set search_path = pg_catalog, pg_temp'
     end,
     case role
       when 'record' then weir_private.record_trigger_body(lifecycle)
