@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from tests.lifecycles.test_nesting import (
-    AFTER_TRIGGERS,
     TRIGGERS,
     add_triggers,
     arm,
@@ -295,14 +294,14 @@ class Scripts:
         return f"array[{', '.join(self.expression() for _ in range(self.pick([1, 2, 3])))}]"
 
     def statement(self):
-        trigger, around_calls = self.pick(list(TRIGGERS)), self.pick(AFTER_TRIGGERS)
+        trigger = self.pick(list(TRIGGERS))
         return self.pick(
             [
                 self.write(),
                 nested(self.pick(["returning", "cte"]), self.write(), self.expressions()),
                 nested(trigger, self.write(), self.expressions()),
                 f"select {self.expressions()}",
-                f"{arm(around_calls, f'select {self.expressions()}')}; select {self.expressions()}",
+                f"{arm(trigger, f'select {self.expressions()}')}; select {self.expressions()}",
             ]
         )
 

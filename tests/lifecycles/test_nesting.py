@@ -144,7 +144,7 @@ def test_a_write_of_other_columns_may_nest_transitions(listings, db, app, mode, 
 
 
 @both_modes
-@pytest.mark.parametrize("trigger", AFTER_TRIGGERS)
+@pytest.mark.parametrize("trigger", TRIGGERS)
 def test_a_trigger_cannot_take_the_place_that_its_transition_was_given(
     listings, db, app, mode, trigger
 ):
@@ -183,6 +183,16 @@ def test_a_row_that_replaces_another_in_one_statement_starts_afresh(listings, ap
             with gone as (delete from listings returning id),
                  made as (insert into listings (id) select id from gone returning id)
             select weir.apply_transition('listing', id::text, 'publish') from made""")
+
+
+def test_so_does_one_that_replaces_a_row_just_adopted(listings, app):
+    listings.add(1, status="draft")
+    listings.define()
+    with app.db.transaction():
+        app.apply(1, "publish")
+        app.db.run("""with gone as (delete from listings returning id)
+                      insert into listings (id) select id from gone""")
+    assert app.kinds(1) == ["creation"]
 
 
 @pytest.mark.parametrize("checked", ["always", "on_entry"])
@@ -249,6 +259,7 @@ def test_a_denial_shows_only_the_scope_that_the_role_may_select(listings, db, lo
         user.run("update listings set user_id = 1 where id = 4")
     assert [denial["scope"] for denial in [*denials, error.detail]] == [{"user_id": 1}] * 5
     assert "secret" not in json.dumps([denials, error.detail, error.message])
+    assert "secret" not in str(user.rows("select * from weir.quota_usage"))
     assert listings.call("check_transition", 2, "publish").denials[0]["scope"]["title"] == "secret"
 
 
