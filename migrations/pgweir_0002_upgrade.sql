@@ -176,7 +176,7 @@ alter table weir_private.transitions
 drop quotas,
 add guard_names text[],
 add has_stay_rules boolean not null,
-add has_scopes boolean not null,
+add has_quotas boolean not null,
 add stamps text[],
 add ttl interval,
 add computes_ttl boolean not null,
@@ -4370,9 +4370,50 @@ begin
 end
 $$;
 
+create function weir_private.entry_name(lifecycle text, subject text, state text) returns text
+language sql stable
+return array[lifecycle, subject, state]::text;
+
+create function weir_private.set_entering(entries text) returns text
+language sql
+return set_config('pgweir.entering', entries, true);
+
+create function weir_private.mark_entering(lifecycle text, subject text, state text) returns text
+language plpgsql as $$
+declare
+  v_outer text := coalesce(current_setting('pgweir.entering', true), '');
+begin
+  state := weir_private.set_entering(v_outer || weir_private.entry_name(lifecycle, subject, state));
+  return v_outer;
+end
+$$;
+
+create function weir_private.mark_recount() returns text
+language sql
+return weir_private.set_entering(current_setting('pgweir.entering') || '!');
+
+create function weir_private.needs_recount() returns boolean
+language sql stable
+return right(current_setting('pgweir.entering'), 1) = '!';
+
+create function weir_private.reject_scope_change(quota weir_private.quota, subjects text[])
+returns void language sql as $$
+  select weir_private.fail(
+    'WR105', 'quota_scope_changed',
+    format('the move into state %s also changed the scope of quota %s; change it separately',
+           weir_private.quoted(quota.state), weir_private.quoted(quota.name)),
+    jsonb_build_object('quota', quota.name, 'columns', quota.scope))
+  from unnest(subjects) subject
+  where strpos(current_setting('pgweir.entering', true),
+               weir_private.entry_name(quota.lifecycle, subject, quota.state)) > 0
+$$;
+
 create function weir_private.lock_quota(quota_id bigint, scope_hash bigint) returns boolean
 language plpgsql as $$
 begin
+  if current_setting('pgweir.entering', true) <> '' then
+    perform weir_private.mark_recount();
+  end if;
   update weir_private.quota_locks l set version = l.version + 1
   where l.quota_id = lock_quota.quota_id and l.scope_hash = lock_quota.scope_hash
     and (l.batch_in is null or l.batch_in <> pg_current_xact_id());
@@ -4420,57 +4461,51 @@ begin
 end
 $$;
 
+create function weir_private.hidden_columns(lifecycle weir_private.lifecycles, viewer name)
+returns text[] language sql stable as $$
+  select array(
+    select a.attname::text from pg_attribute a
+    where a.attrelid = to_regclass(lifecycle.table_sql) and a.attnum > 0 and not a.attisdropped
+      and not has_column_privilege(viewer, a.attrelid, a.attnum, 'select'))
+$$;
+
+create function weir_private.max_is_among(quota weir_private.quota, columns text[]) returns boolean
+language sql stable as $$
+  select exists (
+    select from unnest(columns) name
+    where strpos(quota.max_sql, 't.' || weir_private.name_sql(name)) > 0)
+$$;
+
 create function weir_private.quota_denials(
   lifecycle text, subject text, state text, full_quotas weir_private.full_quota[], viewer name,
   restored jsonb default null
 ) returns jsonb language plpgsql as $$
 declare
-  v_table regclass := (weir_private.find_lifecycle(lifecycle)).table_sql::regclass;
+  v_hidden text[] := weir_private.hidden_columns(weir_private.find_lifecycle(lifecycle), viewer);
   v_quotas weir_private.quota[] := (weir_private.find_state(lifecycle, state)).quotas;
   v_columns jsonb := (weir_private.read_facts(
-    lifecycle, subject, wants_columns => true, restored => restored)).columns;
+    lifecycle, subject, wants_columns => true, restored => restored)).columns - v_hidden;
+  v_full weir_private.full_quota;
+  v_quota weir_private.quota;
+  v_scope jsonb;
+  v_denials jsonb := '[]'::jsonb;
 begin
-  return (
-    select jsonb_agg(weir_private.denial(
+  foreach v_full in array full_quotas loop
+    v_quota := v_quotas[v_full.place];
+    v_scope := weir_private.some_columns(v_columns, coalesce(v_quota.scope, '{}'));
+    if v_quota.max is null and weir_private.max_is_among(v_quota, v_hidden) then
+      v_full := weir_private.new_full_quota(v_full.place, max => null, used => null);
+    end if;
+    v_denials := v_denials || weir_private.denial(
       'quota_exceeded',
-      format('quota %s allows %s in state %s%s', weir_private.quoted(v_quotas[f.place].name), f.max,
-             weir_private.quoted(state), ' for ' || nullif(shown.scope, '{}')::text),
-      jsonb_build_object('quota', v_quotas[f.place].name, 'state', state, 'max', f.max,
-                         'used', f.used, 'scope', shown.scope)) -> 0 order by f.place)
-    from unnest(full_quotas) f, weir_private.some_columns(v_columns, array(
-      select name from unnest(v_quotas[f.place].scope) name
-      where has_column_privilege(viewer, v_table, name, 'select'))) shown (scope));
+      format('quota %s allows %s in state %s%s', weir_private.quoted(v_quota.name),
+             coalesce(v_full.max::text, 'no more'), weir_private.quoted(state),
+             ' for ' || nullif(v_scope, '{}')::text),
+      jsonb_build_object('quota', v_quota.name, 'state', state, 'max', v_full.max,
+                         'used', v_full.used, 'scope', v_scope));
+  end loop;
+  return v_denials;
 end
-$$;
-
-create function weir_private.entry_name(lifecycle text, subject text, state text) returns text
-language sql stable
-return array[lifecycle, subject, state]::text;
-
-create function weir_private.set_entering(entries text) returns text
-language sql
-return set_config('pgweir.entering', entries, true);
-
-create function weir_private.mark_entering(lifecycle text, subject text, state text) returns text
-language plpgsql as $$
-declare
-  v_outer text := coalesce(current_setting('pgweir.entering', true), '');
-begin
-  state := weir_private.set_entering(v_outer || weir_private.entry_name(lifecycle, subject, state));
-  return v_outer;
-end
-$$;
-
-create function weir_private.reject_scope_change(quota weir_private.quota, subjects text[])
-returns void language sql as $$
-  select weir_private.fail(
-    'WR105', 'quota_scope_changed',
-    format('the move into state %s also changed the scope of quota %s; change it separately',
-           weir_private.quoted(quota.state), weir_private.quoted(quota.name)),
-    jsonb_build_object('quota', quota.name, 'columns', quota.scope))
-  from unnest(subjects) subject
-  where strpos(current_setting('pgweir.entering', true),
-               weir_private.entry_name(quota.lifecycle, subject, quota.state)) > 0
 $$;
 
 create or replace function weir_private.one_per_scope(
@@ -4492,6 +4527,19 @@ create function weir_private.session_role() returns name
 language sql stable
 return coalesce(nullif(current_setting('role'), 'none'), session_user);
 
+create function weir_private.recount(lifecycle text, subject text, state text, place integer)
+returns void language plpgsql as $$
+declare
+  v_facts weir_private.facts := weir_private.read_facts(
+    lifecycle, subject, enters => state, locks => true, has_entered => place);
+begin
+  if v_facts.full_quotas is not null and v_facts.state = state then
+    perform weir_private.refuse('WR104', weir_private.quota_denials(
+      lifecycle, subject, state, v_facts.full_quotas, weir_private.session_role()) -> 0);
+  end if;
+end
+$$;
+
 create or replace function weir_private.enforce_quota(
   lifecycle text, code_revision integer, state text, place integer, subjects text[]
 ) returns void language plpgsql
@@ -4500,7 +4548,6 @@ set jit = off as $$
 declare
   v_quota weir_private.quota;
   v_subject text collate "C";
-  v_facts weir_private.facts;
 begin
   if cardinality(subjects) = 0 then
     return;
@@ -4520,13 +4567,18 @@ begin
   end if;
 
   foreach v_subject in array subjects loop
-    v_facts := weir_private.read_facts(
-      lifecycle, v_subject, enters => state, locks => true, has_entered => place);
-    if v_facts.full_quotas is not null and v_facts.state = state then
-      perform weir_private.refuse('WR104', weir_private.quota_denials(
-        lifecycle, v_subject, state, v_facts.full_quotas, weir_private.session_role()) -> 0);
-    end if;
+    perform weir_private.recount(lifecycle, v_subject, state, place);
   end loop;
+end
+$$;
+
+create function weir_private.recount_entry(lifecycle text, subject text, state text) returns void
+language plpgsql
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  perform weir_private.recount(lifecycle, subject, state, q.place)
+  from weir_private.quotas_of(lifecycle) q where (q.quota).state = recount_entry.state;
 end
 $$;
 
@@ -4569,13 +4621,8 @@ begin
 
   select * into v_record from weir_private.records r
   where r.lifecycle = on_insert.lifecycle and r.subject = on_insert.subject;
-  if not found then
-    v_record := weir_private.first_record(lifecycle, subject, state);
-  elsif weir_private.was_just_adopted(v_record) is not true then  -- it is an earlier row's
-    perform weir_private.reject_write(
-      lifecycle, subject, 'the statement that replaces it cannot also move it')
-    where (weir_private.read_facts(lifecycle, subject)).state <> state;
-    perform weir_private.end_record(lifecycle, subject);
+  if not found or weir_private.was_just_adopted(v_record) is not true then
+    perform weir_private.end_record(lifecycle, subject) where found;  -- it is an earlier row's
     v_record := weir_private.first_record(lifecycle, subject, state);
   elsif v_record.version > 0 and v_state.min_dwell is not null then
     perform weir_private.reject_write(lifecycle, subject, format(
@@ -4589,6 +4636,30 @@ begin
     v_record.expires_at := weir_private.expiry_of_stay(v_state, subject, v_now);
     perform weir_private.save_record(v_record);
     perform weir_private.schedule_expiry(v_record) where v_state.expires_via is not null;
+  end if;
+end
+$$;
+
+create function weir_private.on_delete(
+  lifecycle text, subject text, state text, is_replaced boolean
+) returns void language plpgsql as $$
+declare
+  v_record weir_private.records;
+begin
+  if is_replaced then
+    perform weir_private.reject_write(
+      r.lifecycle, r.subject, 'the statement that replaces it cannot also move it')
+    from weir_private.records r
+    where r.lifecycle = on_delete.lifecycle and r.subject = on_delete.subject
+      and r.moved_in = pg_current_xact_id() and r.state <> on_delete.state;
+  end if;
+  perform weir_private.end_record(lifecycle, subject);
+  if is_replaced then
+    v_record := weir_private.first_record(
+      lifecycle, subject, (weir_private.read_facts(lifecycle, subject)).state);
+    v_record.entered_at := weir_private.now();
+    v_record.moved_in := pg_current_xact_id();
+    perform weir_private.save_record(v_record), weir_private.start_stay(v_record);
   end if;
 end
 $$;
@@ -5403,7 +5474,7 @@ begin
   end if;
   return weir_private.new_decision(
     weir_private.new_answer(v_result), subject.lifecycle, subject.subject, v_rule.to_state,
-    outer_entering => case when v_rule.has_scopes and v_rule.to_state <> subject.state then
+    outer_entering => case when v_rule.has_quotas and v_rule.to_state <> subject.state then
       weir_private.mark_entering(subject.lifecycle, subject.subject, v_rule.to_state) end,
     effects => v_effects);
 end
@@ -5655,11 +5726,11 @@ begin
   v_effects.is_rollback := true;
   return weir_private.new_decision(
     weir_private.new_answer(v_result), subject.lifecycle, subject.subject, v_record.state,
-    outer_entering => case
-      when v_record.state <> subject.state
-        and weir_private.quotas_rescoped(plan, facts.columns) is null
-      then weir_private.mark_entering(subject.lifecycle, subject.subject, v_record.state)
-    end,
+    -- A rollback that restores a scope may change it, so its mark names no state.
+    outer_entering => case when v_record.state <> subject.state then weir_private.mark_entering(
+      subject.lifecycle, subject.subject,
+      case when weir_private.quotas_rescoped(plan, facts.columns) is null then v_record.state end
+    ) end,
     effects => weir_private.with_changes(v_effects, plan.columns));
 end
 $$;
@@ -5679,11 +5750,11 @@ begin
   if v_restored.is_deleted then
     return weir_private.deleted_subject();
   end if;
-  return coalesce(weir_private.quota_denials(
+  return weir_private.quota_denials(
     subject.lifecycle, subject.subject, v_state,
     array(select f from unnest(v_restored.full_quotas) f
           where v_enters_all or f.place = any (v_rescoped)),
-    request.caller, plan.columns), '[]');
+    request.caller, plan.columns);
 end
 $$;
 
@@ -5769,6 +5840,10 @@ begin
   end if;
 
   if v_decision.outer_entering is not null then
+    if weir_private.needs_recount() then
+      perform weir_private.recount_entry(
+        v_decision.lifecycle, v_decision.subject, v_decision.to_state);
+    end if;
     v_decision.outer_entering := weir_private.set_entering(v_decision.outer_entering);
   end if;
   if v_decision.effects is distinct from null then
@@ -7126,7 +7201,7 @@ begin%12$s
     end if;%8$s
   elsif tg_op = 'DELETE' then
     perform from %10$s t where %11$s;
-    perform weir_private.end_record(%1$L, %3$s) where not found;
+    perform weir_private.on_delete(%1$L, %3$s, %5$s collate "C", is_replaced => found);
   elsif tg_op = 'TRUNCATE' then
     perform weir_private.on_truncate(%1$L);
   elsif tg_when = 'BEFORE' then%9$s
@@ -7977,7 +8052,7 @@ begin
     v_rule.computes_ttl := v_target @? '$.ttl ? (@.type() == "object")';
     v_rule.has_effects := v_rule.has_hooks or v_given ?| '{snapshots,enqueues}'
       or v_target ? 'stamps' or v_rule.computes_ttl;
-    v_rule.has_scopes := v_target @? '$.quotas[*].scope[*]';
+    v_rule.has_quotas := v_target @? '$.quotas[*]';
     v_rule.stamps := weir_private.texts(v_target -> 'stamps');
     v_rule.ttl := case jsonb_typeof(v_target -> 'ttl')
       when 'string' then (v_target ->> 'ttl')::interval end;
@@ -8141,13 +8216,13 @@ begin
     lifecycle, transition, revision, has_checks, has_effects, has_hooks, from_states, to_state,
     run_by, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
     cooldown, max_occurrences, guards, rate_limits, cost_amount, cost_owner, cost_bucket, handler,
-    compensation, snapshots, rollback_within, enqueues, guard_names, has_stay_rules, has_scopes,
+    compensation, snapshots, rollback_within, enqueues, guard_names, has_stay_rules, has_quotas,
     stamps, ttl, computes_ttl)
   select
     lifecycle, transition, revision, has_checks, has_effects, has_hooks, from_states, to_state,
     run_by, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
     cooldown, max_occurrences, guards, rate_limits, cost_amount, cost_owner, cost_bucket, handler,
-    compensation, snapshots, rollback_within, enqueues, guard_names, has_stay_rules, has_scopes,
+    compensation, snapshots, rollback_within, enqueues, guard_names, has_stay_rules, has_quotas,
     stamps, ttl, computes_ttl
   from weir_private.compile_transitions(draft, new.revision);
   perform weir_private.ensure_receipt_secret(), weir_private.restart_sweep(new.lifecycle);
@@ -8622,21 +8697,6 @@ begin
 exception when others then
   return false;  -- the table's fault is reported as such
 end
-$$;
-
-create function weir_private.hidden_columns(lifecycle weir_private.lifecycles, viewer name)
-returns text[] language sql stable as $$
-  select array(
-    select a.attname::text from pg_attribute a
-    where a.attrelid = to_regclass(lifecycle.table_sql) and a.attnum > 0 and not a.attisdropped
-      and not has_column_privilege(viewer, a.attrelid, a.attnum, 'select'))
-$$;
-
-create function weir_private.max_is_among(quota weir_private.quota, columns text[]) returns boolean
-language sql stable as $$
-  select exists (
-    select from unnest(columns) name
-    where strpos(quota.max_sql, 't.' || weir_private.name_sql(name)) > 0)
 $$;
 
 create function weir_private.usage_of(lifecycle text, viewer name)

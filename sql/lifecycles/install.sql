@@ -16,6 +16,7 @@
 \ir sweep_progress.sql
 \ir imports.sql
 \ir quota_bounds.sql
+\ir entering.sql
 \ir quotas.sql
 \ir plain_writes.sql
 \ir pipeline/requests.sql

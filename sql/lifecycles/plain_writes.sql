@@ -53,13 +53,8 @@ begin
 
   select * into v_record from weir_private.records r
   where r.lifecycle = on_insert.lifecycle and r.subject = on_insert.subject;
-  if not found then
-    v_record := weir_private.first_record(lifecycle, subject, state);
-  elsif weir_private.was_just_adopted(v_record) is not true then  -- it is an earlier row's
-    perform weir_private.reject_write(
-      lifecycle, subject, 'the statement that replaces it cannot also move it')
-    where (weir_private.read_facts(lifecycle, subject)).state <> state;
-    perform weir_private.end_record(lifecycle, subject);
+  if not found or weir_private.was_just_adopted(v_record) is not true then
+    perform weir_private.end_record(lifecycle, subject) where found;  -- it is an earlier row's
     v_record := weir_private.first_record(lifecycle, subject, state);
   elsif v_record.version > 0 and v_state.min_dwell is not null then
     perform weir_private.reject_write(lifecycle, subject, format(
@@ -73,6 +68,32 @@ begin
     v_record.expires_at := weir_private.expiry_of_stay(v_state, subject, v_now);
     perform weir_private.save_record(v_record);
     perform weir_private.schedule_expiry(v_record) where v_state.expires_via is not null;
+  end if;
+end
+$$;
+
+-- Ends a deleted row's record. If its statement has inserted the key again, the new row's trigger
+-- may have fired already, so the new row gets a record here that starts now.
+create function weir_private.on_delete(
+  lifecycle text, subject text, state text, is_replaced boolean
+) returns void language plpgsql as $$
+declare
+  v_record weir_private.records;
+begin
+  if is_replaced then
+    perform weir_private.reject_write(
+      r.lifecycle, r.subject, 'the statement that replaces it cannot also move it')
+    from weir_private.records r
+    where r.lifecycle = on_delete.lifecycle and r.subject = on_delete.subject
+      and r.moved_in = pg_current_xact_id() and r.state <> on_delete.state;
+  end if;
+  perform weir_private.end_record(lifecycle, subject);
+  if is_replaced then
+    v_record := weir_private.first_record(
+      lifecycle, subject, (weir_private.read_facts(lifecycle, subject)).state);
+    v_record.entered_at := weir_private.now();
+    v_record.moved_in := pg_current_xact_id();
+    perform weir_private.save_record(v_record), weir_private.start_stay(v_record);
   end if;
 end
 $$;

@@ -7,6 +7,9 @@
 create function weir_private.lock_quota(quota_id bigint, scope_hash bigint) returns boolean
 language plpgsql as $$
 begin
+  if current_setting('pgweir.entering', true) <> '' then
+    perform weir_private.mark_recount();
+  end if;
   update weir_private.quota_locks l set version = l.version + 1
   where l.quota_id = lock_quota.quota_id and l.scope_hash = lock_quota.scope_hash
     and (l.batch_in is null or l.batch_in <> pg_current_xact_id());
@@ -58,63 +61,54 @@ begin
 end
 $$;
 
--- The denials of a state's full quotas. Their scopes show only the columns that `viewer` may read.
+-- The columns of a lifecycle's table that a role may not select.
+create function weir_private.hidden_columns(lifecycle weir_private.lifecycles, viewer name)
+returns text[] language sql stable as $$
+  select array(
+    select a.attname::text from pg_attribute a
+    where a.attrelid = to_regclass(lifecycle.table_sql) and a.attnum > 0 and not a.attisdropped
+      and not has_column_privilege(viewer, a.attrelid, a.attnum, 'select'))
+$$;
+
+-- Whether the quota's max is the value of one of these columns.
+create function weir_private.max_is_among(quota weir_private.quota, columns text[]) returns boolean
+language sql stable as $$
+  select exists (
+    select from unnest(columns) name
+    where strpos(quota.max_sql, 't.' || weir_private.name_sql(name)) > 0)
+$$;
+
+-- The denials of a state's full quotas. They give away no column that `viewer` may not select.
 create function weir_private.quota_denials(
   lifecycle text, subject text, state text, full_quotas weir_private.full_quota[], viewer name,
   restored jsonb default null
 ) returns jsonb language plpgsql as $$
 declare
-  v_table regclass := (weir_private.find_lifecycle(lifecycle)).table_sql::regclass;
+  v_hidden text[] := weir_private.hidden_columns(weir_private.find_lifecycle(lifecycle), viewer);
   v_quotas weir_private.quota[] := (weir_private.find_state(lifecycle, state)).quotas;
   v_columns jsonb := (weir_private.read_facts(
-    lifecycle, subject, wants_columns => true, restored => restored)).columns;
+    lifecycle, subject, wants_columns => true, restored => restored)).columns - v_hidden;
+  v_full weir_private.full_quota;
+  v_quota weir_private.quota;
+  v_scope jsonb;
+  v_denials jsonb := '[]'::jsonb;
 begin
-  return (
-    select jsonb_agg(weir_private.denial(
+  foreach v_full in array full_quotas loop
+    v_quota := v_quotas[v_full.place];
+    v_scope := weir_private.some_columns(v_columns, coalesce(v_quota.scope, '{}'));
+    if v_quota.max is null and weir_private.max_is_among(v_quota, v_hidden) then
+      v_full := weir_private.new_full_quota(v_full.place, max => null, used => null);
+    end if;
+    v_denials := v_denials || weir_private.denial(
       'quota_exceeded',
-      format('quota %s allows %s in state %s%s', weir_private.quoted(v_quotas[f.place].name), f.max,
-             weir_private.quoted(state), ' for ' || nullif(shown.scope, '{}')::text),
-      jsonb_build_object('quota', v_quotas[f.place].name, 'state', state, 'max', f.max,
-                         'used', f.used, 'scope', shown.scope)) -> 0 order by f.place)
-    from unnest(full_quotas) f, weir_private.some_columns(v_columns, array(
-      select name from unnest(v_quotas[f.place].scope) name
-      where has_column_privilege(viewer, v_table, name, 'select'))) shown (scope));
+      format('quota %s allows %s in state %s%s', weir_private.quoted(v_quota.name),
+             coalesce(v_full.max::text, 'no more'), weir_private.quoted(state),
+             ' for ' || nullif(v_scope, '{}')::text),
+      jsonb_build_object('quota', v_quota.name, 'state', state, 'max', v_full.max,
+                         'used', v_full.used, 'scope', v_scope));
+  end loop;
+  return v_denials;
 end
-$$;
-
--- While the pipeline moves a subject into a state that has scopes, a setting of the transaction
--- names that entry. It only decides whether a change of scope is WR105 or a plain write, which is
--- counted like any other. So a caller that sets it gains nothing.
-create function weir_private.entry_name(lifecycle text, subject text, state text) returns text
-language sql stable
-return array[lifecycle, subject, state]::text;
-
-create function weir_private.set_entering(entries text) returns text
-language sql
-return set_config('pgweir.entering', entries, true);
-
--- Adds an entry to the setting, and returns what finish must put back.
-create function weir_private.mark_entering(lifecycle text, subject text, state text) returns text
-language plpgsql as $$
-declare
-  v_outer text := coalesce(current_setting('pgweir.entering', true), '');
-begin
-  state := weir_private.set_entering(v_outer || weir_private.entry_name(lifecycle, subject, state));
-  return v_outer;
-end
-$$;
-
--- Raises WR105 if the pipeline is just now moving one of these subjects into the quota's state.
-create function weir_private.reject_scope_change(quota weir_private.quota, subjects text[])
-returns void language sql as $$
-  select weir_private.fail(
-    'WR105', 'quota_scope_changed',
-    format('the move into state %s also changed the scope of quota %s; change it separately',
-           weir_private.quoted(quota.state), weir_private.quoted(quota.name)),
-    jsonb_build_object('quota', quota.name, 'columns', quota.scope))
-  from unnest(subjects) subject
-  where strpos(current_setting('pgweir.entering', true),
-               weir_private.entry_name(quota.lifecycle, subject, quota.state)) > 0
 $$;
 
 -- One subject to stand for each scope, in lock order: the one with the lowest limit.
@@ -139,6 +133,20 @@ create function weir_private.session_role() returns name
 language sql stable
 return coalesce(nullif(current_setting('role'), 'none'), session_user);
 
+-- Raises WR104 if the subject, which is in the state already, is one too many for this quota of it.
+create function weir_private.recount(lifecycle text, subject text, state text, place integer)
+returns void language plpgsql as $$
+declare
+  v_facts weir_private.facts := weir_private.read_facts(
+    lifecycle, subject, enters => state, locks => true, has_entered => place);
+begin
+  if v_facts.full_quotas is not null and v_facts.state = state then
+    perform weir_private.refuse('WR104', weir_private.quota_denials(
+      lifecycle, subject, state, v_facts.full_quotas, weir_private.session_role()) -> 0);
+  end if;
+end
+$$;
+
 -- Holds a plain write to a quota. It has already brought these subjects into their scopes.
 create function weir_private.enforce_quota(
   lifecycle text, code_revision integer, state text, place integer, subjects text[]
@@ -148,7 +156,6 @@ set jit = off as $$
 declare
   v_quota weir_private.quota;
   v_subject text collate "C";
-  v_facts weir_private.facts;
 begin
   if cardinality(subjects) = 0 then
     return;
@@ -168,12 +175,18 @@ begin
   end if;
 
   foreach v_subject in array subjects loop
-    v_facts := weir_private.read_facts(
-      lifecycle, v_subject, enters => state, locks => true, has_entered => place);
-    if v_facts.full_quotas is not null and v_facts.state = state then
-      perform weir_private.refuse('WR104', weir_private.quota_denials(
-        lifecycle, v_subject, state, v_facts.full_quotas, weir_private.session_role()) -> 0);
-    end if;
+    perform weir_private.recount(lifecycle, v_subject, state, place);
   end loop;
+end
+$$;
+
+-- Counts every scope that the pipeline has brought a subject into once more; see mark_recount.
+create function weir_private.recount_entry(lifecycle text, subject text, state text) returns void
+language plpgsql
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  perform weir_private.recount(lifecycle, subject, state, q.place)
+  from weir_private.quotas_of(lifecycle) q where (q.quota).state = recount_entry.state;
 end
 $$;

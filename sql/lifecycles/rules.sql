@@ -101,7 +101,7 @@ create table weir_private.transitions (
   enqueues text[],
   guard_names text[],
   has_stay_rules boolean not null,  -- a state that it leaves has a minimum dwell or a seal
-  has_scopes boolean not null,      -- this and the rest are of to_state
+  has_quotas boolean not null,      -- this and the rest are of to_state
   stamps text[],
   ttl interval,
   computes_ttl boolean not null,

@@ -43,7 +43,7 @@ alter table weir_private.transitions
 drop quotas,
 add guard_names text[],
 add has_stay_rules boolean not null,
-add has_scopes boolean not null,
+add has_quotas boolean not null,
 add stamps text[],
 add ttl interval,
 add computes_ttl boolean not null,

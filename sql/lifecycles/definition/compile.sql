@@ -198,7 +198,7 @@ begin
     v_rule.computes_ttl := v_target @? '$.ttl ? (@.type() == "object")';
     v_rule.has_effects := v_rule.has_hooks or v_given ?| '{snapshots,enqueues}'
       or v_target ? 'stamps' or v_rule.computes_ttl;
-    v_rule.has_scopes := v_target @? '$.quotas[*].scope[*]';
+    v_rule.has_quotas := v_target @? '$.quotas[*]';
     v_rule.stamps := weir_private.texts(v_target -> 'stamps');
     v_rule.ttl := case jsonb_typeof(v_target -> 'ttl')
       when 'string' then (v_target ->> 'ttl')::interval end;

@@ -61,7 +61,6 @@ language sql stable as $$
   where oid = to_regclass(lifecycle.table_sql) and relkind = 'p'
 $$;
 
--- A deleted row's record stays if the same statement has inserted the key again and made a new one.
 create function weir_private.record_trigger_body(lifecycle weir_private.lifecycles) returns text
 language sql stable
 return format($$#variable_conflict use_variable
@@ -83,7 +82,7 @@ begin%12$s
     end if;%8$s
   elsif tg_op = 'DELETE' then
     perform from %10$s t where %11$s;
-    perform weir_private.end_record(%1$L, %3$s) where not found;
+    perform weir_private.on_delete(%1$L, %3$s, %5$s collate "C", is_replaced => found);
   elsif tg_op = 'TRUNCATE' then
     perform weir_private.on_truncate(%1$L);
   elsif tg_when = 'BEFORE' then%9$s

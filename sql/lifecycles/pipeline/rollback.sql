@@ -122,11 +122,11 @@ begin
   v_effects.is_rollback := true;
   return weir_private.new_decision(
     weir_private.new_answer(v_result), subject.lifecycle, subject.subject, v_record.state,
-    outer_entering => case
-      when v_record.state <> subject.state
-        and weir_private.quotas_rescoped(plan, facts.columns) is null
-      then weir_private.mark_entering(subject.lifecycle, subject.subject, v_record.state)
-    end,
+    -- A rollback that restores a scope may change it, so its mark names no state.
+    outer_entering => case when v_record.state <> subject.state then weir_private.mark_entering(
+      subject.lifecycle, subject.subject,
+      case when weir_private.quotas_rescoped(plan, facts.columns) is null then v_record.state end
+    ) end,
     effects => weir_private.with_changes(v_effects, plan.columns));
 end
 $$;
@@ -147,11 +147,11 @@ begin
   if v_restored.is_deleted then
     return weir_private.deleted_subject();
   end if;
-  return coalesce(weir_private.quota_denials(
+  return weir_private.quota_denials(
     subject.lifecycle, subject.subject, v_state,
     array(select f from unnest(v_restored.full_quotas) f
           where v_enters_all or f.place = any (v_rescoped)),
-    request.caller, plan.columns), '[]');
+    request.caller, plan.columns);
 end
 $$;
 

@@ -43,6 +43,10 @@ begin
   end if;
 
   if v_decision.outer_entering is not null then
+    if weir_private.needs_recount() then
+      perform weir_private.recount_entry(
+        v_decision.lifecycle, v_decision.subject, v_decision.to_state);
+    end if;
     v_decision.outer_entering := weir_private.set_entering(v_decision.outer_entering);
   end if;
   if v_decision.effects is distinct from null then

@@ -158,7 +158,7 @@ begin
   end if;
   return weir_private.new_decision(
     weir_private.new_answer(v_result), subject.lifecycle, subject.subject, v_rule.to_state,
-    outer_entering => case when v_rule.has_scopes and v_rule.to_state <> subject.state then
+    outer_entering => case when v_rule.has_quotas and v_rule.to_state <> subject.state then
       weir_private.mark_entering(subject.lifecycle, subject.subject, v_rule.to_state) end,
     effects => v_effects);
 end
