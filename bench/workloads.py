@@ -92,6 +92,23 @@ def _rich(bench: Bench) -> Variables:
     return variables
 
 
+def _funded(bench: Bench) -> Variables:
+    data.fund(bench)
+    return {"owners": data.OWNERS, "prefix": "user:"}
+
+
+def _granted(bench: Bench) -> Variables:
+    """Each owner has credit that expires, as paying customers do."""
+    bench.run(f"""
+        select count(*) from generate_series(1, {data.OWNERS}) n,
+        weir.add_credits('user:' || n, 10000000000, expires_at => now() + '30 days')""")
+    return {"owners": data.OWNERS}
+
+
 PLAIN_PAIR = Workload("plain-pair", "pair", _plain, calls=2)
 RICH_PAIR = Workload("rich-pair", "pair", _rich, calls=2)
-WORKLOADS = [PLAIN_PAIR, RICH_PAIR]
+DEDUCTION = Workload("deduction", "deduct", _funded)
+METERED = Workload("metered", "metered", _granted)
+HOLD_AND_CAPTURE = Workload("hold-and-capture", "hold_and_capture", _granted, calls=2)
+TRANSFER = Workload("transfer", "transfer", _funded)
+WORKLOADS = [DEDUCTION, METERED, HOLD_AND_CAPTURE, TRANSFER, PLAIN_PAIR, RICH_PAIR]

@@ -89,7 +89,31 @@ add constraint reason_length_is_sane check (max_reason_length between 1 and 1000
 
 -- Changes to the tables of sql/credits.
 
-alter table weir_private.credit_holds add column holder text;
+alter table weir_private.credit_holds add column holder text, add column spender text[] collate "C";
+
+alter table weir_private.credit_entries add column spender text[] collate "C";
+
+-- With `due_at` in the past, each owner's next write works out the true one.
+alter table weir_private.credit_owners
+add column rules jsonb,
+add column due_at timestamptz not null default '-infinity';
+
+update weir_private.credit_owners as o set rules = own.rules
+from (
+  select owner, pg_catalog.jsonb_object_agg(bucket, '{"settings": true}'::jsonb) as rules
+  from weir_private.credit_owner_settings group by owner
+) as own
+where o.owner = own.owner;
+
+alter table weir_private.credit_grants
+add column from_allowance boolean not null default false,
+add column renews boolean not null default false;
+
+drop index weir_private.credit_grants_due;
+create index credit_grants_due on weir_private.credit_grants (expires_at) where live and not renews;
+
+create index credit_grants_in_line
+on weir_private.credit_grants (owner, bucket, expires_at, grant_id) where live;
 
 alter table weir_private.credit_entries
 add constraint entry_changes_the_balance check (amount <> 0) not valid;
@@ -106,6 +130,43 @@ add constraint reservation_is_positive check (amount > 0) not valid;
 
 alter table weir_private.credit_currencies
 add constraint scale_fits_bigint check (scale between 0 and 18);
+
+-- A bucket's allowance: its terms, and the period that it was last brought up to.
+create table weir_private.credit_allowances (
+  owner text collate "C" not null,
+  bucket text collate "C" not null,
+  amount bigint not null,         -- of each period from the next on
+  every interval not null,
+  anchor timestamptz not null,
+  time_zone text not null,
+  rollover_max bigint not null,
+  cancelled boolean not null,     -- the row stays, so that a new allowance knows what was used
+  period_start timestamptz not null,
+  period_end timestamptz not null,
+  period_amount bigint not null,
+  rollover bigint not null,       -- carried into this period
+  granted bigint not null,        -- put into this period's grant; what it lacks of that is used
+  grant_id bigint,                -- null while nothing is granted
+  constraint credit_allowances_pkey primary key (owner, bucket),
+  constraint allowance_is_not_negative check (least(amount, rollover_max, rollover, granted) >= 0)
+) with (fillfactor = 80);
+
+-- `used` is derived: it is what the ledger shows as spent in the period that ends at `period_end`.
+create table weir_private.credit_budgets (
+  max bigint not null,
+  used bigint not null,
+  period_end timestamptz not null,
+  anchor timestamptz not null,
+  every interval not null,
+  months integer not null,        -- in `every`; as intervals, a month and 30 days are equal
+  owner text collate "C" not null,
+  bucket text collate "C" not null,
+  path text collate "C" not null, -- the spender as a short key
+  spender text[] collate "C" not null,
+  time_zone text not null,
+  constraint credit_budgets_pkey primary key (owner, bucket, path, every, months)
+) with (fillfactor = 70);
+
 
 -- Changes to the tables of sql/limits.
 
@@ -294,6 +355,7 @@ alter function weir.add_money set schema weir_retired;
 alter function weir.adopt_subjects set schema weir_retired;
 alter function weir.apply_transition set schema weir_retired;
 alter function weir.capture_hold set schema weir_retired;
+alter function weir.check_deduction set schema weir_retired;
 alter function weir.configure set schema weir_retired;
 alter function weir.deduct_credits set schema weir_retired;
 alter function weir.deduct_money set schema weir_retired;
@@ -333,22 +395,35 @@ alter function weir_private.actor_denials set schema weir_retired;
 alter function weir_private.add_schedule set schema weir_retired;
 alter function weir_private.adopt_row set schema weir_retired;
 alter function weir_private.allowed set schema weir_retired;
+alter function weir_private.append_entry set schema weir_retired;
+alter function weir_private.append_grant set schema weir_retired;
+alter function weir_private.append_subtotals set schema weir_retired;
 alter function weir_private.ask set schema weir_retired;
+alter function weir_private.balance_after_expiries set schema weir_retired;
 alter function weir_private.canonical_subject set schema weir_retired;
+alter function weir_private.change_credits set schema weir_retired;
+alter function weir_private.change_money set schema weir_retired;
 alter function weir_private.check_changes set schema weir_retired;
 alter function weir_private.check_cost set schema weir_retired;
 alter function weir_private.check_options set schema weir_retired;
+alter function weir_private.check_write set schema weir_retired;
 alter function weir_private.claim_record set schema weir_retired;
 alter function weir_private.context_of set schema weir_retired;
 alter function weir_private.context_of_move set schema weir_retired;
 alter function weir_private.count_branch set schema weir_retired;
 alter function weir_private.count_scope set schema weir_retired;
+alter function weir_private.cover_debt set schema weir_retired;
+alter function weir_private.credit_refused set schema weir_retired;
+alter function weir_private.credit_request set schema weir_retired;
 alter function weir_private.decide set schema weir_retired;
+alter function weir_private.decide_changes set schema weir_retired;
 alter function weir_private.decide_override set schema weir_retired;
 alter function weir_private.decide_rollback set schema weir_retired;
 alter function weir_private.decide_transition set schema weir_retired;
 alter function weir_private.denied set schema weir_retired;
+alter function weir_private.draw_on_grants set schema weir_retired;
 alter function weir_private.drop_triggers set schema weir_retired;
+alter function weir_private.due_expiries set schema weir_retired;
 alter function weir_private.evaluate set schema weir_retired;
 alter function weir_private.evaluate_instant set schema weir_retired;
 alter function weir_private.evaluate_required set schema weir_retired;
@@ -376,8 +451,11 @@ alter function weir_private.lock_subject set schema weir_retired;
 alter function weir_private.move_expiry set schema weir_retired;
 alter function weir_private.new_call set schema weir_retired;
 alter function weir_private.no_way_back set schema weir_retired;
+alter function weir_private.note_extras set schema weir_retired;
+alter function weir_private.open_grant set schema weir_retired;
 alter function weir_private.open_schedule set schema weir_retired;
 alter function weir_private.pin_grants set schema weir_retired;
+alter function weir_private.place_hold set schema weir_retired;
 alter function weir_private.plan_effects set schema weir_retired;
 alter function weir_private.plan_undo set schema weir_retired;
 alter function weir_private.quota_denial set schema weir_retired;
@@ -388,10 +466,14 @@ alter function weir_private.rate_denials set schema weir_retired;
 alter function weir_private.read_columns set schema weir_retired;
 alter function weir_private.read_quota set schema weir_retired;
 alter function weir_private.read_scope set schema weir_retired;
+alter function weir_private.record_draws set schema weir_retired;
+alter function weir_private.record_expiries set schema weir_retired;
 alter function weir_private.record_move set schema weir_retired;
+alter function weir_private.refuse_change set schema weir_retired;
 alter function weir_private.reject_scope_change set schema weir_retired;
 alter function weir_private.remove_schedule set schema weir_retired;
 alter function weir_private.replay_call set schema weir_retired;
+alter function weir_private.replay_change set schema weir_retired;
 alter function weir_private.request_of set schema weir_retired;
 alter function weir_private.require_receipt set schema weir_retired;
 alter function weir_private.require_same_scopes set schema weir_retired;
@@ -401,8 +483,12 @@ alter function weir_private.run_call set schema weir_retired;
 alter function weir_private.run_hooks set schema weir_retired;
 alter function weir_private.scope_branch set schema weir_retired;
 alter function weir_private.set_freeze set schema weir_retired;
+alter function weir_private.settled_account set schema weir_retired;
+alter function weir_private.shortfall set schema weir_retired;
 alter function weir_private.snapshot_denials set schema weir_retired;
 alter function weir_private.spend_from set schema weir_retired;
+alter function weir_private.spend_grants set schema weir_retired;
+alter function weir_private.spend_grants_in_batch set schema weir_retired;
 alter function weir_private.standing_denials set schema weir_retired;
 alter function weir_private.start_rollback set schema weir_retired;
 alter function weir_private.start_transition set schema weir_retired;
@@ -411,6 +497,7 @@ alter function weir_private.status_of set schema weir_retired;
 alter function weir_private.stored_account set schema weir_retired;
 alter function weir_private.take_charge set schema weir_retired;
 alter function weir_private.time_denials set schema weir_retired;
+alter function weir_private.transfer set schema weir_retired;
 alter function weir_private.transition_denied set schema weir_retired;
 alter function weir_private.try_lock_subject set schema weir_retired;
 alter function weir_private.undo_denials set schema weir_retired;
@@ -421,8 +508,11 @@ alter function weir_private.usage_of set schema weir_retired;
 alter function weir_private.wait_denial set schema weir_retired;
 alter function weir_private.was_moved set schema weir_retired;
 alter function weir_private.with_hits set schema weir_retired;
+alter function weir_private.write_changes set schema weir_retired;
 alter function weir_private.write_subject set schema weir_retired;
 alter function weir_private.wrong_start set schema weir_retired;
+alter type weir_private.account set schema weir_retired;
+alter type weir_private.batch_outcome set schema weir_retired;
 alter type weir_private.call set schema weir_retired;
 alter type weir_private.hook set schema weir_retired;
 alter type weir_private.quota_reading set schema weir_retired;
@@ -430,8 +520,15 @@ alter type weir_private.schedule_run set schema weir_retired;
 
 alter function weir_private.attempt_schedule set schema weir_retired;
 alter function weir_private.claim_schedule set schema weir_retired;
+alter function weir_private.credit_accepted set schema weir_retired;
 alter function weir_private.fail_schedule set schema weir_retired;
+alter function weir_private.open_account set schema weir_retired;
+alter function weir_private.passes_guard set schema weir_retired;
+alter function weir_private.return_to_grants set schema weir_retired;
 alter function weir_private.settle_schedule set schema weir_retired;
+alter function weir_private.transferable set schema weir_retired;
+alter function weir_private.view_account set schema weir_retired;
+alter type weir_private.charge set schema weir_retired;
 alter type weir_private.undo_plan set schema weir_retired;
 
 create or replace function weir.schema_version() returns integer
@@ -628,6 +725,91 @@ begin
 end
 $$;
 
+create function weir_private.months_in(every interval) returns integer
+language sql immutable
+return (12 * date_part('year', every) + date_part('month', every))::integer;
+
+create function weir_private.valid_every(every interval) returns interval
+language plpgsql as $$
+begin
+  if weir_private.valid_duration('every', every) < '1 minute'
+     or weir_private.months_in(every) < 0 or date_part('day', every) < 0
+     or every < date_trunc('day', every) then
+    perform weir_private.bad_argument(
+      'invalid_duration',
+      format('every must be at least a minute, with no negative part, not %s',
+             weir_private.duration_text(every)),
+      '{"argument": "every"}');
+  end if;
+  return every;
+end
+$$;
+
+create function weir_private.valid_zone(time_zone text) returns text
+language plpgsql as $$
+begin
+  if time_zone = 'UTC' then
+    return time_zone;
+  elsif time_zone ~* '^(UTC|GMT|Etc/GMT[+-]?(0|[1-9]|1[0-2])|[a-z_-]{1,30}(/[a-z_-]{1,30}){1,2})$'
+  then
+    perform timezone(time_zone, timestamp '2001-01-01');
+    return time_zone;
+  end if;
+  raise invalid_parameter_value;
+exception when invalid_parameter_value then
+  perform weir_private.bad_argument(
+    'unknown_time_zone',
+    format('unknown time zone %s; use UTC or a name such as Europe/Berlin',
+           weir_private.quoted(time_zone)),
+    '{"argument": "time_zone"}');
+  return null;
+end
+$$;
+
+create function weir_private.calendar_anchor(time_zone text) returns timestamptz
+language sql immutable
+return timezone(time_zone, timestamp '2001-01-01');
+
+create function weir_private.period_start(
+  anchor timestamptz, every interval, time_zone text, number bigint
+) returns timestamptz language plpgsql immutable as $$
+declare
+  v_days interval := number * date_trunc('day', every);
+begin
+  if v_days <> '0' then  -- going by the zone's clock would move an anchor in a repeated hour
+    anchor := timezone(time_zone, timezone(time_zone, anchor) + v_days);
+  end if;
+  return anchor + number * (every - date_trunc('day', every));
+end
+$$;
+
+create function weir_private.period_number(
+  anchor timestamptz, every interval, time_zone text, at timestamptz
+) returns bigint language plpgsql immutable as $$
+declare
+  v_number bigint := floor(date_part('epoch', at - anchor) / (
+    weir_private.months_in(every) * 2629746.0
+    + date_part('epoch', every - date_trunc('month', every))));
+begin
+  while weir_private.period_start(anchor, every, time_zone, v_number) > at loop
+    v_number := v_number - 1;
+  end loop;
+  while weir_private.period_start(anchor, every, time_zone, v_number + 1) <= at loop
+    v_number := v_number + 1;
+  end loop;
+  return v_number;
+end
+$$;
+
+create function weir_private.period_edge(
+  anchor timestamptz, every interval, time_zone text, at timestamptz, ahead integer
+) returns timestamptz language plpgsql immutable as $$
+begin
+  return weir_private.period_start(
+    anchor, every, time_zone, weir_private.period_number(anchor, every, time_zone, at) + ahead);
+end
+$$;
+
 create or replace function weir_private.lock_owner(owner text, ids bigint default 1) returns bigint
 language plpgsql as $$
 declare
@@ -638,7 +820,8 @@ begin
   returning o.version into v_version;
 
   if not found then
-    insert into weir_private.credit_owners as o (owner, version) values (lock_owner.owner, ids)
+    insert into weir_private.credit_owners as o (owner, version, due_at)
+    values (lock_owner.owner, ids, 'infinity')
     on conflict on constraint credit_owners_pkey do update set version = o.version + ids
     returning o.version into v_version;
   end if;
@@ -646,144 +829,30 @@ begin
 end
 $$;
 
-create or replace function weir_private.live_grants(owner text, bucket text, at timestamptz)
-returns table (grant_id bigint, expires_at timestamptz, remaining bigint, free bigint)
-language sql stable as $$
-  select g.grant_id, g.expires_at, g.remaining, greatest(g.remaining - reserved.total, 0)::bigint
-  from weir_private.credit_grants g
-  cross join lateral (
-    select coalesce(sum(p.amount), 0) as total from weir_private.credit_pins p
-    where p.owner = g.owner and p.grant_id = g.grant_id and p.held_until > at
-  ) reserved
-  where g.owner = live_grants.owner and g.bucket = live_grants.bucket and g.live
-$$;
-
-create function weir_private.grants_in_line(
-  owner text, bucket text, at timestamptz, reserved_too boolean default false
-) returns table (grant_id bigint, starts numeric, ends numeric)
-language sql stable as $$
-  select g.grant_id, sum(size) over in_line - size, sum(size) over in_line
-  from weir_private.live_grants(owner, bucket, at) g,
-       lateral (select case when reserved_too then g.remaining else g.free end) usable (size)
-  where size > 0
-  window in_line as (order by g.expires_at, g.grant_id rows unbounded preceding)
-$$;
-
-create function weir_private.new_draw(
-  owner text, entry_id bigint, grant_id bigint, amount numeric, covers_debt boolean default false
-) returns weir_private.credit_draws language plpgsql immutable as $$
-declare
-  v_draw weir_private.credit_draws;
+create function weir_private.note_extras(owner text, bucket text, due_at timestamptz default null)
+returns void language plpgsql as $$
 begin
-  v_draw.owner := owner;
-  v_draw.entry_id := entry_id;
-  v_draw.grant_id := grant_id;
-  v_draw.amount := amount::bigint;
-  v_draw.covers_debt := covers_debt;
-  return v_draw;
+  update weir_private.credit_owners o
+  set extras_in = array_remove(o.extras_in, bucket) || bucket,
+      due_at = least(o.due_at, note_extras.due_at)
+  where o.owner = note_extras.owner
+    and (note_extras.due_at < o.due_at or (bucket = any (o.extras_in)) is not true);
 end
 $$;
 
-create or replace function weir_private.record_draws(draws weir_private.credit_draws[]) returns void
-language plpgsql as $$
-declare
-  v_sum record;
+create function weir_private.note_rule(owner text, bucket text, rule text, applies boolean)
+returns void language plpgsql as $$
 begin
-  insert into weir_private.credit_draws (owner, entry_id, grant_id, covers_debt, amount)
-  select owner, entry_id, grant_id, covers_debt, amount from unnest(draws);
-
-  -- A join planned while the table was small could scan it all, so each grant is updated by key.
-  for v_sum in
-    select owner, grant_id, sum(amount) as total from unnest(draws) group by owner, grant_id
-  loop
-    update weir_private.credit_grants g set remaining = g.remaining + v_sum.total
-    where g.owner = v_sum.owner and g.grant_id = v_sum.grant_id;
-  end loop;
+  update weir_private.credit_owners o
+  set rules = coalesce(o.rules, '{}') || jsonb_build_object(
+    bucket, coalesce(o.rules -> bucket, '{}') || jsonb_build_object(rule, applies))
+  where o.owner = note_rule.owner and (o.rules -> bucket -> rule = 'true') is distinct from applies;
 end
 $$;
 
-create or replace function weir_private.draw_on_grants(
-  owner text, bucket text, first_entry_id bigint, at timestamptz
-) returns void language plpgsql as $$
-begin
-  perform weir_private.record_draws(array(
-    select weir_private.new_draw(
-      e.owner, e.entry_id, g.grant_id, greatest(e.starts, g.starts) - least(e.ends, g.ends))
-    from (
-      select e.owner, e.entry_id,
-             e.amount - sum(e.amount) over in_line as starts, -sum(e.amount) over in_line as ends
-      from weir_private.credit_entries e
-      where e.owner = draw_on_grants.owner and e.bucket = draw_on_grants.bucket
-        and (e.created_at, e.entry_id) >= (at, first_entry_id) and e.amount < 0
-      window in_line as (order by e.created_at, e.entry_id rows unbounded preceding)
-    ) e
-    join weir_private.grants_in_line(draw_on_grants.owner, bucket, at) g
-      on g.starts < e.ends and e.starts < g.ends));
-end
-$$;
-
-create or replace function weir_private.cover_debt(
-  owner text, bucket text, entry_id bigint, balance bigint, at timestamptz
-) returns void language plpgsql as $$
-declare
-  v_debt numeric;
-begin
-  select sum(g.remaining) - greatest(balance, 0) into v_debt
-  from weir_private.live_grants(owner, bucket, at) g;
-
-  if v_debt > 0 then
-    perform weir_private.record_draws(array(
-      select weir_private.new_draw(
-        owner, entry_id, g.grant_id, g.starts - least(g.ends, v_debt), covers_debt => true)
-      from weir_private.grants_in_line(owner, bucket, at, reserved_too => true) g
-      where g.starts < v_debt));
-  end if;
-end
-$$;
-
-create or replace function weir_private.open_grant(
-  owner text, bucket text, entry_id bigint, amount bigint, expires_at timestamptz
-) returns void language plpgsql as $$
-begin
-  perform weir_private.note_extras(owner, bucket);
-  insert into weir_private.credit_grants (owner, grant_id, bucket, expires_at, remaining)
-  values (owner, entry_id, bucket, expires_at, 0);
-
-  perform weir_private.record_draws(
-    array[weir_private.new_draw(owner, entry_id, entry_id, amount)]);
-end
-$$;
-
-create or replace function weir_private.record_expiries(owner text, not_before timestamptz, at timestamptz)
-returns boolean language plpgsql as $$
-declare
-  v_count bigint := (select count(*) from weir_private.due_expiries(owner, at));
-  v_first_id bigint;
-  v_draws weir_private.credit_draws[];
-  v_buckets text[];
-begin
-  if v_count = 0 then
-    return false;
-  end if;
-  v_first_id := weir_private.lock_owner(owner, v_count);
-
-  with entries as (
-    insert into weir_private.credit_entries as e
-      (owner, entry_id, bucket, amount, kind, created_at, refers_to)
-    select record_expiries.owner,
-           v_first_id - 1 + row_number() over (order by d.expired_at, d.grant_id),
-           d.bucket, -d.amount, 'expiry', greatest(d.expired_at, not_before), d.grant_id
-    from weir_private.due_expiries(record_expiries.owner, at) d
-    returning e.bucket, weir_private.new_draw(e.owner, e.entry_id, e.refers_to, e.amount)
-  )
-  select array_agg(draw), array_agg(distinct bucket) into v_draws, v_buckets
-  from entries as recorded (bucket, draw);
-
-  perform weir_private.record_draws(v_draws);
-  perform weir_private.append_subtotals(owner, bucket) from unnest(v_buckets) bucket;
-  return true;
-end
-$$;
+create function weir_private.has_rule(rules jsonb, rule text) returns boolean
+language sql immutable
+return (rules -> rule = 'true') is true;
 
 create or replace function weir.configure_credits(
   minimum_balance bigint default null,
@@ -812,7 +881,8 @@ begin
         coalesce(excluded.allow_overdraft, case when v_keep_overdraft then s.allow_overdraft end);
   else
     perform weir_private.lock_owner(weir_private.valid_key('owner', owner) collate "C");
-    perform weir_private.note_extras(owner collate "C", weir_private.bucket_or_default(bucket));
+    perform weir_private.note_rule(
+      owner collate "C", weir_private.bucket_or_default(bucket), 'settings', true);
     insert into weir_private.credit_owner_settings as s
       (owner, bucket, minimum_balance, allow_overdraft)
     values (owner, weir_private.bucket_or_default(bucket), minimum_balance, allow_overdraft)
@@ -824,6 +894,207 @@ begin
   end if;
 end
 $$;
+
+create function weir_private.valid_spender(spender text[]) returns text[]
+language plpgsql immutable as $$
+declare
+  v_key text;
+begin
+  if array_ndims(spender) > 1 or cardinality(spender) > 8 then
+    perform weir_private.bad_argument(
+      'invalid_spender', 'spender must be a flat list of at most 8 keys',
+      '{"argument": "spender"}');
+  end if;
+  foreach v_key in array coalesce(spender, '{}') loop
+    v_key := weir_private.valid_key('spender', v_key);
+  end loop;
+  return nullif(spender[:], '{}');  -- the slice makes it start at 1
+end
+$$;
+
+create function weir_private.spender_in(value jsonb) returns text[]
+language plpgsql immutable as $$
+begin
+  if value <> 'null'
+     and (jsonb_typeof(value) <> 'array' or value @? 'strict $[*] ? (@.type() != "string")')
+  then
+    perform weir_private.bad_argument(
+      'invalid_spender', 'spender must be a JSON array of strings', '{"argument": "spender"}');
+  end if;
+  return weir_private.valid_spender(
+    array(select jsonb_array_elements_text(nullif(value, 'null'))));
+end
+$$;
+
+create function weir_private.path_of(spender text[]) returns text
+language sql stable
+return case
+  when octet_length(spender::text) <= 500 then spender::text
+  else encode(sha256(convert_to(spender::text, 'UTF8')), 'hex')
+end;
+
+create function weir_private.paths_of(spender text[]) returns text[]
+language plpgsql stable as $$
+declare
+  v_paths text[] := array['{}'];
+begin
+  for v_depth in 1 .. coalesce(cardinality(spender), 0) loop
+    v_paths := v_paths || weir_private.path_of(spender[:v_depth]);
+  end loop;
+  return v_paths;
+end
+$$;
+
+create function weir_private.is_within(spender text[], prefix text[]) returns boolean
+language sql immutable
+return coalesce(spender[1:cardinality(prefix)], '{}') = prefix;
+
+create function weir_private.is_spending(kind text, change bigint) returns boolean
+language sql immutable
+return change < 0 and kind in ('deduct', 'modify', 'hold', 'capture', 'transfer');
+
+create function weir_private.spending(owner text, bucket text, since timestamptz, until timestamptz)
+returns table (created_at timestamptz, spender text[], metadata jsonb, amount numeric)
+language sql stable as $$
+  select e.created_at, e.spender, e.metadata, -e.amount::numeric - (
+    select coalesce(sum(r.amount), 0) from weir_private.credit_entries r
+    where r.owner = e.owner and r.refers_to = e.entry_id and r.kind = 'refund')
+  from weir_private.credit_entries e
+  where e.owner = spending.owner and e.bucket = spending.bucket
+    and e.created_at >= since and e.created_at < until
+    and weir_private.is_spending(e.kind, e.amount)
+$$;
+
+alter type weir.credit_result add attribute denials jsonb;
+
+alter type weir.credit_result add attribute retry_at timestamp with time zone;
+
+comment on type weir.credit_result is
+'`requested` is the signed change. `available` is what the bucket had when the guard decided, less
+open holds. `balance` is what the call left. `entry_id` is null if no entry was written. `denials`
+has every reason for a refusal, and `retry_at` is when they will all have lifted, if that is
+known.';
+
+create function weir_private.new_credit_result(
+  ok boolean, entry_id bigint, requested bigint, available bigint, minimum_balance bigint,
+  balance bigint, replayed boolean default false, denials jsonb default '[]',
+  retry_at timestamptz default null
+) returns weir.credit_result language sql immutable
+return row(
+  ok, entry_id, requested, available, minimum_balance, balance, replayed, denials, retry_at);
+
+create function weir_private.as_replay(shape anyelement, result jsonb) returns anyelement
+language sql stable as $$
+  select jsonb_populate_record(shape, result || '{"replayed": true, "denials": []}')
+$$;
+
+create function weir_private.checked_sum(balance bigint, change bigint) returns bigint
+language sql immutable
+return case
+  when (balance < 0) <> (change < 0) then balance + change
+  else weir_private.checked_bigint(balance::numeric + change)
+end;
+
+create or replace function weir_private.live_grants(owner text, bucket text, at timestamptz)
+returns table (grant_id bigint, expires_at timestamptz, remaining bigint, free bigint)
+language sql stable as $$
+  select g.grant_id, g.expires_at, g.remaining, greatest(g.remaining - reserved.total, 0)::bigint
+  from weir_private.credit_grants g
+  cross join lateral (
+    select coalesce(sum(p.amount), 0) as total from weir_private.credit_pins p
+    where p.owner = g.owner and p.grant_id = g.grant_id and p.held_until > at
+  ) reserved
+  where g.owner = live_grants.owner and g.bucket = live_grants.bucket and g.live
+$$;
+
+create function weir_private.record_draw(
+  owner text, entry_id bigint, grant_id bigint, amount bigint, covers_debt boolean default false
+) returns void language plpgsql as $$
+begin
+  insert into weir_private.credit_draws (owner, entry_id, grant_id, covers_debt, amount)
+  values (owner, entry_id, grant_id, covers_debt, amount);
+
+  update weir_private.credit_grants g set remaining = g.remaining + amount
+  where g.owner = record_draw.owner and g.grant_id = record_draw.grant_id;
+end
+$$;
+
+create function weir_private.cover_debt(owner text, bucket text, entry_id bigint, balance bigint)
+returns void language plpgsql as $$
+declare
+  v_grant record;
+begin
+  for v_grant in
+    select g.grant_id, least(g.remaining, sum(g.remaining) over latest_first - greatest(balance, 0))
+                         as excess
+    from weir_private.credit_grants g
+    where g.owner = cover_debt.owner and g.bucket = cover_debt.bucket and g.live
+    window latest_first as (order by g.expires_at desc, g.grant_id desc rows unbounded preceding)
+  loop
+    if v_grant.excess > 0 then
+      perform weir_private.record_draw(
+        owner, entry_id, v_grant.grant_id, -v_grant.excess::bigint, covers_debt => true);
+    end if;
+  end loop;
+end
+$$;
+
+create function weir_private.open_grant(
+  owner text, bucket text, entry_id bigint, expires_at timestamptz
+) returns void language plpgsql as $$
+begin
+  perform weir_private.note_extras(owner, bucket, due_at => expires_at);
+  insert into weir_private.credit_grants (owner, grant_id, bucket, expires_at, remaining)
+  values (owner, entry_id, bucket, expires_at, 0);
+end
+$$;
+
+create function weir_private.due_expiries(owner text, at timestamptz)
+returns table (
+  bucket text, grant_id bigint, from_allowance boolean, expired_at timestamptz, amount bigint
+) language sql stable as $$
+  select g.bucket, g.grant_id, g.from_allowance, step.instant, step.amount::bigint
+  from weir_private.credit_grants g
+  cross join lateral (
+    select instant, lag(kept, 1, g.remaining::numeric) over (order by instant) - kept as amount
+    from (
+      select instant, least(g.remaining, sum(freed) over ()
+                                         - sum(freed) over (order by instant)) as kept
+      from (
+        select g.expires_at, 0
+        union all
+        select p.held_until, sum(p.amount) from weir_private.credit_pins p
+        where p.owner = g.owner and p.grant_id = g.grant_id and p.held_until > g.expires_at
+        group by p.held_until
+      ) ends (instant, freed)
+    ) shrinking
+  ) step
+  where g.owner = due_expiries.owner and g.live and g.expires_at <= at
+    and step.instant <= at and step.amount > 0 and not (g.renews and step.instant = g.expires_at)
+$$;
+
+create type weir_private.account as (
+  owner text collate "C",
+  bucket text collate "C",
+  next_id bigint,          -- for the next entry or hold; null if the owner is not locked
+  at timestamptz,          -- this call's time, never before the owner's last entry
+  balance bigint,
+  available bigint,        -- the balance less open holds
+  minimum_balance bigint,
+  allow_overdraft boolean,
+  uncovered bigint,        -- entries since the last subtotal
+  has_extras boolean,      -- false only if the bucket has never had a hold or a grant
+  rules jsonb,             -- see note_rule
+  -- The grant that is being spent, and how much of it is free. Null before the first; 0 after all.
+  grant_id bigint,
+  grant_expires_at timestamptz,
+  grant_free bigint,
+  -- A transaction that updates one row again and again finds it more slowly each time. So a batch
+  -- `defers` those updates: it sums them here, until save_account.
+  defers boolean,
+  drawn bigint,            -- from that grant
+  spent jsonb              -- by path
+);
 
 create or replace function weir_private.last_entry_time(owner text) returns timestamptz
 language plpgsql stable as $$
@@ -837,152 +1108,684 @@ end
 $$;
 
 create function weir_private.stored_account(
-  owner text, bucket text, next_id bigint, now timestamptz
+  lock_row weir_private.credit_owners, bucket text, next_id bigint, now timestamptz
 ) returns weir_private.account language plpgsql stable as $$
 declare
   v_account weir_private.account;
+  v_last weir_private.credit_subtotals;
+  v_has_defaults boolean;
 begin
-  select stored_account.owner, stored_account.bucket, next_id,
-         greatest(now, weir_private.last_entry_time(stored_account.owner)),
-         ledger.balance,
-         (ledger.balance - (
-           select coalesce(sum(h.amount), 0) from weir_private.credit_holds h
-           where h.owner = stored_account.owner and h.bucket = stored_account.bucket
-             and h.captured is null and h.expires_at > now))::bigint,
-         guard.minimum_balance, guard.allow_overdraft, ledger.uncovered,
-         exists (select from weir_private.credit_grants g
-                 where g.owner = stored_account.owner and g.live)
-  into v_account.owner, v_account.bucket, v_account.next_id, v_account.at, v_account.balance,
-       v_account.available, v_account.minimum_balance, v_account.allow_overdraft,
-       v_account.uncovered, v_account.has_grants
-  from weir_private.ledger_sum(owner, bucket) ledger, weir_private.guard_of(owner, bucket) guard;
-  return v_account;
-end
-$$;
+  select * into v_last from weir_private.subtotals(lock_row.owner, bucket) limit 1;
+  select lock_row.owner, stored_account.bucket, next_id,
+         (coalesce(v_last.balance, 0) + coalesce(sum(e.amount), 0))::bigint, count(*),
+         coalesce(max(e.entry_id), v_last.entry_id), coalesce(max(e.created_at), v_last.created_at),
+         0::bigint, false, exists (select from weir_private.credit_defaults)
+  into v_account.owner, v_account.bucket, v_account.next_id, v_account.balance, v_account.uncovered,
+       v_last.entry_id, v_last.created_at, v_account.minimum_balance, v_account.allow_overdraft,
+       v_has_defaults
+  from weir_private.entries_after(lock_row.owner, bucket, v_last.created_at, v_last.entry_id) e;
 
-create or replace function weir_private.settled_account(owner text, bucket text, next_id bigint, ids bigint)
-returns weir_private.account language plpgsql as $$
-declare
-  v_now timestamptz := weir_private.now();
-  v_account weir_private.account;
-begin
-  v_account := weir_private.stored_account(owner, bucket, next_id, v_now);
+  v_account.at := greatest(now, case
+    when v_last.entry_id = next_id - 1 then v_last.created_at
+    else weir_private.last_entry_time(lock_row.owner)  -- another bucket may have a later entry
+  end);
+  if bucket = any (lock_row.extras_in) then
+    select true, (v_account.balance - coalesce(sum(h.amount), 0))::bigint
+    into v_account.has_extras, v_account.available
+    from weir_private.credit_holds h
+    where h.owner = lock_row.owner and h.bucket = stored_account.bucket
+      and h.captured is null and h.expires_at > v_account.at;
+  else
+    v_account.available := v_account.balance;
+  end if;
 
-  if v_account.has_grants then
-    if weir_private.record_expiries(owner, weir_private.last_entry_time(owner), v_now) then
-      next_id := weir_private.lock_owner(owner, ids);
-      v_account := weir_private.stored_account(owner, bucket, next_id, v_now);
+  if v_has_defaults or lock_row.rules is not null then
+    v_account.rules := lock_row.rules -> bucket;
+    if v_has_defaults or weir_private.has_rule(v_account.rules, 'settings') then
+      select g.minimum_balance, g.allow_overdraft
+      into v_account.minimum_balance, v_account.allow_overdraft
+      from weir_private.guard_of(lock_row.owner, bucket) g;
     end if;
   end if;
   return v_account;
 end
 $$;
 
-create or replace function weir_private.open_account(owner text, bucket text, ids bigint default 1)
+create function weir_private.open_account(owner text, bucket text, ids bigint default 1)
 returns weir_private.account language plpgsql as $$
 declare
-  v_id bigint;
+  v_row weir_private.credit_owners;
   v_now timestamptz;
-  v_extras_in text[];
-  v_is_plain boolean;
-  v_has_defaults boolean;
-  v_last weir_private.credit_subtotals;
-  v_account weir_private.account;
 begin
-  update weir_private.credit_owners o set version = o.version + ids
-  where o.owner = open_account.owner
-  returning o.version - ids + 1, weir_private.now(), o.extras_in, o.extras_in is null,
-            exists (select from weir_private.credit_defaults)
-  into v_id, v_now, v_extras_in, v_is_plain, v_has_defaults;
-  if not v_is_plain and bucket <> all (v_extras_in) then
-    perform from weir_private.credit_grants g
-    where g.owner = open_account.owner and g.live and g.expires_at <= v_now limit 1;
-    v_is_plain := not found;  -- what has expired in any bucket must be recorded first
-  end if;
-  if v_is_plain is not true then
-    return weir_private.settled_account(
-      owner, bucket, coalesce(v_id, weir_private.lock_owner(owner, ids)), ids);
-  end if;
+  loop
+    update weir_private.credit_owners o set version = o.version + ids
+    where o.owner = open_account.owner returning * into v_row;
+    if not found then
+      perform weir_private.lock_owner(owner, ids => 0);
+      continue;
+    end if;
 
-  select * into v_last from weir_private.subtotals(owner, bucket) limit 1;
-  select (coalesce(v_last.balance, 0) + coalesce(sum(e.amount), 0))::bigint, count(*),
-         coalesce(max(e.entry_id), v_last.entry_id), coalesce(max(e.created_at), v_last.created_at)
-  into v_account.balance, v_account.uncovered, v_last.entry_id, v_last.created_at
-  from weir_private.entries_after(owner, bucket, v_last.created_at, v_last.entry_id) e;
-  if v_last.entry_id is distinct from v_id - 1 then  -- another bucket may have a later entry
-    v_last.created_at := weir_private.last_entry_time(owner);
-  end if;
-
-  v_account.owner := owner;
-  v_account.bucket := bucket;
-  v_account.next_id := v_id;
-  v_account.at := greatest(v_now, v_last.created_at);
-  v_account.available := v_account.balance;
-  v_account.has_grants := false;
-  if v_has_defaults then
-    select g.minimum_balance, g.allow_overdraft
-    into v_account.minimum_balance, v_account.allow_overdraft
-    from weir_private.guard_of(owner, bucket) g;
-  else
-    v_account.minimum_balance := 0;
-    v_account.allow_overdraft := false;
-  end if;
-  return v_account;
+    v_now := coalesce(v_now, weir_private.now());
+    exit when v_now < v_row.due_at;
+    -- Its entries take later ids, so the call then takes new ones, which keeps ids in ledger order.
+    perform weir_private.catch_up(owner, v_now);
+  end loop;
+  return weir_private.stored_account(v_row, bucket, v_row.version - ids + 1, v_now);
 end
 $$;
 
-create or replace function weir_private.view_account(owner text, bucket text, now timestamptz)
+create function weir_private.view_account(owner text, bucket text, now timestamptz)
 returns weir_private.account language plpgsql stable as $$
 declare
+  v_row weir_private.credit_owners;
   v_account weir_private.account;
-  v_expired bigint;
+  v_due bigint;
 begin
-  v_account := weir_private.stored_account(owner, bucket, null, now);
+  select * into v_row from weir_private.credit_owners o where o.owner = view_account.owner;
+  v_row.owner := owner;
+  v_account := weir_private.stored_account(v_row, bucket, null, now);
 
-  if v_account.has_grants then
-    select coalesce(sum(d.amount), 0) into v_expired
-    from weir_private.due_expiries(owner, now) d where d.bucket = v_account.bucket;
-    v_account.balance := v_account.balance - v_expired;
-    v_account.available := v_account.available - v_expired;
+  if v_row.due_at <= now then
+    v_due := weir_private.due_change(owner, bucket, now);
+    v_account.balance := v_account.balance + v_due;
+    v_account.available := v_account.available + v_due;
   end if;
   return v_account;
 end
 $$;
 
-create or replace function weir_private.credit_accepted(
-  account weir_private.account, change bigint, entry_id bigint
-) returns weir.credit_result language plpgsql immutable as $$
-declare
-  v_result weir.credit_result;
+create function weir_private.save_draws(account weir_private.account) returns weir_private.account
+language plpgsql as $$
 begin
-  v_result.ok := true;
-  v_result.entry_id := entry_id;
-  v_result.requested := change;
-  v_result.available := account.available;
-  v_result.minimum_balance := account.minimum_balance;
-  v_result.replayed := false;
-  if (account.balance < 0) <> (change < 0) then
-    v_result.balance := account.balance + change;
-  else
-    v_result.balance := weir_private.checked_bigint(account.balance::numeric + change);
+  update weir_private.credit_grants g set remaining = g.remaining - account.drawn
+  where g.owner = account.owner and g.grant_id = account.grant_id;
+  account.drawn := null;
+  return account;
+end
+$$;
+
+create function weir_private.take_from_grants(
+  account weir_private.account, amount bigint, held_until timestamptz default null
+) returns weir_private.account language plpgsql as $$
+declare
+  v_part bigint;
+begin
+  loop
+    if (account.grant_free > 0) is not true then
+      if account.drawn is not null then
+        account := weir_private.save_draws(account);
+      end if;
+      exit when account.grant_id = 0;
+      select g.grant_id, g.expires_at, g.free
+      into account.grant_id, account.grant_expires_at, account.grant_free
+      from weir_private.live_grants(account.owner, account.bucket, account.at) g
+      where (g.expires_at, g.grant_id)
+              > (coalesce(account.grant_expires_at, '-infinity'), coalesce(account.grant_id, 0))
+        and g.free > 0
+      order by g.expires_at, g.grant_id limit 1;
+      if not found then
+        account.grant_id := 0;
+        exit;
+      end if;
+    end if;
+
+    v_part := least(amount, account.grant_free);
+    if held_until is null then
+      insert into weir_private.credit_draws (owner, entry_id, grant_id, covers_debt, amount)
+      values (account.owner, account.next_id, account.grant_id, false, -v_part);
+      account.drawn := coalesce(account.drawn, 0) + v_part;
+    else
+      insert into weir_private.credit_pins (owner, grant_id, hold_id, amount, held_until)
+      values (account.owner, account.grant_id, account.next_id, v_part, held_until);
+    end if;
+    account.grant_free := account.grant_free - v_part;
+    exit when amount = v_part;
+    amount := amount - v_part;
+  end loop;
+  return account;
+end
+$$;
+
+create function weir_private.budget_used(budget weir_private.credit_budgets, at timestamptz)
+returns bigint language sql immutable
+return case when at < (budget).period_end then (budget).used else 0 end;
+
+create function weir_private.budget_period_end(budget weir_private.credit_budgets, at timestamptz)
+returns timestamptz language sql immutable
+return case
+  when at < (budget).period_end then (budget).period_end
+  else weir_private.period_edge((budget).anchor, (budget).every, (budget).time_zone, at, 1)
+end;
+
+create function weir_private.held_by(
+  owner text, bucket text, spender text[], at timestamptz, except_hold bigint default null
+) returns numeric language plpgsql stable as $$
+begin
+  return (
+    select coalesce(sum(h.amount), 0) from weir_private.credit_holds h
+    where h.owner = held_by.owner and h.bucket = held_by.bucket
+      and h.captured is null and h.expires_at > at and h.hold_id is distinct from except_hold
+      and weir_private.is_within(h.spender, held_by.spender));
+end
+$$;
+
+create function weir_private.budget_denials(
+  account weir_private.account, amount numeric, spender text[], except_hold bigint
+) returns jsonb language plpgsql stable as $$
+declare
+  v_paths text[] := weir_private.paths_of(spender);
+  v_all_held numeric := account.balance::numeric - account.available;
+begin
+  -- Nearly always there is room even for all the bucket's holds, whoever placed them.
+  perform from weir_private.credit_budgets b
+  where b.owner = account.owner and b.bucket = account.bucket and b.path = any (v_paths)
+    and b.max - b.used - coalesce((account.spent -> b.path)::bigint, 0) < v_all_held + amount;
+  if not found then
+    return '[]'::jsonb;
   end if;
-  return v_result;
+
+  return (
+    select coalesce(jsonb_agg(weir_private.with_message(jsonb_strip_nulls(jsonb_build_object(
+      'code', 'budget_exceeded', 'owner', b.owner, 'bucket', b.bucket, 'spender', b.spender,
+      'every', weir_private.duration_text(b.every), 'requested', -amount, 'max', b.max,
+      'used', so_far.used, 'held', held,
+      'retry_at', case when amount <= b.max then
+        weir_private.utc_text(weir_private.budget_period_end(b, account.at)) end
+    ))) order by cardinality(b.spender), b.every), '[]')
+    from weir_private.credit_budgets b,
+         weir_private.held_by(b.owner, b.bucket, b.spender, account.at, except_hold) held,
+         lateral (select weir_private.budget_used(b, account.at)
+                         + coalesce((account.spent -> b.path)::numeric, 0)) so_far (used)
+    where b.owner = account.owner and b.bucket = account.bucket and b.path = any (v_paths)
+      and so_far.used + held + amount > b.max);
 end
 $$;
 
-create or replace function weir_private.credit_refused(account weir_private.account, change bigint)
-returns weir.credit_result language plpgsql immutable as $$
-declare
-  v_result weir.credit_result := weir_private.credit_accepted(account, 0, null);
+create function weir_private.save_spending(account weir_private.account)
+returns weir_private.account language plpgsql as $$
 begin
-  v_result.ok := false;
-  v_result.requested := change;
-  return v_result;
+  update weir_private.credit_budgets b
+  set used = case when account.at < b.period_end then b.used else 0 end
+             + (account.spent -> b.path)::bigint,
+      period_end = case when account.at < b.period_end then b.period_end
+                        else weir_private.period_edge(b.anchor, b.every, b.time_zone, account.at, 1)
+                   end
+  where b.owner = account.owner and b.bucket = account.bucket
+    and b.path = any (array(select jsonb_object_keys(account.spent)));
+  account.spent := null;
+  return account;
 end
 $$;
 
-create or replace function weir.check_deduction(
-  owner text, amount bigint, bucket text default 'default', allow_overdraft boolean default null
+create function weir_private.add_spending(spent jsonb, spender text[], amount numeric) returns jsonb
+language plpgsql stable as $$
+declare
+  v_path text;
+begin
+  foreach v_path in array weir_private.paths_of(spender) loop
+    spent := coalesce(spent, '{}')
+      || jsonb_build_object(v_path, coalesce((spent -> v_path)::numeric, 0) + amount);
+  end loop;
+  return spent;
+end
+$$;
+
+create function weir_private.refund_budgets(deduction weir_private.credit_entries, amount bigint)
+returns void language plpgsql as $$
+begin
+  update weir_private.credit_budgets b set used = b.used - amount
+  where b.owner = deduction.owner and b.bucket = deduction.bucket
+    and b.path = any (weir_private.paths_of(deduction.spender))
+    and weir_private.is_spending(deduction.kind, deduction.amount)
+    and b.period_end
+      = weir_private.period_edge(b.anchor, b.every, b.time_zone, deduction.created_at, 1);
+end
+$$;
+
+create function weir_private.check_write(
+  description text, metadata jsonb, idempotency_key text, allow_overdraft boolean, spender text[],
+  caller name
+) returns text[] language plpgsql as $$
+begin
+  if weir_private.valid_notes(description, metadata, idempotency_key) and allow_overdraft then
+    perform weir_private.require_manage(caller, 'allow an overdraft');
+  end if;
+  return case when spender is not null then weir_private.valid_spender(spender) end;
+end
+$$;
+
+create function weir_private.post_to_grant(
+  account weir_private.account, change bigint, grant_id bigint, expires_at timestamptz
+) returns void language plpgsql as $$
+begin
+  if expires_at is not null then
+    grant_id := account.next_id;
+    perform weir_private.open_grant(account.owner, account.bucket, grant_id, expires_at);
+  end if;
+  perform weir_private.record_draw(account.owner, account.next_id, grant_id, change);
+  if change > 0 and account.balance < change then
+    perform weir_private.cover_debt(
+      account.owner, account.bucket, account.next_id, account.balance);
+  end if;
+end
+$$;
+
+create function weir_private.save_account(account weir_private.account) returns weir_private.account
+language sql
+return case
+  when (account).spent is null then
+    case when (account).drawn is null then account else weir_private.save_draws(account) end
+  when (account).drawn is null then weir_private.save_spending(account)
+  else weir_private.save_spending(weir_private.save_draws(account))
+end;
+
+create function weir_private.post_entry(
+  account weir_private.account,
+  kind text,
+  change bigint,
+  description text default null,
+  metadata jsonb default null,
+  spender text[] default null,
+  expires_at timestamptz default null,
+  refers_to bigint default null,
+  other_owner text default null,
+  grant_id bigint default null
+) returns weir_private.account language plpgsql as $$
+begin
+  account.balance := weir_private.checked_sum(account.balance, change);
+  insert into weir_private.credit_entries (
+    entry_id, amount, created_at, owner, bucket, kind, description, metadata,
+    expires_at, refers_to, other_owner, spender)
+  values (
+    account.next_id, change, account.at, account.owner, account.bucket, kind, description, metadata,
+    expires_at, refers_to, other_owner, spender);
+
+  account.uncovered := account.uncovered + 1;
+  if account.uncovered >= weir_private.subtotal_spacing() then
+    insert into weir_private.credit_subtotals (entry_id, created_at, balance, owner, bucket)
+    values (account.next_id, account.at, account.balance, account.owner, account.bucket);
+    account.uncovered := 0;
+  end if;
+  account.available := weir_private.checked_sum(account.available, change);
+
+  if grant_id is not null or expires_at is not null then
+    perform weir_private.post_to_grant(account, change, grant_id, expires_at);
+  elsif account.has_extras and change < 0 and kind <> 'transfer' and kind <> 'revoke' then
+    account := weir_private.take_from_grants(account, -change);
+    -- Only holds keep a draw from reaching every grant.
+    if account.grant_id = 0 and account.available < account.balance then
+      perform weir_private.cover_debt(
+        account.owner, account.bucket, account.next_id, account.balance);
+    end if;
+  end if;
+
+  if account.rules is not null then
+    if weir_private.has_rule(account.rules, 'budgets') and weir_private.is_spending(kind, change)
+    then
+      account.spent := weir_private.add_spending(account.spent, spender, -change::numeric);
+    end if;
+  end if;
+  account.next_id := account.next_id + 1;
+  -- The sums are copied with each entry, so even a batch saves them before they grow large.
+  if account.defers and (pg_column_size(account.spent) > 2000) is not true then
+    return account;
+  end if;
+  return weir_private.save_account(account);
+end
+$$;
+
+create or replace view weir.credit_entries as
+select
+  entry_id, owner, bucket, amount, kind, description, metadata, created_at,
+  expires_at, refers_to, other_owner, spender
+from weir_private.credit_entries;
+
+comment on view weir.credit_entries is
+'The ledger. `kind` is add, deduct, modify, set, capture, refund, revoke, transfer, allowance or
+expiry. `refers_to` is the hold captured, the deduction refunded, the addition that was revoked,
+adjusted or expired, or the entry of `other_owner` in a transfer.';
+
+create type weir_private.renewal as (
+  at timestamptz,
+  change bigint,     -- to the balance
+  leftover bigint,   -- of the grant that this step replaces; null if the grant goes on
+  remaining bigint,  -- of the allowance, after the step
+  allowance weir_private.credit_allowances  -- after the step
+);
+
+create function weir_private.carried(
+  allowance weir_private.credit_allowances, "position" numeric, periods bigint
+) returns bigint language sql immutable
+return least("position" + (periods - 1) * (allowance).amount::numeric, (allowance).rollover_max);
+
+create function weir_private.renewed(
+  allowance weir_private.credit_allowances, number bigint, carried bigint
+) returns weir_private.credit_allowances language plpgsql immutable as $$
+begin
+  allowance.period_start := weir_private.period_start(
+    allowance.anchor, allowance.every, allowance.time_zone, number);
+  allowance.period_end := weir_private.period_start(
+    allowance.anchor, allowance.every, allowance.time_zone, number + 1);
+  allowance.period_amount := allowance.amount;
+  allowance.rollover := greatest(carried, 0);
+  allowance.granted := allowance.amount + allowance.rollover;
+  return allowance;
+end
+$$;
+
+create function weir_private.due_renewals(
+  allowance weir_private.credit_allowances, until timestamptz, each_change boolean default false
+) returns setof weir_private.renewal language plpgsql stable as $$
+declare
+  v_step weir_private.renewal;
+  v_position bigint;
+  v_reserved bigint;  -- by holds that outlast the stored period
+  v_freed record;
+  v_first bigint;
+  v_last bigint;
+  v_carried bigint;
+begin
+  select coalesce(g.remaining, least(ledger.balance, 0)), coalesce(g.remaining - g.free, 0)
+  into v_position, v_reserved
+  from weir_private.ledger_sum(allowance.owner, allowance.bucket) ledger
+  left join weir_private.live_grants(allowance.owner, allowance.bucket, allowance.period_end) g
+    on g.expires_at = allowance.period_end and g.grant_id = allowance.grant_id;
+
+  for v_freed in
+    select d.expired_at as at, d.amount from weir_private.due_expiries(allowance.owner, until) d
+    where d.bucket = allowance.bucket and d.from_allowance
+    union all
+    select until, 0
+    order by at
+  loop
+    while allowance.period_end <= v_freed.at loop
+      v_position := v_position - v_reserved;
+      v_reserved := 0;
+      v_first := weir_private.period_number(
+        allowance.anchor, allowance.every, allowance.time_zone, allowance.period_end);
+      v_last := case
+        when each_change
+          and weir_private.carried(allowance, v_position, 1) + allowance.amount <> v_position
+        then v_first
+        else weir_private.period_number(
+          allowance.anchor, allowance.every, allowance.time_zone, v_freed.at)
+      end;
+      v_carried := weir_private.carried(allowance, v_position, v_last - v_first + 1);
+
+      v_step.at := allowance.period_end;
+      v_step.change := v_carried + allowance.amount - v_position;
+      v_step.leftover := case when v_position < allowance.granted then greatest(v_position, 0) end;
+      allowance := weir_private.renewed(allowance, v_last, v_carried);
+      v_position := v_position + v_step.change;
+      v_step.remaining := greatest(v_position, 0);
+      v_step.allowance := allowance;
+      return next v_step;
+    end loop;
+
+    v_step.change := least(v_freed.amount, allowance.rollover_max - allowance.rollover);
+    if v_step.change > 0 then
+      allowance.rollover := allowance.rollover + v_step.change;
+      allowance.granted := allowance.granted + v_step.change;
+      v_position := v_position + v_step.change;
+      v_step.at := v_freed.at;
+      v_step.leftover := null;
+      v_step.remaining := v_position;
+      v_step.allowance := allowance;
+      return next v_step;
+    end if;
+  end loop;
+end
+$$;
+
+create function weir_private.fund_allowance(
+  account weir_private.account, allowance weir_private.credit_allowances, change bigint
+) returns weir_private.account language plpgsql as $$
+begin
+  if change <> 0 and allowance.grant_id is null then
+    allowance.grant_id := account.next_id;
+    account := weir_private.post_entry(
+      account, 'allowance', change, expires_at => allowance.period_end);
+  elsif change <> 0 then
+    account := weir_private.post_entry(
+      account, 'allowance', change, refers_to => allowance.grant_id,
+      grant_id => allowance.grant_id);
+  end if;
+
+  update weir_private.credit_grants g
+  set expires_at = allowance.period_end, from_allowance = true, renews = not allowance.cancelled
+  where g.owner = allowance.owner and g.grant_id = allowance.grant_id;
+  update weir_private.credit_allowances a
+  set amount = allowance.amount, every = allowance.every, anchor = allowance.anchor,
+      time_zone = allowance.time_zone, rollover_max = allowance.rollover_max,
+      cancelled = allowance.cancelled, period_start = allowance.period_start,
+      period_end = allowance.period_end, period_amount = allowance.period_amount,
+      rollover = allowance.rollover, granted = allowance.granted, grant_id = allowance.grant_id
+  where a.owner = allowance.owner and a.bucket = allowance.bucket;
+  return account;
+end
+$$;
+
+create function weir_private.record_renewal(account weir_private.account, step weir_private.renewal)
+returns weir_private.account language plpgsql as $$
+declare
+  v_allowance weir_private.credit_allowances := step.allowance;
+begin
+  select a.grant_id into v_allowance.grant_id from weir_private.credit_allowances a
+  where a.owner = account.owner and a.bucket = account.bucket;
+
+  if step.leftover is not null then
+    if step.leftover > 0 then
+      account := weir_private.post_expiry(account, v_allowance.grant_id, step.leftover);
+    end if;
+    update weir_private.credit_grants g set renews = false
+    where g.owner = account.owner and g.grant_id = v_allowance.grant_id;
+    v_allowance.grant_id := null;
+  end if;
+  return weir_private.fund_allowance(
+    account, v_allowance, step.change + coalesce(step.leftover, 0));
+end
+$$;
+
+create function weir_private.due_change(owner text, bucket text, at timestamptz) returns bigint
+language plpgsql stable as $$
+begin
+  at := least(at, '9999-12-31 00:00+00');
+  return (
+    select coalesce(sum(r.change), 0)
+    from weir_private.credit_allowances a, weir_private.due_renewals(a, due_change.at) r
+    where a.owner = due_change.owner and a.bucket = due_change.bucket and not a.cancelled
+  ) - (
+    select coalesce(sum(d.amount), 0) from weir_private.due_expiries(owner, at) d
+    where d.bucket = due_change.bucket);
+end
+$$;
+
+create function weir_private.post_expiry(
+  account weir_private.account, grant_id bigint, amount bigint
+) returns weir_private.account language sql
+return weir_private.post_entry(
+  account, 'expiry', -amount, refers_to => grant_id, grant_id => grant_id);
+
+create function weir_private.next_credit_event(owner text, at timestamptz) returns timestamptz
+language plpgsql stable as $$
+begin
+  return least(
+    'infinity',
+    (select min(a.period_end) from weir_private.credit_allowances a
+     where a.owner = next_credit_event.owner and not a.cancelled),
+    (select g.expires_at from weir_private.credit_grants g
+     where g.owner = next_credit_event.owner and g.live and g.expires_at > at
+     order by g.expires_at limit 1),
+    (select min(p.held_until) from weir_private.credit_grants g
+     join weir_private.credit_pins p on p.owner = g.owner and p.grant_id = g.grant_id
+     where g.owner = next_credit_event.owner and g.live and g.expires_at <= at
+       and p.held_until > at));
+end
+$$;
+
+create function weir_private.catch_up(owner text, at timestamptz, renews boolean default true)
+returns void language plpgsql as $$
+declare
+  v_row weir_private.credit_owners;
+  v_due record;
+  v_next_id bigint;
+  v_account weir_private.account;
+begin
+  select * into v_row from weir_private.credit_owners o where o.owner = catch_up.owner;
+  v_next_id := v_row.version + 1;
+
+  for v_due in
+    select d.bucket, d.expired_at as at, d.grant_id, d.amount, null::bigint as place,
+           null::weir_private.renewal as renewal
+    from weir_private.due_expiries(owner, at) d
+    union all
+    select a.bucket, (r.step).at, null, null, r.place, r.step
+    from weir_private.credit_allowances a, lateral (
+      select step, row_number() over ()
+      from weir_private.due_renewals(a, catch_up.at, each_change => true) step) r (step, place)
+    where a.owner = catch_up.owner and not a.cancelled and renews
+    order by at, bucket, grant_id, place
+  loop
+    if v_account.bucket is distinct from v_due.bucket then
+      v_account := weir_private.stored_account(v_row, v_due.bucket, v_next_id, v_due.at);
+    end if;
+    v_account.at := greatest(v_account.at, v_due.at);
+    v_account := case
+      when v_due.place is null then
+        weir_private.post_expiry(v_account, v_due.grant_id, v_due.amount)
+      else weir_private.record_renewal(v_account, v_due.renewal)
+    end;
+    v_next_id := v_account.next_id;
+  end loop;
+
+  update weir_private.credit_owners o
+  set version = v_next_id - 1, due_at = weir_private.next_credit_event(catch_up.owner, at)
+  where o.owner = catch_up.owner;
+end
+$$;
+
+create function weir_private.balance_after_expiries(
+  account weir_private.account, rolls_over boolean
+) returns bigint language plpgsql as $$
+begin
+  perform weir_private.catch_up(account.owner, account.at, renews => rolls_over);
+  return (select balance from weir_private.ledger_sum(account.owner, account.bucket));
+end
+$$;
+
+create function weir_private.passes_guard(
+  account weir_private.account, change bigint, allow_overdraft boolean
+) returns boolean language sql immutable
+return change >= 0
+  or coalesce(allow_overdraft, (account).allow_overdraft)
+  or (account).available::numeric + change >= (account).minimum_balance;
+
+create function weir_private.with_message(denial jsonb) returns jsonb
+language sql stable
+return denial || jsonb_build_object('message', case denial ->> 'code'
+  when 'insufficient_credits' then format(
+    'insufficient credits for %s in bucket %s: tried to take %s, but %s is available%s',
+    weir_private.quoted(denial ->> 'owner'), weir_private.quoted(denial ->> 'bucket'),
+    -(denial -> 'requested')::numeric, denial -> 'available',
+    ' and the minimum is ' || nullif((denial -> 'minimum_balance')::numeric, 0))
+  else format(
+    'budget exceeded for %s%s in bucket %s: tried to take %s, but %s of %s per %s is used%s',
+    weir_private.quoted(denial ->> 'owner'), ', spender ' || nullif(denial ->> 'spender', '[]'),
+    weir_private.quoted(denial ->> 'bucket'), -(denial -> 'requested')::numeric, denial -> 'used',
+    denial -> 'max', denial ->> 'every',
+    ' and ' || nullif((denial -> 'held')::numeric, 0) || ' is held')
+end);
+
+create function weir_private.affordable_at(account weir_private.account, change bigint)
+returns timestamptz language plpgsql stable as $$
+declare
+  v_renewal timestamptz;
+begin
+  select greatest(
+    a.period_end, case when a.period_end <= account.at then
+      weir_private.period_edge(a.anchor, a.every, a.time_zone, account.at, 1) end)
+  into v_renewal from weir_private.credit_allowances a
+  where a.owner = account.owner and a.bucket = account.bucket and not a.cancelled;
+
+  if found then
+    account := weir_private.view_account(account.owner, account.bucket, v_renewal);
+    return case when weir_private.passes_guard(account, change, false) then v_renewal end;
+  end if;
+  return null;
+end
+$$;
+
+create function weir_private.shortfall(account weir_private.account, kind text, change bigint)
+returns jsonb language plpgsql stable as $$
+begin
+  return weir_private.with_message(jsonb_strip_nulls(jsonb_build_object(
+    'code', 'insufficient_credits', 'owner', account.owner, 'bucket', account.bucket,
+    'requested', change, 'available', account.available, 'minimum_balance', account.minimum_balance,
+    'retry_at', case when kind <> 'transfer' and weir_private.has_rule(account.rules, 'allowance')
+      then weir_private.utc_text(weir_private.affordable_at(account, change)) end)));
+end
+$$;
+
+create function weir_private.list_denials(
+  account weir_private.account, kind text, change bigint, allow_overdraft boolean, spender text[],
+  except_hold bigint
+) returns jsonb language plpgsql stable as $$
+declare
+  v_denials jsonb := '[]'::jsonb;
+begin
+  if weir_private.has_rule(account.rules, 'budgets') and weir_private.is_spending(kind, change) then
+    v_denials := weir_private.budget_denials(account, -change::numeric, spender, except_hold);
+  end if;
+  if not weir_private.passes_guard(account, change, allow_overdraft) then
+    v_denials := v_denials || weir_private.shortfall(account, kind, change);
+  end if;
+  return nullif(v_denials, '[]');
+end
+$$;
+
+create function weir_private.denials_of(
+  account weir_private.account, kind text, change bigint, allow_overdraft boolean, spender text[],
+  except_hold bigint default null
+) returns jsonb language sql stable
+return case
+  when weir_private.has_rule((account).rules, 'budgets')
+    or not weir_private.passes_guard(account, change, allow_overdraft)
+  then weir_private.list_denials(account, kind, change, allow_overdraft, spender, except_hold)
+end;
+
+create function weir_private.credit_accepted(
+  account weir_private.account, change bigint, entry_id bigint
+) returns weir.credit_result language sql immutable
+return weir_private.new_credit_result(
+  ok => true, entry_id => entry_id, requested => change, available => (account).available,
+  minimum_balance => (account).minimum_balance,
+  balance => weir_private.checked_sum((account).balance, change));
+
+create function weir_private.raise_denials(denials jsonb) returns void
+language sql as $$
+  select weir_private.refuse(
+    case denials -> 0 ->> 'code' when 'budget_exceeded' then 'WR006' else 'WR001' end,
+    denials -> 0 || jsonb_build_object(
+      'denials', denials, 'retry_at', weir_private.utc_text(weir_private.lifted_at(denials))))
+$$;
+
+create function weir_private.refuse_change(
+  account weir_private.account, change bigint, denials jsonb, raising boolean
+) returns weir.credit_result language plpgsql as $$
+begin
+  if raising then
+    perform weir_private.raise_denials(denials);
+  end if;
+  return weir_private.new_credit_result(
+    ok => false, entry_id => null, requested => change, available => account.available,
+    minimum_balance => account.minimum_balance, balance => account.balance, denials => denials,
+    retry_at => weir_private.lifted_at(denials));
+end
+$$;
+
+create function weir.check_deduction(
+  owner text, amount bigint, bucket text default 'default', allow_overdraft boolean default null,
+  spender text[] default null
 ) returns weir.credit_result
 language plpgsql stable security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
@@ -992,11 +1795,40 @@ declare
   v_account weir_private.account := weir_private.view_account(
     weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket),
     weir_private.now());
+  v_denials jsonb := weir_private.denials_of(
+    v_account, 'deduct' collate "C", v_change, allow_overdraft,
+    weir_private.valid_spender(spender));
 begin
-  if weir_private.passes_guard(v_account, v_change, allow_overdraft) then
+  if v_denials is null then
     return weir_private.credit_accepted(v_account, v_change, null);
   end if;
-  return weir_private.credit_refused(v_account, v_change);
+  return weir_private.refuse_change(v_account, v_change, v_denials, raising => false);
+end
+$$;
+
+comment on function weir.check_deduction is
+'What weir.try_deduct_credits would answer now. Takes no lock and writes nothing.';
+
+create function weir_private.credit_request(
+  operation text, bucket text, amount bigint, target text default null, spender text[] default null
+) returns jsonb language sql stable
+return jsonb_strip_nulls(jsonb_build_object(
+  'operation', operation, 'bucket', bucket, 'amount', amount, 'target', target,
+  'spender', spender));
+
+create or replace function weir_private.replay(
+  shape anyelement, owner text, idempotency_key text, request jsonb
+) returns anyelement language plpgsql as $$
+declare
+  v_first weir_private.credit_requests;
+begin
+  select * into v_first from weir_private.credit_requests r
+  where r.owner = replay.owner and r.idempotency_key = replay.idempotency_key;
+  if not found then
+    return null;
+  end if;
+  perform weir_private.require_same_request(idempotency_key, v_first.request, request);
+  return weir_private.as_replay(shape, v_first.result);
 end
 $$;
 
@@ -1010,29 +1842,60 @@ begin
 end
 $$;
 
-create or replace function weir_private.append_entry(
-  account weir_private.account,
-  kind text,
-  change bigint,
-  description text,
-  metadata jsonb,
-  expires_at timestamptz default null,
-  refers_to bigint default null,
-  other_owner text default null
-) returns weir.credit_result language plpgsql as $$
+create function weir_private.change_credits(
+  operation text, owner text, amount bigint, description text, bucket text, metadata jsonb,
+  idempotency_key text, allow_overdraft boolean, expires_at timestamptz, spender text[],
+  caller name, raising boolean
+) returns weir.credit_result
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
-  v_result weir.credit_result := weir_private.credit_accepted(account, change, account.next_id);
+  v_account weir_private.account;
+  v_request jsonb;
+  v_change bigint;
+  v_denials jsonb;
+  v_result weir.credit_result;
 begin
-  insert into weir_private.credit_entries (
-    entry_id, amount, created_at, owner, bucket, kind, description, metadata,
-    expires_at, refers_to, other_owner)
-  values (
-    account.next_id, change, account.at, account.owner, account.bucket, kind, description, metadata,
-    expires_at, refers_to, other_owner);
+  if (amount > 0) is not true then
+    amount := weir_private.valid_amount(operation, amount);
+  end if;
+  if not (description, metadata, idempotency_key, allow_overdraft, spender) is null then
+    spender := weir_private.check_write(
+      description, metadata, idempotency_key, allow_overdraft, spender, caller);
+  end if;
 
-  if account.uncovered >= weir_private.subtotal_spacing() - 1 then
-    insert into weir_private.credit_subtotals (entry_id, created_at, balance, owner, bucket)
-    values (account.next_id, account.at, v_result.balance, account.owner, account.bucket);
+  v_account := weir_private.open_account(
+    weir_private.valid_key('owner', owner), weir_private.bucket_or_default(bucket));
+
+  if idempotency_key is not null then
+    v_request := weir_private.credit_request(operation, v_account.bucket, amount, null, spender);
+    v_result := weir_private.replay(v_result, owner, idempotency_key, v_request);
+    if v_result.replayed then
+      return v_result;
+    end if;
+  end if;
+
+  if operation = 'set' then
+    v_change := weir_private.checked_bigint(amount::numeric - v_account.balance);
+  else
+    v_change := case operation when 'deduct' then -amount else amount end;
+  end if;
+  v_denials := weir_private.denials_of(v_account, operation, v_change, allow_overdraft, spender);
+  if v_denials is not null then
+    return weir_private.refuse_change(v_account, v_change, v_denials, raising);
+  elsif expires_at is not null then
+    expires_at := weir_private.valid_future('expires_at', expires_at, v_account.at);
+  end if;
+
+  v_result := weir_private.credit_accepted(
+    v_account, v_change, case when v_change <> 0 then v_account.next_id end);
+  if v_change <> 0 then
+    v_account := weir_private.post_entry(
+      v_account, operation, v_change, description, metadata, spender, expires_at);
+  end if;
+  if idempotency_key is not null then
+    perform weir_private.remember(owner, idempotency_key, v_request, to_jsonb(v_result));
   end if;
   return v_result;
 end
@@ -1047,7 +1910,7 @@ language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp a
 begin
   return next weir_private.change_credits(
     'add', owner collate "C", amount, description, bucket, metadata, idempotency_key, null,
-    expires_at, caller => null, raising => true);
+    expires_at, spender => null, caller => null, raising => true);
 end
 $$;
 
@@ -1056,36 +1919,37 @@ comment on function weir.add_credits is
 
 create function weir_caller.deduct_credits(
   owner text, amount bigint, description text, bucket text, metadata jsonb, idempotency_key text,
-  allow_overdraft boolean, raising boolean
+  allow_overdraft boolean, spender text[], raising boolean
 ) returns weir.credit_result language sql
 return weir_private.change_credits(
   'deduct', owner collate "C", amount, description, bucket, metadata, idempotency_key,
-  allow_overdraft, null, current_user, raising);
+  allow_overdraft, null, spender, current_user, raising);
 
 create function weir.deduct_credits(
   owner text, amount bigint, description text default null, bucket text default 'default',
   metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.credit_result language plpgsql rows 1 as $$
 begin
   return next weir_caller.deduct_credits(
     owner, amount, description, bucket, metadata, idempotency_key, allow_overdraft,
-    raising => true);
+    spender, raising => true);
 end
 $$;
 
 comment on function weir.deduct_credits is
-'Deducts a positive amount. Raises WR001 if that would leave the bucket below its minimum.';
+'Deducts a positive amount. Raises WR006 if a budget of the spender has no room for it, or else
+WR001 if it would leave the bucket below its minimum.';
 
 create function weir.try_deduct_credits(
   owner text, amount bigint, description text default null, bucket text default 'default',
   metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.credit_result language plpgsql rows 1 as $$
 begin
   return next weir_caller.deduct_credits(
     owner, amount, description, bucket, metadata, idempotency_key, allow_overdraft,
-    raising => false);
+    spender, raising => false);
 end
 $$;
 
@@ -1094,21 +1958,21 @@ comment on function weir.try_deduct_credits is
 
 create function weir_caller.modify_credits(
   owner text, amount bigint, description text, bucket text, metadata jsonb, idempotency_key text,
-  allow_overdraft boolean, raising boolean
+  allow_overdraft boolean, spender text[], raising boolean
 ) returns weir.credit_result language sql
 return weir_private.change_credits(
   'modify', owner collate "C", amount, description, bucket, metadata, idempotency_key,
-  allow_overdraft, null, current_user, raising);
+  allow_overdraft, null, spender, current_user, raising);
 
 create function weir.modify_credits(
   owner text, amount bigint, description text default null, bucket text default 'default',
   metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.credit_result language plpgsql rows 1 as $$
 begin
   return next weir_caller.modify_credits(
     owner, amount, description, bucket, metadata, idempotency_key, allow_overdraft,
-    raising => true);
+    spender, raising => true);
 end
 $$;
 
@@ -1118,12 +1982,12 @@ comment on function weir.modify_credits is
 create function weir.try_modify_credits(
   owner text, amount bigint, description text default null, bucket text default 'default',
   metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.credit_result language plpgsql rows 1 as $$
 begin
   return next weir_caller.modify_credits(
     owner, amount, description, bucket, metadata, idempotency_key, allow_overdraft,
-    raising => false);
+    spender, raising => false);
 end
 $$;
 
@@ -1136,7 +2000,7 @@ create function weir_caller.set_credits(
 ) returns weir.credit_result language sql
 return weir_private.change_credits(
   'set', owner collate "C", balance, description, bucket, metadata, idempotency_key,
-  allow_overdraft, null, current_user, raising);
+  allow_overdraft, null, null, current_user, raising);
 
 create function weir.set_credits(
   owner text, balance bigint, description text default null, bucket text default 'default',
@@ -1168,6 +2032,30 @@ $$;
 comment on function weir.try_set_credits is
 'Like weir.set_credits, but returns a refusal as a row with `ok` false.';
 
+create or replace function weir.credit_balance(
+  owner text, bucket text default 'default', as_of timestamptz default null
+) returns bigint
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
+  v_at timestamptz := coalesce(as_of, weir_private.now());
+  v_balance bigint;
+  v_due_at timestamptz;
+begin
+  select ledger.balance, (select o.due_at from weir_private.credit_owners o where o.owner = v_owner)
+  into v_balance, v_due_at
+  from weir_private.ledger_sum(v_owner, v_bucket, coalesce(as_of, 'infinity')) ledger;
+
+  if v_due_at <= v_at then
+    return v_balance + weir_private.due_change(v_owner, v_bucket, v_at);
+  end if;
+  return v_balance;
+end
+$$;
+
 create or replace function weir.credit_buckets(owner text) returns setof text
 language sql stable security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
@@ -1183,7 +2071,15 @@ set jit = off as $$
   select bucket from hops where bucket <> ''
 $$;
 
+comment on function weir.credit_statement is
+'A page of a bucket''s entries with a running balance. For the next page, pass the last line''s id
+as `after_entry_id`. An expiry or a renewal gets its line with the owner''s next write.';
+
 alter type weir.hold_result add attribute status text collate "default";
+
+alter type weir.hold_result add attribute denials jsonb;
+
+alter type weir.hold_result add attribute retry_at timestamp with time zone;
 
 comment on type weir.hold_result is
 'The columns of weir.credit_result, and the hold. A hold writes no entry, so `entry_id` is null.
@@ -1198,20 +2094,46 @@ return case
   else 'open'
 end;
 
-create function weir_private.reserve_grants(
-  account weir_private.account, amount bigint, held_until timestamptz
-) returns void language plpgsql as $$
+create function weir_private.new_hold_result(
+  ok boolean, entry_id bigint, requested bigint, available bigint, minimum_balance bigint,
+  balance bigint, replayed boolean, hold_id bigint, expires_at timestamptz, status text,
+  denials jsonb, retry_at timestamptz
+) returns weir.hold_result language sql immutable
+return row(
+  ok, entry_id, requested, available, minimum_balance, balance, replayed, hold_id, expires_at,
+  status, denials, retry_at);
+
+create function weir_private.open_hold(
+  account weir_private.account, amount bigint, ttl interval, description text, metadata jsonb,
+  spender text[]
+) returns weir.hold_result language plpgsql as $$
+declare
+  v_until timestamptz := weir_private.add_utc(account.at, ttl);
+  v_result weir.hold_result := weir_private.new_hold_result(
+    ok => true, entry_id => null, requested => -amount, available => account.available,
+    minimum_balance => account.minimum_balance, balance => account.balance, replayed => false,
+    hold_id => account.next_id, expires_at => v_until, status => 'open', denials => '[]',
+    retry_at => null);
 begin
-  insert into weir_private.credit_pins (owner, grant_id, hold_id, amount, held_until)
-  select account.owner, g.grant_id, account.next_id, least(g.ends, amount) - g.starts, held_until
-  from weir_private.grants_in_line(account.owner, account.bucket, account.at) g
-  where g.starts < amount;
+  account.available := weir_private.checked_sum(account.available, -amount);
+  insert into weir_private.credit_holds (
+    owner, hold_id, bucket, amount, description, metadata, created_at, expires_at, spender)
+  values (
+    account.owner, account.next_id, account.bucket, amount, description, metadata, account.at,
+    v_until, spender);
+
+  if account.has_extras then
+    account := weir_private.take_from_grants(account, amount, held_until => v_until);
+  else
+    perform weir_private.note_extras(account.owner, account.bucket);
+  end if;
+  return v_result;
 end
 $$;
 
-create or replace function weir_private.place_hold(
+create function weir_private.place_hold(
   owner text, amount bigint, ttl interval, bucket text, description text, metadata jsonb,
-  idempotency_key text, allow_overdraft boolean, caller name, raising boolean
+  idempotency_key text, allow_overdraft boolean, spender text[], caller name, raising boolean
 ) returns weir.hold_result
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
@@ -1219,89 +2141,104 @@ set jit = off as $$
 declare
   v_account weir_private.account;
   v_request jsonb;
+  v_denials jsonb;
   v_result weir.hold_result;
 begin
   amount := weir_private.valid_number('amount', amount, 1);
   ttl := weir_private.valid_duration('ttl', coalesce(ttl, '15 minutes'));
-  perform weir_private.check_write(description, metadata, idempotency_key, allow_overdraft, caller);
+  spender := weir_private.check_write(
+    description, metadata, idempotency_key, allow_overdraft, spender, caller);
 
   v_account := weir_private.open_account(
     weir_private.valid_key('owner', owner), weir_private.bucket_or_default(bucket));
-  v_request := weir_private.credit_request('hold', v_account.bucket, amount);
-  v_result := weir_private.replay(v_result, owner, idempotency_key, v_request);
-  if v_result.replayed then
-    select h.expires_at, weir_private.hold_status(h.captured, h.expires_at, v_account.at)
-    into v_result.expires_at, v_result.status
-    from weir_private.credit_holds h
-    where h.owner = v_account.owner and h.hold_id = v_result.hold_id;
-    return v_result;
+  if idempotency_key is not null then
+    v_request := weir_private.credit_request('hold', v_account.bucket, amount, null, spender);
+    v_result := weir_private.replay(v_result, owner, idempotency_key, v_request);
+    if v_result.replayed then
+      select h.expires_at, weir_private.hold_status(h.captured, h.expires_at, v_account.at)
+      into v_result.expires_at, v_result.status
+      from weir_private.credit_holds h
+      where h.owner = v_account.owner and h.hold_id = v_result.hold_id;
+      return v_result;
+    end if;
   end if;
 
-  if not weir_private.passes_guard(v_account, -amount, allow_overdraft) then
+  v_denials := weir_private.denials_of(v_account, 'hold', -amount, allow_overdraft, spender);
+  if v_denials is not null then
     return jsonb_populate_record(
-      v_result, to_jsonb(weir_private.refuse_change(v_account, -amount, raising)));
-  end if;
-  perform weir_private.checked_bigint(v_account.available::numeric - amount);
-
-  v_result := jsonb_populate_record(
-    v_result, to_jsonb(weir_private.credit_accepted(v_account, 0, null)));
-  v_result.requested := -amount;
-  v_result.hold_id := v_account.next_id;
-  v_result.expires_at := weir_private.add_utc(v_account.at, ttl);
-  v_result.status := 'open';
-  perform weir_private.note_extras(owner, v_account.bucket);
-  insert into weir_private.credit_holds (
-    owner, hold_id, bucket, amount, description, metadata, created_at, expires_at)
-  values (
-    owner, v_result.hold_id, v_account.bucket, amount, description, metadata, v_account.at,
-    v_result.expires_at);
-  if v_account.has_grants then
-    perform weir_private.reserve_grants(v_account, amount, v_result.expires_at);
+      v_result, to_jsonb(weir_private.refuse_change(v_account, -amount, v_denials, raising)));
   end if;
 
-  perform weir_private.remember(owner, idempotency_key, v_request, to_jsonb(v_result));
+  v_result := weir_private.open_hold(v_account, amount, ttl, description, metadata, spender);
+  if idempotency_key is not null then
+    perform weir_private.remember(owner, idempotency_key, v_request, to_jsonb(v_result));
+  end if;
   return v_result;
 end
 $$;
 
 create function weir_caller.hold_credits(
   owner text, amount bigint, ttl interval, bucket text, description text, metadata jsonb,
-  idempotency_key text, allow_overdraft boolean, raising boolean
+  idempotency_key text, allow_overdraft boolean, spender text[], raising boolean
 ) returns weir.hold_result language sql
 return weir_private.place_hold(
   owner collate "C", amount, ttl, bucket, description, metadata, idempotency_key, allow_overdraft,
-  current_user, raising);
+  spender, current_user, raising);
 
 create function weir.hold_credits(
   owner text, amount bigint, ttl interval default '15 minutes', bucket text default 'default',
   description text default null, metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.hold_result language plpgsql rows 1 as $$
 begin
   return next weir_caller.hold_credits(
     owner, amount, ttl, bucket, description, metadata, idempotency_key, allow_overdraft,
-    raising => true);
+    spender, raising => true);
 end
 $$;
 
 comment on function weir.hold_credits is
 'Reserves an amount until it is captured or released, or `ttl` passes. That lowers what is
-available, but not the balance. Raises WR001 if a deduction of the amount would be refused.';
+available, but not the balance. It is refused as a deduction of the amount would be.';
 
 create function weir.try_hold_credits(
   owner text, amount bigint, ttl interval default '15 minutes', bucket text default 'default',
   description text default null, metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.hold_result language plpgsql rows 1 as $$
 begin
   return next weir_caller.hold_credits(
     owner, amount, ttl, bucket, description, metadata, idempotency_key, allow_overdraft,
-    raising => false);
+    spender, raising => false);
 end
 $$;
 
 comment on function weir.try_hold_credits is
 'Like weir.hold_credits, but returns a refusal as a row with `ok` false.';
+
+create function weir_private.find_hold(owner text, hold_id bigint) returns weir_private.credit_holds
+language plpgsql stable as $$
+declare
+  v_hold weir_private.credit_holds;
+begin
+  select * into v_hold from weir_private.credit_holds h
+  where h.owner = find_hold.owner and h.hold_id = find_hold.hold_id;
+  if not found then
+    perform weir_private.bad_argument('unknown_hold', format(
+      '%s has no hold %s', weir_private.quoted(weir_private.valid_key('owner', owner)),
+      weir_private.valid_number('hold_id', hold_id, 1)));
+  end if;
+  return v_hold;
+end
+$$;
+
+create or replace function weir_private.lock_hold(owner text, hold_id bigint)
+returns weir_private.credit_holds language plpgsql as $$
+begin
+  perform weir_private.lock_owner(weir_private.valid_key('owner', owner), ids => 0);
+  return weir_private.find_hold(owner, hold_id);
+end
+$$;
 
 create function weir_private.prolong_hold(
   hold weir_private.credit_holds, ttl interval, at timestamptz
@@ -1341,7 +2278,7 @@ create or replace view weir.credit_holds as
 select
   owner, hold_id, bucket, amount,
   weir_private.hold_status(captured, expires_at, (select weir_private.now())) as status,
-  captured, description, metadata, created_at, expires_at
+  captured, description, metadata, created_at, expires_at, spender
 from weir_private.credit_holds;
 
 create function weir_private.covered_by(hold weir_private.credit_holds, at timestamptz)
@@ -1358,24 +2295,37 @@ begin
 end
 $$;
 
+create function weir_private.capture_denials(
+  hold weir_private.credit_holds, account weir_private.account, amount bigint,
+  allow_overdraft boolean
+) returns jsonb language sql stable
+return case when amount > weir_private.covered_by(hold, (account).at) then
+  weir_private.list_denials(
+    account, 'capture', -amount, allow_overdraft, (hold).spender, except_hold => (hold).hold_id)
+end;
+
 create function weir_private.write_capture(
   hold weir_private.credit_holds, account weir_private.account, amount bigint,
   description text default null, metadata jsonb default null, unpaid bigint default 0
 ) returns weir.credit_result language plpgsql as $$
 declare
-  v_result weir.credit_result;
+  v_result weir.credit_result := weir_private.credit_accepted(
+    account, -amount, case when amount > 0 then account.next_id end);
+  v_frees_expired boolean;
 begin
-  delete from weir_private.credit_pins p where p.owner = hold.owner and p.hold_id = hold.hold_id;
-  if amount = 0 then
-    v_result := weir_private.credit_accepted(account, 0, null);
-  else
-    v_result := weir_private.append_entry(
+  with freed as (
+    delete from weir_private.credit_pins p where p.owner = hold.owner and p.hold_id = hold.hold_id)
+  select exists (select from weir_private.credit_grants g
+                 where g.owner = hold.owner and g.live and g.expires_at <= account.at)
+  into v_frees_expired;
+
+  if amount > 0 then
+    account := weir_private.post_entry(
       account, 'capture', -amount, coalesce(description, hold.description),
-      coalesce(metadata, hold.metadata), refers_to => hold.hold_id);
+      coalesce(metadata, hold.metadata), hold.spender, refers_to => hold.hold_id);
   end if;
-  if account.has_grants then
-    perform weir_private.spend_grants(account, v_result.balance);
-    v_result.balance := weir_private.balance_after_expiries(account);
+  if v_frees_expired then
+    v_result.balance := weir_private.balance_after_expiries(account, rolls_over => true);
   end if;
 
   update weir_private.credit_holds h
@@ -1394,24 +2344,24 @@ language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
-  v_hold weir_private.credit_holds;
+  v_hold weir_private.credit_holds := weir_private.lock_hold(owner, hold_id);
   v_account weir_private.account;
-  v_result weir.credit_result;
+  v_denials jsonb;
 begin
-  perform weir_private.check_write(description, metadata, null, allow_overdraft, caller);
-
-  v_hold := weir_private.lock_hold(owner, hold_id);
+  if not (description, metadata, allow_overdraft) is null then
+    perform weir_private.check_write(description, metadata, null, allow_overdraft, null, caller);
+  end if;
   amount := weir_private.valid_number('amount', coalesce(amount, v_hold.amount), 0);
   if v_hold.captured = amount then
-    return jsonb_populate_record(v_result, v_hold.settlement || '{"replayed": true}');
+    return weir_private.as_replay(null::weir.credit_result, v_hold.settlement);
   elsif v_hold.captured is not null then
     perform weir_private.reject_settled(v_hold);
   end if;
 
   v_account := weir_private.account_without(v_hold);
-  if amount > weir_private.covered_by(v_hold, v_account.at)
-     and not weir_private.passes_guard(v_account, -amount, allow_overdraft) then
-    return weir_private.refuse_change(v_account, -amount, raising);
+  v_denials := weir_private.capture_denials(v_hold, v_account, amount, allow_overdraft);
+  if v_denials is not null then
+    return weir_private.refuse_change(v_account, -amount, v_denials, raising);
   end if;
   return weir_private.write_capture(v_hold, v_account, amount, description, metadata);
 end
@@ -1437,8 +2387,8 @@ $$;
 
 comment on function weir.capture_hold is
 'Deducts `amount`, by default all that was held, and frees the rest. Any excess over the hold meets
-the guard, and so does everything once the hold has lapsed; a refusal raises WR001 and leaves the
-hold as it was. The same settlement again is a replay.';
+the guard and the budgets, and so does everything once the hold has lapsed; a refusal is raised, and
+leaves the hold as it was. The same settlement again is a replay.';
 
 create function weir.try_capture_hold(
   owner text, hold_id bigint, amount bigint default null, allow_overdraft boolean default null,
@@ -1479,7 +2429,9 @@ create type weir.finished_hold as (
   minimum_balance bigint,
   balance bigint,
   replayed boolean,
-  unpaid bigint
+  unpaid bigint,
+  denials jsonb,
+  retry_at timestamptz
 );
 
 comment on type weir.finished_hold is
@@ -1555,7 +2507,7 @@ declare
   v_payable bigint := weir_private.valid_number('used', used, 0);
   v_result weir.finished_hold;
 begin
-  perform weir_private.check_write(null, null, null, allow_overdraft, caller);
+  perform weir_private.check_write(null, null, null, allow_overdraft, null, caller);
   v_hold := weir_private.lock_hold(owner, hold_id);
   if v_hold.holder is distinct from weir_private.valid_key('holder', holder) then
     perform weir_private.bad_argument(
@@ -1566,16 +2518,19 @@ begin
 
   if v_hold.captured is null then
     v_account := weir_private.account_without(v_hold);
-    if not weir_private.passes_guard(v_account, -used, allow_overdraft) then
-      v_payable := least(used, greatest(
-        weir_private.covered_by(v_hold, v_account.at),
-        v_account.available::numeric - v_account.minimum_balance))::bigint;
-    end if;
+    select least(finish_hold.used, greatest(
+      weir_private.covered_by(v_hold, v_account.at),
+      coalesce(min(coalesce(d.available - d.minimum_balance, d.max - d.used - d.held)),
+               finish_hold.used)))
+    into v_payable
+    from jsonb_to_recordset(
+      weir_private.capture_denials(v_hold, v_account, finish_hold.used, allow_overdraft)
+    ) d (available numeric, minimum_balance numeric, max numeric, used numeric, held numeric);
     v_result := jsonb_populate_record(v_result, to_jsonb(
       weir_private.write_capture(v_hold, v_account, v_payable, unpaid => used - v_payable)));
     v_result.unpaid := used - v_payable;
   else
-    v_result := jsonb_populate_record(v_result, v_hold.settlement || '{"replayed": true}');
+    v_result := weir_private.as_replay(v_result, v_hold.settlement);
     if v_hold.captured + v_result.unpaid <> used then
       perform weir_private.reject_settled(v_hold);
     end if;
@@ -1604,14 +2559,298 @@ comment on function weir.finish_hold is
 takes what can be taken and returns the rest as `unpaid`, since an error would undo the charge. The
 same call again is a replay.';
 
-create or replace function weir_private.return_to_grants(
+create function weir_private.resize_allowance(
+  account weir_private.account, allowance weir_private.credit_allowances
+) returns void language plpgsql as $$
+declare
+  v_remaining bigint;
+  v_reserved bigint;
+  v_change bigint;
+begin
+  select coalesce(sum(g.remaining), 0), coalesce(sum(g.remaining - g.free), 0)
+  into v_remaining, v_reserved
+  from weir_private.live_grants(account.owner, account.bucket, account.at) g
+  where g.grant_id = allowance.grant_id;
+
+  v_change := greatest(
+    allowance.amount + allowance.rollover - allowance.granted, v_reserved - v_remaining);
+  allowance.granted := allowance.granted + v_change;
+  allowance.period_amount := allowance.amount;
+  allowance.period_start := weir_private.period_edge(
+    allowance.anchor, allowance.every, allowance.time_zone, account.at, 0);
+  allowance.period_end := weir_private.period_edge(
+    allowance.anchor, allowance.every, allowance.time_zone, account.at, 1);
+  perform weir_private.fund_allowance(account, allowance, v_change);
+end
+$$;
+
+create function weir_private.allowance_to_change(account weir_private.account)
+returns weir_private.credit_allowances language plpgsql as $$
+declare
+  v_allowance weir_private.credit_allowances;
+begin
+  delete from weir_private.credit_allowances a
+  where a.owner = account.owner and a.bucket = account.bucket and a.cancelled
+    and a.period_end <= account.at;
+  insert into weir_private.credit_allowances (
+    owner, bucket, amount, every, anchor, time_zone, rollover_max, cancelled, period_start,
+    period_end, period_amount, rollover, granted)
+  values (
+    account.owner, account.bucket, 0, '0', account.at, 'UTC', 0, false, account.at, account.at,
+    0, 0, 0)
+  on conflict do nothing;
+
+  select * into v_allowance from weir_private.credit_allowances a
+  where a.owner = account.owner and a.bucket = account.bucket;
+  return v_allowance;
+end
+$$;
+
+create function weir.set_allowance(
+  owner text, amount bigint, every interval default '1 month', bucket text default 'default',
+  anchor timestamptz default null, time_zone text default null, rollover_max bigint default 0,
+  on_change text default 'keep_usage'
+) returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_account weir_private.account;
+  v_old weir_private.credit_allowances;
+  v_new weir_private.credit_allowances;
+begin
+  on_change := coalesce(on_change, 'keep_usage');
+  if on_change not in ('keep_usage', 'next_period', 'reset') then
+    perform weir_private.bad_argument(
+      'invalid_on_change',
+      format('on_change must be keep_usage, next_period or reset, not %s',
+             weir_private.quoted(on_change)));
+  end if;
+
+  v_account := weir_private.open_account(v_owner, weir_private.bucket_or_default(bucket));
+  v_old := weir_private.allowance_to_change(v_account);
+  v_new := v_old;
+  v_new.amount := weir_private.valid_number('amount', amount, 0, 1000000000000000000);
+  v_new.every := weir_private.valid_every(coalesce(every, '1 month'));
+  v_new.anchor := weir_private.valid_instant('anchor', coalesce(anchor, v_old.anchor));
+  v_new.time_zone := weir_private.valid_zone(coalesce(time_zone, v_old.time_zone));
+  v_new.rollover_max :=
+    weir_private.valid_number('rollover_max', coalesce(rollover_max, 0), 0, 1000000000000000000);
+  v_new.cancelled := false;
+
+  if v_old.period_end <= v_account.at
+     or (v_new.amount, v_new.every::text, v_new.anchor, v_new.time_zone)
+        = (v_old.period_amount, v_old.every::text, v_old.anchor, v_old.time_zone) then
+    on_change := 'next_period';  -- it is new, and its first period is due now; or nothing changes
+  elsif on_change = 'reset' then
+    v_new.anchor := coalesce(anchor, v_account.at);
+    v_new.period_end := v_account.at;
+  end if;
+  if on_change = 'keep_usage' then
+    perform weir_private.resize_allowance(v_account, v_new);
+  else
+    perform weir_private.fund_allowance(v_account, v_new, 0);
+  end if;
+
+  perform weir_private.note_rule(v_owner, v_account.bucket, 'allowance', true);
+  perform weir_private.catch_up(v_owner, v_account.at);
+end
+$$;
+
+comment on function weir.set_allowance is
+'Gives the bucket `amount` for each period, from the current one on. Up to `rollover_max` of what is
+left comes on top. `anchor` and `time_zone` stay as they were if left out; at first they are now and
+UTC. If the amount or the calendar changes, `on_change` is keep_usage, next_period or reset.';
+
+create function weir.cancel_allowance(owner text, bucket text default 'default') returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_account weir_private.account := weir_private.open_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+  v_allowance weir_private.credit_allowances;
+begin
+  select * into v_allowance from weir_private.credit_allowances a
+  where a.owner = v_account.owner and a.bucket = v_account.bucket and not a.cancelled;
+  if not found then
+    return false;
+  end if;
+
+  v_allowance.cancelled := true;
+  perform weir_private.fund_allowance(v_account, v_allowance, 0);
+  perform weir_private.note_rule(v_account.owner, v_account.bucket, 'allowance', false);
+  return true;
+end
+$$;
+
+comment on function weir.cancel_allowance is
+'Stops the renewals, and says whether there was an allowance. This period''s credit stays until the
+period ends.';
+
+create function weir_private.allowance_now(allowance weir_private.credit_allowances)
+returns setof weir_private.renewal
+language plpgsql rows 1 stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_step weir_private.renewal;
+  v_last weir_private.renewal;
+begin
+  v_last.allowance := allowance;
+  select coalesce(sum(g.remaining), 0) into v_last.remaining from weir_private.credit_grants g
+  where g.owner = allowance.owner and g.grant_id = allowance.grant_id;
+
+  for v_step in select * from weir_private.due_renewals(allowance, weir_private.now()) loop
+    v_last := v_step;
+  end loop;
+  return next v_last;
+end
+$$;
+
+create view weir.credit_allowances as
+select
+  a.owner, a.bucket, (n.allowance).period_amount as amount, a.every, (n.allowance).period_start,
+  (n.allowance).period_end, (n.allowance).granted - n.remaining as used, n.remaining,
+  (n.allowance).rollover, a.rollover_max, a.amount as next_amount, a.anchor, a.time_zone
+from weir_private.credit_allowances as a
+cross join lateral weir_private.allowance_now(a) as n
+where not a.cancelled;
+
+comment on view weir.credit_allowances is
+'Each allowance in its current period. `remaining` includes `rollover`, and what holds have
+reserved. `next_amount` differs from `amount` while a change waits for the next period.';
+
+create function weir_private.spent_under(budget weir_private.credit_budgets) returns numeric
+language plpgsql stable as $$
+begin
+  return (
+    select coalesce(sum(s.amount), 0)
+    from weir_private.spending(
+      budget.owner, budget.bucket,
+      weir_private.period_edge(
+        budget.anchor, budget.every, budget.time_zone, budget.period_end, -1),
+      budget.period_end) s
+    where weir_private.is_within(s.spender, budget.spender));
+end
+$$;
+
+create function weir_private.take_out_budget(
+  account weir_private.account, spender text[], every interval
+) returns weir_private.credit_budgets language plpgsql as $$
+declare
+  v_path text collate "C" := weir_private.path_of(coalesce(spender, '{}'));
+  v_budget weir_private.credit_budgets;
+begin
+  delete from weir_private.credit_budgets b
+  where b.owner = account.owner and b.bucket = account.bucket and b.path = v_path
+    and b.every = take_out_budget.every and b.months = weir_private.months_in(take_out_budget.every)
+  returning * into v_budget;
+  return v_budget;
+end
+$$;
+
+create function weir.set_budget(
+  owner text, spender text[], max bigint, every interval default '1 month',
+  bucket text default 'default', anchor timestamptz default null, time_zone text default null
+) returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_account weir_private.account := weir_private.open_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+  v_old weir_private.credit_budgets;
+  v_new weir_private.credit_budgets;
+begin
+  v_new.owner := v_account.owner;
+  v_new.bucket := v_account.bucket;
+  v_new.spender := coalesce(weir_private.valid_spender(spender), '{}');
+  v_new.every := weir_private.valid_every(coalesce(every, '1 month'));
+  v_old := weir_private.take_out_budget(v_account, v_new.spender, v_new.every);
+  v_new.time_zone := weir_private.valid_zone(coalesce(time_zone, v_old.time_zone, 'UTC'));
+  v_new.anchor := weir_private.valid_instant('anchor', coalesce(
+    anchor, nullif(v_old.anchor, weir_private.calendar_anchor(v_old.time_zone)),
+    weir_private.calendar_anchor(v_new.time_zone)));
+  v_new.period_end :=
+    weir_private.period_edge(v_new.anchor, v_new.every, v_new.time_zone, v_account.at, 1);
+
+  insert into weir_private.credit_budgets (
+    owner, bucket, path, spender, every, months, anchor, time_zone, period_end, max, used)
+  values (
+    v_new.owner, v_new.bucket, weir_private.path_of(v_new.spender), v_new.spender, v_new.every,
+    weir_private.months_in(v_new.every), v_new.anchor, v_new.time_zone, v_new.period_end,
+    weir_private.valid_number('max', set_budget.max, 0, 1000000000000000000),
+    case when (v_new.anchor, v_new.time_zone, v_new.period_end, v_new.every::text)
+              = (v_old.anchor, v_old.time_zone, v_old.period_end, v_old.every::text) then v_old.used
+         else weir_private.checked_bigint(weir_private.spent_under(v_new)) end);
+  perform weir_private.note_rule(v_new.owner, v_new.bucket, 'budgets', true);
+end
+$$;
+
+comment on function weir.set_budget is
+'Caps what a spender, and all below it, may spend from the bucket in each period; an empty spender
+is the whole owner. What the current period has already spent counts. `anchor` and `time_zone` stay
+as they were if left out; at first, periods are the days, weeks or months of the calendar in UTC.';
+
+create function weir.remove_budget(
+  owner text, spender text[], every interval default '1 month', bucket text default 'default'
+) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_account weir_private.account := weir_private.open_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+  v_old weir_private.credit_budgets := weir_private.take_out_budget(
+    v_account, weir_private.valid_spender(spender),
+    weir_private.valid_every(coalesce(every, '1 month')));
+begin
+  perform weir_private.note_rule(v_account.owner, v_account.bucket, 'budgets', exists (
+    select from weir_private.credit_budgets b
+    where b.owner = v_account.owner and b.bucket = v_account.bucket));
+  return v_old.owner is not null;
+end
+$$;
+
+comment on function weir.remove_budget is 'Removes one budget, and says whether it was there.';
+
+create function weir_private.budget_now(budget weir_private.credit_budgets)
+returns table (used bigint, held bigint, period_start timestamptz, period_end timestamptz)
+language plpgsql rows 1 stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_now timestamptz := weir_private.now();
+begin
+  used := weir_private.budget_used(budget, v_now);
+  held := weir_private.held_by(budget.owner, budget.bucket, budget.spender, v_now);
+  period_end := weir_private.budget_period_end(budget, v_now);
+  period_start :=
+    weir_private.period_edge(budget.anchor, budget.every, budget.time_zone, period_end, -1);
+  return next;
+end
+$$;
+
+create view weir.credit_budgets as
+select
+  b.owner, b.bucket, b.spender, b.every, b.max, n.used, n.held, n.period_start, n.period_end,
+  b.anchor, b.time_zone
+from weir_private.credit_budgets as b
+cross join lateral weir_private.budget_now(b) as n;
+
+comment on view weir.credit_budgets is
+'Each budget in its current period. It has room for `max` less `used` and `held`.';
+
+create function weir_private.return_to_grants(
   account weir_private.account, deduction_id bigint, starts numeric, ends numeric
 ) returns void language plpgsql as $$
+declare
+  v_part record;
 begin
-  perform weir_private.record_draws(array(
-    select weir_private.new_draw(
-      account.owner, account.next_id, paid.grant_id,
-      least(paid.upto, ends) - greatest(paid.upto - paid.size, starts))
+  for v_part in
+    select paid.grant_id, least(paid.upto, ends) - greatest(paid.upto - paid.size, starts) as amount
     from (
       select d.grant_id, -sum(d.amount) as size,
              -sum(sum(d.amount)) over (order by g.expires_at, d.grant_id) as upto
@@ -1620,7 +2859,11 @@ begin
       where d.owner = account.owner and d.entry_id = deduction_id
       group by g.expires_at, d.grant_id
     ) paid
-    where paid.upto - paid.size < ends and starts < paid.upto));
+    where paid.upto - paid.size < ends and starts < paid.upto
+  loop
+    perform weir_private.record_draw(
+      account.owner, account.next_id, v_part.grant_id, v_part.amount::bigint);
+  end loop;
 end
 $$;
 
@@ -1662,12 +2905,14 @@ begin
   end if;
 
   -- The last credit spent comes back first, as if the deduction had been that much smaller.
-  v_result := weir_private.append_entry(
-    v_account, 'refund', amount, description, metadata, refers_to => entry_id);
+  v_result := weir_private.credit_accepted(v_account, amount, v_account.next_id);
+  perform weir_private.post_entry(
+    v_account, 'refund' collate "C", amount, description, metadata, v_deduction.spender,
+    refers_to => entry_id);
   perform weir_private.return_to_grants(v_account, entry_id, v_refundable - amount, v_refundable);
-  perform weir_private.cover_debt(
-    v_owner, v_account.bucket, v_result.entry_id, v_result.balance, v_account.at);
-  v_result.balance := weir_private.balance_after_expiries(v_account);
+  perform weir_private.cover_debt(v_owner, v_account.bucket, v_result.entry_id, v_result.balance);
+  perform weir_private.refund_budgets(v_deduction, amount);
+  v_result.balance := weir_private.balance_after_expiries(v_account, rolls_over => false);
 
   perform weir_private.remember(v_owner, idempotency_key, v_request, to_jsonb(v_result));
   return next v_result;
@@ -1677,6 +2922,60 @@ $$;
 comment on function weir.refund_credits is
 'Gives back part of one deduction, by default all that is left of it. Refunds never add up to more
 than the deduction, and refunded credit keeps the expiry that it had.';
+
+create or replace function weir_private.left_of_addition(
+  owner text, bucket text, entry_id bigint, lasting numeric, newer numeric
+) returns bigint
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_now timestamptz := weir_private.now();
+begin
+  return coalesce(
+    (select n.remaining from weir_private.credit_allowances a, weir_private.allowance_now(a) n
+     where a.owner = left_of_addition.owner and a.grant_id = entry_id and not a.cancelled),
+    (select g.remaining - (select coalesce(sum(d.amount), 0)
+                           from weir_private.due_expiries(g.owner, v_now) d
+                           where d.grant_id = g.grant_id)
+     from weir_private.credit_grants g
+     where g.owner = left_of_addition.owner and g.grant_id = left_of_addition.entry_id),
+    (select greatest(least(ledger.balance - expiring.total - newer, lasting), 0)
+     from weir_private.ledger_sum(owner, bucket) ledger,
+          (select coalesce(sum(g.remaining), 0)
+           from weir_private.live_grants(owner, bucket, v_now) g) expiring (total)));
+end
+$$;
+
+create or replace view weir_private.additions as
+select
+  e.owner, e.entry_id, e.bucket, e.amount, e.description, e.metadata, e.created_at, e.expires_at,
+  case when e.expires_at is null then e.amount + (
+    select coalesce(sum(r.amount), 0) from weir_private.credit_entries as r
+    where r.owner = e.owner and r.refers_to = e.entry_id and r.kind = 'revoke'
+  ) else 0 end as lasting
+from weir_private.credit_entries as e
+where e.amount > 0 and e.kind <> 'refund' and (e.kind <> 'allowance' or e.refers_to is null);
+
+create or replace view weir.credit_grants as
+select
+  owner, entry_id, bucket, amount,
+  weir_private.left_of_addition(owner, bucket, entry_id, lasting, newer) as remaining,
+  coalesce(
+    (
+      select (n.allowance).period_end
+      from weir_private.credit_allowances as a
+      cross join lateral weir_private.allowance_now(a) as n
+      where a.owner = ranked.owner and a.grant_id = ranked.entry_id and not a.cancelled
+    ),
+    (
+      select g.expires_at from weir_private.credit_grants as g
+      where g.owner = ranked.owner and g.grant_id = ranked.entry_id
+    )
+  ) as expires_at,
+  description, metadata, created_at
+from (
+  select *, sum(lasting) over (partition by owner, bucket order by entry_id desc) - lasting as newer
+  from weir_private.additions
+) as ranked;
 
 create function weir.revoke_grant(
   owner text, entry_id bigint, amount bigint default null, description text default null,
@@ -1719,14 +3018,12 @@ begin
   end if;
 
   amount := coalesce(amount, v_left);
-  if amount = 0 then
-    v_result := weir_private.credit_accepted(v_account, 0, null);
-  else
-    v_result := weir_private.append_entry(
-      v_account, 'revoke', -amount, description, metadata, refers_to => entry_id);
-    perform weir_private.record_draws(
-      array[weir_private.new_draw(v_owner, v_result.entry_id, entry_id, -amount)])
-    where v_addition.expires_at is not null;
+  v_result := weir_private.credit_accepted(
+    v_account, -amount, case when amount > 0 then v_account.next_id end);
+  if amount > 0 then
+    perform weir_private.post_entry(
+      v_account, 'revoke' collate "C", -amount, description, metadata, refers_to => entry_id,
+      grant_id => case when v_addition.expires_at is not null then entry_id end);
   end if;
 
   perform weir_private.remember(v_owner, idempotency_key, v_request, to_jsonb(v_result));
@@ -1738,11 +3035,51 @@ comment on function weir.revoke_grant is
 'Takes back what is left of one addition, or `amount` of that, and leaves the others alone. Neither
 the guard nor a hold stands in its way. What was already spent stays spent.';
 
-create or replace function weir_private.transfer(
+alter type weir.transfer_result add attribute denials jsonb;
+
+alter type weir.transfer_result add attribute retry_at timestamp with time zone;
+
+create function weir_private.transferable(account weir_private.account) returns bigint
+language plpgsql stable as $$
+begin
+  return (
+    select greatest(least(account.available - sum(g.free), account.balance - sum(g.remaining)), 0)
+    from weir_private.live_grants(account.owner, account.bucket, account.at) g
+    having count(*) > 0);
+end
+$$;
+
+create function weir_private.refuse_transfer(
+  account weir_private.account, amount bigint, transferable bigint, denials jsonb, raising boolean
+) returns weir.transfer_result language plpgsql as $$
+declare
+  v_is_short boolean := amount > transferable or denials @> '[{"code": "insufficient_credits"}]';
+begin
+  account.available := least(account.available, transferable);
+  denials :=
+    coalesce(jsonb_path_query_array(denials, '$[*] ? (@.code == "budget_exceeded")'), '[]');
+  if v_is_short then
+    denials := denials || weir_private.shortfall(account, 'transfer', -amount);
+  end if;
+  return jsonb_populate_record(
+    null::weir.transfer_result,
+    to_jsonb(weir_private.refuse_change(account, -amount, denials, raising)));
+end
+$$;
+
+create function weir_private.new_transfer_result(
+  ok boolean, entry_id bigint, requested bigint, available bigint, minimum_balance bigint,
+  balance bigint, replayed boolean, to_entry_id bigint, denials jsonb, retry_at timestamptz
+) returns weir.transfer_result language sql immutable
+return row(
+  ok, entry_id, requested, available, minimum_balance, balance, replayed, to_entry_id, denials,
+  retry_at);
+
+create function weir_private.transfer(
   from_owner text, to_owner text, amount bigint, description text, bucket text, metadata jsonb,
-  idempotency_key text, allow_overdraft boolean, raising boolean
+  idempotency_key text, allow_overdraft boolean, spender text[], raising boolean
 ) returns weir.transfer_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp
+language plpgsql
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
@@ -1750,43 +3087,57 @@ declare
   v_to weir_private.account;
   v_request jsonb;
   v_transferable bigint;
+  v_denials jsonb;
   v_result weir.transfer_result;
 begin
   amount := weir_private.valid_number('amount', amount, 1);
   bucket := weir_private.bucket_or_default(bucket);
-  perform weir_private.valid_notes(description, metadata, idempotency_key);
-  if weir_private.valid_key('from_owner', from_owner)
-     = weir_private.valid_key('to_owner', to_owner) then
-    perform weir_private.bad_argument('same_owner', 'a transfer needs two different owners');
+  if not (description, metadata, idempotency_key, spender) is null then
+    spender :=
+      weir_private.check_write(description, metadata, idempotency_key, null, spender, null);
   end if;
 
   -- In sorted order, so that transfers in opposite directions cannot deadlock.
-  perform weir_private.lock_owner(least(from_owner, to_owner), ids => 0);
-  perform weir_private.lock_owner(greatest(from_owner, to_owner), ids => 0);
-  v_from := weir_private.open_account(from_owner, bucket);
-  v_request := weir_private.credit_request('transfer', bucket, amount, to_owner);
-  v_result := weir_private.replay(v_result, from_owner, idempotency_key, v_request);
-  if v_result.replayed then
-    return v_result;
+  if weir_private.valid_key('from_owner', from_owner) < weir_private.valid_key('to_owner', to_owner)
+  then
+    v_from := weir_private.open_account(from_owner, bucket);
+    v_to := weir_private.open_account(to_owner, bucket);
+  elsif from_owner > to_owner then
+    v_to := weir_private.open_account(to_owner, bucket);
+    v_from := weir_private.open_account(from_owner, bucket);
+  else
+    perform weir_private.bad_argument('same_owner', 'a transfer needs two different owners');
+  end if;
+  if idempotency_key is not null then
+    v_request := weir_private.credit_request('transfer', bucket, amount, to_owner, spender);
+    v_result := weir_private.replay(v_result, from_owner, idempotency_key, v_request);
+    if v_result.replayed then
+      return v_result;
+    end if;
   end if;
 
-  v_transferable := weir_private.transferable(v_from);
-  if amount > v_transferable or not weir_private.passes_guard(v_from, -amount, allow_overdraft) then
-    v_from.available := least(v_from.available, v_transferable);
-    return jsonb_populate_record(
-      v_result, to_jsonb(weir_private.refuse_change(v_from, -amount, raising)));
+  v_denials := weir_private.denials_of(v_from, 'transfer', -amount, allow_overdraft, spender);
+  if v_from.has_extras then
+    v_transferable := weir_private.transferable(v_from);
+  end if;
+  if v_denials is not null or amount > v_transferable then
+    return weir_private.refuse_transfer(v_from, amount, v_transferable, v_denials, raising);
   end if;
 
-  v_to := weir_private.open_account(to_owner, bucket);
-  perform weir_private.append_entry(
+  v_result := weir_private.new_transfer_result(
+    ok => true, entry_id => v_from.next_id, requested => -amount, available => v_from.available,
+    minimum_balance => v_from.minimum_balance,
+    balance => weir_private.checked_sum(v_from.balance, -amount), replayed => false,
+    to_entry_id => v_to.next_id, denials => '[]', retry_at => null);
+  v_from := weir_private.post_entry(
+    v_from, 'transfer', -amount, description, metadata, spender,
+    refers_to => v_result.to_entry_id, other_owner => to_owner);
+  v_to := weir_private.post_entry(
     v_to, 'transfer', amount, description, metadata,
-    refers_to => v_from.next_id, other_owner => from_owner);
-  v_result := jsonb_populate_record(v_result, to_jsonb(weir_private.append_entry(
-    v_from, 'transfer', -amount, description, metadata,
-    refers_to => v_to.next_id, other_owner => to_owner)));
-  v_result.to_entry_id := v_to.next_id;
-
-  perform weir_private.remember(from_owner, idempotency_key, v_request, to_jsonb(v_result));
+    refers_to => v_result.entry_id, other_owner => from_owner);
+  if idempotency_key is not null then
+    perform weir_private.remember(from_owner, idempotency_key, v_request, to_jsonb(v_result));
+  end if;
   return v_result;
 end
 $$;
@@ -1794,13 +3145,13 @@ $$;
 create function weir.transfer_credits(
   from_owner text, to_owner text, amount bigint, description text default null,
   bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.transfer_result
 language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp as $$
 begin
   return next weir_private.transfer(
     from_owner collate "C", to_owner, amount, description, bucket, metadata, idempotency_key,
-    allow_overdraft, raising => true);
+    allow_overdraft, spender, raising => true);
 end
 $$;
 
@@ -1811,18 +3162,20 @@ Raises WR001 if the sender lacks it. The idempotency key belongs to the sender.'
 create function weir.try_transfer_credits(
   from_owner text, to_owner text, amount bigint, description text default null,
   bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.transfer_result
 language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp as $$
 begin
   return next weir_private.transfer(
     from_owner collate "C", to_owner, amount, description, bucket, metadata, idempotency_key,
-    allow_overdraft, raising => false);
+    allow_overdraft, spender, raising => false);
 end
 $$;
 
 comment on function weir.try_transfer_credits is
 'Like weir.transfer_credits, but returns a refusal as a row with `ok` false.';
+
+alter type weir_private.batch_change add attribute spender text[] collate "C";
 
 create or replace function weir_private.parse_changes(changes jsonb) returns weir_private.batch_change[]
 language plpgsql as $$
@@ -1839,7 +3192,7 @@ begin
       with ordinality i (item, place)
   loop
     v_item := weir_private.valid_item(
-      v_item, '{owner,amount,description,bucket,metadata,idempotency_key,allow_overdraft}');
+      v_item, '{owner,amount,description,bucket,metadata,idempotency_key,allow_overdraft,spender}');
     v_change.owner := v_item ->> 'owner';
     v_change.amount := weir_private.whole_number(v_item, 'amount');
     v_change.description := v_item ->> 'description';
@@ -1847,6 +3200,8 @@ begin
     v_change.idempotency_key := v_item ->> 'idempotency_key';
     v_change.allow_overdraft := (v_item ->> 'allow_overdraft')::boolean;
     v_change.bucket := weir_private.bucket_or_default(v_item ->> 'bucket');
+    v_change.spender :=
+      case when v_item ? 'spender' then weir_private.spender_in(v_item -> 'spender') end;
     if weir_private.valid_key('owner', v_change.owner) is not null
        and weir_private.valid_amount('modify', v_change.amount) is not null
        and weir_private.valid_notes(
@@ -1862,104 +3217,97 @@ exception when data_exception then
 end
 $$;
 
-create or replace function weir_private.decide_changes(changes weir_private.batch_change[])
-returns weir_private.batch_outcome[] language plpgsql as $$
+alter type weir.batch_result add attribute denials jsonb;
+
+alter type weir.batch_result add attribute retry_at timestamp with time zone;
+
+comment on type weir.batch_result is
+'The columns of weir.credit_result, and the change''s position, from 1. `refused` marks the changes
+that were turned down; in an atomic batch one of those makes `ok` false for all.';
+
+create function weir_private.switch_bucket(
+  account weir_private.account, bucket text, earlier weir_private.account
+) returns weir_private.account language plpgsql as $$
+begin
+  if earlier.owner is null then
+    earlier := weir_private.view_account(account.owner, bucket, account.at);
+    earlier.defers := true;
+  end if;
+  earlier.next_id := account.next_id;
+  return earlier;
+end
+$$;
+
+create function weir_private.apply_changes(changes weir_private.batch_change[])
+returns weir.credit_result[] language plpgsql as $$
 declare
   v_step record;
   v_place integer;
   v_change weir_private.batch_change;
   v_account weir_private.account;
-  v_accounts weir_private.account[];
-  v_key_places integer[];  -- where in this batch each key was used up
-  v_now timestamptz;
-  v_id bigint;
+  v_others weir_private.account[];  -- the owner's other buckets, by their rank in the batch
+  v_request jsonb;
+  v_denials jsonb;
   v_result weir.credit_result;
-  v_outcome weir_private.batch_outcome;
-  v_outcomes weir_private.batch_outcome[] :=
-    array_fill(null::weir_private.batch_outcome, array[cardinality(changes)]);
+  v_results weir.credit_result[] := array_fill(v_result, array[cardinality(changes)]);
   v_detail text;
 begin
   for v_step in
-    select c.ordinality as place,
-           row_number() over (partition by c.owner order by c.ordinality) = 1 as opens_owner,
+    select c.*, lag(c.account) over by_owner as last_account,
            count(*) over (partition by c.owner) as owner_changes,
-           dense_rank() over (order by c.owner, c.bucket)::integer as account,
-           dense_rank() over (order by c.owner, c.idempotency_key)::integer as key
-    from unnest(changes) with ordinality c
-    order by c.owner, c.ordinality
+           c.place = max(c.place) over (partition by c.account) as is_last
+    from (select c.owner, c.ordinality::integer as place,
+                 dense_rank() over (order by c.owner, c.bucket)::integer as account
+          from unnest(changes) with ordinality c) c
+    window by_owner as (partition by c.owner order by c.place)
+    order by c.owner, c.place
   loop
     v_place := v_step.place;
     v_change := changes[v_place];
-    if v_step.opens_owner then
+    if v_step.last_account is null then
       v_account := weir_private.open_account(v_change.owner, v_change.bucket, v_step.owner_changes);
-      v_now := v_account.at;
-      v_id := v_account.next_id;
-    else
-      v_account := coalesce(
-        v_accounts[v_step.account],
-        weir_private.view_account(v_change.owner, v_change.bucket, v_now));
-      v_id := v_id + 1;
+      v_account.defers := true;
+    elsif v_step.last_account <> v_step.account then
+      v_others[v_step.last_account] := v_account;
+      v_account := weir_private.switch_bucket(v_account, v_change.bucket, v_others[v_step.account]);
     end if;
 
-    v_result := case when v_change.idempotency_key is not null then
-      weir_private.replay_change(v_change, v_outcomes[v_key_places[v_step.key]]) end;
+    v_result := null;
+    if v_change.idempotency_key is not null then
+      v_request := weir_private.credit_request(
+        'modify', v_change.bucket, v_change.amount, null, v_change.spender);
+      v_result :=
+        weir_private.replay(v_result, v_change.owner, v_change.idempotency_key, v_request);
+    end if;
     if v_result.replayed is null then
-      if weir_private.passes_guard(v_account, v_change.amount, v_change.allow_overdraft) then
-        v_result := weir_private.credit_accepted(v_account, v_change.amount, v_id);
-        v_account.balance := v_result.balance;
-        v_account.available := v_account.available + v_change.amount;
-        v_key_places[v_step.key] := v_place;
+      if not weir_private.passes_guard(v_account, v_change.amount, v_change.allow_overdraft) then
+        v_account := weir_private.save_account(v_account);  -- the denial reads the grants
+      end if;
+      v_denials := weir_private.denials_of(
+        v_account, 'modify', v_change.amount, v_change.allow_overdraft, v_change.spender);
+      if v_denials is null then
+        v_result := weir_private.credit_accepted(v_account, v_change.amount, v_account.next_id);
+        v_account := weir_private.post_entry(
+          v_account, 'modify', v_change.amount, v_change.description, v_change.metadata,
+          v_change.spender);
+        if v_change.idempotency_key is not null then
+          perform weir_private.remember(
+            v_change.owner, v_change.idempotency_key, v_request, to_jsonb(v_result));
+        end if;
       else
-        v_result := weir_private.credit_refused(v_account, v_change.amount);
+        v_result := weir_private.refuse_change(v_account, v_change.amount, v_denials, false);
       end if;
     end if;
-    v_accounts[v_step.account] := v_account;
-    v_outcome.place := v_place;
-    v_outcome.change := v_change;
-    v_outcome.at := v_now;
-    v_outcome.result := v_result;
-    v_outcomes[v_place] := v_outcome;
+    v_results[v_place] := v_result;
+    if v_step.is_last then
+      v_account := weir_private.save_account(v_account);
+    end if;
   end loop;
-  return v_outcomes;
+  return v_results;
 exception when data_exception or sqlstate 'WR101' then
   get stacked diagnostics v_detail = pg_exception_detail;
   perform weir_private.fail_at('change', v_place, sqlstate, sqlerrm, v_detail);
   return null;
-end
-$$;
-
-create or replace function weir_private.write_changes(outcomes weir_private.batch_outcome[]) returns void
-language plpgsql as $$
-declare
-  v_share record;
-begin
-  for v_share in
-    with accepted as (
-      select (o.change).*, o.at, o.result from unnest(outcomes) o
-      where (o.result).ok and not (o.result).replayed
-    ), entries as (
-      insert into weir_private.credit_entries
-        (owner, entry_id, bucket, amount, kind, description, metadata, created_at)
-      select owner, (result).entry_id, bucket, amount, 'modify', description, metadata, at
-      from accepted
-    ), requests as (
-      insert into weir_private.credit_requests (owner, idempotency_key, request, result)
-      select owner, idempotency_key, weir_private.credit_request('modify', bucket, amount),
-             to_jsonb(result)
-      from accepted where idempotency_key is not null
-    )
-    select a.owner, a.bucket, a.at, array_agg((result).entry_id order by (result).entry_id) as ids,
-           array_agg((result).balance order by (result).entry_id) as balances,
-           exists (select from weir_private.credit_grants g
-                   where g.owner = a.owner and g.bucket = a.bucket and g.live) as has_grants
-    from accepted a group by a.owner, a.bucket, a.at
-  loop
-    perform weir_private.append_subtotals(v_share.owner, v_share.bucket);
-    if v_share.has_grants then
-      perform weir_private.spend_grants_in_batch(
-        v_share.owner, v_share.bucket, v_share.at, v_share.ids, v_share.balances);
-    end if;
-  end loop;
 end
 $$;
 
@@ -1969,37 +3317,39 @@ language plpgsql
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
-  v_outcomes weir_private.batch_outcome[] :=
-    weir_private.decide_changes(weir_private.parse_changes(changes));
-  v_refusal jsonb;
+  v_results weir.credit_result[];
+  v_refused integer;
+  v_detail text;
 begin
-  if atomic then
-    select jsonb_build_object('position', o.place) || weir_private.shortfall(
-             (o.change).owner, (o.change).bucket, r.requested, r.available, r.minimum_balance)
-    into v_refusal
-    from unnest(v_outcomes) o, lateral (select (o.result).*) r
-    where not r.ok limit 1;
-  end if;
+  begin
+    v_results := weir_private.apply_changes(weir_private.parse_changes(changes));
+    if atomic then
+      select min(r.ordinality) into v_refused
+      from unnest(v_results) with ordinality r where not r.ok;
+    end if;
+    if v_refused is not null then
+      perform weir_private.raise_denials((v_results[v_refused]).denials);
+    end if;
+  exception when sqlstate 'WR001' or sqlstate 'WR006' then
+    get stacked diagnostics v_detail = pg_exception_detail;
+    if raising then
+      perform weir_private.fail_at('change', v_refused, sqlstate, sqlerrm, v_detail);
+    end if;
+  end;
 
-  if v_refusal is null then
-    perform weir_private.write_changes(v_outcomes);
-    return query
-    select r.ok, r.entry_id, r.requested, r.available, r.minimum_balance, r.balance, r.replayed,
-           o.place as position, not r.ok as refused
-    from unnest(v_outcomes) o, lateral (select (o.result).*) r;
-  elsif raising then
-    perform weir_private.fail_at(
-      'change', (v_refusal -> 'position')::integer, 'WR001', v_refusal ->> 'message',
-      (v_refusal - 'message')::text);
-  else
-    return query
-    select false as ok, null::bigint as entry_id, r.requested, r.available, r.minimum_balance,
-           case when not r.ok then r.balance end as balance, false as replayed,
-           o.place as position, not r.ok as refused
-    from unnest(v_outcomes) o, lateral (select (o.result).*) r;
-  end if;
+  return query
+  select r.ok and stands as ok, case when stands then r.entry_id end as entry_id, r.requested,
+         r.available, r.minimum_balance, case when stands or not r.ok then r.balance end as balance,
+         r.replayed and stands as replayed, r.ordinality::integer as position, not r.ok as refused,
+         r.denials, r.retry_at
+  from unnest(v_results) with ordinality r, (select v_refused is null) batch (stands);
 end
 $$;
+
+comment on function weir.modify_credits_batch is
+'Applies up to 10,000 changes as if in the order given, and returns a row for each. A change is an
+object with the arguments of weir.modify_credits. A refused change has `ok` false, and the others go
+ahead; with `atomic`, it is raised and none does.';
 
 create or replace function weir.configure_money(bucket text, currency text, scale integer) returns void
 language plpgsql set search_path = pg_catalog, pg_temp as $$
@@ -2027,10 +3377,22 @@ begin
 end
 $$;
 
-create or replace function weir_private.change_money(
+alter type weir.money_result add attribute denials jsonb;
+
+alter type weir.money_result add attribute retry_at timestamp with time zone;
+
+create function weir_private.denials_in_units(denials jsonb, unit numeric) returns jsonb
+language sql stable as $$
+  select coalesce(jsonb_agg(weir_private.with_message(denial || (
+    select jsonb_object_agg(key, value::numeric * unit) from jsonb_each(denial)
+    where jsonb_typeof(value) = 'number')) order by place), '[]')
+  from jsonb_array_elements(denials) with ordinality d (denial, place)
+$$;
+
+create function weir_private.change_money(
   operation text, owner text, amount numeric, currency text, description text, bucket text,
   metadata jsonb, idempotency_key text, allow_overdraft boolean, expires_at timestamptz,
-  caller name, raising boolean
+  spender text[], caller name, raising boolean
 ) returns weir.money_result
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
@@ -2045,7 +3407,7 @@ begin
 
   v_minor := weir_private.change_credits(
     operation, owner, weir_private.in_minor_units(amount, v_unit), description, v_bucket, metadata,
-    idempotency_key, allow_overdraft, expires_at, caller, raising => false);
+    idempotency_key, allow_overdraft, expires_at, spender, caller, raising => false);
   v_result.ok := v_minor.ok;
   v_result.entry_id := v_minor.entry_id;
   v_result.requested := v_minor.requested * v_unit;
@@ -2054,10 +3416,12 @@ begin
   v_result.balance := v_minor.balance * v_unit;
   v_result.replayed := v_minor.replayed;
   v_result.currency := currency;
+  v_result.denials :=
+    case when v_minor.ok then '[]' else weir_private.denials_in_units(v_minor.denials, v_unit) end;
+  v_result.retry_at := v_minor.retry_at;
 
   if raising and not v_result.ok then
-    perform weir_private.refuse('WR001', weir_private.shortfall(
-      owner, v_bucket, v_result.requested, v_result.available, v_result.minimum_balance));
+    perform weir_private.raise_denials(v_result.denials);
   end if;
   return v_result;
 end
@@ -2072,7 +3436,7 @@ language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp a
 begin
   return next weir_private.change_money(
     'add', owner collate "C", amount, currency, description, bucket, metadata, idempotency_key,
-    null, expires_at, caller => null, raising => true);
+    null, expires_at, spender => null, caller => null, raising => true);
 end
 $$;
 
@@ -2080,21 +3444,21 @@ comment on function weir.add_money is 'weir.add_credits, for a money bucket.';
 
 create function weir_caller.deduct_money(
   owner text, amount numeric, currency text, description text, bucket text, metadata jsonb,
-  idempotency_key text, allow_overdraft boolean, raising boolean
+  idempotency_key text, allow_overdraft boolean, spender text[], raising boolean
 ) returns weir.money_result language sql
 return weir_private.change_money(
   'deduct', owner collate "C", amount, currency, description, bucket, metadata, idempotency_key,
-  allow_overdraft, null, current_user, raising);
+  allow_overdraft, null, spender, current_user, raising);
 
 create function weir.deduct_money(
   owner text, amount numeric, currency text, description text default null,
   bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.money_result language plpgsql rows 1 as $$
 begin
   return next weir_caller.deduct_money(
     owner, amount, currency, description, bucket, metadata, idempotency_key, allow_overdraft,
-    raising => true);
+    spender, raising => true);
 end
 $$;
 
@@ -2103,12 +3467,12 @@ comment on function weir.deduct_money is 'weir.deduct_credits, for a money bucke
 create function weir.try_deduct_money(
   owner text, amount numeric, currency text, description text default null,
   bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.money_result language plpgsql rows 1 as $$
 begin
   return next weir_caller.deduct_money(
     owner, amount, currency, description, bucket, metadata, idempotency_key, allow_overdraft,
-    raising => false);
+    spender, raising => false);
 end
 $$;
 
@@ -2116,21 +3480,21 @@ comment on function weir.try_deduct_money is 'weir.try_deduct_credits, for a mon
 
 create function weir_caller.modify_money(
   owner text, amount numeric, currency text, description text, bucket text, metadata jsonb,
-  idempotency_key text, allow_overdraft boolean, raising boolean
+  idempotency_key text, allow_overdraft boolean, spender text[], raising boolean
 ) returns weir.money_result language sql
 return weir_private.change_money(
   'modify', owner collate "C", amount, currency, description, bucket, metadata, idempotency_key,
-  allow_overdraft, null, current_user, raising);
+  allow_overdraft, null, spender, current_user, raising);
 
 create function weir.modify_money(
   owner text, amount numeric, currency text, description text default null,
   bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.money_result language plpgsql rows 1 as $$
 begin
   return next weir_caller.modify_money(
     owner, amount, currency, description, bucket, metadata, idempotency_key, allow_overdraft,
-    raising => true);
+    spender, raising => true);
 end
 $$;
 
@@ -2139,12 +3503,12 @@ comment on function weir.modify_money is 'weir.modify_credits, for a money bucke
 create function weir.try_modify_money(
   owner text, amount numeric, currency text, description text default null,
   bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.money_result language plpgsql rows 1 as $$
 begin
   return next weir_caller.modify_money(
     owner, amount, currency, description, bucket, metadata, idempotency_key, allow_overdraft,
-    raising => false);
+    spender, raising => false);
 end
 $$;
 
@@ -2156,7 +3520,7 @@ create function weir_caller.set_money(
 ) returns weir.money_result language sql
 return weir_private.change_money(
   'set', owner collate "C", balance, currency, description, bucket, metadata, idempotency_key,
-  allow_overdraft, null, current_user, raising);
+  allow_overdraft, null, null, current_user, raising);
 
 create function weir.set_money(
   owner text, balance numeric, currency text, description text default null,
@@ -2185,6 +3549,181 @@ end
 $$;
 
 comment on function weir.try_set_money is 'weir.try_set_credits, for a money bucket.';
+
+create or replace function weir_private.expired_grants(at timestamptz) returns setof weir_private.credit_grants
+language sql stable as $$
+  select * from weir_private.credit_grants g
+  where g.live and not g.renews and g.expires_at <= at
+    and g.remaining > (
+      select coalesce(sum(p.amount), 0) from weir_private.credit_pins p
+      where p.owner = g.owner and p.grant_id = g.grant_id and p.held_until > at)
+$$;
+
+create or replace function weir_private.sweep_credits(at timestamptz) returns boolean
+language plpgsql as $$
+declare
+  v_owner text collate "C";
+begin
+  select o.owner into v_owner
+  from weir_private.expired_grants(at) g
+  join weir_private.credit_owners o on o.owner = g.owner
+  order by g.expires_at
+  limit 1
+  for no key update of o skip locked;
+
+  if not found then
+    return false;
+  end if;
+  perform weir_private.lock_owner(v_owner, ids => 0);
+  perform weir_private.catch_up(v_owner, at);
+  delete from weir_private.credit_pins p where p.owner = v_owner and p.held_until <= at;
+  return true;
+end
+$$;
+
+create or replace view weir_private.credit_problems (owner, bucket, problem, entry_id, expected, actual) as
+select s.owner, s.bucket, 'subtotal', s.entry_id, s.expected, s.balance
+from (
+  select
+    owner, bucket, entry_id, max(balance) as balance,
+    sum(sum(amount)) over (partition by owner, bucket order by created_at, entry_id) as expected
+  from (
+    select owner, bucket, created_at, entry_id, amount, null as balance
+    from weir_private.credit_entries
+    union all
+    select owner, bucket, created_at, entry_id, null as amount, balance
+    from weir_private.credit_subtotals
+  ) as merged
+  group by owner, bucket, created_at, entry_id
+) as s
+where s.balance is not null and s.balance is distinct from s.expected
+
+union all
+select e.owner, null, 'version', max(e.entry_id), max(e.entry_id), o.version
+from weir_private.credit_entries as e
+left join weir_private.credit_owners as o on e.owner = o.owner
+group by e.owner, o.version
+having coalesce(o.version, 0) < max(e.entry_id)
+
+union all
+select extras.owner, extras.bucket, 'extras_in', null, 1, 0
+from (
+  select owner, bucket from weir_private.credit_holds
+  union
+  select owner, bucket from weir_private.credit_grants
+) as extras
+left join weir_private.credit_owners as o on extras.owner = o.owner
+where (extras.bucket = any (o.extras_in)) is not true
+
+union all
+select kept.owner, kept.bucket, 'rules', null, 1, 0
+from (
+  select owner, bucket, 'settings' as rule from weir_private.credit_owner_settings
+  union
+  select owner, bucket, 'budgets' as rule from weir_private.credit_budgets
+) as kept
+left join weir_private.credit_owners as o on kept.owner = o.owner
+where not weir_private.has_rule(o.rules -> kept.bucket, kept.rule)
+
+union all
+select o.owner, null, 'due_at', null, null, null
+from weir_private.credit_owners as o
+where o.due_at > weir_private.next_credit_event(o.owner, weir_private.now())
+
+union all
+select b.owner, b.bucket, 'budget_used', null, spent.total, b.used
+from weir_private.credit_budgets as b
+cross join lateral weir_private.spent_under(b) as spent (total)
+where spent.total <> b.used
+
+union all
+select a.owner, a.bucket, 'allowance_granted', a.grant_id, funded.total, a.granted
+from weir_private.credit_allowances as a
+cross join lateral (
+  select coalesce(sum(e.amount), 0) as total from weir_private.credit_entries as e
+  where e.owner = a.owner and e.kind = 'allowance' and a.grant_id in (e.entry_id, e.refers_to)
+) as funded
+where funded.total <> a.granted
+
+union all
+select e.owner, e.bucket, 'grant_remaining', e.entry_id, coalesce(d.total, 0), g.remaining
+from weir_private.credit_entries as e
+left join weir_private.credit_grants as g
+  on e.owner = g.owner and e.entry_id = g.grant_id
+    and e.bucket = g.bucket and (e.expires_at = g.expires_at or g.from_allowance)
+left join (
+  select owner, grant_id, sum(amount) as total from weir_private.credit_draws
+  group by owner, grant_id
+) as d on e.owner = d.owner and e.entry_id = d.grant_id
+where e.expires_at is not null and g.remaining is distinct from coalesce(d.total, 0)
+
+union all
+select g.owner, g.bucket, 'grant_without_entry', g.grant_id, null, g.remaining
+from weir_private.credit_grants as g
+left join weir_private.credit_entries as e on g.owner = e.owner and g.grant_id = e.entry_id
+where e.expires_at is null
+
+union all
+select g.owner, g.bucket, 'grants_exceed_balance', null, ledger.balance, g.total
+from (
+  select owner, bucket, sum(remaining) as total from weir_private.credit_grants
+  group by owner, bucket
+) as g
+cross join lateral (
+  select sum(e.amount) as balance from weir_private.credit_entries as e
+  where e.owner = g.owner and e.bucket = g.bucket
+) as ledger
+where g.total > greatest(ledger.balance, 0)
+
+union all
+select d.owner, e.bucket, 'draws', d.entry_id, e.amount, sum(d.amount)
+from weir_private.credit_draws as d
+left join weir_private.credit_entries as e on d.owner = e.owner and d.entry_id = e.entry_id
+group by d.owner, d.entry_id, e.bucket, e.amount, e.kind
+having e.amount is null
+  or sum(d.amount) not between least(e.amount, 0) and greatest(e.amount, 0)
+  or (e.kind in ('expiry', 'revoke') and sum(d.amount) <> e.amount)
+
+union all
+select h.owner, h.bucket, 'hold_capture', h.hold_id, -e.amount, h.captured
+from weir_private.credit_holds as h
+left join weir_private.credit_entries as e
+  on h.owner = e.owner and h.hold_id = e.refers_to and e.kind = 'capture'
+where coalesce(h.captured, 0) <> coalesce(-e.amount, 0)
+
+union all
+select p.owner, h.bucket, 'hold_pins', p.hold_id, h.amount, sum(p.amount)
+from weir_private.credit_pins as p
+left join weir_private.credit_holds as h
+  on p.owner = h.owner and p.hold_id = h.hold_id
+    and p.held_until = h.expires_at and h.captured is null
+group by p.owner, p.hold_id, h.bucket, h.amount
+having sum(p.amount) > coalesce(h.amount, 0)
+
+union all
+select e.owner, e.bucket, 'refunds_exceed_deduction', e.entry_id, -e.amount::numeric, sum(r.amount)
+from weir_private.credit_entries as r
+inner join weir_private.credit_entries as e on r.owner = e.owner and r.refers_to = e.entry_id
+where r.kind = 'refund'
+group by e.owner, e.entry_id
+having sum(r.amount) + e.amount > 0
+
+union all
+select e.owner, e.bucket, 'transfer', e.entry_id, -e.amount, other.amount
+from weir_private.credit_entries as e
+left join weir_private.credit_entries as other
+  on e.other_owner = other.owner and e.refers_to = other.entry_id and e.entry_id = other.refers_to
+where e.kind = 'transfer' and other.amount is distinct from -e.amount
+
+union all
+select
+  r.owner, e.bucket, 'idempotency_result', (r.result ->> 'entry_id')::bigint, e.amount,
+  (r.result ->> 'requested')::numeric
+from weir_private.credit_requests as r
+left join weir_private.credit_entries as e
+  on r.owner = e.owner and (r.result ->> 'entry_id')::bigint = e.entry_id
+where r.result ->> 'entry_id' is not null
+  and e.amount is distinct from (r.result ->> 'requested')::bigint;
 
 alter type weir.rate_result add attribute key text collate "default";
 
@@ -5128,6 +6667,12 @@ comment on function weir.spend_transition_hits is
 'Counts a transition''s rate limit hits and returns a receipt, or raises WR004. Call it on a second
 connection, with the `version` of the result that was denied as receipt_required, and commit.';
 
+create type weir_private.charge as (
+  account weir_private.account,
+  amount bigint,  -- null if there is nothing to pay
+  denials jsonb
+);
+
 create function weir_private.check_cost(
   subject weir_private.subject, rule weir_private.transitions, facts weir_private.facts,
   at timestamptz
@@ -5150,11 +6695,8 @@ begin
     when subject.is_locked then weir_private.open_account(facts.cost_owner, rule.cost_bucket)
     else weir_private.view_account(facts.cost_owner, rule.cost_bucket, at)
   end;
-  if not weir_private.passes_guard(v_charge.account, -v_charge.amount, null) then
-    v_charge.denials := jsonb_build_array(weir_private.shortfall(
-      facts.cost_owner, rule.cost_bucket, -v_charge.amount, (v_charge.account).available,
-      (v_charge.account).minimum_balance));
-  end if;
+  v_charge.denials := coalesce(
+    weir_private.denials_of(v_charge.account, 'deduct', -v_charge.amount, null, null), '[]');
   return v_charge;
 end
 $$;
@@ -5162,15 +6704,11 @@ $$;
 create function weir_private.take_charge(
   subject weir_private.subject, rule weir_private.transitions, charge weir_private.charge
 ) returns void language plpgsql as $$
-declare
-  v_result weir.credit_result := weir_private.append_entry(
+begin
+  charge.account := weir_private.post_entry(
     charge.account, 'deduct', -charge.amount, format('%s %s', rule.transition, rule.lifecycle),
     jsonb_build_object(
       'lifecycle', rule.lifecycle, 'subject', subject.subject, 'transition', rule.transition));
-begin
-  if (charge.account).has_grants then
-    perform weir_private.spend_grants(charge.account, v_result.balance);
-  end if;
 end
 $$;
 
@@ -8771,7 +10309,7 @@ from (values
     'check_health', 'parse_duration', 'schema_version', 'settings',
     'check_deduction', 'credit_available', 'credit_balance', 'credit_buckets', 'credit_entries',
     'credit_grants', 'credit_holds', 'credit_settings', 'credit_statement', 'credit_total',
-    'money_balance', 'money_buckets', 'verify_credits',
+    'credit_allowances', 'credit_budgets', 'money_balance', 'money_buckets', 'verify_credits',
     'breakers', 'check_breaker', 'check_rate_limit', 'leases', 'rate_limits',
     'jobs', 'queues',
     'check_rollback', 'check_transition', 'freezes', 'lifecycle_edges', 'lifecycle_history',
@@ -8790,6 +10328,7 @@ from (values
   ('manage', array[
     'add_credits', 'add_money', 'modify_credits', 'modify_credits_batch', 'modify_money',
     'refund_credits', 'revoke_grant', 'set_credits', 'set_money', 'transfer_credits',
+    'cancel_allowance', 'remove_budget', 'set_allowance', 'set_budget',
     'break_lease', 'reset_breaker', 'reset_rate_limit',
     'cancel_job', 'claim_jobs', 'delete_job', 'finish_jobs', 'label_jobs', 'pause_queue',
     'renew_jobs', 'resume_queue', 'retry_job', 'seconds_to_next_job', 'unlabelled_jobs',

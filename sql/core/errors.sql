@@ -33,3 +33,10 @@ language sql as $$
     'needs_read_committed', format('%s needs a READ COMMITTED transaction', action))
   where current_setting('transaction_isolation') in ('repeatable read', 'serializable')
 $$;
+
+-- When waiting will have lifted all of them; null if it cannot.
+create function weir_private.lifted_at(denials jsonb) returns timestamptz
+language sql stable as $$
+  select max((d ->> 'retry_at')::timestamptz) from jsonb_array_elements(denials) d
+  having bool_and(d ? 'retry_at')
+$$;

@@ -8,3 +8,4 @@
 \ir append_only.sql
 \ir access.sql
 \ir idempotency.sql
+\ir periods.sql

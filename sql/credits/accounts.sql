@@ -1,15 +1,28 @@
+-- Every change takes one path: open_account locks and reads, denials_of decides, and post_entry
+-- writes. The account is the value that passes between them.
+
 -- All that a decision needs to know about one bucket of one owner.
 create type weir_private.account as (
   owner text collate "C",
   bucket text collate "C",
-  next_id bigint,          -- for this call's entry or hold; null if the owner is not locked
+  next_id bigint,          -- for the next entry or hold; null if the owner is not locked
   at timestamptz,          -- this call's time, never before the owner's last entry
   balance bigint,
   available bigint,        -- the balance less open holds
   minimum_balance bigint,
   allow_overdraft boolean,
   uncovered bigint,        -- entries since the last subtotal
-  has_grants boolean       -- false only if this bucket has no live grant
+  has_extras boolean,      -- false only if the bucket has never had a hold or a grant
+  rules jsonb,             -- see note_rule
+  -- The grant that is being spent, and how much of it is free. Null before the first; 0 after all.
+  grant_id bigint,
+  grant_expires_at timestamptz,
+  grant_free bigint,
+  -- A transaction that updates one row again and again finds it more slowly each time. So a batch
+  -- `defers` those updates: it sums them here, until save_account.
+  defers boolean,
+  drawn bigint,            -- from that grant
+  spent jsonb              -- by path
 );
 
 create function weir_private.bucket_or_default(bucket text) returns text
@@ -30,103 +43,74 @@ begin
 end
 $$;
 
--- The account as the tables have it, with due expiries still in the balance.
+-- The account as the tables have it, with nothing taken off for what is due. `lock_row` says which
+-- lookups can be left out.
 create function weir_private.stored_account(
-  owner text, bucket text, next_id bigint, now timestamptz
+  lock_row weir_private.credit_owners, bucket text, next_id bigint, now timestamptz
 ) returns weir_private.account language plpgsql stable as $$
 declare
   v_account weir_private.account;
+  v_last weir_private.credit_subtotals;
+  v_has_defaults boolean;
 begin
-  select stored_account.owner, stored_account.bucket, next_id,
-         greatest(now, weir_private.last_entry_time(stored_account.owner)),
-         ledger.balance,
-         (ledger.balance - (
-           select coalesce(sum(h.amount), 0) from weir_private.credit_holds h
-           where h.owner = stored_account.owner and h.bucket = stored_account.bucket
-             and h.captured is null and h.expires_at > now))::bigint,
-         guard.minimum_balance, guard.allow_overdraft, ledger.uncovered,
-         exists (select from weir_private.credit_grants g
-                 where g.owner = stored_account.owner and g.live)
-  into v_account.owner, v_account.bucket, v_account.next_id, v_account.at, v_account.balance,
-       v_account.available, v_account.minimum_balance, v_account.allow_overdraft,
-       v_account.uncovered, v_account.has_grants
-  from weir_private.ledger_sum(owner, bucket) ledger, weir_private.guard_of(owner, bucket) guard;
-  return v_account;
-end
-$$;
+  select * into v_last from weir_private.subtotals(lock_row.owner, bucket) limit 1;
+  select lock_row.owner, stored_account.bucket, next_id,
+         (coalesce(v_last.balance, 0) + coalesce(sum(e.amount), 0))::bigint, count(*),
+         coalesce(max(e.entry_id), v_last.entry_id), coalesce(max(e.created_at), v_last.created_at),
+         0::bigint, false, exists (select from weir_private.credit_defaults)
+  into v_account.owner, v_account.bucket, v_account.next_id, v_account.balance, v_account.uncovered,
+       v_last.entry_id, v_last.created_at, v_account.minimum_balance, v_account.allow_overdraft,
+       v_has_defaults
+  from weir_private.entries_after(lock_row.owner, bucket, v_last.created_at, v_last.entry_id) e;
 
--- Records what has expired, and reads the account of an owner who is locked. Expiry entries take
--- ids after `next_id`, so the call then gets `ids` new ones, which keeps ids in ledger order.
-create function weir_private.settled_account(owner text, bucket text, next_id bigint, ids bigint)
-returns weir_private.account language plpgsql as $$
-declare
-  v_now timestamptz := weir_private.now();
-  v_account weir_private.account;
-begin
-  v_account := weir_private.stored_account(owner, bucket, next_id, v_now);
+  v_account.at := greatest(now, case
+    when v_last.entry_id = next_id - 1 then v_last.created_at
+    else weir_private.last_entry_time(lock_row.owner)  -- another bucket may have a later entry
+  end);
+  if bucket = any (lock_row.extras_in) then
+    select true, (v_account.balance - coalesce(sum(h.amount), 0))::bigint
+    into v_account.has_extras, v_account.available
+    from weir_private.credit_holds h
+    where h.owner = lock_row.owner and h.bucket = stored_account.bucket
+      and h.captured is null and h.expires_at > v_account.at;
+  else
+    v_account.available := v_account.balance;
+  end if;
 
-  if v_account.has_grants then
-    if weir_private.record_expiries(owner, weir_private.last_entry_time(owner), v_now) then
-      next_id := weir_private.lock_owner(owner, ids);
-      v_account := weir_private.stored_account(owner, bucket, next_id, v_now);
+  if v_has_defaults or lock_row.rules is not null then
+    v_account.rules := lock_row.rules -> bucket;
+    if v_has_defaults or weir_private.has_rule(v_account.rules, 'settings') then
+      select g.minimum_balance, g.allow_overdraft
+      into v_account.minimum_balance, v_account.allow_overdraft
+      from weir_private.guard_of(lock_row.owner, bucket) g;
     end if;
   end if;
   return v_account;
 end
 $$;
 
--- Locks the owner, takes `ids` new ids, and reads the account. Every write starts here. A bucket
--- that never had a hold, a grant or its own settings skips the lookups of those.
+-- Locks the owner, records what has expired or renewed, takes `ids` new ids, and reads the account.
+-- Every write starts here.
 create function weir_private.open_account(owner text, bucket text, ids bigint default 1)
 returns weir_private.account language plpgsql as $$
 declare
-  v_id bigint;
+  v_row weir_private.credit_owners;
   v_now timestamptz;
-  v_extras_in text[];
-  v_is_plain boolean;
-  v_has_defaults boolean;
-  v_last weir_private.credit_subtotals;
-  v_account weir_private.account;
 begin
-  update weir_private.credit_owners o set version = o.version + ids
-  where o.owner = open_account.owner
-  returning o.version - ids + 1, weir_private.now(), o.extras_in, o.extras_in is null,
-            exists (select from weir_private.credit_defaults)
-  into v_id, v_now, v_extras_in, v_is_plain, v_has_defaults;
-  if not v_is_plain and bucket <> all (v_extras_in) then
-    perform from weir_private.credit_grants g
-    where g.owner = open_account.owner and g.live and g.expires_at <= v_now limit 1;
-    v_is_plain := not found;  -- what has expired in any bucket must be recorded first
-  end if;
-  if v_is_plain is not true then
-    return weir_private.settled_account(
-      owner, bucket, coalesce(v_id, weir_private.lock_owner(owner, ids)), ids);
-  end if;
+  loop
+    update weir_private.credit_owners o set version = o.version + ids
+    where o.owner = open_account.owner returning * into v_row;
+    if not found then
+      perform weir_private.lock_owner(owner, ids => 0);
+      continue;
+    end if;
 
-  select * into v_last from weir_private.subtotals(owner, bucket) limit 1;
-  select (coalesce(v_last.balance, 0) + coalesce(sum(e.amount), 0))::bigint, count(*),
-         coalesce(max(e.entry_id), v_last.entry_id), coalesce(max(e.created_at), v_last.created_at)
-  into v_account.balance, v_account.uncovered, v_last.entry_id, v_last.created_at
-  from weir_private.entries_after(owner, bucket, v_last.created_at, v_last.entry_id) e;
-  if v_last.entry_id is distinct from v_id - 1 then  -- another bucket may have a later entry
-    v_last.created_at := weir_private.last_entry_time(owner);
-  end if;
-
-  v_account.owner := owner;
-  v_account.bucket := bucket;
-  v_account.next_id := v_id;
-  v_account.at := greatest(v_now, v_last.created_at);
-  v_account.available := v_account.balance;
-  v_account.has_grants := false;
-  if v_has_defaults then
-    select g.minimum_balance, g.allow_overdraft
-    into v_account.minimum_balance, v_account.allow_overdraft
-    from weir_private.guard_of(owner, bucket) g;
-  else
-    v_account.minimum_balance := 0;
-    v_account.allow_overdraft := false;
-  end if;
-  return v_account;
+    v_now := coalesce(v_now, weir_private.now());
+    exit when v_now < v_row.due_at;
+    -- Its entries take later ids, so the call then takes new ones, which keeps ids in ledger order.
+    perform weir_private.catch_up(owner, v_now);
+  end loop;
+  return weir_private.stored_account(v_row, bucket, v_row.version - ids + 1, v_now);
 end
 $$;
 
@@ -134,27 +118,19 @@ $$;
 create function weir_private.view_account(owner text, bucket text, now timestamptz)
 returns weir_private.account language plpgsql stable as $$
 declare
+  v_row weir_private.credit_owners;
   v_account weir_private.account;
-  v_expired bigint;
+  v_due bigint;
 begin
-  v_account := weir_private.stored_account(owner, bucket, null, now);
+  select * into v_row from weir_private.credit_owners o where o.owner = view_account.owner;
+  v_row.owner := owner;
+  v_account := weir_private.stored_account(v_row, bucket, null, now);
 
-  if v_account.has_grants then
-    select coalesce(sum(d.amount), 0) into v_expired
-    from weir_private.due_expiries(owner, now) d where d.bucket = v_account.bucket;
-    v_account.balance := v_account.balance - v_expired;
-    v_account.available := v_account.available - v_expired;
+  if v_row.due_at <= now then
+    v_due := weir_private.due_change(owner, bucket, now);
+    v_account.balance := v_account.balance + v_due;
+    v_account.available := v_account.available + v_due;
   end if;
   return v_account;
-end
-$$;
-
--- Records the owner's due expiries, and returns the bucket's balance. A refund or the end of a hold
--- can free credit in a grant that is past its date, and that expires in the same call.
-create function weir_private.balance_after_expiries(account weir_private.account) returns bigint
-language plpgsql as $$
-begin
-  perform weir_private.record_expiries(account.owner, account.at, account.at);
-  return (select balance from weir_private.ledger_sum(account.owner, account.bucket));
 end
 $$;

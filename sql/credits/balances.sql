@@ -9,17 +9,14 @@ declare
   v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
   v_at timestamptz := coalesce(as_of, weir_private.now());
   v_balance bigint;
-  v_has_expired boolean;
+  v_due_at timestamptz;
 begin
-  select ledger.balance,
-         exists (select from weir_private.credit_grants g
-                 where g.owner = v_owner and g.live and g.expires_at <= v_at)
-  into v_balance, v_has_expired
+  select ledger.balance, (select o.due_at from weir_private.credit_owners o where o.owner = v_owner)
+  into v_balance, v_due_at
   from weir_private.ledger_sum(v_owner, v_bucket, coalesce(as_of, 'infinity')) ledger;
 
-  if v_has_expired then
-    return v_balance - (select coalesce(sum(d.amount), 0)
-                        from weir_private.due_expiries(v_owner, v_at) d where d.bucket = v_bucket);
+  if v_due_at <= v_at then
+    return v_balance + weir_private.due_change(v_owner, v_bucket, v_at);
   end if;
   return v_balance;
 end

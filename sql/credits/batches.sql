@@ -7,105 +7,139 @@ create type weir.batch_result as (
   balance bigint,
   replayed boolean,
   position integer,
-  refused boolean
+  refused boolean,
+  denials jsonb,
+  retry_at timestamptz
 );
 
 comment on type weir.batch_result is
 'The columns of weir.credit_result, and the change''s position, from 1. `refused` marks the changes
-that the guard turned down; in an atomic batch one of those makes `ok` false for all.';
+that were turned down; in an atomic batch one of those makes `ok` false for all.';
 
--- What spend_grants does for one entry, for a bucket's share of a batch.
-create function weir_private.spend_grants_in_batch(
-  owner text, bucket text, at timestamptz, entry_ids bigint[], balances bigint[]
-) returns void language plpgsql as $$
-declare
-  v_entry record;
-  v_left numeric;
+-- Another bucket of the same owner, which carries on with the account's ids and time. `earlier` is
+-- that bucket's account, if the batch has had it already.
+create function weir_private.switch_bucket(
+  account weir_private.account, bucket text, earlier weir_private.account
+) returns weir_private.account language plpgsql as $$
 begin
-  perform weir_private.draw_on_grants(owner, bucket, entry_ids[1], at);
-  for v_entry in select * from unnest(entry_ids, balances) e (entry_id, balance) loop
-    if v_left is null or v_entry.balance < v_left then
-      perform weir_private.cover_debt(owner, bucket, v_entry.entry_id, v_entry.balance, at);
-      v_left := (select sum(g.remaining) from weir_private.live_grants(owner, bucket, at) g);
-      exit when v_left is null;
-    end if;
-  end loop;
+  if earlier.owner is null then
+    earlier := weir_private.view_account(account.owner, bucket, account.at);
+    earlier.defers := true;
+  end if;
+  earlier.next_id := account.next_id;
+  return earlier;
 end
 $$;
 
--- Writes the entries, keys, subtotals and draws of the changes that decide_changes accepted.
-create function weir_private.write_changes(outcomes weir_private.batch_outcome[]) returns void
-language plpgsql as $$
+-- Locks the owners, applies the changes, and returns each one's result at its position. Goes owner
+-- by owner, in lock order, and through each owner's changes in the order given.
+create function weir_private.apply_changes(changes weir_private.batch_change[])
+returns weir.credit_result[] language plpgsql as $$
 declare
-  v_share record;
+  v_step record;
+  v_place integer;
+  v_change weir_private.batch_change;
+  v_account weir_private.account;
+  v_others weir_private.account[];  -- the owner's other buckets, by their rank in the batch
+  v_request jsonb;
+  v_denials jsonb;
+  v_result weir.credit_result;
+  v_results weir.credit_result[] := array_fill(v_result, array[cardinality(changes)]);
+  v_detail text;
 begin
-  for v_share in
-    with accepted as (
-      select (o.change).*, o.at, o.result from unnest(outcomes) o
-      where (o.result).ok and not (o.result).replayed
-    ), entries as (
-      insert into weir_private.credit_entries
-        (owner, entry_id, bucket, amount, kind, description, metadata, created_at)
-      select owner, (result).entry_id, bucket, amount, 'modify', description, metadata, at
-      from accepted
-    ), requests as (
-      insert into weir_private.credit_requests (owner, idempotency_key, request, result)
-      select owner, idempotency_key, weir_private.credit_request('modify', bucket, amount),
-             to_jsonb(result)
-      from accepted where idempotency_key is not null
-    )
-    select a.owner, a.bucket, a.at, array_agg((result).entry_id order by (result).entry_id) as ids,
-           array_agg((result).balance order by (result).entry_id) as balances,
-           exists (select from weir_private.credit_grants g
-                   where g.owner = a.owner and g.bucket = a.bucket and g.live) as has_grants
-    from accepted a group by a.owner, a.bucket, a.at
+  for v_step in
+    select c.*, lag(c.account) over by_owner as last_account,
+           count(*) over (partition by c.owner) as owner_changes,
+           c.place = max(c.place) over (partition by c.account) as is_last
+    from (select c.owner, c.ordinality::integer as place,
+                 dense_rank() over (order by c.owner, c.bucket)::integer as account
+          from unnest(changes) with ordinality c) c
+    window by_owner as (partition by c.owner order by c.place)
+    order by c.owner, c.place
   loop
-    perform weir_private.append_subtotals(v_share.owner, v_share.bucket);
-    if v_share.has_grants then
-      perform weir_private.spend_grants_in_batch(
-        v_share.owner, v_share.bucket, v_share.at, v_share.ids, v_share.balances);
+    v_place := v_step.place;
+    v_change := changes[v_place];
+    if v_step.last_account is null then
+      v_account := weir_private.open_account(v_change.owner, v_change.bucket, v_step.owner_changes);
+      v_account.defers := true;
+    elsif v_step.last_account <> v_step.account then
+      v_others[v_step.last_account] := v_account;
+      v_account := weir_private.switch_bucket(v_account, v_change.bucket, v_others[v_step.account]);
+    end if;
+
+    v_result := null;
+    if v_change.idempotency_key is not null then
+      v_request := weir_private.credit_request(
+        'modify', v_change.bucket, v_change.amount, null, v_change.spender);
+      v_result :=
+        weir_private.replay(v_result, v_change.owner, v_change.idempotency_key, v_request);
+    end if;
+    if v_result.replayed is null then
+      if not weir_private.passes_guard(v_account, v_change.amount, v_change.allow_overdraft) then
+        v_account := weir_private.save_account(v_account);  -- the denial reads the grants
+      end if;
+      v_denials := weir_private.denials_of(
+        v_account, 'modify', v_change.amount, v_change.allow_overdraft, v_change.spender);
+      if v_denials is null then
+        v_result := weir_private.credit_accepted(v_account, v_change.amount, v_account.next_id);
+        v_account := weir_private.post_entry(
+          v_account, 'modify', v_change.amount, v_change.description, v_change.metadata,
+          v_change.spender);
+        if v_change.idempotency_key is not null then
+          perform weir_private.remember(
+            v_change.owner, v_change.idempotency_key, v_request, to_jsonb(v_result));
+        end if;
+      else
+        v_result := weir_private.refuse_change(v_account, v_change.amount, v_denials, false);
+      end if;
+    end if;
+    v_results[v_place] := v_result;
+    if v_step.is_last then
+      v_account := weir_private.save_account(v_account);
     end if;
   end loop;
+  return v_results;
+exception when data_exception or sqlstate 'WR101' then
+  get stacked diagnostics v_detail = pg_exception_detail;
+  perform weir_private.fail_at('change', v_place, sqlstate, sqlerrm, v_detail);
+  return null;
 end
 $$;
 
--- Decides a batch, writes it, and returns a row for each change. If it is `atomic`, one refusal
--- leaves all unwritten, and raises WR001 if `raising`.
+-- Applies a batch, and returns a row for each change. If it is `atomic`, one refusal undoes all,
+-- and is raised if `raising`.
 create function weir_private.modify_batch(changes jsonb, atomic boolean, raising boolean)
 returns setof weir.batch_result
 language plpgsql
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
-  v_outcomes weir_private.batch_outcome[] :=
-    weir_private.decide_changes(weir_private.parse_changes(changes));
-  v_refusal jsonb;
+  v_results weir.credit_result[];
+  v_refused integer;
+  v_detail text;
 begin
-  if atomic then
-    select jsonb_build_object('position', o.place) || weir_private.shortfall(
-             (o.change).owner, (o.change).bucket, r.requested, r.available, r.minimum_balance)
-    into v_refusal
-    from unnest(v_outcomes) o, lateral (select (o.result).*) r
-    where not r.ok limit 1;
-  end if;
+  begin
+    v_results := weir_private.apply_changes(weir_private.parse_changes(changes));
+    if atomic then
+      select min(r.ordinality) into v_refused
+      from unnest(v_results) with ordinality r where not r.ok;
+    end if;
+    if v_refused is not null then
+      perform weir_private.raise_denials((v_results[v_refused]).denials);
+    end if;
+  exception when sqlstate 'WR001' or sqlstate 'WR006' then
+    get stacked diagnostics v_detail = pg_exception_detail;
+    if raising then
+      perform weir_private.fail_at('change', v_refused, sqlstate, sqlerrm, v_detail);
+    end if;
+  end;
 
-  if v_refusal is null then
-    perform weir_private.write_changes(v_outcomes);
-    return query
-    select r.ok, r.entry_id, r.requested, r.available, r.minimum_balance, r.balance, r.replayed,
-           o.place as position, not r.ok as refused
-    from unnest(v_outcomes) o, lateral (select (o.result).*) r;
-  elsif raising then
-    perform weir_private.fail_at(
-      'change', (v_refusal -> 'position')::integer, 'WR001', v_refusal ->> 'message',
-      (v_refusal - 'message')::text);
-  else
-    return query
-    select false as ok, null::bigint as entry_id, r.requested, r.available, r.minimum_balance,
-           case when not r.ok then r.balance end as balance, false as replayed,
-           o.place as position, not r.ok as refused
-    from unnest(v_outcomes) o, lateral (select (o.result).*) r;
-  end if;
+  return query
+  select r.ok and stands as ok, case when stands then r.entry_id end as entry_id, r.requested,
+         r.available, r.minimum_balance, case when stands or not r.ok then r.balance end as balance,
+         r.replayed and stands as replayed, r.ordinality::integer as position, not r.ok as refused,
+         r.denials, r.retry_at
+  from unnest(v_results) with ordinality r, (select v_refused is null) batch (stands);
 end
 $$;
 
@@ -118,7 +152,7 @@ $$;
 comment on function weir.modify_credits_batch is
 'Applies up to 10,000 changes as if in the order given, and returns a row for each. A change is an
 object with the arguments of weir.modify_credits. A refused change has `ok` false, and the others go
-ahead; with `atomic`, it raises WR001 and none does.';
+ahead; with `atomic`, it is raised and none does.';
 
 create function weir.try_modify_credits_batch(changes jsonb, atomic boolean default false)
 returns setof weir.batch_result

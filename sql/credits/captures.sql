@@ -16,26 +16,40 @@ begin
 end
 $$;
 
--- Frees the hold's reservations, deducts `amount` without asking the guard, and marks the hold
--- settled. `unpaid` is kept with the answer, so that weir.finish_hold can replay it.
+-- Why `amount` may not be captured; null if it may. What the hold covers is never refused.
+create function weir_private.capture_denials(
+  hold weir_private.credit_holds, account weir_private.account, amount bigint,
+  allow_overdraft boolean
+) returns jsonb language sql stable
+return case when amount > weir_private.covered_by(hold, (account).at) then
+  weir_private.list_denials(
+    account, 'capture', -amount, allow_overdraft, (hold).spender, except_hold => (hold).hold_id)
+end;
+
+-- Frees the hold's reservations, deducts `amount` without asking, and marks the hold settled.
+-- `unpaid` is kept with the answer, so that weir.finish_hold can replay it.
 create function weir_private.write_capture(
   hold weir_private.credit_holds, account weir_private.account, amount bigint,
   description text default null, metadata jsonb default null, unpaid bigint default 0
 ) returns weir.credit_result language plpgsql as $$
 declare
-  v_result weir.credit_result;
+  v_result weir.credit_result := weir_private.credit_accepted(
+    account, -amount, case when amount > 0 then account.next_id end);
+  v_frees_expired boolean;
 begin
-  delete from weir_private.credit_pins p where p.owner = hold.owner and p.hold_id = hold.hold_id;
-  if amount = 0 then
-    v_result := weir_private.credit_accepted(account, 0, null);
-  else
-    v_result := weir_private.append_entry(
+  with freed as (
+    delete from weir_private.credit_pins p where p.owner = hold.owner and p.hold_id = hold.hold_id)
+  select exists (select from weir_private.credit_grants g
+                 where g.owner = hold.owner and g.live and g.expires_at <= account.at)
+  into v_frees_expired;
+
+  if amount > 0 then
+    account := weir_private.post_entry(
       account, 'capture', -amount, coalesce(description, hold.description),
-      coalesce(metadata, hold.metadata), refers_to => hold.hold_id);
+      coalesce(metadata, hold.metadata), hold.spender, refers_to => hold.hold_id);
   end if;
-  if account.has_grants then
-    perform weir_private.spend_grants(account, v_result.balance);
-    v_result.balance := weir_private.balance_after_expiries(account);
+  if v_frees_expired then
+    v_result.balance := weir_private.balance_after_expiries(account, rolls_over => true);
   end if;
 
   update weir_private.credit_holds h
@@ -56,24 +70,24 @@ language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
-  v_hold weir_private.credit_holds;
+  v_hold weir_private.credit_holds := weir_private.lock_hold(owner, hold_id);
   v_account weir_private.account;
-  v_result weir.credit_result;
+  v_denials jsonb;
 begin
-  perform weir_private.check_write(description, metadata, null, allow_overdraft, caller);
-
-  v_hold := weir_private.lock_hold(owner, hold_id);
+  if not (description, metadata, allow_overdraft) is null then
+    perform weir_private.check_write(description, metadata, null, allow_overdraft, null, caller);
+  end if;
   amount := weir_private.valid_number('amount', coalesce(amount, v_hold.amount), 0);
   if v_hold.captured = amount then
-    return jsonb_populate_record(v_result, v_hold.settlement || '{"replayed": true}');
+    return weir_private.as_replay(null::weir.credit_result, v_hold.settlement);
   elsif v_hold.captured is not null then
     perform weir_private.reject_settled(v_hold);
   end if;
 
   v_account := weir_private.account_without(v_hold);
-  if amount > weir_private.covered_by(v_hold, v_account.at)
-     and not weir_private.passes_guard(v_account, -amount, allow_overdraft) then
-    return weir_private.refuse_change(v_account, -amount, raising);
+  v_denials := weir_private.capture_denials(v_hold, v_account, amount, allow_overdraft);
+  if v_denials is not null then
+    return weir_private.refuse_change(v_account, -amount, v_denials, raising);
   end if;
   return weir_private.write_capture(v_hold, v_account, amount, description, metadata);
 end
@@ -100,8 +114,8 @@ $$;
 
 comment on function weir.capture_hold is
 'Deducts `amount`, by default all that was held, and frees the rest. Any excess over the hold meets
-the guard, and so does everything once the hold has lapsed; a refusal raises WR001 and leaves the
-hold as it was. The same settlement again is a replay.';
+the guard and the budgets, and so does everything once the hold has lapsed; a refusal is raised, and
+leaves the hold as it was. The same settlement again is a replay.';
 
 create function weir.try_capture_hold(
   owner text, hold_id bigint, amount bigint default null, allow_overdraft boolean default null,

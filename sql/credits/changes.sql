@@ -19,12 +19,12 @@ return case
   else weir_private.valid_number('amount', amount, -9223372036854775808)
 end;
 
--- Locks the owner, replays a repeated key, asks the guard, and appends the entry. `operation` is
+-- Locks the owner, replays a repeated key, decides, and posts the entry. `operation` is
 -- add, deduct, modify or set. `caller` is the role that must be allowed an overdraft that the call
--- asks for. A refusal raises WR001 if `raising`, and is otherwise the result.
+-- asks for. A refusal is raised if `raising`, and is otherwise the result.
 create function weir_private.change_credits(
   operation text, owner text, amount bigint, description text, bucket text, metadata jsonb,
-  idempotency_key text, allow_overdraft boolean, expires_at timestamptz,
+  idempotency_key text, allow_overdraft boolean, expires_at timestamptz, spender text[],
   caller name, raising boolean
 ) returns weir.credit_result
 language plpgsql security definer set search_path = pg_catalog, pg_temp
@@ -34,21 +34,22 @@ declare
   v_account weir_private.account;
   v_request jsonb;
   v_change bigint;
+  v_denials jsonb;
   v_result weir.credit_result;
 begin
   if (amount > 0) is not true then
     amount := weir_private.valid_amount(operation, amount);
   end if;
-  if not (description, metadata, idempotency_key, allow_overdraft) is null then
-    perform weir_private.check_write(
-      description, metadata, idempotency_key, allow_overdraft, caller);
+  if not (description, metadata, idempotency_key, allow_overdraft, spender) is null then
+    spender := weir_private.check_write(
+      description, metadata, idempotency_key, allow_overdraft, spender, caller);
   end if;
 
   v_account := weir_private.open_account(
     weir_private.valid_key('owner', owner), weir_private.bucket_or_default(bucket));
 
   if idempotency_key is not null then
-    v_request := weir_private.credit_request(operation, v_account.bucket, amount);
+    v_request := weir_private.credit_request(operation, v_account.bucket, amount, null, spender);
     v_result := weir_private.replay(v_result, owner, idempotency_key, v_request);
     if v_result.replayed then
       return v_result;
@@ -60,21 +61,19 @@ begin
   else
     v_change := case operation when 'deduct' then -amount else amount end;
   end if;
-  if not weir_private.passes_guard(v_account, v_change, allow_overdraft) then
-    return weir_private.refuse_change(v_account, v_change, raising);
-  end if;
-
-  if v_change = 0 then
-    v_result := weir_private.credit_accepted(v_account, 0, null);
+  v_denials := weir_private.denials_of(v_account, operation, v_change, allow_overdraft, spender);
+  if v_denials is not null then
+    return weir_private.refuse_change(v_account, v_change, v_denials, raising);
   elsif expires_at is not null then
-    v_result := weir_private.append_grant(v_account, v_change, description, metadata, expires_at);
-  else
-    v_result := weir_private.append_entry(v_account, operation, v_change, description, metadata);
-    if v_account.has_grants and v_change < 0 then
-      perform weir_private.spend_grants(v_account, v_result.balance);
-    end if;
+    expires_at := weir_private.valid_future('expires_at', expires_at, v_account.at);
   end if;
 
+  v_result := weir_private.credit_accepted(
+    v_account, v_change, case when v_change <> 0 then v_account.next_id end);
+  if v_change <> 0 then
+    v_account := weir_private.post_entry(
+      v_account, operation, v_change, description, metadata, spender, expires_at);
+  end if;
   if idempotency_key is not null then
     perform weir_private.remember(owner, idempotency_key, v_request, to_jsonb(v_result));
   end if;

@@ -10,7 +10,7 @@ language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp a
 begin
   return next weir_private.change_credits(
     'add', owner collate "C", amount, description, bucket, metadata, idempotency_key, null,
-    expires_at, caller => null, raising => true);
+    expires_at, spender => null, caller => null, raising => true);
 end
 $$;
 
@@ -20,36 +20,37 @@ comment on function weir.add_credits is
 -- Both forms of weir.deduct_credits, with the role that called them.
 create function weir_caller.deduct_credits(
   owner text, amount bigint, description text, bucket text, metadata jsonb, idempotency_key text,
-  allow_overdraft boolean, raising boolean
+  allow_overdraft boolean, spender text[], raising boolean
 ) returns weir.credit_result language sql
 return weir_private.change_credits(
   'deduct', owner collate "C", amount, description, bucket, metadata, idempotency_key,
-  allow_overdraft, null, current_user, raising);
+  allow_overdraft, null, spender, current_user, raising);
 
 create function weir.deduct_credits(
   owner text, amount bigint, description text default null, bucket text default 'default',
   metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.credit_result language plpgsql rows 1 as $$
 begin
   return next weir_caller.deduct_credits(
     owner, amount, description, bucket, metadata, idempotency_key, allow_overdraft,
-    raising => true);
+    spender, raising => true);
 end
 $$;
 
 comment on function weir.deduct_credits is
-'Deducts a positive amount. Raises WR001 if that would leave the bucket below its minimum.';
+'Deducts a positive amount. Raises WR006 if a budget of the spender has no room for it, or else
+WR001 if it would leave the bucket below its minimum.';
 
 create function weir.try_deduct_credits(
   owner text, amount bigint, description text default null, bucket text default 'default',
   metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.credit_result language plpgsql rows 1 as $$
 begin
   return next weir_caller.deduct_credits(
     owner, amount, description, bucket, metadata, idempotency_key, allow_overdraft,
-    raising => false);
+    spender, raising => false);
 end
 $$;
 
@@ -59,21 +60,21 @@ comment on function weir.try_deduct_credits is
 -- Both forms of weir.modify_credits, with the role that called them.
 create function weir_caller.modify_credits(
   owner text, amount bigint, description text, bucket text, metadata jsonb, idempotency_key text,
-  allow_overdraft boolean, raising boolean
+  allow_overdraft boolean, spender text[], raising boolean
 ) returns weir.credit_result language sql
 return weir_private.change_credits(
   'modify', owner collate "C", amount, description, bucket, metadata, idempotency_key,
-  allow_overdraft, null, current_user, raising);
+  allow_overdraft, null, spender, current_user, raising);
 
 create function weir.modify_credits(
   owner text, amount bigint, description text default null, bucket text default 'default',
   metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.credit_result language plpgsql rows 1 as $$
 begin
   return next weir_caller.modify_credits(
     owner, amount, description, bucket, metadata, idempotency_key, allow_overdraft,
-    raising => true);
+    spender, raising => true);
 end
 $$;
 
@@ -83,12 +84,12 @@ comment on function weir.modify_credits is
 create function weir.try_modify_credits(
   owner text, amount bigint, description text default null, bucket text default 'default',
   metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.credit_result language plpgsql rows 1 as $$
 begin
   return next weir_caller.modify_credits(
     owner, amount, description, bucket, metadata, idempotency_key, allow_overdraft,
-    raising => false);
+    spender, raising => false);
 end
 $$;
 
@@ -102,7 +103,7 @@ create function weir_caller.set_credits(
 ) returns weir.credit_result language sql
 return weir_private.change_credits(
   'set', owner collate "C", balance, description, bucket, metadata, idempotency_key,
-  allow_overdraft, null, current_user, raising);
+  allow_overdraft, null, null, current_user, raising);
 
 create function weir.set_credits(
   owner text, balance bigint, description text default null, bucket text default 'default',

@@ -7,76 +7,104 @@ return (description is null
   and (idempotency_key is null
        or weir_private.valid_key('idempotency_key', idempotency_key) is not null);
 
--- Raises if the notes are bad, or if `caller` asks for an overdraft without the manage level.
+-- Raises if the notes or the spender are bad, or if `caller` asks for an overdraft without the
+-- manage level. Returns the spender as it is stored.
 create function weir_private.check_write(
-  description text, metadata jsonb, idempotency_key text, allow_overdraft boolean, caller name
-) returns void language plpgsql as $$
+  description text, metadata jsonb, idempotency_key text, allow_overdraft boolean, spender text[],
+  caller name
+) returns text[] language plpgsql as $$
 begin
   if weir_private.valid_notes(description, metadata, idempotency_key) and allow_overdraft then
     perform weir_private.require_manage(caller, 'allow an overdraft');
   end if;
+  return case when spender is not null then weir_private.valid_spender(spender) end;
 end
 $$;
 
--- Appends one entry to an open account, and a subtotal if one is due. It neither asks the guard nor
--- draws on grants; the caller does both.
-create function weir_private.append_entry(
+-- Moves all of the entry being posted to or from one grant, a new one if it has `expires_at`. What
+-- goes to a grant first repays any debt.
+create function weir_private.post_to_grant(
+  account weir_private.account, change bigint, grant_id bigint, expires_at timestamptz
+) returns void language plpgsql as $$
+begin
+  if expires_at is not null then
+    grant_id := account.next_id;
+    perform weir_private.open_grant(account.owner, account.bucket, grant_id, expires_at);
+  end if;
+  perform weir_private.record_draw(account.owner, account.next_id, grant_id, change);
+  if change > 0 and account.balance < change then
+    perform weir_private.cover_debt(
+      account.owner, account.bucket, account.next_id, account.balance);
+  end if;
+end
+$$;
+
+-- Writes what the account has only summed so far.
+create function weir_private.save_account(account weir_private.account) returns weir_private.account
+language sql
+return case
+  when (account).spent is null then
+    case when (account).drawn is null then account else weir_private.save_draws(account) end
+  when (account).drawn is null then weir_private.save_spending(account)
+  else weir_private.save_spending(weir_private.save_draws(account))
+end;
+
+-- The one writer of the ledger. Appends an entry to an open account, with all that follows from it:
+-- a subtotal, the draws on grants, and the counts of budgets. It asks nobody; see denials_of.
+-- With `expires_at` the entry opens a grant, and with `grant_id` all of it goes to or from that
+-- one. Returns the account as the entry leaves it.
+create function weir_private.post_entry(
   account weir_private.account,
   kind text,
   change bigint,
-  description text,
-  metadata jsonb,
+  description text default null,
+  metadata jsonb default null,
+  spender text[] default null,
   expires_at timestamptz default null,
   refers_to bigint default null,
-  other_owner text default null
-) returns weir.credit_result language plpgsql as $$
-declare
-  v_result weir.credit_result := weir_private.credit_accepted(account, change, account.next_id);
+  other_owner text default null,
+  grant_id bigint default null
+) returns weir_private.account language plpgsql as $$
 begin
+  account.balance := weir_private.checked_sum(account.balance, change);
   insert into weir_private.credit_entries (
     entry_id, amount, created_at, owner, bucket, kind, description, metadata,
-    expires_at, refers_to, other_owner)
+    expires_at, refers_to, other_owner, spender)
   values (
     account.next_id, change, account.at, account.owner, account.bucket, kind, description, metadata,
-    expires_at, refers_to, other_owner);
+    expires_at, refers_to, other_owner, spender);
 
-  if account.uncovered >= weir_private.subtotal_spacing() - 1 then
+  account.uncovered := account.uncovered + 1;
+  if account.uncovered >= weir_private.subtotal_spacing() then
     insert into weir_private.credit_subtotals (entry_id, created_at, balance, owner, bucket)
-    values (account.next_id, account.at, v_result.balance, account.owner, account.bucket);
+    values (account.next_id, account.at, account.balance, account.owner, account.bucket);
+    account.uncovered := 0;
   end if;
-  return v_result;
-end
-$$;
+  account.available := weir_private.checked_sum(account.available, change);
 
--- Appends an addition that expires, and opens its grant, which first repays any debt.
-create function weir_private.append_grant(
-  account weir_private.account, amount bigint, description text, metadata jsonb,
-  expires_at timestamptz
-) returns weir.credit_result language plpgsql as $$
-declare
-  v_result weir.credit_result;
-begin
-  expires_at := weir_private.valid_future('expires_at', expires_at, account.at);
-  v_result := weir_private.append_entry(account, 'add', amount, description, metadata, expires_at);
-  perform weir_private.open_grant(
-    account.owner, account.bucket, account.next_id, amount, expires_at);
-  if account.balance < 0 then
-    perform weir_private.cover_debt(
-      account.owner, account.bucket, account.next_id, v_result.balance, account.at);
+  if grant_id is not null or expires_at is not null then
+    perform weir_private.post_to_grant(account, change, grant_id, expires_at);
+  elsif account.has_extras and change < 0 and kind <> 'transfer' and kind <> 'revoke' then
+    account := weir_private.take_from_grants(account, -change);
+    -- Only holds keep a draw from reaching every grant.
+    if account.grant_id = 0 and account.available < account.balance then
+      perform weir_private.cover_debt(
+        account.owner, account.bucket, account.next_id, account.balance);
+    end if;
   end if;
-  return v_result;
-end
-$$;
 
--- Pays for the entry just appended out of the grants, soonest expiry first.
-create function weir_private.spend_grants(account weir_private.account, balance bigint)
-returns void language plpgsql as $$
-begin
-  perform weir_private.draw_on_grants(account.owner, account.bucket, account.next_id, account.at);
-  if account.available < account.balance then  -- only holds keep a draw from reaching every grant
-    perform weir_private.cover_debt(
-      account.owner, account.bucket, account.next_id, balance, account.at);
+  if account.rules is not null then
+    if weir_private.has_rule(account.rules, 'budgets') and weir_private.is_spending(kind, change)
+    then
+      account.spent := weir_private.add_spending(account.spent, spender, -change::numeric);
+    end if;
   end if;
+  account.next_id := account.next_id + 1;
+  -- The sums are copied with each entry, so even a batch saves them before they grow large.
+  if account.defers and (pg_column_size(account.spent) > 2000) is not true then
+    return account;
+  end if;
+  return weir_private.save_account(account);
 end
 $$;
 
@@ -100,10 +128,10 @@ $$;
 create view weir.credit_entries as
 select
   entry_id, owner, bucket, amount, kind, description, metadata, created_at,
-  expires_at, refers_to, other_owner
+  expires_at, refers_to, other_owner, spender
 from weir_private.credit_entries;
 
 comment on view weir.credit_entries is
-'The ledger. `kind` is add, deduct, modify, set, capture, refund, revoke, transfer or expiry.
-`refers_to` is the hold captured, the deduction refunded, the addition that was revoked or expired,
-or the entry of `other_owner` in a transfer.';
+'The ledger. `kind` is add, deduct, modify, set, capture, refund, revoke, transfer, allowance or
+expiry. `refers_to` is the hold captured, the deduction refunded, the addition that was revoked,
+adjusted or expired, or the entry of `other_owner` in a transfer.';

@@ -1,19 +1,6 @@
-create type weir.credit_result as (
-  ok boolean,
-  entry_id bigint,
-  requested bigint,
-  available bigint,
-  minimum_balance bigint,
-  balance bigint,
-  replayed boolean
-);
+-- The decision: whether an account may take a change, and if not, why.
 
-comment on type weir.credit_result is
-'`requested` is the signed change. `available` is what the bucket had when the guard decided, less
-open holds. `balance` is what the call left. `entry_id` is null if no entry was written.';
-
--- The overdraft guard: whether the account may take this signed change. The call's own
--- `allow_overdraft`, unless null, overrules the settings.
+-- The overdraft guard. The call's own `allow_overdraft`, unless null, overrules the settings.
 create function weir_private.passes_guard(
   account weir_private.account, change bigint, allow_overdraft boolean
 ) returns boolean language sql immutable
@@ -21,81 +8,121 @@ return change >= 0
   or coalesce(allow_overdraft, (account).allow_overdraft)
   or (account).available::numeric + change >= (account).minimum_balance;
 
--- The value as a bigint. Raises balance_overflow where the cast would raise an error with no code.
-create function weir_private.checked_bigint(value numeric) returns bigint
-language plpgsql immutable as $$
+-- The denial with a sentence made from its figures, which may be in whole currency units.
+create function weir_private.with_message(denial jsonb) returns jsonb
+language sql stable
+return denial || jsonb_build_object('message', case denial ->> 'code'
+  when 'insufficient_credits' then format(
+    'insufficient credits for %s in bucket %s: tried to take %s, but %s is available%s',
+    weir_private.quoted(denial ->> 'owner'), weir_private.quoted(denial ->> 'bucket'),
+    -(denial -> 'requested')::numeric, denial -> 'available',
+    ' and the minimum is ' || nullif((denial -> 'minimum_balance')::numeric, 0))
+  else format(
+    'budget exceeded for %s%s in bucket %s: tried to take %s, but %s of %s per %s is used%s',
+    weir_private.quoted(denial ->> 'owner'), ', spender ' || nullif(denial ->> 'spender', '[]'),
+    weir_private.quoted(denial ->> 'bucket'), -(denial -> 'requested')::numeric, denial -> 'used',
+    denial -> 'max', denial ->> 'every',
+    ' and ' || nullif((denial -> 'held')::numeric, 0) || ' is held')
+end);
+
+-- The next renewal of the account's allowance, if the change would pass the guard after it.
+create function weir_private.affordable_at(account weir_private.account, change bigint)
+returns timestamptz language plpgsql stable as $$
+declare
+  v_renewal timestamptz;
 begin
-  if value not between -9223372036854775808 and 9223372036854775807 then
-    perform weir_private.bad_argument(
-      'balance_overflow', 'the change would take the balance out of the range of bigint');
+  select greatest(
+    a.period_end, case when a.period_end <= account.at then
+      weir_private.period_edge(a.anchor, a.every, a.time_zone, account.at, 1) end)
+  into v_renewal from weir_private.credit_allowances a
+  where a.owner = account.owner and a.bucket = account.bucket and not a.cancelled;
+
+  if found then
+    account := weir_private.view_account(account.owner, account.bucket, v_renewal);
+    return case when weir_private.passes_guard(account, change, false) then v_renewal end;
   end if;
-  return value::bigint;
+  return null;
 end
 $$;
 
--- The result of a change that passed the guard. Raises balance_overflow; numbers of opposite signs
--- cannot overflow, which spares most deductions that check.
+-- The guard's denial. An allowance cannot be transferred, so its renewal is no help to a transfer.
+create function weir_private.shortfall(account weir_private.account, kind text, change bigint)
+returns jsonb language plpgsql stable as $$
+begin
+  return weir_private.with_message(jsonb_strip_nulls(jsonb_build_object(
+    'code', 'insufficient_credits', 'owner', account.owner, 'bucket', account.bucket,
+    'requested', change, 'available', account.available, 'minimum_balance', account.minimum_balance,
+    'retry_at', case when kind <> 'transfer' and weir_private.has_rule(account.rules, 'allowance')
+      then weir_private.utc_text(weir_private.affordable_at(account, change)) end)));
+end
+$$;
+
+-- The slow path of denials_of.
+create function weir_private.list_denials(
+  account weir_private.account, kind text, change bigint, allow_overdraft boolean, spender text[],
+  except_hold bigint
+) returns jsonb language plpgsql stable as $$
+declare
+  v_denials jsonb := '[]'::jsonb;
+begin
+  if weir_private.has_rule(account.rules, 'budgets') and weir_private.is_spending(kind, change) then
+    v_denials := weir_private.budget_denials(account, -change::numeric, spender, except_hold);
+  end if;
+  if not weir_private.passes_guard(account, change, allow_overdraft) then
+    v_denials := v_denials || weir_private.shortfall(account, kind, change);
+  end if;
+  return nullif(v_denials, '[]');
+end
+$$;
+
+-- Every reason why the account may not take this signed change, budgets first; null if it may.
+-- `except_hold` is the hold that the change would settle.
+create function weir_private.denials_of(
+  account weir_private.account, kind text, change bigint, allow_overdraft boolean, spender text[],
+  except_hold bigint default null
+) returns jsonb language sql stable
+return case
+  when weir_private.has_rule((account).rules, 'budgets')
+    or not weir_private.passes_guard(account, change, allow_overdraft)
+  then weir_private.list_denials(account, kind, change, allow_overdraft, spender, except_hold)
+end;
+
+-- The result of a change that was allowed, given the account before it.
 create function weir_private.credit_accepted(
   account weir_private.account, change bigint, entry_id bigint
-) returns weir.credit_result language plpgsql immutable as $$
-declare
-  v_result weir.credit_result;
-begin
-  v_result.ok := true;
-  v_result.entry_id := entry_id;
-  v_result.requested := change;
-  v_result.available := account.available;
-  v_result.minimum_balance := account.minimum_balance;
-  v_result.replayed := false;
-  if (account.balance < 0) <> (change < 0) then
-    v_result.balance := account.balance + change;
-  else
-    v_result.balance := weir_private.checked_bigint(account.balance::numeric + change);
-  end if;
-  return v_result;
-end
-$$;
+) returns weir.credit_result language sql immutable
+return weir_private.new_credit_result(
+  ok => true, entry_id => entry_id, requested => change, available => (account).available,
+  minimum_balance => (account).minimum_balance,
+  balance => weir_private.checked_sum((account).balance, change));
 
--- The result of a change that the guard refused, which leaves the balance as it was.
-create function weir_private.credit_refused(account weir_private.account, change bigint)
-returns weir.credit_result language plpgsql immutable as $$
-declare
-  v_result weir.credit_result := weir_private.credit_accepted(account, 0, null);
-begin
-  v_result.ok := false;
-  v_result.requested := change;
-  return v_result;
-end
+-- Raises the first denial, as WR006 if it is a budget's and else as WR001, with the rest beside it.
+create function weir_private.raise_denials(denials jsonb) returns void
+language sql as $$
+  select weir_private.refuse(
+    case denials -> 0 ->> 'code' when 'budget_exceeded' then 'WR006' else 'WR001' end,
+    denials -> 0 || jsonb_build_object(
+      'denials', denials, 'retry_at', weir_private.utc_text(weir_private.lifted_at(denials))))
 $$;
-
--- Why a change was refused, as a denial: `code`, `message` and the figures.
-create function weir_private.shortfall(
-  owner text, bucket text, requested numeric, available numeric, minimum_balance numeric
-) returns jsonb language sql stable
-return jsonb_build_object(
-  'code', 'insufficient_credits',
-  'message',
-    format('insufficient credits for %s in bucket %s: tried to take %s, but %s is available',
-           weir_private.quoted(owner), weir_private.quoted(bucket), -requested, available)
-    || case when minimum_balance <> 0 then ' and the minimum is ' || minimum_balance else '' end,
-  'owner', owner, 'bucket', bucket, 'requested', requested, 'available', available,
-  'minimum_balance', minimum_balance);
 
 -- A refusal in either of its forms: raised, or returned as a row.
 create function weir_private.refuse_change(
-  account weir_private.account, change bigint, raising boolean
+  account weir_private.account, change bigint, denials jsonb, raising boolean
 ) returns weir.credit_result language plpgsql as $$
 begin
   if raising then
-    perform weir_private.refuse('WR001', weir_private.shortfall(
-      account.owner, account.bucket, change, account.available, account.minimum_balance));
+    perform weir_private.raise_denials(denials);
   end if;
-  return weir_private.credit_refused(account, change);
+  return weir_private.new_credit_result(
+    ok => false, entry_id => null, requested => change, available => account.available,
+    minimum_balance => account.minimum_balance, balance => account.balance, denials => denials,
+    retry_at => weir_private.lifted_at(denials));
 end
 $$;
 
 create function weir.check_deduction(
-  owner text, amount bigint, bucket text default 'default', allow_overdraft boolean default null
+  owner text, amount bigint, bucket text default 'default', allow_overdraft boolean default null,
+  spender text[] default null
 ) returns weir.credit_result
 language plpgsql stable security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
@@ -105,11 +132,14 @@ declare
   v_account weir_private.account := weir_private.view_account(
     weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket),
     weir_private.now());
+  v_denials jsonb := weir_private.denials_of(
+    v_account, 'deduct' collate "C", v_change, allow_overdraft,
+    weir_private.valid_spender(spender));
 begin
-  if weir_private.passes_guard(v_account, v_change, allow_overdraft) then
+  if v_denials is null then
     return weir_private.credit_accepted(v_account, v_change, null);
   end if;
-  return weir_private.credit_refused(v_account, v_change);
+  return weir_private.refuse_change(v_account, v_change, v_denials, raising => false);
 end
 $$;
 

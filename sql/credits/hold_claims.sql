@@ -16,7 +16,9 @@ create type weir.finished_hold as (
   minimum_balance bigint,
   balance bigint,
   replayed boolean,
-  unpaid bigint
+  unpaid bigint,
+  denials jsonb,
+  retry_at timestamptz
 );
 
 comment on type weir.finished_hold is
@@ -80,8 +82,8 @@ comment on function weir.renew_hold is
 the holder''s claim is committed, and waits at most 250 ms for the owner''s lock, which the work
 itself may have.';
 
--- Captures as much of `used` as the hold covers or the guard allows, whichever is more, or replays
--- that. `caller` is as in change_credits.
+-- Captures as much of `used` as the hold covers or the guard and the budgets allow, whichever is
+-- more, or replays that. `caller` is as in change_credits.
 create function weir_private.finish_hold(
   owner text, hold_id bigint, holder text, used bigint, allow_overdraft boolean, caller name
 ) returns weir.finished_hold
@@ -94,7 +96,7 @@ declare
   v_payable bigint := weir_private.valid_number('used', used, 0);
   v_result weir.finished_hold;
 begin
-  perform weir_private.check_write(null, null, null, allow_overdraft, caller);
+  perform weir_private.check_write(null, null, null, allow_overdraft, null, caller);
   v_hold := weir_private.lock_hold(owner, hold_id);
   if v_hold.holder is distinct from weir_private.valid_key('holder', holder) then
     perform weir_private.bad_argument(
@@ -105,16 +107,19 @@ begin
 
   if v_hold.captured is null then
     v_account := weir_private.account_without(v_hold);
-    if not weir_private.passes_guard(v_account, -used, allow_overdraft) then
-      v_payable := least(used, greatest(
-        weir_private.covered_by(v_hold, v_account.at),
-        v_account.available::numeric - v_account.minimum_balance))::bigint;
-    end if;
+    select least(finish_hold.used, greatest(
+      weir_private.covered_by(v_hold, v_account.at),
+      coalesce(min(coalesce(d.available - d.minimum_balance, d.max - d.used - d.held)),
+               finish_hold.used)))
+    into v_payable
+    from jsonb_to_recordset(
+      weir_private.capture_denials(v_hold, v_account, finish_hold.used, allow_overdraft)
+    ) d (available numeric, minimum_balance numeric, max numeric, used numeric, held numeric);
     v_result := jsonb_populate_record(v_result, to_jsonb(
       weir_private.write_capture(v_hold, v_account, v_payable, unpaid => used - v_payable)));
     v_result.unpaid := used - v_payable;
   else
-    v_result := jsonb_populate_record(v_result, v_hold.settlement || '{"replayed": true}');
+    v_result := weir_private.as_replay(v_result, v_hold.settlement);
     if v_hold.captured + v_result.unpaid <> used then
       perform weir_private.reject_settled(v_hold);
     end if;

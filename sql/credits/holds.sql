@@ -8,7 +8,9 @@ create type weir.hold_result as (
   replayed boolean,
   hold_id bigint,
   expires_at timestamptz,
-  status text
+  status text,
+  denials jsonb,
+  retry_at timestamptz
 );
 
 comment on type weir.hold_result is
@@ -25,23 +27,49 @@ return case
   else 'open'
 end;
 
--- Sets aside the grants that a deduction of this amount would have taken.
-create function weir_private.reserve_grants(
-  account weir_private.account, amount bigint, held_until timestamptz
-) returns void language plpgsql as $$
+create function weir_private.new_hold_result(
+  ok boolean, entry_id bigint, requested bigint, available bigint, minimum_balance bigint,
+  balance bigint, replayed boolean, hold_id bigint, expires_at timestamptz, status text,
+  denials jsonb, retry_at timestamptz
+) returns weir.hold_result language sql immutable
+return row(
+  ok, entry_id, requested, available, minimum_balance, balance, replayed, hold_id, expires_at,
+  status, denials, retry_at);
+
+-- Stores a hold that denials_of has allowed, and reserves the grants that a deduction would take.
+create function weir_private.open_hold(
+  account weir_private.account, amount bigint, ttl interval, description text, metadata jsonb,
+  spender text[]
+) returns weir.hold_result language plpgsql as $$
+declare
+  v_until timestamptz := weir_private.add_utc(account.at, ttl);
+  v_result weir.hold_result := weir_private.new_hold_result(
+    ok => true, entry_id => null, requested => -amount, available => account.available,
+    minimum_balance => account.minimum_balance, balance => account.balance, replayed => false,
+    hold_id => account.next_id, expires_at => v_until, status => 'open', denials => '[]',
+    retry_at => null);
 begin
-  insert into weir_private.credit_pins (owner, grant_id, hold_id, amount, held_until)
-  select account.owner, g.grant_id, account.next_id, least(g.ends, amount) - g.starts, held_until
-  from weir_private.grants_in_line(account.owner, account.bucket, account.at) g
-  where g.starts < amount;
+  account.available := weir_private.checked_sum(account.available, -amount);
+  insert into weir_private.credit_holds (
+    owner, hold_id, bucket, amount, description, metadata, created_at, expires_at, spender)
+  values (
+    account.owner, account.next_id, account.bucket, amount, description, metadata, account.at,
+    v_until, spender);
+
+  if account.has_extras then
+    account := weir_private.take_from_grants(account, amount, held_until => v_until);
+  else
+    perform weir_private.note_extras(account.owner, account.bucket);
+  end if;
+  return v_result;
 end
 $$;
 
--- Locks the owner, replays a repeated key, asks the guard, and stores the hold with its
--- reservations. `caller` and `raising` are as in change_credits.
+-- Locks the owner, replays a repeated key, decides, and opens the hold. `caller` and `raising` are
+-- as in change_credits.
 create function weir_private.place_hold(
   owner text, amount bigint, ttl interval, bucket text, description text, metadata jsonb,
-  idempotency_key text, allow_overdraft boolean, caller name, raising boolean
+  idempotency_key text, allow_overdraft boolean, spender text[], caller name, raising boolean
 ) returns weir.hold_result
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
@@ -49,47 +77,38 @@ set jit = off as $$
 declare
   v_account weir_private.account;
   v_request jsonb;
+  v_denials jsonb;
   v_result weir.hold_result;
 begin
   amount := weir_private.valid_number('amount', amount, 1);
   ttl := weir_private.valid_duration('ttl', coalesce(ttl, '15 minutes'));
-  perform weir_private.check_write(description, metadata, idempotency_key, allow_overdraft, caller);
+  spender := weir_private.check_write(
+    description, metadata, idempotency_key, allow_overdraft, spender, caller);
 
   v_account := weir_private.open_account(
     weir_private.valid_key('owner', owner), weir_private.bucket_or_default(bucket));
-  v_request := weir_private.credit_request('hold', v_account.bucket, amount);
-  v_result := weir_private.replay(v_result, owner, idempotency_key, v_request);
-  if v_result.replayed then
-    select h.expires_at, weir_private.hold_status(h.captured, h.expires_at, v_account.at)
-    into v_result.expires_at, v_result.status
-    from weir_private.credit_holds h
-    where h.owner = v_account.owner and h.hold_id = v_result.hold_id;
-    return v_result;
+  if idempotency_key is not null then
+    v_request := weir_private.credit_request('hold', v_account.bucket, amount, null, spender);
+    v_result := weir_private.replay(v_result, owner, idempotency_key, v_request);
+    if v_result.replayed then
+      select h.expires_at, weir_private.hold_status(h.captured, h.expires_at, v_account.at)
+      into v_result.expires_at, v_result.status
+      from weir_private.credit_holds h
+      where h.owner = v_account.owner and h.hold_id = v_result.hold_id;
+      return v_result;
+    end if;
   end if;
 
-  if not weir_private.passes_guard(v_account, -amount, allow_overdraft) then
+  v_denials := weir_private.denials_of(v_account, 'hold', -amount, allow_overdraft, spender);
+  if v_denials is not null then
     return jsonb_populate_record(
-      v_result, to_jsonb(weir_private.refuse_change(v_account, -amount, raising)));
-  end if;
-  perform weir_private.checked_bigint(v_account.available::numeric - amount);
-
-  v_result := jsonb_populate_record(
-    v_result, to_jsonb(weir_private.credit_accepted(v_account, 0, null)));
-  v_result.requested := -amount;
-  v_result.hold_id := v_account.next_id;
-  v_result.expires_at := weir_private.add_utc(v_account.at, ttl);
-  v_result.status := 'open';
-  perform weir_private.note_extras(owner, v_account.bucket);
-  insert into weir_private.credit_holds (
-    owner, hold_id, bucket, amount, description, metadata, created_at, expires_at)
-  values (
-    owner, v_result.hold_id, v_account.bucket, amount, description, metadata, v_account.at,
-    v_result.expires_at);
-  if v_account.has_grants then
-    perform weir_private.reserve_grants(v_account, amount, v_result.expires_at);
+      v_result, to_jsonb(weir_private.refuse_change(v_account, -amount, v_denials, raising)));
   end if;
 
-  perform weir_private.remember(owner, idempotency_key, v_request, to_jsonb(v_result));
+  v_result := weir_private.open_hold(v_account, amount, ttl, description, metadata, spender);
+  if idempotency_key is not null then
+    perform weir_private.remember(owner, idempotency_key, v_request, to_jsonb(v_result));
+  end if;
   return v_result;
 end
 $$;
@@ -97,60 +116,66 @@ $$;
 -- Both forms of weir.hold_credits, with the role that called them.
 create function weir_caller.hold_credits(
   owner text, amount bigint, ttl interval, bucket text, description text, metadata jsonb,
-  idempotency_key text, allow_overdraft boolean, raising boolean
+  idempotency_key text, allow_overdraft boolean, spender text[], raising boolean
 ) returns weir.hold_result language sql
 return weir_private.place_hold(
   owner collate "C", amount, ttl, bucket, description, metadata, idempotency_key, allow_overdraft,
-  current_user, raising);
+  spender, current_user, raising);
 
 create function weir.hold_credits(
   owner text, amount bigint, ttl interval default '15 minutes', bucket text default 'default',
   description text default null, metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.hold_result language plpgsql rows 1 as $$
 begin
   return next weir_caller.hold_credits(
     owner, amount, ttl, bucket, description, metadata, idempotency_key, allow_overdraft,
-    raising => true);
+    spender, raising => true);
 end
 $$;
 
 comment on function weir.hold_credits is
 'Reserves an amount until it is captured or released, or `ttl` passes. That lowers what is
-available, but not the balance. Raises WR001 if a deduction of the amount would be refused.';
+available, but not the balance. It is refused as a deduction of the amount would be.';
 
 create function weir.try_hold_credits(
   owner text, amount bigint, ttl interval default '15 minutes', bucket text default 'default',
   description text default null, metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.hold_result language plpgsql rows 1 as $$
 begin
   return next weir_caller.hold_credits(
     owner, amount, ttl, bucket, description, metadata, idempotency_key, allow_overdraft,
-    raising => false);
+    spender, raising => false);
 end
 $$;
 
 comment on function weir.try_hold_credits is
 'Like weir.hold_credits, but returns a refusal as a row with `ok` false.';
 
--- Returns a hold, or raises unknown_hold. Locks its owner first, so that it cannot change after it
--- is read.
-create function weir_private.lock_hold(owner text, hold_id bigint)
-returns weir_private.credit_holds language plpgsql as $$
+-- One of the owner's holds. Raises unknown_hold if there is none.
+create function weir_private.find_hold(owner text, hold_id bigint) returns weir_private.credit_holds
+language plpgsql stable as $$
 declare
   v_hold weir_private.credit_holds;
 begin
-  hold_id := weir_private.valid_number('hold_id', hold_id, 1);
-  perform weir_private.lock_owner(weir_private.valid_key('owner', owner), ids => 0);
-
   select * into v_hold from weir_private.credit_holds h
-  where h.owner = lock_hold.owner and h.hold_id = lock_hold.hold_id;
+  where h.owner = find_hold.owner and h.hold_id = find_hold.hold_id;
   if not found then
-    perform weir_private.bad_argument(
-      'unknown_hold', format('%s has no hold %s', weir_private.quoted(owner), hold_id));
+    perform weir_private.bad_argument('unknown_hold', format(
+      '%s has no hold %s', weir_private.quoted(weir_private.valid_key('owner', owner)),
+      weir_private.valid_number('hold_id', hold_id, 1)));
   end if;
   return v_hold;
+end
+$$;
+
+-- The same, but locks its owner first, so that it cannot change after it is read.
+create function weir_private.lock_hold(owner text, hold_id bigint)
+returns weir_private.credit_holds language plpgsql as $$
+begin
+  perform weir_private.lock_owner(weir_private.valid_key('owner', owner), ids => 0);
+  return weir_private.find_hold(owner, hold_id);
 end
 $$;
 
@@ -207,7 +232,7 @@ create view weir.credit_holds as
 select
   owner, hold_id, bucket, amount,
   weir_private.hold_status(captured, expires_at, (select weir_private.now())) as status,
-  captured, description, metadata, created_at, expires_at
+  captured, description, metadata, created_at, expires_at, spender
 from weir_private.credit_holds;
 
 comment on view weir.credit_holds is 'Every hold. `status` is open, lapsed, captured or released.';

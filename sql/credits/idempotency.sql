@@ -1,12 +1,13 @@
 -- Idempotency keys. The caller holds the owner's lock, so a key cannot be used twice.
 
--- What a repeat must agree on: the operation, bucket and amount, and as `target` the other entry or
--- owner if there is one.
+-- What a repeat must agree on: the operation, bucket, amount and spender, and as `target` the other
+-- entry or owner if there is one.
 create function weir_private.credit_request(
-  operation text, bucket text, amount bigint, target text default null
+  operation text, bucket text, amount bigint, target text default null, spender text[] default null
 ) returns jsonb language sql stable
 return jsonb_strip_nulls(jsonb_build_object(
-  'operation', operation, 'bucket', bucket, 'amount', amount, 'target', target));
+  'operation', operation, 'bucket', bucket, 'amount', amount, 'target', target,
+  'spender', spender));
 
 -- The key's first result, in the type of `shape` and marked as replayed; null if the key is new.
 create function weir_private.replay(
@@ -21,7 +22,7 @@ begin
     return null;
   end if;
   perform weir_private.require_same_request(idempotency_key, v_first.request, request);
-  return jsonb_populate_record(shape, v_first.result || '{"replayed": true}');
+  return weir_private.as_replay(shape, v_first.result);
 end
 $$;
 

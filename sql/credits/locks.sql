@@ -10,7 +10,8 @@ begin
   returning o.version into v_version;
 
   if not found then
-    insert into weir_private.credit_owners as o (owner, version) values (lock_owner.owner, ids)
+    insert into weir_private.credit_owners as o (owner, version, due_at)
+    values (lock_owner.owner, ids, 'infinity')
     on conflict on constraint credit_owners_pkey do update set version = o.version + ids
     returning o.version into v_version;
   end if;
@@ -18,11 +19,29 @@ begin
 end
 $$;
 
--- Tells open_account to look for this bucket's holds, grants and settings from now on.
-create function weir_private.note_extras(owner text, bucket text) returns void
-language plpgsql as $$
+-- Tells later calls to look for this bucket's holds and grants, and to catch up from `due_at` on.
+create function weir_private.note_extras(owner text, bucket text, due_at timestamptz default null)
+returns void language plpgsql as $$
 begin
-  update weir_private.credit_owners o set extras_in = o.extras_in || bucket
-  where o.owner = note_extras.owner and (bucket = any (o.extras_in)) is not true;
+  update weir_private.credit_owners o
+  set extras_in = array_remove(o.extras_in, bucket) || bucket,
+      due_at = least(o.due_at, note_extras.due_at)
+  where o.owner = note_extras.owner
+    and (note_extras.due_at < o.due_at or (bucket = any (o.extras_in)) is not true);
 end
 $$;
+
+-- Tells later calls whether this bucket has a kind of rule: settings, allowance, budgets, watches.
+create function weir_private.note_rule(owner text, bucket text, rule text, applies boolean)
+returns void language plpgsql as $$
+begin
+  update weir_private.credit_owners o
+  set rules = coalesce(o.rules, '{}') || jsonb_build_object(
+    bucket, coalesce(o.rules -> bucket, '{}') || jsonb_build_object(rule, applies))
+  where o.owner = note_rule.owner and (o.rules -> bucket -> rule = 'true') is distinct from applies;
+end
+$$;
+
+create function weir_private.has_rule(rules jsonb, rule text) returns boolean
+language sql immutable
+return (rules -> rule = 'true') is true;

@@ -6,17 +6,28 @@ create type weir.money_result as (
   minimum_balance numeric,
   balance numeric,
   replayed boolean,
-  currency text
+  currency text,
+  denials jsonb,
+  retry_at timestamptz
 );
 
 comment on type weir.money_result is 'The columns of weir.credit_result in whole currency units.';
+
+-- The denials with their figures, and so their messages, in whole currency units.
+create function weir_private.denials_in_units(denials jsonb, unit numeric) returns jsonb
+language sql stable as $$
+  select coalesce(jsonb_agg(weir_private.with_message(denial || (
+    select jsonb_object_agg(key, value::numeric * unit) from jsonb_each(denial)
+    where jsonb_typeof(value) = 'number')) order by place), '[]')
+  from jsonb_array_elements(denials) with ordinality d (denial, place)
+$$;
 
 -- change_credits for a money bucket: the amount, the result and a refusal are in whole currency
 -- units, and the ledger is in minor ones.
 create function weir_private.change_money(
   operation text, owner text, amount numeric, currency text, description text, bucket text,
   metadata jsonb, idempotency_key text, allow_overdraft boolean, expires_at timestamptz,
-  caller name, raising boolean
+  spender text[], caller name, raising boolean
 ) returns weir.money_result
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
@@ -31,7 +42,7 @@ begin
 
   v_minor := weir_private.change_credits(
     operation, owner, weir_private.in_minor_units(amount, v_unit), description, v_bucket, metadata,
-    idempotency_key, allow_overdraft, expires_at, caller, raising => false);
+    idempotency_key, allow_overdraft, expires_at, spender, caller, raising => false);
   v_result.ok := v_minor.ok;
   v_result.entry_id := v_minor.entry_id;
   v_result.requested := v_minor.requested * v_unit;
@@ -40,10 +51,12 @@ begin
   v_result.balance := v_minor.balance * v_unit;
   v_result.replayed := v_minor.replayed;
   v_result.currency := currency;
+  v_result.denials :=
+    case when v_minor.ok then '[]' else weir_private.denials_in_units(v_minor.denials, v_unit) end;
+  v_result.retry_at := v_minor.retry_at;
 
   if raising and not v_result.ok then
-    perform weir_private.refuse('WR001', weir_private.shortfall(
-      owner, v_bucket, v_result.requested, v_result.available, v_result.minimum_balance));
+    perform weir_private.raise_denials(v_result.denials);
   end if;
   return v_result;
 end
@@ -68,7 +81,7 @@ language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp a
 begin
   return next weir_private.change_money(
     'add', owner collate "C", amount, currency, description, bucket, metadata, idempotency_key,
-    null, expires_at, caller => null, raising => true);
+    null, expires_at, spender => null, caller => null, raising => true);
 end
 $$;
 
@@ -77,21 +90,21 @@ comment on function weir.add_money is 'weir.add_credits, for a money bucket.';
 -- Both forms of weir.deduct_money, with the role that called them.
 create function weir_caller.deduct_money(
   owner text, amount numeric, currency text, description text, bucket text, metadata jsonb,
-  idempotency_key text, allow_overdraft boolean, raising boolean
+  idempotency_key text, allow_overdraft boolean, spender text[], raising boolean
 ) returns weir.money_result language sql
 return weir_private.change_money(
   'deduct', owner collate "C", amount, currency, description, bucket, metadata, idempotency_key,
-  allow_overdraft, null, current_user, raising);
+  allow_overdraft, null, spender, current_user, raising);
 
 create function weir.deduct_money(
   owner text, amount numeric, currency text, description text default null,
   bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.money_result language plpgsql rows 1 as $$
 begin
   return next weir_caller.deduct_money(
     owner, amount, currency, description, bucket, metadata, idempotency_key, allow_overdraft,
-    raising => true);
+    spender, raising => true);
 end
 $$;
 
@@ -100,12 +113,12 @@ comment on function weir.deduct_money is 'weir.deduct_credits, for a money bucke
 create function weir.try_deduct_money(
   owner text, amount numeric, currency text, description text default null,
   bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.money_result language plpgsql rows 1 as $$
 begin
   return next weir_caller.deduct_money(
     owner, amount, currency, description, bucket, metadata, idempotency_key, allow_overdraft,
-    raising => false);
+    spender, raising => false);
 end
 $$;
 
@@ -114,21 +127,21 @@ comment on function weir.try_deduct_money is 'weir.try_deduct_credits, for a mon
 -- Both forms of weir.modify_money, with the role that called them.
 create function weir_caller.modify_money(
   owner text, amount numeric, currency text, description text, bucket text, metadata jsonb,
-  idempotency_key text, allow_overdraft boolean, raising boolean
+  idempotency_key text, allow_overdraft boolean, spender text[], raising boolean
 ) returns weir.money_result language sql
 return weir_private.change_money(
   'modify', owner collate "C", amount, currency, description, bucket, metadata, idempotency_key,
-  allow_overdraft, null, current_user, raising);
+  allow_overdraft, null, spender, current_user, raising);
 
 create function weir.modify_money(
   owner text, amount numeric, currency text, description text default null,
   bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.money_result language plpgsql rows 1 as $$
 begin
   return next weir_caller.modify_money(
     owner, amount, currency, description, bucket, metadata, idempotency_key, allow_overdraft,
-    raising => true);
+    spender, raising => true);
 end
 $$;
 
@@ -137,12 +150,12 @@ comment on function weir.modify_money is 'weir.modify_credits, for a money bucke
 create function weir.try_modify_money(
   owner text, amount numeric, currency text, description text default null,
   bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.money_result language plpgsql rows 1 as $$
 begin
   return next weir_caller.modify_money(
     owner, amount, currency, description, bucket, metadata, idempotency_key, allow_overdraft,
-    raising => false);
+    spender, raising => false);
 end
 $$;
 
@@ -155,7 +168,7 @@ create function weir_caller.set_money(
 ) returns weir.money_result language sql
 return weir_private.change_money(
   'set', owner collate "C", balance, currency, description, bucket, metadata, idempotency_key,
-  allow_overdraft, null, current_user, raising);
+  allow_overdraft, null, null, current_user, raising);
 
 create function weir.set_money(
   owner text, balance numeric, currency text, description text default null,

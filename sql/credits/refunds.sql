@@ -10,11 +10,11 @@ $$;
 create function weir_private.return_to_grants(
   account weir_private.account, deduction_id bigint, starts numeric, ends numeric
 ) returns void language plpgsql as $$
+declare
+  v_part record;
 begin
-  perform weir_private.record_draws(array(
-    select weir_private.new_draw(
-      account.owner, account.next_id, paid.grant_id,
-      least(paid.upto, ends) - greatest(paid.upto - paid.size, starts))
+  for v_part in
+    select paid.grant_id, least(paid.upto, ends) - greatest(paid.upto - paid.size, starts) as amount
     from (
       select d.grant_id, -sum(d.amount) as size,
              -sum(sum(d.amount)) over (order by g.expires_at, d.grant_id) as upto
@@ -23,7 +23,11 @@ begin
       where d.owner = account.owner and d.entry_id = deduction_id
       group by g.expires_at, d.grant_id
     ) paid
-    where paid.upto - paid.size < ends and starts < paid.upto));
+    where paid.upto - paid.size < ends and starts < paid.upto
+  loop
+    perform weir_private.record_draw(
+      account.owner, account.next_id, v_part.grant_id, v_part.amount::bigint);
+  end loop;
 end
 $$;
 
@@ -65,12 +69,14 @@ begin
   end if;
 
   -- The last credit spent comes back first, as if the deduction had been that much smaller.
-  v_result := weir_private.append_entry(
-    v_account, 'refund', amount, description, metadata, refers_to => entry_id);
+  v_result := weir_private.credit_accepted(v_account, amount, v_account.next_id);
+  perform weir_private.post_entry(
+    v_account, 'refund' collate "C", amount, description, metadata, v_deduction.spender,
+    refers_to => entry_id);
   perform weir_private.return_to_grants(v_account, entry_id, v_refundable - amount, v_refundable);
-  perform weir_private.cover_debt(
-    v_owner, v_account.bucket, v_result.entry_id, v_result.balance, v_account.at);
-  v_result.balance := weir_private.balance_after_expiries(v_account);
+  perform weir_private.cover_debt(v_owner, v_account.bucket, v_result.entry_id, v_result.balance);
+  perform weir_private.refund_budgets(v_deduction, amount);
+  v_result.balance := weir_private.balance_after_expiries(v_account, rolls_over => false);
 
   perform weir_private.remember(v_owner, idempotency_key, v_request, to_jsonb(v_result));
   return next v_result;

@@ -1,4 +1,5 @@
--- What is left of one addition now. A grant keeps that figure itself. Credit that does not expire
+-- What is left of one addition now. A grant keeps that figure itself, and an allowance's stands
+-- for the current period even before the renewal is recorded. Credit that does not expire
 -- is spent oldest first, so what the bucket has of it belongs to the newest such additions:
 -- `lasting` is this addition's size, and `newer` that of the ones after it.
 create function weir_private.left_of_addition(
@@ -9,6 +10,8 @@ declare
   v_now timestamptz := weir_private.now();
 begin
   return coalesce(
+    (select n.remaining from weir_private.credit_allowances a, weir_private.allowance_now(a) n
+     where a.owner = left_of_addition.owner and a.grant_id = entry_id and not a.cancelled),
     (select g.remaining - (select coalesce(sum(d.amount), 0)
                            from weir_private.due_expiries(g.owner, v_now) d
                            where d.grant_id = g.grant_id)
@@ -30,13 +33,25 @@ select
     where r.owner = e.owner and r.refers_to = e.entry_id and r.kind = 'revoke'
   ) else 0 end as lasting
 from weir_private.credit_entries as e
-where e.amount > 0 and e.kind <> 'refund';
+where e.amount > 0 and e.kind <> 'refund' and (e.kind <> 'allowance' or e.refers_to is null);
 
 create view weir.credit_grants as
 select
   owner, entry_id, bucket, amount,
   weir_private.left_of_addition(owner, bucket, entry_id, lasting, newer) as remaining,
-  expires_at, description, metadata, created_at
+  coalesce(
+    (
+      select (n.allowance).period_end
+      from weir_private.credit_allowances as a
+      cross join lateral weir_private.allowance_now(a) as n
+      where a.owner = ranked.owner and a.grant_id = ranked.entry_id and not a.cancelled
+    ),
+    (
+      select g.expires_at from weir_private.credit_grants as g
+      where g.owner = ranked.owner and g.grant_id = ranked.entry_id
+    )
+  ) as expires_at,
+  description, metadata, created_at
 from (
   select *, sum(lasting) over (partition by owner, bucket order by entry_id desc) - lasting as newer
   from weir_private.additions
@@ -86,14 +101,12 @@ begin
   end if;
 
   amount := coalesce(amount, v_left);
-  if amount = 0 then
-    v_result := weir_private.credit_accepted(v_account, 0, null);
-  else
-    v_result := weir_private.append_entry(
-      v_account, 'revoke', -amount, description, metadata, refers_to => entry_id);
-    perform weir_private.record_draws(
-      array[weir_private.new_draw(v_owner, v_result.entry_id, entry_id, -amount)])
-    where v_addition.expires_at is not null;
+  v_result := weir_private.credit_accepted(
+    v_account, -amount, case when amount > 0 then v_account.next_id end);
+  if amount > 0 then
+    perform weir_private.post_entry(
+      v_account, 'revoke' collate "C", -amount, description, metadata, refers_to => entry_id,
+      grant_id => case when v_addition.expires_at is not null then entry_id end);
   end if;
 
   perform weir_private.remember(v_owner, idempotency_key, v_request, to_jsonb(v_result));

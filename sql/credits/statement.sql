@@ -57,4 +57,4 @@ $$;
 
 comment on function weir.credit_statement is
 'A page of a bucket''s entries with a running balance. For the next page, pass the last line''s id
-as `after_entry_id`. Expired credit gets its line with the owner''s next write, or the sweep.';
+as `after_entry_id`. An expiry or a renewal gets its line with the owner''s next write.';

@@ -41,23 +41,3 @@ language sql stable as $$
     where (e.created_at, e.entry_id) <= (until_time, until_id)
   ) tail
 $$;
-
--- Adds the subtotals that the bucket lacks, however many. The caller holds the owner's lock.
-create function weir_private.append_subtotals(owner text, bucket text) returns void
-language plpgsql as $$
-declare
-  v_last weir_private.credit_subtotals;
-begin
-  select * into v_last from weir_private.subtotals(owner, bucket) limit 1;
-
-  insert into weir_private.credit_subtotals (owner, bucket, created_at, entry_id, balance)
-  select owner, bucket, tail.created_at, tail.entry_id, coalesce(v_last.balance, 0) + tail.total
-  from (
-    select e.created_at, e.entry_id, sum(e.amount) over in_order as total,
-           count(*) over in_order as place
-    from weir_private.entries_after(owner, bucket, v_last.created_at, v_last.entry_id) e
-    window in_order as (order by e.created_at, e.entry_id rows unbounded preceding)
-  ) tail
-  where tail.place % weir_private.subtotal_spacing() = 0;
-end
-$$;

@@ -2,7 +2,7 @@
 create function weir_private.expired_grants(at timestamptz) returns setof weir_private.credit_grants
 language sql stable as $$
   select * from weir_private.credit_grants g
-  where g.live and g.expires_at < 'infinity' and g.expires_at <= at
+  where g.live and not g.renews and g.expires_at <= at
     and g.remaining > (
       select coalesce(sum(p.amount), 0) from weir_private.credit_pins p
       where p.owner = g.owner and p.grant_id = g.grant_id and p.held_until > at)
@@ -25,7 +25,8 @@ begin
   if not found then
     return false;
   end if;
-  perform weir_private.open_account(v_owner, 'default');
+  perform weir_private.lock_owner(v_owner, ids => 0);
+  perform weir_private.catch_up(v_owner, at);
   delete from weir_private.credit_pins p where p.owner = v_owner and p.held_until <= at;
   return true;
 end

@@ -7,7 +7,10 @@
 create table weir_private.credit_owners (
   owner text collate "C" constraint credit_owners_pkey primary key,
   version bigint not null,
-  extras_in text[] collate "C"  -- the buckets that have ever had a hold, a grant or own settings
+  -- The rest spares a call the lookups that would find nothing.
+  extras_in text[] collate "C",  -- the buckets that have ever had a hold or a grant
+  rules jsonb,                   -- the kinds of rule in each bucket: {"default": {"budgets": true}}
+  due_at timestamptz not null default '-infinity'  -- nothing expires or renews before this
 ) with (fillfactor = 50);
 
 -- The one source of truth. Ids and times rise together, so (created_at, entry_id) is ledger order.
@@ -23,6 +26,7 @@ create table weir_private.credit_entries (
   expires_at timestamptz,  -- of an expiring addition
   refers_to bigint,        -- the deduction, addition or hold concerned, or a transfer's other entry
   other_owner text,        -- of a transfer
+  spender text[] collate "C",
   primary key (owner, entry_id)
 );
 
@@ -83,15 +87,20 @@ create table weir_private.credit_grants (
   expires_at timestamptz not null,
   remaining bigint not null constraint grant_is_not_overdrawn check (remaining >= 0),
   live boolean generated always as (remaining > 0) stored,  -- lets most draws skip the indexes
+  from_allowance boolean not null default false,
+  renews boolean not null default false,  -- it is the current grant of an allowance
   primary key (owner, grant_id)
 ) with (fillfactor = 80);
 
 create index credit_grants_live on weir_private.credit_grants (owner, expires_at) where live;
 
--- For the sweep. A query for one owner could pick this index and read every owner's grants, so it
--- has a second condition, always true, that only the sweep's query states.
-create index credit_grants_due
-on weir_private.credit_grants (expires_at) where live and expires_at < 'infinity';
+create index credit_grants_in_line
+on weir_private.credit_grants (owner, bucket, expires_at, grant_id) where live;
+
+-- For the sweep, which leaves a renewal to the owner's next write. Only the sweep's query states
+-- the second condition, so a query for one owner cannot pick this index and read every owner's
+-- grants.
+create index credit_grants_due on weir_private.credit_grants (expires_at) where live and not renews;
 
 -- What an entry took from a grant (negative) or gave to it.
 create table weir_private.credit_draws (
@@ -122,6 +131,7 @@ create table weir_private.credit_holds (
   captured bigint,   -- null until the hold is settled; 0 for a release
   settlement jsonb,  -- the answer that a repeat gets
   holder text,       -- who has claimed it, if anyone
+  spender text[] collate "C",
   primary key (owner, hold_id)
 );
 

@@ -6,7 +6,9 @@ create type weir.transfer_result as (
   minimum_balance bigint,
   balance bigint,
   replayed boolean,
-  to_entry_id bigint
+  to_entry_id bigint,
+  denials jsonb,
+  retry_at timestamptz
 );
 
 comment on type weir.transfer_result is
@@ -14,19 +16,49 @@ comment on type weir.transfer_result is
 
 -- The credit that neither expires nor is held; null if the bucket has no expiring credit.
 create function weir_private.transferable(account weir_private.account) returns bigint
-language sql stable as $$
-  select greatest(least(account.available - sum(g.free), account.balance - sum(g.remaining)), 0)
-  from weir_private.live_grants(account.owner, account.bucket, account.at) g
-  having count(*) > 0
+language plpgsql stable as $$
+begin
+  return (
+    select greatest(least(account.available - sum(g.free), account.balance - sum(g.remaining)), 0)
+    from weir_private.live_grants(account.owner, account.bucket, account.at) g
+    having count(*) > 0);
+end
 $$;
 
--- Locks both owners, asks the sender's guard, and appends two entries that refer to each other. A
--- refusal raises WR001 if `raising`, and is otherwise the result.
+-- A refusal that gives as available only what can be transferred.
+create function weir_private.refuse_transfer(
+  account weir_private.account, amount bigint, transferable bigint, denials jsonb, raising boolean
+) returns weir.transfer_result language plpgsql as $$
+declare
+  v_is_short boolean := amount > transferable or denials @> '[{"code": "insufficient_credits"}]';
+begin
+  account.available := least(account.available, transferable);
+  denials :=
+    coalesce(jsonb_path_query_array(denials, '$[*] ? (@.code == "budget_exceeded")'), '[]');
+  if v_is_short then
+    denials := denials || weir_private.shortfall(account, 'transfer', -amount);
+  end if;
+  return jsonb_populate_record(
+    null::weir.transfer_result,
+    to_jsonb(weir_private.refuse_change(account, -amount, denials, raising)));
+end
+$$;
+
+create function weir_private.new_transfer_result(
+  ok boolean, entry_id bigint, requested bigint, available bigint, minimum_balance bigint,
+  balance bigint, replayed boolean, to_entry_id bigint, denials jsonb, retry_at timestamptz
+) returns weir.transfer_result language sql immutable
+return row(
+  ok, entry_id, requested, available, minimum_balance, balance, replayed, to_entry_id, denials,
+  retry_at);
+
+-- Locks both owners, decides for the sender, and posts two entries that refer to each other. A
+-- refusal is raised if `raising`, and is otherwise the result.
 create function weir_private.transfer(
   from_owner text, to_owner text, amount bigint, description text, bucket text, metadata jsonb,
-  idempotency_key text, allow_overdraft boolean, raising boolean
+  idempotency_key text, allow_overdraft boolean, spender text[], raising boolean
 ) returns weir.transfer_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp
+language plpgsql
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
@@ -34,43 +66,57 @@ declare
   v_to weir_private.account;
   v_request jsonb;
   v_transferable bigint;
+  v_denials jsonb;
   v_result weir.transfer_result;
 begin
   amount := weir_private.valid_number('amount', amount, 1);
   bucket := weir_private.bucket_or_default(bucket);
-  perform weir_private.valid_notes(description, metadata, idempotency_key);
-  if weir_private.valid_key('from_owner', from_owner)
-     = weir_private.valid_key('to_owner', to_owner) then
-    perform weir_private.bad_argument('same_owner', 'a transfer needs two different owners');
+  if not (description, metadata, idempotency_key, spender) is null then
+    spender :=
+      weir_private.check_write(description, metadata, idempotency_key, null, spender, null);
   end if;
 
   -- In sorted order, so that transfers in opposite directions cannot deadlock.
-  perform weir_private.lock_owner(least(from_owner, to_owner), ids => 0);
-  perform weir_private.lock_owner(greatest(from_owner, to_owner), ids => 0);
-  v_from := weir_private.open_account(from_owner, bucket);
-  v_request := weir_private.credit_request('transfer', bucket, amount, to_owner);
-  v_result := weir_private.replay(v_result, from_owner, idempotency_key, v_request);
-  if v_result.replayed then
-    return v_result;
+  if weir_private.valid_key('from_owner', from_owner) < weir_private.valid_key('to_owner', to_owner)
+  then
+    v_from := weir_private.open_account(from_owner, bucket);
+    v_to := weir_private.open_account(to_owner, bucket);
+  elsif from_owner > to_owner then
+    v_to := weir_private.open_account(to_owner, bucket);
+    v_from := weir_private.open_account(from_owner, bucket);
+  else
+    perform weir_private.bad_argument('same_owner', 'a transfer needs two different owners');
+  end if;
+  if idempotency_key is not null then
+    v_request := weir_private.credit_request('transfer', bucket, amount, to_owner, spender);
+    v_result := weir_private.replay(v_result, from_owner, idempotency_key, v_request);
+    if v_result.replayed then
+      return v_result;
+    end if;
   end if;
 
-  v_transferable := weir_private.transferable(v_from);
-  if amount > v_transferable or not weir_private.passes_guard(v_from, -amount, allow_overdraft) then
-    v_from.available := least(v_from.available, v_transferable);
-    return jsonb_populate_record(
-      v_result, to_jsonb(weir_private.refuse_change(v_from, -amount, raising)));
+  v_denials := weir_private.denials_of(v_from, 'transfer', -amount, allow_overdraft, spender);
+  if v_from.has_extras then
+    v_transferable := weir_private.transferable(v_from);
+  end if;
+  if v_denials is not null or amount > v_transferable then
+    return weir_private.refuse_transfer(v_from, amount, v_transferable, v_denials, raising);
   end if;
 
-  v_to := weir_private.open_account(to_owner, bucket);
-  perform weir_private.append_entry(
+  v_result := weir_private.new_transfer_result(
+    ok => true, entry_id => v_from.next_id, requested => -amount, available => v_from.available,
+    minimum_balance => v_from.minimum_balance,
+    balance => weir_private.checked_sum(v_from.balance, -amount), replayed => false,
+    to_entry_id => v_to.next_id, denials => '[]', retry_at => null);
+  v_from := weir_private.post_entry(
+    v_from, 'transfer', -amount, description, metadata, spender,
+    refers_to => v_result.to_entry_id, other_owner => to_owner);
+  v_to := weir_private.post_entry(
     v_to, 'transfer', amount, description, metadata,
-    refers_to => v_from.next_id, other_owner => from_owner);
-  v_result := jsonb_populate_record(v_result, to_jsonb(weir_private.append_entry(
-    v_from, 'transfer', -amount, description, metadata,
-    refers_to => v_to.next_id, other_owner => to_owner)));
-  v_result.to_entry_id := v_to.next_id;
-
-  perform weir_private.remember(from_owner, idempotency_key, v_request, to_jsonb(v_result));
+    refers_to => v_result.entry_id, other_owner => from_owner);
+  if idempotency_key is not null then
+    perform weir_private.remember(from_owner, idempotency_key, v_request, to_jsonb(v_result));
+  end if;
   return v_result;
 end
 $$;
@@ -78,13 +124,13 @@ $$;
 create function weir.transfer_credits(
   from_owner text, to_owner text, amount bigint, description text default null,
   bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.transfer_result
 language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp as $$
 begin
   return next weir_private.transfer(
     from_owner collate "C", to_owner, amount, description, bucket, metadata, idempotency_key,
-    allow_overdraft, raising => true);
+    allow_overdraft, spender, raising => true);
 end
 $$;
 
@@ -95,13 +141,13 @@ Raises WR001 if the sender lacks it. The idempotency key belongs to the sender.'
 create function weir.try_transfer_credits(
   from_owner text, to_owner text, amount bigint, description text default null,
   bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
-  allow_overdraft boolean default null
+  allow_overdraft boolean default null, spender text[] default null
 ) returns setof weir.transfer_result
 language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp as $$
 begin
   return next weir_private.transfer(
     from_owner collate "C", to_owner, amount, description, bucket, metadata, idempotency_key,
-    allow_overdraft, raising => false);
+    allow_overdraft, spender, raising => false);
 end
 $$;
 

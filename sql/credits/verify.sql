@@ -41,18 +41,46 @@ from (
   select owner, bucket from weir_private.credit_holds
   union
   select owner, bucket from weir_private.credit_grants
-  union
-  select owner, bucket from weir_private.credit_owner_settings
 ) as extras
 left join weir_private.credit_owners as o on extras.owner = o.owner
 where (extras.bucket = any (o.extras_in)) is not true
+
+union all
+select kept.owner, kept.bucket, 'rules', null, 1, 0
+from (
+  select owner, bucket, 'settings' as rule from weir_private.credit_owner_settings
+  union
+  select owner, bucket, 'budgets' as rule from weir_private.credit_budgets
+) as kept
+left join weir_private.credit_owners as o on kept.owner = o.owner
+where not weir_private.has_rule(o.rules -> kept.bucket, kept.rule)
+
+union all
+select o.owner, null, 'due_at', null, null, null
+from weir_private.credit_owners as o
+where o.due_at > weir_private.next_credit_event(o.owner, weir_private.now())
+
+union all
+select b.owner, b.bucket, 'budget_used', null, spent.total, b.used
+from weir_private.credit_budgets as b
+cross join lateral weir_private.spent_under(b) as spent (total)
+where spent.total <> b.used
+
+union all
+select a.owner, a.bucket, 'allowance_granted', a.grant_id, funded.total, a.granted
+from weir_private.credit_allowances as a
+cross join lateral (
+  select coalesce(sum(e.amount), 0) as total from weir_private.credit_entries as e
+  where e.owner = a.owner and e.kind = 'allowance' and a.grant_id in (e.entry_id, e.refers_to)
+) as funded
+where funded.total <> a.granted
 
 union all
 select e.owner, e.bucket, 'grant_remaining', e.entry_id, coalesce(d.total, 0), g.remaining
 from weir_private.credit_entries as e
 left join weir_private.credit_grants as g
   on e.owner = g.owner and e.entry_id = g.grant_id
-    and e.bucket = g.bucket and e.expires_at = g.expires_at
+    and e.bucket = g.bucket and (e.expires_at = g.expires_at or g.from_allowance)
 left join (
   select owner, grant_id, sum(amount) as total from weir_private.credit_draws
   group by owner, grant_id

@@ -13,7 +13,7 @@ from (values
     'check_health', 'parse_duration', 'schema_version', 'settings',
     'check_deduction', 'credit_available', 'credit_balance', 'credit_buckets', 'credit_entries',
     'credit_grants', 'credit_holds', 'credit_settings', 'credit_statement', 'credit_total',
-    'money_balance', 'money_buckets', 'verify_credits',
+    'credit_allowances', 'credit_budgets', 'money_balance', 'money_buckets', 'verify_credits',
     'breakers', 'check_breaker', 'check_rate_limit', 'leases', 'rate_limits',
     'jobs', 'queues',
     'check_rollback', 'check_transition', 'freezes', 'lifecycle_edges', 'lifecycle_history',
@@ -32,6 +32,7 @@ from (values
   ('manage', array[
     'add_credits', 'add_money', 'modify_credits', 'modify_credits_batch', 'modify_money',
     'refund_credits', 'revoke_grant', 'set_credits', 'set_money', 'transfer_credits',
+    'cancel_allowance', 'remove_budget', 'set_allowance', 'set_budget',
     'break_lease', 'reset_breaker', 'reset_rate_limit',
     'cancel_job', 'claim_jobs', 'delete_job', 'finish_jobs', 'label_jobs', 'pause_queue',
     'renew_jobs', 'resume_queue', 'retry_job', 'seconds_to_next_job', 'unlabelled_jobs',

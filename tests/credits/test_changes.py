@@ -13,8 +13,10 @@ def amounts(db):
 
 def test_a_refusal_has_the_figures_and_writes_no_entry(db):
     db.call("add_credits", "u", 70)
-    assert db.call("try_deduct_credits", "u", 1000) == (False, None, -1000, 70, 0, 70, False)
-    assert db.call("check_deduction", "u", 1000) == (False, None, -1000, 70, 0, 70, False)
+    refusal = db.call("try_deduct_credits", "u", 1000)
+    assert refusal[:7] == (False, None, -1000, 70, 0, 70, False)
+    assert [denial["code"] for denial in refusal.denials] == ["insufficient_credits"]
+    assert db.call("check_deduction", "u", 1000) == refusal
     with raises("WR001", "insufficient_credits") as error:
         db.call("deduct_credits", "u", 1000)
     assert (error.detail["requested"], error.detail["available"]) == (-1000, 70)

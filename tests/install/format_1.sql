@@ -106,8 +106,8 @@ $$;
 
 create view reports.balances as
 select owner, weir.credit_balance(owner), weir.credit_available(owner), weir.credit_total(owner),
-       weir.money_balance(owner, 'USD', 'usd'), c.*
-from unnest('{ann,bob,trusted}'::text[]) owner, weir.check_deduction(owner, 160) c;
+       weir.money_balance(owner, 'USD', 'usd')
+from unnest('{ann,bob,trusted}'::text[]) owner;
 create view reports.statement as select * from weir.credit_statement('ann');
 create view reports.limits as
 select r.remaining, r.retry_at, b.failures

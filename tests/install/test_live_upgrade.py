@@ -46,7 +46,8 @@ def test_no_call_is_lost_and_only_a_waiting_transition_may_fail(old_dsn, old_db,
         report = json.loads(traffic.communicate()[0])
 
     assert not report["package"].startswith(str(ROOT / "pylib"))
-    assert [error.partition(":")[0] for error in report["errors"]] in ([], ["move"])
+    assert [error for error in report["errors"] if not error.startswith("move:")] == []
+    assert len(report["errors"]) <= 1
     assert report["done"] == old_db.row(EFFECTS)._asdict()
     assert old_db.call_rows("verify_credits") == []
 

@@ -58,6 +58,10 @@ FIRST_ALLOWED = {
         "spend_transition_hits": [*SUBJECT, "close", None, 1],
     },
     "manage": {
+        "cancel_allowance": ["u"],
+        "remove_budget": ["u", ["team"]],
+        "set_allowance": ["u", 10],
+        "set_budget": ["u", ["team"], 10],
         "add_credits": ["u", 1],
         "add_money": ["u", 1, "USD"],
         "begin_import": ["listing"],

@@ -35,17 +35,18 @@ _KINDS: dict[Converter, str] = {
     subject_text: "after_subject subject",
     subject_texts: "subjects",
     text: "bucket currency description job level lifecycle queue rate_key_prefix reason "
-    "receipt role state status transition worker",
-    texts: "buckets jobs queues unset",
+    "on_change receipt role state status time_zone transition worker",
+    texts: "buckets jobs queues spender unset",
     whole: "after_entry_id before before_history_id cost entry_id expected_version hold_id job_id "
-    "limit max_failures max_hits minimum_balance schedule_id to_history_id token used version",
+    "limit max max_failures max_hits minimum_balance rollover_max schedule_id to_history_id token "
+    "used version",
     partial(whole, bits=32): "batch_size max_attempts max_entries max_jobs max_reason_length "
     "max_rows priority scale slots",
     _amount: "amount balance",
     flag: "allow_overdraft atomic newest_first require_receipt system",
-    moment: "as_of expires_at run_at until",
+    moment: "anchor as_of expires_at run_at until",
     lambda name, value: duration(value, name): "backoff by decay keep_finished_jobs older_than "
-    "patience per ttl",
+    "every patience per ttl",
     lambda name, value: document(value, name): "changes claims defaults definition labels limits "
     "metadata outcomes payload",
     lambda name, value: document(value, name, exact=True): "args",

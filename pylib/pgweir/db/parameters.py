@@ -16,11 +16,12 @@ PARAMETERS = {
     "idempotency_key atomic",
     "begin_import": "lifecycle actor reason",
     "break_lease": "key",
+    "cancel_allowance": "owner bucket",
     "cancel_job": "job_id",
     "cancel_schedule": "lifecycle subject schedule_id",
     "capture_hold": "owner hold_id amount allow_overdraft description metadata",
     "check_breaker": "key max_failures",
-    "check_deduction": "owner amount bucket allow_overdraft",
+    "check_deduction": "owner amount bucket allow_overdraft spender",
     "check_health": "patience",
     "check_rate_limit": "key max_hits per cost",
     "check_rollback": "lifecycle subject actor reason to_history_id system expected_version "
@@ -36,9 +37,10 @@ PARAMETERS = {
     "credit_buckets": "owner",
     "credit_statement": "owner bucket after_entry_id max_entries newest_first",
     "credit_total": "owner buckets as_of",
-    "deduct_credits": "owner amount description bucket metadata idempotency_key allow_overdraft",
+    "deduct_credits": "owner amount description bucket metadata idempotency_key allow_overdraft "
+    "spender",
     "deduct_money": "owner amount currency description bucket metadata idempotency_key "
-    "allow_overdraft",
+    "allow_overdraft spender",
     "define_lifecycle": "definition",
     "delete_job": "job_id",
     "detach_lifecycle": "lifecycle",
@@ -52,15 +54,17 @@ PARAMETERS = {
     "finish_jobs": "outcomes",
     "freeze_subject": "lifecycle subject until actor reason",
     "grant_access": "role level",
-    "hold_credits": "owner amount ttl bucket description metadata idempotency_key allow_overdraft",
+    "hold_credits": "owner amount ttl bucket description metadata idempotency_key allow_overdraft "
+    "spender",
     "label_jobs": "labels",
     "list_page_statuses": "lifecycle subjects",
     "list_page_transitions": "lifecycle subjects actor system",
     "list_transitions": "lifecycle subject actor system",
-    "modify_credits": "owner amount description bucket metadata idempotency_key allow_overdraft",
+    "modify_credits": "owner amount description bucket metadata idempotency_key allow_overdraft "
+    "spender",
     "modify_credits_batch": "changes atomic",
     "modify_money": "owner amount currency description bucket metadata idempotency_key "
-    "allow_overdraft",
+    "allow_overdraft spender",
     "money_balance": "owner currency bucket as_of",
     "override_state": "lifecycle subject state actor reason",
     "pause_queue": "queue",
@@ -69,6 +73,7 @@ PARAMETERS = {
     "refund_credits": "owner entry_id amount description metadata idempotency_key",
     "release_hold": "owner hold_id",
     "release_lease": "key token",
+    "remove_budget": "owner spender every bucket",
     "renew_hold": "owner hold_id holder ttl",
     "renew_jobs": "claims ttl",
     "renew_lease": "key token ttl",
@@ -83,6 +88,8 @@ PARAMETERS = {
     "idempotency_key",
     "schedule_transition": "lifecycle subject transition run_at actor reason",
     "seconds_to_next_job": "queues jobs",
+    "set_allowance": "owner amount every bucket anchor time_zone rollover_max on_change",
+    "set_budget": "owner spender max every bucket anchor time_zone",
     "set_credits": "owner balance description bucket metadata idempotency_key allow_overdraft",
     "set_expiry": "lifecycle subject expires_at actor reason",
     "set_money": "owner balance currency description bucket metadata idempotency_key "
@@ -93,7 +100,7 @@ PARAMETERS = {
     "subject_history": "lifecycle subject before_history_id max_rows",
     "subject_status": "lifecycle subject",
     "transfer_credits": "from_owner to_owner amount description bucket metadata idempotency_key "
-    "allow_overdraft",
+    "allow_overdraft spender",
     "unfreeze_subject": "lifecycle subject actor",
     "validate_lifecycle": "definition",
     "verify_credits": "owner",

@@ -29,11 +29,8 @@ begin
     when subject.is_locked then weir_private.open_account(facts.cost_owner, rule.cost_bucket)
     else weir_private.view_account(facts.cost_owner, rule.cost_bucket, at)
   end;
-  if not weir_private.passes_guard(v_charge.account, -v_charge.amount, null) then
-    v_charge.denials := jsonb_build_array(weir_private.shortfall(
-      facts.cost_owner, rule.cost_bucket, -v_charge.amount, (v_charge.account).available,
-      (v_charge.account).minimum_balance));
-  end if;
+  v_charge.denials := coalesce(
+    weir_private.denials_of(v_charge.account, 'deduct', -v_charge.amount, null, null), '[]');
   return v_charge;
 end
 $$;
@@ -42,15 +39,11 @@ $$;
 create function weir_private.take_charge(
   subject weir_private.subject, rule weir_private.transitions, charge weir_private.charge
 ) returns void language plpgsql as $$
-declare
-  v_result weir.credit_result := weir_private.append_entry(
+begin
+  charge.account := weir_private.post_entry(
     charge.account, 'deduct', -charge.amount, format('%s %s', rule.transition, rule.lifecycle),
     jsonb_build_object(
       'lifecycle', rule.lifecycle, 'subject', subject.subject, 'transition', rule.transition));
-begin
-  if (charge.account).has_grants then
-    perform weir_private.spend_grants(charge.account, v_result.balance);
-  end if;
 end
 $$;
 

@@ -17,13 +17,6 @@ create function weir_private.deleted_subject() returns jsonb
 language sql stable
 return weir_private.denial('deleted', 'it is deleted');
 
--- When waiting will have lifted all of them; null if it cannot.
-create function weir_private.lifted_at(denials jsonb) returns timestamptz
-language sql stable as $$
-  select max((d ->> 'retry_at')::timestamptz) from jsonb_array_elements(denials) d
-  having bool_and(d ? 'retry_at')
-$$;
-
 -- Raises a refused result as WR002, or for a rollback as WR003. The detail has the whole result.
 create function weir_private.raise_denial(
   lifecycle text, subject text, transition text, is_rollback boolean, result weir.transition_result

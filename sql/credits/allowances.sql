@@ -1,0 +1,169 @@
+-- Setting, changing and reading allowances. renewals.sql has what time does to them.
+
+-- Moves the allowance to the current period of its new calendar, and to its new amount. What is
+-- left becomes that amount, plus rollover, less what was used; it keeps what holds have reserved.
+create function weir_private.resize_allowance(
+  account weir_private.account, allowance weir_private.credit_allowances
+) returns void language plpgsql as $$
+declare
+  v_remaining bigint;
+  v_reserved bigint;
+  v_change bigint;
+begin
+  select coalesce(sum(g.remaining), 0), coalesce(sum(g.remaining - g.free), 0)
+  into v_remaining, v_reserved
+  from weir_private.live_grants(account.owner, account.bucket, account.at) g
+  where g.grant_id = allowance.grant_id;
+
+  v_change := greatest(
+    allowance.amount + allowance.rollover - allowance.granted, v_reserved - v_remaining);
+  allowance.granted := allowance.granted + v_change;
+  allowance.period_amount := allowance.amount;
+  allowance.period_start := weir_private.period_edge(
+    allowance.anchor, allowance.every, allowance.time_zone, account.at, 0);
+  allowance.period_end := weir_private.period_edge(
+    allowance.anchor, allowance.every, allowance.time_zone, account.at, 1);
+  perform weir_private.fund_allowance(account, allowance, v_change);
+end
+$$;
+
+-- The bucket's allowance. If it has none, or a cancelled one has run out, stores and returns a
+-- blank one that starts now.
+create function weir_private.allowance_to_change(account weir_private.account)
+returns weir_private.credit_allowances language plpgsql as $$
+declare
+  v_allowance weir_private.credit_allowances;
+begin
+  delete from weir_private.credit_allowances a
+  where a.owner = account.owner and a.bucket = account.bucket and a.cancelled
+    and a.period_end <= account.at;
+  insert into weir_private.credit_allowances (
+    owner, bucket, amount, every, anchor, time_zone, rollover_max, cancelled, period_start,
+    period_end, period_amount, rollover, granted)
+  values (
+    account.owner, account.bucket, 0, '0', account.at, 'UTC', 0, false, account.at, account.at,
+    0, 0, 0)
+  on conflict do nothing;
+
+  select * into v_allowance from weir_private.credit_allowances a
+  where a.owner = account.owner and a.bucket = account.bucket;
+  return v_allowance;
+end
+$$;
+
+create function weir.set_allowance(
+  owner text, amount bigint, every interval default '1 month', bucket text default 'default',
+  anchor timestamptz default null, time_zone text default null, rollover_max bigint default 0,
+  on_change text default 'keep_usage'
+) returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_account weir_private.account;
+  v_old weir_private.credit_allowances;
+  v_new weir_private.credit_allowances;
+begin
+  on_change := coalesce(on_change, 'keep_usage');
+  if on_change not in ('keep_usage', 'next_period', 'reset') then
+    perform weir_private.bad_argument(
+      'invalid_on_change',
+      format('on_change must be keep_usage, next_period or reset, not %s',
+             weir_private.quoted(on_change)));
+  end if;
+
+  v_account := weir_private.open_account(v_owner, weir_private.bucket_or_default(bucket));
+  v_old := weir_private.allowance_to_change(v_account);
+  v_new := v_old;
+  v_new.amount := weir_private.valid_number('amount', amount, 0, 1000000000000000000);
+  v_new.every := weir_private.valid_every(coalesce(every, '1 month'));
+  v_new.anchor := weir_private.valid_instant('anchor', coalesce(anchor, v_old.anchor));
+  v_new.time_zone := weir_private.valid_zone(coalesce(time_zone, v_old.time_zone));
+  v_new.rollover_max :=
+    weir_private.valid_number('rollover_max', coalesce(rollover_max, 0), 0, 1000000000000000000);
+  v_new.cancelled := false;
+
+  if v_old.period_end <= v_account.at
+     or (v_new.amount, v_new.every::text, v_new.anchor, v_new.time_zone)
+        = (v_old.period_amount, v_old.every::text, v_old.anchor, v_old.time_zone) then
+    on_change := 'next_period';  -- it is new, and its first period is due now; or nothing changes
+  elsif on_change = 'reset' then
+    v_new.anchor := coalesce(anchor, v_account.at);
+    v_new.period_end := v_account.at;
+  end if;
+  if on_change = 'keep_usage' then
+    perform weir_private.resize_allowance(v_account, v_new);
+  else
+    perform weir_private.fund_allowance(v_account, v_new, 0);
+  end if;
+
+  perform weir_private.note_rule(v_owner, v_account.bucket, 'allowance', true);
+  perform weir_private.catch_up(v_owner, v_account.at);
+end
+$$;
+
+comment on function weir.set_allowance is
+'Gives the bucket `amount` for each period, from the current one on. Up to `rollover_max` of what is
+left comes on top. `anchor` and `time_zone` stay as they were if left out; at first they are now and
+UTC. If the amount or the calendar changes, `on_change` is keep_usage, next_period or reset.';
+
+create function weir.cancel_allowance(owner text, bucket text default 'default') returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_account weir_private.account := weir_private.open_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+  v_allowance weir_private.credit_allowances;
+begin
+  select * into v_allowance from weir_private.credit_allowances a
+  where a.owner = v_account.owner and a.bucket = v_account.bucket and not a.cancelled;
+  if not found then
+    return false;
+  end if;
+
+  v_allowance.cancelled := true;
+  perform weir_private.fund_allowance(v_account, v_allowance, 0);
+  perform weir_private.note_rule(v_account.owner, v_account.bucket, 'allowance', false);
+  return true;
+end
+$$;
+
+comment on function weir.cancel_allowance is
+'Stops the renewals, and says whether there was an allowance. This period''s credit stays until the
+period ends.';
+
+-- The allowance as it is now, and what is left of it: its last due step, or else as it is stored.
+create function weir_private.allowance_now(allowance weir_private.credit_allowances)
+returns setof weir_private.renewal
+language plpgsql rows 1 stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_step weir_private.renewal;
+  v_last weir_private.renewal;
+begin
+  v_last.allowance := allowance;
+  select coalesce(sum(g.remaining), 0) into v_last.remaining from weir_private.credit_grants g
+  where g.owner = allowance.owner and g.grant_id = allowance.grant_id;
+
+  for v_step in select * from weir_private.due_renewals(allowance, weir_private.now()) loop
+    v_last := v_step;
+  end loop;
+  return next v_last;
+end
+$$;
+
+create view weir.credit_allowances as
+select
+  a.owner, a.bucket, (n.allowance).period_amount as amount, a.every, (n.allowance).period_start,
+  (n.allowance).period_end, (n.allowance).granted - n.remaining as used, n.remaining,
+  (n.allowance).rollover, a.rollover_max, a.amount as next_amount, a.anchor, a.time_zone
+from weir_private.credit_allowances as a
+cross join lateral weir_private.allowance_now(a) as n
+where not a.cancelled;
+
+comment on view weir.credit_allowances is
+'Each allowance in its current period. `remaining` includes `rollover`, and what holds have
+reserved. `next_amount` differs from `amount` while a change waits for the next period.';

@@ -1,0 +1,103 @@
+-- How budgets count spending, and refuse it. The owner's lock covers all of an owner's budgets.
+
+-- What the budget has counted in the period that includes `at`.
+create function weir_private.budget_used(budget weir_private.credit_budgets, at timestamptz)
+returns bigint language sql immutable
+return case when at < (budget).period_end then (budget).used else 0 end;
+
+create function weir_private.budget_period_end(budget weir_private.credit_budgets, at timestamptz)
+returns timestamptz language sql immutable
+return case
+  when at < (budget).period_end then (budget).period_end
+  else weir_private.period_edge((budget).anchor, (budget).every, (budget).time_zone, at, 1)
+end;
+
+-- What the open holds of a spender, and of those below it, add up to.
+create function weir_private.held_by(
+  owner text, bucket text, spender text[], at timestamptz, except_hold bigint default null
+) returns numeric language plpgsql stable as $$
+begin
+  return (
+    select coalesce(sum(h.amount), 0) from weir_private.credit_holds h
+    where h.owner = held_by.owner and h.bucket = held_by.bucket
+      and h.captured is null and h.expires_at > at and h.hold_id is distinct from except_hold
+      and weir_private.is_within(h.spender, held_by.spender));
+end
+$$;
+
+-- A denial for each budget of the spender that has no room for `amount`, outermost first.
+create function weir_private.budget_denials(
+  account weir_private.account, amount numeric, spender text[], except_hold bigint
+) returns jsonb language plpgsql stable as $$
+declare
+  v_paths text[] := weir_private.paths_of(spender);
+  v_all_held numeric := account.balance::numeric - account.available;
+begin
+  -- Nearly always there is room even for all the bucket's holds, whoever placed them.
+  perform from weir_private.credit_budgets b
+  where b.owner = account.owner and b.bucket = account.bucket and b.path = any (v_paths)
+    and b.max - b.used - coalesce((account.spent -> b.path)::bigint, 0) < v_all_held + amount;
+  if not found then
+    return '[]'::jsonb;
+  end if;
+
+  return (
+    select coalesce(jsonb_agg(weir_private.with_message(jsonb_strip_nulls(jsonb_build_object(
+      'code', 'budget_exceeded', 'owner', b.owner, 'bucket', b.bucket, 'spender', b.spender,
+      'every', weir_private.duration_text(b.every), 'requested', -amount, 'max', b.max,
+      'used', so_far.used, 'held', held,
+      'retry_at', case when amount <= b.max then
+        weir_private.utc_text(weir_private.budget_period_end(b, account.at)) end
+    ))) order by cardinality(b.spender), b.every), '[]')
+    from weir_private.credit_budgets b,
+         weir_private.held_by(b.owner, b.bucket, b.spender, account.at, except_hold) held,
+         lateral (select weir_private.budget_used(b, account.at)
+                         + coalesce((account.spent -> b.path)::numeric, 0)) so_far (used)
+    where b.owner = account.owner and b.bucket = account.bucket and b.path = any (v_paths)
+      and so_far.used + held + amount > b.max);
+end
+$$;
+
+-- Applies the spending that the account has summed to the rows of its budgets.
+create function weir_private.save_spending(account weir_private.account)
+returns weir_private.account language plpgsql as $$
+begin
+  update weir_private.credit_budgets b
+  set used = case when account.at < b.period_end then b.used else 0 end
+             + (account.spent -> b.path)::bigint,
+      period_end = case when account.at < b.period_end then b.period_end
+                        else weir_private.period_edge(b.anchor, b.every, b.time_zone, account.at, 1)
+                   end
+  where b.owner = account.owner and b.bucket = account.bucket
+    and b.path = any (array(select jsonb_object_keys(account.spent)));
+  account.spent := null;
+  return account;
+end
+$$;
+
+-- Adds `amount` to the sums of the spender's paths.
+create function weir_private.add_spending(spent jsonb, spender text[], amount numeric) returns jsonb
+language plpgsql stable as $$
+declare
+  v_path text;
+begin
+  foreach v_path in array weir_private.paths_of(spender) loop
+    spent := coalesce(spent, '{}')
+      || jsonb_build_object(v_path, coalesce((spent -> v_path)::numeric, 0) + amount);
+  end loop;
+  return spent;
+end
+$$;
+
+-- Gives a refund back to the budgets that are still in the period of its deduction.
+create function weir_private.refund_budgets(deduction weir_private.credit_entries, amount bigint)
+returns void language plpgsql as $$
+begin
+  update weir_private.credit_budgets b set used = b.used - amount
+  where b.owner = deduction.owner and b.bucket = deduction.bucket
+    and b.path = any (weir_private.paths_of(deduction.spender))
+    and weir_private.is_spending(deduction.kind, deduction.amount)
+    and b.period_end
+      = weir_private.period_edge(b.anchor, b.every, b.time_zone, deduction.created_at, 1);
+end
+$$;

@@ -1,0 +1,124 @@
+-- Setting and reading budgets. budget_counts.sql has how they count and refuse.
+
+-- What the ledger shows as spent under the budget, in its stored period.
+create function weir_private.spent_under(budget weir_private.credit_budgets) returns numeric
+language plpgsql stable as $$
+begin
+  return (
+    select coalesce(sum(s.amount), 0)
+    from weir_private.spending(
+      budget.owner, budget.bucket,
+      weir_private.period_edge(
+        budget.anchor, budget.every, budget.time_zone, budget.period_end, -1),
+      budget.period_end) s
+    where weir_private.is_within(s.spender, budget.spender));
+end
+$$;
+
+-- Deletes one budget of a locked owner, and returns it; all null if there was none.
+create function weir_private.take_out_budget(
+  account weir_private.account, spender text[], every interval
+) returns weir_private.credit_budgets language plpgsql as $$
+declare
+  v_path text collate "C" := weir_private.path_of(coalesce(spender, '{}'));
+  v_budget weir_private.credit_budgets;
+begin
+  delete from weir_private.credit_budgets b
+  where b.owner = account.owner and b.bucket = account.bucket and b.path = v_path
+    and b.every = take_out_budget.every and b.months = weir_private.months_in(take_out_budget.every)
+  returning * into v_budget;
+  return v_budget;
+end
+$$;
+
+create function weir.set_budget(
+  owner text, spender text[], max bigint, every interval default '1 month',
+  bucket text default 'default', anchor timestamptz default null, time_zone text default null
+) returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_account weir_private.account := weir_private.open_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+  v_old weir_private.credit_budgets;
+  v_new weir_private.credit_budgets;
+begin
+  v_new.owner := v_account.owner;
+  v_new.bucket := v_account.bucket;
+  v_new.spender := coalesce(weir_private.valid_spender(spender), '{}');
+  v_new.every := weir_private.valid_every(coalesce(every, '1 month'));
+  v_old := weir_private.take_out_budget(v_account, v_new.spender, v_new.every);
+  v_new.time_zone := weir_private.valid_zone(coalesce(time_zone, v_old.time_zone, 'UTC'));
+  v_new.anchor := weir_private.valid_instant('anchor', coalesce(
+    anchor, nullif(v_old.anchor, weir_private.calendar_anchor(v_old.time_zone)),
+    weir_private.calendar_anchor(v_new.time_zone)));
+  v_new.period_end :=
+    weir_private.period_edge(v_new.anchor, v_new.every, v_new.time_zone, v_account.at, 1);
+
+  insert into weir_private.credit_budgets (
+    owner, bucket, path, spender, every, months, anchor, time_zone, period_end, max, used)
+  values (
+    v_new.owner, v_new.bucket, weir_private.path_of(v_new.spender), v_new.spender, v_new.every,
+    weir_private.months_in(v_new.every), v_new.anchor, v_new.time_zone, v_new.period_end,
+    weir_private.valid_number('max', set_budget.max, 0, 1000000000000000000),
+    case when (v_new.anchor, v_new.time_zone, v_new.period_end, v_new.every::text)
+              = (v_old.anchor, v_old.time_zone, v_old.period_end, v_old.every::text) then v_old.used
+         else weir_private.checked_bigint(weir_private.spent_under(v_new)) end);
+  perform weir_private.note_rule(v_new.owner, v_new.bucket, 'budgets', true);
+end
+$$;
+
+comment on function weir.set_budget is
+'Caps what a spender, and all below it, may spend from the bucket in each period; an empty spender
+is the whole owner. What the current period has already spent counts. `anchor` and `time_zone` stay
+as they were if left out; at first, periods are the days, weeks or months of the calendar in UTC.';
+
+create function weir.remove_budget(
+  owner text, spender text[], every interval default '1 month', bucket text default 'default'
+) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_account weir_private.account := weir_private.open_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+  v_old weir_private.credit_budgets := weir_private.take_out_budget(
+    v_account, weir_private.valid_spender(spender),
+    weir_private.valid_every(coalesce(every, '1 month')));
+begin
+  perform weir_private.note_rule(v_account.owner, v_account.bucket, 'budgets', exists (
+    select from weir_private.credit_budgets b
+    where b.owner = v_account.owner and b.bucket = v_account.bucket));
+  return v_old.owner is not null;
+end
+$$;
+
+comment on function weir.remove_budget is 'Removes one budget, and says whether it was there.';
+
+create function weir_private.budget_now(budget weir_private.credit_budgets)
+returns table (used bigint, held bigint, period_start timestamptz, period_end timestamptz)
+language plpgsql rows 1 stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_now timestamptz := weir_private.now();
+begin
+  used := weir_private.budget_used(budget, v_now);
+  held := weir_private.held_by(budget.owner, budget.bucket, budget.spender, v_now);
+  period_end := weir_private.budget_period_end(budget, v_now);
+  period_start :=
+    weir_private.period_edge(budget.anchor, budget.every, budget.time_zone, period_end, -1);
+  return next;
+end
+$$;
+
+create view weir.credit_budgets as
+select
+  b.owner, b.bucket, b.spender, b.every, b.max, n.used, n.held, n.period_start, n.period_end,
+  b.anchor, b.time_zone
+from weir_private.credit_budgets as b
+cross join lateral weir_private.budget_now(b) as n;
+
+comment on view weir.credit_budgets is
+'Each budget in its current period. It has room for `max` less `used` and `held`.';

@@ -1,0 +1,35 @@
+-- A bucket's allowance: its terms, and the period that it was last brought up to.
+create table weir_private.credit_allowances (
+  owner text collate "C" not null,
+  bucket text collate "C" not null,
+  amount bigint not null,         -- of each period from the next on
+  every interval not null,
+  anchor timestamptz not null,
+  time_zone text not null,
+  rollover_max bigint not null,
+  cancelled boolean not null,     -- the row stays, so that a new allowance knows what was used
+  period_start timestamptz not null,
+  period_end timestamptz not null,
+  period_amount bigint not null,
+  rollover bigint not null,       -- carried into this period
+  granted bigint not null,        -- put into this period's grant; what it lacks of that is used
+  grant_id bigint,                -- null while nothing is granted
+  constraint credit_allowances_pkey primary key (owner, bucket),
+  constraint allowance_is_not_negative check (least(amount, rollover_max, rollover, granted) >= 0)
+) with (fillfactor = 80);
+
+-- `used` is derived: it is what the ledger shows as spent in the period that ends at `period_end`.
+create table weir_private.credit_budgets (
+  max bigint not null,
+  used bigint not null,
+  period_end timestamptz not null,
+  anchor timestamptz not null,
+  every interval not null,
+  months integer not null,        -- in `every`; as intervals, a month and 30 days are equal
+  owner text collate "C" not null,
+  bucket text collate "C" not null,
+  path text collate "C" not null, -- the spender as a short key
+  spender text[] collate "C" not null,
+  time_zone text not null,
+  constraint credit_budgets_pkey primary key (owner, bucket, path, every, months)
+) with (fillfactor = 70);

@@ -1,0 +1,78 @@
+-- A spender is a path of keys, such as {team:1,key:9}. What it spends counts towards every prefix
+-- of the path, down to {}, the whole owner. Entries and holds store {} as null.
+
+-- Returns the spender as it is stored, or raises unless it is a list of at most eight keys.
+create function weir_private.valid_spender(spender text[]) returns text[]
+language plpgsql immutable as $$
+declare
+  v_key text;
+begin
+  if array_ndims(spender) > 1 or cardinality(spender) > 8 then
+    perform weir_private.bad_argument(
+      'invalid_spender', 'spender must be a flat list of at most 8 keys',
+      '{"argument": "spender"}');
+  end if;
+  foreach v_key in array coalesce(spender, '{}') loop
+    v_key := weir_private.valid_key('spender', v_key);
+  end loop;
+  return nullif(spender[:], '{}');  -- the slice makes it start at 1
+end
+$$;
+
+-- The same for a spender that arrives as a JSON array, or null.
+create function weir_private.spender_in(value jsonb) returns text[]
+language plpgsql immutable as $$
+begin
+  if value <> 'null'
+     and (jsonb_typeof(value) <> 'array' or value @? 'strict $[*] ? (@.type() != "string")')
+  then
+    perform weir_private.bad_argument(
+      'invalid_spender', 'spender must be a JSON array of strings', '{"argument": "spender"}');
+  end if;
+  return weir_private.valid_spender(
+    array(select jsonb_array_elements_text(nullif(value, 'null'))));
+end
+$$;
+
+-- The spender as one key. Eight long keys would not fit in an index, so a long path is hashed.
+create function weir_private.path_of(spender text[]) returns text
+language sql stable
+return case
+  when octet_length(spender::text) <= 500 then spender::text
+  else encode(sha256(convert_to(spender::text, 'UTF8')), 'hex')
+end;
+
+-- The paths of all the spender's prefixes.
+create function weir_private.paths_of(spender text[]) returns text[]
+language plpgsql stable as $$
+declare
+  v_paths text[] := array['{}'];
+begin
+  for v_depth in 1 .. coalesce(cardinality(spender), 0) loop
+    v_paths := v_paths || weir_private.path_of(spender[:v_depth]);
+  end loop;
+  return v_paths;
+end
+$$;
+
+create function weir_private.is_within(spender text[], prefix text[]) returns boolean
+language sql immutable
+return coalesce(spender[1:cardinality(prefix)], '{}') = prefix;
+
+-- Whether budgets count this change. Expiries, revocations and set_credits are not spending.
+create function weir_private.is_spending(kind text, change bigint) returns boolean
+language sql immutable
+return change < 0 and kind in ('deduct', 'modify', 'hold', 'capture', 'transfer');
+
+-- What was spent from a bucket in a span of time: a row for each entry, net of its refunds.
+create function weir_private.spending(owner text, bucket text, since timestamptz, until timestamptz)
+returns table (created_at timestamptz, spender text[], metadata jsonb, amount numeric)
+language sql stable as $$
+  select e.created_at, e.spender, e.metadata, -e.amount::numeric - (
+    select coalesce(sum(r.amount), 0) from weir_private.credit_entries r
+    where r.owner = e.owner and r.refers_to = e.entry_id and r.kind = 'refund')
+  from weir_private.credit_entries e
+  where e.owner = spending.owner and e.bucket = spending.bucket
+    and e.created_at >= since and e.created_at < until
+    and weir_private.is_spending(e.kind, e.amount)
+$$;
