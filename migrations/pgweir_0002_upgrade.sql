@@ -895,6 +895,20 @@ begin
 end
 $$;
 
+create function weir.set_minimum_balance(
+  owner text, minimum_balance bigint, bucket text default 'default'
+) returns void language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  perform weir.configure_credits(
+    minimum_balance, bucket => bucket, owner => weir_private.valid_key('owner', owner),
+    unset => '{minimum_balance}');
+end
+$$;
+
+comment on function weir.set_minimum_balance is
+'Sets how low one owner''s bucket may go; a negative minimum is a line of credit. Null removes it,
+so that the bucket''s or everyone''s applies again.';
+
 create function weir_private.valid_spender(spender text[]) returns text[]
 language plpgsql immutable as $$
 declare
@@ -2074,6 +2088,101 @@ $$;
 comment on function weir.credit_statement is
 'A page of a bucket''s entries with a running balance. For the next page, pass the last line''s id
 as `after_entry_id`. An expiry or a renewal gets its line with the owner''s next write.';
+
+create type weir.usage_line as (
+  period_start timestamptz,
+  period_end timestamptz,
+  spender text[],
+  value text,
+  amount numeric,
+  entries bigint
+);
+
+comment on type weir.usage_line is
+'What one group spent in one period, less refunds, and in how many entries. `spender` is set in a
+report by spender, and `value` in one by a metadata key; it is null for entries without that key.';
+
+create function weir_private.period_edges(
+  since timestamptz, until timestamptz, every interval, time_zone text
+) returns timestamptz[] language plpgsql as $$
+declare
+  v_anchor timestamptz := weir_private.calendar_anchor(time_zone);
+  v_first bigint := weir_private.period_number(v_anchor, every, time_zone, since);
+  v_last bigint :=
+    weir_private.period_number(v_anchor, every, time_zone, until - interval '1 microsecond');
+begin
+  if v_last - v_first >= 100000 then
+    perform weir_private.bad_argument(
+      'too_many_periods',
+      format('the report would span %s periods; the limit is 100000', v_last - v_first + 1));
+  end if;
+  return array(
+    select weir_private.period_start(v_anchor, every, time_zone, number)
+    from generate_series(v_first, v_last + 1) number order by number);
+end
+$$;
+
+create function weir.credit_usage(
+  owner text, since timestamptz, until timestamptz default null, every interval default '1 day',
+  by text default null, bucket text default 'default', time_zone text default 'UTC'
+) returns setof weir.usage_line
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_custom_plan set jit = off as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
+  v_since timestamptz := weir_private.valid_instant('since', since);
+  v_until timestamptz := weir_private.valid_instant('until', coalesce(
+    until, greatest(weir_private.now() + interval '1 microsecond', v_since)));
+  v_by text := case when $5 is not null then weir_private.valid_key('by', $5) end;
+  v_edges timestamptz[] := weir_private.period_edges(
+    v_since, v_until, weir_private.valid_every(coalesce(every, '1 day')),
+    weir_private.valid_zone(coalesce(time_zone, 'UTC')));
+begin
+  if v_until < v_since then
+    perform weir_private.bad_argument(
+      'invalid_range', 'until must not be before since', '{"argument": "until"}');
+  end if;
+
+  return query
+  select v_edges[g.period], v_edges[g.period + 1], g.spender collate "default",
+         g.value collate "default", g.amount, g.entries
+  from (
+    select width_bucket(s.created_at, v_edges) as period,
+           case when v_by = 'spender' then coalesce(s.spender, '{}') end collate "C" as spender,
+           case when v_by <> 'spender' then s.metadata ->> v_by end collate "C" as value,
+           sum(s.amount) as amount, count(*) as entries
+    from weir_private.spending(v_owner, v_bucket, v_since, v_until) s
+    group by 1, 2, 3
+  ) g
+  order by g.period, g.spender, g.value;
+end
+$$;
+
+comment on function weir.credit_usage is
+'Sums a bucket''s spending from `since` up to, but not including, `until` (by default now), for each
+period of the calendar in `time_zone` that has any. `by` is ''spender'' or a metadata key. Spending
+is what budgets count: a refund lowers the period that paid.';
+
+create view weir.credit_draws as
+select d.owner, d.entry_id, d.grant_id, g.bucket, d.amount, g.expires_at, d.covers_debt
+from weir_private.credit_draws as d
+inner join weir_private.credit_grants as g on d.owner = g.owner and d.grant_id = g.grant_id;
+
+comment on view weir.credit_draws is
+'What each entry took from a grant (negative) or gave to it. The rest of the entry''s amount is
+credit that does not expire. `covers_debt` marks what a grant lost to an overdraft.';
+
+create view weir.credit_requests as
+select
+  owner, idempotency_key,
+  request ->> 'operation' as operation,
+  (result ->> 'entry_id')::bigint as entry_id,
+  (result ->> 'hold_id')::bigint as hold_id
+from weir_private.credit_requests;
+
+comment on view weir.credit_requests is
+'Each idempotency key that an owner has used, with the entry or the hold that its call made.';
 
 alter type weir.hold_result add attribute status text collate "default";
 
@@ -10310,6 +10419,7 @@ from (values
     'check_deduction', 'credit_available', 'credit_balance', 'credit_buckets', 'credit_entries',
     'credit_grants', 'credit_holds', 'credit_settings', 'credit_statement', 'credit_total',
     'credit_allowances', 'credit_budgets', 'money_balance', 'money_buckets', 'verify_credits',
+    'credit_draws', 'credit_requests', 'credit_usage',
     'breakers', 'check_breaker', 'check_rate_limit', 'leases', 'rate_limits',
     'jobs', 'queues',
     'check_rollback', 'check_transition', 'freezes', 'lifecycle_edges', 'lifecycle_history',
@@ -10329,6 +10439,7 @@ from (values
     'add_credits', 'add_money', 'modify_credits', 'modify_credits_batch', 'modify_money',
     'refund_credits', 'revoke_grant', 'set_credits', 'set_money', 'transfer_credits',
     'cancel_allowance', 'remove_budget', 'set_allowance', 'set_budget',
+    'set_minimum_balance',
     'break_lease', 'reset_breaker', 'reset_rate_limit',
     'cancel_job', 'claim_jobs', 'delete_job', 'finish_jobs', 'label_jobs', 'pause_queue',
     'renew_jobs', 'resume_queue', 'retry_job', 'seconds_to_next_job', 'unlabelled_jobs',

@@ -19,6 +19,7 @@
 \ir changes_api.sql
 \ir balances.sql
 \ir statement.sql
+\ir usage.sql
 \ir holds.sql
 \ir captures.sql
 \ir hold_claims.sql

@@ -55,6 +55,20 @@ comment on function weir.configure_credits is
 'Sets the overdraft guard for everyone, for a bucket, or for an owner''s bucket; the most specific
 setting wins. What is left out stays as it was. `unset` names the settings to remove.';
 
+create function weir.set_minimum_balance(
+  owner text, minimum_balance bigint, bucket text default 'default'
+) returns void language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  perform weir.configure_credits(
+    minimum_balance, bucket => bucket, owner => weir_private.valid_key('owner', owner),
+    unset => '{minimum_balance}');
+end
+$$;
+
+comment on function weir.set_minimum_balance is
+'Sets how low one owner''s bucket may go; a negative minimum is a line of credit. Null removes it,
+so that the bucket''s or everyone''s applies again.';
+
 create view weir.credit_settings as
 select null as owner, nullif(bucket, '') as bucket, minimum_balance, allow_overdraft
 from weir_private.credit_defaults

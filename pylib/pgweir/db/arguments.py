@@ -44,7 +44,7 @@ _KINDS: dict[Converter, str] = {
     "max_rows priority scale slots",
     _amount: "amount balance",
     flag: "allow_overdraft atomic newest_first require_receipt system",
-    moment: "anchor as_of expires_at run_at until",
+    moment: "anchor as_of expires_at run_at since until",
     lambda name, value: duration(value, name): "backoff by decay keep_finished_jobs older_than "
     "every patience per ttl",
     lambda name, value: document(value, name): "changes claims defaults definition labels limits "

@@ -37,6 +37,7 @@ PARAMETERS = {
     "credit_buckets": "owner",
     "credit_statement": "owner bucket after_entry_id max_entries newest_first",
     "credit_total": "owner buckets as_of",
+    "credit_usage": "owner since until every by bucket time_zone",
     "deduct_credits": "owner amount description bucket metadata idempotency_key allow_overdraft "
     "spender",
     "deduct_money": "owner amount currency description bucket metadata idempotency_key "
@@ -92,6 +93,7 @@ PARAMETERS = {
     "set_budget": "owner spender max every bucket anchor time_zone",
     "set_credits": "owner balance description bucket metadata idempotency_key allow_overdraft",
     "set_expiry": "lifecycle subject expires_at actor reason",
+    "set_minimum_balance": "owner minimum_balance bucket",
     "set_money": "owner balance currency description bucket metadata idempotency_key "
     "allow_overdraft",
     "spend_rate_limit": "key max_hits per cost",
