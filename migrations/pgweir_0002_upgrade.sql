@@ -5613,6 +5613,14 @@ returns weir_private.decision language sql immutable
 return weir_private.new_decision(weir_private.new_answer(weir_private.new_result(
   ok => true, from_state => (subject).state, to_state => to_state, version => version)));
 
+create function weir_private.within_years(instant timestamptz) returns timestamptz
+language sql immutable
+return case
+  when instant < '0001-01-02 00:00+00' then '0001-01-02 00:00+00'
+  when instant > '9999-12-31 00:00+00' and isfinite(instant) then '9999-12-31 00:00+00'
+  else instant
+end;
+
 create or replace function weir_private.expiry_of_stay(
   state weir_private.states, subject text, entered_at timestamptz
 ) returns timestamptz language plpgsql as $$
@@ -5620,10 +5628,11 @@ declare
   v_facts weir_private.facts;
 begin
   if state.ttl_sql is null and state.expires_at is null then
-    return weir_private.add_utc(entered_at, state.ttl);
+    return weir_private.within_years(weir_private.add_utc(entered_at, state.ttl));
   end if;
   v_facts := weir_private.read_facts(state.lifecycle, subject, stay_in => state.state);
-  return coalesce(v_facts.expires_at, weir_private.add_utc(entered_at, v_facts.ttl));
+  return weir_private.within_years(
+    coalesce(v_facts.expires_at, weir_private.add_utc(entered_at, v_facts.ttl)));
 end
 $$;
 
@@ -5649,13 +5658,14 @@ begin
     return;
   end if;
 
-  v_run_at := weir_private.add_utc(expires_at, v_state.grace);
+  v_run_at := weir_private.within_years(weir_private.add_utc(expires_at, v_state.grace));
   insert into weir_private.schedules (lifecycle, subject, kind, transition, run_at, due_at)
   values (lifecycle, subject, 'expiry', v_state.expires_via, v_run_at, v_run_at);
   if v_state.warn_before is not null then
     insert into weir_private.schedules (lifecycle, subject, kind, transition, run_at, due_at)
     select distinct lifecycle, subject, 'warning', v_state.expires_via, warns_at, warns_at
-    from unnest(v_state.warn_before) lead, weir_private.add_utc(expires_at, -lead) warns_at
+    from unnest(v_state.warn_before) lead,
+         weir_private.within_years(weir_private.add_utc(expires_at, -lead)) warns_at
     where warns_at > coalesce(warned_until, '-infinity');
   end if;
 end
@@ -5731,9 +5741,9 @@ begin
   v_record.entered_at := case when stale.version is null then v_lifecycle.first_attached_at
                               else v_lifecycle.defined_at end;
   if v_lifecycle.entered_at is not null then
-    v_record.entered_at := coalesce(
+    v_record.entered_at := weir_private.within_years(coalesce(
       (weir_private.read_facts(lifecycle, subject, wants_entry => true)).entered_at,
-      v_record.entered_at);
+      v_record.entered_at));
   end if;
   v_record.expires_at := weir_private.expiry_of_stay(
     weir_private.find_state(lifecycle, state), subject, v_record.entered_at);
@@ -5871,9 +5881,12 @@ $$;
 
 create function weir_private.restart_sweep(lifecycle text) returns void
 language sql as $$
-  delete from weir_private.sweep_progress p where p.lifecycle = restart_sweep.lifecycle;
   insert into weir_private.sweep_progress (lifecycle, is_passing, stepped_at, missed)
-  values (restart_sweep.lifecycle, true, weir_private.now(), '{}');
+  values (restart_sweep.lifecycle, true, weir_private.now(), '{}')
+  on conflict on constraint sweep_progress_pkey do update set
+    is_passing = true, last_subject = null, stepped_at = excluded.stepped_at, missed = '{}',
+    missed_error = null, retry_missed_at = null, fault = null, faulty_since = null,
+    rests_until = null;
 $$;
 
 create function weir_private.is_table_fault(error_state text, detail text) returns boolean
@@ -6246,8 +6259,8 @@ $$;
 create function weir_private.was_just_adopted(record weir_private.records) returns boolean
 language sql
 return (record).moved_in = pg_current_xact_id() and not exists (
-  select from weir_private.history h
-  where h.lifecycle = (record).lifecycle and h.subject = (record).subject
+  select from weir_private.history as h
+  where h.lifecycle = (record).lifecycle and h.subject = (record).subject  -- noqa: RF03
     and h.history_id = (record).first_history_id);
 
 create or replace function weir_private.on_insert(
@@ -6383,6 +6396,31 @@ begin
 end
 $$;
 
+create function weir_private.check_changed_values(relation regclass, changes jsonb) returns void
+language plpgsql as $$
+declare
+  v_name text;
+  v_type text;
+begin
+  for v_name, v_type in
+    select key, format_type(a.atttypid, a.atttypmod) from jsonb_object_keys(changes) key
+    join pg_attribute a on a.attrelid = relation and a.attname = key::name
+  loop
+    begin
+      execute format('select c.* from jsonb_to_record($1) c (%I %s)', v_name, v_type) using changes;
+    exception
+      when data_exception or check_violation or not_null_violation then
+        perform weir_private.bad_argument(
+          'invalid_changes',
+          format('changes has a bad value for column %s: %s', weir_private.quoted(v_name), sqlerrm),
+          jsonb_build_object('column', v_name));
+      when syntax_error_or_access_rule_violation then
+        continue;
+    end;
+  end loop;
+end
+$$;
+
 create function weir_private.check_changes(lifecycle text, changes jsonb) returns void
 language plpgsql as $$
 declare
@@ -6400,6 +6438,7 @@ begin
   left join weir_private.find_column(to_regclass(v_lifecycle.table_sql), key) c on true
   where c.name is null or not c.is_writable
      or key in (v_lifecycle.key_column, v_lifecycle.state_column);
+  perform weir_private.check_changed_values(to_regclass(v_lifecycle.table_sql), changes);
 end
 $$;
 
@@ -6560,7 +6599,8 @@ $$;
 create function weir_private.wait_denial(code text, what text, until timestamptz) returns jsonb
 language sql stable
 return weir_private.denial(
-  code, concat(what, ' until ' || weir_private.utc_text(until)), '{}', until);
+  code, concat(what, ' until ' || weir_private.utc_text(until)), '{}',
+  weir_private.within_years(until));
 
 create function weir_private.time_denials(
   request weir_private.request, rule weir_private.transitions, record weir_private.records,
@@ -6619,6 +6659,31 @@ begin
   return weir_private.standing_denials(request, record, v_state.sealed_after, rule.ignores, at)
     || weir_private.actor_denials(request, rule)
     || weir_private.time_denials(request, rule, record, facts, v_state.min_dwell, at);
+end
+$$;
+
+create function weir_private.hook_denials(lifecycle text, caller name, hooks weir_private.hook[])
+returns jsonb language plpgsql as $$
+declare
+  v_lifecycle weir_private.lifecycles := weir_private.find_lifecycle(lifecycle);
+  v_table regclass := to_regclass(v_lifecycle.table_sql);
+  v_columns text[];
+begin
+  if hooks is null or has_table_privilege(caller, v_table, 'select')
+     or not has_column_privilege(caller, v_table, v_lifecycle.state_column, 'update') then
+    return '[]'::jsonb;
+  end if;
+  select array_agg(a.attname::text order by a.attnum) into v_columns from pg_attribute a
+  where a.attrelid = v_table and a.attnum > 0
+    and not has_column_privilege(caller, v_table, a.attnum, 'select');
+  if v_columns is null then
+    return '[]'::jsonb;
+  end if;
+  return weir_private.denial(
+    'hook_needs_grant',
+    format('hook %s is given the whole row, which needs GRANT SELECT (%s) ON %s TO %I',
+           hooks[1].name, weir_private.column_list(v_columns, ''), v_table, caller),
+    jsonb_build_object('role', caller, 'columns', v_columns));
 end
 $$;
 
@@ -6978,6 +7043,19 @@ begin
 end
 $$;
 
+create function weir_private.hooks_of(
+  rule weir_private.transitions, context weir.transition_context
+) returns weir_private.hook[] language plpgsql as $$
+begin
+  return weir_private.hooks_for(context, case
+    when context.from_state <> context.to_state then array[
+      (weir_private.find_state(rule.lifecycle, context.from_state)).on_exit, rule.handler,
+      (weir_private.find_state(rule.lifecycle, context.to_state)).on_enter]
+    else array[rule.handler]
+  end);
+end
+$$;
+
 create function weir_private.effects_of(
   rule weir_private.transitions, context weir.transition_context, changes jsonb, columns jsonb
 ) returns weir_private.effects language plpgsql as $$
@@ -6993,12 +7071,7 @@ begin
   v_effects.snapshots := rule.snapshots;
   v_effects.enqueues := rule.enqueues;
   if rule.has_hooks then
-    v_effects.hooks := weir_private.hooks_for(context, case
-      when v_leaves then array[
-        (weir_private.find_state(rule.lifecycle, context.from_state)).on_exit, rule.handler,
-        (weir_private.find_state(rule.lifecycle, context.to_state)).on_enter]
-      else array[rule.handler]
-    end);
+    v_effects.hooks := weir_private.hooks_of(rule, context);
   end if;
   if changes is not null then
     return weir_private.with_changes(v_effects, changes || (
@@ -7049,6 +7122,7 @@ declare
   v_record weir_private.records;
   v_context weir.transition_context;
   v_facts weir_private.facts;
+  v_denials jsonb;
   v_charge weir_private.charge;
   v_result weir.transition_result;
   v_effects weir_private.effects;
@@ -7085,6 +7159,13 @@ begin
   if v_facts.is_deleted then
     return weir_private.refuse_move(
       subject, request, v_rule.to_state, v_record.version, weir_private.deleted_subject());
+  elsif v_rule.has_hooks then
+    v_denials := weir_private.hook_denials(
+      subject.lifecycle, request.caller, weir_private.hooks_of(v_rule, v_context));
+    if v_denials <> '[]' then
+      return weir_private.refuse_move(
+        subject, request, v_rule.to_state, v_record.version, v_denials);
+    end if;
   end if;
 
   if v_rule.has_checks or not weir_private.may_run(v_rule.run_by, request.system)
@@ -7443,6 +7524,10 @@ begin
       request, v_record, (weir_private.find_state(subject.lifecycle, subject.state)).sealed_after,
       case when v_plan.ignores_freeze then '{freeze}' else '{}' end::text[], v_now
     ) || v_plan.denials || v_denials;
+    if v_plan.hooks is not null then
+      v_denials :=
+        v_denials || weir_private.hook_denials(subject.lifecycle, request.caller, v_plan.hooks);
+    end if;
   end if;
 
   if v_denials <> '[]' then
@@ -7803,6 +7888,7 @@ declare
   v_place integer := 0;
   v_result weir.subject_result;
   v_results weir.subject_result[] := array[]::weir.subject_result[];
+  v_detail pg_catalog.text;
 begin
   perform pg_catalog.set_config('pgweir.batch_spell', '0', true);
   foreach v_subject in array subjects loop
@@ -7825,6 +7911,18 @@ begin
     end if;
   end loop;
   return v_results;
+exception when sqlstate 'WR101' or sqlstate 'WR103' or sqlstate 'WR104' or sqlstate 'WR105'
+  or invalid_parameter_value then
+  get stacked diagnostics v_detail = pg_exception_detail;
+  if not pg_catalog.starts_with(v_detail, '{"') then  -- it is not one of ours
+    raise;
+  end if;
+  raise exception using
+    errcode = sqlstate,
+    message = pg_catalog.format(
+      'subject %s (%s): %s', v_place, pg_catalog.to_json(v_subject), sqlerrm),
+    detail = v_detail::pg_catalog.jsonb operator(pg_catalog.||)
+      pg_catalog.jsonb_build_object('position', v_place, 'subject', v_subject);
 end
 $$;
 
@@ -8834,7 +8932,9 @@ declare
   v_subject text collate "C";
   v_stored record;
 begin%12$s
-  if tg_op = 'UPDATE' then
+  if tg_name = %13$L then
+    new.%14$s := old.%14$s;
+  elsif tg_op = 'UPDATE' then
     v_subject := %3$s;
     if v_subject is distinct from %4$s then
       perform weir_private.reject_write(%1$L, v_subject, 'the key cannot be changed');
@@ -8864,7 +8964,8 @@ end$$,
   weir_private.schedule_checks(lifecycle),
   weir_private.initial_state_sql(lifecycle), (lifecycle).table_sql,
   weir_private.key_is(lifecycle, 'old.' || weir_private.name_sql((lifecycle).key_column)),
-  weir_private.row_fit_sql(lifecycle));
+  weir_private.row_fit_sql(lifecycle), weir_private.trigger_name(lifecycle, 'keep'),
+  weir_private.name_sql((lifecycle).state_column));
 
 create or replace function weir_private.entrants_sql(
   lifecycle weir_private.lifecycles, quota weir_private.quota, new_rows text, old_rows text
@@ -8880,8 +8981,8 @@ return format(
         select %1$s as subject from %4$s t where %6$s except select %1$s from %5$s t where %6$s
       ) moved%7$s$$ end,
   weir_private.subject_sql(lifecycle),
-  (select string_agg(format(', t.%s as scope', weir_private.name_sql(name)), '')
-   from unnest((quota).scope) name),
+  (select string_agg(format(', t.%s as scope', weir_private.name_sql(s.name)), '')
+   from unnest((quota).scope) as s (name)),  -- noqa: RF03
   weir_private.is_counted(lifecycle, (quota).state), new_rows, old_rows,
   weir_private.state_is(lifecycle, (quota).state),
   case when (lifecycle).logs_direct_writes then
@@ -8950,6 +9051,9 @@ returns table (name text, events text, rest text, runs text) language sql stable
     (true, 'fit', 'before insert or update or delete or truncate', 'for each statement'),
     (true, 'initial', 'before insert',
      format('for each row when (new.%I is null)', lifecycle.state_column)),
+    (true, 'keep', 'before update',
+     format('for each row when (new.%1$I is null and old.%1$I is not null)',
+            lifecycle.state_column)),
     (true, 'born', 'after insert or delete', 'for each row'),
     (true, 'guard', 'after update',
      format('for each row when (old.%1$I is distinct from new.%1$I or %2$s%3$s)',
@@ -9058,6 +9162,8 @@ begin
       continue when weir_private.bound_table(v_bare.lifecycle)
         <> to_regclass((v_bare.lifecycle).table_sql);
       perform weir_private.generate_triggers(v_bare.lifecycle, only_on => v_bare.relation);
+      perform weir_private.restart_sweep((v_bare.lifecycle).lifecycle)
+      where pg_relation_size(v_bare.relation) > 0;
       return true;
     exception when lock_not_available or syntax_error_or_access_rule_violation then
       continue;

@@ -110,7 +110,8 @@ end
 $$;
 
 -- Applies the transition to each subject in turn. If a refusal is to be raised, it stops there.
--- It runs under the caller's search_path, so it qualifies every name and operator.
+-- A coded error is raised again with the subject and its position. It runs under the caller's
+-- search_path, so it qualifies every name and operator.
 create function weir_private.move_each(batch weir_private.batch, subjects text[])
 returns weir.subject_result[] language plpgsql as $$
 declare
@@ -118,6 +119,7 @@ declare
   v_place integer := 0;
   v_result weir.subject_result;
   v_results weir.subject_result[] := array[]::weir.subject_result[];
+  v_detail pg_catalog.text;
 begin
   perform pg_catalog.set_config('pgweir.batch_spell', '0', true);
   foreach v_subject in array subjects loop
@@ -140,6 +142,18 @@ begin
     end if;
   end loop;
   return v_results;
+exception when sqlstate 'WR101' or sqlstate 'WR103' or sqlstate 'WR104' or sqlstate 'WR105'
+  or invalid_parameter_value then
+  get stacked diagnostics v_detail = pg_exception_detail;
+  if not pg_catalog.starts_with(v_detail, '{"') then  -- it is not one of ours
+    raise;
+  end if;
+  raise exception using
+    errcode = sqlstate,
+    message = pg_catalog.format(
+      'subject %s (%s): %s', v_place, pg_catalog.to_json(v_subject), sqlerrm),
+    detail = v_detail::pg_catalog.jsonb operator(pg_catalog.||)
+      pg_catalog.jsonb_build_object('position', v_place, 'subject', v_subject);
 end
 $$;
 

@@ -29,9 +29,9 @@ $$;
 create function weir_private.was_just_adopted(record weir_private.records) returns boolean
 language sql
 return (record).moved_in = pg_current_xact_id() and not exists (
-  select from weir_private.history h
-  where h.lifecycle = (record).lifecycle and h.subject = (record).subject
-    and h.history_id = (record).first_history_id);
+  select from weir_private.history as h
+  where h.lifecycle = (record).lifecycle and h.subject = (record).subject  -- noqa: RF03
+    and h.history_id = (record).first_history_id);  -- noqa: RF03
 
 -- Gives an inserted row its record, its first history row and its expiry.
 create function weir_private.on_insert(

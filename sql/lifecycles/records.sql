@@ -1,3 +1,13 @@
+-- The nearest instant in the years 1 to 9999, since most clients can read no other. Infinity, which
+-- means never, stays as it is, and so does null.
+create function weir_private.within_years(instant timestamptz) returns timestamptz
+language sql immutable
+return case
+  when instant < '0001-01-02 00:00+00' then '0001-01-02 00:00+00'
+  when instant > '9999-12-31 00:00+00' and isfinite(instant) then '9999-12-31 00:00+00'
+  else instant
+end;
+
 -- When a stay that starts now, or started then, runs out. Null if the state has no ttl.
 create function weir_private.expiry_of_stay(
   state weir_private.states, subject text, entered_at timestamptz
@@ -6,10 +16,11 @@ declare
   v_facts weir_private.facts;
 begin
   if state.ttl_sql is null and state.expires_at is null then
-    return weir_private.add_utc(entered_at, state.ttl);
+    return weir_private.within_years(weir_private.add_utc(entered_at, state.ttl));
   end if;
   v_facts := weir_private.read_facts(state.lifecycle, subject, stay_in => state.state);
-  return coalesce(v_facts.expires_at, weir_private.add_utc(entered_at, v_facts.ttl));
+  return weir_private.within_years(
+    coalesce(v_facts.expires_at, weir_private.add_utc(entered_at, v_facts.ttl)));
 end
 $$;
 
@@ -37,13 +48,14 @@ begin
     return;
   end if;
 
-  v_run_at := weir_private.add_utc(expires_at, v_state.grace);
+  v_run_at := weir_private.within_years(weir_private.add_utc(expires_at, v_state.grace));
   insert into weir_private.schedules (lifecycle, subject, kind, transition, run_at, due_at)
   values (lifecycle, subject, 'expiry', v_state.expires_via, v_run_at, v_run_at);
   if v_state.warn_before is not null then
     insert into weir_private.schedules (lifecycle, subject, kind, transition, run_at, due_at)
     select distinct lifecycle, subject, 'warning', v_state.expires_via, warns_at, warns_at
-    from unnest(v_state.warn_before) lead, weir_private.add_utc(expires_at, -lead) warns_at
+    from unnest(v_state.warn_before) lead,
+         weir_private.within_years(weir_private.add_utc(expires_at, -lead)) warns_at
     where warns_at > coalesce(warned_until, '-infinity');
   end if;
 end
@@ -143,9 +155,9 @@ begin
   v_record.entered_at := case when stale.version is null then v_lifecycle.first_attached_at
                               else v_lifecycle.defined_at end;
   if v_lifecycle.entered_at is not null then
-    v_record.entered_at := coalesce(
+    v_record.entered_at := weir_private.within_years(coalesce(
       (weir_private.read_facts(lifecycle, subject, wants_entry => true)).entered_at,
-      v_record.entered_at);
+      v_record.entered_at));
   end if;
   v_record.expires_at := weir_private.expiry_of_stay(
     weir_private.find_state(lifecycle, state), subject, v_record.entered_at);

@@ -17,13 +17,16 @@ create table weir_private.sweep_progress (
   constraint fault_has_a_start check ((fault is null) = (faulty_since is null))
 );
 
--- Forgets a lifecycle's fault, and starts its adoption anew. Whenever its rules are stored, rows
--- may lack a record or an expiry.
+-- Forgets a lifecycle's fault, and starts its adoption anew. Whenever its rules are stored or a
+-- partition is attached, rows may lack a record or an expiry.
 create function weir_private.restart_sweep(lifecycle text) returns void
 language sql as $$
-  delete from weir_private.sweep_progress p where p.lifecycle = restart_sweep.lifecycle;
   insert into weir_private.sweep_progress (lifecycle, is_passing, stepped_at, missed)
-  values (restart_sweep.lifecycle, true, weir_private.now(), '{}');
+  values (restart_sweep.lifecycle, true, weir_private.now(), '{}')
+  on conflict on constraint sweep_progress_pkey do update set
+    is_passing = true, last_subject = null, stepped_at = excluded.stepped_at, missed = '{}',
+    missed_error = null, retry_missed_at = null, fault = null, faulty_since = null,
+    rests_until = null;
 $$;
 
 -- Whether an error is no fault of one row: a name or a right is missing, a lock could not be had,

@@ -207,3 +207,21 @@ def test_apply_many(listings, weir, weir_dsn):
             return await client.lifecycle("listing").apply_many([2, 1], "close", atomic=True)
 
     assert [result.to_state for result in asyncio.run(close())] == ["closed", "closed"]
+
+
+@pytest.mark.parametrize(
+    ("state", "code"), [("WR101", "idempotency_conflict"), ("WR103", "direct_state_write")]
+)
+def test_an_error_names_the_subject_that_stopped_the_batch(listings, db, state, code):
+    listings.define()
+    listings.add(7, 8)
+    listings.apply(8, "publish", idempotency_key="k" if state == "WR101" else None)
+    db.run("""
+        create function skip() returns trigger language plpgsql as $$ begin return null; end $$;
+        create trigger skip before update on listings for each row when (old.id = 8)
+        execute function skip()""")
+    with raises(state, code) as error:
+        batch(db, [7, 8], "archive", idempotency_key="k")
+    assert (error.detail["position"], error.detail["subject"]) == (2, "8")
+    assert error.message.startswith('subject 2 ("8"): ')
+    assert listings.states() == ["draft", "active"]

@@ -8,10 +8,9 @@ from tests.support import raises
 def test_a_raw_update_of_the_state_is_refused(listings, db, rows):
     listings.define()
     listings.add(1, 2)
-    for value in ("'active'", "null"):
-        with raises("WR103", "direct_state_write"), db.transaction():
-            listings.apply(1, "publish", "close")
-            db.run(f"update listings set status = {value} where {rows}")
+    with raises("WR103", "direct_state_write"), db.transaction():
+        listings.apply(1, "publish", "close")
+        db.run(f"update listings set status = 'active' where {rows}")
     assert db.run("update listings set title = 'new', status = status").rowcount == 2
 
 
@@ -107,3 +106,22 @@ def test_not_even_the_owner_rewrites_history(db, verb):
         db.call("prune_history", "1 day")
         with raises("WR106", "append_only"), db.transaction():
             db.run(verb.format("weir_private.history"))
+
+
+@pytest.mark.parametrize("rules", [{}, {"direct_writes": "log"}])
+@pytest.mark.parametrize(
+    "write",
+    [
+        "update listings set status = null, price = 5",
+        """insert into listings (id, price) values (1, 5), (2, 5)
+           on conflict (id) do update set status = excluded.status, price = excluded.price""",
+    ],
+)
+def test_a_null_keeps_the_state(listings, db, rules, write):
+    listings.define(**rules)
+    listings.add(1, 2)
+    listings.apply(2, "publish")
+    db.run(write)
+    assert listings.states() == ["draft", "active"]
+    assert db.column("select price from listings") == [5, 5]
+    assert listings.kinds(2) == ["creation", "transition"]

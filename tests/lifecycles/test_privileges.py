@@ -159,3 +159,21 @@ def test_quota_usage_shows_no_column_that_the_role_may_not_select(listings, db, 
     assert reader.rows(f"{query} where (scope ->> 'title')::integer > 0 or max = 77") == []
     db.run(f"grant select (title, price) on listings to {reader.info.user}")
     assert reader.rows(query) == [({"user_id": 1, "title": "secret"}, 1, 77)]
+
+
+def test_a_hook_needs_the_right_to_read_the_whole_row(listings, db, login):
+    hook = listings.function("f", "void", "null")
+    listings.define(active={"on_enter": hook, "on_exit": hook}, publish={"compensation": hook})
+    listings.add(1, 2, 3)
+    listings.apply(2, "publish")
+    app = Listings(login("use"))
+    role = app.db.info.user
+    db.run(f"""alter table listings drop title;
+               grant select (id, status, user_id, deadline, published_at, deleted_at),
+                 update (status) on listings to {role}""")
+    assert app.attempt(1, "publish") == app.undo(2) == ["hook_needs_grant"]
+    assert app.attempt(3, "archive") == []
+    [denial] = app.call("check_transition", 1, "publish").denials
+    db.run(denial["message"].partition("which needs ")[2])
+    assert denial["columns"] == ["price"]
+    assert app.attempt(1, "publish") == app.undo(2) == []

@@ -152,3 +152,15 @@ def test_many_locked_rows_are_not_read_at_every_step(listings, db, connect, weir
     weir_clock.advance("1 minute")
     listings.sweep()
     assert set(listings.states()) == {"expired"}
+
+
+def test_the_rows_of_an_attached_partition_are_adopted(listings, db, weir_clock):
+    db.run("""alter table listings rename to model;
+              create table listings (like model including all) partition by range (id)""")
+    listings.define(active=EXPIRY)
+    listings.sweep()
+    db.run("""insert into model (id, status) values (1, 'active');
+              alter table listings attach partition model default""")
+    weir_clock.advance(DAY)
+    listings.sweep()
+    assert listings.states() == ["expired"]

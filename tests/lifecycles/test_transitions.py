@@ -53,6 +53,9 @@ def test_the_first_line_of_denials_stops_the_rest(listings, key, transition, cod
         ({"changes": {"nope": 1}}, "invalid_changes"),
         ({"changes": {"status": "archived"}}, "invalid_changes"),
         ({"changes": {"id": 2}}, "invalid_changes"),
+        ({"changes": {"price": "x"}}, "invalid_changes"),
+        ({"changes": {"price": 2**40}}, "invalid_changes"),
+        ({"changes": {"title": "fine", "deadline": "soon"}}, "invalid_changes"),
         ({"changes": "[]"}, "invalid_changes"),
     ],
 )

@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+import pgweir
 from tests.support import raises
 
 DAY = timedelta(days=1)
@@ -144,3 +145,24 @@ def test_a_rollback_revives_the_schedules_of_its_stay(listings, weir_clock, then
     assert listings.undo(1) == []
     listings.apply(1, *then)
     assert sweep_after(listings, weir_clock, 1) == state
+
+
+@pytest.mark.parametrize(
+    ("deadline", "year"), [("200000-01-01", 9999), ("-infinity", 1), ("0044-03-15 BC", 1)]
+)
+def test_instants_are_kept_within_the_years_that_clients_read(
+    listings, db, weir_dsn, deadline, year
+):
+    db.run("insert into listings (id, status, deadline) values (1, 'active', %s)", deadline)
+    listings.define(
+        active=BY_COLUMN | {"warn_before": ["2 days"], "grace": "2 days"},
+        close={"not_before": {"column": "deadline"}},
+        entered_at={"column": "deadline"},
+    )
+    db.call("adopt_subjects", "listing")
+    listings.add(2, status="active", deadline=deadline)
+    with pgweir.Weir(weir_dsn) as weir:
+        lifecycle = weir.lifecycle("listing")
+        assert [s.expires_at.year for s in lifecycle.statuses([1, 2]).values()] == [year, year]
+        assert [s.run_at.year for s in lifecycle.subject(2).schedules()] == [year, year]
+        assert lifecycle.subject(2).check("close").ok == (year == 1)

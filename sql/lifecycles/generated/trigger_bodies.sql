@@ -23,8 +23,8 @@ language sql stable as $checks$
 $checks$;
 
 -- A row that is inserted without a state gets the initial one. But an upsert would copy that over
--- the state of a row that is there already. So then it stays null, or gets that row's state if the
--- column may not be null.
+-- the state of a row that is there already. So then it stays null, which in an UPDATE keeps the
+-- state, or gets that row's state if the column may not be null.
 create function weir_private.initial_state_sql(lifecycle weir_private.lifecycles) returns text
 language sql stable as $initial$
   select format($$
@@ -68,7 +68,9 @@ declare
   v_subject text collate "C";
   v_stored record;
 begin%12$s
-  if tg_op = 'UPDATE' then
+  if tg_name = %13$L then
+    new.%14$s := old.%14$s;
+  elsif tg_op = 'UPDATE' then
     v_subject := %3$s;
     if v_subject is distinct from %4$s then
       perform weir_private.reject_write(%1$L, v_subject, 'the key cannot be changed');
@@ -98,7 +100,8 @@ end$$,
   weir_private.schedule_checks(lifecycle),
   weir_private.initial_state_sql(lifecycle), (lifecycle).table_sql,
   weir_private.key_is(lifecycle, 'old.' || weir_private.name_sql((lifecycle).key_column)),
-  weir_private.row_fit_sql(lifecycle));
+  weir_private.row_fit_sql(lifecycle), weir_private.trigger_name(lifecycle, 'keep'),
+  weir_private.name_sql((lifecycle).state_column));
 
 -- The keys of the rows that a write brought into a quota's scopes, less those whose state the
 -- pipeline changed, since it has counted them. Set operations keep this linear under any plan.
@@ -116,8 +119,8 @@ return format(
         select %1$s as subject from %4$s t where %6$s except select %1$s from %5$s t where %6$s
       ) moved%7$s$$ end,
   weir_private.subject_sql(lifecycle),
-  (select string_agg(format(', t.%s as scope', weir_private.name_sql(name)), '')
-   from unnest((quota).scope) name),
+  (select string_agg(format(', t.%s as scope', weir_private.name_sql(s.name)), '')
+   from unnest((quota).scope) as s (name)),  -- noqa: RF03
   weir_private.is_counted(lifecycle, (quota).state), new_rows, old_rows,
   weir_private.state_is(lifecycle, (quota).state),
   case when (lifecycle).logs_direct_writes then

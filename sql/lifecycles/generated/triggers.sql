@@ -16,6 +16,9 @@ returns table (name text, events text, rest text, runs text) language sql stable
     (true, 'fit', 'before insert or update or delete or truncate', 'for each statement'),
     (true, 'initial', 'before insert',
      format('for each row when (new.%I is null)', lifecycle.state_column)),
+    (true, 'keep', 'before update',
+     format('for each row when (new.%1$I is null and old.%1$I is not null)',
+            lifecycle.state_column)),
     (true, 'born', 'after insert or delete', 'for each row'),
     (true, 'guard', 'after update',
      format('for each row when (old.%1$I is distinct from new.%1$I or %2$s%3$s)',
@@ -120,7 +123,8 @@ $$;
 
 -- Gives its triggers to one partition or child that was added after the definition, and says
 -- whether it did. Writers queue behind the lock that this asks for, so a table that is in use is
--- soon left for the next sweep. weir.check_health reports one that never gets them.
+-- soon left for the next sweep. weir.check_health reports one that never gets them. Rows that came
+-- with it fired no trigger, so unless it is empty, adoption starts anew.
 create function weir_private.sweep_triggers() returns boolean
 language plpgsql set lock_timeout = '50ms' as $$
 declare
@@ -137,6 +141,8 @@ begin
       continue when weir_private.bound_table(v_bare.lifecycle)
         <> to_regclass((v_bare.lifecycle).table_sql);
       perform weir_private.generate_triggers(v_bare.lifecycle, only_on => v_bare.relation);
+      perform weir_private.restart_sweep((v_bare.lifecycle).lifecycle)
+      where pg_relation_size(v_bare.relation) > 0;
       return true;
     exception when lock_not_available or syntax_error_or_access_rule_violation then
       continue;

@@ -92,7 +92,8 @@ $$;
 create function weir_private.wait_denial(code text, what text, until timestamptz) returns jsonb
 language sql stable
 return weir_private.denial(
-  code, concat(what, ' until ' || weir_private.utc_text(until)), '{}', until);
+  code, concat(what, ' until ' || weir_private.utc_text(until)), '{}',
+  weir_private.within_years(until));
 
 -- The transition's window of time, the state's minimum dwell, and the rules on its tally.
 create function weir_private.time_denials(
@@ -153,6 +154,33 @@ begin
   return weir_private.standing_denials(request, record, v_state.sealed_after, rule.ignores, at)
     || weir_private.actor_denials(request, rule)
     || weir_private.time_denials(request, rule, record, facts, v_state.min_dwell, at);
+end
+$$;
+
+-- Hooks run as the caller and are given the whole row, so the caller must be able to read all of
+-- it. A role that cannot write the state only ever asks on behalf of others, and is not held to it.
+create function weir_private.hook_denials(lifecycle text, caller name, hooks weir_private.hook[])
+returns jsonb language plpgsql as $$
+declare
+  v_lifecycle weir_private.lifecycles := weir_private.find_lifecycle(lifecycle);
+  v_table regclass := to_regclass(v_lifecycle.table_sql);
+  v_columns text[];
+begin
+  if hooks is null or has_table_privilege(caller, v_table, 'select')
+     or not has_column_privilege(caller, v_table, v_lifecycle.state_column, 'update') then
+    return '[]'::jsonb;
+  end if;
+  select array_agg(a.attname::text order by a.attnum) into v_columns from pg_attribute a
+  where a.attrelid = v_table and a.attnum > 0
+    and not has_column_privilege(caller, v_table, a.attnum, 'select');
+  if v_columns is null then
+    return '[]'::jsonb;
+  end if;
+  return weir_private.denial(
+    'hook_needs_grant',
+    format('hook %s is given the whole row, which needs GRANT SELECT (%s) ON %s TO %I',
+           hooks[1].name, weir_private.column_list(v_columns, ''), v_table, caller),
+    jsonb_build_object('role', caller, 'columns', v_columns));
 end
 $$;
 

@@ -18,7 +18,35 @@ begin
 end
 $$;
 
--- Raises unless `changes` is an object of columns that may be written, other than key and state.
+-- Raises unless each value of `changes` fits its column's type. A type that looks names up may
+-- need the caller's search_path, so that is left to the write.
+create function weir_private.check_changed_values(relation regclass, changes jsonb) returns void
+language plpgsql as $$
+declare
+  v_name text;
+  v_type text;
+begin
+  for v_name, v_type in
+    select key, format_type(a.atttypid, a.atttypmod) from jsonb_object_keys(changes) key
+    join pg_attribute a on a.attrelid = relation and a.attname = key::name
+  loop
+    begin
+      execute format('select c.* from jsonb_to_record($1) c (%I %s)', v_name, v_type) using changes;
+    exception
+      when data_exception or check_violation or not_null_violation then
+        perform weir_private.bad_argument(
+          'invalid_changes',
+          format('changes has a bad value for column %s: %s', weir_private.quoted(v_name), sqlerrm),
+          jsonb_build_object('column', v_name));
+      when syntax_error_or_access_rule_violation then
+        continue;
+    end;
+  end loop;
+end
+$$;
+
+-- Raises unless `changes` is an object of columns that may be written, other than key and state,
+-- with values that fit them.
 create function weir_private.check_changes(lifecycle text, changes jsonb) returns void
 language plpgsql as $$
 declare
@@ -36,6 +64,7 @@ begin
   left join weir_private.find_column(to_regclass(v_lifecycle.table_sql), key) c on true
   where c.name is null or not c.is_writable
      or key in (v_lifecycle.key_column, v_lifecycle.state_column);
+  perform weir_private.check_changed_values(to_regclass(v_lifecycle.table_sql), changes);
 end
 $$;
 

@@ -193,6 +193,10 @@ begin
       request, v_record, (weir_private.find_state(subject.lifecycle, subject.state)).sealed_after,
       case when v_plan.ignores_freeze then '{freeze}' else '{}' end::text[], v_now
     ) || v_plan.denials || v_denials;
+    if v_plan.hooks is not null then
+      v_denials :=
+        v_denials || weir_private.hook_denials(subject.lifecycle, request.caller, v_plan.hooks);
+    end if;
   end if;
 
   if v_denials <> '[]' then

@@ -11,6 +11,20 @@ begin
 end
 $$;
 
+-- The hooks that a transition runs, in order; null if it runs none.
+create function weir_private.hooks_of(
+  rule weir_private.transitions, context weir.transition_context
+) returns weir_private.hook[] language plpgsql as $$
+begin
+  return weir_private.hooks_for(context, case
+    when context.from_state <> context.to_state then array[
+      (weir_private.find_state(rule.lifecycle, context.from_state)).on_exit, rule.handler,
+      (weir_private.find_state(rule.lifecycle, context.to_state)).on_enter]
+    else array[rule.handler]
+  end);
+end
+$$;
+
 -- What a transition does besides setting the state.
 create function weir_private.effects_of(
   rule weir_private.transitions, context weir.transition_context, changes jsonb, columns jsonb
@@ -27,12 +41,7 @@ begin
   v_effects.snapshots := rule.snapshots;
   v_effects.enqueues := rule.enqueues;
   if rule.has_hooks then
-    v_effects.hooks := weir_private.hooks_for(context, case
-      when v_leaves then array[
-        (weir_private.find_state(rule.lifecycle, context.from_state)).on_exit, rule.handler,
-        (weir_private.find_state(rule.lifecycle, context.to_state)).on_enter]
-      else array[rule.handler]
-    end);
+    v_effects.hooks := weir_private.hooks_of(rule, context);
   end if;
   if changes is not null then
     return weir_private.with_changes(v_effects, changes || (
@@ -86,6 +95,7 @@ declare
   v_record weir_private.records;
   v_context weir.transition_context;
   v_facts weir_private.facts;
+  v_denials jsonb;
   v_charge weir_private.charge;
   v_result weir.transition_result;
   v_effects weir_private.effects;
@@ -122,6 +132,13 @@ begin
   if v_facts.is_deleted then
     return weir_private.refuse_move(
       subject, request, v_rule.to_state, v_record.version, weir_private.deleted_subject());
+  elsif v_rule.has_hooks then
+    v_denials := weir_private.hook_denials(
+      subject.lifecycle, request.caller, weir_private.hooks_of(v_rule, v_context));
+    if v_denials <> '[]' then
+      return weir_private.refuse_move(
+        subject, request, v_rule.to_state, v_record.version, v_denials);
+    end if;
   end if;
 
   if v_rule.has_checks or not weir_private.may_run(v_rule.run_by, request.system)
