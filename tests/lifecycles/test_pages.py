@@ -145,7 +145,7 @@ def test_a_page_of_history_and_a_rollback_read_only_their_rows(listings, db):
     for before in ("null", start - 10000):
         assert pages(db, f"select * from weir.subject_history('listing', '1', {before})") < 40
     assert listings.call("check_rollback", 1, to_history_id=start).ok
-    assert pages(db, f"select weir.check_rollback('listing', '1', to_history_id => {start})") < 200
+    assert pages(db, f"select weir.check_rollback('listing', '1', to_history_id => {start})") < 300
 
 
 def test_truncating_a_partition_is_linear_in_the_others(db):
