@@ -3,11 +3,13 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 from itertools import count
 
 from bench import data
 from bench.harness import Bench, Side
-from bench.workloads import Workload, closed_listings
+from bench.workloads import Workload, allowances, closed_listings
+from pgweir.testing import Clock
 
 Sides = Iterator[tuple[Side, Side]]
 
@@ -28,6 +30,48 @@ def deduct(bench: Bench) -> Sides:
         select (pg_total_relation_size('weir_private.credit_entries')
                 + pg_total_relation_size('weir_private.credit_subtotals')) / count(*)
         from weir.credit_entries""")
+
+
+@contextmanager
+def ledger_work(workload: Workload, writes: int, bench: Bench) -> Sides:
+    """Against `writes` floors for each call."""
+    variables = workload.prepare(bench)
+    data.ledger_floor(bench)
+    floor = _script(bench, "deduct_floor", owners=data.OWNERS)
+    yield _script(bench, workload.script, workload.calls, **variables), lambda: floor() / writes
+
+
+@contextmanager
+def budgets(bench: Bench) -> Sides:
+    capped, free = allowances(bench, "capped:"), allowances(bench, "free:")
+    for spender in ("{}", "{team:1}", "{team:1,key:1}"):
+        bench.run(f"""select count(*) from generate_series(1, {data.OWNERS}) n,
+                      weir.set_budget('capped:' || n, '{spender}', 10000000000)""")
+    yield _script(bench, "spender", keys=1, **capped), _script(bench, "spender", keys=1, **free)
+
+
+@contextmanager
+def many_spenders(bench: Bench) -> Sides:
+    sides = []
+    for prefix, keys in (("many:", bench.sized(10_000)), ("few:", 10)):
+        variables = allowances(bench, prefix, owners=1)
+        bench.run(f"""do $$ begin
+            for n in 1 .. {keys} loop
+              perform weir.set_budget('{prefix}1', array['team:1', 'key:' || n], 10000000000);
+              commit;
+            end loop; end $$""")
+        sides.append(_script(bench, "spender", keys=keys, **variables))
+    yield sides[0], sides[1]
+
+
+@contextmanager
+def idle_periods(bench: Bench) -> Sides:
+    """Reads only, since the first write would end the idle time."""
+    with Clock(bench.dsn) as clock:
+        for owner, days in (("long", 3 * 365), ("short", 2)):
+            clock.set(datetime.now(UTC) - timedelta(days=days))
+            bench.run("select weir.set_allowance(%s, 100, '1 day', rollover_max => 1000000)", owner)
+    yield _script(bench, "check", owner="long"), _script(bench, "check", owner="short")
 
 
 @contextmanager

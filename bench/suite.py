@@ -6,7 +6,7 @@ from functools import partial
 from bench import python_cases as python
 from bench import sql_cases as sql
 from bench.harness import Comparison
-from bench.workloads import PLAIN_PAIR, RICH_PAIR
+from bench.workloads import HOLD_AND_CAPTURE, METERED, PLAIN_PAIR, RICH_PAIR, TRANSFER
 
 
 def _without_and_with_the_disk(comparison: Comparison) -> list[Comparison]:
@@ -15,6 +15,19 @@ def _without_and_with_the_disk(comparison: Comparison) -> list[Comparison]:
 
 
 COMPARISONS = [
+    *(
+        Comparison(w.name, work, "floor", None, partial(sql.ledger_work, w, writes), durable=False)
+        for w, writes, work in [
+            (METERED, 1, "Deduction with a key and metadata, from a grant"),
+            (HOLD_AND_CAPTURE, 1, "Hold and capture on such a bucket"),
+            (TRANSFER, 2, "Transfer"),
+        ]
+    ),
+    Comparison(
+        "budgets", "Deduction under three budgets", "no budgets", 0.7, sql.budgets, durable=False
+    ),
+    Comparison("spenders", "Deduction among 10,000 budgets", "10", 0.9, sql.many_spenders),
+    Comparison("idle", "Check after 1,095 idle days", "2 idle days", 0.9, sql.idle_periods),
     *_without_and_with_the_disk(
         Comparison("deduct", "Deduction, 1,000 owners", "floor", 0.45, sql.deduct)
     ),

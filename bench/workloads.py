@@ -105,6 +105,13 @@ def _granted(bench: Bench) -> Variables:
     return {"owners": data.OWNERS}
 
 
+def allowances(bench: Bench, prefix: str, owners: int = data.OWNERS) -> Variables:
+    """The last release has no allowances, so this is in no workload."""
+    bench.run(f"""select count(*) from generate_series(1, {owners}) n,
+                  weir.set_allowance('{prefix}' || n, 10000000000)""")
+    return {"owners": owners, "prefix": prefix}
+
+
 PLAIN_PAIR = Workload("plain-pair", "pair", _plain, calls=2)
 RICH_PAIR = Workload("rich-pair", "pair", _rich, calls=2)
 DEDUCTION = Workload("deduction", "deduct", _funded)

@@ -100,8 +100,17 @@ add column due_at timestamptz not null default '-infinity';
 
 update weir_private.credit_owners as o set rules = own.rules
 from (
-  select owner, pg_catalog.jsonb_object_agg(bucket, '{"settings": true}'::jsonb) as rules
-  from weir_private.credit_owner_settings group by owner
+  select owner, pg_catalog.jsonb_object_agg(bucket, rules) as rules
+  from (
+    select owner, bucket, pg_catalog.jsonb_agg(rule) as rules
+    from (
+      select owner, bucket, 'settings' as rule from weir_private.credit_owner_settings
+      union
+      select owner, bucket, 'holds' as rule from weir_private.credit_holds where captured is null
+    ) as kept
+    group by owner, bucket
+  ) as by_bucket
+  group by owner
 ) as own
 where o.owner = own.owner;
 
@@ -511,7 +520,6 @@ alter function weir_private.with_hits set schema weir_retired;
 alter function weir_private.write_changes set schema weir_retired;
 alter function weir_private.write_subject set schema weir_retired;
 alter function weir_private.wrong_start set schema weir_retired;
-alter type weir_private.account set schema weir_retired;
 alter type weir_private.batch_outcome set schema weir_retired;
 alter type weir_private.call set schema weir_retired;
 alter type weir_private.hook set schema weir_retired;
@@ -520,15 +528,8 @@ alter type weir_private.schedule_run set schema weir_retired;
 
 alter function weir_private.attempt_schedule set schema weir_retired;
 alter function weir_private.claim_schedule set schema weir_retired;
-alter function weir_private.credit_accepted set schema weir_retired;
 alter function weir_private.fail_schedule set schema weir_retired;
-alter function weir_private.open_account set schema weir_retired;
-alter function weir_private.passes_guard set schema weir_retired;
-alter function weir_private.return_to_grants set schema weir_retired;
 alter function weir_private.settle_schedule set schema weir_retired;
-alter function weir_private.transferable set schema weir_retired;
-alter function weir_private.view_account set schema weir_retired;
-alter type weir_private.charge set schema weir_retired;
 alter type weir_private.undo_plan set schema weir_retired;
 
 create or replace function weir.schema_version() returns integer
@@ -829,14 +830,14 @@ begin
 end
 $$;
 
-create function weir_private.note_extras(owner text, bucket text, due_at timestamptz default null)
+create function weir_private.note_grant(owner text, bucket text, due_at timestamptz)
 returns void language plpgsql as $$
 begin
   update weir_private.credit_owners o
   set extras_in = array_remove(o.extras_in, bucket) || bucket,
-      due_at = least(o.due_at, note_extras.due_at)
-  where o.owner = note_extras.owner
-    and (note_extras.due_at < o.due_at or (bucket = any (o.extras_in)) is not true);
+      due_at = least(o.due_at, note_grant.due_at)
+  where o.owner = note_grant.owner
+    and (note_grant.due_at < o.due_at or (bucket = any (o.extras_in)) is not true);
 end
 $$;
 
@@ -844,15 +845,17 @@ create function weir_private.note_rule(owner text, bucket text, rule text, appli
 returns void language plpgsql as $$
 begin
   update weir_private.credit_owners o
-  set rules = coalesce(o.rules, '{}') || jsonb_build_object(
-    bucket, coalesce(o.rules -> bucket, '{}') || jsonb_build_object(rule, applies))
-  where o.owner = note_rule.owner and (o.rules -> bucket -> rule = 'true') is distinct from applies;
+  set rules = coalesce(o.rules, '{}') || jsonb_build_object(bucket, case
+    when applies then coalesce(o.rules -> bucket, '[]') || to_jsonb(rule)
+    else (o.rules -> bucket) - rule
+  end)
+  where o.owner = note_rule.owner and weir_private.has_rule(o.rules -> bucket, rule) <> applies;
 end
 $$;
 
 create function weir_private.has_rule(rules jsonb, rule text) returns boolean
 language sql immutable
-return (rules -> rule = 'true') is true;
+return (rules ? rule) is true;
 
 create or replace function weir.configure_credits(
   minimum_balance bigint default null,
@@ -1057,7 +1060,7 @@ create function weir_private.open_grant(
   owner text, bucket text, entry_id bigint, expires_at timestamptz
 ) returns void language plpgsql as $$
 begin
-  perform weir_private.note_extras(owner, bucket, due_at => expires_at);
+  perform weir_private.note_grant(owner, bucket, due_at => expires_at);
   insert into weir_private.credit_grants (owner, grant_id, bucket, expires_at, remaining)
   values (owner, entry_id, bucket, expires_at, 0);
 end
@@ -1087,28 +1090,19 @@ returns table (
     and step.instant <= at and step.amount > 0 and not (g.renews and step.instant = g.expires_at)
 $$;
 
-create type weir_private.account as (
-  owner text collate "C",
-  bucket text collate "C",
-  next_id bigint,          -- for the next entry or hold; null if the owner is not locked
-  at timestamptz,          -- this call's time, never before the owner's last entry
-  balance bigint,
-  available bigint,        -- the balance less open holds
-  minimum_balance bigint,
-  allow_overdraft boolean,
-  uncovered bigint,        -- entries since the last subtotal
-  has_extras boolean,      -- false only if the bucket has never had a hold or a grant
-  rules jsonb,             -- see note_rule
-  -- The grant that is being spent, and how much of it is free. Null before the first; 0 after all.
-  grant_id bigint,
-  grant_expires_at timestamptz,
-  grant_free bigint,
-  -- A transaction that updates one row again and again finds it more slowly each time. So a batch
-  -- `defers` those updates: it sums them here, until save_account.
-  defers boolean,
-  drawn bigint,            -- from that grant
-  spent jsonb              -- by path
-);
+alter type weir_private.account add attribute rules jsonb;
+
+alter type weir_private.account add attribute grant_id bigint;
+
+alter type weir_private.account add attribute grant_expires_at timestamp with time zone;
+
+alter type weir_private.account add attribute grant_free bigint;
+
+alter type weir_private.account add attribute defers boolean;
+
+alter type weir_private.account add attribute drawn bigint;
+
+alter type weir_private.account add attribute spent jsonb;
 
 create or replace function weir_private.last_entry_time(owner text) returns timestamptz
 language plpgsql stable as $$
@@ -1130,42 +1124,44 @@ declare
   v_has_defaults boolean;
 begin
   select * into v_last from weir_private.subtotals(lock_row.owner, bucket) limit 1;
-  select lock_row.owner, stored_account.bucket, next_id,
-         (coalesce(v_last.balance, 0) + coalesce(sum(e.amount), 0))::bigint, count(*),
-         coalesce(max(e.entry_id), v_last.entry_id), coalesce(max(e.created_at), v_last.created_at),
-         0::bigint, false, exists (select from weir_private.credit_defaults)
-  into v_account.owner, v_account.bucket, v_account.next_id, v_account.balance, v_account.uncovered,
-       v_last.entry_id, v_last.created_at, v_account.minimum_balance, v_account.allow_overdraft,
+  select (coalesce(v_last.balance, 0) + coalesce(sum(e.amount), 0))::bigint, count(*),
+         max(e.created_at) filter (where e.entry_id = next_id - 1),
+         lock_row.owner, stored_account.bucket, next_id, 0::bigint, false,
+         exists (select from weir_private.credit_defaults)
+  into v_account.balance, v_account.uncovered, v_account.at, v_account.owner,
+       v_account.bucket, v_account.next_id, v_account.minimum_balance, v_account.allow_overdraft,
        v_has_defaults
   from weir_private.entries_after(lock_row.owner, bucket, v_last.created_at, v_last.entry_id) e;
+  if v_account.at is null then  -- the owner's last entry is a subtotal's, or in another bucket
+    v_account.at := case when v_last.entry_id = next_id - 1 then v_last.created_at
+                         else weir_private.last_entry_time(lock_row.owner) end;
+  end if;
+  v_account.at := greatest(now, v_account.at);
+  v_account.available := v_account.balance;
+  if lock_row.extras_in is not null then
+    v_account.has_grants := bucket = any (lock_row.extras_in);
+  end if;
+  if lock_row.rules is null and not v_has_defaults then
+    return v_account;
+  end if;
 
-  v_account.at := greatest(now, case
-    when v_last.entry_id = next_id - 1 then v_last.created_at
-    else weir_private.last_entry_time(lock_row.owner)  -- another bucket may have a later entry
-  end);
-  if bucket = any (lock_row.extras_in) then
-    select true, (v_account.balance - coalesce(sum(h.amount), 0))::bigint
-    into v_account.has_extras, v_account.available
+  v_account.rules := lock_row.rules -> bucket;
+  if weir_private.has_rule(v_account.rules, 'holds') then
+    select (v_account.balance - coalesce(sum(h.amount), 0))::bigint into v_account.available
     from weir_private.credit_holds h
     where h.owner = lock_row.owner and h.bucket = stored_account.bucket
       and h.captured is null and h.expires_at > v_account.at;
-  else
-    v_account.available := v_account.balance;
   end if;
-
-  if v_has_defaults or lock_row.rules is not null then
-    v_account.rules := lock_row.rules -> bucket;
-    if v_has_defaults or weir_private.has_rule(v_account.rules, 'settings') then
-      select g.minimum_balance, g.allow_overdraft
-      into v_account.minimum_balance, v_account.allow_overdraft
-      from weir_private.guard_of(lock_row.owner, bucket) g;
-    end if;
+  if v_has_defaults or weir_private.has_rule(v_account.rules, 'settings') then
+    select g.minimum_balance, g.allow_overdraft
+    into v_account.minimum_balance, v_account.allow_overdraft
+    from weir_private.guard_of(lock_row.owner, bucket) g;
   end if;
   return v_account;
 end
 $$;
 
-create function weir_private.open_account(owner text, bucket text, ids bigint default 1)
+create or replace function weir_private.open_account(owner text, bucket text, ids bigint default 1)
 returns weir_private.account language plpgsql as $$
 declare
   v_row weir_private.credit_owners;
@@ -1188,7 +1184,7 @@ begin
 end
 $$;
 
-create function weir_private.view_account(owner text, bucket text, now timestamptz)
+create or replace function weir_private.view_account(owner text, bucket text, now timestamptz)
 returns weir_private.account language plpgsql stable as $$
 declare
   v_row weir_private.credit_owners;
@@ -1256,6 +1252,34 @@ begin
     exit when amount = v_part;
     amount := amount - v_part;
   end loop;
+  return account;
+end
+$$;
+
+create function weir_private.pay_from_grants(account weir_private.account, amount bigint)
+returns weir_private.account language plpgsql as $$
+declare
+  v_grant_id bigint;
+begin
+  if account.available = account.balance and account.defers is null then
+    update weir_private.credit_grants g set remaining = g.remaining - amount
+    where g.owner = account.owner and g.remaining >= amount and g.grant_id = (
+      select f.grant_id from weir_private.credit_grants f
+      where f.owner = account.owner and f.bucket = account.bucket and f.live
+      order by f.expires_at, f.grant_id limit 1)
+    returning g.grant_id into v_grant_id;
+    if found then
+      insert into weir_private.credit_draws (owner, entry_id, grant_id, covers_debt, amount)
+      values (account.owner, account.next_id, v_grant_id, false, -amount);
+      return account;
+    end if;
+  end if;
+
+  account := weir_private.take_from_grants(account, amount);
+  if account.grant_id = 0 and account.available < account.balance then  -- the rest is reserved
+    perform weir_private.cover_debt(
+      account.owner, account.bucket, account.next_id, account.balance);
+  end if;
   return account;
 end
 $$;
@@ -1406,7 +1430,8 @@ create function weir_private.post_entry(
   grant_id bigint default null
 ) returns weir_private.account language plpgsql as $$
 begin
-  account.balance := weir_private.checked_sum(account.balance, change);
+  account.balance := account.balance + change;
+  account.available := account.available + change;
   insert into weir_private.credit_entries (
     entry_id, amount, created_at, owner, bucket, kind, description, metadata,
     expires_at, refers_to, other_owner, spender)
@@ -1420,19 +1445,14 @@ begin
     values (account.next_id, account.at, account.balance, account.owner, account.bucket);
     account.uncovered := 0;
   end if;
-  account.available := weir_private.checked_sum(account.available, change);
 
-  if grant_id is not null or expires_at is not null then
+  if not (grant_id, expires_at) is null then
     perform weir_private.post_to_grant(account, change, grant_id, expires_at);
-  elsif account.has_extras and change < 0 and kind <> 'transfer' and kind <> 'revoke' then
-    account := weir_private.take_from_grants(account, -change);
-    -- Only holds keep a draw from reaching every grant.
-    if account.grant_id = 0 and account.available < account.balance then
-      perform weir_private.cover_debt(
-        account.owner, account.bucket, account.next_id, account.balance);
+  elsif account.has_grants then
+    if change < 0 and kind not in ('transfer', 'revoke') then
+      account := weir_private.pay_from_grants(account, -change);
     end if;
   end if;
-
   if account.rules is not null then
     if weir_private.has_rule(account.rules, 'budgets') and weir_private.is_spending(kind, change)
     then
@@ -1440,8 +1460,10 @@ begin
     end if;
   end if;
   account.next_id := account.next_id + 1;
+  if (account.drawn, account.spent) is null then
+    return account;
   -- The sums are copied with each entry, so even a batch saves them before they grow large.
-  if account.defers and (pg_column_size(account.spent) > 2000) is not true then
+  elsif account.defers and (pg_column_size(account.spent) > 2000) is not true then
     return account;
   end if;
   return weir_private.save_account(account);
@@ -1687,13 +1709,6 @@ begin
 end
 $$;
 
-create function weir_private.passes_guard(
-  account weir_private.account, change bigint, allow_overdraft boolean
-) returns boolean language sql immutable
-return change >= 0
-  or coalesce(allow_overdraft, (account).allow_overdraft)
-  or (account).available::numeric + change >= (account).minimum_balance;
-
 create function weir_private.with_message(denial jsonb) returns jsonb
 language sql stable
 return denial || jsonb_build_object('message', case denial ->> 'code'
@@ -1767,7 +1782,7 @@ return case
   then weir_private.list_denials(account, kind, change, allow_overdraft, spender, except_hold)
 end;
 
-create function weir_private.credit_accepted(
+create or replace function weir_private.credit_accepted(
   account weir_private.account, change bigint, entry_id bigint
 ) returns weir.credit_result language sql immutable
 return weir_private.new_credit_result(
@@ -2231,10 +2246,11 @@ begin
     account.owner, account.next_id, account.bucket, amount, description, metadata, account.at,
     v_until, spender);
 
-  if account.has_extras then
+  if account.has_grants then
     account := weir_private.take_from_grants(account, amount, held_until => v_until);
-  else
-    perform weir_private.note_extras(account.owner, account.bucket);
+  end if;
+  if not weir_private.has_rule(account.rules, 'holds') then
+    perform weir_private.note_rule(account.owner, account.bucket, 'holds', true);
   end if;
   return v_result;
 end
@@ -2255,8 +2271,10 @@ declare
 begin
   amount := weir_private.valid_number('amount', amount, 1);
   ttl := weir_private.valid_duration('ttl', coalesce(ttl, '15 minutes'));
-  spender := weir_private.check_write(
-    description, metadata, idempotency_key, allow_overdraft, spender, caller);
+  if not (description, metadata, idempotency_key, allow_overdraft, spender) is null then
+    spender := weir_private.check_write(
+      description, metadata, idempotency_key, allow_overdraft, spender, caller);
+  end if;
 
   v_account := weir_private.open_account(
     weir_private.valid_key('owner', owner), weir_private.bucket_or_default(bucket));
@@ -2453,8 +2471,10 @@ language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
-  v_hold weir_private.credit_holds := weir_private.lock_hold(owner, hold_id);
-  v_account weir_private.account;
+  -- A hold's bucket is fixed. The rest may change until the owner is locked, so it is read again.
+  v_account weir_private.account :=
+    weir_private.open_account(owner, (weir_private.find_hold(owner, hold_id)).bucket);
+  v_hold weir_private.credit_holds := weir_private.find_hold(owner, hold_id);
   v_denials jsonb;
 begin
   if not (description, metadata, allow_overdraft) is null then
@@ -2467,7 +2487,7 @@ begin
     perform weir_private.reject_settled(v_hold);
   end if;
 
-  v_account := weir_private.account_without(v_hold);
+  v_account.available := v_account.available + weir_private.covered_by(v_hold, v_account.at);
   v_denials := weir_private.capture_denials(v_hold, v_account, amount, allow_overdraft);
   if v_denials is not null then
     return weir_private.refuse_change(v_account, -amount, v_denials, raising);
@@ -2952,7 +2972,7 @@ cross join lateral weir_private.budget_now(b) as n;
 comment on view weir.credit_budgets is
 'Each budget in its current period. It has room for `max` less `used` and `held`.';
 
-create function weir_private.return_to_grants(
+create or replace function weir_private.return_to_grants(
   account weir_private.account, deduction_id bigint, starts numeric, ends numeric
 ) returns void language plpgsql as $$
 declare
@@ -3148,7 +3168,7 @@ alter type weir.transfer_result add attribute denials jsonb;
 
 alter type weir.transfer_result add attribute retry_at timestamp with time zone;
 
-create function weir_private.transferable(account weir_private.account) returns bigint
+create or replace function weir_private.transferable(account weir_private.account) returns bigint
 language plpgsql stable as $$
 begin
   return (
@@ -3226,7 +3246,7 @@ begin
   end if;
 
   v_denials := weir_private.denials_of(v_from, 'transfer', -amount, allow_overdraft, spender);
-  if v_from.has_extras then
+  if v_from.has_grants then
     v_transferable := weir_private.transferable(v_from);
   end if;
   if v_denials is not null or amount > v_transferable then
@@ -3238,6 +3258,9 @@ begin
     minimum_balance => v_from.minimum_balance,
     balance => weir_private.checked_sum(v_from.balance, -amount), replayed => false,
     to_entry_id => v_to.next_id, denials => '[]', retry_at => null);
+  if v_to.balance > 9223372036854775807 - amount then
+    perform weir_private.checked_sum(v_to.balance, amount);
+  end if;
   v_from := weir_private.post_entry(
     v_from, 'transfer', -amount, description, metadata, spender,
     refers_to => v_result.to_entry_id, other_owner => to_owner);
@@ -3716,11 +3739,7 @@ having coalesce(o.version, 0) < max(e.entry_id)
 
 union all
 select extras.owner, extras.bucket, 'extras_in', null, 1, 0
-from (
-  select owner, bucket from weir_private.credit_holds
-  union
-  select owner, bucket from weir_private.credit_grants
-) as extras
+from (select distinct owner, bucket from weir_private.credit_grants) as extras
 left join weir_private.credit_owners as o on extras.owner = o.owner
 where (extras.bucket = any (o.extras_in)) is not true
 
@@ -3728,6 +3747,8 @@ union all
 select kept.owner, kept.bucket, 'rules', null, 1, 0
 from (
   select owner, bucket, 'settings' as rule from weir_private.credit_owner_settings
+  union
+  select owner, bucket, 'holds' as rule from weir_private.credit_holds where captured is null
   union
   select owner, bucket, 'budgets' as rule from weir_private.credit_budgets
 ) as kept
@@ -6840,12 +6861,6 @@ $$;
 comment on function weir.spend_transition_hits is
 'Counts a transition''s rate limit hits and returns a receipt, or raises WR004. Call it on a second
 connection, with the `version` of the result that was denied as receipt_required, and commit.';
-
-create type weir_private.charge as (
-  account weir_private.account,
-  amount bigint,  -- null if there is nothing to pay
-  denials jsonb
-);
 
 create function weir_private.check_cost(
   subject weir_private.subject, rule weir_private.transitions, facts weir_private.facts,

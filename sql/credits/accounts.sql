@@ -12,7 +12,7 @@ create type weir_private.account as (
   minimum_balance bigint,
   allow_overdraft boolean,
   uncovered bigint,        -- entries since the last subtotal
-  has_extras boolean,      -- false only if the bucket has never had a hold or a grant
+  has_grants boolean,      -- true if the bucket has ever had one
   rules jsonb,             -- see note_rule
   -- The grant that is being spent, and how much of it is free. Null before the first; 0 after all.
   grant_id bigint,
@@ -54,36 +54,38 @@ declare
   v_has_defaults boolean;
 begin
   select * into v_last from weir_private.subtotals(lock_row.owner, bucket) limit 1;
-  select lock_row.owner, stored_account.bucket, next_id,
-         (coalesce(v_last.balance, 0) + coalesce(sum(e.amount), 0))::bigint, count(*),
-         coalesce(max(e.entry_id), v_last.entry_id), coalesce(max(e.created_at), v_last.created_at),
-         0::bigint, false, exists (select from weir_private.credit_defaults)
-  into v_account.owner, v_account.bucket, v_account.next_id, v_account.balance, v_account.uncovered,
-       v_last.entry_id, v_last.created_at, v_account.minimum_balance, v_account.allow_overdraft,
+  select (coalesce(v_last.balance, 0) + coalesce(sum(e.amount), 0))::bigint, count(*),
+         max(e.created_at) filter (where e.entry_id = next_id - 1),
+         lock_row.owner, stored_account.bucket, next_id, 0::bigint, false,
+         exists (select from weir_private.credit_defaults)
+  into v_account.balance, v_account.uncovered, v_account.at, v_account.owner,
+       v_account.bucket, v_account.next_id, v_account.minimum_balance, v_account.allow_overdraft,
        v_has_defaults
   from weir_private.entries_after(lock_row.owner, bucket, v_last.created_at, v_last.entry_id) e;
+  if v_account.at is null then  -- the owner's last entry is a subtotal's, or in another bucket
+    v_account.at := case when v_last.entry_id = next_id - 1 then v_last.created_at
+                         else weir_private.last_entry_time(lock_row.owner) end;
+  end if;
+  v_account.at := greatest(now, v_account.at);
+  v_account.available := v_account.balance;
+  if lock_row.extras_in is not null then
+    v_account.has_grants := bucket = any (lock_row.extras_in);
+  end if;
+  if lock_row.rules is null and not v_has_defaults then
+    return v_account;
+  end if;
 
-  v_account.at := greatest(now, case
-    when v_last.entry_id = next_id - 1 then v_last.created_at
-    else weir_private.last_entry_time(lock_row.owner)  -- another bucket may have a later entry
-  end);
-  if bucket = any (lock_row.extras_in) then
-    select true, (v_account.balance - coalesce(sum(h.amount), 0))::bigint
-    into v_account.has_extras, v_account.available
+  v_account.rules := lock_row.rules -> bucket;
+  if weir_private.has_rule(v_account.rules, 'holds') then
+    select (v_account.balance - coalesce(sum(h.amount), 0))::bigint into v_account.available
     from weir_private.credit_holds h
     where h.owner = lock_row.owner and h.bucket = stored_account.bucket
       and h.captured is null and h.expires_at > v_account.at;
-  else
-    v_account.available := v_account.balance;
   end if;
-
-  if v_has_defaults or lock_row.rules is not null then
-    v_account.rules := lock_row.rules -> bucket;
-    if v_has_defaults or weir_private.has_rule(v_account.rules, 'settings') then
-      select g.minimum_balance, g.allow_overdraft
-      into v_account.minimum_balance, v_account.allow_overdraft
-      from weir_private.guard_of(lock_row.owner, bucket) g;
-    end if;
+  if v_has_defaults or weir_private.has_rule(v_account.rules, 'settings') then
+    select g.minimum_balance, g.allow_overdraft
+    into v_account.minimum_balance, v_account.allow_overdraft
+    from weir_private.guard_of(lock_row.owner, bucket) g;
   end if;
   return v_account;
 end

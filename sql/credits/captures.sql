@@ -70,8 +70,10 @@ language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
-  v_hold weir_private.credit_holds := weir_private.lock_hold(owner, hold_id);
-  v_account weir_private.account;
+  -- A hold's bucket is fixed. The rest may change until the owner is locked, so it is read again.
+  v_account weir_private.account :=
+    weir_private.open_account(owner, (weir_private.find_hold(owner, hold_id)).bucket);
+  v_hold weir_private.credit_holds := weir_private.find_hold(owner, hold_id);
   v_denials jsonb;
 begin
   if not (description, metadata, allow_overdraft) is null then
@@ -84,7 +86,7 @@ begin
     perform weir_private.reject_settled(v_hold);
   end if;
 
-  v_account := weir_private.account_without(v_hold);
+  v_account.available := v_account.available + weir_private.covered_by(v_hold, v_account.at);
   v_denials := weir_private.capture_denials(v_hold, v_account, amount, allow_overdraft);
   if v_denials is not null then
     return weir_private.refuse_change(v_account, -amount, v_denials, raising);

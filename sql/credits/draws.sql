@@ -54,3 +54,33 @@ begin
   return account;
 end
 $$;
+
+-- Pays for the entry being posted. Nearly always nothing is held and the first grant has enough,
+-- which takes one statement.
+create function weir_private.pay_from_grants(account weir_private.account, amount bigint)
+returns weir_private.account language plpgsql as $$
+declare
+  v_grant_id bigint;
+begin
+  if account.available = account.balance and account.defers is null then
+    update weir_private.credit_grants g set remaining = g.remaining - amount
+    where g.owner = account.owner and g.remaining >= amount and g.grant_id = (
+      select f.grant_id from weir_private.credit_grants f
+      where f.owner = account.owner and f.bucket = account.bucket and f.live
+      order by f.expires_at, f.grant_id limit 1)
+    returning g.grant_id into v_grant_id;
+    if found then
+      insert into weir_private.credit_draws (owner, entry_id, grant_id, covers_debt, amount)
+      values (account.owner, account.next_id, v_grant_id, false, -amount);
+      return account;
+    end if;
+  end if;
+
+  account := weir_private.take_from_grants(account, amount);
+  if account.grant_id = 0 and account.available < account.balance then  -- the rest is reserved
+    perform weir_private.cover_debt(
+      account.owner, account.bucket, account.next_id, account.balance);
+  end if;
+  return account;
+end
+$$;

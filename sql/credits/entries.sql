@@ -50,7 +50,8 @@ return case
 end;
 
 -- The one writer of the ledger. Appends an entry to an open account, with all that follows from it:
--- a subtotal, the draws on grants, and the counts of budgets. It asks nobody; see denials_of.
+-- a subtotal, the draws on grants, and the counts of budgets. It asks nobody: denials_of
+-- decides, and credit_accepted checks for overflow.
 -- With `expires_at` the entry opens a grant, and with `grant_id` all of it goes to or from that
 -- one. Returns the account as the entry leaves it.
 create function weir_private.post_entry(
@@ -66,7 +67,8 @@ create function weir_private.post_entry(
   grant_id bigint default null
 ) returns weir_private.account language plpgsql as $$
 begin
-  account.balance := weir_private.checked_sum(account.balance, change);
+  account.balance := account.balance + change;
+  account.available := account.available + change;
   insert into weir_private.credit_entries (
     entry_id, amount, created_at, owner, bucket, kind, description, metadata,
     expires_at, refers_to, other_owner, spender)
@@ -80,19 +82,14 @@ begin
     values (account.next_id, account.at, account.balance, account.owner, account.bucket);
     account.uncovered := 0;
   end if;
-  account.available := weir_private.checked_sum(account.available, change);
 
-  if grant_id is not null or expires_at is not null then
+  if not (grant_id, expires_at) is null then
     perform weir_private.post_to_grant(account, change, grant_id, expires_at);
-  elsif account.has_extras and change < 0 and kind <> 'transfer' and kind <> 'revoke' then
-    account := weir_private.take_from_grants(account, -change);
-    -- Only holds keep a draw from reaching every grant.
-    if account.grant_id = 0 and account.available < account.balance then
-      perform weir_private.cover_debt(
-        account.owner, account.bucket, account.next_id, account.balance);
+  elsif account.has_grants then
+    if change < 0 and kind not in ('transfer', 'revoke') then
+      account := weir_private.pay_from_grants(account, -change);
     end if;
   end if;
-
   if account.rules is not null then
     if weir_private.has_rule(account.rules, 'budgets') and weir_private.is_spending(kind, change)
     then
@@ -100,8 +97,10 @@ begin
     end if;
   end if;
   account.next_id := account.next_id + 1;
+  if (account.drawn, account.spent) is null then
+    return account;
   -- The sums are copied with each entry, so even a batch saves them before they grow large.
-  if account.defers and (pg_column_size(account.spent) > 2000) is not true then
+  elsif account.defers and (pg_column_size(account.spent) > 2000) is not true then
     return account;
   end if;
   return weir_private.save_account(account);

@@ -55,7 +55,7 @@ create function weir_private.open_grant(
   owner text, bucket text, entry_id bigint, expires_at timestamptz
 ) returns void language plpgsql as $$
 begin
-  perform weir_private.note_extras(owner, bucket, due_at => expires_at);
+  perform weir_private.note_grant(owner, bucket, due_at => expires_at);
   insert into weir_private.credit_grants (owner, grant_id, bucket, expires_at, remaining)
   values (owner, entry_id, bucket, expires_at, 0);
 end

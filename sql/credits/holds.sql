@@ -56,10 +56,11 @@ begin
     account.owner, account.next_id, account.bucket, amount, description, metadata, account.at,
     v_until, spender);
 
-  if account.has_extras then
+  if account.has_grants then
     account := weir_private.take_from_grants(account, amount, held_until => v_until);
-  else
-    perform weir_private.note_extras(account.owner, account.bucket);
+  end if;
+  if not weir_private.has_rule(account.rules, 'holds') then
+    perform weir_private.note_rule(account.owner, account.bucket, 'holds', true);
   end if;
   return v_result;
 end
@@ -82,8 +83,10 @@ declare
 begin
   amount := weir_private.valid_number('amount', amount, 1);
   ttl := weir_private.valid_duration('ttl', coalesce(ttl, '15 minutes'));
-  spender := weir_private.check_write(
-    description, metadata, idempotency_key, allow_overdraft, spender, caller);
+  if not (description, metadata, idempotency_key, allow_overdraft, spender) is null then
+    spender := weir_private.check_write(
+      description, metadata, idempotency_key, allow_overdraft, spender, caller);
+  end if;
 
   v_account := weir_private.open_account(
     weir_private.valid_key('owner', owner), weir_private.bucket_or_default(bucket));

@@ -19,29 +19,31 @@ begin
 end
 $$;
 
--- Tells later calls to look for this bucket's holds and grants, and to catch up from `due_at` on.
-create function weir_private.note_extras(owner text, bucket text, due_at timestamptz default null)
+-- Tells later calls to look for this bucket's grants, and to catch up from `due_at` on.
+create function weir_private.note_grant(owner text, bucket text, due_at timestamptz)
 returns void language plpgsql as $$
 begin
   update weir_private.credit_owners o
   set extras_in = array_remove(o.extras_in, bucket) || bucket,
-      due_at = least(o.due_at, note_extras.due_at)
-  where o.owner = note_extras.owner
-    and (note_extras.due_at < o.due_at or (bucket = any (o.extras_in)) is not true);
+      due_at = least(o.due_at, note_grant.due_at)
+  where o.owner = note_grant.owner
+    and (note_grant.due_at < o.due_at or (bucket = any (o.extras_in)) is not true);
 end
 $$;
 
--- Tells later calls whether this bucket has a kind of rule: settings, allowance, budgets, watches.
+-- Tells later calls whether this bucket has holds, settings, an allowance, budgets or watches.
 create function weir_private.note_rule(owner text, bucket text, rule text, applies boolean)
 returns void language plpgsql as $$
 begin
   update weir_private.credit_owners o
-  set rules = coalesce(o.rules, '{}') || jsonb_build_object(
-    bucket, coalesce(o.rules -> bucket, '{}') || jsonb_build_object(rule, applies))
-  where o.owner = note_rule.owner and (o.rules -> bucket -> rule = 'true') is distinct from applies;
+  set rules = coalesce(o.rules, '{}') || jsonb_build_object(bucket, case
+    when applies then coalesce(o.rules -> bucket, '[]') || to_jsonb(rule)
+    else (o.rules -> bucket) - rule
+  end)
+  where o.owner = note_rule.owner and weir_private.has_rule(o.rules -> bucket, rule) <> applies;
 end
 $$;
 
 create function weir_private.has_rule(rules jsonb, rule text) returns boolean
 language sql immutable
-return (rules -> rule = 'true') is true;
+return (rules ? rule) is true;

@@ -8,8 +8,8 @@ create table weir_private.credit_owners (
   owner text collate "C" constraint credit_owners_pkey primary key,
   version bigint not null,
   -- The rest spares a call the lookups that would find nothing.
-  extras_in text[] collate "C",  -- the buckets that have ever had a hold or a grant
-  rules jsonb,                   -- the kinds of rule in each bucket: {"default": {"budgets": true}}
+  extras_in text[] collate "C",  -- the buckets that have ever had a grant
+  rules jsonb,                   -- what else each bucket has: {"default": ["holds", "budgets"]}
   due_at timestamptz not null default '-infinity'  -- nothing expires or renews before this
 ) with (fillfactor = 50);
 

@@ -96,7 +96,7 @@ begin
   end if;
 
   v_denials := weir_private.denials_of(v_from, 'transfer', -amount, allow_overdraft, spender);
-  if v_from.has_extras then
+  if v_from.has_grants then
     v_transferable := weir_private.transferable(v_from);
   end if;
   if v_denials is not null or amount > v_transferable then
@@ -108,6 +108,9 @@ begin
     minimum_balance => v_from.minimum_balance,
     balance => weir_private.checked_sum(v_from.balance, -amount), replayed => false,
     to_entry_id => v_to.next_id, denials => '[]', retry_at => null);
+  if v_to.balance > 9223372036854775807 - amount then
+    perform weir_private.checked_sum(v_to.balance, amount);
+  end if;
   v_from := weir_private.post_entry(
     v_from, 'transfer', -amount, description, metadata, spender,
     refers_to => v_result.to_entry_id, other_owner => to_owner);

@@ -37,11 +37,7 @@ having coalesce(o.version, 0) < max(e.entry_id)
 
 union all
 select extras.owner, extras.bucket, 'extras_in', null, 1, 0
-from (
-  select owner, bucket from weir_private.credit_holds
-  union
-  select owner, bucket from weir_private.credit_grants
-) as extras
+from (select distinct owner, bucket from weir_private.credit_grants) as extras
 left join weir_private.credit_owners as o on extras.owner = o.owner
 where (extras.bucket = any (o.extras_in)) is not true
 
@@ -49,6 +45,8 @@ union all
 select kept.owner, kept.bucket, 'rules', null, 1, 0
 from (
   select owner, bucket, 'settings' as rule from weir_private.credit_owner_settings
+  union
+  select owner, bucket, 'holds' as rule from weir_private.credit_holds where captured is null
   union
   select owner, bucket, 'budgets' as rule from weir_private.credit_budgets
 ) as kept

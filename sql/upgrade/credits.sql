@@ -11,8 +11,17 @@ add column due_at timestamptz not null default '-infinity';
 
 update weir_private.credit_owners as o set rules = own.rules
 from (
-  select owner, pg_catalog.jsonb_object_agg(bucket, '{"settings": true}'::jsonb) as rules
-  from weir_private.credit_owner_settings group by owner
+  select owner, pg_catalog.jsonb_object_agg(bucket, rules) as rules
+  from (
+    select owner, bucket, pg_catalog.jsonb_agg(rule) as rules
+    from (
+      select owner, bucket, 'settings' as rule from weir_private.credit_owner_settings
+      union
+      select owner, bucket, 'holds' as rule from weir_private.credit_holds where captured is null
+    ) as kept
+    group by owner, bucket
+  ) as by_bucket
+  group by owner
 ) as own
 where o.owner = own.owner;
 

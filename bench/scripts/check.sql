@@ -1,0 +1,1 @@
+select * from weir.check_deduction(:owner, 1);
