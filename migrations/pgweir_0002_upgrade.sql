@@ -751,7 +751,7 @@ language plpgsql as $$
 begin
   if time_zone = 'UTC' then
     return time_zone;
-  elsif time_zone ~* '^(UTC|GMT|Etc/GMT[+-]?(0|[1-9]|1[0-2])|[a-z_-]{1,30}(/[a-z_-]{1,30}){1,2})$'
+  elsif time_zone ~* '^(UTC|GMT|Etc/GMT([+-]?(\d|1[0-2])|-1[34])|[a-z_-]{1,30}(/[a-z_-]{1,30}){1,2})$'
   then
     perform timezone(time_zone, timestamp '2001-01-01');
     return time_zone;
@@ -1659,8 +1659,9 @@ begin
 end
 $$;
 
-create function weir_private.catch_up(owner text, at timestamptz, renews boolean default true)
-returns void language plpgsql as $$
+create function weir_private.catch_up(
+  owner text, at timestamptz, renews boolean default true, not_before timestamptz default null
+) returns void language plpgsql as $$
 declare
   v_row weir_private.credit_owners;
   v_due record;
@@ -1685,7 +1686,7 @@ begin
     if v_account.bucket is distinct from v_due.bucket then
       v_account := weir_private.stored_account(v_row, v_due.bucket, v_next_id, v_due.at);
     end if;
-    v_account.at := greatest(v_account.at, v_due.at);
+    v_account.at := greatest(v_account.at, v_due.at, not_before);
     v_account := case
       when v_due.place is null then
         weir_private.post_expiry(v_account, v_due.grant_id, v_due.amount)
@@ -1704,7 +1705,8 @@ create function weir_private.balance_after_expiries(
   account weir_private.account, rolls_over boolean
 ) returns bigint language plpgsql as $$
 begin
-  perform weir_private.catch_up(account.owner, account.at, renews => rolls_over);
+  perform weir_private.catch_up(
+    account.owner, account.at, renews => rolls_over, not_before => account.at);
   return (select balance from weir_private.ledger_sum(account.owner, account.bucket));
 end
 $$;
@@ -3751,6 +3753,8 @@ from (
   select owner, bucket, 'holds' as rule from weir_private.credit_holds where captured is null
   union
   select owner, bucket, 'budgets' as rule from weir_private.credit_budgets
+  union
+  select owner, bucket, 'allowance' as rule from weir_private.credit_allowances where not cancelled
 ) as kept
 left join weir_private.credit_owners as o on kept.owner = o.owner
 where not weir_private.has_rule(o.rules -> kept.bucket, kept.rule)
@@ -3759,6 +3763,7 @@ union all
 select o.owner, null, 'due_at', null, null, null
 from weir_private.credit_owners as o
 where o.due_at > weir_private.next_credit_event(o.owner, weir_private.now())
+  or o.due_at > (select min(d.expired_at) from weir_private.due_expiries(o.owner, 'infinity') as d)
 
 union all
 select b.owner, b.bucket, 'budget_used', null, spent.total, b.used
@@ -3774,6 +3779,18 @@ cross join lateral (
   where e.owner = a.owner and e.kind = 'allowance' and a.grant_id in (e.entry_id, e.refers_to)
 ) as funded
 where funded.total <> a.granted
+
+union all
+select a.owner, a.bucket, 'allowance_period', a.grant_id, null, null
+from weir_private.credit_allowances as a
+inner join weir_private.credit_grants as g on a.owner = g.owner and a.grant_id = g.grant_id
+where g.expires_at <> a.period_end or g.renews = a.cancelled or not g.from_allowance
+
+union all
+select g.owner, g.bucket, 'grant_without_allowance', g.grant_id, null, g.remaining
+from weir_private.credit_grants as g
+left join weir_private.credit_allowances as a on g.owner = a.owner and g.grant_id = a.grant_id
+where g.renews and a.owner is null
 
 union all
 select e.owner, e.bucket, 'grant_remaining', e.entry_id, coalesce(d.total, 0), g.remaining

@@ -40,9 +40,11 @@ end
 $$;
 
 -- Records what is due by `at`, in all the buckets of a locked owner. Every write does this first,
--- so an entry can bear the instant of the event itself and times still rise.
-create function weir_private.catch_up(owner text, at timestamptz, renews boolean default true)
-returns void language plpgsql as $$
+-- so an entry can bear the instant of the event itself and times still rise. What the call
+-- itself has made due bears a time `not_before` its own, or past balances would change.
+create function weir_private.catch_up(
+  owner text, at timestamptz, renews boolean default true, not_before timestamptz default null
+) returns void language plpgsql as $$
 declare
   v_row weir_private.credit_owners;
   v_due record;
@@ -67,7 +69,7 @@ begin
     if v_account.bucket is distinct from v_due.bucket then
       v_account := weir_private.stored_account(v_row, v_due.bucket, v_next_id, v_due.at);
     end if;
-    v_account.at := greatest(v_account.at, v_due.at);
+    v_account.at := greatest(v_account.at, v_due.at, not_before);
     v_account := case
       when v_due.place is null then
         weir_private.post_expiry(v_account, v_due.grant_id, v_due.amount)
@@ -89,7 +91,8 @@ create function weir_private.balance_after_expiries(
   account weir_private.account, rolls_over boolean
 ) returns bigint language plpgsql as $$
 begin
-  perform weir_private.catch_up(account.owner, account.at, renews => rolls_over);
+  perform weir_private.catch_up(
+    account.owner, account.at, renews => rolls_over, not_before => account.at);
   return (select balance from weir_private.ledger_sum(account.owner, account.bucket));
 end
 $$;

@@ -49,6 +49,8 @@ from (
   select owner, bucket, 'holds' as rule from weir_private.credit_holds where captured is null
   union
   select owner, bucket, 'budgets' as rule from weir_private.credit_budgets
+  union
+  select owner, bucket, 'allowance' as rule from weir_private.credit_allowances where not cancelled
 ) as kept
 left join weir_private.credit_owners as o on kept.owner = o.owner
 where not weir_private.has_rule(o.rules -> kept.bucket, kept.rule)
@@ -57,6 +59,7 @@ union all
 select o.owner, null, 'due_at', null, null, null
 from weir_private.credit_owners as o
 where o.due_at > weir_private.next_credit_event(o.owner, weir_private.now())
+  or o.due_at > (select min(d.expired_at) from weir_private.due_expiries(o.owner, 'infinity') as d)
 
 union all
 select b.owner, b.bucket, 'budget_used', null, spent.total, b.used
@@ -72,6 +75,18 @@ cross join lateral (
   where e.owner = a.owner and e.kind = 'allowance' and a.grant_id in (e.entry_id, e.refers_to)
 ) as funded
 where funded.total <> a.granted
+
+union all
+select a.owner, a.bucket, 'allowance_period', a.grant_id, null, null
+from weir_private.credit_allowances as a
+inner join weir_private.credit_grants as g on a.owner = g.owner and a.grant_id = g.grant_id
+where g.expires_at <> a.period_end or g.renews = a.cancelled or not g.from_allowance
+
+union all
+select g.owner, g.bucket, 'grant_without_allowance', g.grant_id, null, g.remaining
+from weir_private.credit_grants as g
+left join weir_private.credit_allowances as a on g.owner = a.owner and g.grant_id = a.grant_id
+where g.renews and a.owner is null
 
 union all
 select e.owner, e.bucket, 'grant_remaining', e.entry_id, coalesce(d.total, 0), g.remaining

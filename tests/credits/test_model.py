@@ -10,7 +10,7 @@ from tests.credits.model import Wallet, next_boundary
 from tests.support import raises
 
 HOUR = timedelta(hours=1)
-START = datetime(2031, 1, 1, tzinfo=UTC)
+START = datetime(2021, 1, 1, tzinfo=UTC)
 SPENDERS = [(), ("a",), ("a", "x"), ("a", "x"), ("a", "y"), ("b",), ("b", "x")]
 PLAIN = {"grant": 3, "add": 2, "deduct": 4, "set": 1, "batch": 2, "hold": 4, "extend": 1}
 PLAIN |= {"capture": 3, "refund": 3, "revoke": 1, "transfer": 1, "wait": 5}

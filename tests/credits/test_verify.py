@@ -1,3 +1,5 @@
+from datetime import UTC, datetime
+
 import pytest
 
 
@@ -30,6 +32,36 @@ def test_damage_to_anything_derived_is_found(db, damage, problem):
 
     with db.transaction(force_rollback=True):
         db.run("set local session_replication_role = replica; set local search_path = weir_private")
+        db.run(damage)
+        assert problem in {row.problem for row in db.call_rows("verify_credits", "u")}
+        assert db.call_rows("verify_credits", "someone else") == []
+
+
+@pytest.mark.parametrize(
+    ("damage", "problem"),
+    [
+        ("update credit_budgets set used = used + 1", "budget_used"),
+        ("update credit_budgets set period_end = period_end + every", "budget_used"),
+        ("update credit_allowances set granted = granted + 1", "allowance_granted"),
+        ("update credit_allowances set period_end = period_end + every", "allowance_period"),
+        ("update credit_grants set renews = false", "allowance_period"),
+        ("delete from credit_allowances", "grant_without_allowance"),
+        ("update credit_owners set rules = rules #- '{default,budgets}'", "rules"),
+        ("update credit_owners set rules = rules #- '{default,allowance}'", "rules"),
+        ("update credit_owners set due_at = 'infinity'", "due_at"),
+        ("update credit_owners set due_at = due_at + '2 hours'", "due_at"),  # misses an expiry
+    ],
+)
+def test_damage_to_a_plan_is_found(db, weir_clock, damage, problem):
+    weir_clock.set(datetime(2021, 1, 1, tzinfo=UTC))
+    db.call("set_allowance", "u", 100)
+    db.call("set_budget", "u", ["a"], 50)
+    db.call("deduct_credits", "u", 5, spender=["a", "b"])
+    db.call("add_credits", "u", 5, expires_at="2021-01-01 01:00Z")
+    weir_clock.set(datetime(2021, 1, 1, 2, tzinfo=UTC))
+
+    with db.transaction(force_rollback=True):
+        db.run("set local search_path = weir_private")
         db.run(damage)
         assert problem in {row.problem for row in db.call_rows("verify_credits", "u")}
         assert db.call_rows("verify_credits", "someone else") == []

@@ -1,0 +1,176 @@
+import pytest
+
+from tests.support import MICROSECOND, collide, every_isolation, race, raises
+
+pytestmark = pytest.mark.usefixtures("on")
+
+
+def balance(db, **options):
+    return db.call("credit_balance", "u", **options)
+
+
+def use(db, amount, **options):
+    return db.call("deduct_credits", "u", amount, **options)
+
+
+def allowance(db):
+    return db.row("select * from weir.credit_allowances")
+
+
+def entries(db):
+    return db.rows("select kind, amount from weir.credit_entries order by entry_id")
+
+
+def test_the_allowance_goes_before_paid_credit(db, on):
+    db.call("set_allowance", "u", 100, "1 day")
+    db.call("add_credits", "u", 100)
+    assert use(db, 120).balance == 80
+    midnight = on("01-02")
+    assert (balance(db, as_of=midnight - MICROSECOND), balance(db)) == (80, 180)
+    use(db, 30)
+    assert (allowance(db).used, allowance(db).remaining) == (30, 70)
+    assert balance(db, as_of=midnight - MICROSECOND) == 80
+
+
+@pytest.mark.parametrize("writes_between", [False, True])
+def test_rollover_includes_earlier_rollover_up_to_its_cap(db, on, writes_between):
+    db.call("set_allowance", "u", 400, rollover_max=500)
+    use(db, 250)
+    february = on("02-01")
+    assert balance(db) == 550
+    if writes_between:
+        db.call("add_credits", "u", 1, bucket="other")
+    on("03-01")
+    assert [balance(db), use(db, 150).balance, use(db, 400).balance] == [900, 750, 350]
+    assert balance(db, as_of=february) == 550
+
+
+@pytest.mark.parametrize(
+    ("on_change", "at_once", "next_period"),
+    [("keep_usage", 160, "02-01"), ("next_period", 10, "02-01"), ("reset", 200, "02-10")],
+)
+def test_a_change_of_plan(db, on, on_change, at_once, next_period):
+    db.call("set_allowance", "u", 50)
+    use(db, 40)
+    on("01-10")
+    db.call("set_allowance", "u", 200, on_change=on_change)
+    assert balance(db) == at_once
+    use(db, 1)
+    db.call("set_allowance", "u", 200, on_change=on_change)
+    assert balance(db, as_of=on(next_period) - MICROSECOND) == at_once - 1
+    assert balance(db) == 200
+
+
+def test_a_smaller_plan_takes_neither_held_nor_paid_credit(db):
+    db.call("set_allowance", "u", 100)
+    db.call("add_credits", "u", 7)
+    hold = db.call("hold_credits", "u", 90).hold_id
+    db.call("set_allowance", "u", 10)
+    assert (balance(db), db.call("credit_available", "u")) == (97, 7)
+    assert db.call("capture_hold", "u", hold).balance == 7
+
+
+def test_changing_back_and_forth_or_cancelling_mints_nothing(db):
+    db.call("set_allowance", "u", 100)
+    use(db, 80)
+    for amount, left in [(10, 0), (100, 20), (0, 0), (500, 420), (100, 20)]:
+        db.call("set_allowance", "u", amount)
+        assert balance(db) == left
+        db.call("cancel_allowance", "u")
+        db.call("set_allowance", "u", amount)
+        assert balance(db) == left
+
+
+def test_a_left_out_anchor_or_zone_keeps_the_cycle(db, on):
+    db.call("set_allowance", "u", 5, anchor="2020-10-15 00:00+02", time_zone="Europe/Berlin")
+    db.call("set_allowance", "u", 9)
+    assert allowance(db).period_end == on("01-14 23:00")
+
+
+def test_a_cancelled_allowance_lasts_out_its_period(db, on):
+    db.call("set_allowance", "u", 100, rollover_max=100)
+    assert [db.call("cancel_allowance", "u") for _ in range(2)] == [True, False]
+    assert (balance(db, as_of=on("02-01") - MICROSECOND), balance(db)) == (100, 0)
+    on("02-10")
+    db.call("set_allowance", "u", 30)
+    assert (balance(db), allowance(db).period_end) == (30, on("03-10"))
+
+
+@pytest.mark.parametrize(("captured", "rollover"), [(70, 30), (10, 50), (0, 50), (None, 50)])
+def test_what_a_hold_across_the_boundary_leaves_rolls_over(db, on, captured, rollover):
+    db.call("set_allowance", "u", 100, "1 day", rollover_max=50)
+    hold = db.call("hold_credits", "u", 80, "30 hours").hold_id
+    while_held = on("01-02 01:00")
+    on("01-02 02:00")
+    if captured is not None:
+        db.call("capture_hold", "u", hold, captured)
+    on("01-02 06:00")
+    assert (balance(db), allowance(db).rollover) == (100 + rollover, rollover)
+    assert balance(db, as_of=while_held) == 200
+
+
+def test_a_refund_into_an_ended_period_expires(db, on):
+    db.call("set_allowance", "u", 100, rollover_max=100)
+    entry = use(db, 60).entry_id
+    on("02-01")
+    assert db.call("refund_credits", "u", entry).balance == 140
+
+
+def test_a_renewal_first_repays_debt(db, on):
+    db.call("set_allowance", "u", 100)
+    use(db, 330, allow_overdraft=True)
+    for month, left, used in [("02", -130, 100), ("04", 70, 30), ("05", 100, 0)]:
+        on(f"{month}-01")
+        assert (balance(db), allowance(db).used) == (left, used)
+
+
+def test_the_next_renewal_is_the_time_to_retry_if_it_is_enough(db, on):
+    db.call("set_allowance", "u", 100)
+    use(db, 100)
+    enough, too_much = (db.call("try_deduct_credits", "u", n).retry_at for n in (100, 101))
+    assert (enough, too_much) == (on("02-01"), None)
+
+
+def test_idle_periods_add_no_entries_and_leave_the_sweep_nothing(db, weir_clock):
+    db.call("set_allowance", "u", 100, "1 day")
+    weir_clock.set(weir_clock.now().replace(year=2024))
+    assert not db.value("select weir_private.sweep_credits(weir_private.now())")
+    use(db, 1)
+    assert entries(db) == [("allowance", 100), ("deduct", -1)]
+    assert db.rows("select remaining, expires_at from weir.credit_grants") == [
+        (99, weir_clock.now().replace(day=2))
+    ]
+
+
+@pytest.mark.parametrize(
+    "bad", [{"amount": -1}, {"amount": None}, {"rollover_max": -1}, {"on_change": "prorate"}]
+)
+def test_bad_terms_leave_the_allowance_alone(db, bad):
+    db.call("set_allowance", "u", 100)
+    before = allowance(db)
+    with raises("22023"):
+        db.call("set_allowance", "u", **{"amount": 5} | bad)
+    assert allowance(db) == before
+
+
+@every_isolation
+def test_callers_at_a_boundary_renew_once(db, weir_dsn, on, isolation):
+    def take_sixty(racer, _=None):
+        return racer.call("try_deduct_credits", "u", 60).ok
+
+    db.call("set_allowance", "u", 100)
+    use(db, 100)
+    on("02-01")
+    assert collide(weir_dsn, take_sixty, take_sixty, isolation) == (True, False)
+    on("03-01")
+    assert sum(race(weir_dsn, 10, take_sixty, isolation)) == 1
+    assert entries(db).count(("allowance", 100)) == 3
+
+
+@every_isolation
+def test_two_sign_ups_give_one_allowance(db, weir_dsn, isolation):
+    def sign_up(racer):
+        racer.call("set_allowance", "u", 100)
+
+    collide(weir_dsn, sign_up, sign_up, isolation)
+    assert entries(db) == [("allowance", 100)]
