@@ -3500,10 +3500,13 @@ begin
 
   -- The delete waits for money calls in progress, and fails those that have an older snapshot.
   delete from weir_private.credit_currencies c where c.bucket = v_new.bucket;
-  if exists (select from weir_private.credit_entries e where e.bucket = v_new.bucket) then
+  if exists (select from weir_private.credit_entries e where e.bucket = v_new.bucket)
+     or exists (select from weir_private.credit_holds h where h.bucket = v_new.bucket)
+     or exists (select from weir_private.credit_allowances a where a.bucket = v_new.bucket)
+     or exists (select from weir_private.credit_budgets b where b.bucket = v_new.bucket) then
     perform weir_private.bad_argument(
       'currency_fixed',
-      format('bucket %s has entries, so its currency and scale are fixed',
+      format('bucket %s has amounts in it, so its currency and scale are fixed',
              weir_private.quoted(bucket)));
   end if;
   insert into weir_private.credit_currencies (bucket, currency, scale)
@@ -3511,9 +3514,9 @@ begin
 end
 $$;
 
-alter type weir.money_result add attribute denials jsonb;
-
-alter type weir.money_result add attribute retry_at timestamp with time zone;
+comment on function weir.configure_money is
+'Gives a bucket, for all owners, a currency and a number of decimals. They are fixed once the bucket
+has entries, holds, allowances or budgets.';
 
 create function weir_private.denials_in_units(denials jsonb, unit numeric) returns jsonb
 language sql stable as $$
@@ -3522,6 +3525,87 @@ language sql stable as $$
     where jsonb_typeof(value) = 'number')) order by place), '[]')
   from jsonb_array_elements(denials) with ordinality d (denial, place)
 $$;
+
+create function weir.to_minor_units(amount numeric, currency text, bucket text default 'default')
+returns bigint
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
+begin
+  -- The lock keeps the scale from changing before the amount is written.
+  if not current_setting('transaction_read_only')::boolean then
+    perform from weir_private.credit_currencies c where c.bucket = v_bucket for key share;
+  end if;
+  return weir_private.in_minor_units(amount, weir_private.minor_unit(v_bucket, currency));
+end
+$$;
+
+comment on function weir.to_minor_units is
+'An amount of money as the bucket''s ledger counts it, for any credit function to take: 1.50 is 150
+at a scale of 2. Raises if the bucket holds another currency, or the amount would need rounding.';
+
+create function weir.in_currency(answer jsonb, currency text, bucket text default 'default')
+returns jsonb
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_unit numeric :=
+    weir_private.minor_unit(weir_private.bucket_or_default(bucket) collate "C", currency);
+begin
+  if jsonb_typeof(answer) = 'number' then
+    return to_jsonb(answer::numeric * v_unit);
+  elsif jsonb_typeof(answer) is distinct from 'object' then
+    return answer;
+  end if;
+
+  if answer -> 'denials' <> '[]' and jsonb_typeof(answer -> 'denials') = 'array' then
+    answer := jsonb_set(
+      answer, '{denials}', weir_private.denials_in_units(answer -> 'denials', v_unit));
+  end if;
+  return answer || (
+    select coalesce(jsonb_object_agg(name, (answer -> name)::numeric * v_unit), '{}')
+    from unnest(array[
+      'amount', 'available', 'balance', 'below', 'captured', 'held', 'max', 'minimum_balance',
+      'next_amount', 'remaining', 'requested', 'rollover', 'rollover_max', 'unpaid', 'used']) name
+    where jsonb_typeof(answer -> name) = 'number');
+end
+$$;
+
+comment on function weir.in_currency is
+'A credit function''s answer, or a row of a credit view, as JSON in whole currency units. It
+converts the amounts and the denials, and leaves ids and metadata alone.';
+
+create function weir.id_in_bucket(owner text, id bigint, bucket text default 'default')
+returns bigint
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_wanted text collate "C" := weir_private.bucket_or_default(bucket);
+  v_actual text collate "C";
+begin
+  select e.bucket into v_actual from weir_private.credit_entries e
+  where e.owner = v_owner and e.entry_id = id
+  union all
+  select h.bucket from weir_private.credit_holds h where h.owner = v_owner and h.hold_id = id;
+
+  if v_actual <> v_wanted then
+    perform weir_private.bad_argument(
+      'wrong_bucket',
+      format('entry or hold %s is in bucket %s, not %s', id, weir_private.quoted(v_actual),
+             weir_private.quoted(v_wanted)));
+  end if;
+  return id;
+end
+$$;
+
+comment on function weir.id_in_bucket is
+'Returns the id of an entry or a hold, or raises if it is in another of the owner''s buckets, where
+an amount from weir.to_minor_units would mean something else.';
+
+alter type weir.money_result add attribute denials jsonb;
+
+alter type weir.money_result add attribute retry_at timestamp with time zone;
 
 create function weir_private.change_money(
   operation text, owner text, amount numeric, currency text, description text, bucket text,
@@ -10558,6 +10642,7 @@ from (values
     'credit_grants', 'credit_holds', 'credit_settings', 'credit_statement', 'credit_total',
     'credit_allowances', 'credit_budgets', 'money_balance', 'money_buckets', 'verify_credits',
     'credit_draws', 'credit_requests', 'credit_usage',
+    'id_in_bucket', 'in_currency', 'to_minor_units',
     'breakers', 'check_breaker', 'check_rate_limit', 'leases', 'rate_limits',
     'jobs', 'queues',
     'check_rollback', 'check_transition', 'freezes', 'lifecycle_edges', 'lifecycle_history',

@@ -4,18 +4,19 @@ from pgweir.client import AsyncWeir, Calls, Transaction, Weir
 from pgweir.credits.bucket import Credits
 from pgweir.credits.calls import Change
 from pgweir.credits.holds import Hold, PendingHold
-from pgweir.credits.ledger import GuardedNotes, Notes
 from pgweir.credits.money import Money
+from pgweir.credits.plans import Allowance, Budget
+from pgweir.credits.refusals import BudgetExceeded, CreditRefused, InsufficientCredits
 from pgweir.credits.results import (
     BatchResult,
     CreditProblem,
     CreditResult,
     Grant,
     HoldStatus,
-    InsufficientCredits,
     StatementLine,
     TransferResult,
 )
+from pgweir.credits.scope import GuardedNotes, Notes, Spender, SpendNotes
 from pgweir.db.executor import AsyncExecutor, Executor
 from pgweir.db.keys import Key, Model
 from pgweir.db.options import Isolation
@@ -94,6 +95,7 @@ __all__ = [
     "AccessDenied",
     "AccessLevel",
     "Adoption",
+    "Allowance",
     "AppendOnly",
     "AsyncCallNext",
     "AsyncExecutor",
@@ -103,6 +105,8 @@ __all__ = [
     "BatchResult",
     "Breaker",
     "BreakerResult",
+    "Budget",
+    "BudgetExceeded",
     "CallNext",
     "Calls",
     "Change",
@@ -110,6 +114,7 @@ __all__ = [
     "Column",
     "Cost",
     "CreditProblem",
+    "CreditRefused",
     "CreditResult",
     "Credits",
     "Defer",
@@ -175,6 +180,8 @@ __all__ = [
     "Schedule",
     "SchemaMissing",
     "Settings",
+    "SpendNotes",
+    "Spender",
     "State",
     "StatementLine",
     "Subject",

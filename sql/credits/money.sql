@@ -13,15 +13,6 @@ create type weir.money_result as (
 
 comment on type weir.money_result is 'The columns of weir.credit_result in whole currency units.';
 
--- The denials with their figures, and so their messages, in whole currency units.
-create function weir_private.denials_in_units(denials jsonb, unit numeric) returns jsonb
-language sql stable as $$
-  select coalesce(jsonb_agg(weir_private.with_message(denial || (
-    select jsonb_object_agg(key, value::numeric * unit) from jsonb_each(denial)
-    where jsonb_typeof(value) = 'number')) order by place), '[]')
-  from jsonb_array_elements(denials) with ordinality d (denial, place)
-$$;
-
 -- change_credits for a money bucket: the amount, the result and a refusal are in whole currency
 -- units, and the ledger is in minor ones.
 create function weir_private.change_money(

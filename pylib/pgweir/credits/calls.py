@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from pgweir.credits.bucket import Credits
-from pgweir.credits.ledger import overdraft_from_environment
 from pgweir.credits.money import Money
-from pgweir.credits.results import BatchResult, CreditProblem, require_ok
+from pgweir.credits.refusals import require_ok
+from pgweir.credits.results import BatchResult, CreditProblem
+from pgweir.credits.scope import Spender, overdraft_from_environment, path_of
 from pgweir.db.arguments import batch
-from pgweir.db.call import Call, Rows, build, call, many, nothing, repeatable, scalars
+from pgweir.db.call import Call, Rows, call, many, nothing, repeatable, scalars
 from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.keys import Key, key_text
+from pgweir.lifecycles.results import with_denials
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Change:
     """A repeat with this owner and key, in this batch or a later call, gets the first result."""
     allow_overdraft: bool | None = None
     """Switches the guard off or on for this change, whatever the settings say."""
+    spender: Spender | None = None
+    """Whose budgets count it, if it is negative."""
 
 
 class CreditCalls(CallGroup[E]):
@@ -52,13 +56,14 @@ class CreditCalls(CallGroup[E]):
         """Applies up to 10,000 changes as if in the order given, and returns a result for each.
 
         A refused change has a false result, and the others go ahead. With `atomic`, it raises
-        InsufficientCredits, and none does.
+        BudgetExceeded or InsufficientCredits, and none does.
         """
         overdraft = {"allow_overdraft": overdraft_from_environment()}
         items: list[dict[str, Any]] = [
             overdraft
             | {name: value for name, value in vars(change).items() if value is not None}
             | {"owner": key_text("owner", change.owner)}
+            | ({} if change.spender is None else {"spender": path_of(change.spender)})
             for change in changes
         ]
 
@@ -67,7 +72,7 @@ class CreditCalls(CallGroup[E]):
             for row, item in zip(results, items, strict=True):
                 if atomic and row["refused"]:
                     require_ok(row, item["owner"], item["bucket"])
-            return [build(BatchResult, row) for row in results]
+            return [with_denials(BatchResult, row) for row in results]
 
         made = call("try_modify_credits_batch", decode, batch("changes", items), atomic)
         made.repeatable = all("idempotency_key" in item for item in items)
@@ -96,7 +101,7 @@ class CreditCalls(CallGroup[E]):
     def configure_money(self, bucket: str, currency: str, scale: int) -> Call[None]:
         """Gives a bucket, for all owners, a currency and `scale` decimals.
 
-        Once the bucket has entries, changing either raises InvalidArgument.
+        Once the bucket has amounts in it, changing either raises InvalidArgument.
         """
         return repeatable("configure_money", nothing, bucket, currency, scale)
 

@@ -6,78 +6,91 @@ import secrets
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, NoReturn
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any, Generic, NoReturn
 
+from pgweir.credits.refusals import require_ok
 from pgweir.credits.renewals import renewals
-from pgweir.credits.results import CreditResult, HoldResult, HoldStatus, require_ok
-from pgweir.db.call import Call, Rows, build, repeatable, scalar, side_call
+from pgweir.credits.results import CreditResult, HoldResult, HoldStatus, N
+from pgweir.credits.units import Units
+from pgweir.db.call import Call, Rows, repeatable, scalar, side_call
 from pgweir.db.cancellation import despite_cancellation
 from pgweir.db.executor import AsyncExecutor, Executor
 from pgweir.db.group import CallGroup, E
-from pgweir.db.values import Duration, whole
+from pgweir.db.values import Duration
 from pgweir.errors import InvalidArgument, LockTimeout, sqlstate_of
+from pgweir.lifecycles.results import with_denials
 
 _IN_FAILED_TRANSACTION = "25P02"
 logger = logging.getLogger("pgweir")
 _releases: set[asyncio.Task[None]] = set()  # asyncio itself keeps only a weak reference to a task
 
 
-class Hold(CallGroup[E]):
+class Hold(CallGroup[E], Generic[E, N]):
     """Credit that is set aside. Use it in one `with` block, or settle it by its `hold_id`.
 
     Add to `used` as the work goes on. The hold is kept alive until the block ends, and `used` is
     then captured, even after an exception or a cancellation.
 
     Entering raises InvalidArgument if the hold is settled, has lapsed or is in another block.
-    Leaving raises InsufficientCredits if only part of `used` could be taken.
+    Leaving raises BudgetExceeded or InsufficientCredits if only part of `used` could be taken.
     """
 
     hold_id: int
     """What `Credits.capture`, `release` and `extend` take. It is unique for the owner."""
-    amount: int
+    amount: N
     """How much is held."""
+    spender: list[str] | None
+    """The path whose budgets count the hold and its capture, if one was given."""
     expires_at: datetime
     """When the hold lapses, as last heard from the server."""
     status: HoldStatus
     """What had become of the hold when it was returned, or when its block ended."""
     replayed: bool
     """True if an earlier call with the same idempotency key placed it."""
-    captured: CreditResult[int] | None
+    captured: CreditResult[N] | None
     """The result of the capture, once the block has ended."""
 
     def __init__(
         self,
         executor: E,
-        placed: HoldResult,
+        placed: HoldResult[N],
+        units: Units[N],
         *,
         owner: str,
         bucket: str,
+        spender: list[str] | None,
         ttl: Duration | None,
         allow_overdraft: bool | None,
     ) -> None:
         super().__init__(executor)
-        self.hold_id, self.amount = placed.hold_id, -placed.requested
+        self.hold_id, self.amount = placed.hold_id, _negated(placed.requested)
         self.expires_at, self.status = placed.expires_at, placed.status
         self.replayed, self.captured = placed.replayed, None
-        self._owner, self._bucket = owner, bucket
+        self._owner, self._bucket, self.spender = owner, bucket, spender
+        self._units: Units[N] = units
         self._ttl, self._allow_overdraft = ttl, allow_overdraft
         self._identity = owner, placed.hold_id, secrets.token_hex(12)  # the last is the holder
-        self._used, self._entered = 0, False
+        self._nothing: N = self.amount * 0
+        self._used: N = self._nothing
+        self._entered = False
+        self._shortfall: dict[str, Any] | None = None  # the answer to a finish that left a rest
         self._renew_in: float | None = None  # seconds; None unless the hold is claimed and open
 
     @property
-    def used(self) -> int:
+    def used(self) -> N:
         """What the end of the block will capture. It may exceed `amount`, if the guard allows."""
         return self._used
 
     @used.setter
-    def used(self, amount: int) -> None:
+    def used(self, amount: N) -> None:
         # Checked here, so that a bad value cannot keep the good ones before it from being billed.
-        if whole("used", amount) < 0:
+        amount = self._units.exact("used", amount, like=self.amount)
+        if amount < 0:
             raise InvalidArgument("used must not be negative")
         self._used = amount
 
-    def __enter__(self: "Hold[Executor]") -> "Hold[Executor]":
+    def __enter__(self: "Hold[Executor, N]") -> "Hold[Executor, N]":
         self._enter_once()
         untyped: Any = self
         if isinstance(untyped._executor, AsyncExecutor):
@@ -88,13 +101,15 @@ class Hold(CallGroup[E]):
         renewals.start(self._renew, self._executor.run(self._claiming()))
         return self
 
-    def __exit__(self: "Hold[Executor]", kind: object, error: object, traceback: object) -> None:
+    def __exit__(self: "Hold[Executor, N]", kind: object, error: object, traceback: object) -> None:
         renewals.stop(self._renew)
         if error is None or not self._executor.is_broken():
             with _not_hiding(error):
                 self._executor.run(self._finishing(self._used))
+                if self._shortfall:
+                    self._executor.run(self._refusing(self._shortfall))
 
-    async def __aenter__(self: "Hold[AsyncExecutor]") -> "Hold[AsyncExecutor]":
+    async def __aenter__(self: "Hold[AsyncExecutor, N]") -> "Hold[AsyncExecutor, N]":
         self._enter_once()
         untyped: Any = self
         if isinstance(untyped._executor, Executor):
@@ -106,23 +121,25 @@ class Hold(CallGroup[E]):
             await despite_cancellation(self._claim())
         except asyncio.CancelledError:
             if self._renew_in is not None:
-                await despite_cancellation(self._executor.run(self._finishing(0)))
+                await despite_cancellation(self._executor.run(self._finishing(self._nothing)))
             raise
         self._renewer = asyncio.create_task(self._keep_alive())
         return self
 
     async def __aexit__(
-        self: "Hold[AsyncExecutor]", kind: object, error: object, traceback: object
+        self: "Hold[AsyncExecutor, N]", kind: object, error: object, traceback: object
     ) -> None:
         self._renewer.cancel()
         await despite_cancellation(self._finish(error))
 
-    async def _finish(self: "Hold[AsyncExecutor]", body_error: object) -> None:
+    async def _finish(self: "Hold[AsyncExecutor, N]", body_error: object) -> None:
         if body_error is None or not await self._executor.is_broken():
             with _not_hiding(body_error):
                 await self._executor.run(self._finishing(self._used))
+                if self._shortfall:
+                    await self._executor.run(self._refusing(self._shortfall))
 
-    async def _claim(self: "Hold[AsyncExecutor]") -> None:
+    async def _claim(self: "Hold[AsyncExecutor, N]") -> None:
         await self._executor.for_side_calls()  # Found now, while the block's connection is free.
         await self._executor.run(self._claiming())
 
@@ -148,24 +165,39 @@ class Hold(CallGroup[E]):
 
         return repeatable(function, decode, *self._identity, ttl=self._ttl)
 
-    def _finishing(self, used: int) -> Call[None]:
+    def _finishing(self, used: N) -> Call[None]:
         def decode(rows: Rows) -> None:
-            row = scalar(rows)
-            self.captured = build(CreditResult, {**row, "ok": True})
+            (row,) = self._units.parse(rows)
+            self.captured = with_denials(CreditResult, {**row, "ok": True})
             self.status = "captured" if row["requested"] else "released"
-            require_ok({**row, "requested": -used}, self._owner, self._bucket)
+            self._shortfall = None if row["ok"] else {**row, "requested": _negated(used)}
 
         overdraft = self._allow_overdraft if used else None
-        return repeatable("finish_hold", decode, *self._identity, used, allow_overdraft=overdraft)
+        arguments = *self._identity, self._units.amount("used", used)
+        return self._units.answering(
+            repeatable("finish_hold", decode, *arguments, allow_overdraft=overdraft)
+        )
 
-    def _renew(self: "Hold[Executor]") -> float | None:
+    def _refusing(self, shortfall: dict[str, Any]) -> Call[None]:
+        """A call that asks what stands in the way of the unpaid rest, and raises that."""
+
+        def decode(rows: Rows) -> None:
+            (check,) = self._units.parse(rows)
+            reasons = {"denials": check["denials"], "retry_at": check["retry_at"]}
+            require_ok(shortfall | reasons, self._owner, self._bucket)
+
+        unpaid = self._units.amount("unpaid", shortfall["unpaid"])
+        arguments = self._owner, unpaid, self._bucket, self._allow_overdraft, self.spender
+        return self._units.answering(repeatable("check_deduction", decode, *arguments))
+
+    def _renew(self: "Hold[Executor, N]") -> float | None:
         # The block may be using its own connection just now, so a renewal is a side call.
         try:
             return self._executor.run(side_call(self._claiming("renew_hold")))
         except Exception as error:
             return self._retry_in(error)
 
-    async def _keep_alive(self: "Hold[AsyncExecutor]") -> None:
+    async def _keep_alive(self: "Hold[AsyncExecutor, N]") -> None:
         delay = self._renew_in
         while delay is not None:
             await asyncio.sleep(delay)
@@ -187,14 +219,14 @@ class Hold(CallGroup[E]):
 
         The claim comes first, and fails if someone with the same key has begun to use the hold.
         """
-        return [] if self.replayed else [self._claiming(), self._finishing(0)]
+        return [] if self.replayed else [self._claiming(), self._finishing(self._nothing)]
 
     async def _abandon(self, executor: AsyncExecutor) -> None:
         with suppress(InvalidArgument):
             for call in self._abandoning():
                 await executor.run(call)
 
-    async def _abandon_in_background(self: "Hold[AsyncExecutor]") -> None:
+    async def _abandon_in_background(self: "Hold[AsyncExecutor, N]") -> None:
         # The error that was raised meanwhile may close the client, so no pool is used. It may also
         # end `asyncio.run`, which cancels every task once and then waits for it.
         try:
@@ -204,7 +236,7 @@ class Hold(CallGroup[E]):
             raise
 
 
-class PendingHold:
+class PendingHold(Generic[N]):
     """A hold of `AsyncWeir` that is not placed yet. Enter it with `async with`, or await it.
 
     A task that is cancelled meanwhile waits for the server's answer, and releases the hold.
@@ -212,13 +244,15 @@ class PendingHold:
 
     __slots__ = ("_executor", "_hold", "_placing", "_started")  # so that setting `used` fails
 
-    def __init__(self, executor: AsyncExecutor, placing: Call[Hold[AsyncExecutor]]) -> None:
-        self._executor, self._placing, self._started = executor, placing, False
+    def __init__(self, executor: AsyncExecutor, placing: Call[Hold[AsyncExecutor, N]]) -> None:
+        self._executor, self._started = executor, False
+        self._placing: Call[Hold[AsyncExecutor, N]] = placing
+        self._hold: Hold[AsyncExecutor, N]
 
-    def __await__(self) -> Generator[Any, None, Hold[AsyncExecutor]]:
+    def __await__(self) -> Generator[Any, None, Hold[AsyncExecutor, N]]:
         return self._place().__await__()
 
-    async def __aenter__(self) -> Hold[AsyncExecutor]:
+    async def __aenter__(self) -> Hold[AsyncExecutor, N]:
         return await (await self._place()).__aenter__()
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
@@ -232,7 +266,7 @@ class PendingHold:
         def __exit__(self, *exception):
             """Never reached, but Python looks for it before it calls `__enter__`."""
 
-    async def _place(self) -> Hold[AsyncExecutor]:
+    async def _place(self) -> Hold[AsyncExecutor, N]:
         if self._started:
             raise InvalidArgument(
                 "this hold has been awaited or entered before; call hold() for each block",
@@ -251,6 +285,11 @@ class PendingHold:
                 await despite_cancellation(self._hold._abandon(self._executor))
             raise
         return self._hold
+
+
+def _negated(amount: N) -> N:
+    """The minus sign would round a Decimal to the precision of the caller's context."""
+    return amount.copy_negate() if isinstance(amount, Decimal) else -amount
 
 
 @contextmanager

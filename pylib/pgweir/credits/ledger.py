@@ -1,91 +1,74 @@
-"""The four writes that credit buckets and money buckets share."""
+"""A bucket's balance and entries, and the writes that change them."""
 
-import copy
-import os
-from abc import ABC, abstractmethod
-from collections.abc import Callable
 from datetime import datetime
-from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack
+from typing import Any, Unpack
 
-from pgweir.credits.results import CreditResult, N, require_ok
-from pgweir.db.call import Call, Rows, build, call, scalar
-from pgweir.db.group import CallGroup, E, operation
+from pgweir.credits.results import CreditResult, Grant, N, StatementLine, TransferResult
+from pgweir.credits.scope import GuardedNotes, Notes, Scope, Spender, SpendNotes
+from pgweir.db.call import Call
+from pgweir.db.group import E, operation
 from pgweir.db.keys import Key
-from pgweir.db.values import known_keywords
+from pgweir.lifecycles.results import with_denials
 
-T = TypeVar("T")
-
-
-class Notes(TypedDict, total=False):
-    """What any write may carry."""
-
-    metadata: Any
-    """A JSON value of up to 16 KiB, which is kept with the entry."""
-    idempotency_key: Key | None
-    """A repeat with this owner and key gets the first result, and writes nothing.
-
-    If it asks for something else, it raises IdempotencyConflict.
-    """
+_STATEMENT = """
+    select line.*, (
+      select entry.spender from weir.credit_entries as entry
+      where entry.owner = $1 and entry.entry_id = line.entry_id) as spender
+    from weir.credit_statement($1, $2, $3, $4, $5) as line"""
+_GRANTS = "select * from weir.credit_grants where owner = $1 and bucket = $2 order by entry_id"
 
 
-class GuardedNotes(Notes, total=False):
-    """What a write that meets the guard may carry."""
+class Ledger(Scope[E, N]):
+    """The calls that read and write a bucket's entries."""
 
-    allow_overdraft: bool | None
-    """Switches the guard off, which needs the manage level, or on, whatever the settings say."""
+    @operation
+    def balance(self, as_of: datetime | None = None) -> Call[N]:
+        """The balance now, or at the aware time `as_of`; 0 for an unknown owner."""
+        return self._repeatable("credit_balance", self._value, self.bucket, as_of=as_of)
 
+    @operation
+    def available(self) -> Call[N]:
+        """The balance less open holds."""
+        return self._repeatable("credit_available", self._value, self.bucket)
 
-def overdraft_from_environment() -> bool | None:
-    """True or nothing: the variable can turn overdraft on, but never off."""
-    return (
-        os.environ.get("CREDITS_ALLOW_OVERDRAFT", "").lower() in ("1", "true", "on", "yes") or None
-    )
+    @operation
+    def check(
+        self, amount: N, *, allow_overdraft: bool | None = None, spender: Spender | None = None
+    ) -> Call[CreditResult[N]]:
+        """What deducting would answer now, without writing. The result is false for a refusal."""
+        return self._repeatable(
+            "check_deduction",
+            lambda rows: with_denials(CreditResult, self._value(rows)),
+            self._units.amount("amount", amount),
+            self.bucket,
+            self._overdraft_for(allow_overdraft),
+            spender=spender,
+        )
 
+    @operation
+    def statement(
+        self, *, after: int | None = None, limit: int = 100, newest_first: bool = False
+    ) -> Call[list[StatementLine[N]]]:
+        """A page of entries with a running balance. `after` is the previous page's last id."""
+        page = {"after_entry_id": after, "max_entries": limit, "newest_first": newest_first}
+        return self._select(_STATEMENT, self._each(StatementLine), **page)
 
-class Ledger(CallGroup[E], Generic[E, N], ABC):
-    """One bucket of one owner."""
+    @operation
+    def grants(self) -> Call[list[Grant[N]]]:
+        """Each addition, oldest first, with what is left of it."""
+        return self._select(_GRANTS, self._each(Grant))
 
-    owner: str
-    """The owner's key, as text."""
-    bucket: str
-    """The bucket's name."""
-
-    def __init__(self, executor: E, owner: str, bucket: str) -> None:
-        self._executor = executor
-        self.owner, self.bucket = owner, bucket
-        self._overdraft: bool | None = None
-
-    def allow_overdraft(self, allowed: bool = True) -> Self:
-        """A new scope whose calls may overdraw, or may not, unless a call itself says otherwise."""
-        scope = copy.copy(self)
-        scope._overdraft = allowed
-        return scope
-
-    def _overdraft_for(self, asked: bool | None) -> bool | None:
-        for word in (asked, self._overdraft):
-            if word is not None:
-                return word
-        return overdraft_from_environment()
-
-    def _guarded(self, notes: GuardedNotes) -> dict[str, Any]:
-        return {**notes, "allow_overdraft": self._overdraft_for(notes.get("allow_overdraft"))}
-
-    def _decoder(self, kind: type[T], parse: Callable[[Rows], Any] = scalar) -> Callable[[Rows], T]:
-        return lambda rows: build(kind, require_ok(parse(rows), self.owner, self.bucket))
-
-    def _write(
-        self,
-        function: str,
-        decode: Callable[[Rows], T],
-        *required: object,
-        metadata: Any = None,
-        **optional: Any,
-    ) -> Call[T]:
-        known_keywords(optional, _KEYWORDS)
-        return call(function, decode, self.owner, *required, metadata=metadata, **optional)
-
-    @abstractmethod
-    def _change(self, verb: str, amount: N, **optional: Any) -> Call[CreditResult[N]]: ...
+    def _change(
+        self, function: str, amount: N, description: str | None, **optional: Any
+    ) -> Call[CreditResult[N]]:
+        return self._call(
+            function,
+            self._accepted(CreditResult),
+            self._units.amount("amount", amount),
+            description=description,
+            bucket=self.bucket,
+            **optional,
+        )
 
     @operation
     def add(
@@ -97,24 +80,25 @@ class Ledger(CallGroup[E], Generic[E, N], ABC):
         **notes: Unpack[Notes],
     ) -> Call[CreditResult[N]]:
         """Adds a positive amount. With `expires_at`, what is left of it then leaves the balance."""
-        return self._change("add", amount, description=description, expires_at=expires_at, **notes)
+        return self._change("add_credits", amount, description, expires_at=expires_at, **notes)
 
     @operation
     def deduct(
-        self, amount: N, description: str | None = None, **notes: Unpack[GuardedNotes]
+        self, amount: N, description: str | None = None, **notes: Unpack[SpendNotes]
     ) -> Call[CreditResult[N]]:
         """Deducts a positive amount, from the credit that expires soonest.
 
-        Raises InsufficientCredits if this would leave the bucket below its minimum.
+        Raises BudgetExceeded if a budget has no room for it, or else InsufficientCredits if it
+        would leave the bucket below its minimum.
         """
-        return self._change("try_deduct", amount, description=description, **self._guarded(notes))
+        return self._change("try_deduct_credits", amount, description, **self._guarded(notes))
 
     @operation
     def modify(
-        self, amount: N, description: str | None = None, **notes: Unpack[GuardedNotes]
+        self, amount: N, description: str | None = None, **notes: Unpack[SpendNotes]
     ) -> Call[CreditResult[N]]:
-        """Applies a signed, non-zero amount. A negative one may raise InsufficientCredits."""
-        return self._change("try_modify", amount, description=description, **self._guarded(notes))
+        """Applies a signed, non-zero amount. A negative one is refused as `deduct` is."""
+        return self._change("try_modify_credits", amount, description, **self._guarded(notes))
 
     @operation
     def set(
@@ -124,7 +108,60 @@ class Ledger(CallGroup[E], Generic[E, N], ABC):
 
         A negative difference meets the guard, and may raise InsufficientCredits.
         """
-        return self._change("try_set", balance, description=description, **self._guarded(notes))
+        return self._change("try_set_credits", balance, description, **self._guarded(notes))
 
+    def _reverse(
+        self, function: str, entry_id: int | None, amount: N | None, **optional: Any
+    ) -> Call[CreditResult[N]]:
+        arguments = self._units.id("entry_id", entry_id), self._units.amount("amount", amount)
+        return self._call(function, self._accepted(CreditResult), *arguments, **optional)
 
-_KEYWORDS = {"description", "bucket", "ttl", "expires_at", *GuardedNotes.__annotations__}
+    @operation
+    def refund(
+        self,
+        entry_id: int | None,
+        amount: N | None = None,
+        description: str | None = None,
+        **notes: Unpack[Notes],
+    ) -> Call[CreditResult[N]]:
+        """Gives back part of a deduction or capture, by default all that is left of it.
+
+        The credit keeps the expiry that it had. More than is left raises InvalidArgument.
+        """
+        return self._reverse("refund_credits", entry_id, amount, description=description, **notes)
+
+    @operation
+    def revoke(
+        self,
+        entry_id: int | None,
+        amount: N | None = None,
+        description: str | None = None,
+        **notes: Unpack[Notes],
+    ) -> Call[CreditResult[N]]:
+        """Takes back part of an addition, by default all that is left of it.
+
+        It ignores the guard and holds. More than is left raises InvalidArgument.
+        """
+        return self._reverse("revoke_grant", entry_id, amount, description=description, **notes)
+
+    @operation
+    def transfer(
+        self,
+        to_owner: Key,
+        amount: N,
+        description: str | None = None,
+        **notes: Unpack[SpendNotes],
+    ) -> Call[TransferResult[N]]:
+        """Moves credit that does not expire to the same bucket of another owner.
+
+        Raises InsufficientCredits if this owner lacks it. Budgets count it as spending.
+        """
+        return self._call(
+            "try_transfer_credits",
+            self._accepted(TransferResult),
+            to_owner,
+            self._units.amount("amount", amount),
+            description=description,
+            bucket=self.bucket,
+            **self._guarded(notes),
+        )

@@ -1,13 +1,16 @@
-"""What credit calls return and raise."""
+"""What credit calls return."""
 
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal
 
-from pgweir.errors import Refused
+from typing_extensions import TypeVar
 
-N = TypeVar("N", int, Decimal)
+from pgweir.lifecycles.results import Denial
+
+N = TypeVar("N", int, Decimal, default=int)
+"""An amount: an int of credits, or a Decimal of money."""
 HoldStatus = Literal["open", "lapsed", "captured", "released"]
 """What has become of a hold."""
 
@@ -17,7 +20,7 @@ class CreditResult(Generic[N]):
     """The answer to a change, which is as true as its `ok`. Money's amounts are `Decimal`."""
 
     ok: bool
-    """False if the guard refused. Only checks and batches return that; other calls raise."""
+    """False for a refusal. Only checks and batches return that; other calls raise."""
     entry_id: int | None
     """The entry written, unique for its owner; None if there was none."""
     requested: N
@@ -30,13 +33,17 @@ class CreditResult(Generic[N]):
     """The balance that this call left."""
     replayed: bool
     """True if this is an earlier call's answer, and nothing was written now."""
+    denials: list[Denial]
+    """Every reason for a refusal: each budget that is in the way, then a lack of credit."""
+    retry_at: datetime | None
+    """When new periods will have lifted all the denials; None if waiting is not known to help."""
 
     def __bool__(self) -> bool:
         return self.ok
 
 
 @dataclass(frozen=True, slots=True)
-class TransferResult(CreditResult[int]):
+class TransferResult(CreditResult[N]):
     """The answer to a transfer, with the sender's figures."""
 
     to_entry_id: int
@@ -44,7 +51,7 @@ class TransferResult(CreditResult[int]):
 
 
 @dataclass(frozen=True, slots=True)
-class HoldResult(CreditResult[int]):
+class HoldResult(CreditResult[N]):
     """The answer to placing a hold."""
 
     hold_id: int
@@ -62,40 +69,42 @@ class BatchResult(CreditResult[int]):
     position: int
     """The change's place in the batch, counted from 1."""
     refused: bool
-    """True if the guard turned this change down."""
+    """True if the guard or a budget turned this change down."""
 
 
 @dataclass(frozen=True, slots=True)
-class StatementLine:
+class StatementLine(Generic[N]):
     """An entry of the ledger, with the balance that it left."""
 
     entry_id: int
     """Unique for its owner. Pass the last line's as `after` for the next page."""
     bucket: str
     """The bucket that it changed."""
-    amount: int
+    amount: N
     """The signed change."""
-    balance: int
+    balance: N
     """The bucket's balance after it."""
     kind: str
-    """One of add, deduct, modify, set, capture, refund, revoke, transfer and expiry."""
+    """One of add, deduct, modify, set, capture, refund, revoke, transfer, allowance and expiry."""
     description: str | None
     """The text that the write gave, if any."""
     metadata: Any
     """The JSON value that the write gave, if any."""
     created_at: datetime
     """When it took effect."""
+    spender: list[str] | None
+    """The path that spent it, if the write gave one."""
 
 
 @dataclass(frozen=True, slots=True)
-class Grant:
+class Grant(Generic[N]):
     """An addition, with what is left of it."""
 
     entry_id: int
     """The entry that added it, which `Credits.revoke` takes."""
-    amount: int
+    amount: N
     """How much was added."""
-    remaining: int
+    remaining: N
     """How much has not been spent or revoked, and has not expired."""
     expires_at: datetime | None
     """When the rest leaves the balance; None if it never does."""
@@ -121,47 +130,3 @@ class CreditProblem:
     """The figure that follows from the ledger."""
     actual: int | None
     """The figure that is stored."""
-
-
-class InsufficientCredits(Refused):
-    """A change would have left its bucket below the minimum, and so was not made.
-
-    The end of a hold's block does take what it can; `details["unpaid"]` is then the rest.
-    """
-
-    sqlstate = "WR001"
-    code = "insufficient_credits"
-
-    owner: str
-    """Whose credit was short."""
-    bucket: str
-    """The bucket that was short."""
-    requested: int | Decimal
-    """The signed change that was asked for."""
-    available: int | Decimal
-    """What the bucket had, less open holds."""
-    minimum_balance: int | Decimal
-    """The minimum that the guard applied."""
-
-    def __init__(self, message: str, details: dict[str, Any] | None = None) -> None:
-        super().__init__(message, details)
-        self.owner = self.details.get("owner", "")
-        self.bucket = self.details.get("bucket", "")
-        self.requested = self.details.get("requested", 0)
-        self.available = self.details.get("available", 0)
-        self.minimum_balance = self.details.get("minimum_balance", 0)
-
-
-def require_ok(row: dict[str, Any], owner: str, bucket: str) -> dict[str, Any]:
-    """Turns the refusal that a try_ function returned into an exception."""
-    if row["ok"]:
-        return row
-    message = (
-        f"insufficient credits for {owner!r} in bucket {bucket!r}: "
-        f"tried to take {-row['requested']}, but {row['available']} is available"
-    )
-    if row["minimum_balance"]:
-        message += f" and the minimum is {row['minimum_balance']}"
-    if "position" in row:
-        message = f"change {row['position']}: {message}"
-    raise InsufficientCredits(message, {**row, "owner": owner, "bucket": bucket})
