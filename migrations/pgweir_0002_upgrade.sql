@@ -1307,6 +1307,14 @@ begin
 end
 $$;
 
+create function weir_private.budgets_on(owner text, bucket text, paths text[])
+returns setof weir_private.credit_budgets language sql stable as $$
+  select found.* from unnest(paths) wanted (path), lateral (
+    select * from weir_private.credit_budgets b
+    where b.owner = budgets_on.owner and b.bucket = budgets_on.bucket and b.path = wanted.path
+    offset 0) found
+$$;
+
 create function weir_private.budget_denials(
   account weir_private.account, amount numeric, spender text[], except_hold bigint
 ) returns jsonb language plpgsql stable as $$
@@ -1315,9 +1323,8 @@ declare
   v_all_held numeric := account.balance::numeric - account.available;
 begin
   -- Nearly always there is room even for all the bucket's holds, whoever placed them.
-  perform from weir_private.credit_budgets b
-  where b.owner = account.owner and b.bucket = account.bucket and b.path = any (v_paths)
-    and b.max - b.used - coalesce((account.spent -> b.path)::bigint, 0) < v_all_held + amount;
+  perform from weir_private.budgets_on(account.owner, account.bucket, v_paths) b
+  where b.max - b.used - coalesce((account.spent -> b.path)::bigint, 0) < v_all_held + amount;
   if not found then
     return '[]'::jsonb;
   end if;
@@ -1330,26 +1337,29 @@ begin
       'retry_at', case when amount <= b.max then
         weir_private.utc_text(weir_private.budget_period_end(b, account.at)) end
     ))) order by cardinality(b.spender), b.every), '[]')
-    from weir_private.credit_budgets b,
+    from weir_private.budgets_on(account.owner, account.bucket, v_paths) b,
          weir_private.held_by(b.owner, b.bucket, b.spender, account.at, except_hold) held,
          lateral (select weir_private.budget_used(b, account.at)
                          + coalesce((account.spent -> b.path)::numeric, 0)) so_far (used)
-    where b.owner = account.owner and b.bucket = account.bucket and b.path = any (v_paths)
-      and so_far.used + held + amount > b.max);
+    where so_far.used + held + amount > b.max);
 end
 $$;
 
 create function weir_private.save_spending(account weir_private.account)
 returns weir_private.account language plpgsql as $$
+declare
+  v_path text collate "C";
 begin
-  update weir_private.credit_budgets b
-  set used = case when account.at < b.period_end then b.used else 0 end
-             + (account.spent -> b.path)::bigint,
-      period_end = case when account.at < b.period_end then b.period_end
-                        else weir_private.period_edge(b.anchor, b.every, b.time_zone, account.at, 1)
-                   end
-  where b.owner = account.owner and b.bucket = account.bucket
-    and b.path = any (array(select jsonb_object_keys(account.spent)));
+  for v_path in select jsonb_object_keys(account.spent) loop
+    update weir_private.credit_budgets b
+    set used = case when account.at < b.period_end then b.used else 0 end
+               + (account.spent -> v_path)::bigint,
+        period_end = case
+          when account.at < b.period_end then b.period_end
+          else weir_private.period_edge(b.anchor, b.every, b.time_zone, account.at, 1)
+        end
+    where b.owner = account.owner and b.bucket = account.bucket and b.path = v_path;
+  end loop;
   account.spent := null;
   return account;
 end
@@ -1370,13 +1380,16 @@ $$;
 
 create function weir_private.refund_budgets(deduction weir_private.credit_entries, amount bigint)
 returns void language plpgsql as $$
+declare
+  v_path text collate "C";
 begin
-  update weir_private.credit_budgets b set used = b.used - amount
-  where b.owner = deduction.owner and b.bucket = deduction.bucket
-    and b.path = any (weir_private.paths_of(deduction.spender))
-    and weir_private.is_spending(deduction.kind, deduction.amount)
-    and b.period_end
-      = weir_private.period_edge(b.anchor, b.every, b.time_zone, deduction.created_at, 1);
+  foreach v_path in array weir_private.paths_of(deduction.spender) loop
+    update weir_private.credit_budgets b set used = b.used - amount
+    where b.owner = deduction.owner and b.bucket = deduction.bucket and b.path = v_path
+      and weir_private.is_spending(deduction.kind, deduction.amount)
+      and b.period_end
+        = weir_private.period_edge(b.anchor, b.every, b.time_zone, deduction.created_at, 1);
+  end loop;
 end
 $$;
 
@@ -1826,9 +1839,9 @@ declare
   v_account weir_private.account := weir_private.view_account(
     weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket),
     weir_private.now());
-  v_denials jsonb := weir_private.denials_of(
-    v_account, 'deduct' collate "C", v_change, allow_overdraft,
-    weir_private.valid_spender(spender));
+  v_spender text[] := weir_private.valid_spender(spender);
+  v_denials jsonb :=
+    weir_private.denials_of(v_account, 'deduct' collate "C", v_change, allow_overdraft, v_spender);
 begin
   if v_denials is null then
     return weir_private.credit_accepted(v_account, v_change, null);

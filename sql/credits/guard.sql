@@ -132,9 +132,9 @@ declare
   v_account weir_private.account := weir_private.view_account(
     weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket),
     weir_private.now());
-  v_denials jsonb := weir_private.denials_of(
-    v_account, 'deduct' collate "C", v_change, allow_overdraft,
-    weir_private.valid_spender(spender));
+  v_spender text[] := weir_private.valid_spender(spender);
+  v_denials jsonb :=
+    weir_private.denials_of(v_account, 'deduct' collate "C", v_change, allow_overdraft, v_spender);
 begin
   if v_denials is null then
     return weir_private.credit_accepted(v_account, v_change, null);
