@@ -1,8 +1,8 @@
 -- The whole schema. Each subject depends only on those above it.
 \ir core/install.sql
-\ir credits/install.sql
 \ir limits/install.sql
 \ir jobs/install.sql
+\ir credits/install.sql
 \ir lifecycles/install.sql
 \ir operations/install.sql
 

@@ -81,6 +81,9 @@ begin
           else weir_private.period_edge(b.anchor, b.every, b.time_zone, account.at, 1)
         end
     where b.owner = account.owner and b.bucket = account.bucket and b.path = v_path;
+    if weir_private.has_rule(account.rules, 'budget_watches') then
+      perform weir_private.check_budget_watches(account.owner, account.bucket, v_path);
+    end if;
   end loop;
   account.spent := null;
   return account;
@@ -113,6 +116,9 @@ begin
       and weir_private.is_spending(deduction.kind, deduction.amount)
       and b.period_end
         = weir_private.period_edge(b.anchor, b.every, b.time_zone, deduction.created_at, 1);
+    if found then
+      perform weir_private.check_budget_watches(deduction.owner, deduction.bucket, v_path);
+    end if;
   end loop;
 end
 $$;

@@ -66,6 +66,8 @@ begin
               = (v_old.anchor, v_old.time_zone, v_old.period_end, v_old.every::text) then v_old.used
          else weir_private.checked_bigint(weir_private.spent_under(v_new)) end);
   perform weir_private.note_rule(v_new.owner, v_new.bucket, 'budgets', true);
+  perform weir_private.check_budget_watches(
+    v_new.owner, v_new.bucket, weir_private.path_of(v_new.spender));
 end
 $$;
 
@@ -90,6 +92,7 @@ begin
   perform weir_private.note_rule(v_account.owner, v_account.bucket, 'budgets', exists (
     select from weir_private.credit_budgets b
     where b.owner = v_account.owner and b.bucket = v_account.bucket));
+  perform weir_private.drop_budget_watches(v_old);
   return v_old.owner is not null;
 end
 $$;

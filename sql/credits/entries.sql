@@ -91,6 +91,10 @@ begin
     end if;
   end if;
   if account.rules is not null then
+    if weir_private.has_rule(account.rules, 'watches') and not weir_private.may_be_offset(kind) then
+      perform weir_private.check_watches(
+        account.owner, account.bucket, account.balance, account.at);
+    end if;
     if weir_private.has_rule(account.rules, 'budgets') and weir_private.is_spending(kind, change)
     then
       account.spent := weir_private.add_spending(account.spent, spender, -change::numeric);

@@ -1,5 +1,6 @@
 \ir tables.sql
 \ir plan_tables.sql
+\ir watch_tables.sql
 \ir locks.sql
 \ir subtotals.sql
 \ir settings.sql
@@ -20,11 +21,13 @@
 \ir balances.sql
 \ir statement.sql
 \ir usage.sql
+\ir watches.sql
 \ir holds.sql
 \ir captures.sql
 \ir hold_claims.sql
 \ir allowances.sql
 \ir budgets.sql
+\ir budget_watches.sql
 \ir refunds.sql
 \ir revocations.sql
 \ir transfers.sql

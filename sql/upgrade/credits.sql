@@ -52,3 +52,4 @@ alter table weir_private.credit_currencies
 add constraint scale_fits_bigint check (scale between 0 and 18);
 
 \ir ../credits/plan_tables.sql
+\ir ../credits/watch_tables.sql

@@ -98,6 +98,10 @@ FIRST_ALLOWED = {
         "transfer_credits": ["u", "v", 1],
         "unfreeze_subject": SUBJECT,
         "unlabelled_jobs": ["a"],
+        "unwatch_budget": ["u", [], 1, "a"],
+        "unwatch_credits": ["u", 1, "a"],
+        "watch_budget": ["u", [], 1, "a"],
+        "watch_credits": ["u", 1, "a"],
     },
     "installer": {
         "adopt_subjects": ["listing"],
@@ -127,6 +131,8 @@ def role(level, listings, db, login):
     db.call("add_credits", "u", 100), db.call("deduct_credits", "u", 1)
     db.call("hold_credits", "u", 1), db.call("enqueue_job", "a")
     db.call("claim_hold", "u", 3, "me")
+    db.call("set_budget", "u", [], 1000), db.call("watch_budget", "u", [], 1, "a")
+    db.call("watch_credits", "u", 1, "a")
     db.call("spend_rate_limit", "k", 9, "1h"), db.call("record_failure", "k", "1h")
     db.call("acquire_lease", "k", "1h")
     if level == "installer":

@@ -29,6 +29,10 @@ def _amount(name: str, value: Any) -> object:
     return value if isinstance(value, Decimal) else whole(name, value)
 
 
+def _share(name: str, value: Any) -> object:
+    return Decimal(str(value)) if isinstance(value, float) else _amount(name, value)
+
+
 _KEYS = "actor dedupe_key from_owner holder idempotency_key key limit_key owner to_owner"
 _KINDS: dict[Converter, str] = {
     key_text: _KEYS,
@@ -39,9 +43,10 @@ _KINDS: dict[Converter, str] = {
     texts: "buckets jobs queues spender unset",
     whole: "after_entry_id before before_history_id cost entry_id expected_version hold_id job_id "
     "limit max max_failures max_hits minimum_balance rollover_max schedule_id to_history_id token "
-    "used version",
+    "below used version",
     partial(whole, bits=32): "batch_size max_attempts max_entries max_jobs max_reason_length "
     "max_rows priority scale slots",
+    _share: "share",
     _amount: "amount balance",
     flag: "allow_overdraft atomic newest_first require_receipt system",
     moment: "anchor as_of expires_at run_at since until",

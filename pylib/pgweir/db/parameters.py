@@ -104,8 +104,12 @@ PARAMETERS = {
     "transfer_credits": "from_owner to_owner amount description bucket metadata idempotency_key "
     "allow_overdraft spender",
     "unfreeze_subject": "lifecycle subject actor",
+    "unwatch_budget": "owner spender share job every bucket",
+    "unwatch_credits": "owner below job bucket",
     "validate_lifecycle": "definition",
     "verify_credits": "owner",
+    "watch_budget": "owner spender share job every bucket",
+    "watch_credits": "owner below job bucket",
 }
 
 

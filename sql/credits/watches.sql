@@ -1,0 +1,156 @@
+-- A watch enqueues a job when a balance falls below its mark. post_entry shows it each new balance,
+-- and catch_up those that last beyond their instant.
+
+-- Whether another entry of the same instant may take this one back: a renewal follows an expiry,
+-- and a refund may expire at once. Watches wait for catch_up, which ends each such call.
+create function weir_private.may_be_offset(kind text) returns boolean
+language sql immutable
+return kind in ('expiry', 'allowance', 'refund');
+
+-- Notes which side of each mark the balance is on, and enqueues a job for each that it fell below.
+create function weir_private.check_watches(owner text, bucket text, balance bigint, at timestamptz)
+returns void language plpgsql as $$
+declare
+  v_watch weir_private.credit_watches;
+begin
+  for v_watch in
+    update weir_private.credit_watches w set is_below = not w.is_below
+    where w.owner = check_watches.owner and w.bucket = check_watches.bucket
+      and w.is_below <> (balance < w.below)
+    returning w.*
+  loop
+    continue when not v_watch.is_below;
+    perform weir.enqueue_job(v_watch.job collate "default", jsonb_build_object(
+      'owner', owner, 'bucket', bucket, 'below', v_watch.below, 'balance', balance,
+      'at', weir_private.utc_text(at)));
+  end loop;
+end
+$$;
+
+-- Has the sweep come at the next renewal, but only if that can lower the balance: when the period
+-- has more than the next can. Any other dormant owner costs the sweep nothing.
+create function weir_private.schedule_watches(owner text, bucket text) returns void
+language plpgsql as $$
+declare
+  v_due_at timestamptz;
+begin
+  select a.period_end into v_due_at from weir_private.credit_allowances a
+  where a.owner = schedule_watches.owner and a.bucket = schedule_watches.bucket
+    and not a.cancelled and a.granted > a.amount + a.rollover_max;
+  update weir_private.credit_watches w set due_at = v_due_at
+  where w.owner = schedule_watches.owner and w.bucket = schedule_watches.bucket
+    and w.due_at is distinct from v_due_at;
+end
+$$;
+
+-- Shows a locked owner's watches the balance that each instant left, for the entries after
+-- `after_id`, and last the balance at `at`.
+create function weir_private.review_watches(owner text, after_id bigint, at timestamptz)
+returns void language plpgsql as $$
+declare
+  v_bucket text collate "C";
+  v_balance bigint;
+  v_step record;
+begin
+  for v_bucket in
+    select distinct w.bucket from weir_private.credit_watches w where w.owner = review_watches.owner
+  loop
+    select ledger.balance into v_balance from weir_private.ledger_sum(owner, v_bucket) ledger;
+    for v_step in
+      with recorded as materialized (
+        select e.bucket, e.created_at, e.amount from weir_private.credit_entries e
+        where e.owner = review_watches.owner and e.entry_id > after_id)
+      select r.created_at,
+             sum(sum(r.amount)) over (order by r.created_at desc) - sum(r.amount) as later
+      from recorded r where r.bucket = v_bucket group by r.created_at order by r.created_at
+    loop
+      perform weir_private.check_watches(
+        owner, v_bucket, (v_balance - v_step.later)::bigint, v_step.created_at);
+    end loop;
+    perform weir_private.check_watches(owner, v_bucket, v_balance, at);
+    perform weir_private.schedule_watches(owner, v_bucket);
+  end loop;
+end
+$$;
+
+-- Records the renewal of one watched owner who is not busy, and says whether it found one.
+create function weir_private.sweep_watches(at timestamptz) returns boolean
+language plpgsql as $$
+declare
+  v_owner text collate "C";
+begin
+  select o.owner into v_owner
+  from weir_private.credit_watches w
+  join weir_private.credit_owners o on o.owner = w.owner
+  where w.due_at <= at
+  order by w.due_at
+  limit 1
+  for no key update of o skip locked;
+
+  if not found then
+    return false;
+  end if;
+  perform weir_private.catch_up(v_owner, at);
+  return true;
+end
+$$;
+
+create function weir.watch_credits(
+  owner text, below bigint, job text, bucket text default 'default'
+) returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_account weir_private.account := weir_private.open_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+begin
+  insert into weir_private.credit_watches (owner, bucket, below, job, is_below)
+  values (
+    v_account.owner, v_account.bucket,
+    weir_private.valid_number('below', below, -9223372036854775808),
+    weir_private.valid_name('job', job), v_account.balance < below)
+  on conflict do nothing;
+  perform weir_private.note_rule(v_account.owner, v_account.bucket, 'watches', true);
+  perform weir_private.schedule_watches(v_account.owner, v_account.bucket);
+end
+$$;
+
+comment on function weir.watch_credits is
+'Enqueues `job` when the balance falls below the mark, by any cause, and again only once it has been
+back at the mark or above. A balance that is below it already must rise first. The job''s arguments
+are `owner`, `bucket`, `below`, `balance` and `at`. The same call again changes nothing.';
+
+create function weir.unwatch_credits(
+  owner text, below bigint, job text, bucket text default 'default'
+) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_below bigint := weir_private.valid_number('below', below, -9223372036854775808);
+  v_job text collate "C" := weir_private.valid_name('job', job);
+  v_account weir_private.account := weir_private.open_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+begin
+  delete from weir_private.credit_watches w
+  where w.owner = v_account.owner and w.bucket = v_account.bucket
+    and w.below = v_below and w.job = v_job;
+  if not found then
+    return false;
+  end if;
+  perform weir_private.note_rule(v_account.owner, v_account.bucket, 'watches', exists (
+    select from weir_private.credit_watches w
+    where w.owner = v_account.owner and w.bucket = v_account.bucket));
+  return true;
+end
+$$;
+
+comment on function weir.unwatch_credits is 'Removes one watch, and says whether it was there.';
+
+create view weir.credit_watches as
+select owner, bucket, below, job, weir.credit_balance(owner, bucket) < below as is_below
+from weir_private.credit_watches;
+
+comment on view weir.credit_watches is
+'Each watch on a balance. While `is_below`, it enqueues nothing more.';
