@@ -6,6 +6,7 @@
 \ir batches.sql
 \ir settings.sql
 \ir append_only.sql
+\ir redaction_tables.sql
 \ir access.sql
 \ir idempotency.sql
 \ir periods.sql

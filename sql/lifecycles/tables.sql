@@ -56,7 +56,7 @@ check ((charged_owner is null) = (charge_entry_id is null)) not valid;
 create index history_by_age on weir_private.history (created_at);
 
 -- The user's columns around a move. They are not in history, since `after` is known only once the
--- handlers have run, and since no view should show them.
+-- handlers have run, and since no view should show them. A redaction leaves JSON null in both.
 create table weir_private.column_images (
   history_id bigint primary key,
   before jsonb not null,  -- stamps and snapshots

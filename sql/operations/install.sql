@@ -1,4 +1,5 @@
 \ir sweep.sql
+\ir redaction.sql
 \ir levels.sql
 \ir grants.sql
 \ir health.sql

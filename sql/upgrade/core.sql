@@ -27,3 +27,5 @@ alter column rate_key_prefix drop default,
 alter column keep_finished_jobs drop not null,
 alter column keep_finished_jobs drop default,
 add constraint reason_length_is_sane check (max_reason_length between 1 and 100000);
+
+\ir ../core/redaction_tables.sql

@@ -10,6 +10,7 @@ from tests.support import raises
 LEVELS = [None, "read", "use", "manage", "installer"]
 SOON = "2999-01-01Z"
 SUBJECT = ["listing", "1"]
+INSTALLERS_VIEWS = {"weir.access_levels", "weir.redactions"}
 FIRST_ALLOWED = {
     "read": {
         "check_breaker": ["k", 1],
@@ -114,6 +115,9 @@ FIRST_ALLOWED = {
         "grant_access": ["pg_signal_backend", "read"],
         "override_state": [*SUBJECT, "closed"],
         "prune_history": ["1 day"],
+        "redact_actor": ["ann"],
+        "redact_credits": ["u"],
+        "redact_subject": SUBJECT,
         "reset_access": [],
         "revoke_access": ["pg_signal_backend"],
         "validate_lifecycle": [definition()],
@@ -167,7 +171,7 @@ def test_views_are_read_by_every_level_and_no_table_is_written(db, role, level):
                    where relnamespace = %s::regnamespace and relkind = %s"""
     for view in db.column(relations, "weir", "v"):
         allowed = is_allowed(role, lambda: role.rows(f"select * from {view}"), read_only=True)  # noqa: B023
-        assert allowed == (level is not None and view != "weir.access_levels"), view
+        assert allowed == (level is not None and view not in INSTALLERS_VIEWS), view
         assert not db.value(
             "select has_table_privilege(%s, %s, 'insert, update, delete')", role.info.user, view
         )

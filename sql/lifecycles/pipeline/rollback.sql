@@ -55,7 +55,12 @@ begin
       reason => request.reason, payload => v_move.payload, system => request.system, at => at);
 
     select * into v_image from weir_private.column_images i where i.history_id = v_move.history_id;
-    if found then
+    if v_image.before = 'null' then
+      v_plan.denials := v_plan.denials || weir_private.denial(
+        'irreversible',
+        format('the snapshots of %s were redacted', weir_private.quoted(v_move.transition)),
+        jsonb_build_object('transition', v_move.transition, 'history_id', v_move.history_id));
+    elsif found then
       v_image.before := weir_private.with_present_columns(v_move, v_image.before);
       v_image.after := weir_private.with_present_columns(v_move, v_image.after);
       v_plan.denials := v_plan.denials
