@@ -87,6 +87,27 @@ alter column keep_finished_jobs drop not null,
 alter column keep_finished_jobs drop default,
 add constraint reason_length_is_sane check (max_reason_length between 1 and 100000);
 
+-- A redaction notes its transaction here while it updates append-only tables. A table is the key,
+-- since any role could set a setting.
+create table weir_private.redacting (in_transaction xid8 primary key);
+
+-- The log of redactions.
+create table weir_private.redactions (
+  redaction_id bigint generated always as identity primary key,
+  redacted_at timestamptz not null,
+  rows_changed bigint not null,
+  redacted_by text not null,
+  owner text collate "C",
+  lifecycle text collate "C",
+  subject text collate "C",
+  actor text collate "C",
+  constraint redaction_has_one_target check (num_nonnulls(owner, subject, actor) = 1)
+);
+
+create trigger append_only before update or delete or truncate on weir_private.redactions
+for each statement execute function weir_private.refuse_rewrite();
+
+
 -- Changes to the tables of sql/credits.
 
 alter table weir_private.credit_holds add column holder text, add column spender text[] collate "C";
@@ -175,6 +196,33 @@ create table weir_private.credit_budgets (
   time_zone text not null,
   constraint credit_budgets_pkey primary key (owner, bucket, path, every, months)
 ) with (fillfactor = 70);
+
+-- Marks on balances and budgets. Whoever writes these rows holds the owner's lock.
+
+create table weir_private.credit_watches (
+  owner text collate "C" not null,
+  bucket text collate "C" not null,
+  below bigint not null,
+  job text collate "C" not null,
+  is_below boolean not null,  -- when the watch last looked
+  due_at timestamptz,         -- of a renewal that may lower the balance
+  constraint credit_watches_pkey primary key (owner, bucket, below, job)
+);
+
+create index credit_watches_due on weir_private.credit_watches (due_at) where due_at is not null;
+
+-- The first five columns are the budget's key.
+create table weir_private.budget_watches (
+  owner text collate "C" not null,
+  bucket text collate "C" not null,
+  path text collate "C" not null,
+  every interval not null,
+  months integer not null,
+  share numeric not null,
+  job text collate "C" not null,
+  reached_until timestamptz,  -- the end of the period that reached the share; null while under it
+  constraint budget_watches_pkey primary key (owner, bucket, path, every, months, share, job)
+);
 
 
 -- Changes to the tables of sql/limits.
@@ -726,6 +774,22 @@ begin
 end
 $$;
 
+create or replace function weir_private.refuse_rewrite() returns trigger
+language plpgsql set search_path = pg_catalog, pg_temp as $$
+begin
+  if tg_op = 'UPDATE' and tg_table_name in ('credit_entries', 'history') then
+    perform from weir_private.redacting r where r.in_transaction = pg_current_xact_id();
+    if found then
+      return null;
+    end if;
+  end if;
+  perform weir_private.fail(
+    'WR106', 'append_only', format('%s is append-only: %s is not allowed', tg_table_name, tg_op),
+    jsonb_build_object('table', tg_table_name, 'operation', tg_op));
+  return null;
+end
+$$;
+
 create function weir_private.months_in(every interval) returns integer
 language sql immutable
 return (12 * date_part('year', every) + date_part('month', every))::integer;
@@ -809,6 +873,824 @@ begin
   return weir_private.period_start(
     anchor, every, time_zone, weir_private.period_number(anchor, every, time_zone, at) + ahead);
 end
+$$;
+
+alter type weir.rate_result add attribute key text collate "default";
+
+alter type weir.rate_result add attribute max_hits bigint;
+
+alter type weir.rate_result add attribute per interval;
+
+comment on type weir.rate_result is
+'`retry_at` is when a refused cost will fit; null if it never will. `reset_at` is when every hit so
+far will have left the window. `key`, `max_hits` and `per` say which limit the figures belong to.';
+
+create function weir_private.judge_hits(
+  recent weir_private.rate_buckets, max_hits bigint, cost bigint, at timestamptz
+) returns weir.rate_result language plpgsql immutable as $$
+declare
+  v_last integer := cardinality(recent.ends);
+  v_room bigint := max_hits;
+  v_result weir.rate_result;
+begin
+  -- Newest first: the slice that leaves too little room is the one to wait for.
+  for i in reverse v_last .. width_bucket(at, recent.ends) + 1 loop
+    v_room := v_room - recent.hits[i];
+    if v_room < cost and cost <= max_hits then
+      v_result.retry_at := coalesce(v_result.retry_at, recent.ends[i]);
+    end if;
+  end loop;
+  v_result.ok := v_room >= cost;
+  v_result.remaining := greatest(v_room, 0);
+  v_result.reset_at := greatest(recent.ends[v_last], at);
+  v_result.key := recent.key;
+  v_result.max_hits := max_hits;
+  v_result.per := recent.per;
+  return v_result;
+end
+$$;
+
+create function weir_private.with_hits(
+  recent weir_private.rate_buckets, cost bigint, at timestamptz
+) returns weir_private.rate_buckets language plpgsql immutable as $$
+declare
+  v_first integer := width_bucket(at, recent.ends) + 1;
+  v_last integer := cardinality(recent.ends);
+  v_ends_at timestamptz := weir_private.add_utc(at, recent.per);
+begin
+  if v_first <= v_last and recent.ends[v_last] >= date_bin(
+    greatest((v_ends_at - at) / 20, interval '1 microsecond'), v_ends_at, timestamptz 'epoch'
+  ) then
+    recent.hits := recent.hits[v_first:v_last - 1] || (recent.hits[v_last] + cost);
+    recent.ends := recent.ends[v_first:v_last - 1] || greatest(recent.ends[v_last], v_ends_at);
+  else
+    recent.hits := recent.hits[v_first:] || cost;
+    recent.ends := recent.ends[v_first:] || v_ends_at;
+  end if;
+  return recent;
+end
+$$;
+
+create or replace function weir_private.valid_rate_limit(key text, max_hits bigint, per interval, cost bigint)
+returns weir_private.rate_limit language plpgsql immutable as $$
+declare
+  v_rate weir_private.rate_limit;
+begin
+  v_rate.key := weir_private.valid_key('key', key);
+  v_rate.max_hits := weir_private.valid_number('max_hits', max_hits, 0);
+  v_rate.per := weir_private.valid_duration('per', per);
+  v_rate.cost := weir_private.valid_number('cost', coalesce(cost, 1), 1);
+  return v_rate;
+end
+$$;
+
+create or replace function weir_private.lock_bucket(rate weir_private.rate_limit)
+returns weir_private.rate_buckets language plpgsql as $$
+declare
+  v_window weir_private.rate_buckets;
+begin
+  select * into v_window from weir_private.rate_buckets b
+  where b.key = rate.key and b.per = rate.per for no key update;
+
+  if not found then
+    insert into weir_private.rate_buckets as b (key, per, sweep_at, hits, ends)
+    values (rate.key, rate.per, weir_private.add_utc(weir_private.now(), rate.per), '{}', '{}')
+    on conflict on constraint rate_buckets_pkey do update set hits = b.hits
+    returning * into v_window;
+  end if;
+  return v_window;
+end
+$$;
+
+create function weir_private.spend_from(
+  recent weir_private.rate_buckets, rate weir_private.rate_limit, at timestamptz
+) returns weir.rate_result language plpgsql as $$
+declare
+  v_result weir.rate_result := weir_private.judge_hits(recent, rate.max_hits, rate.cost, at);
+begin
+  if not v_result.ok then
+    return v_result;
+  end if;
+  recent := weir_private.with_hits(recent, rate.cost, at);
+  update weir_private.rate_buckets b set hits = recent.hits, ends = recent.ends
+  where b.key = rate.key and b.per = rate.per;
+  v_result.remaining := v_result.remaining - rate.cost;
+  v_result.reset_at := recent.ends[cardinality(recent.ends)];
+  return v_result;
+end
+$$;
+
+create function weir_private.spend_one(rate weir_private.rate_limit) returns weir.rate_result
+language plpgsql as $$
+declare
+  v_window weir_private.rate_buckets := weir_private.lock_bucket(rate);
+begin
+  return weir_private.spend_from(v_window, rate, weir_private.now());
+end
+$$;
+
+create or replace function weir_private.peek_rate_limit(rate weir_private.rate_limit, at timestamptz)
+returns weir.rate_result language plpgsql stable as $$
+declare
+  v_window weir_private.rate_buckets;
+begin
+  select * into v_window from weir_private.rate_buckets b
+  where b.key = rate.key and b.per = rate.per;
+  if not found then
+    v_window.key := rate.key;
+    v_window.per := rate.per;
+    v_window.ends := '{}';
+  end if;
+  return weir_private.judge_hits(v_window, rate.max_hits, rate.cost, at);
+end
+$$;
+
+create or replace function weir_private.rate_denial(result weir.rate_result) returns jsonb
+language sql stable
+return jsonb_strip_nulls(jsonb_build_object(
+  'code', 'rate_limited',
+  'message', case
+    when (result).retry_at is null
+      then 'the cost is more than the rate limit ever allows for '
+        || weir_private.quoted((result).key)
+    else 'rate limit reached for ' || weir_private.quoted((result).key)
+      || '; try again at ' || weir_private.utc_text((result).retry_at)
+  end,
+  'key', (result).key,
+  'max_hits', (result).max_hits,
+  'remaining', (result).remaining,
+  'retry_at', weir_private.utc_text((result).retry_at)));
+
+create function weir.try_spend_rate_limit(
+  key text, max_hits bigint, per interval, cost bigint default 1
+) returns setof weir.rate_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  return next weir_private.spend_one(weir_private.valid_rate_limit(key, max_hits, per, cost));
+end
+$$;
+
+comment on function weir.try_spend_rate_limit is
+'Like weir.spend_rate_limit, but returns a refusal as a row with `ok` false.';
+
+create function weir.spend_rate_limit(
+  key text, max_hits bigint, per interval, cost bigint default 1
+) returns setof weir.rate_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  return next weir_private.require_rate(
+    weir_private.spend_one(weir_private.valid_rate_limit(key, max_hits, per, cost)));
+end
+$$;
+
+comment on function weir.spend_rate_limit is
+'Counts `cost` hits, unless some span of `per` would then have more than `max_hits`; that raises
+WR004 and spends nothing. Each `per` of a key is a window of its own.';
+
+create or replace function weir.check_rate_limit(
+  key text, max_hits bigint, per interval, cost bigint default 1
+) returns weir.rate_result
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  return weir_private.peek_rate_limit(
+    weir_private.valid_rate_limit(key, max_hits, per, cost), weir_private.now());
+end
+$$;
+
+create or replace function weir.reset_rate_limit(key text, per interval default null) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+begin
+  update weir_private.rate_buckets b set hits = '{}', ends = '{}'
+  where b.key = v_key and b.per = coalesce(reset_rate_limit.per, b.per) and b.hits <> '{}';
+  return found;
+end
+$$;
+
+comment on view weir.rate_limits is 'The windows that have hits now.';
+
+create or replace function weir_private.merged_rate_limits(rates weir_private.rate_limit[])
+returns weir_private.rate_limit[] language sql immutable as $$
+  select array(
+    select weir_private.valid_rate_limit(r.key, min(r.max_hits), r.per, sum(r.cost)::bigint)
+    from unnest(rates) r group by r.key, r.per order by r.key, r.per)
+$$;
+
+create or replace function weir_private.combined(results weir.rate_result[]) returns weir.rate_result
+language sql immutable as $$
+  select r from unnest(results) r
+  order by r.ok, r.retry_at desc nulls first, r.remaining, r.reset_at desc, r.key collate "C", r.per
+  limit 1
+$$;
+
+create or replace function weir_private.spend_all(rates weir_private.rate_limit[]) returns weir.rate_result
+language plpgsql as $$
+declare
+  v_windows weir_private.rate_buckets[];
+  v_results weir.rate_result[];
+  v_verdict weir.rate_result;
+  v_now timestamptz;
+begin
+  rates := weir_private.merged_rate_limits(rates);
+  for i in 1 .. cardinality(rates) loop
+    v_windows[i] := weir_private.lock_bucket(rates[i]);
+  end loop;
+  v_now := weir_private.now();
+
+  for i in 1 .. cardinality(rates) loop
+    v_results[i] := weir_private.judge_hits(v_windows[i], rates[i].max_hits, rates[i].cost, v_now);
+  end loop;
+  v_verdict := weir_private.combined(v_results);
+  if not v_verdict.ok then
+    return v_verdict;
+  end if;
+  for i in 1 .. cardinality(rates) loop
+    v_results[i] := weir_private.spend_from(v_windows[i], rates[i], v_now);
+  end loop;
+  return weir_private.combined(v_results);
+end
+$$;
+
+create or replace function weir_private.parse_rate_limit(item jsonb) returns weir_private.rate_limit
+language sql as $$
+  select weir_private.valid_rate_limit(
+    i ->> 'key', weir_private.whole_number(i, 'max_hits'), weir.parse_duration(i ->> 'per'),
+    weir_private.whole_number(i, 'cost'))
+  from weir_private.valid_item(item, '{key,max_hits,per,cost}') i
+$$;
+
+create function weir.try_spend_rate_limits(limits jsonb) returns setof weir.rate_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  return next weir_private.spend_all(weir_private.parse_rate_limits(limits));
+end
+$$;
+
+comment on function weir.try_spend_rate_limits is
+'Like weir.spend_rate_limits, but returns a refusal as a row with `ok` false.';
+
+create function weir.spend_rate_limits(limits jsonb) returns setof weir.rate_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  return next weir_private.require_rate(
+    weir_private.spend_all(weir_private.parse_rate_limits(limits)));
+end
+$$;
+
+comment on function weir.spend_rate_limits is
+'Spends from all the limits, or raises WR004 and spends from none. Each is an object with `key`,
+`max_hits`, `per` and optionally `cost`. The result is that of the limit that refuses for longest,
+or if none refuses, of the one with the least room.';
+
+create function weir_private.take_lease(key text, ttl interval, slots integer)
+returns weir.lease_result language plpgsql as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+  v_ttl interval := weir_private.valid_duration('ttl', ttl);
+  v_slots bigint := weir_private.valid_number('slots', coalesce(slots, 1), 1, 10000);
+  v_now timestamptz := weir_private.now();
+  v_result weir.lease_result;
+begin
+  -- A counter would start again once the sweep has removed this row, so tokens follow the clock.
+  insert into weir_private.lease_keys as k (key, last_token, sweep_at)
+  values (v_key, weir_private.microseconds(v_now), weir_private.add_utc(v_now, v_ttl))
+  on conflict on constraint lease_keys_pkey do update
+    set last_token = greatest(k.last_token + 1, excluded.last_token)
+  returning k.last_token into v_result.token;
+  v_now := weir_private.now();
+
+  -- A holder that looks lapsed may have an uncommitted renewal. Deleting its row waits for that
+  -- renewal, where merely ignoring the row would give its slot away.
+  delete from weir_private.lease_holders h where h.key = v_key and h.expires_at <= v_now;
+  select room > 0, retry_at into v_result.ok, v_result.retry_at
+  from weir_private.lease_room(v_key, v_slots, v_now);
+  if not v_result.ok then
+    v_result.token := null;
+    return v_result;
+  end if;
+
+  v_result.expires_at := weir_private.add_utc(v_now, v_ttl);
+  insert into weir_private.lease_holders (key, token, acquired_at, expires_at)
+  values (v_key, v_result.token, v_now, v_result.expires_at);
+  return v_result;
+end
+$$;
+
+create function weir.try_acquire_lease(key text, ttl interval, slots integer default 1)
+returns setof weir.lease_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  return next weir_private.take_lease(key, ttl, slots);
+end
+$$;
+
+comment on function weir.try_acquire_lease is
+'Like weir.acquire_lease, but returns a refusal as a row with `ok` false.';
+
+create function weir.acquire_lease(key text, ttl interval, slots integer default 1)
+returns setof weir.lease_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_result weir.lease_result := weir_private.take_lease(key, ttl, slots);
+begin
+  if not v_result.ok then
+    perform weir_private.fail(
+      'WR005', 'lease_held',
+      format('lease %s is held until %s',
+             weir_private.quoted(key), weir_private.utc_text(v_result.retry_at)),
+      jsonb_build_object('key', key, 'retry_at', weir_private.utc_text(v_result.retry_at)));
+  end if;
+  return next v_result;
+end
+$$;
+
+comment on function weir.acquire_lease is
+'Takes one of a key''s slots for `ttl`. Raises WR005 if all are held.';
+
+create or replace function weir.renew_lease(key text, token bigint, ttl interval) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+  v_token bigint := weir_private.valid_number('token', token, -9223372036854775808);
+  v_ttl interval := weir_private.valid_duration('ttl', ttl);
+  v_now timestamptz;
+begin
+  perform from weir_private.lease_holders h where h.key = v_key and h.token = v_token for update;
+  v_now := weir_private.now();
+  update weir_private.lease_holders h set expires_at = weir_private.add_utc(v_now, v_ttl)
+  where h.key = v_key and h.token = v_token and h.expires_at > v_now;
+  return found;
+end
+$$;
+
+create or replace function weir.release_lease(key text, token bigint) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+  v_token bigint := weir_private.valid_number('token', token, -9223372036854775808);
+  v_was_held boolean;
+begin
+  delete from weir_private.lease_holders h where h.key = v_key and h.token = v_token
+  returning h.expires_at > weir_private.now() into v_was_held;
+  return coalesce(v_was_held, false);
+end
+$$;
+
+create or replace function weir.record_failure(key text, decay interval) returns bigint
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+  v_decay interval := weir_private.valid_duration('decay', decay);
+  v_now timestamptz := weir_private.now();
+  v_failures bigint;
+begin
+  -- This only locks the key's row, so that the time is read after any wait.
+  insert into weir_private.breakers as b (key, failures, decays_at, sweep_at)
+  values (v_key, 0, v_now, weir_private.add_utc(v_now, v_decay))
+  on conflict on constraint breakers_pkey do update set failures = b.failures;
+  v_now := weir_private.now();
+
+  update weir_private.breakers b
+  set failures = case when v_now < b.decays_at then b.failures + 1 else 1 end,
+      decays_at = weir_private.add_utc(v_now, v_decay)
+  where b.key = v_key
+  returning b.failures into v_failures;
+  return v_failures;
+end
+$$;
+
+create or replace function weir.check_breaker(key text, max_failures bigint) returns weir.breaker_result
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+  v_max bigint := weir_private.valid_number('max_failures', max_failures, 1);
+  v_result weir.breaker_result;
+begin
+  select b.failures, case when b.failures >= v_max then b.decays_at end
+  into v_result.failures, v_result.retry_at from weir.breakers b where b.key = v_key;
+  v_result.failures := coalesce(v_result.failures, 0);
+  v_result.ok := v_result.failures < v_max;
+  return v_result;
+end
+$$;
+
+create or replace function weir.reset_breaker(key text) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+begin
+  delete from weir_private.breakers b where b.key = v_key and b.decays_at > weir_private.now();
+  return found;
+end
+$$;
+
+create or replace function weir_private.phase_at(run_at timestamptz, at timestamptz)
+returns weir_private.job_phase language sql immutable
+return case when run_at <= at then 'ready'::weir_private.job_phase else 'scheduled' end;
+
+create or replace function weir_private.insert_job(new weir_private.jobs, at timestamptz)
+returns weir.enqueue_result language plpgsql as $$
+declare
+  v_result weir.enqueue_result;
+begin
+  new := weir_private.valid_job(new, at);
+  -- A rival may insert the same dedupe key between the look and the insert; then look again.
+  loop
+    if new.dedupe_key is not null then
+      -- The lock keeps workers off the job until the caller's changes are there for it to see.
+      select j.job_id into v_result.job_id from weir_private.jobs j
+      where j.dedupe_key = new.dedupe_key and j.phase <= 'ready' limit 1 for share;
+      if found then
+        v_result.created := false;
+        return v_result;
+      end if;
+    end if;
+
+    insert into weir_private.jobs as j (
+      job, args, queue, priority, run_at, max_attempts, backoff, dedupe_key, limit_key, phase,
+      created_at)
+    values (
+      new.job, new.args, new.queue, coalesce(new.priority, 0), new.run_at, new.max_attempts,
+      new.backoff, new.dedupe_key, new.limit_key, weir_private.phase_at(new.run_at, at), at)
+    on conflict (dedupe_key) where dedupe_key is not null and phase <= 'ready' and claim = 0
+      do nothing
+    returning j.job_id into v_result.job_id;
+    if found then
+      v_result.created := true;
+      return v_result;
+    end if;
+  end loop;
+end
+$$;
+
+create function weir.enqueue_job(
+  job text,
+  args jsonb default '{}',
+  queue text default 'default',
+  priority integer default 0,
+  run_at timestamptz default null,
+  max_attempts integer default null,
+  dedupe_key text default null,
+  backoff interval default null,
+  limit_key text default null
+) returns setof weir.enqueue_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_job weir_private.jobs;
+begin
+  select job, args, queue, priority, run_at, max_attempts, dedupe_key, backoff, limit_key
+  into v_job.job, v_job.args, v_job.queue, v_job.priority, v_job.run_at, v_job.max_attempts,
+       v_job.dedupe_key, v_job.backoff, v_job.limit_key;
+  perform weir_private.wake_workers();
+  return next weir_private.insert_job(v_job, weir_private.now());
+end
+$$;
+
+comment on function weir.enqueue_job is
+'Adds a job, which workers see when the transaction commits. A higher `priority` runs first.
+`max_attempts` and `backoff` default to what the worker has for the job, or else to 3 and 2 seconds.
+`limit_key` groups jobs that the same limit would hold up; a worker fills it in if need be.';
+
+create function weir_private.parse_job(item jsonb) returns weir_private.jobs
+language plpgsql as $$
+declare
+  v_job weir_private.jobs;
+begin
+  item := weir_private.valid_item(
+    item, '{job,args,queue,priority,run_at,max_attempts,dedupe_key,backoff,limit_key}');
+  v_job := jsonb_populate_record(v_job, item - '{priority,max_attempts,backoff}'::text[]);
+  v_job.priority := weir_private.whole_number(item, 'priority');
+  v_job.max_attempts := weir_private.whole_number(item, 'max_attempts');
+  if item ? 'backoff' then
+    v_job.backoff := weir.parse_duration(item ->> 'backoff');
+  end if;
+  return v_job;
+end
+$$;
+
+create or replace function weir.enqueue_jobs(jobs jsonb) returns setof weir.enqueue_result
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set timezone = 'UTC' set datestyle = 'ISO, YMD'
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_now timestamptz := weir_private.now();
+  v_item jsonb;
+  v_place integer;
+  v_detail text;
+begin
+  for v_item in select * from jsonb_array_elements(weir_private.valid_batch('jobs', jobs)) loop
+    v_place := coalesce(v_place, 0) + 1;
+    return next weir_private.insert_job(weir_private.parse_job(v_item), v_now);
+  end loop;
+  perform weir_private.wake_workers();
+exception when data_exception then
+  get stacked diagnostics v_detail = pg_exception_detail;
+  perform weir_private.fail_at('job', v_place, sqlstate, sqlerrm, v_detail);
+end
+$$;
+
+create or replace function weir_private.room_at_gate(
+  waits_for jsonb, at timestamptz, out room bigint, out retry_at timestamptz
+) language plpgsql as $$
+begin
+  if waits_for ? 'rate' then
+    select r.remaining, r.retry_at into room, retry_at from weir.check_rate_limit(
+      waits_for ->> 'rate', weir_private.whole_number(waits_for, 'max_hits'),
+      weir.parse_duration(waits_for ->> 'per')) r;
+  elsif waits_for ? 'lease' then
+    select l.room, l.retry_at into room, retry_at from weir_private.lease_room(
+      waits_for ->> 'lease', coalesce(weir_private.whole_number(waits_for, 'slots'), 1), at) l;
+  elsif waits_for ? 'breaker' then
+    select case when b.ok then 1000 else 0 end, b.retry_at into room, retry_at
+    from weir.check_breaker(
+      waits_for ->> 'breaker', weir_private.whole_number(waits_for, 'max_failures')) b;
+  else
+    perform weir_private.bad_argument(
+      'invalid_waits_for', 'waits_for must name a rate, a lease or a breaker');
+  end if;
+  -- A lease may be released early, and an operator may reset any limit.
+  retry_at := least(retry_at, at + case when waits_for ? 'lease' then interval '1 second'
+                                        else interval '1 minute' end);
+end
+$$;
+
+create or replace function weir_private.close_gate(
+  job text, limit_key text, queue text, waits_for jsonb, at timestamptz
+) returns void language plpgsql as $$
+declare
+  v_limit record := weir_private.room_at_gate(waits_for, at);
+  v_gate weir_private.job_gates;
+begin
+  insert into weir_private.job_gates as g (job, limit_key, queue, waits_for, opens_at)
+  values (job, weir_private.valid_key('limit_key', limit_key), queue, waits_for,
+          case when v_limit.room > 0 then at else v_limit.retry_at end)
+  on conflict on constraint job_gates_pkey do update
+    set waits_for = excluded.waits_for, opens_at = excluded.opens_at
+  returning * into v_gate;
+  perform weir_private.park_jobs(v_gate);
+end
+$$;
+
+create or replace function weir.label_jobs(labels jsonb) returns bigint
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_label record;
+  v_count bigint := 0;
+begin
+  for v_label in
+    select j.job_id, weir_private.valid_key('limit_key', l.limit_key) as limit_key,
+           exists (select from weir_private.job_gates g
+                   where (g.job, g.limit_key, g.queue) = (j.job, l.limit_key, j.queue)
+                   for no key update skip locked) as gated
+    from (
+      select weir_private.whole_number(item, 'job_id') as job_id, item ->> 'limit_key' as limit_key
+      from jsonb_array_elements(weir_private.valid_batch('labels', labels)) item) l
+    -- Without the limit, a cached plan could look for each id in the index of ready jobs.
+    cross join lateral (
+      select j.job_id, j.job, j.queue, j.phase from weir_private.jobs j where j.job_id = l.job_id
+      limit 1 for update skip locked) j
+    where j.phase = 'ready'
+  loop
+    update weir_private.jobs j
+    set limit_key = v_label.limit_key,
+        phase = case when v_label.gated then 'parked' else j.phase end
+    where j.job_id = v_label.job_id;
+    v_count := v_count + 1;
+  end loop;
+  return v_count;
+end
+$$;
+
+create function weir_private.parse_claims(argument text, items jsonb)
+returns weir_private.job_outcome[] language plpgsql as $$
+begin
+  return array(
+    select jsonb_populate_record(null::weir_private.job_outcome, item || jsonb_build_object(
+      'job_id', weir_private.whole_number(item, 'job_id'),
+      'claim', weir_private.whole_number(item, 'claim')))
+    from jsonb_array_elements(weir_private.valid_batch(argument, items)) item);
+end
+$$;
+
+create or replace function weir_private.parse_outcomes(outcomes jsonb) returns weir_private.job_outcome[]
+language plpgsql as $$
+declare
+  v_outcomes weir_private.job_outcome[] := weir_private.parse_claims('outcomes', outcomes);
+begin
+  perform weir_private.fail_at(
+    'outcome', o.ordinality::integer, '22023',
+    'it needs job_id, claim, and an outcome of completed, skipped, failed, buried, deferred or '
+    'released; waits_for needs a limit_key', null)
+  from unnest(v_outcomes) with ordinality o
+  where num_nulls(o.job_id, o.claim, o.outcome) > 0
+     or o.outcome not in ('completed', 'skipped', 'failed', 'buried', 'deferred', 'released')
+     or (o.waits_for is not null and o.limit_key is null);
+  return v_outcomes;
+end
+$$;
+
+create or replace function weir_private.end_runs(outcomes weir_private.job_outcome[], at timestamptz)
+returns bigint[] language plpgsql as $$
+declare
+  v_outcome weir_private.job_outcome;
+  v_job weir_private.jobs;
+  v_ended bigint[];
+begin
+  foreach v_outcome in array outcomes loop
+    select * into v_job from weir_private.jobs j where j.job_id = v_outcome.job_id for update;
+    if v_job.claim = v_outcome.claim and v_job.claimed_until > at then
+      perform weir_private.end_run(v_job, v_outcome, at);
+      v_ended := v_ended || v_job.job_id;
+    end if;
+  end loop;
+
+  perform weir_private.close_gate(closing.job, closing.limit_key, closing.queue, waits_for, at)
+  from (
+    select distinct on (j.job, j.limit_key, j.queue) j.job, j.limit_key, j.queue, o.waits_for
+    from unnest(outcomes) o, lateral (
+      select * from weir_private.jobs j where j.job_id = o.job_id limit 1) j
+    where o.waits_for is not null and o.job_id = any (v_ended)
+    order by j.job, j.limit_key, j.queue
+  ) closing;
+  return v_ended;
+end
+$$;
+
+create function weir_private.lock_claimed_jobs(claims weir_private.job_outcome[], at timestamptz)
+returns bigint[] language plpgsql as $$
+begin
+  return array(
+    select held.job_id from unnest(claims) c, lateral (
+      select j.job_id from weir_private.jobs j
+      where j.job_id = c.job_id and j.claim = c.claim and j.claimed_until > at
+      for no key update) held);
+end
+$$;
+
+create or replace function weir.finish_jobs(outcomes jsonb) returns setof bigint
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_outcomes weir_private.job_outcome[] := weir_private.parse_outcomes(outcomes);
+  v_now timestamptz := weir_private.now();
+  v_finished bigint[] := weir_private.lock_claimed_jobs(
+    array(select o from unnest(v_outcomes) o where o.outcome = 'completed'), v_now);
+  v_limit_keys text[];
+begin
+  with completed as (
+    update weir_private.jobs j
+    set phase = 'completed', finished_at = v_now, claimed_until = null, reason = null
+    where j.job_id = any (v_finished)
+    returning j.job_id, j.limit_key
+  )
+  select array_agg(job_id), array_agg(limit_key) filter (where limit_key is not null)
+  into v_finished, v_limit_keys from completed;
+
+  if v_finished is null or cardinality(v_finished) < cardinality(v_outcomes) then
+    v_finished := v_finished || weir_private.end_runs(
+      array(select o from unnest(v_outcomes) o where o.outcome <> 'completed' order by o.job_id),
+      v_now);
+  end if;
+  if v_limit_keys is not null then
+    perform weir_private.nudge_gates(v_limit_keys, v_now);
+  end if;
+  return query select unnest(v_finished);
+end
+$$;
+
+create or replace function weir_private.lock_next_jobs(queues text[], jobs text[], wanted bigint)
+returns bigint[] language plpgsql as $$
+declare
+  v_depth bigint := wanted;
+  v_line bigint[];
+  v_locked bigint[];
+begin
+  loop
+    v_line := array(select * from weir_private.first_in_line(queues, jobs, v_depth));
+    v_locked := array(
+      select free.job_id from unnest(v_line) id, lateral (
+        -- A plan cached while the table was empty could scan the whole index of ready jobs for
+        -- each id. Comparing the phase as text rules that index out, and leaves the primary key.
+        select j.job_id from weir_private.jobs j where j.job_id = id and j.phase::text = 'ready'
+        for update skip locked) free
+      limit wanted);
+    exit when cardinality(v_locked) = wanted or cardinality(v_line) < v_depth;
+    v_depth := v_depth * 4;
+  end loop;
+  return v_locked;
+end
+$$;
+
+create or replace function weir.claim_jobs(
+  worker text,
+  max_jobs integer default 1,
+  ttl interval default '30 seconds',
+  queues text[] default null,
+  jobs text[] default null,
+  defaults jsonb default null
+) returns setof weir.claimed_job
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_worker text := weir_private.valid_key('worker', worker);
+  v_count bigint := weir_private.valid_number('max_jobs', max_jobs, 1, 10000);
+  v_now timestamptz := weir_private.now();
+  v_until timestamptz := weir_private.add_utc(v_now, weir_private.valid_duration('ttl', ttl));
+  v_ids bigint[];
+begin
+  if weir_private.next_due(queues, jobs) <= v_now then
+    perform weir_private.ready_due_jobs(queues, jobs, v_now);
+  end if;
+  v_ids := weir_private.lock_next_jobs(queues collate "C", jobs, v_count);
+
+  return query
+  update weir_private.jobs j
+  set phase = 'running', claim = j.claim + 1, attempts = j.attempts + 1, worker = v_worker,
+      claimed_until = v_until,
+      max_attempts = coalesce(
+        j.max_attempts, weir_private.whole_number(defaults -> j.job, 'max_attempts'), 3),
+      backoff = coalesce(
+        j.backoff, weir.parse_duration(defaults -> j.job ->> 'backoff'), '2 seconds')
+  where j.job_id = any (v_ids)
+  returning j.job_id, j.claim, j.job collate "default", j.args, j.queue collate "default",
+            j.attempts, j.max_attempts, j.recovered;
+end
+$$;
+
+create or replace function weir.renew_jobs(claims jsonb, ttl interval default '30 seconds')
+returns setof bigint
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_now timestamptz := weir_private.now();
+  v_until timestamptz := weir_private.add_utc(v_now, weir_private.valid_duration('ttl', ttl));
+  v_ids bigint[] :=
+    weir_private.lock_claimed_jobs(weir_private.parse_claims('claims', claims), v_now);
+begin
+  return query
+  update weir_private.jobs j set claimed_until = v_until where j.job_id = any (v_ids)
+  returning j.job_id;
+end
+$$;
+
+create or replace function weir.seconds_to_next_job(queues text[] default null, jobs text[] default null)
+returns double precision
+language sql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+  select extract(epoch from weir_private.next_due(queues, jobs) - weir_private.now())
+$$;
+
+create or replace function weir.pause_queue(queue text) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  insert into weir_private.paused_queues (queue, paused_at)
+  values (weir_private.valid_name('queue', queue), weir_private.now())
+  on conflict do nothing;
+  return found;
+end
+$$;
+
+create or replace function weir_private.old_jobs(at timestamptz) returns setof weir_private.jobs
+language sql stable as $$
+  select * from weir_private.jobs
+  where phase in ('completed', 'skipped') and finished_at <= (
+    select weir_private.add_utc(at, -keep_finished_jobs) from weir.settings)
 $$;
 
 create or replace function weir_private.lock_owner(owner text, ids bigint default 1) returns bigint
@@ -1359,6 +2241,9 @@ begin
           else weir_private.period_edge(b.anchor, b.every, b.time_zone, account.at, 1)
         end
     where b.owner = account.owner and b.bucket = account.bucket and b.path = v_path;
+    if weir_private.has_rule(account.rules, 'budget_watches') then
+      perform weir_private.check_budget_watches(account.owner, account.bucket, v_path);
+    end if;
   end loop;
   account.spent := null;
   return account;
@@ -1389,6 +2274,9 @@ begin
       and weir_private.is_spending(deduction.kind, deduction.amount)
       and b.period_end
         = weir_private.period_edge(b.anchor, b.every, b.time_zone, deduction.created_at, 1);
+    if found then
+      perform weir_private.check_budget_watches(deduction.owner, deduction.bucket, v_path);
+    end if;
   end loop;
 end
 $$;
@@ -1467,6 +2355,10 @@ begin
     end if;
   end if;
   if account.rules is not null then
+    if weir_private.has_rule(account.rules, 'watches') and not weir_private.may_be_offset(kind) then
+      perform weir_private.check_watches(
+        account.owner, account.bucket, account.balance, account.at);
+    end if;
     if weir_private.has_rule(account.rules, 'budgets') and weir_private.is_spending(kind, change)
     then
       account.spent := weir_private.add_spending(account.spent, spender, -change::numeric);
@@ -1711,6 +2603,9 @@ begin
   update weir_private.credit_owners o
   set version = v_next_id - 1, due_at = weir_private.next_credit_event(catch_up.owner, at)
   where o.owner = catch_up.owner;
+  if v_row.rules is not null then
+    perform weir_private.review_watches(owner, v_row.version, at);
+  end if;
 end
 $$;
 
@@ -2213,6 +3108,152 @@ from weir_private.credit_requests;
 
 comment on view weir.credit_requests is
 'Each idempotency key that an owner has used, with the entry or the hold that its call made.';
+
+create function weir_private.may_be_offset(kind text) returns boolean
+language sql immutable
+return kind in ('expiry', 'allowance', 'refund');
+
+create function weir_private.check_watches(owner text, bucket text, balance bigint, at timestamptz)
+returns void language plpgsql as $$
+declare
+  v_watch weir_private.credit_watches;
+begin
+  for v_watch in
+    update weir_private.credit_watches w set is_below = not w.is_below
+    where w.owner = check_watches.owner and w.bucket = check_watches.bucket
+      and w.is_below <> (balance < w.below)
+    returning w.*
+  loop
+    continue when not v_watch.is_below;
+    perform weir.enqueue_job(v_watch.job collate "default", jsonb_build_object(
+      'owner', owner, 'bucket', bucket, 'below', v_watch.below, 'balance', balance,
+      'at', weir_private.utc_text(at)));
+  end loop;
+end
+$$;
+
+create function weir_private.schedule_watches(owner text, bucket text) returns void
+language plpgsql as $$
+declare
+  v_due_at timestamptz;
+begin
+  select a.period_end into v_due_at from weir_private.credit_allowances a
+  where a.owner = schedule_watches.owner and a.bucket = schedule_watches.bucket
+    and not a.cancelled and a.granted > a.amount + a.rollover_max;
+  update weir_private.credit_watches w set due_at = v_due_at
+  where w.owner = schedule_watches.owner and w.bucket = schedule_watches.bucket
+    and w.due_at is distinct from v_due_at;
+end
+$$;
+
+create function weir_private.review_watches(owner text, after_id bigint, at timestamptz)
+returns void language plpgsql as $$
+declare
+  v_bucket text collate "C";
+  v_balance bigint;
+  v_step record;
+begin
+  for v_bucket in
+    select distinct w.bucket from weir_private.credit_watches w where w.owner = review_watches.owner
+  loop
+    select ledger.balance into v_balance from weir_private.ledger_sum(owner, v_bucket) ledger;
+    for v_step in
+      with recorded as materialized (
+        select e.bucket, e.created_at, e.amount from weir_private.credit_entries e
+        where e.owner = review_watches.owner and e.entry_id > after_id)
+      select r.created_at,
+             sum(sum(r.amount)) over (order by r.created_at desc) - sum(r.amount) as later
+      from recorded r where r.bucket = v_bucket group by r.created_at order by r.created_at
+    loop
+      perform weir_private.check_watches(
+        owner, v_bucket, (v_balance - v_step.later)::bigint, v_step.created_at);
+    end loop;
+    perform weir_private.check_watches(owner, v_bucket, v_balance, at);
+    perform weir_private.schedule_watches(owner, v_bucket);
+  end loop;
+end
+$$;
+
+create function weir_private.sweep_watches(at timestamptz) returns boolean
+language plpgsql as $$
+declare
+  v_owner text collate "C";
+begin
+  select o.owner into v_owner
+  from weir_private.credit_watches w
+  join weir_private.credit_owners o on o.owner = w.owner
+  where w.due_at <= at
+  order by w.due_at
+  limit 1
+  for no key update of o skip locked;
+
+  if not found then
+    return false;
+  end if;
+  perform weir_private.catch_up(v_owner, at);
+  return true;
+end
+$$;
+
+create function weir.watch_credits(
+  owner text, below bigint, job text, bucket text default 'default'
+) returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_account weir_private.account := weir_private.open_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+begin
+  insert into weir_private.credit_watches (owner, bucket, below, job, is_below)
+  values (
+    v_account.owner, v_account.bucket,
+    weir_private.valid_number('below', below, -9223372036854775808),
+    weir_private.valid_name('job', job), v_account.balance < below)
+  on conflict do nothing;
+  perform weir_private.note_rule(v_account.owner, v_account.bucket, 'watches', true);
+  perform weir_private.schedule_watches(v_account.owner, v_account.bucket);
+end
+$$;
+
+comment on function weir.watch_credits is
+'Enqueues `job` when the balance falls below the mark, by any cause, and again only once it has been
+back at the mark or above. A balance that is below it already must rise first. The job''s arguments
+are `owner`, `bucket`, `below`, `balance` and `at`. The same call again changes nothing.';
+
+create function weir.unwatch_credits(
+  owner text, below bigint, job text, bucket text default 'default'
+) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_below bigint := weir_private.valid_number('below', below, -9223372036854775808);
+  v_job text collate "C" := weir_private.valid_name('job', job);
+  v_account weir_private.account := weir_private.open_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+begin
+  delete from weir_private.credit_watches w
+  where w.owner = v_account.owner and w.bucket = v_account.bucket
+    and w.below = v_below and w.job = v_job;
+  if not found then
+    return false;
+  end if;
+  perform weir_private.note_rule(v_account.owner, v_account.bucket, 'watches', exists (
+    select from weir_private.credit_watches w
+    where w.owner = v_account.owner and w.bucket = v_account.bucket));
+  return true;
+end
+$$;
+
+comment on function weir.unwatch_credits is 'Removes one watch, and says whether it was there.';
+
+create view weir.credit_watches as
+select owner, bucket, below, job, weir.credit_balance(owner, bucket) < below as is_below
+from weir_private.credit_watches;
+
+comment on view weir.credit_watches is
+'Each watch on a balance. While `is_below`, it enqueues nothing more.';
 
 alter type weir.hold_result add attribute status text collate "default";
 
@@ -2930,6 +3971,8 @@ begin
               = (v_old.anchor, v_old.time_zone, v_old.period_end, v_old.every::text) then v_old.used
          else weir_private.checked_bigint(weir_private.spent_under(v_new)) end);
   perform weir_private.note_rule(v_new.owner, v_new.bucket, 'budgets', true);
+  perform weir_private.check_budget_watches(
+    v_new.owner, v_new.bucket, weir_private.path_of(v_new.spender));
 end
 $$;
 
@@ -2954,6 +3997,7 @@ begin
   perform weir_private.note_rule(v_account.owner, v_account.bucket, 'budgets', exists (
     select from weir_private.credit_budgets b
     where b.owner = v_account.owner and b.bucket = v_account.bucket));
+  perform weir_private.drop_budget_watches(v_old);
   return v_old.owner is not null;
 end
 $$;
@@ -2986,6 +4030,146 @@ cross join lateral weir_private.budget_now(b) as n;
 
 comment on view weir.credit_budgets is
 'Each budget in its current period. It has room for `max` less `used` and `held`.';
+
+create function weir_private.reached_until(budget weir_private.credit_budgets, share numeric)
+returns timestamptz language sql immutable
+return case when (budget).used >= greatest(share * (budget).max, 1) then (budget).period_end end;
+
+create function weir_private.check_budget_watches(owner text, bucket text, path text)
+returns void language plpgsql as $$
+declare
+  v_watch record;
+begin
+  for v_watch in
+    update weir_private.budget_watches w set reached_until = weir_private.reached_until(b, w.share)
+    from weir_private.credit_budgets b
+    where w.owner = check_budget_watches.owner and w.bucket = check_budget_watches.bucket
+      and w.path = check_budget_watches.path
+      and (b.owner, b.bucket, b.path, b.every, b.months)
+        = (w.owner, w.bucket, w.path, w.every, w.months)
+      and w.reached_until is distinct from weir_private.reached_until(b, w.share)
+    returning w.job, w.share, w.reached_until, b.spender, b.every, b.max, b.used
+  loop
+    continue when v_watch.reached_until is null;
+    perform weir.enqueue_job(v_watch.job collate "default", jsonb_build_object(
+      'owner', owner, 'bucket', bucket, 'spender', v_watch.spender,
+      'every', weir_private.duration_text(v_watch.every), 'share', v_watch.share,
+      'max', v_watch.max, 'used', v_watch.used,
+      'period_end', weir_private.utc_text(v_watch.reached_until)));
+  end loop;
+end
+$$;
+
+create function weir_private.drop_budget_watches(
+  budget weir_private.credit_budgets, share numeric default null, job text default null
+) returns boolean language plpgsql as $$
+begin
+  delete from weir_private.budget_watches w
+  where (w.owner, w.bucket, w.path, w.every, w.months)
+      = (budget.owner, budget.bucket, budget.path, budget.every, budget.months)
+    and (w.share = drop_budget_watches.share and w.job = drop_budget_watches.job) is not false;
+  if not found then
+    return false;
+  end if;
+  perform weir_private.note_rule(budget.owner, budget.bucket, 'budget_watches', exists (
+    select from weir_private.budget_watches w
+    where w.owner = budget.owner and w.bucket = budget.bucket));
+  return true;
+end
+$$;
+
+create function weir_private.lock_budget(owner text, spender text[], every interval, bucket text)
+returns weir_private.credit_budgets language plpgsql as $$
+declare
+  v_path text collate "C" :=
+    weir_private.path_of(coalesce(weir_private.valid_spender(spender), '{}'));
+  v_every interval := weir_private.valid_every(coalesce(every, '1 month'));
+  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
+  v_budget weir_private.credit_budgets;
+begin
+  perform weir_private.lock_owner(weir_private.valid_key('owner', owner), ids => 0);
+  select * into v_budget from weir_private.credit_budgets b
+  where b.owner = lock_budget.owner and b.bucket = v_bucket and b.path = v_path
+    and b.every = v_every and b.months = weir_private.months_in(v_every);
+  return v_budget;
+end
+$$;
+
+create function weir_private.valid_share(share numeric) returns numeric
+language plpgsql as $$
+begin
+  if share is null then
+    perform weir_private.reject_null('share');
+  elsif share <= 0 or share > 1 or min_scale(share) > 20 then
+    perform weir_private.bad_argument(
+      'invalid_share', 'share must be above 0 and at most 1, with at most 20 decimals, such as 0.8',
+      '{"argument": "share"}');
+  end if;
+  return trim_scale(share);
+end
+$$;
+
+create function weir.watch_budget(
+  owner text, spender text[], share numeric, job text, every interval default '1 month',
+  bucket text default 'default'
+) returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_share numeric := weir_private.valid_share(share);
+  v_job text := weir_private.valid_name('job', job);
+  v_budget weir_private.credit_budgets :=
+    weir_private.lock_budget(owner collate "C", spender, every, bucket);
+begin
+  if v_budget.owner is null then
+    perform weir_private.bad_argument('unknown_budget', format(
+      '%s has no budget per %s for spender %s in bucket %s', weir_private.quoted(owner),
+      weir_private.duration_text(coalesce(every, '1 month')), to_json(coalesce(spender, '{}')),
+      weir_private.quoted(weir_private.bucket_or_default(bucket))));
+  end if;
+  insert into weir_private.budget_watches (
+    owner, bucket, path, every, months, share, job, reached_until)
+  values (
+    v_budget.owner, v_budget.bucket, v_budget.path, v_budget.every, v_budget.months, v_share, v_job,
+    weir_private.reached_until(v_budget, v_share))
+  on conflict do nothing;
+  perform weir_private.note_rule(v_budget.owner, v_budget.bucket, 'budget_watches', true);
+end
+$$;
+
+comment on function weir.watch_budget is
+'Enqueues `job` when what a budget has used reaches `share` of its max: once in each period, unless
+a refund or a higher max takes it back under. The job''s arguments are `owner`, `bucket`, `spender`,
+`every`, `share`, `max`, `used` and `period_end`. The watch goes when its budget is removed.';
+
+create function weir.unwatch_budget(
+  owner text, spender text[], share numeric, job text, every interval default '1 month',
+  bucket text default 'default'
+) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  return weir_private.drop_budget_watches(
+    weir_private.lock_budget(owner collate "C", spender, every, bucket),
+    weir_private.valid_share(share), weir_private.valid_name('job', job) collate "C");
+end
+$$;
+
+comment on function weir.unwatch_budget is 'Removes one watch, and says whether it was there.';
+
+create view weir.budget_watches as
+select
+  w.owner, w.bucket, b.spender, w.every, w.share, w.job,
+  coalesce(w.reached_until = n.period_end, false) as is_reached
+from weir_private.budget_watches as w
+inner join weir_private.credit_budgets as b
+  on (w.owner, w.bucket, w.path, w.every, w.months) = (b.owner, b.bucket, b.path, b.every, b.months)
+cross join lateral weir_private.budget_now(b) as n;
+
+comment on view weir.budget_watches is
+'Each watch on a budget. While `is_reached`, it enqueues nothing more.';
 
 create or replace function weir_private.return_to_grants(
   account weir_private.account, deduction_id bigint, starts numeric, ends numeric
@@ -3968,824 +5152,6 @@ left join weir_private.credit_entries as e
   on r.owner = e.owner and (r.result ->> 'entry_id')::bigint = e.entry_id
 where r.result ->> 'entry_id' is not null
   and e.amount is distinct from (r.result ->> 'requested')::bigint;
-
-alter type weir.rate_result add attribute key text collate "default";
-
-alter type weir.rate_result add attribute max_hits bigint;
-
-alter type weir.rate_result add attribute per interval;
-
-comment on type weir.rate_result is
-'`retry_at` is when a refused cost will fit; null if it never will. `reset_at` is when every hit so
-far will have left the window. `key`, `max_hits` and `per` say which limit the figures belong to.';
-
-create function weir_private.judge_hits(
-  recent weir_private.rate_buckets, max_hits bigint, cost bigint, at timestamptz
-) returns weir.rate_result language plpgsql immutable as $$
-declare
-  v_last integer := cardinality(recent.ends);
-  v_room bigint := max_hits;
-  v_result weir.rate_result;
-begin
-  -- Newest first: the slice that leaves too little room is the one to wait for.
-  for i in reverse v_last .. width_bucket(at, recent.ends) + 1 loop
-    v_room := v_room - recent.hits[i];
-    if v_room < cost and cost <= max_hits then
-      v_result.retry_at := coalesce(v_result.retry_at, recent.ends[i]);
-    end if;
-  end loop;
-  v_result.ok := v_room >= cost;
-  v_result.remaining := greatest(v_room, 0);
-  v_result.reset_at := greatest(recent.ends[v_last], at);
-  v_result.key := recent.key;
-  v_result.max_hits := max_hits;
-  v_result.per := recent.per;
-  return v_result;
-end
-$$;
-
-create function weir_private.with_hits(
-  recent weir_private.rate_buckets, cost bigint, at timestamptz
-) returns weir_private.rate_buckets language plpgsql immutable as $$
-declare
-  v_first integer := width_bucket(at, recent.ends) + 1;
-  v_last integer := cardinality(recent.ends);
-  v_ends_at timestamptz := weir_private.add_utc(at, recent.per);
-begin
-  if v_first <= v_last and recent.ends[v_last] >= date_bin(
-    greatest((v_ends_at - at) / 20, interval '1 microsecond'), v_ends_at, timestamptz 'epoch'
-  ) then
-    recent.hits := recent.hits[v_first:v_last - 1] || (recent.hits[v_last] + cost);
-    recent.ends := recent.ends[v_first:v_last - 1] || greatest(recent.ends[v_last], v_ends_at);
-  else
-    recent.hits := recent.hits[v_first:] || cost;
-    recent.ends := recent.ends[v_first:] || v_ends_at;
-  end if;
-  return recent;
-end
-$$;
-
-create or replace function weir_private.valid_rate_limit(key text, max_hits bigint, per interval, cost bigint)
-returns weir_private.rate_limit language plpgsql immutable as $$
-declare
-  v_rate weir_private.rate_limit;
-begin
-  v_rate.key := weir_private.valid_key('key', key);
-  v_rate.max_hits := weir_private.valid_number('max_hits', max_hits, 0);
-  v_rate.per := weir_private.valid_duration('per', per);
-  v_rate.cost := weir_private.valid_number('cost', coalesce(cost, 1), 1);
-  return v_rate;
-end
-$$;
-
-create or replace function weir_private.lock_bucket(rate weir_private.rate_limit)
-returns weir_private.rate_buckets language plpgsql as $$
-declare
-  v_window weir_private.rate_buckets;
-begin
-  select * into v_window from weir_private.rate_buckets b
-  where b.key = rate.key and b.per = rate.per for no key update;
-
-  if not found then
-    insert into weir_private.rate_buckets as b (key, per, sweep_at, hits, ends)
-    values (rate.key, rate.per, weir_private.add_utc(weir_private.now(), rate.per), '{}', '{}')
-    on conflict on constraint rate_buckets_pkey do update set hits = b.hits
-    returning * into v_window;
-  end if;
-  return v_window;
-end
-$$;
-
-create function weir_private.spend_from(
-  recent weir_private.rate_buckets, rate weir_private.rate_limit, at timestamptz
-) returns weir.rate_result language plpgsql as $$
-declare
-  v_result weir.rate_result := weir_private.judge_hits(recent, rate.max_hits, rate.cost, at);
-begin
-  if not v_result.ok then
-    return v_result;
-  end if;
-  recent := weir_private.with_hits(recent, rate.cost, at);
-  update weir_private.rate_buckets b set hits = recent.hits, ends = recent.ends
-  where b.key = rate.key and b.per = rate.per;
-  v_result.remaining := v_result.remaining - rate.cost;
-  v_result.reset_at := recent.ends[cardinality(recent.ends)];
-  return v_result;
-end
-$$;
-
-create function weir_private.spend_one(rate weir_private.rate_limit) returns weir.rate_result
-language plpgsql as $$
-declare
-  v_window weir_private.rate_buckets := weir_private.lock_bucket(rate);
-begin
-  return weir_private.spend_from(v_window, rate, weir_private.now());
-end
-$$;
-
-create or replace function weir_private.peek_rate_limit(rate weir_private.rate_limit, at timestamptz)
-returns weir.rate_result language plpgsql stable as $$
-declare
-  v_window weir_private.rate_buckets;
-begin
-  select * into v_window from weir_private.rate_buckets b
-  where b.key = rate.key and b.per = rate.per;
-  if not found then
-    v_window.key := rate.key;
-    v_window.per := rate.per;
-    v_window.ends := '{}';
-  end if;
-  return weir_private.judge_hits(v_window, rate.max_hits, rate.cost, at);
-end
-$$;
-
-create or replace function weir_private.rate_denial(result weir.rate_result) returns jsonb
-language sql stable
-return jsonb_strip_nulls(jsonb_build_object(
-  'code', 'rate_limited',
-  'message', case
-    when (result).retry_at is null
-      then 'the cost is more than the rate limit ever allows for '
-        || weir_private.quoted((result).key)
-    else 'rate limit reached for ' || weir_private.quoted((result).key)
-      || '; try again at ' || weir_private.utc_text((result).retry_at)
-  end,
-  'key', (result).key,
-  'max_hits', (result).max_hits,
-  'remaining', (result).remaining,
-  'retry_at', weir_private.utc_text((result).retry_at)));
-
-create function weir.try_spend_rate_limit(
-  key text, max_hits bigint, per interval, cost bigint default 1
-) returns setof weir.rate_result
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-begin
-  return next weir_private.spend_one(weir_private.valid_rate_limit(key, max_hits, per, cost));
-end
-$$;
-
-comment on function weir.try_spend_rate_limit is
-'Like weir.spend_rate_limit, but returns a refusal as a row with `ok` false.';
-
-create function weir.spend_rate_limit(
-  key text, max_hits bigint, per interval, cost bigint default 1
-) returns setof weir.rate_result
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-begin
-  return next weir_private.require_rate(
-    weir_private.spend_one(weir_private.valid_rate_limit(key, max_hits, per, cost)));
-end
-$$;
-
-comment on function weir.spend_rate_limit is
-'Counts `cost` hits, unless some span of `per` would then have more than `max_hits`; that raises
-WR004 and spends nothing. Each `per` of a key is a window of its own.';
-
-create or replace function weir.check_rate_limit(
-  key text, max_hits bigint, per interval, cost bigint default 1
-) returns weir.rate_result
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-begin
-  return weir_private.peek_rate_limit(
-    weir_private.valid_rate_limit(key, max_hits, per, cost), weir_private.now());
-end
-$$;
-
-create or replace function weir.reset_rate_limit(key text, per interval default null) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-declare
-  v_key text collate "C" := weir_private.valid_key('key', key);
-begin
-  update weir_private.rate_buckets b set hits = '{}', ends = '{}'
-  where b.key = v_key and b.per = coalesce(reset_rate_limit.per, b.per) and b.hits <> '{}';
-  return found;
-end
-$$;
-
-comment on view weir.rate_limits is 'The windows that have hits now.';
-
-create or replace function weir_private.merged_rate_limits(rates weir_private.rate_limit[])
-returns weir_private.rate_limit[] language sql immutable as $$
-  select array(
-    select weir_private.valid_rate_limit(r.key, min(r.max_hits), r.per, sum(r.cost)::bigint)
-    from unnest(rates) r group by r.key, r.per order by r.key, r.per)
-$$;
-
-create or replace function weir_private.combined(results weir.rate_result[]) returns weir.rate_result
-language sql immutable as $$
-  select r from unnest(results) r
-  order by r.ok, r.retry_at desc nulls first, r.remaining, r.reset_at desc, r.key collate "C", r.per
-  limit 1
-$$;
-
-create or replace function weir_private.spend_all(rates weir_private.rate_limit[]) returns weir.rate_result
-language plpgsql as $$
-declare
-  v_windows weir_private.rate_buckets[];
-  v_results weir.rate_result[];
-  v_verdict weir.rate_result;
-  v_now timestamptz;
-begin
-  rates := weir_private.merged_rate_limits(rates);
-  for i in 1 .. cardinality(rates) loop
-    v_windows[i] := weir_private.lock_bucket(rates[i]);
-  end loop;
-  v_now := weir_private.now();
-
-  for i in 1 .. cardinality(rates) loop
-    v_results[i] := weir_private.judge_hits(v_windows[i], rates[i].max_hits, rates[i].cost, v_now);
-  end loop;
-  v_verdict := weir_private.combined(v_results);
-  if not v_verdict.ok then
-    return v_verdict;
-  end if;
-  for i in 1 .. cardinality(rates) loop
-    v_results[i] := weir_private.spend_from(v_windows[i], rates[i], v_now);
-  end loop;
-  return weir_private.combined(v_results);
-end
-$$;
-
-create or replace function weir_private.parse_rate_limit(item jsonb) returns weir_private.rate_limit
-language sql as $$
-  select weir_private.valid_rate_limit(
-    i ->> 'key', weir_private.whole_number(i, 'max_hits'), weir.parse_duration(i ->> 'per'),
-    weir_private.whole_number(i, 'cost'))
-  from weir_private.valid_item(item, '{key,max_hits,per,cost}') i
-$$;
-
-create function weir.try_spend_rate_limits(limits jsonb) returns setof weir.rate_result
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-begin
-  return next weir_private.spend_all(weir_private.parse_rate_limits(limits));
-end
-$$;
-
-comment on function weir.try_spend_rate_limits is
-'Like weir.spend_rate_limits, but returns a refusal as a row with `ok` false.';
-
-create function weir.spend_rate_limits(limits jsonb) returns setof weir.rate_result
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-begin
-  return next weir_private.require_rate(
-    weir_private.spend_all(weir_private.parse_rate_limits(limits)));
-end
-$$;
-
-comment on function weir.spend_rate_limits is
-'Spends from all the limits, or raises WR004 and spends from none. Each is an object with `key`,
-`max_hits`, `per` and optionally `cost`. The result is that of the limit that refuses for longest,
-or if none refuses, of the one with the least room.';
-
-create function weir_private.take_lease(key text, ttl interval, slots integer)
-returns weir.lease_result language plpgsql as $$
-declare
-  v_key text collate "C" := weir_private.valid_key('key', key);
-  v_ttl interval := weir_private.valid_duration('ttl', ttl);
-  v_slots bigint := weir_private.valid_number('slots', coalesce(slots, 1), 1, 10000);
-  v_now timestamptz := weir_private.now();
-  v_result weir.lease_result;
-begin
-  -- A counter would start again once the sweep has removed this row, so tokens follow the clock.
-  insert into weir_private.lease_keys as k (key, last_token, sweep_at)
-  values (v_key, weir_private.microseconds(v_now), weir_private.add_utc(v_now, v_ttl))
-  on conflict on constraint lease_keys_pkey do update
-    set last_token = greatest(k.last_token + 1, excluded.last_token)
-  returning k.last_token into v_result.token;
-  v_now := weir_private.now();
-
-  -- A holder that looks lapsed may have an uncommitted renewal. Deleting its row waits for that
-  -- renewal, where merely ignoring the row would give its slot away.
-  delete from weir_private.lease_holders h where h.key = v_key and h.expires_at <= v_now;
-  select room > 0, retry_at into v_result.ok, v_result.retry_at
-  from weir_private.lease_room(v_key, v_slots, v_now);
-  if not v_result.ok then
-    v_result.token := null;
-    return v_result;
-  end if;
-
-  v_result.expires_at := weir_private.add_utc(v_now, v_ttl);
-  insert into weir_private.lease_holders (key, token, acquired_at, expires_at)
-  values (v_key, v_result.token, v_now, v_result.expires_at);
-  return v_result;
-end
-$$;
-
-create function weir.try_acquire_lease(key text, ttl interval, slots integer default 1)
-returns setof weir.lease_result
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-begin
-  return next weir_private.take_lease(key, ttl, slots);
-end
-$$;
-
-comment on function weir.try_acquire_lease is
-'Like weir.acquire_lease, but returns a refusal as a row with `ok` false.';
-
-create function weir.acquire_lease(key text, ttl interval, slots integer default 1)
-returns setof weir.lease_result
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-declare
-  v_result weir.lease_result := weir_private.take_lease(key, ttl, slots);
-begin
-  if not v_result.ok then
-    perform weir_private.fail(
-      'WR005', 'lease_held',
-      format('lease %s is held until %s',
-             weir_private.quoted(key), weir_private.utc_text(v_result.retry_at)),
-      jsonb_build_object('key', key, 'retry_at', weir_private.utc_text(v_result.retry_at)));
-  end if;
-  return next v_result;
-end
-$$;
-
-comment on function weir.acquire_lease is
-'Takes one of a key''s slots for `ttl`. Raises WR005 if all are held.';
-
-create or replace function weir.renew_lease(key text, token bigint, ttl interval) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-declare
-  v_key text collate "C" := weir_private.valid_key('key', key);
-  v_token bigint := weir_private.valid_number('token', token, -9223372036854775808);
-  v_ttl interval := weir_private.valid_duration('ttl', ttl);
-  v_now timestamptz;
-begin
-  perform from weir_private.lease_holders h where h.key = v_key and h.token = v_token for update;
-  v_now := weir_private.now();
-  update weir_private.lease_holders h set expires_at = weir_private.add_utc(v_now, v_ttl)
-  where h.key = v_key and h.token = v_token and h.expires_at > v_now;
-  return found;
-end
-$$;
-
-create or replace function weir.release_lease(key text, token bigint) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-declare
-  v_key text collate "C" := weir_private.valid_key('key', key);
-  v_token bigint := weir_private.valid_number('token', token, -9223372036854775808);
-  v_was_held boolean;
-begin
-  delete from weir_private.lease_holders h where h.key = v_key and h.token = v_token
-  returning h.expires_at > weir_private.now() into v_was_held;
-  return coalesce(v_was_held, false);
-end
-$$;
-
-create or replace function weir.record_failure(key text, decay interval) returns bigint
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-declare
-  v_key text collate "C" := weir_private.valid_key('key', key);
-  v_decay interval := weir_private.valid_duration('decay', decay);
-  v_now timestamptz := weir_private.now();
-  v_failures bigint;
-begin
-  -- This only locks the key's row, so that the time is read after any wait.
-  insert into weir_private.breakers as b (key, failures, decays_at, sweep_at)
-  values (v_key, 0, v_now, weir_private.add_utc(v_now, v_decay))
-  on conflict on constraint breakers_pkey do update set failures = b.failures;
-  v_now := weir_private.now();
-
-  update weir_private.breakers b
-  set failures = case when v_now < b.decays_at then b.failures + 1 else 1 end,
-      decays_at = weir_private.add_utc(v_now, v_decay)
-  where b.key = v_key
-  returning b.failures into v_failures;
-  return v_failures;
-end
-$$;
-
-create or replace function weir.check_breaker(key text, max_failures bigint) returns weir.breaker_result
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-declare
-  v_key text collate "C" := weir_private.valid_key('key', key);
-  v_max bigint := weir_private.valid_number('max_failures', max_failures, 1);
-  v_result weir.breaker_result;
-begin
-  select b.failures, case when b.failures >= v_max then b.decays_at end
-  into v_result.failures, v_result.retry_at from weir.breakers b where b.key = v_key;
-  v_result.failures := coalesce(v_result.failures, 0);
-  v_result.ok := v_result.failures < v_max;
-  return v_result;
-end
-$$;
-
-create or replace function weir.reset_breaker(key text) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-declare
-  v_key text collate "C" := weir_private.valid_key('key', key);
-begin
-  delete from weir_private.breakers b where b.key = v_key and b.decays_at > weir_private.now();
-  return found;
-end
-$$;
-
-create or replace function weir_private.phase_at(run_at timestamptz, at timestamptz)
-returns weir_private.job_phase language sql immutable
-return case when run_at <= at then 'ready'::weir_private.job_phase else 'scheduled' end;
-
-create or replace function weir_private.insert_job(new weir_private.jobs, at timestamptz)
-returns weir.enqueue_result language plpgsql as $$
-declare
-  v_result weir.enqueue_result;
-begin
-  new := weir_private.valid_job(new, at);
-  -- A rival may insert the same dedupe key between the look and the insert; then look again.
-  loop
-    if new.dedupe_key is not null then
-      -- The lock keeps workers off the job until the caller's changes are there for it to see.
-      select j.job_id into v_result.job_id from weir_private.jobs j
-      where j.dedupe_key = new.dedupe_key and j.phase <= 'ready' limit 1 for share;
-      if found then
-        v_result.created := false;
-        return v_result;
-      end if;
-    end if;
-
-    insert into weir_private.jobs as j (
-      job, args, queue, priority, run_at, max_attempts, backoff, dedupe_key, limit_key, phase,
-      created_at)
-    values (
-      new.job, new.args, new.queue, coalesce(new.priority, 0), new.run_at, new.max_attempts,
-      new.backoff, new.dedupe_key, new.limit_key, weir_private.phase_at(new.run_at, at), at)
-    on conflict (dedupe_key) where dedupe_key is not null and phase <= 'ready' and claim = 0
-      do nothing
-    returning j.job_id into v_result.job_id;
-    if found then
-      v_result.created := true;
-      return v_result;
-    end if;
-  end loop;
-end
-$$;
-
-create function weir.enqueue_job(
-  job text,
-  args jsonb default '{}',
-  queue text default 'default',
-  priority integer default 0,
-  run_at timestamptz default null,
-  max_attempts integer default null,
-  dedupe_key text default null,
-  backoff interval default null,
-  limit_key text default null
-) returns setof weir.enqueue_result
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-declare
-  v_job weir_private.jobs;
-begin
-  select job, args, queue, priority, run_at, max_attempts, dedupe_key, backoff, limit_key
-  into v_job.job, v_job.args, v_job.queue, v_job.priority, v_job.run_at, v_job.max_attempts,
-       v_job.dedupe_key, v_job.backoff, v_job.limit_key;
-  perform weir_private.wake_workers();
-  return next weir_private.insert_job(v_job, weir_private.now());
-end
-$$;
-
-comment on function weir.enqueue_job is
-'Adds a job, which workers see when the transaction commits. A higher `priority` runs first.
-`max_attempts` and `backoff` default to what the worker has for the job, or else to 3 and 2 seconds.
-`limit_key` groups jobs that the same limit would hold up; a worker fills it in if need be.';
-
-create function weir_private.parse_job(item jsonb) returns weir_private.jobs
-language plpgsql as $$
-declare
-  v_job weir_private.jobs;
-begin
-  item := weir_private.valid_item(
-    item, '{job,args,queue,priority,run_at,max_attempts,dedupe_key,backoff,limit_key}');
-  v_job := jsonb_populate_record(v_job, item - '{priority,max_attempts,backoff}'::text[]);
-  v_job.priority := weir_private.whole_number(item, 'priority');
-  v_job.max_attempts := weir_private.whole_number(item, 'max_attempts');
-  if item ? 'backoff' then
-    v_job.backoff := weir.parse_duration(item ->> 'backoff');
-  end if;
-  return v_job;
-end
-$$;
-
-create or replace function weir.enqueue_jobs(jobs jsonb) returns setof weir.enqueue_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set timezone = 'UTC' set datestyle = 'ISO, YMD'
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-declare
-  v_now timestamptz := weir_private.now();
-  v_item jsonb;
-  v_place integer;
-  v_detail text;
-begin
-  for v_item in select * from jsonb_array_elements(weir_private.valid_batch('jobs', jobs)) loop
-    v_place := coalesce(v_place, 0) + 1;
-    return next weir_private.insert_job(weir_private.parse_job(v_item), v_now);
-  end loop;
-  perform weir_private.wake_workers();
-exception when data_exception then
-  get stacked diagnostics v_detail = pg_exception_detail;
-  perform weir_private.fail_at('job', v_place, sqlstate, sqlerrm, v_detail);
-end
-$$;
-
-create or replace function weir_private.room_at_gate(
-  waits_for jsonb, at timestamptz, out room bigint, out retry_at timestamptz
-) language plpgsql as $$
-begin
-  if waits_for ? 'rate' then
-    select r.remaining, r.retry_at into room, retry_at from weir.check_rate_limit(
-      waits_for ->> 'rate', weir_private.whole_number(waits_for, 'max_hits'),
-      weir.parse_duration(waits_for ->> 'per')) r;
-  elsif waits_for ? 'lease' then
-    select l.room, l.retry_at into room, retry_at from weir_private.lease_room(
-      waits_for ->> 'lease', coalesce(weir_private.whole_number(waits_for, 'slots'), 1), at) l;
-  elsif waits_for ? 'breaker' then
-    select case when b.ok then 1000 else 0 end, b.retry_at into room, retry_at
-    from weir.check_breaker(
-      waits_for ->> 'breaker', weir_private.whole_number(waits_for, 'max_failures')) b;
-  else
-    perform weir_private.bad_argument(
-      'invalid_waits_for', 'waits_for must name a rate, a lease or a breaker');
-  end if;
-  -- A lease may be released early, and an operator may reset any limit.
-  retry_at := least(retry_at, at + case when waits_for ? 'lease' then interval '1 second'
-                                        else interval '1 minute' end);
-end
-$$;
-
-create or replace function weir_private.close_gate(
-  job text, limit_key text, queue text, waits_for jsonb, at timestamptz
-) returns void language plpgsql as $$
-declare
-  v_limit record := weir_private.room_at_gate(waits_for, at);
-  v_gate weir_private.job_gates;
-begin
-  insert into weir_private.job_gates as g (job, limit_key, queue, waits_for, opens_at)
-  values (job, weir_private.valid_key('limit_key', limit_key), queue, waits_for,
-          case when v_limit.room > 0 then at else v_limit.retry_at end)
-  on conflict on constraint job_gates_pkey do update
-    set waits_for = excluded.waits_for, opens_at = excluded.opens_at
-  returning * into v_gate;
-  perform weir_private.park_jobs(v_gate);
-end
-$$;
-
-create or replace function weir.label_jobs(labels jsonb) returns bigint
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-declare
-  v_label record;
-  v_count bigint := 0;
-begin
-  for v_label in
-    select j.job_id, weir_private.valid_key('limit_key', l.limit_key) as limit_key,
-           exists (select from weir_private.job_gates g
-                   where (g.job, g.limit_key, g.queue) = (j.job, l.limit_key, j.queue)
-                   for no key update skip locked) as gated
-    from (
-      select weir_private.whole_number(item, 'job_id') as job_id, item ->> 'limit_key' as limit_key
-      from jsonb_array_elements(weir_private.valid_batch('labels', labels)) item) l
-    -- Without the limit, a cached plan could look for each id in the index of ready jobs.
-    cross join lateral (
-      select j.job_id, j.job, j.queue, j.phase from weir_private.jobs j where j.job_id = l.job_id
-      limit 1 for update skip locked) j
-    where j.phase = 'ready'
-  loop
-    update weir_private.jobs j
-    set limit_key = v_label.limit_key,
-        phase = case when v_label.gated then 'parked' else j.phase end
-    where j.job_id = v_label.job_id;
-    v_count := v_count + 1;
-  end loop;
-  return v_count;
-end
-$$;
-
-create function weir_private.parse_claims(argument text, items jsonb)
-returns weir_private.job_outcome[] language plpgsql as $$
-begin
-  return array(
-    select jsonb_populate_record(null::weir_private.job_outcome, item || jsonb_build_object(
-      'job_id', weir_private.whole_number(item, 'job_id'),
-      'claim', weir_private.whole_number(item, 'claim')))
-    from jsonb_array_elements(weir_private.valid_batch(argument, items)) item);
-end
-$$;
-
-create or replace function weir_private.parse_outcomes(outcomes jsonb) returns weir_private.job_outcome[]
-language plpgsql as $$
-declare
-  v_outcomes weir_private.job_outcome[] := weir_private.parse_claims('outcomes', outcomes);
-begin
-  perform weir_private.fail_at(
-    'outcome', o.ordinality::integer, '22023',
-    'it needs job_id, claim, and an outcome of completed, skipped, failed, buried, deferred or '
-    'released; waits_for needs a limit_key', null)
-  from unnest(v_outcomes) with ordinality o
-  where num_nulls(o.job_id, o.claim, o.outcome) > 0
-     or o.outcome not in ('completed', 'skipped', 'failed', 'buried', 'deferred', 'released')
-     or (o.waits_for is not null and o.limit_key is null);
-  return v_outcomes;
-end
-$$;
-
-create or replace function weir_private.end_runs(outcomes weir_private.job_outcome[], at timestamptz)
-returns bigint[] language plpgsql as $$
-declare
-  v_outcome weir_private.job_outcome;
-  v_job weir_private.jobs;
-  v_ended bigint[];
-begin
-  foreach v_outcome in array outcomes loop
-    select * into v_job from weir_private.jobs j where j.job_id = v_outcome.job_id for update;
-    if v_job.claim = v_outcome.claim and v_job.claimed_until > at then
-      perform weir_private.end_run(v_job, v_outcome, at);
-      v_ended := v_ended || v_job.job_id;
-    end if;
-  end loop;
-
-  perform weir_private.close_gate(closing.job, closing.limit_key, closing.queue, waits_for, at)
-  from (
-    select distinct on (j.job, j.limit_key, j.queue) j.job, j.limit_key, j.queue, o.waits_for
-    from unnest(outcomes) o, lateral (
-      select * from weir_private.jobs j where j.job_id = o.job_id limit 1) j
-    where o.waits_for is not null and o.job_id = any (v_ended)
-    order by j.job, j.limit_key, j.queue
-  ) closing;
-  return v_ended;
-end
-$$;
-
-create function weir_private.lock_claimed_jobs(claims weir_private.job_outcome[], at timestamptz)
-returns bigint[] language plpgsql as $$
-begin
-  return array(
-    select held.job_id from unnest(claims) c, lateral (
-      select j.job_id from weir_private.jobs j
-      where j.job_id = c.job_id and j.claim = c.claim and j.claimed_until > at
-      for no key update) held);
-end
-$$;
-
-create or replace function weir.finish_jobs(outcomes jsonb) returns setof bigint
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-declare
-  v_outcomes weir_private.job_outcome[] := weir_private.parse_outcomes(outcomes);
-  v_now timestamptz := weir_private.now();
-  v_finished bigint[] := weir_private.lock_claimed_jobs(
-    array(select o from unnest(v_outcomes) o where o.outcome = 'completed'), v_now);
-  v_limit_keys text[];
-begin
-  with completed as (
-    update weir_private.jobs j
-    set phase = 'completed', finished_at = v_now, claimed_until = null, reason = null
-    where j.job_id = any (v_finished)
-    returning j.job_id, j.limit_key
-  )
-  select array_agg(job_id), array_agg(limit_key) filter (where limit_key is not null)
-  into v_finished, v_limit_keys from completed;
-
-  if v_finished is null or cardinality(v_finished) < cardinality(v_outcomes) then
-    v_finished := v_finished || weir_private.end_runs(
-      array(select o from unnest(v_outcomes) o where o.outcome <> 'completed' order by o.job_id),
-      v_now);
-  end if;
-  if v_limit_keys is not null then
-    perform weir_private.nudge_gates(v_limit_keys, v_now);
-  end if;
-  return query select unnest(v_finished);
-end
-$$;
-
-create or replace function weir_private.lock_next_jobs(queues text[], jobs text[], wanted bigint)
-returns bigint[] language plpgsql as $$
-declare
-  v_depth bigint := wanted;
-  v_line bigint[];
-  v_locked bigint[];
-begin
-  loop
-    v_line := array(select * from weir_private.first_in_line(queues, jobs, v_depth));
-    v_locked := array(
-      select free.job_id from unnest(v_line) id, lateral (
-        -- A plan cached while the table was empty could scan the whole index of ready jobs for
-        -- each id. Comparing the phase as text rules that index out, and leaves the primary key.
-        select j.job_id from weir_private.jobs j where j.job_id = id and j.phase::text = 'ready'
-        for update skip locked) free
-      limit wanted);
-    exit when cardinality(v_locked) = wanted or cardinality(v_line) < v_depth;
-    v_depth := v_depth * 4;
-  end loop;
-  return v_locked;
-end
-$$;
-
-create or replace function weir.claim_jobs(
-  worker text,
-  max_jobs integer default 1,
-  ttl interval default '30 seconds',
-  queues text[] default null,
-  jobs text[] default null,
-  defaults jsonb default null
-) returns setof weir.claimed_job
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-declare
-  v_worker text := weir_private.valid_key('worker', worker);
-  v_count bigint := weir_private.valid_number('max_jobs', max_jobs, 1, 10000);
-  v_now timestamptz := weir_private.now();
-  v_until timestamptz := weir_private.add_utc(v_now, weir_private.valid_duration('ttl', ttl));
-  v_ids bigint[];
-begin
-  if weir_private.next_due(queues, jobs) <= v_now then
-    perform weir_private.ready_due_jobs(queues, jobs, v_now);
-  end if;
-  v_ids := weir_private.lock_next_jobs(queues collate "C", jobs, v_count);
-
-  return query
-  update weir_private.jobs j
-  set phase = 'running', claim = j.claim + 1, attempts = j.attempts + 1, worker = v_worker,
-      claimed_until = v_until,
-      max_attempts = coalesce(
-        j.max_attempts, weir_private.whole_number(defaults -> j.job, 'max_attempts'), 3),
-      backoff = coalesce(
-        j.backoff, weir.parse_duration(defaults -> j.job ->> 'backoff'), '2 seconds')
-  where j.job_id = any (v_ids)
-  returning j.job_id, j.claim, j.job collate "default", j.args, j.queue collate "default",
-            j.attempts, j.max_attempts, j.recovered;
-end
-$$;
-
-create or replace function weir.renew_jobs(claims jsonb, ttl interval default '30 seconds')
-returns setof bigint
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-declare
-  v_now timestamptz := weir_private.now();
-  v_until timestamptz := weir_private.add_utc(v_now, weir_private.valid_duration('ttl', ttl));
-  v_ids bigint[] :=
-    weir_private.lock_claimed_jobs(weir_private.parse_claims('claims', claims), v_now);
-begin
-  return query
-  update weir_private.jobs j set claimed_until = v_until where j.job_id = any (v_ids)
-  returning j.job_id;
-end
-$$;
-
-create or replace function weir.seconds_to_next_job(queues text[] default null, jobs text[] default null)
-returns double precision
-language sql stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-  select extract(epoch from weir_private.next_due(queues, jobs) - weir_private.now())
-$$;
-
-create or replace function weir.pause_queue(queue text) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
-begin
-  insert into weir_private.paused_queues (queue, paused_at)
-  values (weir_private.valid_name('queue', queue), weir_private.now())
-  on conflict do nothing;
-  return found;
-end
-$$;
-
-create or replace function weir_private.old_jobs(at timestamptz) returns setof weir_private.jobs
-language sql stable as $$
-  select * from weir_private.jobs
-  where phase in ('completed', 'skipped') and finished_at <= (
-    select weir_private.add_utc(at, -keep_finished_jobs) from weir.settings)
-$$;
 
 create or replace function weir_private.find_lifecycle(lifecycle text, code_revision integer default null)
 returns weir_private.lifecycles language plpgsql stable as $$
@@ -7518,7 +7884,12 @@ begin
       reason => request.reason, payload => v_move.payload, system => request.system, at => at);
 
     select * into v_image from weir_private.column_images i where i.history_id = v_move.history_id;
-    if found then
+    if v_image.before = 'null' then
+      v_plan.denials := v_plan.denials || weir_private.denial(
+        'irreversible',
+        format('the snapshots of %s were redacted', weir_private.quoted(v_move.transition)),
+        jsonb_build_object('transition', v_move.transition, 'history_id', v_move.history_id));
+    elsif found then
       v_image.before := weir_private.with_present_columns(v_move, v_image.before);
       v_image.after := weir_private.with_present_columns(v_move, v_image.after);
       v_plan.denials := v_plan.denials
@@ -10622,6 +10993,7 @@ declare
   v_now timestamptz := weir_private.now();
 begin
   return weir_private.sweep_credits(v_now)
+    or weir_private.sweep_watches(v_now)
     or weir_private.sweep_jobs(v_now) > 0
     or weir_private.sweep_rate_buckets(v_now) > 0
     or weir_private.sweep_leases(v_now) > 0
@@ -10646,6 +11018,187 @@ comment on function weir.sweep_step is
 finished jobs, and last, rows to adopt. Returns false if nothing was due. Give each step a
 transaction of its own. Any number of sweepers can run at once.';
 
+create function weir_private.begin_redaction() returns void
+language plpgsql as $$
+begin
+  perform weir_private.require_read_committed('a redaction');
+  lock table weir_private.redacting in exclusive mode;
+  insert into weir_private.redacting (in_transaction) values (pg_current_xact_id());
+end
+$$;
+
+create function weir_private.end_redaction(
+  rows_changed bigint, owner text default null, lifecycle text default null,
+  subject text default null, actor text default null
+) returns bigint language plpgsql as $$
+begin
+  delete from weir_private.redacting r where r.in_transaction = pg_current_xact_id();
+  insert into weir_private.redactions (
+    redacted_at, rows_changed, redacted_by, owner, lifecycle, subject, actor)
+  values (weir_private.now(), rows_changed, session_user, owner, lifecycle, subject, actor);
+  return rows_changed;
+end
+$$;
+
+create function weir.redact_credits(owner text) returns bigint
+language plpgsql set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_custom_plan set jit = off as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_count bigint;
+begin
+  perform weir_private.begin_redaction();
+  perform weir_private.lock_owner(v_owner, ids => 0);
+  with entries as (
+    update weir_private.credit_entries e set description = null, metadata = null
+    where e.owner = v_owner and num_nonnulls(e.description, e.metadata) > 0
+    returning 1
+  ), other_sides as (
+    update weir_private.credit_entries e set description = null, metadata = null
+    from weir_private.credit_entries own
+    where own.owner = v_owner and own.kind = 'transfer'
+      and e.owner = own.other_owner and e.entry_id = own.refers_to
+      and num_nonnulls(e.description, e.metadata) > 0
+    returning 1
+  ), holds as (
+    update weir_private.credit_holds h set description = null, metadata = null
+    where h.owner = v_owner and num_nonnulls(h.description, h.metadata) > 0
+    returning 1
+  )
+  select count(*) into v_count
+  from (table entries union all table other_sides union all table holds) changed;
+  return weir_private.end_redaction(v_count, owner => v_owner);
+end
+$$;
+
+comment on function weir.redact_credits is
+'Blanks the descriptions and metadata of an owner''s entries and holds, in every bucket and on both
+sides of transfers. Returns how many rows it changed.';
+
+create function weir_private.has_own_payload(kind text) returns boolean
+language sql immutable
+return kind in ('rollback', 'freeze', 'expiry_moved', 'warning', 'schedule_retried');
+
+create function weir_private.redact_history(events weir_private.history[]) returns bigint
+language sql as $$
+  with history as (
+    update weir_private.history h
+    set reason = null, payload = case when weir_private.has_own_payload(h.kind) then h.payload end
+    from unnest(events) e
+    where (h.lifecycle, h.subject, h.history_id) = (e.lifecycle, e.subject, e.history_id)
+      and (h.reason is not null
+           or h.payload is not null and not weir_private.has_own_payload(h.kind))
+    returning 1
+  ), snapshots as (
+    update weir_private.column_images i set before = 'null', after = 'null'
+    from unnest(events) e
+    where i.history_id = e.history_id and i.after not in ('{}', 'null')
+    returning 1
+  ), jobs as (
+    update weir_private.jobs j set errors = null, reason = null
+    from unnest(events) e
+    where j.args ->> 'history_id' = e.history_id::text and j.args ->> 'subject' = e.subject
+      and num_nonnulls(j.errors, j.reason) > 0
+    returning 1
+  )
+  select count(*) from (table history union all table snapshots union all table jobs) changed
+$$;
+
+create function weir.redact_subject(lifecycle text, subject text) returns bigint
+language plpgsql set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_custom_plan set jit = off as $$
+declare
+  v_lifecycle text collate "C" := weir_private.valid_name('lifecycle', lifecycle);
+  v_subject text collate "C" := weir_private.valid_key('subject', subject);
+  v_count bigint;
+begin
+  -- History may outlast its lifecycle. With neither, the name is a mistake.
+  if not exists (select from weir_private.history h where h.lifecycle = v_lifecycle) then
+    perform weir_private.find_lifecycle(v_lifecycle);
+  end if;
+  perform weir_private.begin_redaction();
+  v_subject := (weir_private.lock_subject(v_lifecycle, v_subject, locks => true)).subject;
+
+  v_count := weir_private.redact_history(array(
+    select h from weir_private.history h
+    where h.lifecycle = v_lifecycle and h.subject = v_subject));
+  with freezes as (
+    update weir_private.records r set frozen_reason = null
+    where r.lifecycle = v_lifecycle and r.subject = v_subject and r.frozen_reason is not null
+    returning 1
+  ), schedules as (
+    update weir_private.schedules s set reason = null, last_error = null
+    where s.lifecycle = v_lifecycle and s.subject = v_subject
+      and num_nonnulls(s.reason, s.last_error) > 0
+    returning 1
+  ), jobs as (  -- also those whose history has been pruned
+    update weir_private.jobs j set errors = null, reason = null
+    where j.args @> jsonb_build_object('lifecycle', v_lifecycle, 'subject', v_subject)
+      and num_nonnulls(j.errors, j.reason) > 0
+    returning 1
+  )
+  select v_count + count(*) into v_count
+  from (table freezes union all table schedules union all table jobs) changed;
+  return weir_private.end_redaction(v_count, lifecycle => v_lifecycle, subject => v_subject);
+end
+$$;
+
+comment on function weir.redact_subject is
+'Blanks the reasons, payloads and snapshots in a subject''s history, the reasons of its freeze and
+schedules, and the errors of its schedules and jobs. The row may have been deleted. Returns how many
+rows it changed. A move that loses its snapshots can no longer be rolled back.';
+
+create function weir.redact_actor(actor text) returns bigint
+language plpgsql set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_custom_plan set jit = off as $$
+declare
+  v_actor text collate "C" := weir_private.valid_key('actor', actor);
+  v_events weir_private.history[];
+  v_count bigint;
+begin
+  perform weir_private.begin_redaction();
+  -- A call that has read a freeze or a schedule would write its reason back, so wait for those.
+  perform weir_private.lock_subjects(held.lifecycle, array_agg(held.subject))
+  from (
+    select h.lifecycle, h.subject from weir_private.history h
+    where h.actor = v_actor and h.kind = 'freeze' and h.reason is not null
+    union
+    select s.lifecycle, s.subject from weir_private.schedules s where s.actor = v_actor
+  ) held
+  group by held.lifecycle order by held.lifecycle;
+
+  v_events := array(select h from weir_private.history h where h.actor = v_actor);
+  with freezes as (
+    update weir_private.records r set frozen_reason = null
+    from unnest(v_events) e
+    where (r.lifecycle, r.subject, r.frozen_reason) = (e.lifecycle, e.subject, e.reason)
+      and e.kind = 'freeze'
+    returning 1
+  ), schedules as (
+    update weir_private.schedules s set reason = null, last_error = null
+    where s.actor = v_actor and num_nonnulls(s.reason, s.last_error) > 0
+    returning 1
+  ), imports as (
+    update weir_private.imports i set reason = null
+    where i.actor = v_actor and i.reason is not null
+    returning 1
+  )
+  select count(*) into v_count
+  from (table freezes union all table schedules union all table imports) changed;
+  return weir_private.end_redaction(
+    v_count + weir_private.redact_history(v_events), actor => v_actor);
+end
+$$;
+
+comment on function weir.redact_actor is
+'Like weir.redact_subject, for what one actor did in every lifecycle. It reads all of history.';
+
+create view weir.redactions as
+select redaction_id, redacted_at, redacted_by, owner, lifecycle, subject, actor, rows_changed
+from weir_private.redactions;
+
+comment on view weir.redactions is 'Every redaction, with the role that was logged in for it.';
+
 create or replace view weir_private.public_access as
 select unnest(added.names) as name, levels.level, levels.rank
 from (values
@@ -10654,7 +11207,7 @@ from (values
     'check_deduction', 'credit_available', 'credit_balance', 'credit_buckets', 'credit_entries',
     'credit_grants', 'credit_holds', 'credit_settings', 'credit_statement', 'credit_total',
     'credit_allowances', 'credit_budgets', 'money_balance', 'money_buckets', 'verify_credits',
-    'credit_draws', 'credit_requests', 'credit_usage',
+    'credit_draws', 'credit_requests', 'credit_usage', 'credit_watches', 'budget_watches',
     'id_in_bucket', 'in_currency', 'to_minor_units',
     'breakers', 'check_breaker', 'check_rate_limit', 'leases', 'rate_limits',
     'jobs', 'queues',
@@ -10675,7 +11228,7 @@ from (values
     'add_credits', 'add_money', 'modify_credits', 'modify_credits_batch', 'modify_money',
     'refund_credits', 'revoke_grant', 'set_credits', 'set_money', 'transfer_credits',
     'cancel_allowance', 'remove_budget', 'set_allowance', 'set_budget',
-    'set_minimum_balance',
+    'set_minimum_balance', 'unwatch_budget', 'unwatch_credits', 'watch_budget', 'watch_credits',
     'break_lease', 'reset_breaker', 'reset_rate_limit',
     'cancel_job', 'claim_jobs', 'delete_job', 'finish_jobs', 'label_jobs', 'pause_queue',
     'renew_jobs', 'resume_queue', 'retry_job', 'seconds_to_next_job', 'unlabelled_jobs',

@@ -81,7 +81,7 @@ begin
   update weir_private.credit_owners o
   set version = v_next_id - 1, due_at = weir_private.next_credit_event(catch_up.owner, at)
   where o.owner = catch_up.owner;
-  if v_row.rules @? '$.*.watches ? (@ == true)' then
+  if v_row.rules is not null then
     perform weir_private.review_watches(owner, v_row.version, at);
   end if;
 end
