@@ -233,6 +233,29 @@ add constraint each_slice_has_an_end check (cardinality(hits) = cardinality(ends
 alter table weir_private.breakers
 add constraint failures_are_not_negative check (failures >= 0) not valid;
 
+alter table weir_private.rate_buckets add column generation uuid;
+
+-- What one admission took. The caller's ticket is `ticket_id` followed by `secret`. With an
+-- idempotency key the id is a hash of that key, so the primary key also finds a repeated request.
+create table weir_private.tickets (
+  ticket_id uuid constraint tickets_pkey primary key,
+  secret uuid not null,
+  expires_at timestamptz not null,
+  sweep_at timestamptz not null,
+  request jsonb not null,
+  holder text collate "C",
+  hold_id bigint,        -- null if no credit was reserved
+  hits jsonb not null,   -- in lock order: key, per, cost, ends_at, generation
+  slots jsonb not null,  -- in lock order: key, token
+  limits jsonb,          -- the first answer's, kept only with an idempotency key
+  settled_as jsonb,      -- the credits and costs that a repeated settlement must agree on
+  settlement jsonb,
+  constraint settled_ticket_has_answer check ((settled_as is null) = (settlement is null))
+) with (fillfactor = 70);
+
+create index tickets_due on weir_private.tickets (sweep_at);
+
+
 -- Changes to the tables of sql/jobs.
 
 alter table weir_private.jobs
@@ -931,6 +954,22 @@ begin
 end
 $$;
 
+create function weir_private.with_slice_changed(
+  recent weir_private.rate_buckets, ends_at timestamptz, change bigint
+) returns weir_private.rate_buckets language plpgsql immutable as $$
+declare
+  v_slice integer := width_bucket(ends_at - interval '1 microsecond', recent.ends) + 1;
+begin
+  if recent.hits[v_slice] + change > 0 then
+    recent.hits[v_slice] := recent.hits[v_slice] + change;
+  else
+    recent.hits := recent.hits[:v_slice - 1] || recent.hits[v_slice + 1:];
+    recent.ends := recent.ends[:v_slice - 1] || recent.ends[v_slice + 1:];
+  end if;
+  return recent;
+end
+$$;
+
 create or replace function weir_private.valid_rate_limit(key text, max_hits bigint, per interval, cost bigint)
 returns weir_private.rate_limit language plpgsql immutable as $$
 declare
@@ -953,8 +992,10 @@ begin
   where b.key = rate.key and b.per = rate.per for no key update;
 
   if not found then
-    insert into weir_private.rate_buckets as b (key, per, sweep_at, hits, ends)
-    values (rate.key, rate.per, weir_private.add_utc(weir_private.now(), rate.per), '{}', '{}')
+    insert into weir_private.rate_buckets as b (key, per, sweep_at, hits, ends, generation)
+    values (
+      rate.key, rate.per, weir_private.add_utc(weir_private.now(), rate.per), '{}', '{}',
+      gen_random_uuid())
     on conflict on constraint rate_buckets_pkey do update set hits = b.hits
     returning * into v_window;
   end if;
@@ -986,6 +1027,25 @@ declare
   v_window weir_private.rate_buckets := weir_private.lock_bucket(rate);
 begin
   return weir_private.spend_from(v_window, rate, weir_private.now());
+end
+$$;
+
+create function weir_private.correct_hits(
+  rate weir_private.rate_limit, change bigint, ends_at timestamptz, generation uuid
+) returns void language plpgsql as $$
+declare
+  v_window weir_private.rate_buckets := weir_private.lock_bucket(rate);
+  v_now timestamptz := weir_private.now();
+begin
+  if v_now < ends_at and v_window.generation is not distinct from generation then
+    v_window := weir_private.with_slice_changed(v_window, ends_at, change);
+  elsif change > 0 then
+    v_window := weir_private.with_hits(v_window, change, v_now);
+  else
+    return;
+  end if;
+  update weir_private.rate_buckets b set hits = v_window.hits, ends = v_window.ends
+  where b.key = rate.key and b.per = rate.per;
 end
 $$;
 
@@ -1070,7 +1130,7 @@ set jit = off as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
 begin
-  update weir_private.rate_buckets b set hits = '{}', ends = '{}'
+  update weir_private.rate_buckets b set hits = '{}', ends = '{}', generation = gen_random_uuid()
   where b.key = v_key and b.per = coalesce(reset_rate_limit.per, b.per) and b.hits <> '{}';
   return found;
 end
@@ -1155,36 +1215,79 @@ comment on function weir.spend_rate_limits is
 `max_hits`, `per` and optionally `cost`. The result is that of the limit that refuses for longest,
 or if none refuses, of the one with the least room.';
 
+alter type weir.lease_result add attribute seconds_left double precision;
+
+comment on type weir.lease_result is
+'`token` rises for ever, so it can fence. `retry_at` is when a slot lapses if nobody renews it.
+`seconds_left` is the time until `expires_at`, by the server''s clock.';
+
+create function weir_private.valid_slots(slots bigint) returns bigint
+language sql immutable
+return weir_private.valid_number('slots', coalesce(slots, 1), 1, 10000);
+
+create function weir_private.lock_lease_key(key text, ttl interval) returns bigint
+language plpgsql as $$
+declare
+  v_now timestamptz := weir_private.now();
+  v_token bigint;
+begin
+  -- A counter would start again once the sweep has removed this row, so tokens follow the clock.
+  insert into weir_private.lease_keys as k (key, last_token, sweep_at)
+  values (key, weir_private.microseconds(v_now), weir_private.add_utc(v_now, ttl))
+  on conflict on constraint lease_keys_pkey do update
+    set last_token = greatest(k.last_token + 1, excluded.last_token)
+  returning k.last_token into v_token;
+  return v_token;
+end
+$$;
+
+create function weir_private.lease_full_until(key text, slots bigint, at timestamptz)
+returns timestamptz language plpgsql as $$
+begin
+  -- A holder that looks lapsed may have an uncommitted renewal. Deleting its row waits for that
+  -- renewal, where merely ignoring the row would give its slot away.
+  delete from weir_private.lease_holders h
+  where h.key = lease_full_until.key and h.expires_at <= at;
+  return (select r.retry_at from weir_private.lease_room(key, slots, at) r);
+end
+$$;
+
+create function weir_private.add_lease_holder(
+  key text, token bigint, at timestamptz, expires_at timestamptz
+) returns void language plpgsql as $$
+begin
+  insert into weir_private.lease_holders (key, token, acquired_at, expires_at)
+  values (key, token, at, expires_at);
+end
+$$;
+
+create function weir_private.lease_denial(key text, retry_at timestamptz) returns jsonb
+language sql stable
+return jsonb_build_object(
+  'code', 'lease_held',
+  'message', format(
+    'lease %s is held until %s', weir_private.quoted(key), weir_private.utc_text(retry_at)),
+  'key', key,
+  'retry_at', weir_private.utc_text(retry_at));
+
 create function weir_private.take_lease(key text, ttl interval, slots integer)
 returns weir.lease_result language plpgsql as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
   v_ttl interval := weir_private.valid_duration('ttl', ttl);
-  v_slots bigint := weir_private.valid_number('slots', coalesce(slots, 1), 1, 10000);
+  v_slots bigint := weir_private.valid_slots(slots);
+  v_token bigint := weir_private.lock_lease_key(v_key, v_ttl);
   v_now timestamptz := weir_private.now();
   v_result weir.lease_result;
 begin
-  -- A counter would start again once the sweep has removed this row, so tokens follow the clock.
-  insert into weir_private.lease_keys as k (key, last_token, sweep_at)
-  values (v_key, weir_private.microseconds(v_now), weir_private.add_utc(v_now, v_ttl))
-  on conflict on constraint lease_keys_pkey do update
-    set last_token = greatest(k.last_token + 1, excluded.last_token)
-  returning k.last_token into v_result.token;
-  v_now := weir_private.now();
-
-  -- A holder that looks lapsed may have an uncommitted renewal. Deleting its row waits for that
-  -- renewal, where merely ignoring the row would give its slot away.
-  delete from weir_private.lease_holders h where h.key = v_key and h.expires_at <= v_now;
-  select room > 0, retry_at into v_result.ok, v_result.retry_at
-  from weir_private.lease_room(v_key, v_slots, v_now);
-  if not v_result.ok then
-    v_result.token := null;
-    return v_result;
+  v_result.retry_at := weir_private.lease_full_until(v_key, v_slots, v_now);
+  v_result.ok := v_result.retry_at is null;
+  if v_result.ok then
+    v_result.token := v_token;
+    v_result.expires_at := weir_private.add_utc(v_now, v_ttl);
+    v_result.seconds_left := date_part('epoch', v_result.expires_at - v_now);
+    perform weir_private.add_lease_holder(v_key, v_token, v_now, v_result.expires_at);
   end if;
-
-  v_result.expires_at := weir_private.add_utc(v_now, v_ttl);
-  insert into weir_private.lease_holders (key, token, acquired_at, expires_at)
-  values (v_key, v_result.token, v_now, v_result.expires_at);
   return v_result;
 end
 $$;
@@ -1211,11 +1314,7 @@ declare
   v_result weir.lease_result := weir_private.take_lease(key, ttl, slots);
 begin
   if not v_result.ok then
-    perform weir_private.fail(
-      'WR005', 'lease_held',
-      format('lease %s is held until %s',
-             weir_private.quoted(key), weir_private.utc_text(v_result.retry_at)),
-      jsonb_build_object('key', key, 'retry_at', weir_private.utc_text(v_result.retry_at)));
+    perform weir_private.refuse('WR005', weir_private.lease_denial(key, v_result.retry_at));
   end if;
   return next v_result;
 end
@@ -5152,6 +5251,669 @@ left join weir_private.credit_entries as e
   on r.owner = e.owner and (r.result ->> 'entry_id')::bigint = e.entry_id
 where r.result ->> 'entry_id' is not null
   and e.amount is distinct from (r.result ->> 'requested')::bigint;
+
+create type weir_private.credit_need as (
+  owner text collate "C",
+  bucket text collate "C",
+  amount bigint,  -- in the ledger's own units
+  spender text[],
+  unit numeric    -- the caller's figure for 1 in the ledger, such as 0.01; null unless it is money
+);
+
+create type weir_private.slot_need as (
+  key text collate "C",
+  slots bigint
+);
+
+create type weir_private.needs as (
+  credits weir_private.credit_need,
+  rates weir_private.rate_limit[],
+  leases weir_private.slot_need[]
+);
+
+create function weir_private.ledger_amount(argument text, amount text, unit numeric) returns bigint
+language plpgsql as $$
+begin
+  if unit is null then
+    return weir_private.valid_number(
+      argument, weir_private.whole_number(jsonb_build_object(argument, amount), argument), 0);
+  elsif amount !~ '^[+-]?[0-9]{1,40}([.][0-9]{1,40})?([eE][+-]?[0-9]{1,2})?$' then
+    perform weir_private.bad_argument(
+      'invalid_value', format('%s must be a number, not %s', argument, weir_private.quoted(amount)),
+      jsonb_build_object('argument', argument));
+  end if;
+  return weir_private.valid_number(argument, weir_private.in_minor_units(amount::numeric, unit), 0);
+end
+$$;
+
+create function weir_private.credit_need_in(request jsonb, locking boolean)
+returns weir_private.credit_need language plpgsql as $$
+declare
+  v_item jsonb := nullif(request -> 'credits', 'null');
+  v_need weir_private.credit_need;
+begin
+  if v_item is null then
+    return v_need;
+  end if;
+  v_item := weir_private.valid_item(v_item, '{owner,amount,bucket,spender,currency}');
+  v_need.owner := weir_private.valid_key('owner', v_item ->> 'owner');
+  v_need.bucket := weir_private.bucket_or_default(v_item ->> 'bucket');
+  if v_item ? 'spender' then
+    v_need.spender := weir_private.spender_in(v_item -> 'spender');
+  end if;
+  if v_item ->> 'currency' is not null then
+    if locking then
+      perform from weir_private.credit_currencies c where c.bucket = v_need.bucket for key share;
+    end if;
+    v_need.unit := weir_private.minor_unit(v_need.bucket, v_item ->> 'currency');
+  end if;
+  v_need.amount := weir_private.ledger_amount('amount', v_item ->> 'amount', v_need.unit);
+  return v_need;
+end
+$$;
+
+create function weir_private.list_in(request jsonb, part text) returns jsonb
+language sql
+return weir_private.valid_batch(part, coalesce(nullif(request -> part, 'null'), '[]'));
+
+create function weir_private.needs_in(request jsonb, locking boolean) returns weir_private.needs
+language plpgsql as $$
+declare
+  v_needs weir_private.needs;
+  v_lease weir_private.slot_need;
+begin
+  if request is null then
+    perform weir_private.reject_null('request');
+  end if;
+  request := weir_private.valid_item(
+    weir_private.valid_document('request', request, 16384), '{credits,rates,leases}');
+
+  v_needs.rates := weir_private.merged_rate_limits(array(
+    select weir_private.parse_rate_limit(item)
+    from jsonb_array_elements(weir_private.list_in(request, 'rates')) item));
+  v_needs.leases := '{}';
+  for v_lease in
+    select weir_private.valid_key('key', item ->> 'key') collate "C",
+           min(weir_private.valid_slots(weir_private.whole_number(item, 'slots')))
+    from jsonb_array_elements(weir_private.list_in(request, 'leases')) given,
+         weir_private.valid_item(given, '{key,slots}') item
+    group by 1 order by 1
+  loop
+    v_needs.leases := v_needs.leases || v_lease;
+  end loop;
+  v_needs.credits := weir_private.credit_need_in(request, locking);
+  return v_needs;
+end
+$$;
+
+create type weir.admission as (
+  ok boolean,
+  ticket text,
+  denials jsonb,
+  retry_at timestamptz,
+  limits jsonb,
+  replayed boolean,
+  status text,
+  expires_at timestamptz,
+  seconds_left double precision,
+  unit numeric
+);
+
+comment on type weir.admission is
+'`denials` has every reason for a refusal, each with its `key`, and `retry_at` is when waiting will
+have lifted them all. `limits` has each rate''s `key`, `max_hits`, `per_seconds`, `remaining` and
+`reset_at`. `status` is open, or in a replay perhaps lapsed or settled. For money, `unit` is the
+smallest amount that the ticket can be settled with.';
+
+create function weir_private.denials_for(need weir_private.credit_need, denials jsonb) returns jsonb
+language plpgsql stable as $$
+begin
+  if denials is null then
+    return '[]'::jsonb;
+  elsif need.unit is not null then
+    denials := weir_private.denials_in_units(denials, need.unit);
+  end if;
+  return (select jsonb_agg(denial || jsonb_build_object('key', need.owner) order by place)
+          from jsonb_array_elements(denials) with ordinality d (denial, place));
+end
+$$;
+
+create function weir_private.credit_denials(
+  account weir_private.account, need weir_private.credit_need
+) returns jsonb language sql stable
+return weir_private.denials_for(
+  need, weir_private.denials_of(account, 'hold', -(need).amount, null, (need).spender));
+
+create function weir_private.verdict(
+  credit_denials jsonb, rates weir.rate_result[], lease_denials jsonb
+) returns weir.admission language plpgsql stable as $$
+declare
+  v_rate weir.rate_result;
+  v_answer weir.admission;
+begin
+  v_answer.denials := credit_denials;
+  v_answer.limits := '[]';
+  foreach v_rate in array rates loop
+    if not v_rate.ok then
+      v_answer.denials := v_answer.denials || weir_private.rate_denial(v_rate);
+    end if;
+    v_answer.limits := v_answer.limits || jsonb_build_object(
+      'key', v_rate.key, 'max_hits', v_rate.max_hits, 'per_seconds', date_part('epoch', v_rate.per),
+      'remaining', v_rate.remaining, 'reset_at', weir_private.utc_text(v_rate.reset_at));
+  end loop;
+  v_answer.denials := v_answer.denials || lease_denials;
+  v_answer.ok := v_answer.denials = '[]';
+  v_answer.replayed := false;
+  if not v_answer.ok then
+    v_answer.retry_at := weir_private.lifted_at(v_answer.denials);
+  end if;
+  return v_answer;
+end
+$$;
+
+create function weir_private.require_admission(answer weir.admission) returns weir.admission
+language plpgsql as $$
+begin
+  if not answer.ok then
+    perform weir_private.refuse(
+      case answer.denials -> 0 ->> 'code'
+        when 'insufficient_credits' then 'WR001' when 'rate_limited' then 'WR004'
+        when 'lease_held' then 'WR005' when 'budget_exceeded' then 'WR006'
+      end,
+      answer.denials -> 0 || jsonb_build_object(
+        'denials', answer.denials, 'limits', answer.limits,
+        'retry_at', weir_private.utc_text(answer.retry_at)));
+  end if;
+  return answer;
+end
+$$;
+
+create function weir.check_admission(request jsonb) returns weir.admission
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_needs weir_private.needs := weir_private.needs_in(request, locking => false);
+  v_credits weir_private.credit_need := v_needs.credits;
+  v_now timestamptz := weir_private.now();
+begin
+  return weir_private.verdict(
+    case when v_credits.amount > 0 then weir_private.credit_denials(
+      weir_private.view_account(v_credits.owner, v_credits.bucket, v_now), v_credits) else '[]' end,
+    array(select weir_private.peek_rate_limit(rate, v_now) from unnest(v_needs.rates) rate),
+    to_jsonb(array(
+      select weir_private.lease_denial(l.key, r.retry_at)
+      from unnest(v_needs.leases) l, weir_private.lease_room(l.key, l.slots, v_now) r
+      where r.room = 0 order by l.key)));
+end
+$$;
+
+comment on function weir.check_admission is
+'Whether weir.try_admit would admit the request now, and if not, why. Takes no lock and writes
+nothing, so there is no ticket, and `remaining` is the room before the cost.';
+
+create type weir.ticket_term as (
+  expires_at timestamptz,
+  seconds_left double precision,
+  lost_leases text[]
+);
+
+comment on type weir.ticket_term is
+'When a ticket will lapse, how long that is from now, and the keys whose slot was taken from it.';
+
+create function weir_private.ticket_kept_until(expires_at timestamptz) returns timestamptz
+language sql immutable
+return weir_private.add_utc(expires_at, interval '1 day');
+
+create function weir_private.with_ticket(
+  answer weir.admission, ticket weir_private.tickets, at timestamptz
+) returns weir.admission language plpgsql immutable as $$
+begin
+  answer.ticket := encode(uuid_send(ticket.ticket_id) || uuid_send(ticket.secret), 'hex');
+  answer.status := case
+    when ticket.settlement is not null then 'settled'
+    when ticket.expires_at <= at then 'lapsed'
+    else 'open'
+  end;
+  answer.expires_at := ticket.expires_at;
+  answer.seconds_left := greatest(date_part('epoch', ticket.expires_at - at), 0);
+  return answer;
+end
+$$;
+
+create function weir_private.lock_ticket(ticket text) returns weir_private.tickets
+language plpgsql as $$
+declare
+  v_id uuid;
+  v_ticket weir_private.tickets;
+begin
+  if ticket is null then
+    perform weir_private.reject_null('ticket');
+  elsif length(ticket) = 64 and ticket collate "C" !~ '[^0-9a-f]' then
+    v_id := left(ticket, 32)::uuid;
+    select * into v_ticket from weir_private.tickets t
+    where t.ticket_id = v_id and t.secret = right(ticket, 32)::uuid for no key update;
+  end if;
+  if v_ticket.ticket_id is null then
+    perform weir_private.bad_argument(
+      'unknown_ticket', 'this ticket was never issued, or lapsed more than a day ago');
+  end if;
+  return v_ticket;
+end
+$$;
+
+create function weir_private.reject_settled_ticket(ticket weir_private.tickets) returns void
+language sql as $$
+  select weir_private.bad_argument(
+    'ticket_settled', format('this ticket was already settled, as %s', ticket.settled_as),
+    ticket.settled_as)
+$$;
+
+create function weir.extend_admission(ticket text, ttl interval default '15 minutes')
+returns setof weir.ticket_term
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_ttl interval := weir_private.valid_duration('ttl', coalesce(ttl, '15 minutes'));
+  v_ticket weir_private.tickets := weir_private.lock_ticket(ticket);
+  v_hold weir_private.credit_holds;
+  v_now timestamptz;
+  v_term weir.ticket_term;
+begin
+  if v_ticket.settlement is not null then
+    perform weir_private.reject_settled_ticket(v_ticket);
+  elsif v_ticket.hold_id is not null then
+    v_hold := weir_private.lock_hold(
+      (v_ticket.request #>> '{credits,owner}') collate "C", v_ticket.hold_id);
+  end if;
+  v_now := weir_private.now();
+  if v_ticket.expires_at <= v_now then
+    perform weir_private.bad_argument(
+      'ticket_lapsed', 'this ticket lapsed at ' || weir_private.utc_text(v_ticket.expires_at));
+  elsif v_ticket.hold_id is not null then
+    perform weir_private.prolong_hold(v_hold, v_ttl, v_now);
+  end if;
+
+  v_term.expires_at := greatest(v_ticket.expires_at, weir_private.add_utc(v_now, v_ttl));
+  v_term.seconds_left := date_part('epoch', v_term.expires_at - v_now);
+  v_term.lost_leases := array(
+    select s.key from jsonb_to_recordset(v_ticket.slots) s (key text, token bigint)
+    where not weir.renew_lease(s.key, s.token, v_term.expires_at - v_now));
+  update weir_private.tickets t set expires_at = v_term.expires_at
+  where t.ticket_id = v_ticket.ticket_id;
+  return next v_term;
+end
+$$;
+
+comment on function weir.extend_admission is
+'Keeps an open ticket, with its hold and its slots, for at least `ttl` from now. Raises
+unknown_ticket, ticket_settled or ticket_lapsed.';
+
+create function weir.renew_admission(ticket text, ttl interval default '15 minutes')
+returns setof weir.ticket_term
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set lock_timeout = '250ms' as $$
+begin
+  return query select * from weir.extend_admission(ticket, ttl);
+end
+$$;
+
+comment on function weir.renew_admission is
+'weir.extend_admission for a loop that keeps many tickets alive. It waits at most 250 ms for a lock,
+so that one busy owner cannot make the other tickets lapse.';
+
+create function weir_private.sweep_tickets(at timestamptz) returns bigint
+language sql as $$
+  with due as (
+    select ticket_id, weir_private.ticket_kept_until(expires_at) as kept_until
+    from weir_private.tickets where sweep_at <= at
+    order by sweep_at limit 1000 for update skip locked
+  ), forgotten as (
+    delete from weir_private.tickets t using due
+    where t.ticket_id = due.ticket_id and due.kept_until <= at
+  ), kept as (
+    update weir_private.tickets t set sweep_at = due.kept_until from due
+    where t.ticket_id = due.ticket_id and due.kept_until > at
+  )
+  select count(*) from due
+$$;
+
+create function weir_private.take_needs(
+  needs weir_private.needs, ttl interval, description text, metadata jsonb,
+  out answer weir.admission, out taken weir_private.tickets, out at timestamptz
+) language plpgsql as $$
+declare
+  v_credits weir_private.credit_need := needs.credits;
+  v_account weir_private.account;
+  v_windows weir_private.rate_buckets[];
+  v_tokens bigint[];
+  v_rates weir.rate_result[] := array[]::weir.rate_result[];
+  v_credit_denials jsonb := '[]'::jsonb;
+  v_lease_denials jsonb := '[]'::jsonb;
+  v_full_until timestamptz;
+begin
+  if v_credits.amount > 0 then
+    v_account := weir_private.open_account(v_credits.owner, v_credits.bucket);
+    v_credit_denials := weir_private.credit_denials(v_account, v_credits);
+  end if;
+  for i in 1 .. cardinality(needs.rates) loop
+    v_windows[i] := weir_private.lock_bucket(needs.rates[i]);
+  end loop;
+  for i in 1 .. cardinality(needs.leases) loop
+    v_tokens[i] := weir_private.lock_lease_key(needs.leases[i].key, ttl);
+  end loop;
+  at := weir_private.now();
+
+  for i in 1 .. cardinality(needs.rates) loop
+    v_rates[i] := weir_private.judge_hits(
+      v_windows[i], needs.rates[i].max_hits, needs.rates[i].cost, at);
+  end loop;
+  for i in 1 .. cardinality(needs.leases) loop
+    v_full_until := weir_private.lease_full_until(needs.leases[i].key, needs.leases[i].slots, at);
+    if v_full_until is not null then
+      v_lease_denials :=
+        v_lease_denials || weir_private.lease_denial(needs.leases[i].key, v_full_until);
+    end if;
+  end loop;
+  if v_credit_denials || v_lease_denials <> '[]'
+     or exists (select from unnest(v_rates) where not ok)
+  then
+    answer := weir_private.verdict(v_credit_denials, v_rates, v_lease_denials);
+    return;
+  end if;
+
+  taken.expires_at := weir_private.add_utc(greatest(at, v_account.at), ttl);
+  taken.hits := '[]';
+  taken.slots := '[]';
+  if v_credits.amount > 0 then
+    taken.hold_id := (weir_private.open_hold(
+      v_account, v_credits.amount, taken.expires_at - v_account.at, description, metadata,
+      v_credits.spender)).hold_id;
+  end if;
+  for i in 1 .. cardinality(needs.rates) loop
+    v_rates[i] := weir_private.spend_from(v_windows[i], needs.rates[i], at);
+    taken.hits := taken.hits || jsonb_build_object(
+      'key', needs.rates[i].key, 'per', weir_private.duration_text(needs.rates[i].per),
+      'cost', needs.rates[i].cost, 'ends_at', v_rates[i].reset_at,
+      'generation', v_windows[i].generation);
+  end loop;
+  for i in 1 .. cardinality(needs.leases) loop
+    perform weir_private.add_lease_holder(needs.leases[i].key, v_tokens[i], at, taken.expires_at);
+    taken.slots :=
+      taken.slots || jsonb_build_object('key', needs.leases[i].key, 'token', v_tokens[i]);
+  end loop;
+  answer := weir_private.verdict('[]', v_rates, '[]');
+end
+$$;
+
+create function weir_private.keyed_ticket_id(needs weir_private.needs, idempotency_key text)
+returns uuid language sql stable as $$
+  select encode(substr(sha256(convert_to(jsonb_build_array(
+    idempotency_key,
+    coalesce(to_jsonb((needs.credits).owner), to_jsonb(array(
+      select key from unnest(needs.rates) union select key from unnest(needs.leases) order by 1)))
+  )::text, 'UTF8')), 1, 16), 'hex')::uuid
+$$;
+
+create function weir_private.lock_keyed_ticket(id uuid, request jsonb, holder text)
+returns weir_private.tickets language plpgsql as $$
+declare
+  v_ticket weir_private.tickets;
+begin
+  insert into weir_private.tickets as t (
+    ticket_id, secret, expires_at, sweep_at, request, holder, hits, slots)
+  values (id, gen_random_uuid(), 'infinity', 'infinity', request, holder, '[]', '[]')
+  on conflict on constraint tickets_pkey do update set secret = t.secret
+  returning * into v_ticket;
+  return v_ticket;
+end
+$$;
+
+create function weir_private.admit(
+  request jsonb, ttl interval, idempotency_key text, holder text, description text, metadata jsonb
+) returns weir.admission language plpgsql as $$
+declare
+  v_ttl interval := weir_private.valid_duration('ttl', coalesce(ttl, '15 minutes'));
+  v_needs weir_private.needs := weir_private.needs_in(request, locking => true);
+  v_keyed weir_private.tickets;
+  v_ticket weir_private.tickets;
+  v_answer weir.admission;
+  v_outcome record;
+begin
+  perform weir_private.valid_notes(description, metadata, idempotency_key);
+  if idempotency_key is not null then
+    v_keyed := weir_private.lock_keyed_ticket(
+      weir_private.keyed_ticket_id(v_needs, idempotency_key), request,
+      case when holder is not null then weir_private.valid_key('holder', holder) end);
+    if v_keyed.limits is not null then
+      perform weir_private.require_same_request(idempotency_key, v_keyed.request, request);
+      v_answer := weir_private.verdict('[]', '{}', '[]');
+      v_answer.limits := v_keyed.limits;
+      v_answer.unit := (v_needs.credits).unit;
+      v_answer.replayed := (v_keyed.holder = holder collate "C") is not true;
+      return weir_private.with_ticket(v_answer, v_keyed, weir_private.now());
+    end if;
+  end if;
+
+  v_outcome := weir_private.take_needs(v_needs, v_ttl, description, metadata);
+  v_answer := v_outcome.answer;
+  if not v_answer.ok then
+    -- A refusal leaves its idempotency key unused.
+    delete from weir_private.tickets t where t.ticket_id = v_keyed.ticket_id;
+    return v_answer;
+  end if;
+  v_answer.unit := (v_needs.credits).unit;
+  v_ticket := v_outcome.taken;
+  insert into weir_private.tickets (
+    ticket_id, secret, expires_at, sweep_at, request, holder, hold_id, hits, slots, limits)
+  values (
+    coalesce(v_keyed.ticket_id, gen_random_uuid()), gen_random_uuid(), v_ticket.expires_at,
+    weir_private.ticket_kept_until(v_ticket.expires_at), request, v_keyed.holder, v_ticket.hold_id,
+    v_ticket.hits, v_ticket.slots, case when idempotency_key is not null then v_answer.limits end)
+  on conflict on constraint tickets_pkey do update
+    set expires_at = excluded.expires_at, sweep_at = excluded.sweep_at, hold_id = excluded.hold_id,
+        hits = excluded.hits, slots = excluded.slots, limits = excluded.limits
+  returning * into v_ticket;
+  return weir_private.with_ticket(v_answer, v_ticket, v_outcome.at);
+end
+$$;
+
+create function weir.admit(
+  request jsonb, ttl interval default '15 minutes', idempotency_key text default null,
+  holder text default null, description text default null, metadata jsonb default null
+) returns setof weir.admission
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  return next weir_private.require_admission(
+    weir_private.admit(request, ttl, idempotency_key, holder, description, metadata));
+end
+$$;
+
+comment on function weir.admit is
+'Takes all that the request names, or raises its first denial and takes nothing: a hold for
+`credits`, the cost of each of `rates`, and a slot of each of `leases`. The ticket lapses after
+`ttl`. A repeated idempotency key gives the first ticket, as `replayed` unless `holder`, any text
+that is unique to this run of the work, is also the same. `description` and `metadata` go on the
+hold.';
+
+create function weir.try_admit(
+  request jsonb, ttl interval default '15 minutes', idempotency_key text default null,
+  holder text default null, description text default null, metadata jsonb default null
+) returns setof weir.admission
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  return next weir_private.admit(request, ttl, idempotency_key, holder, description, metadata);
+end
+$$;
+
+comment on function weir.try_admit is
+'Like weir.admit, but returns a refusal as a row with `ok` false.';
+
+create type weir.settled_admission as (
+  ok boolean,
+  entry_id bigint,
+  charged numeric,
+  unpaid numeric,
+  balance numeric,
+  replayed boolean,
+  denials jsonb
+);
+
+comment on type weir.settled_admission is
+'What was charged, how much more was used than could be taken, and the balance after it, in the
+units of the request. `ok` is false if anything is unpaid, and `denials` then says why. `balance` is
+null if no credit was held or used.';
+
+create function weir_private.payable(used bigint, covered bigint, denials jsonb) returns bigint
+language sql stable as $$
+  select least(payable.used, greatest(covered, coalesce(
+    min(coalesce(d.available - d.minimum_balance, d.max - d.used - d.held)), payable.used)))::bigint
+  from jsonb_to_recordset(denials)
+    d (available numeric, minimum_balance numeric, max numeric, used numeric, held numeric)
+$$;
+
+create function weir_private.charge_ticket(
+  need weir_private.credit_need, hold_id bigint, used bigint, description text, metadata jsonb
+) returns weir.credit_result language plpgsql as $$
+declare
+  v_hold weir_private.credit_holds;
+  v_account weir_private.account;
+  v_denials jsonb;
+  v_amount bigint := used;
+  v_result weir.credit_result;
+begin
+  if hold_id is null then
+    v_hold.owner := need.owner;
+    v_hold.bucket := need.bucket;
+    v_hold.spender := need.spender;
+  else
+    v_hold := weir_private.lock_hold(need.owner, hold_id);
+    if v_hold.captured is not null then
+      perform weir_private.reject_settled(v_hold);
+    end if;
+  end if;
+
+  v_account := weir_private.account_without(v_hold);
+  v_denials := weir_private.capture_denials(v_hold, v_account, used, allow_overdraft => null);
+  if v_denials is not null then
+    v_amount := weir_private.payable(
+      used, weir_private.covered_by(v_hold, v_account.at), v_denials);
+  end if;
+
+  if hold_id is not null then
+    v_result := weir_private.write_capture(
+      v_hold, v_account, v_amount, description, metadata, unpaid => used - v_amount);
+  elsif v_amount > 0 then
+    v_result := weir_private.credit_accepted(v_account, -v_amount, v_account.next_id);
+    perform weir_private.post_entry(
+      v_account, 'deduct', -v_amount, description, metadata, need.spender);
+  else
+    v_result := weir_private.credit_accepted(v_account, 0, entry_id => null);
+  end if;
+  v_result.denials := weir_private.denials_for(need, v_denials);
+  return v_result;
+end
+$$;
+
+create function weir_private.true_costs(hits jsonb, costs jsonb) returns bigint[]
+language plpgsql as $$
+begin
+  costs := weir_private.valid_item(
+    coalesce(nullif(costs, 'null'), '{}'),
+    array(select hit ->> 'key' from jsonb_array_elements(hits) hit));
+  return array(
+    select weir_private.valid_number(
+      'cost', coalesce(weir_private.whole_number(costs, h.key), h.cost), 0,
+      greatest(h.cost, 1000000000000000))
+    from jsonb_to_recordset(hits) h (key text, cost bigint));
+end
+$$;
+
+create function weir_private.correct_rates(hits jsonb, costs bigint[]) returns void
+language plpgsql as $$
+declare
+  v_hit jsonb;
+  v_rate weir_private.rate_limit;
+begin
+  for i in 1 .. cardinality(costs) loop
+    v_hit := hits -> (i - 1);
+    v_rate.cost := (v_hit ->> 'cost')::bigint;
+    continue when costs[i] = v_rate.cost;
+    v_rate.key := v_hit ->> 'key';
+    v_rate.per := weir.parse_duration(v_hit ->> 'per');
+    perform weir_private.correct_hits(
+      v_rate, costs[i] - v_rate.cost, (v_hit ->> 'ends_at')::timestamptz,
+      (v_hit ->> 'generation')::uuid);
+  end loop;
+end
+$$;
+
+create function weir.settle_admission(
+  ticket text, credits numeric default null, costs jsonb default null,
+  description text default null, metadata jsonb default null
+) returns setof weir.settled_admission
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_ticket weir_private.tickets := weir_private.lock_ticket(ticket);
+  v_need weir_private.credit_need := weir_private.credit_need_in(v_ticket.request, locking => true);
+  v_unit numeric := coalesce(v_need.unit, 1);
+  v_used bigint := coalesce(v_need.amount, 0);
+  v_costs bigint[] := weir_private.true_costs(v_ticket.hits, costs);
+  v_settled_as jsonb;
+  v_charge weir.credit_result;
+  v_result weir.settled_admission;
+begin
+  perform weir_private.valid_notes(description, metadata, null);
+  if credits is not null then
+    v_used := weir_private.ledger_amount('credits', credits::text, v_need.unit);
+  end if;
+  if v_used > 0 and v_need.owner is null then
+    perform weir_private.bad_argument(
+      'ticket_has_no_credits', 'this ticket was admitted without credits, so it cannot charge any');
+  end if;
+
+  v_settled_as := jsonb_build_object('credits', v_used * v_unit, 'costs', v_costs);
+  if v_ticket.settled_as = v_settled_as then
+    v_result := jsonb_populate_record(v_result, v_ticket.settlement);
+    v_result.replayed := true;
+    return next v_result;
+    return;
+  elsif v_ticket.settled_as is not null then
+    perform weir_private.reject_settled_ticket(v_ticket);
+  end if;
+
+  if v_ticket.hold_id is not null or v_used > 0 then
+    v_charge := weir_private.charge_ticket(v_need, v_ticket.hold_id, v_used, description, metadata);
+  end if;
+  perform weir_private.correct_rates(v_ticket.hits, v_costs);
+  perform weir.release_lease(s.key, s.token)
+  from jsonb_to_recordset(v_ticket.slots) s (key text, token bigint);
+
+  v_result.entry_id := v_charge.entry_id;
+  v_result.charged := coalesce(-v_charge.requested, 0) * v_unit;
+  v_result.unpaid := v_used * v_unit - v_result.charged;
+  v_result.balance := v_charge.balance * v_unit;
+  v_result.ok := v_result.unpaid = 0;
+  v_result.replayed := false;
+  v_result.denials := coalesce(v_charge.denials, '[]');
+  update weir_private.tickets t set settled_as = v_settled_as, settlement = to_jsonb(v_result)
+  where t.ticket_id = v_ticket.ticket_id;
+  return next v_result;
+end
+$$;
+
+comment on function weir.settle_admission is
+'Charges `credits`, corrects each rate to its cost in `costs`, an object by key, and frees the
+slots. What is left out stays as reserved. Of an overrun it takes what the guard and the budgets
+allow, and returns the rest as `unpaid`. The same settlement again is a replay, and any other raises
+ticket_settled.';
 
 create or replace function weir_private.find_lifecycle(lifecycle text, code_revision integer default null)
 returns weir_private.lifecycles language plpgsql stable as $$
@@ -10997,6 +11759,7 @@ begin
     or weir_private.sweep_jobs(v_now) > 0
     or weir_private.sweep_rate_buckets(v_now) > 0
     or weir_private.sweep_leases(v_now) > 0
+    or weir_private.sweep_tickets(v_now) > 0
     or weir_private.sweep_breakers(v_now) > 0
     or weir_private.sweep_imports() > 0
     or weir_private.sweep_triggers()
@@ -11209,7 +11972,7 @@ from (values
     'credit_allowances', 'credit_budgets', 'money_balance', 'money_buckets', 'verify_credits',
     'credit_draws', 'credit_requests', 'credit_usage', 'credit_watches', 'budget_watches',
     'id_in_bucket', 'in_currency', 'to_minor_units',
-    'breakers', 'check_breaker', 'check_rate_limit', 'leases', 'rate_limits',
+    'breakers', 'check_admission', 'check_breaker', 'check_rate_limit', 'leases', 'rate_limits',
     'jobs', 'queues',
     'check_rollback', 'check_transition', 'freezes', 'lifecycle_edges', 'lifecycle_history',
     'lifecycles', 'list_transitions', 'quota_usage', 'schedules', 'subject_history',
@@ -11220,6 +11983,7 @@ from (values
     'claim_hold', 'finish_hold', 'renew_hold',
     'acquire_lease', 'record_failure', 'release_lease', 'renew_lease', 'spend_rate_limit',
     'spend_rate_limits',
+    'admit', 'extend_admission', 'renew_admission', 'settle_admission',
     'enqueue_job', 'enqueue_jobs',
     'apply_transitions',
     'apply_transition', 'prepare_transition', 'rollback_transition', 'spend_transition_hits'
@@ -11311,6 +12075,28 @@ begin
     execute format('grant %s to %I', v_grant.privilege, v_grant.role);
   end loop;
 end
+$$;
+
+create or replace function weir_private.sweep_findings(overdue timestamptz) returns setof weir.health_finding
+language sql as $$
+  select 'sweep', 'problem', format(
+    'stalled: %s schedule(s) of lifecycle %s are overdue, the oldest since %s',
+    count(*), lifecycle, weir_private.utc_text(min(due_at)))
+  from weir_private.schedules join weir_private.lifecycles using (lifecycle)
+  where due_at < overdue and due_at < 'infinity' and attached group by lifecycle
+  union all
+  select 'sweep', 'warning', 'stalled: expired grants, lapsed limits or old jobs wait for it'
+  where exists (select from weir_private.rate_buckets where sweep_at < overdue)
+     or exists (select from weir_private.tickets where sweep_at < overdue)
+     or exists (select from weir_private.lease_keys where sweep_at < overdue)
+     or exists (select from weir_private.breakers where sweep_at < overdue)
+     or exists (select from weir_private.expired_grants(overdue))
+     or exists (select from weir_private.old_jobs(overdue))
+  union all
+  select 'sweep', 'warning',
+         format(
+           '%s schedule(s) of lifecycle %s have failed; see weir.schedules', count(*), lifecycle)
+  from weir_private.schedules where status = 'failed' group by lifecycle
 $$;
 
 create function weir_private.progress_findings(overdue timestamptz)

@@ -3,6 +3,7 @@
 \ir limits/install.sql
 \ir jobs/install.sql
 \ir credits/install.sql
+\ir admission/install.sql
 \ir lifecycles/install.sql
 \ir operations/install.sql
 

@@ -1,5 +1,15 @@
 """An application's limits, enforced inside PostgreSQL."""
 
+from pgweir.admission.calls import AdmissionCalls, Needs, TicketOptions
+from pgweir.admission.results import (
+    Admission,
+    AdmissionDenial,
+    AdmissionDenied,
+    LimitStatus,
+    Settlement,
+    TicketTerm,
+)
+from pgweir.admission.tickets import Ticket
 from pgweir.client import AsyncWeir, Calls, Transaction, Weir
 from pgweir.credits.bucket import Credits
 from pgweir.credits.calls import Change
@@ -17,6 +27,7 @@ from pgweir.credits.results import (
     TransferResult,
 )
 from pgweir.credits.scope import GuardedNotes, Notes, Spender, SpendNotes
+from pgweir.db.blocks import Pending
 from pgweir.db.executor import AsyncExecutor, Executor
 from pgweir.db.keys import Key, Model
 from pgweir.db.options import Isolation
@@ -74,7 +85,7 @@ from pgweir.lifecycles.results import (
 )
 from pgweir.lifecycles.subject import Audit, RollbackOptions, Subject, TransitionOptions
 from pgweir.limits.breakers import Breaker, BreakerResult
-from pgweir.limits.leases import Lease, LeaseHeld, LeaseResult
+from pgweir.limits.leases import HeldLease, Lease, LeaseHeld, LeaseResult
 from pgweir.limits.rates import RateLimit, RateLimitExceeded, RateResult
 from pgweir.middleware.context import Clients, Defer, JobContext, Limit, Supervisor
 from pgweir.middleware.overlap import LeaseLost, UniqueJob, WithoutOverlapping
@@ -94,6 +105,10 @@ from pgweir.operations.calls import AccessLevel, HealthFinding, Settings
 __all__ = [
     "AccessDenied",
     "AccessLevel",
+    "Admission",
+    "AdmissionCalls",
+    "AdmissionDenial",
+    "AdmissionDenied",
     "Adoption",
     "Allowance",
     "AppendOnly",
@@ -133,6 +148,7 @@ __all__ = [
     "Grant",
     "GuardedNotes",
     "HealthFinding",
+    "HeldLease",
     "HistoryEntry",
     "Hold",
     "HoldStatus",
@@ -158,13 +174,16 @@ __all__ = [
     "LeaseResult",
     "Lifecycle",
     "Limit",
+    "LimitStatus",
     "LockTimeout",
     "Middleware",
     "MiddlewareList",
     "Model",
     "Money",
+    "Needs",
     "Notes",
     "OutcomeUnknown",
+    "Pending",
     "PendingHold",
     "Quota",
     "QuotaExceeded",
@@ -180,6 +199,7 @@ __all__ = [
     "Schedule",
     "SchemaMissing",
     "Settings",
+    "Settlement",
     "SpendNotes",
     "Spender",
     "State",
@@ -190,6 +210,9 @@ __all__ = [
     "Supervisor",
     "Throttled",
     "ThrottlesExceptions",
+    "Ticket",
+    "TicketOptions",
+    "TicketTerm",
     "Timeout",
     "TimeoutNotEnforceable",
     "Transaction",

@@ -9,6 +9,7 @@ import psycopg
 from psycopg_pool import AsyncConnectionPool, ConnectionPool
 
 from pgweir.adapters import async_link_to, link_to
+from pgweir.admission.calls import AdmissionCalls
 from pgweir.credits.calls import CreditCalls
 from pgweir.db.async_pools import AsyncPool
 from pgweir.db.executor import AsyncExecutor, Executor
@@ -30,7 +31,14 @@ _SIDE_POOL_SIZE = 4
 _DEFAULT_LOCK_TIMEOUT = timedelta(seconds=10)
 
 
-class Calls(CreditCalls[E], LimitCalls[E], JobCalls[E], LifecycleCalls[E], OperationCalls[E]):
+class Calls(
+    CreditCalls[E],
+    LimitCalls[E],
+    AdmissionCalls[E],
+    JobCalls[E],
+    LifecycleCalls[E],
+    OperationCalls[E],
+):
     """Everything that can be asked of pgweir."""
 
 

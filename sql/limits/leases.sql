@@ -2,11 +2,13 @@ create type weir.lease_result as (
   ok boolean,
   token bigint,
   expires_at timestamptz,
-  retry_at timestamptz
+  retry_at timestamptz,
+  seconds_left double precision
 );
 
 comment on type weir.lease_result is
-'`token` rises for ever, so it can fence. `retry_at` is when a slot lapses if nobody renews it.';
+'`token` rises for ever, so it can fence. `retry_at` is when a slot lapses if nobody renews it.
+`seconds_left` is the time until `expires_at`, by the server''s clock.';
 
 -- An instant as microseconds since 1970.
 create function weir_private.microseconds(instant timestamptz) returns bigint
@@ -21,37 +23,79 @@ returns table (room bigint, retry_at timestamptz) language sql stable as $$
   where h.key = lease_room.key and h.expires_at > at
 $$;
 
+-- A null number of slots is 1.
+create function weir_private.valid_slots(slots bigint) returns bigint
+language sql immutable
+return weir_private.valid_number('slots', coalesce(slots, 1), 1, 10000);
+
+-- Locks a key's row, which it creates if need be, and returns the next token.
+create function weir_private.lock_lease_key(key text, ttl interval) returns bigint
+language plpgsql as $$
+declare
+  v_now timestamptz := weir_private.now();
+  v_token bigint;
+begin
+  -- A counter would start again once the sweep has removed this row, so tokens follow the clock.
+  insert into weir_private.lease_keys as k (key, last_token, sweep_at)
+  values (key, weir_private.microseconds(v_now), weir_private.add_utc(v_now, ttl))
+  on conflict on constraint lease_keys_pkey do update
+    set last_token = greatest(k.last_token + 1, excluded.last_token)
+  returning k.last_token into v_token;
+  return v_token;
+end
+$$;
+
+-- Null if a key that the caller has locked has a free slot, and otherwise when it will have one.
+create function weir_private.lease_full_until(key text, slots bigint, at timestamptz)
+returns timestamptz language plpgsql as $$
+begin
+  -- A holder that looks lapsed may have an uncommitted renewal. Deleting its row waits for that
+  -- renewal, where merely ignoring the row would give its slot away.
+  delete from weir_private.lease_holders h
+  where h.key = lease_full_until.key and h.expires_at <= at;
+  return (select r.retry_at from weir_private.lease_room(key, slots, at) r);
+end
+$$;
+
+-- Fills a slot that lease_full_until has found free.
+create function weir_private.add_lease_holder(
+  key text, token bigint, at timestamptz, expires_at timestamptz
+) returns void language plpgsql as $$
+begin
+  insert into weir_private.lease_holders (key, token, acquired_at, expires_at)
+  values (key, token, at, expires_at);
+end
+$$;
+
+-- A refusal as a denial: `code`, `message`, the key and when a slot lapses.
+create function weir_private.lease_denial(key text, retry_at timestamptz) returns jsonb
+language sql stable
+return jsonb_build_object(
+  'code', 'lease_held',
+  'message', format(
+    'lease %s is held until %s', weir_private.quoted(key), weir_private.utc_text(retry_at)),
+  'key', key,
+  'retry_at', weir_private.utc_text(retry_at));
+
 -- Takes a slot if one is free, and otherwise returns a refusal. Locks the key's row either way.
 create function weir_private.take_lease(key text, ttl interval, slots integer)
 returns weir.lease_result language plpgsql as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
   v_ttl interval := weir_private.valid_duration('ttl', ttl);
-  v_slots bigint := weir_private.valid_number('slots', coalesce(slots, 1), 1, 10000);
+  v_slots bigint := weir_private.valid_slots(slots);
+  v_token bigint := weir_private.lock_lease_key(v_key, v_ttl);
   v_now timestamptz := weir_private.now();
   v_result weir.lease_result;
 begin
-  -- A counter would start again once the sweep has removed this row, so tokens follow the clock.
-  insert into weir_private.lease_keys as k (key, last_token, sweep_at)
-  values (v_key, weir_private.microseconds(v_now), weir_private.add_utc(v_now, v_ttl))
-  on conflict on constraint lease_keys_pkey do update
-    set last_token = greatest(k.last_token + 1, excluded.last_token)
-  returning k.last_token into v_result.token;
-  v_now := weir_private.now();
-
-  -- A holder that looks lapsed may have an uncommitted renewal. Deleting its row waits for that
-  -- renewal, where merely ignoring the row would give its slot away.
-  delete from weir_private.lease_holders h where h.key = v_key and h.expires_at <= v_now;
-  select room > 0, retry_at into v_result.ok, v_result.retry_at
-  from weir_private.lease_room(v_key, v_slots, v_now);
-  if not v_result.ok then
-    v_result.token := null;
-    return v_result;
+  v_result.retry_at := weir_private.lease_full_until(v_key, v_slots, v_now);
+  v_result.ok := v_result.retry_at is null;
+  if v_result.ok then
+    v_result.token := v_token;
+    v_result.expires_at := weir_private.add_utc(v_now, v_ttl);
+    v_result.seconds_left := date_part('epoch', v_result.expires_at - v_now);
+    perform weir_private.add_lease_holder(v_key, v_token, v_now, v_result.expires_at);
   end if;
-
-  v_result.expires_at := weir_private.add_utc(v_now, v_ttl);
-  insert into weir_private.lease_holders (key, token, acquired_at, expires_at)
-  values (v_key, v_result.token, v_now, v_result.expires_at);
   return v_result;
 end
 $$;
@@ -78,11 +122,7 @@ declare
   v_result weir.lease_result := weir_private.take_lease(key, ttl, slots);
 begin
   if not v_result.ok then
-    perform weir_private.fail(
-      'WR005', 'lease_held',
-      format('lease %s is held until %s',
-             weir_private.quoted(key), weir_private.utc_text(v_result.retry_at)),
-      jsonb_build_object('key', key, 'retry_at', weir_private.utc_text(v_result.retry_at)));
+    perform weir_private.refuse('WR005', weir_private.lease_denial(key, v_result.retry_at));
   end if;
   return next v_result;
 end

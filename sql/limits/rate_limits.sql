@@ -32,8 +32,10 @@ begin
   where b.key = rate.key and b.per = rate.per for no key update;
 
   if not found then
-    insert into weir_private.rate_buckets as b (key, per, sweep_at, hits, ends)
-    values (rate.key, rate.per, weir_private.add_utc(weir_private.now(), rate.per), '{}', '{}')
+    insert into weir_private.rate_buckets as b (key, per, sweep_at, hits, ends, generation)
+    values (
+      rate.key, rate.per, weir_private.add_utc(weir_private.now(), rate.per), '{}', '{}',
+      gen_random_uuid())
     on conflict on constraint rate_buckets_pkey do update set hits = b.hits
     returning * into v_window;
   end if;
@@ -67,6 +69,28 @@ declare
   v_window weir_private.rate_buckets := weir_private.lock_bucket(rate);
 begin
   return weir_private.spend_from(v_window, rate, weir_private.now());
+end
+$$;
+
+-- Adds `change`, of either sign, to a cost that was spent earlier, even past the limit. `ends_at`
+-- and `generation` are those of the window just after that spend. Once the cost has left the window
+-- there is nothing to give back, and an excess counts from now, or slow work would never count.
+create function weir_private.correct_hits(
+  rate weir_private.rate_limit, change bigint, ends_at timestamptz, generation uuid
+) returns void language plpgsql as $$
+declare
+  v_window weir_private.rate_buckets := weir_private.lock_bucket(rate);
+  v_now timestamptz := weir_private.now();
+begin
+  if v_now < ends_at and v_window.generation is not distinct from generation then
+    v_window := weir_private.with_slice_changed(v_window, ends_at, change);
+  elsif change > 0 then
+    v_window := weir_private.with_hits(v_window, change, v_now);
+  else
+    return;
+  end if;
+  update weir_private.rate_buckets b set hits = v_window.hits, ends = v_window.ends
+  where b.key = rate.key and b.per = rate.per;
 end
 $$;
 
@@ -167,7 +191,7 @@ set jit = off as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
 begin
-  update weir_private.rate_buckets b set hits = '{}', ends = '{}'
+  update weir_private.rate_buckets b set hits = '{}', ends = '{}', generation = gen_random_uuid()
   where b.key = v_key and b.per = coalesce(reset_rate_limit.per, b.per) and b.hits <> '{}';
   return found;
 end

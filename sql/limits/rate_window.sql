@@ -63,3 +63,21 @@ begin
   return recent;
 end
 $$;
+
+-- Returns the window with `change` added to the slice that once ended at `ends_at`. Later hits may
+-- have moved that end, so it is the first slice that ends no earlier. An emptied slice is dropped.
+create function weir_private.with_slice_changed(
+  recent weir_private.rate_buckets, ends_at timestamptz, change bigint
+) returns weir_private.rate_buckets language plpgsql immutable as $$
+declare
+  v_slice integer := width_bucket(ends_at - interval '1 microsecond', recent.ends) + 1;
+begin
+  if recent.hits[v_slice] + change > 0 then
+    recent.hits[v_slice] := recent.hits[v_slice] + change;
+  else
+    recent.hits := recent.hits[:v_slice - 1] || recent.hits[v_slice + 1:];
+    recent.ends := recent.ends[:v_slice - 1] || recent.ends[v_slice + 1:];
+  end if;
+  return recent;
+end
+$$;

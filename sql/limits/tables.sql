@@ -2,13 +2,15 @@
 -- on the hot paths touch no indexed column.
 
 -- One row is a window: a key and a `per`, with its recent hits in slices, oldest first. hits[i] of
--- them stop counting at ends[i].
+-- them stop counting at ends[i]. `generation` changes whenever the hits are forgotten, so that a
+-- correction of an earlier cost cannot give back hits that others have spent since.
 create table weir_private.rate_buckets (
   key text collate "C" not null,
   per interval not null,
   sweep_at timestamptz not null,
   hits bigint[] not null,
   ends timestamptz[] not null,
+  generation uuid,
   constraint rate_buckets_pkey primary key (key, per)
 ) with (fillfactor = 50);
 

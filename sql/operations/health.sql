@@ -20,6 +20,7 @@ language sql as $$
   union all
   select 'sweep', 'warning', 'stalled: expired grants, lapsed limits or old jobs wait for it'
   where exists (select from weir_private.rate_buckets where sweep_at < overdue)
+     or exists (select from weir_private.tickets where sweep_at < overdue)
      or exists (select from weir_private.lease_keys where sweep_at < overdue)
      or exists (select from weir_private.breakers where sweep_at < overdue)
      or exists (select from weir_private.expired_grants(overdue))

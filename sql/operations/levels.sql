@@ -16,7 +16,7 @@ from (values
     'credit_allowances', 'credit_budgets', 'money_balance', 'money_buckets', 'verify_credits',
     'credit_draws', 'credit_requests', 'credit_usage', 'credit_watches', 'budget_watches',
     'id_in_bucket', 'in_currency', 'to_minor_units',
-    'breakers', 'check_breaker', 'check_rate_limit', 'leases', 'rate_limits',
+    'breakers', 'check_admission', 'check_breaker', 'check_rate_limit', 'leases', 'rate_limits',
     'jobs', 'queues',
     'check_rollback', 'check_transition', 'freezes', 'lifecycle_edges', 'lifecycle_history',
     'lifecycles', 'list_transitions', 'quota_usage', 'schedules', 'subject_history',
@@ -27,6 +27,7 @@ from (values
     'claim_hold', 'finish_hold', 'renew_hold',
     'acquire_lease', 'record_failure', 'release_lease', 'renew_lease', 'spend_rate_limit',
     'spend_rate_limits',
+    'admit', 'extend_admission', 'renew_admission', 'settle_admission',
     'enqueue_job', 'enqueue_jobs',
     'apply_transitions',
     'apply_transition', 'prepare_transition', 'rollback_transition', 'spend_transition_hits'

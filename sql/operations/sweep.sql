@@ -11,6 +11,7 @@ begin
     or weir_private.sweep_jobs(v_now) > 0
     or weir_private.sweep_rate_buckets(v_now) > 0
     or weir_private.sweep_leases(v_now) > 0
+    or weir_private.sweep_tickets(v_now) > 0
     or weir_private.sweep_breakers(v_now) > 0
     or weir_private.sweep_imports() > 0
     or weir_private.sweep_triggers()

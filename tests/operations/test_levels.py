@@ -11,8 +11,10 @@ LEVELS = [None, "read", "use", "manage", "installer"]
 SOON = "2999-01-01Z"
 SUBJECT = ["listing", "1"]
 INSTALLERS_VIEWS = {"weir.access_levels", "weir.redactions"}
+TICKET = "0" * 64
 FIRST_ALLOWED = {
     "read": {
+        "check_admission": [{}],
         "check_breaker": ["k", 1],
         "check_deduction": ["u", 1],
         "check_health": [],
@@ -37,6 +39,10 @@ FIRST_ALLOWED = {
     },
     "use": {
         "acquire_lease": ["free", "1h"],
+        "admit": [{}],
+        "extend_admission": [TICKET, "1h"],
+        "renew_admission": [TICKET, "1h"],
+        "settle_admission": [TICKET],
         "apply_transition": [*SUBJECT, "close"],
         "apply_transitions": ["listing", ["1"], "close"],
         "capture_hold": ["u", 3],
@@ -139,6 +145,8 @@ def role(level, listings, db, login):
     db.call("watch_credits", "u", 1, "a")
     db.call("spend_rate_limit", "k", 9, "1h"), db.call("record_failure", "k", "1h")
     db.call("acquire_lease", "k", "1h")
+    db.call("admit", {})
+    db.run("update weir_private.tickets set ticket_id = %s, secret = %s", TICKET[:32], TICKET[32:])
     if level == "installer":
         return db
     app = login(level)

@@ -69,7 +69,7 @@ class HoldCalls(Scope[E, N]):
             **guarded,
         )
         if isinstance(self._executor, AsyncExecutor):
-            return PendingHold(self._executor, placing)
+            return PendingHold(self._executor, placing, "hold")
         return self._executor.run(placing)
 
     @operation

@@ -33,11 +33,14 @@ class LimitCalls(CallGroup[E]):
         least room left.
         """
         return spending(
-            "try_spend_rate_limits", [_item(limit) for limit in limits], durable=durable
+            "try_spend_rate_limits", [rate_item(limit) for limit in limits], durable=durable
         )
 
     def lease(self, key: Key, ttl: Duration, slots: int = 1) -> Lease[E]:
-        """A key that `slots` callers may hold at once, each for `ttl` unless it renews."""
+        """A key that `slots` callers may hold at once, each for `ttl` unless it renews.
+
+        Use it in a `with` block, or `acquire` and `release` it yourself.
+        """
         return Lease(self._executor, key, ttl, slots)
 
     def breaker(self, key: Key, max_failures: int, decay: Duration) -> Breaker[E]:
@@ -60,7 +63,8 @@ class LimitCalls(CallGroup[E]):
         return call("break_lease", scalar, key)
 
 
-def _item(given: RateLimit[Any] | tuple[RateLimit[Any], int]) -> dict[str, object]:
+def rate_item(given: RateLimit[Any] | tuple[RateLimit[Any], int]) -> dict[str, object]:
+    """A limit, alone or paired with its cost, as SQL takes it in a list."""
     limit, cost = given if isinstance(given, tuple) else (given, 1)
     if not isinstance(limit, RateLimit):
         raise wrong_type("each of limits", "a RateLimit", limit)

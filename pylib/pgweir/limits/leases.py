@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, overload
 
+from pgweir.db.blocks import Block, Pending, wrong_with
 from pgweir.db.call import Call, Rows, build, call, repeatable, scalar, side_call
 from pgweir.db.cancellation import despite_cancellation
 from pgweir.db.executor import AsyncExecutor, Executor
 from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.keys import Key, key_text
 from pgweir.db.values import Duration, duration, whole
-from pgweir.errors import Refused
+from pgweir.errors import InvalidArgument, Refused
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,8 +34,40 @@ class LeaseHeld(Refused):
     code = "lease_held"
 
 
+class HeldLease(Block[E]):
+    """The slot of a `with weir.lease(...)` block, which is renewed until the block ends."""
+
+    token: int
+    """A key's tokens rise for ever, so they can fence."""
+    lost: bool
+    """True once a renewal has found that the slot lapsed or was taken away."""
+    _noun = "lease"
+
+    def __init__(self, lease: "Lease[E]", token: int, seconds_left: float) -> None:
+        super().__init__(lease._executor, f"lease {lease.key!r}")
+        self._lease, self.token, self.lost = lease, token, False
+        self._lasts(seconds_left)
+
+    def _renewing(self) -> Call[float | None]:
+        def decode(rows: Rows) -> float | None:
+            self.lost = not scalar(rows)
+            return None if self.lost else self._renew_in
+
+        return repeatable("renew_lease", decode, self._lease.key, self.token, self._lease._ttl)
+
+    def _finishing(self) -> Call[Any]:
+        return self._lease._releasing(self.token)
+
+    def _abandoning(self) -> list[Call[Any]]:
+        return [self._finishing()]
+
+
 class Lease(CallGroup[E]):
-    """A key that at most `slots` callers hold at a time. Get one from `weir.lease(...)`."""
+    """A key that at most `slots` callers hold at a time. Get one from `weir.lease(...)`.
+
+    `with`, or `async with`, takes a slot or raises LeaseHeld, keeps it alive, and frees it however
+    the block ends. Call `weir.lease(...)` anew for each block.
+    """
 
     key: str
     """The key, as it is stored."""
@@ -43,6 +76,36 @@ class Lease(CallGroup[E]):
         self._executor = executor
         self.key, self._ttl = key_text("key", key), duration(ttl, "ttl")
         self._slots = whole("slots", slots)
+        self._entered = False
+
+    def __enter__(self: "Lease[Executor]") -> HeldLease[Executor]:
+        self._held = self._executor.run(self._holding(Executor))
+        return self._held.__enter__()
+
+    def __exit__(self: "Lease[Executor]", *exception: object) -> None:
+        self._held.__exit__(*exception)
+
+    async def __aenter__(self: "Lease[AsyncExecutor]") -> HeldLease[AsyncExecutor]:
+        self._pending = Pending(self._executor, self._holding(AsyncExecutor), "lease")
+        return await self._pending.__aenter__()
+
+    async def __aexit__(self: "Lease[AsyncExecutor]", *exception: object) -> None:
+        await self._pending.__aexit__(*exception)
+
+    def _holding(self, kind: type) -> Call[HeldLease[E]]:
+        if not isinstance(self._executor, kind):
+            wrong_with("lease", self._executor)
+        if self._entered:
+            raise InvalidArgument(
+                "this lease has been entered before; call lease() for each block",
+                {"code": "lease_in_use"},
+            )
+        self._entered = True
+
+        def decode(rows: Rows) -> HeldLease[E]:
+            return HeldLease(self, self._acquired(rows).token, scalar(rows)["seconds_left"])
+
+        return side_call(call("try_acquire_lease", decode, self.key, self._ttl, self._slots))
 
     @overload
     def acquire(self: "Lease[Executor]") -> LeaseResult: ...

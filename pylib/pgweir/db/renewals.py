@@ -1,4 +1,4 @@
-"""Keeps the holds of running `with` blocks alive, on one thread for the whole process."""
+"""Keeps what running `with` blocks have taken alive, on one thread for the whole process."""
 
 import math
 import os
@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 Renew = Callable[[], float | None]
-"""Renews one hold, and returns the seconds until its next renewal, or None if it needs no more."""
+"""Renews one block, and returns the seconds until its next renewal, or None if it needs no more."""
 
 
 class Renewals:
@@ -20,7 +20,7 @@ class Renewals:
             os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        # A forked child has no such thread, and its parent's holds are not its to renew.
+        # A forked child has no such thread, and its parent's blocks are not its to renew.
         self._changed = threading.Condition()
         self._due: dict[Renew, float] = {}
         self._wakes_at = math.inf

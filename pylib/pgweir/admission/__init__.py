@@ -1,0 +1,1 @@
+"""Admission: one decision on the credits, rates and slots that a request needs."""

@@ -1,0 +1,214 @@
+"""The admission methods of a client."""
+
+import secrets
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from typing import Any, TypedDict, Unpack, overload
+
+from pgweir.admission.results import (
+    Admission,
+    Settlement,
+    TicketTerm,
+    admission_of,
+    exact_row,
+    refusal_of,
+    settlement_of,
+)
+from pgweir.admission.tickets import Ticket
+from pgweir.credits.bucket import Credits
+from pgweir.credits.money import Money
+from pgweir.db.arguments import converted
+from pgweir.db.blocks import Pending
+from pgweir.db.call import Call, Rows, call, one, repeatable, side_call
+from pgweir.db.executor import AsyncExecutor, Executor
+from pgweir.db.group import CallGroup, E, operation
+from pgweir.db.keys import Key, key_text
+from pgweir.db.values import Duration, known_keywords, unfit, whole, wrong_type
+from pgweir.limits.calls import rate_item
+from pgweir.limits.rates import RateLimit
+
+
+class Needs(TypedDict, total=False):
+    """What a request needs besides its credits."""
+
+    spender: Iterable[str] | None
+    """The path whose budgets the credits count towards."""
+    rates: Iterable[RateLimit[Any] | tuple[RateLimit[Any], int]]
+    """Rate limits, each paired with its cost if that is not 1."""
+    leases: Mapping[Any, int]
+    """The keys to take a slot of, each with the number of slots that it has."""
+
+
+class TicketOptions(Needs, total=False):
+    """The keywords of `admit`."""
+
+    ttl: Duration | None
+    """How long the ticket outlives a crashed process; 15 minutes by default."""
+    idempotency_key: Key | None
+    """Makes a repeat return the first ticket, and lets a lost connection be retried."""
+    description: str | None
+    """For the ledger entry."""
+    metadata: Mapping[str, Any] | None
+    """For the ledger entry."""
+
+
+class AdmissionCalls(CallGroup[E]):
+    """Admission. Like rate limits and leases, each write commits by itself."""
+
+    @overload
+    def admit(
+        self: "AdmissionCalls[Executor]",
+        credits: Credits[Any] | None = None,
+        amount: int = 0,
+        **options: Unpack[TicketOptions],
+    ) -> Ticket[Executor, int]: ...
+    @overload
+    def admit(
+        self: "AdmissionCalls[Executor]",
+        credits: Money[Any],
+        amount: Decimal | int = 0,
+        **options: Unpack[TicketOptions],
+    ) -> Ticket[Executor, Decimal]: ...
+    @overload
+    def admit(
+        self: "AdmissionCalls[AsyncExecutor]",
+        credits: Credits[Any] | None = None,
+        amount: int = 0,
+        **options: Unpack[TicketOptions],
+    ) -> Pending[Ticket[AsyncExecutor, int]]: ...
+    @overload
+    def admit(
+        self: "AdmissionCalls[AsyncExecutor]",
+        credits: Money[Any],
+        amount: Decimal | int = 0,
+        **options: Unpack[TicketOptions],
+    ) -> Pending[Ticket[AsyncExecutor, Decimal]]: ...
+    def admit(
+        self,
+        credits: Credits[Any] | Money[Any] | None = None,
+        amount: Decimal | int = 0,
+        **options: Unpack[TicketOptions],
+    ) -> Any:
+        """Holds `amount` of `credits`, spends from `rates` and takes a slot of each of `leases`.
+
+        It takes all of them, or raises AdmissionDenied and takes none. Use the result in `with`,
+        or `async with`, which keeps the ticket alive and settles it however the block ends.
+        """
+        known_keywords(options, TicketOptions.__annotations__)
+        request = _request(credits, amount, options)
+        ttl, key = options.get("ttl"), options.get("idempotency_key")
+        notes = {name: converted(name, options.get(name)) for name in ("description", "metadata")}
+
+        def decode(rows: Rows) -> Ticket[Any, Any]:
+            row = exact_row(rows)
+            if not row["ok"]:
+                raise refusal_of(row)
+            return Ticket(self._executor, row, request, ttl, notes)
+
+        # The holder tells this call, sent again after a lost connection, from another caller's.
+        holder = None if key is None else secrets.token_hex(12)
+        admitting = side_call(
+            call("try_admit", decode, request, ttl=ttl, idempotency_key=key, holder=holder, **notes)
+        )
+        if isinstance(self._executor, AsyncExecutor):
+            return Pending(self._executor, admitting, "ticket")
+        return self._executor.run(admitting)
+
+    @operation
+    def try_admit(
+        self,
+        credits: Credits[Any] | Money[Any] | None = None,
+        amount: Decimal | int = 0,
+        *,
+        ttl: Duration | None = None,
+        idempotency_key: Key | None = None,
+        **needs: Unpack[Needs],
+    ) -> Call[Admission]:
+        """As `admit`, but a refusal is a false result, and the ticket is yours to settle."""
+        known_keywords(needs, Needs.__annotations__)
+        request = _request(credits, amount, needs)
+        return side_call(
+            call("try_admit", _admission, request, ttl=ttl, idempotency_key=idempotency_key)
+        )
+
+    @operation
+    def check_admission(
+        self,
+        credits: Credits[Any] | Money[Any] | None = None,
+        amount: Decimal | int = 0,
+        **needs: Unpack[Needs],
+    ) -> Call[Admission]:
+        """Whether the request would be admitted now, and if not, why. Takes nothing."""
+        known_keywords(needs, Needs.__annotations__)
+        return repeatable("check_admission", _admission, _request(credits, amount, needs))
+
+    @operation
+    def settle_admission(
+        self,
+        ticket: str,
+        credits: Decimal | int | None = None,
+        costs: Mapping[Any, int] | None = None,
+        *,
+        description: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Call[Settlement]:
+        """Charges `credits`, corrects the rates whose keys are in `costs`, and frees the slots.
+
+        What is left out stays as reserved. The result is false if part of an overrun is `unpaid`.
+        Raises InvalidArgument if the ticket is unknown, or was settled in another way.
+        """
+        arguments = ticket, credits, None if costs is None else _by_key("costs", costs)
+        notes = {"description": description, "metadata": metadata}
+        return side_call(repeatable("settle_admission", _settlement, *arguments, **notes))
+
+    @operation
+    def extend_admission(self, ticket: str, ttl: Duration | None = None) -> Call[TicketTerm]:
+        """Keeps an open ticket for at least `ttl` from now, or raises InvalidArgument."""
+        return side_call(repeatable("extend_admission", one(TicketTerm), ticket, ttl=ttl))
+
+
+def _admission(rows: Rows) -> Admission:
+    return admission_of(exact_row(rows))
+
+
+def _settlement(rows: Rows) -> Settlement:
+    return settlement_of(exact_row(rows))
+
+
+def _request(
+    credits: Credits[Any] | Money[Any] | None, amount: Decimal | int, needs: Needs
+) -> dict[str, Any]:
+    rates = needs.get("rates", ())
+    if not isinstance(rates, Iterable):
+        raise wrong_type("rates", "a list of rate limits", rates)
+    leases = _by_key("leases", needs.get("leases", {}))
+    return {
+        "credits": _credit_item(credits, amount, needs.get("spender")),
+        "rates": [rate_item(rate) for rate in rates],
+        "leases": [{"key": key, "slots": slots} for key, slots in leases.items()],
+    }
+
+
+def _credit_item(
+    credits: Credits[Any] | Money[Any] | None, amount: Decimal | int, spender: Iterable[str] | None
+) -> dict[str, object] | None:
+    if credits is None:
+        if amount or spender:
+            raise unfit("credits", "must be given with an amount or a spender")
+        return None
+    if not isinstance(credits, Credits | Money):
+        raise wrong_type("credits", "the result of weir.credits() or weir.money()", credits)
+    currency = credits.currency if isinstance(credits, Money) else None
+    return {
+        "owner": credits.owner,
+        "bucket": credits.bucket,
+        "amount": converted("amount", amount) if currency else whole("amount", amount),  # type: ignore[arg-type]
+        "currency": currency,
+        "spender": converted("spender", spender),
+    }
+
+
+def _by_key(name: str, numbers: Mapping[Any, int]) -> dict[str, int]:
+    if not isinstance(numbers, Mapping):
+        raise wrong_type(name, "a mapping of keys to ints", numbers)
+    return {key_text(name, key): whole(name, number) for key, number in numbers.items()}

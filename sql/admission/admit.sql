@@ -1,0 +1,185 @@
+-- One decision for a request: lock everything, judge everything, then take all of it or nothing.
+-- Every call in this directory locks in one order: the ticket, the credit owner, the windows by key
+-- and `per`, and the leases by key.
+
+-- Takes what is needed until `ttl` has passed, or nothing. Returns the answer, still without its
+-- ticket, and the columns of the ticket's row that say what was taken.
+create function weir_private.take_needs(
+  needs weir_private.needs, ttl interval, description text, metadata jsonb,
+  out answer weir.admission, out taken weir_private.tickets, out at timestamptz
+) language plpgsql as $$
+declare
+  v_credits weir_private.credit_need := needs.credits;
+  v_account weir_private.account;
+  v_windows weir_private.rate_buckets[];
+  v_tokens bigint[];
+  v_rates weir.rate_result[] := array[]::weir.rate_result[];
+  v_credit_denials jsonb := '[]'::jsonb;
+  v_lease_denials jsonb := '[]'::jsonb;
+  v_full_until timestamptz;
+begin
+  if v_credits.amount > 0 then
+    v_account := weir_private.open_account(v_credits.owner, v_credits.bucket);
+    v_credit_denials := weir_private.credit_denials(v_account, v_credits);
+  end if;
+  for i in 1 .. cardinality(needs.rates) loop
+    v_windows[i] := weir_private.lock_bucket(needs.rates[i]);
+  end loop;
+  for i in 1 .. cardinality(needs.leases) loop
+    v_tokens[i] := weir_private.lock_lease_key(needs.leases[i].key, ttl);
+  end loop;
+  at := weir_private.now();
+
+  for i in 1 .. cardinality(needs.rates) loop
+    v_rates[i] := weir_private.judge_hits(
+      v_windows[i], needs.rates[i].max_hits, needs.rates[i].cost, at);
+  end loop;
+  for i in 1 .. cardinality(needs.leases) loop
+    v_full_until := weir_private.lease_full_until(needs.leases[i].key, needs.leases[i].slots, at);
+    if v_full_until is not null then
+      v_lease_denials :=
+        v_lease_denials || weir_private.lease_denial(needs.leases[i].key, v_full_until);
+    end if;
+  end loop;
+  if v_credit_denials || v_lease_denials <> '[]'
+     or exists (select from unnest(v_rates) where not ok)
+  then
+    answer := weir_private.verdict(v_credit_denials, v_rates, v_lease_denials);
+    return;
+  end if;
+
+  taken.expires_at := weir_private.add_utc(greatest(at, v_account.at), ttl);
+  taken.hits := '[]';
+  taken.slots := '[]';
+  if v_credits.amount > 0 then
+    taken.hold_id := (weir_private.open_hold(
+      v_account, v_credits.amount, taken.expires_at - v_account.at, description, metadata,
+      v_credits.spender)).hold_id;
+  end if;
+  for i in 1 .. cardinality(needs.rates) loop
+    v_rates[i] := weir_private.spend_from(v_windows[i], needs.rates[i], at);
+    taken.hits := taken.hits || jsonb_build_object(
+      'key', needs.rates[i].key, 'per', weir_private.duration_text(needs.rates[i].per),
+      'cost', needs.rates[i].cost, 'ends_at', v_rates[i].reset_at,
+      'generation', v_windows[i].generation);
+  end loop;
+  for i in 1 .. cardinality(needs.leases) loop
+    perform weir_private.add_lease_holder(needs.leases[i].key, v_tokens[i], at, taken.expires_at);
+    taken.slots :=
+      taken.slots || jsonb_build_object('key', needs.leases[i].key, 'token', v_tokens[i]);
+  end loop;
+  answer := weir_private.verdict('[]', v_rates, '[]');
+end
+$$;
+
+-- The id of the ticket for an idempotency key. Customers may choose the same keys, so a key belongs
+-- to the request's owner, or without credits, to its rate and lease keys.
+create function weir_private.keyed_ticket_id(needs weir_private.needs, idempotency_key text)
+returns uuid language sql stable as $$
+  select encode(substr(sha256(convert_to(jsonb_build_array(
+    idempotency_key,
+    coalesce(to_jsonb((needs.credits).owner), to_jsonb(array(
+      select key from unnest(needs.rates) union select key from unnest(needs.leases) order by 1)))
+  )::text, 'UTF8')), 1, 16), 'hex')::uuid
+$$;
+
+-- Locks and returns the row of a keyed ticket. If there is none, it makes a blank one, without
+-- `limits`, for rivals with the same key to wait on.
+create function weir_private.lock_keyed_ticket(id uuid, request jsonb, holder text)
+returns weir_private.tickets language plpgsql as $$
+declare
+  v_ticket weir_private.tickets;
+begin
+  insert into weir_private.tickets as t (
+    ticket_id, secret, expires_at, sweep_at, request, holder, hits, slots)
+  values (id, gen_random_uuid(), 'infinity', 'infinity', request, holder, '[]', '[]')
+  on conflict on constraint tickets_pkey do update set secret = t.secret
+  returning * into v_ticket;
+  return v_ticket;
+end
+$$;
+
+-- Both forms of weir.admit: replays a repeated key, or decides and issues a ticket.
+create function weir_private.admit(
+  request jsonb, ttl interval, idempotency_key text, holder text, description text, metadata jsonb
+) returns weir.admission language plpgsql as $$
+declare
+  v_ttl interval := weir_private.valid_duration('ttl', coalesce(ttl, '15 minutes'));
+  v_needs weir_private.needs := weir_private.needs_in(request, locking => true);
+  v_keyed weir_private.tickets;
+  v_ticket weir_private.tickets;
+  v_answer weir.admission;
+  v_outcome record;
+begin
+  perform weir_private.valid_notes(description, metadata, idempotency_key);
+  if idempotency_key is not null then
+    v_keyed := weir_private.lock_keyed_ticket(
+      weir_private.keyed_ticket_id(v_needs, idempotency_key), request,
+      case when holder is not null then weir_private.valid_key('holder', holder) end);
+    if v_keyed.limits is not null then
+      perform weir_private.require_same_request(idempotency_key, v_keyed.request, request);
+      v_answer := weir_private.verdict('[]', '{}', '[]');
+      v_answer.limits := v_keyed.limits;
+      v_answer.unit := (v_needs.credits).unit;
+      v_answer.replayed := (v_keyed.holder = holder collate "C") is not true;
+      return weir_private.with_ticket(v_answer, v_keyed, weir_private.now());
+    end if;
+  end if;
+
+  v_outcome := weir_private.take_needs(v_needs, v_ttl, description, metadata);
+  v_answer := v_outcome.answer;
+  if not v_answer.ok then
+    -- A refusal leaves its idempotency key unused.
+    delete from weir_private.tickets t where t.ticket_id = v_keyed.ticket_id;
+    return v_answer;
+  end if;
+  v_answer.unit := (v_needs.credits).unit;
+  v_ticket := v_outcome.taken;
+  insert into weir_private.tickets (
+    ticket_id, secret, expires_at, sweep_at, request, holder, hold_id, hits, slots, limits)
+  values (
+    coalesce(v_keyed.ticket_id, gen_random_uuid()), gen_random_uuid(), v_ticket.expires_at,
+    weir_private.ticket_kept_until(v_ticket.expires_at), request, v_keyed.holder, v_ticket.hold_id,
+    v_ticket.hits, v_ticket.slots, case when idempotency_key is not null then v_answer.limits end)
+  on conflict on constraint tickets_pkey do update
+    set expires_at = excluded.expires_at, sweep_at = excluded.sweep_at, hold_id = excluded.hold_id,
+        hits = excluded.hits, slots = excluded.slots, limits = excluded.limits
+  returning * into v_ticket;
+  return weir_private.with_ticket(v_answer, v_ticket, v_outcome.at);
+end
+$$;
+
+create function weir.admit(
+  request jsonb, ttl interval default '15 minutes', idempotency_key text default null,
+  holder text default null, description text default null, metadata jsonb default null
+) returns setof weir.admission
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  return next weir_private.require_admission(
+    weir_private.admit(request, ttl, idempotency_key, holder, description, metadata));
+end
+$$;
+
+comment on function weir.admit is
+'Takes all that the request names, or raises its first denial and takes nothing: a hold for
+`credits`, the cost of each of `rates`, and a slot of each of `leases`. The ticket lapses after
+`ttl`. A repeated idempotency key gives the first ticket, as `replayed` unless `holder`, any text
+that is unique to this run of the work, is also the same. `description` and `metadata` go on the
+hold.';
+
+create function weir.try_admit(
+  request jsonb, ttl interval default '15 minutes', idempotency_key text default null,
+  holder text default null, description text default null, metadata jsonb default null
+) returns setof weir.admission
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  return next weir_private.admit(request, ttl, idempotency_key, holder, description, metadata);
+end
+$$;
+
+comment on function weir.try_admit is
+'Like weir.admit, but returns a refusal as a row with `ok` false.';

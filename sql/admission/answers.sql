@@ -1,0 +1,111 @@
+-- What an admission answers, and the form that only looks.
+
+create type weir.admission as (
+  ok boolean,
+  ticket text,
+  denials jsonb,
+  retry_at timestamptz,
+  limits jsonb,
+  replayed boolean,
+  status text,
+  expires_at timestamptz,
+  seconds_left double precision,
+  unit numeric
+);
+
+comment on type weir.admission is
+'`denials` has every reason for a refusal, each with its `key`, and `retry_at` is when waiting will
+have lifted them all. `limits` has each rate''s `key`, `max_hits`, `per_seconds`, `remaining` and
+`reset_at`. `status` is open, or in a replay perhaps lapsed or settled. For money, `unit` is the
+smallest amount that the ticket can be settled with.';
+
+-- The ledger's denials in the caller's units, each with the owner as its key. Null gives none.
+create function weir_private.denials_for(need weir_private.credit_need, denials jsonb) returns jsonb
+language plpgsql stable as $$
+begin
+  if denials is null then
+    return '[]'::jsonb;
+  elsif need.unit is not null then
+    denials := weir_private.denials_in_units(denials, need.unit);
+  end if;
+  return (select jsonb_agg(denial || jsonb_build_object('key', need.owner) order by place)
+          from jsonb_array_elements(denials) with ordinality d (denial, place));
+end
+$$;
+
+-- Why the account may not hold what is needed; an empty list if it may.
+create function weir_private.credit_denials(
+  account weir_private.account, need weir_private.credit_need
+) returns jsonb language sql stable
+return weir_private.denials_for(
+  need, weir_private.denials_of(account, 'hold', -(need).amount, null, (need).spender));
+
+-- The answer, still without a ticket, given what the credits, the rates and the leases said.
+create function weir_private.verdict(
+  credit_denials jsonb, rates weir.rate_result[], lease_denials jsonb
+) returns weir.admission language plpgsql stable as $$
+declare
+  v_rate weir.rate_result;
+  v_answer weir.admission;
+begin
+  v_answer.denials := credit_denials;
+  v_answer.limits := '[]';
+  foreach v_rate in array rates loop
+    if not v_rate.ok then
+      v_answer.denials := v_answer.denials || weir_private.rate_denial(v_rate);
+    end if;
+    v_answer.limits := v_answer.limits || jsonb_build_object(
+      'key', v_rate.key, 'max_hits', v_rate.max_hits, 'per_seconds', date_part('epoch', v_rate.per),
+      'remaining', v_rate.remaining, 'reset_at', weir_private.utc_text(v_rate.reset_at));
+  end loop;
+  v_answer.denials := v_answer.denials || lease_denials;
+  v_answer.ok := v_answer.denials = '[]';
+  v_answer.replayed := false;
+  if not v_answer.ok then
+    v_answer.retry_at := weir_private.lifted_at(v_answer.denials);
+  end if;
+  return v_answer;
+end
+$$;
+
+-- Returns the answer, or raises its first denial, with all the denials and limits beside it.
+create function weir_private.require_admission(answer weir.admission) returns weir.admission
+language plpgsql as $$
+begin
+  if not answer.ok then
+    perform weir_private.refuse(
+      case answer.denials -> 0 ->> 'code'
+        when 'insufficient_credits' then 'WR001' when 'rate_limited' then 'WR004'
+        when 'lease_held' then 'WR005' when 'budget_exceeded' then 'WR006'
+      end,
+      answer.denials -> 0 || jsonb_build_object(
+        'denials', answer.denials, 'limits', answer.limits,
+        'retry_at', weir_private.utc_text(answer.retry_at)));
+  end if;
+  return answer;
+end
+$$;
+
+create function weir.check_admission(request jsonb) returns weir.admission
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_needs weir_private.needs := weir_private.needs_in(request, locking => false);
+  v_credits weir_private.credit_need := v_needs.credits;
+  v_now timestamptz := weir_private.now();
+begin
+  return weir_private.verdict(
+    case when v_credits.amount > 0 then weir_private.credit_denials(
+      weir_private.view_account(v_credits.owner, v_credits.bucket, v_now), v_credits) else '[]' end,
+    array(select weir_private.peek_rate_limit(rate, v_now) from unnest(v_needs.rates) rate),
+    to_jsonb(array(
+      select weir_private.lease_denial(l.key, r.retry_at)
+      from unnest(v_needs.leases) l, weir_private.lease_room(l.key, l.slots, v_now) r
+      where r.room = 0 order by l.key)));
+end
+$$;
+
+comment on function weir.check_admission is
+'Whether weir.try_admit would admit the request now, and if not, why. Takes no lock and writes
+nothing, so there is no ticket, and `remaining` is the room before the cost.';

@@ -1,0 +1,6 @@
+\ir tables.sql
+\ir requests.sql
+\ir answers.sql
+\ir tickets.sql
+\ir admit.sql
+\ir settle.sql

@@ -1,0 +1,101 @@
+-- Reading an admission's JSON request. Nothing is locked until all of it has proved valid.
+
+-- The credit that a request asks for. All is null if it asks for none.
+create type weir_private.credit_need as (
+  owner text collate "C",
+  bucket text collate "C",
+  amount bigint,  -- in the ledger's own units
+  spender text[],
+  unit numeric    -- the caller's figure for 1 in the ledger, such as 0.01; null unless it is money
+);
+
+create type weir_private.slot_need as (
+  key text collate "C",
+  slots bigint
+);
+
+-- A whole request, with its rates and leases in lock order.
+create type weir_private.needs as (
+  credits weir_private.credit_need,
+  rates weir_private.rate_limit[],
+  leases weir_private.slot_need[]
+);
+
+-- The caller's amount in the ledger's units. Raises rather than rounds.
+create function weir_private.ledger_amount(argument text, amount text, unit numeric) returns bigint
+language plpgsql as $$
+begin
+  if unit is null then
+    return weir_private.valid_number(
+      argument, weir_private.whole_number(jsonb_build_object(argument, amount), argument), 0);
+  elsif amount !~ '^[+-]?[0-9]{1,40}([.][0-9]{1,40})?([eE][+-]?[0-9]{1,2})?$' then
+    perform weir_private.bad_argument(
+      'invalid_value', format('%s must be a number, not %s', argument, weir_private.quoted(amount)),
+      jsonb_build_object('argument', argument));
+  end if;
+  return weir_private.valid_number(argument, weir_private.in_minor_units(amount::numeric, unit), 0);
+end
+$$;
+
+-- The request's `credits`. With `locking`, a money bucket's scale cannot change under the call.
+create function weir_private.credit_need_in(request jsonb, locking boolean)
+returns weir_private.credit_need language plpgsql as $$
+declare
+  v_item jsonb := nullif(request -> 'credits', 'null');
+  v_need weir_private.credit_need;
+begin
+  if v_item is null then
+    return v_need;
+  end if;
+  v_item := weir_private.valid_item(v_item, '{owner,amount,bucket,spender,currency}');
+  v_need.owner := weir_private.valid_key('owner', v_item ->> 'owner');
+  v_need.bucket := weir_private.bucket_or_default(v_item ->> 'bucket');
+  if v_item ? 'spender' then
+    v_need.spender := weir_private.spender_in(v_item -> 'spender');
+  end if;
+  if v_item ->> 'currency' is not null then
+    if locking then
+      perform from weir_private.credit_currencies c where c.bucket = v_need.bucket for key share;
+    end if;
+    v_need.unit := weir_private.minor_unit(v_need.bucket, v_item ->> 'currency');
+  end if;
+  v_need.amount := weir_private.ledger_amount('amount', v_item ->> 'amount', v_need.unit);
+  return v_need;
+end
+$$;
+
+-- One of the request's lists, which is empty if it was left out.
+create function weir_private.list_in(request jsonb, part text) returns jsonb
+language sql
+return weir_private.valid_batch(part, coalesce(nullif(request -> part, 'null'), '[]'));
+
+-- The request as needs, or a coded error. A lease key that is named twice takes one slot.
+create function weir_private.needs_in(request jsonb, locking boolean) returns weir_private.needs
+language plpgsql as $$
+declare
+  v_needs weir_private.needs;
+  v_lease weir_private.slot_need;
+begin
+  if request is null then
+    perform weir_private.reject_null('request');
+  end if;
+  request := weir_private.valid_item(
+    weir_private.valid_document('request', request, 16384), '{credits,rates,leases}');
+
+  v_needs.rates := weir_private.merged_rate_limits(array(
+    select weir_private.parse_rate_limit(item)
+    from jsonb_array_elements(weir_private.list_in(request, 'rates')) item));
+  v_needs.leases := '{}';
+  for v_lease in
+    select weir_private.valid_key('key', item ->> 'key') collate "C",
+           min(weir_private.valid_slots(weir_private.whole_number(item, 'slots')))
+    from jsonb_array_elements(weir_private.list_in(request, 'leases')) given,
+         weir_private.valid_item(given, '{key,slots}') item
+    group by 1 order by 1
+  loop
+    v_needs.leases := v_needs.leases || v_lease;
+  end loop;
+  v_needs.credits := weir_private.credit_need_in(request, locking);
+  return v_needs;
+end
+$$;

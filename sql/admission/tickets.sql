@@ -1,0 +1,135 @@
+-- A ticket's life between admission and settlement: finding it, extending it, and forgetting it.
+
+create type weir.ticket_term as (
+  expires_at timestamptz,
+  seconds_left double precision,
+  lost_leases text[]
+);
+
+comment on type weir.ticket_term is
+'When a ticket will lapse, how long that is from now, and the keys whose slot was taken from it.';
+
+-- Until when a ticket is remembered, for late settlements and for repeated calls.
+create function weir_private.ticket_kept_until(expires_at timestamptz) returns timestamptz
+language sql immutable
+return weir_private.add_utc(expires_at, interval '1 day');
+
+-- The answer with the ticket, and with what has become of the ticket by `at`.
+create function weir_private.with_ticket(
+  answer weir.admission, ticket weir_private.tickets, at timestamptz
+) returns weir.admission language plpgsql immutable as $$
+begin
+  answer.ticket := encode(uuid_send(ticket.ticket_id) || uuid_send(ticket.secret), 'hex');
+  answer.status := case
+    when ticket.settlement is not null then 'settled'
+    when ticket.expires_at <= at then 'lapsed'
+    else 'open'
+  end;
+  answer.expires_at := ticket.expires_at;
+  answer.seconds_left := greatest(date_part('epoch', ticket.expires_at - at), 0);
+  return answer;
+end
+$$;
+
+-- Locks and returns a ticket's row, or raises unknown_ticket. A lock without a write is enough,
+-- since whoever acts on the ticket updates the row. No message has the ticket, which is a secret.
+create function weir_private.lock_ticket(ticket text) returns weir_private.tickets
+language plpgsql as $$
+declare
+  v_id uuid;
+  v_ticket weir_private.tickets;
+begin
+  if ticket is null then
+    perform weir_private.reject_null('ticket');
+  elsif length(ticket) = 64 and ticket collate "C" !~ '[^0-9a-f]' then
+    v_id := left(ticket, 32)::uuid;
+    select * into v_ticket from weir_private.tickets t
+    where t.ticket_id = v_id and t.secret = right(ticket, 32)::uuid for no key update;
+  end if;
+  if v_ticket.ticket_id is null then
+    perform weir_private.bad_argument(
+      'unknown_ticket', 'this ticket was never issued, or lapsed more than a day ago');
+  end if;
+  return v_ticket;
+end
+$$;
+
+-- Raises ticket_settled, and says how the ticket was settled.
+create function weir_private.reject_settled_ticket(ticket weir_private.tickets) returns void
+language sql as $$
+  select weir_private.bad_argument(
+    'ticket_settled', format('this ticket was already settled, as %s', ticket.settled_as),
+    ticket.settled_as)
+$$;
+
+create function weir.extend_admission(ticket text, ttl interval default '15 minutes')
+returns setof weir.ticket_term
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_ttl interval := weir_private.valid_duration('ttl', coalesce(ttl, '15 minutes'));
+  v_ticket weir_private.tickets := weir_private.lock_ticket(ticket);
+  v_hold weir_private.credit_holds;
+  v_now timestamptz;
+  v_term weir.ticket_term;
+begin
+  if v_ticket.settlement is not null then
+    perform weir_private.reject_settled_ticket(v_ticket);
+  elsif v_ticket.hold_id is not null then
+    v_hold := weir_private.lock_hold(
+      (v_ticket.request #>> '{credits,owner}') collate "C", v_ticket.hold_id);
+  end if;
+  v_now := weir_private.now();
+  if v_ticket.expires_at <= v_now then
+    perform weir_private.bad_argument(
+      'ticket_lapsed', 'this ticket lapsed at ' || weir_private.utc_text(v_ticket.expires_at));
+  elsif v_ticket.hold_id is not null then
+    perform weir_private.prolong_hold(v_hold, v_ttl, v_now);
+  end if;
+
+  v_term.expires_at := greatest(v_ticket.expires_at, weir_private.add_utc(v_now, v_ttl));
+  v_term.seconds_left := date_part('epoch', v_term.expires_at - v_now);
+  v_term.lost_leases := array(
+    select s.key from jsonb_to_recordset(v_ticket.slots) s (key text, token bigint)
+    where not weir.renew_lease(s.key, s.token, v_term.expires_at - v_now));
+  update weir_private.tickets t set expires_at = v_term.expires_at
+  where t.ticket_id = v_ticket.ticket_id;
+  return next v_term;
+end
+$$;
+
+comment on function weir.extend_admission is
+'Keeps an open ticket, with its hold and its slots, for at least `ttl` from now. Raises
+unknown_ticket, ticket_settled or ticket_lapsed.';
+
+create function weir.renew_admission(ticket text, ttl interval default '15 minutes')
+returns setof weir.ticket_term
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set lock_timeout = '250ms' as $$
+begin
+  return query select * from weir.extend_admission(ticket, ttl);
+end
+$$;
+
+comment on function weir.renew_admission is
+'weir.extend_admission for a loop that keeps many tickets alive. It waits at most 250 ms for a lock,
+so that one busy owner cannot make the other tickets lapse.';
+
+-- Looks at one batch of tickets whose `sweep_at` has come, deletes those that need not be kept,
+-- puts the rest off, and returns how many it saw. Holds and slots lapse by themselves.
+create function weir_private.sweep_tickets(at timestamptz) returns bigint
+language sql as $$
+  with due as (
+    select ticket_id, weir_private.ticket_kept_until(expires_at) as kept_until
+    from weir_private.tickets where sweep_at <= at
+    order by sweep_at limit 1000 for update skip locked
+  ), forgotten as (
+    delete from weir_private.tickets t using due
+    where t.ticket_id = due.ticket_id and due.kept_until <= at
+  ), kept as (
+    update weir_private.tickets t set sweep_at = due.kept_until from due
+    where t.ticket_id = due.ticket_id and due.kept_until > at
+  )
+  select count(*) from due
+$$;
