@@ -321,6 +321,7 @@ add has_quotas boolean not null,
 add stamps text[],
 add ttl interval,
 add computes_ttl boolean not null,
+add cost_spender text[],
 add constraint run_by_is_known check (run_by in ('user', 'system', 'any')),
 add constraint hooks_are_effects check (has_effects or not has_hooks);
 
@@ -593,6 +594,7 @@ alter function weir_private.write_subject set schema weir_retired;
 alter function weir_private.wrong_start set schema weir_retired;
 alter type weir_private.batch_outcome set schema weir_retired;
 alter type weir_private.call set schema weir_retired;
+alter type weir_private.charge set schema weir_retired;
 alter type weir_private.hook set schema weir_retired;
 alter type weir_private.quota_reading set schema weir_retired;
 alter type weir_private.schedule_run set schema weir_retired;
@@ -838,7 +840,8 @@ language plpgsql as $$
 begin
   if time_zone = 'UTC' then
     return time_zone;
-  elsif time_zone ~* '^(UTC|GMT|Etc/GMT([+-]?(\d|1[0-2])|-1[34])|[a-z_-]{1,30}(/[a-z_-]{1,30}){1,2})$'
+  elsif time_zone
+    ~* '^(UTC|GMT|Etc/GMT([+-]?(\d|1[0-2])|-1[34])|[a-z_-]{1,30}(/[a-z_-]{1,30}){1,2})$'
   then
     perform timezone(time_zone, timestamp '2001-01-01');
     return time_zone;
@@ -6071,6 +6074,7 @@ create type weir_private.facts as (
   deadline timestamptz,
   cost_amount bigint,
   cost_owner text collate "C",
+  cost_spender text[] collate "C",
   maxes bigint[],          -- one for each quota whose max is computed
   full_quotas weir_private.full_quota[],
   ttl interval,
@@ -6517,7 +6521,10 @@ returns table (parameter text, value text, code text) language sql stable as $$
       weir_private.fact_sql('cost_amount', t.cost_amount),
       weir_private.fact_sql(
         'cost_owner', case when t.cost_amount is not null then
-          format('case when facts.cost_amount <> 0 then %s end', t.cost_owner) end))
+          format('case when facts.cost_amount <> 0 then %s end', t.cost_owner) end),
+      weir_private.fact_sql(
+        'cost_spender', 'case when facts.cost_amount <> 0 then array['
+          || array_to_string(t.cost_spender, ', ') || '] end'))
     from weir_private.transitions t where t.lifecycle = ($1).lifecycle
     union all
     select 'enters', (q.quota).state, string_agg(weir_private.fact_sql(
@@ -8104,6 +8111,13 @@ comment on function weir.spend_transition_hits is
 'Counts a transition''s rate limit hits and returns a receipt, or raises WR004. Call it on a second
 connection, with the `version` of the result that was denied as receipt_required, and commit.';
 
+create type weir_private.charge as (
+  account weir_private.account,
+  amount bigint,  -- null if there is nothing to pay
+  spender text[] collate "C",
+  denials jsonb
+);
+
 create function weir_private.check_cost(
   subject weir_private.subject, rule weir_private.transitions, facts weir_private.facts,
   at timestamptz
@@ -8118,6 +8132,10 @@ begin
     perform weir_private.reject_null_limit('the cost', subject.subject);
   elsif facts.cost_owner is null then
     perform weir_private.reject_null_limit('the owner to charge', subject.subject);
+  elsif array_position(facts.cost_spender, null) is not null then
+    perform weir_private.reject_null_limit('a key of the spender', subject.subject);
+  elsif facts.cost_spender is not null then
+    v_charge.spender := weir_private.valid_spender(facts.cost_spender);
   end if;
   v_charge.amount := weir_private.valid_number('amount', facts.cost_amount, 0);
   facts.cost_owner := weir_private.valid_key('owner', facts.cost_owner);
@@ -8126,8 +8144,8 @@ begin
     when subject.is_locked then weir_private.open_account(facts.cost_owner, rule.cost_bucket)
     else weir_private.view_account(facts.cost_owner, rule.cost_bucket, at)
   end;
-  v_charge.denials := coalesce(
-    weir_private.denials_of(v_charge.account, 'deduct', -v_charge.amount, null, null), '[]');
+  v_charge.denials := coalesce(weir_private.denials_of(
+    v_charge.account, 'deduct', -v_charge.amount, null, v_charge.spender), '[]');
   return v_charge;
 end
 $$;
@@ -8139,7 +8157,8 @@ begin
   charge.account := weir_private.post_entry(
     charge.account, 'deduct', -charge.amount, format('%s %s', rule.transition, rule.lifecycle),
     jsonb_build_object(
-      'lifecycle', rule.lifecycle, 'subject', subject.subject, 'transition', rule.transition));
+      'lifecycle', rule.lifecycle, 'subject', subject.subject, 'transition', rule.transition),
+    charge.spender);
 end
 $$;
 
@@ -10496,7 +10515,8 @@ values
 
   ('cost', 'amount', 'amount', true),
   ('cost', 'owner', 'owner', true),
-  ('cost', 'bucket', 'name', false);
+  ('cost', 'bucket', 'name', false),
+  ('cost', 'spender', 'spender', false);
 
 create or replace function weir_private.shape_problems(
   draft weir_private.draft, path text, value jsonb, kind text
@@ -10508,6 +10528,10 @@ begin
   if kind = 'sources' then
     return query select * from weir_private.shape_problems(draft, path, value, 'list of state name')
     where value <> '"*"';
+  elsif kind = 'spender' then
+    return query select * from weir_private.shape_problems(draft, path, value, 'list of owner')
+    union all
+    select path, 'must have at most 8 keys' where value -> 8 is not null;
   elsif kind like 'list of %' and jsonb_typeof(value) <> 'array' then
     return query select path, 'must be a list';
   elsif (v_is_object or kind like 'map of %') and jsonb_typeof(value) <> 'object' then
@@ -10895,6 +10919,12 @@ return case
   else weir_private.function_sql(draft, source ->> 'function', false) || '(t.*)'
 end || '::pg_catalog.' || type;
 
+create function weir_private.prefixed_sql(draft weir_private.draft, source jsonb) returns text
+language sql stable
+return format(
+  'pg_catalog.textcat(%L, %s)', coalesce(source ->> 'prefix', ''),
+  weir_private.source_sql(draft, source, 'text'));
+
 create function weir_private.source_type(draft weir_private.draft, source jsonb) returns regtype
 language sql stable as $$
   select type from weir_private.find_column(draft.relation, source ->> 'column')
@@ -11091,9 +11121,10 @@ begin
       ) order by r.index)
       from weir_private.items(v_given -> 'rate_limits') r);
     v_rule.cost_amount := weir_private.source_sql(draft, v_given #> '{costs,amount}', 'int8');
-    v_rule.cost_owner := format(
-      'pg_catalog.textcat(%L, %s)', coalesce(v_given #>> '{costs,owner,prefix}', ''),
-      weir_private.source_sql(draft, v_given #> '{costs,owner}', 'text'));
+    v_rule.cost_owner := weir_private.prefixed_sql(draft, v_given #> '{costs,owner}');
+    v_rule.cost_spender := (
+      select array_agg(weir_private.prefixed_sql(draft, k.value) order by k.index)
+      from weir_private.items(v_given #> '{costs,spender}') k);
     v_rule.cost_bucket := coalesce(v_given #>> '{costs,bucket}', 'default');
     v_rule.handler := weir_private.function_sql(draft, v_given ->> 'handler', true);
     v_rule.compensation := weir_private.function_sql(draft, v_given ->> 'compensation', true);
@@ -11232,13 +11263,13 @@ begin
     run_by, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
     cooldown, max_occurrences, guards, rate_limits, cost_amount, cost_owner, cost_bucket, handler,
     compensation, snapshots, rollback_within, enqueues, guard_names, has_stay_rules, has_quotas,
-    stamps, ttl, computes_ttl)
+    stamps, ttl, computes_ttl, cost_spender)
   select
     lifecycle, transition, revision, has_checks, has_effects, has_hooks, from_states, to_state,
     run_by, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
     cooldown, max_occurrences, guards, rate_limits, cost_amount, cost_owner, cost_bucket, handler,
     compensation, snapshots, rollback_within, enqueues, guard_names, has_stay_rules, has_quotas,
-    stamps, ttl, computes_ttl
+    stamps, ttl, computes_ttl, cost_spender
   from weir_private.compile_transitions(draft, new.revision);
   perform weir_private.ensure_receipt_secret(), weir_private.restart_sweep(new.lifecycle);
   return new;

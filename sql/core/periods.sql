@@ -31,7 +31,8 @@ language plpgsql as $$
 begin
   if time_zone = 'UTC' then
     return time_zone;
-  elsif time_zone ~* '^(UTC|GMT|Etc/GMT([+-]?(\d|1[0-2])|-1[34])|[a-z_-]{1,30}(/[a-z_-]{1,30}){1,2})$'
+  elsif time_zone
+    ~* '^(UTC|GMT|Etc/GMT([+-]?(\d|1[0-2])|-1[34])|[a-z_-]{1,30}(/[a-z_-]{1,30}){1,2})$'
   then
     perform timezone(time_zone, timestamp '2001-01-01');
     return time_zone;

@@ -105,6 +105,7 @@ create table weir_private.transitions (
   stamps text[],
   ttl interval,
   computes_ttl boolean not null,
+  cost_spender text[],  -- SQL, for each key
   primary key (lifecycle, transition),
   constraint run_by_is_known check (run_by in ('user', 'system', 'any')),
   constraint hooks_are_effects check (has_effects or not has_hooks)

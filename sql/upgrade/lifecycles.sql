@@ -47,6 +47,7 @@ add has_quotas boolean not null,
 add stamps text[],
 add ttl interval,
 add computes_ttl boolean not null,
+add cost_spender text[],
 add constraint run_by_is_known check (run_by in ('user', 'system', 'any')),
 add constraint hooks_are_effects check (has_effects or not has_hooks);
 

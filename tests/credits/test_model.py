@@ -216,7 +216,7 @@ class Walk:
             assert left.pop(entry) == wallet.left_of(entry)
         of_allowances = sum(grant.left for grant in wallet.grants if grant.entry is None)
         # A renewal gets a row of its own only when it is recorded.
-        is_recorded = "select %s < all (select period_end from weir_private.credit_allowances"
+        is_recorded = "select %s < all (select due_at from weir_private.credit_owners"
         if self.db.value(f"{is_recorded} where owner = %s)", self.clock.now(), owner):
             assert sum(left.values()) == of_allowances
         assert sum(left.values()) <= of_allowances

@@ -1,5 +1,6 @@
 from datetime import timedelta
 
+import psycopg
 import pytest
 
 from tests.listings import Listings, quota
@@ -86,3 +87,45 @@ def test_an_amount_from_the_row(listings, db):
     for key, code in [(1, "null_limit"), (2, "invalid_amount"), (3, "null_limit")]:
         with raises("22023", code):
             listings.apply(key, "publish")
+
+
+BY_TITLE = {"costs": COST | {"spender": ["ads", {"column": "title", "prefix": "team:"}]}}
+
+
+def test_a_charge_counts_against_the_budgets_of_its_spender(listings, db):
+    listings.define(publish=BY_TITLE)
+    listings.add(1, 2, title="a")
+    listings.add(3, title="b")
+    db.call("add_credits", "user:1", 100)
+    db.call("set_budget", "user:1", ["ads", "team:a"], 50, "100 years")
+    assert [listings.attempt(key, "publish") for key in (1, 2, 3)] == [[], ["budget_exceeded"], []]
+    ends = db.value("select period_end from weir.credit_budgets")
+    assert listings.call("check_transition", 2, "publish").retry_at == ends
+    spenders = "select spender from weir.credit_entries where amount < 0 order by entry_id"
+    assert db.column(spenders) == [["ads", "team:a"], ["ads", "team:b"]]
+    assert listings.undo(1) == listings.attempt(2, "publish") == []
+    assert db.call_rows("verify_credits") == []
+
+
+def test_charges_in_bulk_share_a_budget(listings, db):
+    listings.define(publish=BY_TITLE)
+    listings.add(1, 2, 3, title="a")
+    db.call("add_credits", "user:1", 100)
+    db.call("set_budget", "user:1", ["ads"], 60, "100 years")
+    results = db.call_rows("apply_transitions", "listing", ["1", "2", "3"], "publish")
+    assert [result.ok for result in results] == [True, True, False]
+
+
+def test_a_null_key_does_not_escape_its_budget(listings, db):
+    listings.define(publish=BY_TITLE)
+    listings.add(1)
+    db.call("add_credits", "user:1", 100)
+    with pytest.raises(psycopg.Error, match="a key of the spender"):
+        listings.apply(1, "publish")
+    assert (totals(db), listings.states()) == ((100, 0), ["draft"])
+
+
+@pytest.mark.parametrize("spender", ["ads", list("123456789"), [""], [{"column": "missing"}]])
+def test_a_bad_spender_is_refused_when_it_is_defined(listings, spender):
+    with pytest.raises(psycopg.Error, match=r"costs\.spender"):
+        listings.define(publish={"costs": COST | {"spender": spender}})

@@ -22,7 +22,7 @@ def test_the_builder_makes_the_document(listings, weir):
                     cooldown=timedelta(days=1, seconds=30),
                     not_after=datetime(2030, 1, 1, tzinfo=UTC),
                     rate_limits=[Rate(10, "1 hour", "actor")],
-                    costs=Cost(30, Column("user_id", prefix="user:")),
+                    costs=Cost(30, Column("user_id", prefix="user:"), spender=[Column("title")]),
                 )
             },
         )
@@ -33,7 +33,11 @@ def test_the_builder_makes_the_document(listings, weir):
         "cooldown": "1 days 30 seconds",
         "not_after": "2030-01-01T00:00:00+00:00",
         "rate_limits": [{"max_hits": 10, "per": "1 hour", "scope": "actor"}],
-        "costs": {"amount": 30, "owner": {"column": "user_id", "prefix": "user:"}},
+        "costs": {
+            "amount": 30,
+            "owner": {"column": "user_id", "prefix": "user:"},
+            "spender": [{"column": "title"}],
+        },
     }
 
 

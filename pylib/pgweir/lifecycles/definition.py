@@ -15,7 +15,7 @@ class Column:
     column: str
     """The column's exact name, without quotes."""
     prefix: str | None = None
-    """For a cost's owner only: text to put before the value, such as "user:"."""
+    """For a cost's owner or spender only: text to put before the value, such as "user:"."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Function:
     function: str
     """Its name as in SQL, such as "app.plan_limit". It takes the row, and must not write."""
     prefix: str | None = None
-    """For a cost's owner only: text to put before the value, such as "user:"."""
+    """For a cost's owner or spender only: text to put before the value, such as "user:"."""
 
 
 Instant = datetime | Column | Function
@@ -69,6 +69,8 @@ class Cost:
     """Who pays, such as `Column("user_id", prefix="user:")`."""
     bucket: str | None = None
     """Which of the owner's balances pays. Default: "default"."""
+    spender: Sequence[str | Column | Function] | None = None
+    """The path whose budgets it counts against, such as `[Column("team_id", prefix="team:")]`."""
 
 
 @dataclass(frozen=True, kw_only=True)

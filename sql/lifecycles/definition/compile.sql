@@ -17,6 +17,13 @@ return case
   else weir_private.function_sql(draft, source ->> 'function', false) || '(t.*)'
 end || '::pg_catalog.' || type;
 
+-- A cost's owner, or a key of its spender, as an expression. It is null if the source is.
+create function weir_private.prefixed_sql(draft weir_private.draft, source jsonb) returns text
+language sql stable
+return format(
+  'pg_catalog.textcat(%L, %s)', coalesce(source ->> 'prefix', ''),
+  weir_private.source_sql(draft, source, 'text'));
+
 -- The type of a {"column": ...} or {"function": ...}; null for anything else.
 create function weir_private.source_type(draft weir_private.draft, source jsonb) returns regtype
 language sql stable as $$
@@ -222,9 +229,10 @@ begin
       ) order by r.index)
       from weir_private.items(v_given -> 'rate_limits') r);
     v_rule.cost_amount := weir_private.source_sql(draft, v_given #> '{costs,amount}', 'int8');
-    v_rule.cost_owner := format(
-      'pg_catalog.textcat(%L, %s)', coalesce(v_given #>> '{costs,owner,prefix}', ''),
-      weir_private.source_sql(draft, v_given #> '{costs,owner}', 'text'));
+    v_rule.cost_owner := weir_private.prefixed_sql(draft, v_given #> '{costs,owner}');
+    v_rule.cost_spender := (
+      select array_agg(weir_private.prefixed_sql(draft, k.value) order by k.index)
+      from weir_private.items(v_given #> '{costs,spender}') k);
     v_rule.cost_bucket := coalesce(v_given #>> '{costs,bucket}', 'default');
     v_rule.handler := weir_private.function_sql(draft, v_given ->> 'handler', true);
     v_rule.compensation := weir_private.function_sql(draft, v_given ->> 'compensation', true);

@@ -90,13 +90,13 @@ begin
     run_by, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
     cooldown, max_occurrences, guards, rate_limits, cost_amount, cost_owner, cost_bucket, handler,
     compensation, snapshots, rollback_within, enqueues, guard_names, has_stay_rules, has_quotas,
-    stamps, ttl, computes_ttl)
+    stamps, ttl, computes_ttl, cost_spender)
   select
     lifecycle, transition, revision, has_checks, has_effects, has_hooks, from_states, to_state,
     run_by, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
     cooldown, max_occurrences, guards, rate_limits, cost_amount, cost_owner, cost_bucket, handler,
     compensation, snapshots, rollback_within, enqueues, guard_names, has_stay_rules, has_quotas,
-    stamps, ttl, computes_ttl
+    stamps, ttl, computes_ttl, cost_spender
   from weir_private.compile_transitions(draft, new.revision);
   perform weir_private.ensure_receipt_secret(), weir_private.restart_sweep(new.lifecycle);
   return new;

@@ -75,7 +75,8 @@ values
 
   ('cost', 'amount', 'amount', true),
   ('cost', 'owner', 'owner', true),
-  ('cost', 'bucket', 'name', false);
+  ('cost', 'bucket', 'name', false),
+  ('cost', 'spender', 'spender', false);
 
 -- The kinds that may come from {"column": ...} or {"function": ...}, and the types that fit.
 create view weir_private.source_kinds (kind, literal_kind, types) as
@@ -119,6 +120,10 @@ begin
   if kind = 'sources' then
     return query select * from weir_private.shape_problems(draft, path, value, 'list of state name')
     where value <> '"*"';
+  elsif kind = 'spender' then
+    return query select * from weir_private.shape_problems(draft, path, value, 'list of owner')
+    union all
+    select path, 'must have at most 8 keys' where value -> 8 is not null;
   elsif kind like 'list of %' and jsonb_typeof(value) <> 'array' then
     return query select path, 'must be a list';
   elsif (v_is_object or kind like 'map of %') and jsonb_typeof(value) <> 'object' then

@@ -3,6 +3,7 @@
 create type weir_private.charge as (
   account weir_private.account,
   amount bigint,  -- null if there is nothing to pay
+  spender text[] collate "C",
   denials jsonb
 );
 
@@ -21,6 +22,10 @@ begin
     perform weir_private.reject_null_limit('the cost', subject.subject);
   elsif facts.cost_owner is null then
     perform weir_private.reject_null_limit('the owner to charge', subject.subject);
+  elsif array_position(facts.cost_spender, null) is not null then
+    perform weir_private.reject_null_limit('a key of the spender', subject.subject);
+  elsif facts.cost_spender is not null then
+    v_charge.spender := weir_private.valid_spender(facts.cost_spender);
   end if;
   v_charge.amount := weir_private.valid_number('amount', facts.cost_amount, 0);
   facts.cost_owner := weir_private.valid_key('owner', facts.cost_owner);
@@ -29,8 +34,8 @@ begin
     when subject.is_locked then weir_private.open_account(facts.cost_owner, rule.cost_bucket)
     else weir_private.view_account(facts.cost_owner, rule.cost_bucket, at)
   end;
-  v_charge.denials := coalesce(
-    weir_private.denials_of(v_charge.account, 'deduct', -v_charge.amount, null, null), '[]');
+  v_charge.denials := coalesce(weir_private.denials_of(
+    v_charge.account, 'deduct', -v_charge.amount, null, v_charge.spender), '[]');
   return v_charge;
 end
 $$;
@@ -43,7 +48,8 @@ begin
   charge.account := weir_private.post_entry(
     charge.account, 'deduct', -charge.amount, format('%s %s', rule.transition, rule.lifecycle),
     jsonb_build_object(
-      'lifecycle', rule.lifecycle, 'subject', subject.subject, 'transition', rule.transition));
+      'lifecycle', rule.lifecycle, 'subject', subject.subject, 'transition', rule.transition),
+    charge.spender);
 end
 $$;
 

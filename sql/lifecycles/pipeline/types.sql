@@ -167,6 +167,7 @@ create type weir_private.facts as (
   deadline timestamptz,
   cost_amount bigint,
   cost_owner text collate "C",
+  cost_spender text[] collate "C",
   maxes bigint[],          -- one for each quota whose max is computed
   full_quotas weir_private.full_quota[],
   ttl interval,
