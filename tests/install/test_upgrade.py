@@ -188,10 +188,16 @@ def test_the_ledger_is_neither_rewritten_nor_read(old_db, roles):
         from pg_stat_xact_user_tables
         where relname in ('credit_entries', 'credit_draws', 'credit_requests', 'credit_holds',
                           'credit_subtotals', 'history') order by 1"""
+    unsettled = old_db.value("select count(*) from weir.credit_holds where captured is null")
+    assert 0 < unsettled < old_db.value("select count(*) from weir.credit_holds")
     with old_db.transaction():
-        before = old_db.rows(ledger)
+        old_db.run("set local enable_seqscan = off")  # as the planner chooses for a large table
+        expected = [
+            (table, file, read + (unsettled if table == "credit_holds" else 0))
+            for table, file, read in old_db.rows(ledger)
+        ]
         old_db.run(install_sql())
-        assert old_db.rows(ledger) == before
+        assert old_db.rows(ledger) == expected
 
 
 @pytest.mark.parametrize(
