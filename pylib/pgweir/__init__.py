@@ -17,6 +17,7 @@ from pgweir.credits.holds import Hold, PendingHold
 from pgweir.credits.money import Money
 from pgweir.credits.plans import Allowance, Budget
 from pgweir.credits.refusals import BudgetExceeded, CreditRefused, InsufficientCredits
+from pgweir.credits.reports import CreditRequest, Draw, UsageLine
 from pgweir.credits.results import (
     BatchResult,
     CreditProblem,
@@ -130,6 +131,7 @@ __all__ = [
     "Cost",
     "CreditProblem",
     "CreditRefused",
+    "CreditRequest",
     "CreditResult",
     "Credits",
     "Defer",
@@ -138,6 +140,7 @@ __all__ = [
     "Denial",
     "Denied",
     "DirectStateWrite",
+    "Draw",
     "Duration",
     "Edge",
     "EnqueueOptions",
@@ -224,6 +227,7 @@ __all__ = [
     "TransitionResult",
     "Unavailable",
     "UniqueJob",
+    "UsageLine",
     "Weir",
     "WeirError",
     "WithoutOverlapping",

@@ -24,6 +24,7 @@ from pgweir.jobs.calls import JobCalls
 from pgweir.lifecycles.calls import LifecycleCalls
 from pgweir.limits.calls import LimitCalls
 from pgweir.operations.calls import OperationCalls
+from pgweir.redactions import RedactionCalls
 from pgweir.schema import latest_version
 
 T = TypeVar("T")
@@ -33,6 +34,7 @@ _DEFAULT_LOCK_TIMEOUT = timedelta(seconds=10)
 
 class Calls(
     CreditCalls[E],
+    RedactionCalls[E],
     LimitCalls[E],
     AdmissionCalls[E],
     JobCalls[E],

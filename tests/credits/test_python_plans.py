@@ -103,6 +103,39 @@ def test_a_capture_has_its_own_notes_and_can_be_refunded(bucket, unit):
     assert [(g.entry_id, g.amount) for g in bucket.grants()] == [(grant.entry_id, 100 * unit)]
 
 
+def test_reports(bucket, unit, weir, weir_clock):
+    since = weir_clock.now()
+    grant = bucket.add(30 * unit, expires_at=since + timedelta(days=1))
+    bucket.add(100 * unit)
+    paid = bucket.deduct(50 * unit, "Ann's", spender=KEY, metadata={"m": "xl"}, idempotency_key=7)
+    (line,) = bucket.usage(since, by="spender", every="1 month", time_zone="Asia/Tokyo")
+    assert (line.spender, line.amount, repr(line.entries)) == (KEY, 50 * unit, "1")
+    assert [line.value for line in bucket.usage(since, by="m")] == ["xl"]
+    assert (bucket.find(7).entry_id, bucket.find(8)) == (paid.entry_id, None)
+    assert [(d.grant_id, d.amount) for d in bucket.draws(paid.entry_id)] == [
+        (grant.entry_id, -30 * unit)
+    ]
+    assert (weir.redact_credits("org"), weir.redact_actor(7)) == (1, 0)
+    assert bucket.statement()[-1].description is None
+    with pytest.raises(InvalidArgument, match="nowhere"):
+        weir.redact_subject("nowhere", 7)
+
+
+def test_watches_and_a_line_of_credit(bucket, unit, db):
+    bucket.add(100 * unit)
+    bucket.set_minimum_balance(-20 * unit)
+    bucket.set_budget(KEY, 200 * unit)
+    bucket.watch(10 * unit, "top_up")
+    bucket.watch_budget(KEY, 0.6, "warn")
+    bucket.deduct(90 * unit, spender=KEY)
+    assert db.column("select job from weir.jobs") == []
+    assert bucket.deduct(30 * unit, spender=KEY).balance == -20 * unit
+    assert db.column("select job from weir.jobs order by job") == ["top_up", "warn"]
+    assert bucket.unwatch(10 * unit, "top_up") and bucket.unwatch_budget(KEY, 0.6, "warn")
+    bucket.set_minimum_balance(None)
+    assert bucket.check(unit).minimum_balance == 0
+
+
 def test_a_batch_meets_the_budgets(weir):
     weir.credits("org").add(100)
     weir.credits("org").set_budget([7], 10)
@@ -118,7 +151,6 @@ def test_a_batch_meets_the_budgets(weir):
 def test_a_bad_spender_takes_nothing(weir, spender):
     credits = weir.credits("org")
     credits.add(10)
-    credits.set_budget([], 5)
     for call in (
         lambda: credits.deduct(1, spender=spender),
         lambda: credits.hold(1, spender=spender),
@@ -128,7 +160,7 @@ def test_a_bad_spender_takes_nothing(weir, spender):
     ):
         with pytest.raises(InvalidArgument, match="spender"):
             call()
-    assert (credits.available(), len(credits.budgets())) == (10, 1)
+    assert (credits.available(), credits.budgets()) == (10, [])
 
 
 def test_money_is_never_rounded_or_read_in_another_buckets_units(weir, db):

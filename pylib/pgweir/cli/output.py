@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, is_dataclass
 from datetime import UTC, datetime
+from decimal import Decimal
 
 import click
 from rich import box
@@ -38,6 +39,10 @@ def _cell(value: object) -> Text:
         return Text(f"{value.astimezone(UTC):%Y-%m-%d %H:%M:%S}Z")
     if isinstance(value, int) and not isinstance(value, bool):
         return Text(str(value), justify="right")
+    if isinstance(value, Decimal):
+        return Text(f"{value:f}", justify="right")
+    if isinstance(value, list):
+        value = json.dumps(value, ensure_ascii=False)
     return Text("" if value is None else printable(str(value)))
 
 

@@ -6,13 +6,15 @@ from datetime import datetime
 from pgweir.credits.hold_calls import HoldCalls
 from pgweir.credits.ledger import Ledger
 from pgweir.credits.plans import PlanCalls
+from pgweir.credits.reports import ReportCalls
 from pgweir.credits.results import N
 from pgweir.credits.units import WholeCredits
+from pgweir.credits.watches import WatchCalls
 from pgweir.db.call import Call, repeatable, scalar, scalars
 from pgweir.db.group import E, operation
 
 
-class Bucket(Ledger[E, N], HoldCalls[E, N], PlanCalls[E, N]):
+class Bucket(Ledger[E, N], HoldCalls[E, N], PlanCalls[E, N], ReportCalls[E, N], WatchCalls[E, N]):
     """One bucket of one owner, of credits or of money."""
 
 

@@ -1,4 +1,4 @@
-"""A bucket's allowance and budgets."""
+"""A bucket's allowance, budgets and minimum."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -75,7 +75,7 @@ class Budget(Generic[N]):
 
 
 class PlanCalls(Scope[E, N]):
-    """The calls for a bucket's allowance and budgets. Changing them needs the manage level."""
+    """The calls for a bucket's plan. Changing it needs the manage level."""
 
     @operation
     def set_allowance(
@@ -148,6 +148,15 @@ class PlanCalls(Scope[E, N]):
     def budgets(self) -> Call[list[Budget[N]]]:
         """The bucket's budgets as they are now, each before those below it."""
         return self._select(_BUDGETS, lambda rows: self._plans(Budget, rows))
+
+    @operation
+    def set_minimum_balance(self, minimum_balance: N | None) -> Call[None]:
+        """Sets how low this owner's bucket may go; a negative minimum is a line of credit.
+
+        None removes it, so that the bucket's or everyone's minimum applies again.
+        """
+        minimum = self._units.amount("minimum_balance", minimum_balance)
+        return repeatable("set_minimum_balance", nothing, self.owner, minimum, self.bucket)
 
     def _plans(self, kind: type[T], rows: Rows) -> list[T]:
         return [build(kind, row | {"every": _in_words(row)}) for row in self._units.parse(rows)]

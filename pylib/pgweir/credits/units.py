@@ -109,10 +109,10 @@ def _decimal(name: str, value: Decimal | int) -> Decimal:
 
 
 def _with_decimals(row: str) -> Any:
-    """Every number as a Decimal, but for ids and the user's own JSON, which read as ever."""
+    """Every number as a Decimal, but for ids, counts and the user's own JSON."""
     exact = json.loads(row, parse_float=Decimal, parse_int=Decimal)
     if isinstance(exact, dict):
         for name, plain in json.loads(row).items():
-            if name.endswith("_id") or name in ("metadata", "refers_to", "every_parts"):
+            if name.endswith("_id") or name in ("metadata", "entries", "every_parts"):
                 exact[name] = plain
     return exact

@@ -1,19 +1,21 @@
 import json
+import sys
 from collections.abc import Callable
 from datetime import datetime
 from functools import wraps
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import click
 
-from pgweir import CreditResult, Credits, Weir
+from pgweir import CreditResult, Weir
+from pgweir.cli.buckets import AnyBucket, amount, pass_bucket
 from pgweir.cli.options import json_option, pass_weir
 from pgweir.cli.output import print_json, print_records, print_table, say
-from pgweir.db.executor import Executor
+from pgweir.cli.statements import write_statement
+from pgweir.cli.usage import last_days, print_bars, start_of, zone
 
-Bucket = Credits[Executor]
 _NEGATIVE_NUMBERS = {"ignore_unknown_options": True}
-bucket_option = click.option("--bucket", default="default", show_default=True)
 overdraft_option = click.option(
     "--allow-overdraft/--no-overdraft", default=None, help="Overrule the settings."
 )
@@ -49,61 +51,87 @@ def balance(
 
 @command.command()
 @click.argument("owner")
-@bucket_option
 @click.option("--after", type=int, metavar="ENTRY_ID", help="The previous page's last entry.")
 @click.option("--limit", default=100, show_default=True)
 @click.option("--newest-first", is_flag=True)
 @json_option
-@pass_weir
-def statement(weir: Weir, owner: str, bucket: str, as_json: bool, **page: Any) -> None:
+@pass_bucket
+def statement(bucket: AnyBucket, as_json: bool, **page: Any) -> None:
     """List OWNER's entries with a running balance."""
-    lines = weir.credits(owner, bucket).statement(**page)
-    print_records(lines, "entry_id created_at kind amount balance description", as_json)
+    lines = bucket.statement(**page)
+    print_records(lines, "entry_id created_at kind amount balance spender description", as_json)
     if len(lines) == page["limit"]:
         click.echo(f"For the next page, add --after {lines[-1].entry_id}", err=True)
 
 
-def write_command(write: Callable[..., CreditResult[int]]) -> click.Command:
+@command.command()
+@click.argument("owner")
+@pass_bucket
+def export(bucket: AnyBucket) -> None:
+    """Write all of OWNER's statement as CSV, in UTF-8."""
+    with open(sys.stdout.fileno(), "w", encoding="utf-8", newline="", closefd=False) as file:
+        write_statement(bucket, file)
+
+
+@command.command()
+@click.argument("owner")
+@click.option("--days", type=click.IntRange(1, 3660), default=14, show_default=True)
+@click.option("--by", metavar="KEY", help='Split each day by "spender", or by a metadata key.')
+@click.option("--time-zone", type=zone, default="UTC", show_default=True)
+@json_option
+@pass_bucket
+def usage(bucket: AnyBucket, days: int, by: str | None, time_zone: ZoneInfo, as_json: bool) -> None:
+    """Draw what OWNER spent on each of the last days."""
+    shown = last_days(days, time_zone)
+    lines = bucket.usage(start_of(shown[0], time_zone), by=by, time_zone=time_zone.key)
+    if as_json:
+        print_json(lines)
+    else:
+        print_bars(lines, shown, time_zone, by)
+
+
+def write_command(write: Callable[..., CreditResult[Any]]) -> click.Command:
     @command.command(write.__name__.removesuffix("_"), context_settings=_NEGATIVE_NUMBERS)
     @click.argument("owner")
-    @click.argument("amount", type=int)
-    @bucket_option
+    @click.argument("amount", type=amount)
     @click.option("--description")
     @click.option("--metadata", type=json.loads, metavar="JSON")
     @click.option("--idempotency-key")
     @json_option
-    @pass_weir
+    @pass_bucket
     @wraps(write)
-    def run(weir: Weir, owner: str, bucket: str, as_json: bool, **arguments: Any) -> None:
-        result = write(weir.credits(owner, bucket), **arguments)
+    def run(bucket: AnyBucket, as_json: bool, **arguments: Any) -> None:
+        result = write(bucket, **arguments)
         if as_json:
             print_json(result)
         else:
             repeat = " (a repeat; nothing was written)" if result.replayed else ""
-            say(f"{owner} {bucket}: {result.requested:+}, balance {result.balance}{repeat}")
+            change = f"{result.requested:+}, balance {result.balance}"
+            say(f"{bucket.owner} {bucket.bucket}: {change}{repeat}")
 
     return run
 
 
 @write_command
 @click.option("--expires-at", type=datetime.fromisoformat, metavar="TIME", help="ISO 8601.")
-def add(credits: Bucket, amount: int, **options: Any) -> CreditResult[int]:
+def add(credits: AnyBucket, **options: Any) -> CreditResult[Any]:
     """Add AMOUNT to OWNER's bucket."""
-    return credits.add(amount, **options)
+    return credits.add(**options)
 
 
 @write_command
 @overdraft_option
-def deduct(credits: Bucket, amount: int, **options: Any) -> CreditResult[int]:
+@click.option("--spender", multiple=True, metavar="KEY", help="Once for each key of the path.")
+def deduct(credits: AnyBucket, **options: Any) -> CreditResult[Any]:
     """Deduct AMOUNT from OWNER's bucket."""
-    return credits.deduct(amount, **options)
+    return credits.deduct(**options)
 
 
 @write_command
 @overdraft_option
-def set_(credits: Bucket, amount: int, **options: Any) -> CreditResult[int]:
+def set_(credits: AnyBucket, **options: Any) -> CreditResult[Any]:
     """Bring OWNER's bucket to a balance of AMOUNT."""
-    return credits.set(amount, **options)
+    return credits.set(options.pop("amount"), **options)
 
 
 @command.command()

@@ -8,7 +8,7 @@ from pgweir.cli.output import print_table, say
 from pgweir.cluster import scratch_database
 from pgweir.db.dsn import connect
 from pgweir.db.options import ISOLATION_LEVELS
-from pgweir.demo import imports
+from pgweir.demo import imports, plans
 from pgweir.demo.bursts import (
     CLIENTS,
     PLAN,
@@ -27,8 +27,12 @@ def command(dsn: str | None) -> None:
     """Watch limits hold under a burst. Exits 1 if one did not."""
     with scratch_database(dsn) as scratch, connect(scratch) as db, Weir(scratch) as weir:
         db.execute((files("pgweir.demo") / "marketplace.sql").read_bytes())
-        held = [_bursts(scratch, weir, db), _one_decision(scratch, weir, db), _imports(scratch, db)]
-        held.append(not weir.verify_credits())
+        held = [
+            _bursts(scratch, weir, db),
+            _one_decision(scratch, weir, db),
+            _renewal(scratch, weir, db),
+        ]
+        held += [_imports(scratch, db), not weir.verify_credits()]
     if not all(held):
         raise click.ClickException("a limit did not hold")
     click.secho("\nEvery limit held, and the ledger adds up.", fg="green", bold=True)
@@ -88,9 +92,29 @@ def _one_decision(dsn: str, weir: Weir, db: Connection) -> bool:
     return set(counts) == {WALLET // PROMOTION_PRICE}
 
 
+def _renewal(dsn: str, weir: Weir, db: Connection) -> bool:
+    _heading(
+        "3. A team's budget, across a renewal",
+        f"A plan gives {plans.ALLOWANCE} a day, of which one team may spend {plans.TEAM_BUDGET}. "
+        f"{CLIENTS} of its keys at once send a request that costs {PRICE}, just before midnight "
+        "and again just after. Nothing runs in between.",
+    )
+    days = plans.burst_across_renewal(Seller(dsn, weir, db, "read committed"), weir, db)
+    allowed, (before, after) = plans.TEAM_BUDGET // PRICE, days.served
+    print_table(
+        ["allowed each day", "served before", "served after", "left for other teams"],
+        [(allowed, _verdict(before, allowed), _verdict(after, allowed), days.left)],
+    )
+    click.echo("\nThe team's next request is told:")
+    for refusal in days.refusals:
+        say(f"  - {refusal}")
+    # On a slow machine, midnight may come before the first burst has used up its day.
+    return before <= allowed == after and days.left == plans.ALLOWANCE - plans.TEAM_BUDGET
+
+
 def _imports(dsn: str, db: Connection) -> bool:
     _heading(
-        "3. Job middleware",
+        "4. Job middleware",
         f"{imports.WORKERS} workers run {imports.IMPORTS} imports for {imports.SUPPLIERS} "
         f"suppliers: one at a time for each supplier, and {imports.PER_SECOND} a second in all.",
     )

@@ -1,0 +1,48 @@
+"""Arguments and options of the commands that work on one bucket."""
+
+from collections.abc import Callable
+from datetime import datetime
+from decimal import Decimal, InvalidOperation
+from functools import wraps
+from typing import Any
+
+import click
+
+from pgweir import Weir
+from pgweir.cli.options import pass_weir
+from pgweir.credits.bucket import Bucket
+from pgweir.db.executor import Executor
+
+AnyBucket = Bucket[Executor, Any]
+every_option = click.option("--every", default="1 month", show_default=True, metavar="PERIOD")
+anchor_option = click.option(
+    "--anchor",
+    type=datetime.fromisoformat,
+    metavar="TIME",
+    help="When some period starts: ISO 8601, with a zone.",
+)
+time_zone_option = click.option(
+    "--time-zone", metavar="ZONE", help="Such as Europe/Berlin. Default: as it was, or UTC."
+)
+
+
+def amount(written: str) -> int | Decimal:
+    """Reads a number exactly. Only a bucket with a currency takes one with decimals."""
+    try:
+        return Decimal(written) if "." in written else int(written)
+    except (InvalidOperation, ValueError):
+        raise ValueError(f"{written!r} is not an amount") from None
+
+
+def pass_bucket(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds --bucket, --currency and --dsn, and passes that bucket of OWNER in their place."""
+
+    @click.option("--bucket", default="default", show_default=True)
+    @click.option("--currency", help="A money bucket's currency. Amounts are then in its units.")
+    @pass_weir
+    @wraps(command)
+    def with_bucket(weir: Weir, owner: str, bucket: str, currency: str | None, **rest: Any) -> None:
+        found = weir.money(owner, currency, bucket) if currency else weir.credits(owner, bucket)
+        command(found, **rest)
+
+    return with_bucket
