@@ -11,11 +11,11 @@ from pgweir.admission.results import (
 )
 from pgweir.admission.tickets import Ticket
 from pgweir.client import AsyncWeir, Calls, Transaction, Weir
-from pgweir.credits.bucket import Credits
+from pgweir.credits.bucket import Bucket, Credits
 from pgweir.credits.calls import Change
 from pgweir.credits.holds import Hold, PendingHold
 from pgweir.credits.money import Money
-from pgweir.credits.plans import Allowance, Budget
+from pgweir.credits.plans import Allowance, Budget, OnChange
 from pgweir.credits.refusals import BudgetExceeded, CreditRefused, InsufficientCredits
 from pgweir.credits.reports import CreditRequest, Draw, UsageLine
 from pgweir.credits.results import (
@@ -121,6 +121,7 @@ __all__ = [
     "BatchResult",
     "Breaker",
     "BreakerResult",
+    "Bucket",
     "Budget",
     "BudgetExceeded",
     "CallNext",
@@ -185,6 +186,7 @@ __all__ = [
     "Money",
     "Needs",
     "Notes",
+    "OnChange",
     "OutcomeUnknown",
     "Pending",
     "PendingHold",

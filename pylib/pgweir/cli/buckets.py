@@ -8,10 +8,8 @@ from typing import Any
 
 import click
 
-from pgweir import Weir
+from pgweir import Bucket, Executor, Weir
 from pgweir.cli.options import pass_weir
-from pgweir.credits.bucket import Bucket
-from pgweir.db.executor import Executor
 
 AnyBucket = Bucket[Executor, Any]
 every_option = click.option("--every", default="1 month", show_default=True, metavar="PERIOD")
