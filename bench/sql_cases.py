@@ -47,7 +47,10 @@ def budgets(bench: Bench) -> Sides:
     for spender in ("{}", "{team:1}", "{team:1,key:1}"):
         bench.run(f"""select count(*) from generate_series(1, {data.OWNERS}) n,
                       weir.set_budget('capped:' || n, '{spender}', 10000000000)""")
-    yield _script(bench, "spender", keys=1, **capped), _script(bench, "spender", keys=1, **free)
+    yield (
+        _script(bench, "spender", 1, keys=1, **capped),
+        _script(bench, "spender", 1, keys=1, **free),
+    )
 
 
 @contextmanager
@@ -60,7 +63,7 @@ def many_spenders(bench: Bench) -> Sides:
               perform weir.set_budget('{prefix}1', array['team:1', 'key:' || n], 10000000000);
               commit;
             end loop; end $$""")
-        sides.append(_script(bench, "spender", keys=keys, **variables))
+        sides.append(_script(bench, "spender", 1, keys=keys, **variables))
     yield sides[0], sides[1]
 
 

@@ -3589,6 +3589,14 @@ return case when amount > weir_private.covered_by(hold, (account).at) then
     account, 'capture', -amount, allow_overdraft, (hold).spender, except_hold => (hold).hold_id)
 end;
 
+create function weir_private.payable(used bigint, covered bigint, denials jsonb) returns bigint
+language sql stable as $$
+  select least(payable.used, greatest(covered, coalesce(
+    min(coalesce(d.available - d.minimum_balance, d.max - d.used - d.held)), payable.used)))::bigint
+  from jsonb_to_recordset(denials)
+    d (available numeric, minimum_balance numeric, max numeric, used numeric, held numeric)
+$$;
+
 create function weir_private.write_capture(
   hold weir_private.credit_holds, account weir_private.account, amount bigint,
   description text default null, metadata jsonb default null, unpaid bigint default 0
@@ -3805,14 +3813,9 @@ begin
 
   if v_hold.captured is null then
     v_account := weir_private.account_without(v_hold);
-    select least(finish_hold.used, greatest(
-      weir_private.covered_by(v_hold, v_account.at),
-      coalesce(min(coalesce(d.available - d.minimum_balance, d.max - d.used - d.held)),
-               finish_hold.used)))
-    into v_payable
-    from jsonb_to_recordset(
-      weir_private.capture_denials(v_hold, v_account, finish_hold.used, allow_overdraft)
-    ) d (available numeric, minimum_balance numeric, max numeric, used numeric, held numeric);
+    v_payable := weir_private.payable(
+      used, weir_private.covered_by(v_hold, v_account.at),
+      weir_private.capture_denials(v_hold, v_account, used, allow_overdraft));
     v_result := jsonb_populate_record(v_result, to_jsonb(
       weir_private.write_capture(v_hold, v_account, v_payable, unpaid => used - v_payable)));
     v_result.unpaid := used - v_payable;
@@ -5771,14 +5774,6 @@ comment on type weir.settled_admission is
 'What was charged, how much more was used than could be taken, and the balance after it, in the
 units of the request. `ok` is false if anything is unpaid, and `denials` then says why. `balance` is
 null if no credit was held or used.';
-
-create function weir_private.payable(used bigint, covered bigint, denials jsonb) returns bigint
-language sql stable as $$
-  select least(payable.used, greatest(covered, coalesce(
-    min(coalesce(d.available - d.minimum_balance, d.max - d.used - d.held)), payable.used)))::bigint
-  from jsonb_to_recordset(denials)
-    d (available numeric, minimum_balance numeric, max numeric, used numeric, held numeric)
-$$;
 
 create function weir_private.charge_ticket(
   need weir_private.credit_need, hold_id bigint, used bigint, description text, metadata jsonb

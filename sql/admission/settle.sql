@@ -16,16 +16,6 @@ comment on type weir.settled_admission is
 units of the request. `ok` is false if anything is unpaid, and `denials` then says why. `balance` is
 null if no credit was held or used.';
 
--- How much of `used` can be captured, given the denials of capturing it all: what the hold covers,
--- or more if the guard and the budgets allow.
-create function weir_private.payable(used bigint, covered bigint, denials jsonb) returns bigint
-language sql stable as $$
-  select least(payable.used, greatest(covered, coalesce(
-    min(coalesce(d.available - d.minimum_balance, d.max - d.used - d.held)), payable.used)))::bigint
-  from jsonb_to_recordset(denials)
-    d (available numeric, minimum_balance numeric, max numeric, used numeric, held numeric)
-$$;
-
 -- Charges as much of `used` as can be taken, and gives in `denials` why the rest cannot. A ticket
 -- that reserved nothing has no hold to capture, so it pays by a deduction.
 create function weir_private.charge_ticket(

@@ -26,6 +26,16 @@ return case when amount > weir_private.covered_by(hold, (account).at) then
     account, 'capture', -amount, allow_overdraft, (hold).spender, except_hold => (hold).hold_id)
 end;
 
+-- How much of `used` can be captured, given the denials of capturing it all: what the hold covers,
+-- or more if the guard and the budgets allow.
+create function weir_private.payable(used bigint, covered bigint, denials jsonb) returns bigint
+language sql stable as $$
+  select least(payable.used, greatest(covered, coalesce(
+    min(coalesce(d.available - d.minimum_balance, d.max - d.used - d.held)), payable.used)))::bigint
+  from jsonb_to_recordset(denials)
+    d (available numeric, minimum_balance numeric, max numeric, used numeric, held numeric)
+$$;
+
 -- Frees the hold's reservations, deducts `amount` without asking, and marks the hold settled.
 -- `unpaid` is kept with the answer, so that weir.finish_hold can replay it.
 create function weir_private.write_capture(

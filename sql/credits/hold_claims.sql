@@ -107,14 +107,9 @@ begin
 
   if v_hold.captured is null then
     v_account := weir_private.account_without(v_hold);
-    select least(finish_hold.used, greatest(
-      weir_private.covered_by(v_hold, v_account.at),
-      coalesce(min(coalesce(d.available - d.minimum_balance, d.max - d.used - d.held)),
-               finish_hold.used)))
-    into v_payable
-    from jsonb_to_recordset(
-      weir_private.capture_denials(v_hold, v_account, finish_hold.used, allow_overdraft)
-    ) d (available numeric, minimum_balance numeric, max numeric, used numeric, held numeric);
+    v_payable := weir_private.payable(
+      used, weir_private.covered_by(v_hold, v_account.at),
+      weir_private.capture_denials(v_hold, v_account, used, allow_overdraft));
     v_result := jsonb_populate_record(v_result, to_jsonb(
       weir_private.write_capture(v_hold, v_account, v_payable, unpaid => used - v_payable)));
     v_result.unpaid := used - v_payable;
