@@ -4287,10 +4287,21 @@ begin
     from (
       select d.grant_id, -sum(d.amount) as size,
              -sum(sum(d.amount)) over (order by g.expires_at, d.grant_id) as upto
-      from weir_private.credit_draws d
+      from (
+        select deduction_id
+        union all
+        select r.entry_id from weir_private.credit_entries r
+        where r.owner = account.owner and r.refers_to = deduction_id and r.kind = 'refund'
+      ) e (entry_id)
+      cross join lateral (
+        select * from weir_private.credit_draws d
+        where d.owner = account.owner and d.entry_id = e.entry_id
+          and (d.entry_id = deduction_id or not d.covers_debt)
+        offset 0  -- keeps the planner from reading all the owner's draws
+      ) d
       join weir_private.credit_grants g on g.owner = d.owner and g.grant_id = d.grant_id
-      where d.owner = account.owner and d.entry_id = deduction_id
       group by g.expires_at, d.grant_id
+      having sum(d.amount) < 0
     ) paid
     where paid.upto - paid.size < ends and starts < paid.upto
   loop
@@ -5136,11 +5147,13 @@ select kept.owner, kept.bucket, 'rules', null, 1, 0
 from (
   select owner, bucket, 'settings' as rule from weir_private.credit_owner_settings
   union
-  select owner, bucket, 'holds' as rule from weir_private.credit_holds where captured is null
+  select owner, bucket, 'holds' as rule from weir_private.credit_holds
+  where captured is null
   union
   select owner, bucket, 'budgets' as rule from weir_private.credit_budgets
   union
-  select owner, bucket, 'allowance' as rule from weir_private.credit_allowances where not cancelled
+  select owner, bucket, 'allowance' as rule from weir_private.credit_allowances
+  where not cancelled
 ) as kept
 left join weir_private.credit_owners as o on kept.owner = o.owner
 where not weir_private.has_rule(o.rules -> kept.bucket, kept.rule)

@@ -6,7 +6,8 @@ language sql stable as $$
 $$;
 
 -- Gives part of a deduction back to the grants that paid for it. `starts` and `ends` count the
--- deduction's credit in the order that it was spent.
+-- credit that is not yet refunded, soonest expiry first. A change of plan can move an expiry, and
+-- so that order; earlier refunds are therefore taken off each grant, or one could be repaid twice.
 create function weir_private.return_to_grants(
   account weir_private.account, deduction_id bigint, starts numeric, ends numeric
 ) returns void language plpgsql as $$
@@ -18,10 +19,21 @@ begin
     from (
       select d.grant_id, -sum(d.amount) as size,
              -sum(sum(d.amount)) over (order by g.expires_at, d.grant_id) as upto
-      from weir_private.credit_draws d
+      from (
+        select deduction_id
+        union all
+        select r.entry_id from weir_private.credit_entries r
+        where r.owner = account.owner and r.refers_to = deduction_id and r.kind = 'refund'
+      ) e (entry_id)
+      cross join lateral (
+        select * from weir_private.credit_draws d
+        where d.owner = account.owner and d.entry_id = e.entry_id
+          and (d.entry_id = deduction_id or not d.covers_debt)
+        offset 0  -- keeps the planner from reading all the owner's draws
+      ) d
       join weir_private.credit_grants g on g.owner = d.owner and g.grant_id = d.grant_id
-      where d.owner = account.owner and d.entry_id = deduction_id
       group by g.expires_at, d.grant_id
+      having sum(d.amount) < 0
     ) paid
     where paid.upto - paid.size < ends and starts < paid.upto
   loop

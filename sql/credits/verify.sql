@@ -46,11 +46,13 @@ select kept.owner, kept.bucket, 'rules', null, 1, 0
 from (
   select owner, bucket, 'settings' as rule from weir_private.credit_owner_settings
   union
-  select owner, bucket, 'holds' as rule from weir_private.credit_holds where captured is null
+  select owner, bucket, 'holds' as rule from weir_private.credit_holds
+  where captured is null
   union
   select owner, bucket, 'budgets' as rule from weir_private.credit_budgets
   union
-  select owner, bucket, 'allowance' as rule from weir_private.credit_allowances where not cancelled
+  select owner, bucket, 'allowance' as rule from weir_private.credit_allowances
+  where not cancelled
 ) as kept
 left join weir_private.credit_owners as o on kept.owner = o.owner
 where not weir_private.has_rule(o.rules -> kept.bucket, kept.rule)

@@ -144,7 +144,7 @@ class Wallet:
             grant.left -= part
             paid_by += [grant] * part
         self.lasting -= amount - len(paid_by)
-        paid_by = sorted(paid_by + self.repay(), key=self.in_line().index)
+        paid_by += self.repay()
         paid_by += [None] * (amount - len(paid_by))
         self.spends[entry] = Spend(self.now, spender, counts, paid_by)
 
@@ -161,6 +161,7 @@ class Wallet:
         self.holds[hold] = Hold(amount, self.now + lasts, spender)
 
     def refund(self, entry, amount):
+        self.spends[entry].paid_by.sort(key=[*self.in_line(), None].index)
         for _ in range(amount):
             if grant := self.spends[entry].paid_by.pop():
                 grant.left += 1

@@ -116,6 +116,16 @@ def test_a_refund_into_an_ended_period_expires(db, on):
     assert db.call("refund_credits", "u", entry).balance == 140
 
 
+def test_refunds_around_a_change_of_plan_repay_each_grant_once(db):
+    db.call("set_allowance", "u", 5)
+    db.call("add_credits", "u", 5, expires_at="2021-01-15Z")
+    entry = use(db, 10).entry_id
+    db.call("refund_credits", "u", entry, 5)
+    db.call("set_allowance", "u", 5, "1 day")  # now the sooner to expire
+    db.call("refund_credits", "u", entry, 5)
+    assert db.column("select remaining from weir.credit_grants") == [5, 5]
+
+
 def test_a_renewal_first_repays_debt(db, on):
     db.call("set_allowance", "u", 100)
     use(db, 330, allow_overdraft=True)

@@ -46,8 +46,8 @@ def test_damage_to_anything_derived_is_found(db, damage, problem):
         ("update credit_allowances set period_end = period_end + every", "allowance_period"),
         ("update credit_grants set renews = false", "allowance_period"),
         ("delete from credit_allowances", "grant_without_allowance"),
-        ("update credit_owners set rules = rules #- '{default,budgets}'", "rules"),
-        ("update credit_owners set rules = rules #- '{default,allowance}'", "rules"),
+        ('update credit_owners set rules = \'{"default": ["allowance"]}\'', "rules"),
+        ('update credit_owners set rules = \'{"default": ["budgets"]}\'', "rules"),
         ("update credit_owners set due_at = 'infinity'", "due_at"),
         ("update credit_owners set due_at = due_at + '2 hours'", "due_at"),  # misses an expiry
     ],
