@@ -1986,7 +1986,7 @@ return row(
 
 create function weir_private.as_replay(shape anyelement, result jsonb) returns anyelement
 language sql stable as $$
-  select jsonb_populate_record(shape, result || '{"replayed": true, "denials": []}')
+  select jsonb_populate_record(shape, '{"denials": []}' || result || '{"replayed": true}')
 $$;
 
 create function weir_private.checked_sum(balance bigint, change bigint) returns bigint
@@ -3599,7 +3599,8 @@ $$;
 
 create function weir_private.write_capture(
   hold weir_private.credit_holds, account weir_private.account, amount bigint,
-  description text default null, metadata jsonb default null, unpaid bigint default 0
+  description text default null, metadata jsonb default null, unpaid bigint default 0,
+  denials jsonb default null
 ) returns weir.credit_result language plpgsql as $$
 declare
   v_result weir.credit_result := weir_private.credit_accepted(
@@ -3616,6 +3617,10 @@ begin
     account := weir_private.post_entry(
       account, 'capture', -amount, coalesce(description, hold.description),
       coalesce(metadata, hold.metadata), hold.spender, refers_to => hold.hold_id);
+  end if;
+  if denials is not null then
+    v_result.denials := denials;
+    v_result.retry_at := weir_private.lifted_at(denials);
   end if;
   if v_frees_expired then
     v_result.balance := weir_private.balance_after_expiries(account, rolls_over => true);
@@ -3731,7 +3736,7 @@ create type weir.finished_hold as (
 
 comment on type weir.finished_hold is
 'The columns of weir.credit_result for what was captured, and how much more was used than could be
-taken. `ok` is false if anything is unpaid.';
+taken. `ok` is false if anything is unpaid, and `denials` says why.';
 
 create function weir.claim_hold(
   owner text, hold_id bigint, holder text, ttl interval default '15 minutes'
@@ -3800,6 +3805,7 @@ declare
   v_hold weir_private.credit_holds;
   v_account weir_private.account;
   v_payable bigint := weir_private.valid_number('used', used, 0);
+  v_denials jsonb;
   v_result weir.finished_hold;
 begin
   perform weir_private.check_write(null, null, null, allow_overdraft, null, caller);
@@ -3813,11 +3819,11 @@ begin
 
   if v_hold.captured is null then
     v_account := weir_private.account_without(v_hold);
-    v_payable := weir_private.payable(
-      used, weir_private.covered_by(v_hold, v_account.at),
-      weir_private.capture_denials(v_hold, v_account, used, allow_overdraft));
-    v_result := jsonb_populate_record(v_result, to_jsonb(
-      weir_private.write_capture(v_hold, v_account, v_payable, unpaid => used - v_payable)));
+    v_denials := weir_private.capture_denials(v_hold, v_account, used, allow_overdraft);
+    v_payable :=
+      weir_private.payable(used, weir_private.covered_by(v_hold, v_account.at), v_denials);
+    v_result := jsonb_populate_record(v_result, to_jsonb(weir_private.write_capture(
+      v_hold, v_account, v_payable, unpaid => used - v_payable, denials => v_denials)));
     v_result.unpaid := used - v_payable;
   else
     v_result := weir_private.as_replay(v_result, v_hold.settlement);

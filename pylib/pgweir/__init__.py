@@ -34,6 +34,7 @@ from pgweir.db.keys import Key, Model
 from pgweir.db.options import Isolation
 from pgweir.db.retries import retry
 from pgweir.db.values import Duration
+from pgweir.denials import Denial
 from pgweir.errors import (
     AccessDenied,
     AppendOnly,
@@ -67,7 +68,6 @@ from pgweir.lifecycles.imports import Import
 from pgweir.lifecycles.results import (
     Adoption,
     Defined,
-    Denial,
     Denied,
     DirectStateWrite,
     Edge,

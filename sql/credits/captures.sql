@@ -37,10 +37,12 @@ language sql stable as $$
 $$;
 
 -- Frees the hold's reservations, deducts `amount` without asking, and marks the hold settled.
--- `unpaid` is kept with the answer, so that weir.finish_hold can replay it.
+-- `unpaid` and the `denials` that say why are kept with the answer, so that weir.finish_hold can
+-- replay it.
 create function weir_private.write_capture(
   hold weir_private.credit_holds, account weir_private.account, amount bigint,
-  description text default null, metadata jsonb default null, unpaid bigint default 0
+  description text default null, metadata jsonb default null, unpaid bigint default 0,
+  denials jsonb default null
 ) returns weir.credit_result language plpgsql as $$
 declare
   v_result weir.credit_result := weir_private.credit_accepted(
@@ -57,6 +59,10 @@ begin
     account := weir_private.post_entry(
       account, 'capture', -amount, coalesce(description, hold.description),
       coalesce(metadata, hold.metadata), hold.spender, refers_to => hold.hold_id);
+  end if;
+  if denials is not null then
+    v_result.denials := denials;
+    v_result.retry_at := weir_private.lifted_at(denials);
   end if;
   if v_frees_expired then
     v_result.balance := weir_private.balance_after_expiries(account, rolls_over => true);

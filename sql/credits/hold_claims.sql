@@ -23,7 +23,7 @@ create type weir.finished_hold as (
 
 comment on type weir.finished_hold is
 'The columns of weir.credit_result for what was captured, and how much more was used than could be
-taken. `ok` is false if anything is unpaid.';
+taken. `ok` is false if anything is unpaid, and `denials` says why.';
 
 create function weir.claim_hold(
   owner text, hold_id bigint, holder text, ttl interval default '15 minutes'
@@ -94,6 +94,7 @@ declare
   v_hold weir_private.credit_holds;
   v_account weir_private.account;
   v_payable bigint := weir_private.valid_number('used', used, 0);
+  v_denials jsonb;
   v_result weir.finished_hold;
 begin
   perform weir_private.check_write(null, null, null, allow_overdraft, null, caller);
@@ -107,11 +108,11 @@ begin
 
   if v_hold.captured is null then
     v_account := weir_private.account_without(v_hold);
-    v_payable := weir_private.payable(
-      used, weir_private.covered_by(v_hold, v_account.at),
-      weir_private.capture_denials(v_hold, v_account, used, allow_overdraft));
-    v_result := jsonb_populate_record(v_result, to_jsonb(
-      weir_private.write_capture(v_hold, v_account, v_payable, unpaid => used - v_payable)));
+    v_denials := weir_private.capture_denials(v_hold, v_account, used, allow_overdraft);
+    v_payable :=
+      weir_private.payable(used, weir_private.covered_by(v_hold, v_account.at), v_denials);
+    v_result := jsonb_populate_record(v_result, to_jsonb(weir_private.write_capture(
+      v_hold, v_account, v_payable, unpaid => used - v_payable, denials => v_denials)));
     v_result.unpaid := used - v_payable;
   else
     v_result := weir_private.as_replay(v_result, v_hold.settlement);

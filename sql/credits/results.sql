@@ -27,7 +27,7 @@ return row(
 -- A stored result, in the type of `shape` and marked as replayed.
 create function weir_private.as_replay(shape anyelement, result jsonb) returns anyelement
 language sql stable as $$
-  select jsonb_populate_record(shape, result || '{"replayed": true, "denials": []}')
+  select jsonb_populate_record(shape, '{"denials": []}' || result || '{"replayed": true}')
 $$;
 
 -- The value as a bigint. Raises balance_overflow where the cast would raise an error with no code.

@@ -13,7 +13,7 @@ from pgweir.db.arguments import batch
 from pgweir.db.call import Call, Rows, call, many, nothing, repeatable, scalars
 from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.keys import Key, key_text
-from pgweir.lifecycles.results import with_denials
+from pgweir.denials import with_denials
 
 
 @dataclass(frozen=True)

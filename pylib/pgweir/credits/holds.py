@@ -13,8 +13,8 @@ from pgweir.db.call import Call, Rows, repeatable, scalar
 from pgweir.db.executor import AsyncExecutor
 from pgweir.db.group import E
 from pgweir.db.values import Duration
+from pgweir.denials import with_denials
 from pgweir.errors import InvalidArgument
-from pgweir.lifecycles.results import with_denials
 
 
 class Hold(Block[E], Generic[E, N]):
@@ -65,7 +65,6 @@ class Hold(Block[E], Generic[E, N]):
         self._identity = owner, placed.hold_id, secrets.token_hex(12)  # the last is the holder
         self._nothing: N = self.amount * 0
         self._used: N = self._nothing
-        self._shortfall: dict[str, Any] | None = None  # the answer to a finish that left a rest
 
     @property
     def used(self) -> N:
@@ -92,9 +91,6 @@ class Hold(Block[E], Generic[E, N]):
     def _finishing(self) -> Call[None]:
         return self._capturing(self._used)
 
-    def _closing(self) -> list[Call[Any]]:
-        return [self._refusing(self._shortfall)] if self._shortfall else []
-
     def _claiming(self, function: str = "claim_hold") -> Call[float | None]:
         """A call that claims or renews the hold, and gives the seconds until the next renewal."""
 
@@ -110,27 +106,15 @@ class Hold(Block[E], Generic[E, N]):
     def _capturing(self, used: N) -> Call[None]:
         def decode(rows: Rows) -> None:
             (row,) = self._units.parse(rows)
-            self.captured = with_denials(CreditResult, {**row, "ok": True})
+            self.captured = with_denials(CreditResult, {**row, "ok": True, "denials": []})
             self.status = "captured" if row["requested"] else "released"
-            self._shortfall = None if row["ok"] else {**row, "requested": _negated(used)}
+            require_ok({**row, "requested": _negated(used)}, self._owner, self._bucket)
 
         overdraft = self._allow_overdraft if used else None
         arguments = *self._identity, self._units.amount("used", used)
         return self._units.answering(
             repeatable("finish_hold", decode, *arguments, allow_overdraft=overdraft)
         )
-
-    def _refusing(self, shortfall: dict[str, Any]) -> Call[None]:
-        """A call that asks what stands in the way of the unpaid rest, and raises that."""
-
-        def decode(rows: Rows) -> None:
-            (check,) = self._units.parse(rows)
-            reasons = {"denials": check["denials"], "retry_at": check["retry_at"]}
-            require_ok(shortfall | reasons, self._owner, self._bucket)
-
-        unpaid = self._units.amount("unpaid", shortfall["unpaid"])
-        arguments = self._owner, unpaid, self._bucket, self._allow_overdraft, self.spender
-        return self._units.answering(repeatable("check_deduction", decode, *arguments))
 
     def _abandoning(self) -> list[Call[Any]]:
         """Calls that release a hold which no block will use. A replayed one is another caller's.

@@ -8,7 +8,7 @@ from pgweir.credits.scope import GuardedNotes, Notes, Scope, Spender, SpendNotes
 from pgweir.db.call import Call
 from pgweir.db.group import E, operation
 from pgweir.db.keys import Key
-from pgweir.lifecycles.results import with_denials
+from pgweir.denials import with_denials
 
 _STATEMENT = """
     select line.*, (

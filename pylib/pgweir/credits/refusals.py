@@ -3,8 +3,8 @@
 from decimal import Decimal
 from typing import Any
 
+from pgweir.denials import Denial, denials_in
 from pgweir.errors import Refused
-from pgweir.lifecycles.results import Denial, denials_in
 
 
 class CreditRefused(Refused):

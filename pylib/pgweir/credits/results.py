@@ -7,7 +7,7 @@ from typing import Any, Generic, Literal
 
 from typing_extensions import TypeVar
 
-from pgweir.lifecycles.results import Denial
+from pgweir.denials import Denial
 
 N = TypeVar("N", int, Decimal, default=int)
 """An amount: an int of credits, or a Decimal of money."""

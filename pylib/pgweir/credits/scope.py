@@ -13,7 +13,7 @@ from pgweir.db.group import CallGroup, E
 from pgweir.db.keys import Key, key_text
 from pgweir.db.parameters import parameters_of
 from pgweir.db.values import known_keywords, wrong_type
-from pgweir.lifecycles.results import with_denials
+from pgweir.denials import with_denials
 
 T = TypeVar("T")
 Spender: TypeAlias = Sequence[Key]

@@ -45,10 +45,6 @@ class Block(CallGroup[E], ABC):
     def _finishing(self) -> Call[Any]:
         """The call that ends the block."""
 
-    def _closing(self) -> list[Call[Any]]:
-        """Calls that the answer to `_finishing` has made necessary."""
-        return []
-
     @abstractmethod
     def _abandoning(self) -> list[Call[Any]]:
         """Calls that give up what no block will use."""
@@ -80,8 +76,6 @@ class Block(CallGroup[E], ABC):
         if error is None or finishing.side or not self._executor.is_broken():
             with _not_hiding(error):
                 self._executor.run(finishing)
-                for call in self._closing():
-                    self._executor.run(call)
 
     async def __aenter__(self: AsyncBlock) -> AsyncBlock:
         self._enter_once()
@@ -113,8 +107,6 @@ class Block(CallGroup[E], ABC):
         if body_error is None or finishing.side or not await self._executor.is_broken():
             with _not_hiding(body_error):
                 await self._executor.run(finishing)
-                for call in self._closing():
-                    await self._executor.run(call)
 
     def _enter_once(self) -> None:
         if self._entered:

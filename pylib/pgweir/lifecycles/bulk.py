@@ -5,7 +5,8 @@ from typing import Any
 
 from pgweir.db.call import Rows, build, scalars
 from pgweir.db.keys import Key
-from pgweir.lifecycles.results import SubjectResult, TransitionDenied, denials_in
+from pgweir.denials import denials_in
+from pgweir.lifecycles.results import SubjectResult, TransitionDenied
 from pgweir.lifecycles.subject import Audit
 
 

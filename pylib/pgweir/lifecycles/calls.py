@@ -20,6 +20,7 @@ from pgweir.db.call import (
 from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.keys import Key, subject_text, subject_texts
 from pgweir.db.values import Duration, known_keywords
+from pgweir.denials import with_denials
 from pgweir.errors import InvalidArgument
 from pgweir.lifecycles.bulk import BatchOptions, batch_results
 from pgweir.lifecycles.definition import Definition, as_document
@@ -32,7 +33,6 @@ from pgweir.lifecycles.results import (
     SubjectResult,
     SubjectStatus,
     TransitionOption,
-    with_denials,
 )
 from pgweir.lifecycles.subject import Subject
 

@@ -22,6 +22,7 @@ from pgweir.db.call import (
 from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.keys import Key
 from pgweir.db.values import Duration, known_keywords
+from pgweir.denials import with_denials
 from pgweir.lifecycles.receipts import Applying
 from pgweir.lifecycles.results import (
     Denied,
@@ -32,7 +33,6 @@ from pgweir.lifecycles.results import (
     TransitionDenied,
     TransitionOption,
     TransitionResult,
-    with_denials,
 )
 
 
