@@ -1927,11 +1927,17 @@ begin
 end
 $$;
 
+create function weir_private.hashed_path(spender text[]) returns text
+language plpgsql stable as $$
+begin
+  return encode(sha256(convert_to(spender::text, 'UTF8')), 'hex');
+end
+$$;
+
 create function weir_private.path_of(spender text[]) returns text
 language sql stable
 return case
-  when octet_length(spender::text) <= 500 then spender::text
-  else encode(sha256(convert_to(spender::text, 'UTF8')), 'hex')
+  when octet_length(spender::text) <= 500 then spender::text else weir_private.hashed_path(spender)
 end;
 
 create function weir_private.paths_of(spender text[]) returns text[]
@@ -2329,15 +2335,15 @@ begin
 end
 $$;
 
-create function weir_private.save_spending(account weir_private.account)
-returns weir_private.account language plpgsql as $$
+create function weir_private.count_spending(
+  account weir_private.account, paths text[], amount bigint
+) returns void language plpgsql as $$
 declare
   v_path text collate "C";
 begin
-  for v_path in select jsonb_object_keys(account.spent) loop
+  foreach v_path in array paths loop
     update weir_private.credit_budgets b
-    set used = case when account.at < b.period_end then b.used else 0 end
-               + (account.spent -> v_path)::bigint,
+    set used = case when account.at < b.period_end then b.used else 0 end + amount,
         period_end = case
           when account.at < b.period_end then b.period_end
           else weir_private.period_edge(b.anchor, b.every, b.time_zone, account.at, 1)
@@ -2347,6 +2353,14 @@ begin
       perform weir_private.check_budget_watches(account.owner, account.bucket, v_path);
     end if;
   end loop;
+end
+$$;
+
+create function weir_private.save_spending(account weir_private.account)
+returns weir_private.account language plpgsql as $$
+begin
+  perform weir_private.count_spending(account, array[s.key], s.value::bigint)
+  from jsonb_each(account.spent) s;
   account.spent := null;
   return account;
 end
@@ -2463,7 +2477,11 @@ begin
     end if;
     if weir_private.has_rule(account.rules, 'budgets') and weir_private.is_spending(kind, change)
     then
-      account.spent := weir_private.add_spending(account.spent, spender, -change::numeric);
+      if account.defers then
+        account.spent := weir_private.add_spending(account.spent, spender, -change::numeric);
+      else
+        perform weir_private.count_spending(account, weir_private.paths_of(spender), -change);
+      end if;
     end if;
   end if;
   account.next_id := account.next_id + 1;

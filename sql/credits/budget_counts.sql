@@ -66,16 +66,16 @@ begin
 end
 $$;
 
--- Applies the spending that the account has summed to the rows of its budgets.
-create function weir_private.save_spending(account weir_private.account)
-returns weir_private.account language plpgsql as $$
+-- Adds `amount` to the budgets of these paths, each in its current period.
+create function weir_private.count_spending(
+  account weir_private.account, paths text[], amount bigint
+) returns void language plpgsql as $$
 declare
   v_path text collate "C";
 begin
-  for v_path in select jsonb_object_keys(account.spent) loop
+  foreach v_path in array paths loop
     update weir_private.credit_budgets b
-    set used = case when account.at < b.period_end then b.used else 0 end
-               + (account.spent -> v_path)::bigint,
+    set used = case when account.at < b.period_end then b.used else 0 end + amount,
         period_end = case
           when account.at < b.period_end then b.period_end
           else weir_private.period_edge(b.anchor, b.every, b.time_zone, account.at, 1)
@@ -85,6 +85,15 @@ begin
       perform weir_private.check_budget_watches(account.owner, account.bucket, v_path);
     end if;
   end loop;
+end
+$$;
+
+-- Counts the spending that a batch has summed in the account.
+create function weir_private.save_spending(account weir_private.account)
+returns weir_private.account language plpgsql as $$
+begin
+  perform weir_private.count_spending(account, array[s.key], s.value::bigint)
+  from jsonb_each(account.spent) s;
   account.spent := null;
   return account;
 end

@@ -97,7 +97,11 @@ begin
     end if;
     if weir_private.has_rule(account.rules, 'budgets') and weir_private.is_spending(kind, change)
     then
-      account.spent := weir_private.add_spending(account.spent, spender, -change::numeric);
+      if account.defers then
+        account.spent := weir_private.add_spending(account.spent, spender, -change::numeric);
+      else
+        perform weir_private.count_spending(account, weir_private.paths_of(spender), -change);
+      end if;
     end if;
   end if;
   account.next_id := account.next_id + 1;

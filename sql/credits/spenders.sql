@@ -34,12 +34,18 @@ begin
 end
 $$;
 
+create function weir_private.hashed_path(spender text[]) returns text
+language plpgsql stable as $$
+begin
+  return encode(sha256(convert_to(spender::text, 'UTF8')), 'hex');
+end
+$$;
+
 -- The spender as one key. Eight long keys would not fit in an index, so a long path is hashed.
 create function weir_private.path_of(spender text[]) returns text
 language sql stable
 return case
-  when octet_length(spender::text) <= 500 then spender::text
-  else encode(sha256(convert_to(spender::text, 'UTF8')), 'hex')
+  when octet_length(spender::text) <= 500 then spender::text else weir_private.hashed_path(spender)
 end;
 
 -- The paths of all the spender's prefixes.
