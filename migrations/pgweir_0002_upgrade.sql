@@ -176,6 +176,7 @@ create table weir_private.credit_allowances (
   period_amount bigint not null,
   rollover bigint not null,       -- carried into this period
   granted bigint not null,        -- put into this period's grant; what it lacks of that is used
+  used_earlier bigint not null default 0,  -- in this period, under another calendar
   grant_id bigint,                -- null while nothing is granted
   constraint credit_allowances_pkey primary key (owner, bucket),
   constraint allowance_is_not_negative check (least(amount, rollover_max, rollover, granted) >= 0)
@@ -2528,10 +2529,23 @@ begin
   allowance.period_end := weir_private.period_start(
     allowance.anchor, allowance.every, allowance.time_zone, number + 1);
   allowance.period_amount := allowance.amount;
+  allowance.used_earlier := 0;
   allowance.rollover := greatest(carried, 0);
   allowance.granted := allowance.amount + allowance.rollover;
   return allowance;
 end
+$$;
+
+create function weir_private.excess(allowance weir_private.credit_allowances) returns bigint
+language sql immutable
+return (allowance).granted + (allowance).used_earlier - (allowance).period_amount
+  - (allowance).rollover;
+
+create function weir_private.held_excess(allowance weir_private.credit_allowances)
+returns setof weir_private.credit_pins language sql stable as $$
+  select * from weir_private.credit_pins p
+  where weir_private.excess(allowance) > 0
+    and p.owner = allowance.owner and p.grant_id = allowance.grant_id
 $$;
 
 create function weir_private.due_renewals(
@@ -2545,6 +2559,8 @@ declare
   v_first bigint;
   v_last bigint;
   v_carried bigint;
+  v_kept bigint;
+  v_taken bigint;
 begin
   select coalesce(g.remaining, least(ledger.balance, 0)), coalesce(g.remaining - g.free, 0)
   into v_position, v_reserved
@@ -2556,8 +2572,10 @@ begin
     select d.expired_at as at, d.amount from weir_private.due_expiries(allowance.owner, until) d
     where d.bucket = allowance.bucket and d.from_allowance
     union all
+    select p.held_until, 0 from weir_private.held_excess(allowance) p where p.held_until < until
+    union all
     select until, 0
-    order by at
+    order by at, amount desc
   loop
     while allowance.period_end <= v_freed.at loop
       v_position := v_position - v_reserved;
@@ -2583,11 +2601,21 @@ begin
       return next v_step;
     end loop;
 
-    v_step.change := least(v_freed.amount, allowance.rollover_max - allowance.rollover);
-    if v_step.change > 0 then
-      allowance.rollover := allowance.rollover + v_step.change;
-      allowance.granted := allowance.granted + v_step.change;
-      v_position := v_position + v_step.change;
+    v_kept := greatest(least(v_freed.amount, allowance.rollover_max - allowance.rollover), 0);
+    allowance.rollover := allowance.rollover + v_kept;
+    allowance.granted := allowance.granted + v_kept;
+    v_position := v_position + v_kept;
+    v_taken := 0;
+    if weir_private.excess(allowance) > 0 then
+      select greatest(
+        least(weir_private.excess(allowance), v_position - coalesce(sum(p.amount), 0)), 0)
+      into v_taken from weir_private.held_excess(allowance) p where p.held_until > v_freed.at;
+      allowance.granted := allowance.granted - v_taken;
+      v_position := v_position - v_taken;
+    end if;
+
+    if v_kept + v_taken > 0 then
+      v_step.change := v_kept - v_taken;
       v_step.at := v_freed.at;
       v_step.leftover := null;
       v_step.remaining := v_position;
@@ -2620,7 +2648,8 @@ begin
       time_zone = allowance.time_zone, rollover_max = allowance.rollover_max,
       cancelled = allowance.cancelled, period_start = allowance.period_start,
       period_end = allowance.period_end, period_amount = allowance.period_amount,
-      rollover = allowance.rollover, granted = allowance.granted, grant_id = allowance.grant_id
+      rollover = allowance.rollover, granted = allowance.granted,
+      used_earlier = allowance.used_earlier, grant_id = allowance.grant_id
   where a.owner = allowance.owner and a.bucket = allowance.bucket;
   return account;
 end
@@ -2674,6 +2703,8 @@ begin
     'infinity',
     (select min(a.period_end) from weir_private.credit_allowances a
      where a.owner = next_credit_event.owner and not a.cancelled),
+    (select min(p.held_until) from weir_private.credit_allowances a, weir_private.held_excess(a) p
+     where a.owner = next_credit_event.owner and not a.cancelled and p.held_until > at),
     (select g.expires_at from weir_private.credit_grants g
      where g.owner = next_credit_event.owner and g.live and g.expires_at > at
      order by g.expires_at limit 1),
@@ -2733,8 +2764,13 @@ create function weir_private.balance_after_expiries(
   account weir_private.account, rolls_over boolean
 ) returns bigint language plpgsql as $$
 begin
-  perform weir_private.catch_up(
-    account.owner, account.at, renews => rolls_over, not_before => account.at);
+  if not rolls_over then
+    perform weir_private.catch_up(
+      account.owner, account.at, renews => false, not_before => account.at);
+  end if;
+  if rolls_over or weir_private.has_rule(account.rules, 'allowance') then
+    perform weir_private.catch_up(account.owner, account.at, not_before => account.at);
+  end if;
   return (select balance from weir_private.ledger_sum(account.owner, account.bucket));
 end
 $$;
@@ -3623,13 +3659,16 @@ create function weir_private.write_capture(
 declare
   v_result weir.credit_result := weir_private.credit_accepted(
     account, -amount, case when amount > 0 then account.next_id end);
-  v_frees_expired boolean;
+  v_may_lose_some boolean;
 begin
   with freed as (
     delete from weir_private.credit_pins p where p.owner = hold.owner and p.hold_id = hold.hold_id)
   select exists (select from weir_private.credit_grants g
                  where g.owner = hold.owner and g.live and g.expires_at <= account.at)
-  into v_frees_expired;
+      or exists (select from weir_private.credit_allowances a
+                 where a.owner = hold.owner and a.bucket = hold.bucket
+                   and weir_private.excess(a) > 0)
+  into v_may_lose_some;
 
   if amount > 0 then
     account := weir_private.post_entry(
@@ -3640,7 +3679,7 @@ begin
     v_result.denials := denials;
     v_result.retry_at := weir_private.lifted_at(denials);
   end if;
-  if v_frees_expired then
+  if v_may_lose_some then
     v_result.balance := weir_private.balance_after_expiries(account, rolls_over => true);
   end if;
 
@@ -3873,28 +3912,40 @@ comment on function weir.finish_hold is
 takes what can be taken and returns the rest as `unpaid`, since an error would undo the charge. The
 same call again is a replay.';
 
+create function weir_private.paid_earlier(allowance weir_private.credit_allowances) returns bigint
+language plpgsql stable as $$
+begin
+  return (
+    select greatest(-sum(d.amount), 0)
+    from weir_private.credit_entries e
+    join weir_private.credit_draws d on d.owner = e.owner and d.entry_id = e.entry_id
+    join weir_private.credit_grants g on g.owner = d.owner and g.grant_id = d.grant_id
+    where e.owner = allowance.owner and e.bucket = allowance.bucket
+      and e.created_at >= allowance.period_start
+      and g.from_allowance and g.grant_id is distinct from allowance.grant_id
+      and (d.covers_debt or e.kind not in ('allowance', 'expiry')));
+end
+$$;
+
 create function weir_private.resize_allowance(
   account weir_private.account, allowance weir_private.credit_allowances
 ) returns void language plpgsql as $$
 declare
-  v_remaining bigint;
-  v_reserved bigint;
-  v_change bigint;
-begin
-  select coalesce(sum(g.remaining), 0), coalesce(sum(g.remaining - g.free), 0)
-  into v_remaining, v_reserved
-  from weir_private.live_grants(account.owner, account.bucket, account.at) g
-  where g.grant_id = allowance.grant_id;
-
-  v_change := greatest(
-    allowance.amount + allowance.rollover - allowance.granted, v_reserved - v_remaining);
-  allowance.granted := allowance.granted + v_change;
-  allowance.period_amount := allowance.amount;
-  allowance.period_start := weir_private.period_edge(
+  v_start timestamptz := weir_private.period_edge(
     allowance.anchor, allowance.every, allowance.time_zone, account.at, 0);
+  v_lacking bigint;
+begin
+  if v_start <> allowance.period_start then
+    allowance.period_start := v_start;
+    allowance.used_earlier := weir_private.paid_earlier(allowance);
+  end if;
   allowance.period_end := weir_private.period_edge(
     allowance.anchor, allowance.every, allowance.time_zone, account.at, 1);
-  perform weir_private.fund_allowance(account, allowance, v_change);
+  allowance.period_amount := allowance.amount;
+
+  v_lacking := greatest(-weir_private.excess(allowance), 0);
+  allowance.granted := allowance.granted + v_lacking;
+  perform weir_private.fund_allowance(account, allowance, v_lacking);
 end
 $$;
 
@@ -4026,7 +4077,8 @@ $$;
 create view weir.credit_allowances as
 select
   a.owner, a.bucket, (n.allowance).period_amount as amount, a.every, (n.allowance).period_start,
-  (n.allowance).period_end, (n.allowance).granted - n.remaining as used, n.remaining,
+  (n.allowance).period_end,
+  (n.allowance).used_earlier + (n.allowance).granted - n.remaining as used, n.remaining,
   (n.allowance).rollover, a.rollover_max, a.amount as next_amount, a.anchor, a.time_zone
 from weir_private.credit_allowances as a
 cross join lateral weir_private.allowance_now(a) as n

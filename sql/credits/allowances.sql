@@ -1,29 +1,43 @@
 -- Setting, changing and reading allowances. renewals.sql has what time does to them.
 
--- Moves the allowance to the current period of its new calendar, and to its new amount. What is
--- left becomes that amount, plus rollover, less what was used; it keeps what holds have reserved.
+-- What the allowance's earlier grants have paid for since its period began. Only a change to a
+-- longer period finds any; without it, a day on a daily plan would wipe out the month's usage.
+create function weir_private.paid_earlier(allowance weir_private.credit_allowances) returns bigint
+language plpgsql stable as $$
+begin
+  return (
+    select greatest(-sum(d.amount), 0)
+    from weir_private.credit_entries e
+    join weir_private.credit_draws d on d.owner = e.owner and d.entry_id = e.entry_id
+    join weir_private.credit_grants g on g.owner = d.owner and g.grant_id = d.grant_id
+    where e.owner = allowance.owner and e.bucket = allowance.bucket
+      and e.created_at >= allowance.period_start
+      and g.from_allowance and g.grant_id is distinct from allowance.grant_id
+      and (d.covers_debt or e.kind not in ('allowance', 'expiry')));
+end
+$$;
+
+-- Moves the allowance to the current period of its new calendar, and to its new amount. It is given
+-- what it then lacks; catch_up takes back an excess.
 create function weir_private.resize_allowance(
   account weir_private.account, allowance weir_private.credit_allowances
 ) returns void language plpgsql as $$
 declare
-  v_remaining bigint;
-  v_reserved bigint;
-  v_change bigint;
-begin
-  select coalesce(sum(g.remaining), 0), coalesce(sum(g.remaining - g.free), 0)
-  into v_remaining, v_reserved
-  from weir_private.live_grants(account.owner, account.bucket, account.at) g
-  where g.grant_id = allowance.grant_id;
-
-  v_change := greatest(
-    allowance.amount + allowance.rollover - allowance.granted, v_reserved - v_remaining);
-  allowance.granted := allowance.granted + v_change;
-  allowance.period_amount := allowance.amount;
-  allowance.period_start := weir_private.period_edge(
+  v_start timestamptz := weir_private.period_edge(
     allowance.anchor, allowance.every, allowance.time_zone, account.at, 0);
+  v_lacking bigint;
+begin
+  if v_start <> allowance.period_start then
+    allowance.period_start := v_start;
+    allowance.used_earlier := weir_private.paid_earlier(allowance);
+  end if;
   allowance.period_end := weir_private.period_edge(
     allowance.anchor, allowance.every, allowance.time_zone, account.at, 1);
-  perform weir_private.fund_allowance(account, allowance, v_change);
+  allowance.period_amount := allowance.amount;
+
+  v_lacking := greatest(-weir_private.excess(allowance), 0);
+  allowance.granted := allowance.granted + v_lacking;
+  perform weir_private.fund_allowance(account, allowance, v_lacking);
 end
 $$;
 
@@ -158,7 +172,8 @@ $$;
 create view weir.credit_allowances as
 select
   a.owner, a.bucket, (n.allowance).period_amount as amount, a.every, (n.allowance).period_start,
-  (n.allowance).period_end, (n.allowance).granted - n.remaining as used, n.remaining,
+  (n.allowance).period_end,
+  (n.allowance).used_earlier + (n.allowance).granted - n.remaining as used, n.remaining,
   (n.allowance).rollover, a.rollover_max, a.amount as next_amount, a.anchor, a.time_zone
 from weir_private.credit_allowances as a
 cross join lateral weir_private.allowance_now(a) as n

@@ -47,13 +47,16 @@ create function weir_private.write_capture(
 declare
   v_result weir.credit_result := weir_private.credit_accepted(
     account, -amount, case when amount > 0 then account.next_id end);
-  v_frees_expired boolean;
+  v_may_lose_some boolean;
 begin
   with freed as (
     delete from weir_private.credit_pins p where p.owner = hold.owner and p.hold_id = hold.hold_id)
   select exists (select from weir_private.credit_grants g
                  where g.owner = hold.owner and g.live and g.expires_at <= account.at)
-  into v_frees_expired;
+      or exists (select from weir_private.credit_allowances a
+                 where a.owner = hold.owner and a.bucket = hold.bucket
+                   and weir_private.excess(a) > 0)
+  into v_may_lose_some;
 
   if amount > 0 then
     account := weir_private.post_entry(
@@ -64,7 +67,7 @@ begin
     v_result.denials := denials;
     v_result.retry_at := weir_private.lifted_at(denials);
   end if;
-  if v_frees_expired then
+  if v_may_lose_some then
     v_result.balance := weir_private.balance_after_expiries(account, rolls_over => true);
   end if;
 

@@ -29,6 +29,8 @@ begin
     'infinity',
     (select min(a.period_end) from weir_private.credit_allowances a
      where a.owner = next_credit_event.owner and not a.cancelled),
+    (select min(p.held_until) from weir_private.credit_allowances a, weir_private.held_excess(a) p
+     where a.owner = next_credit_event.owner and not a.cancelled and p.held_until > at),
     (select g.expires_at from weir_private.credit_grants g
      where g.owner = next_credit_event.owner and g.live and g.expires_at > at
      order by g.expires_at limit 1),
@@ -87,15 +89,20 @@ begin
 end
 $$;
 
--- A refund or the end of a hold can free credit in a grant that is past its date, and that expires
--- in the same call. Records it, and returns the bucket's balance. Only a hold's credit
--- `rolls_over`.
+-- A refund or the end of a hold can free credit that is past its date, or beyond a lowered plan,
+-- and that goes in the same call. Records it, and returns the bucket's balance. Only a hold's
+-- credit `rolls_over`.
 create function weir_private.balance_after_expiries(
   account weir_private.account, rolls_over boolean
 ) returns bigint language plpgsql as $$
 begin
-  perform weir_private.catch_up(
-    account.owner, account.at, renews => rolls_over, not_before => account.at);
+  if not rolls_over then
+    perform weir_private.catch_up(
+      account.owner, account.at, renews => false, not_before => account.at);
+  end if;
+  if rolls_over or weir_private.has_rule(account.rules, 'allowance') then
+    perform weir_private.catch_up(account.owner, account.at, not_before => account.at);
+  end if;
   return (select balance from weir_private.ledger_sum(account.owner, account.bucket));
 end
 $$;

@@ -13,6 +13,7 @@ create table weir_private.credit_allowances (
   period_amount bigint not null,
   rollover bigint not null,       -- carried into this period
   granted bigint not null,        -- put into this period's grant; what it lacks of that is used
+  used_earlier bigint not null default 0,  -- in this period, under another calendar
   grant_id bigint,                -- null while nothing is granted
   constraint credit_allowances_pkey primary key (owner, bucket),
   constraint allowance_is_not_negative check (least(amount, rollover_max, rollover, granted) >= 0)

@@ -26,16 +26,33 @@ begin
   allowance.period_end := weir_private.period_start(
     allowance.anchor, allowance.every, allowance.time_zone, number + 1);
   allowance.period_amount := allowance.amount;
+  allowance.used_earlier := 0;
   allowance.rollover := greatest(carried, 0);
   allowance.granted := allowance.amount + allowance.rollover;
   return allowance;
 end
 $$;
 
--- The steps that bring a stored allowance up to `until`, in order. There are two kinds: a boundary,
--- and the end of a hold from an earlier period, whose unused credit may still roll over. Idle
--- periods are one step, so the cost is flat; with `each_change`, only if they leave the balance as
--- it is.
+-- How much more the period was granted than a lowered plan allows. It is taken back as soon as it
+-- is neither used nor held, or a hold or a refund would carry the old plan's credit past the
+-- change.
+create function weir_private.excess(allowance weir_private.credit_allowances) returns bigint
+language sql immutable
+return (allowance).granted + (allowance).used_earlier - (allowance).period_amount
+  - (allowance).rollover;
+
+-- The reservations that keep an excess from being taken back.
+create function weir_private.held_excess(allowance weir_private.credit_allowances)
+returns setof weir_private.credit_pins language sql stable as $$
+  select * from weir_private.credit_pins p
+  where weir_private.excess(allowance) > 0
+    and p.owner = allowance.owner and p.grant_id = allowance.grant_id
+$$;
+
+-- The steps that bring a stored allowance up to `until`, in order. There are three kinds: a
+-- boundary; the end of a hold from an earlier period, whose unused credit may still roll over; and
+-- taking back an excess. Idle periods are one step, so the cost is flat; with `each_change`, only
+-- if they leave the balance as it is.
 create function weir_private.due_renewals(
   allowance weir_private.credit_allowances, until timestamptz, each_change boolean default false
 ) returns setof weir_private.renewal language plpgsql stable as $$
@@ -47,6 +64,8 @@ declare
   v_first bigint;
   v_last bigint;
   v_carried bigint;
+  v_kept bigint;
+  v_taken bigint;
 begin
   select coalesce(g.remaining, least(ledger.balance, 0)), coalesce(g.remaining - g.free, 0)
   into v_position, v_reserved
@@ -58,8 +77,10 @@ begin
     select d.expired_at as at, d.amount from weir_private.due_expiries(allowance.owner, until) d
     where d.bucket = allowance.bucket and d.from_allowance
     union all
+    select p.held_until, 0 from weir_private.held_excess(allowance) p where p.held_until < until
+    union all
     select until, 0
-    order by at
+    order by at, amount desc
   loop
     while allowance.period_end <= v_freed.at loop
       v_position := v_position - v_reserved;
@@ -85,11 +106,21 @@ begin
       return next v_step;
     end loop;
 
-    v_step.change := least(v_freed.amount, allowance.rollover_max - allowance.rollover);
-    if v_step.change > 0 then
-      allowance.rollover := allowance.rollover + v_step.change;
-      allowance.granted := allowance.granted + v_step.change;
-      v_position := v_position + v_step.change;
+    v_kept := greatest(least(v_freed.amount, allowance.rollover_max - allowance.rollover), 0);
+    allowance.rollover := allowance.rollover + v_kept;
+    allowance.granted := allowance.granted + v_kept;
+    v_position := v_position + v_kept;
+    v_taken := 0;
+    if weir_private.excess(allowance) > 0 then
+      select greatest(
+        least(weir_private.excess(allowance), v_position - coalesce(sum(p.amount), 0)), 0)
+      into v_taken from weir_private.held_excess(allowance) p where p.held_until > v_freed.at;
+      allowance.granted := allowance.granted - v_taken;
+      v_position := v_position - v_taken;
+    end if;
+
+    if v_kept + v_taken > 0 then
+      v_step.change := v_kept - v_taken;
       v_step.at := v_freed.at;
       v_step.leftover := null;
       v_step.remaining := v_position;
@@ -123,7 +154,8 @@ begin
       time_zone = allowance.time_zone, rollover_max = allowance.rollover_max,
       cancelled = allowance.cancelled, period_start = allowance.period_start,
       period_end = allowance.period_end, period_amount = allowance.period_amount,
-      rollover = allowance.rollover, granted = allowance.granted, grant_id = allowance.grant_id
+      rollover = allowance.rollover, granted = allowance.granted,
+      used_earlier = allowance.used_earlier, grant_id = allowance.grant_id
   where a.owner = allowance.owner and a.bucket = allowance.bucket;
   return account;
 end

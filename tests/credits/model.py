@@ -41,10 +41,12 @@ class Allowance:
     period_amount: int = 0
     rollover: int = 0
     granted: int = 0
+    start: int = 0
+    used_earlier: int = 0
     cancelled: bool = False
 
     def used(self):
-        return self.granted - self.grant.left
+        return self.used_earlier + self.granted - self.grant.left
 
 
 def next_boundary(now, every, anchor=0):
@@ -60,6 +62,7 @@ class Wallet:
     spends: dict = field(default_factory=dict)  # by entry id
     additions: dict = field(default_factory=dict)  # entry id -> its grant, or its size if it lasts
     budgets: dict = field(default_factory=dict)  # (spender, every) -> max
+    draws: list = field(default_factory=list)  # (hour, grant, amount taken)
     allowance: Allowance | None = None
 
     def covered(self, hold):
@@ -118,12 +121,16 @@ class Wallet:
             later.pass_an_hour()
         return later.now if later.available() >= amount else None
 
+    def draw(self, grant, amount):
+        grant.left -= amount
+        self.draws.append((self.now, grant, amount))
+
     def repay(self):
         """Grants pay off any debt. Returns the grant of each credit that this took."""
         paid_by = []
         for grant in self.in_line():
             part = min(grant.left, max(-self.lasting, 0))
-            grant.left -= part
+            self.draw(grant, part)
             self.lasting += part
             paid_by += [grant] * part
         return paid_by
@@ -141,7 +148,7 @@ class Wallet:
         paid_by = []
         for grant in self.in_line():
             part = min(self.free(grant), amount - len(paid_by))
-            grant.left -= part
+            self.draw(grant, part)
             paid_by += [grant] * part
         self.lasting -= amount - len(paid_by)
         paid_by += self.repay()
@@ -164,7 +171,7 @@ class Wallet:
         self.spends[entry].paid_by.sort(key=[*self.in_line(), None].index)
         for _ in range(amount):
             if grant := self.spends[entry].paid_by.pop():
-                grant.left += 1
+                self.draw(grant, -1)
             else:
                 self.lasting += 1
         self.repay()
@@ -194,6 +201,7 @@ class Wallet:
             plan.grant = Grant(next_boundary(self.now, plan.every, plan.anchor))
             self.grants.append(plan.grant)
             plan.period_amount, plan.rollover, plan.granted = plan.amount, 0, 0
+            plan.start, plan.used_earlier = plan.grant.expires - plan.every, 0
             self.fund(plan.amount)
         elif plan and plan.grant.expires <= self.now:
             self.allowance = None
@@ -205,6 +213,14 @@ class Wallet:
                     kept = max(min(lost, plan.rollover_max - plan.rollover), 0)
                     plan.rollover += kept
                     self.fund(kept)
+        if self.renews():
+            self.fund(min(self.lacking(), 0))
+
+    def lacking(self):
+        """How far the allowance is from what its plan leaves, or from what holds keep of it."""
+        plan = self.allowance
+        reserved = plan.grant.left - self.free(plan.grant)
+        return max(plan.period_amount + plan.rollover - plan.used(), reserved) - plan.grant.left
 
     def pass_an_hour(self):
         self.now += 1
@@ -223,7 +239,14 @@ class Wallet:
             plan.anchor = plan.grant.expires = self.now
             self.expire()
         elif changes and on_change == "keep_usage":
-            reserved = plan.grant.left - self.free(plan.grant)
             plan.period_amount = amount
             plan.grant.expires = next_boundary(self.now, every, plan.anchor)
-            self.fund(max(amount + plan.rollover - plan.used(), reserved) - plan.grant.left)
+            if plan.start != (start := plan.grant.expires - every):
+                earlier = [
+                    grant for grant in self.grants if not grant.entry and grant != plan.grant
+                ]
+                paid = sum(n for at, grant, n in self.draws if at >= start and grant in earlier)
+                plan.start, plan.used_earlier = start, max(paid, 0)
+            self.fund(self.lacking())
+        else:
+            self.expire()

@@ -81,6 +81,32 @@ def test_changing_back_and_forth_or_cancelling_mints_nothing(db):
         assert balance(db) == left
 
 
+def test_a_day_on_a_daily_plan_does_not_wipe_out_the_months_usage(db, on):
+    db.call("set_allowance", "u", 1000)
+    use(db, 900)
+    db.call("set_allowance", "u", 30, "1 day")
+    on("01-02")
+    use(db, 10)
+    for amount, every, left in [(1000, "1 month", 90), (30, "1 day", 20), (1000, "1 month", 90)]:
+        db.call("set_allowance", "u", amount, every)
+        assert (balance(db), allowance(db).used) == (left, amount - left)
+
+
+@pytest.mark.parametrize(("freed_by", "left"), [("capture", 5), ("lapse", 10), ("refund", 10)])
+def test_credit_that_is_freed_after_a_downgrade_follows_the_new_plan(db, on, freed_by, left):
+    db.call("set_allowance", "u", 1000)
+    entry = use(db, 900).entry_id if freed_by == "refund" else None
+    hold = None if entry else db.call("hold_credits", "u", 900, "1 hour").hold_id
+    db.call("set_allowance", "u", 10)
+    if freed_by == "capture":
+        assert db.call("capture_hold", "u", hold, 5).balance == left
+    elif freed_by == "refund":
+        assert db.call("refund_credits", "u", entry).balance == left
+    on("01-02")
+    assert (balance(db), allowance(db).remaining) == (left, left)
+    assert not db.call("try_deduct_credits", "u", left + 1).ok
+
+
 def test_a_left_out_anchor_or_zone_keeps_the_cycle(db, on):
     db.call("set_allowance", "u", 5, anchor="2020-10-15 00:00+02", time_zone="Europe/Berlin")
     db.call("set_allowance", "u", 9)
