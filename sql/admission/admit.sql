@@ -55,6 +55,9 @@ begin
     taken.hold_id := (weir_private.open_hold(
       v_account, v_credits.amount, taken.expires_at - v_account.at, description, metadata,
       v_credits.spender)).hold_id;
+  elsif v_credits.amount = 0 then
+    taken.description := description;
+    taken.metadata := metadata;
   end if;
   for i in 1 .. cardinality(needs.rates) loop
     v_rates[i] := weir_private.spend_from(v_windows[i], needs.rates[i], at);
@@ -136,14 +139,17 @@ begin
   v_answer.unit := (v_needs.credits).unit;
   v_ticket := v_outcome.taken;
   insert into weir_private.tickets (
-    ticket_id, secret, expires_at, sweep_at, request, holder, hold_id, hits, slots, limits)
+    ticket_id, secret, expires_at, sweep_at, request, holder, hold_id, description, metadata,
+    hits, slots, limits)
   values (
     coalesce(v_keyed.ticket_id, gen_random_uuid()), gen_random_uuid(), v_ticket.expires_at,
     weir_private.ticket_kept_until(v_ticket.expires_at), request, v_keyed.holder, v_ticket.hold_id,
-    v_ticket.hits, v_ticket.slots, case when idempotency_key is not null then v_answer.limits end)
+    v_ticket.description, v_ticket.metadata, v_ticket.hits, v_ticket.slots,
+    case when idempotency_key is not null then v_answer.limits end)
   on conflict on constraint tickets_pkey do update
     set expires_at = excluded.expires_at, sweep_at = excluded.sweep_at, hold_id = excluded.hold_id,
-        hits = excluded.hits, slots = excluded.slots, limits = excluded.limits
+        description = excluded.description, metadata = excluded.metadata, hits = excluded.hits,
+        slots = excluded.slots, limits = excluded.limits
   returning * into v_ticket;
   return weir_private.with_ticket(v_answer, v_ticket, v_outcome.at);
 end
@@ -167,7 +173,7 @@ comment on function weir.admit is
 `credits`, the cost of each of `rates`, and a slot of each of `leases`. The ticket lapses after
 `ttl`. A repeated idempotency key gives the first ticket, as `replayed` unless `holder`, any text
 that is unique to this run of the work, is also the same. `description` and `metadata` go on the
-hold.';
+hold, and on the entry unless the settlement has its own.';
 
 create function weir.try_admit(
   request jsonb, ttl interval default '15 minutes', idempotency_key text default null,

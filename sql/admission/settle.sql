@@ -134,7 +134,9 @@ begin
   end if;
 
   if v_ticket.hold_id is not null or v_used > 0 then
-    v_charge := weir_private.charge_ticket(v_need, v_ticket.hold_id, v_used, description, metadata);
+    v_charge := weir_private.charge_ticket(
+      v_need, v_ticket.hold_id, v_used, coalesce(description, v_ticket.description),
+      coalesce(metadata, v_ticket.metadata));
   end if;
   perform weir_private.correct_rates(v_ticket.hits, v_costs);
   perform weir.release_lease(s.key, s.token)
@@ -147,7 +149,9 @@ begin
   v_result.ok := v_result.unpaid = 0;
   v_result.replayed := false;
   v_result.denials := coalesce(v_charge.denials, '[]');
-  update weir_private.tickets t set settled_as = v_settled_as, settlement = to_jsonb(v_result)
+  update weir_private.tickets t
+  set settled_as = v_settled_as, settlement = to_jsonb(v_result), description = null,
+      metadata = null
   where t.ticket_id = v_ticket.ticket_id;
   return next v_result;
 end

@@ -8,6 +8,8 @@ create table weir_private.tickets (
   request jsonb not null,
   holder text collate "C",
   hold_id bigint,        -- null if no credit was reserved
+  description text,      -- with metadata, kept until settlement if there is no hold to keep them
+  metadata jsonb,
   hits jsonb not null,   -- in lock order: key, per, cost, ends_at, generation
   slots jsonb not null,  -- in lock order: key, token
   limits jsonb,          -- the first answer's, kept only with an idempotency key

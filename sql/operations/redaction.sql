@@ -34,6 +34,12 @@ declare
   v_count bigint;
 begin
   perform weir_private.begin_redaction();
+  -- Tickets come before their owner in the lock order. This waits for a settlement that has read
+  -- a ticket's notes, so the entry that it copies them to is blanked below.
+  update weir_private.tickets t set description = null, metadata = null
+  where num_nonnulls(t.description, t.metadata) > 0 and t.request #>> '{credits,owner}' = v_owner;
+  get diagnostics v_count = row_count;
+
   perform weir_private.lock_owner(v_owner, ids => 0);
   with entries as (
     update weir_private.credit_entries e set description = null, metadata = null
@@ -51,15 +57,15 @@ begin
     where h.owner = v_owner and num_nonnulls(h.description, h.metadata) > 0
     returning 1
   )
-  select count(*) into v_count
+  select v_count + count(*) into v_count
   from (table entries union all table other_sides union all table holds) changed;
   return weir_private.end_redaction(v_count, owner => v_owner);
 end
 $$;
 
 comment on function weir.redact_credits is
-'Blanks the descriptions and metadata of an owner''s entries and holds, in every bucket and on both
-sides of transfers. Returns how many rows it changed.';
+'Blanks the descriptions and metadata of an owner''s entries, holds and tickets, in every bucket and
+on both sides of transfers. Returns how many rows it changed.';
 
 -- Whether pgweir wrote this kind of history row's payload. Rules read those, so they stay.
 create function weir_private.has_own_payload(kind text) returns boolean

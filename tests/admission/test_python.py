@@ -173,3 +173,39 @@ def test_the_wrong_kind_of_with_keeps_nothing(weir, weir_dsn, taken):
         assert code_of(lambda: asyncio.run(block.__aenter__())) == "wrong_kind_of_with"  # noqa: B023
     assert code_of(admit(AsyncWeir(weir_dsn)).__enter__) == "wrong_kind_of_with"
     assert taken() == (1000, {}, {})
+
+
+def last_notes(weir):
+    line = weir.credits("org").statement()[-1]
+    return line.description, line.metadata
+
+
+@pytest.mark.parametrize("key", [None, "request:1"])
+@pytest.mark.parametrize("amount", [0, 5])
+def test_the_notes_of_an_admission_reach_its_entry(weir, amount, key):
+    notes = {"description": "chat", "metadata": {"a": 1}}
+    admitted = weir.try_admit(weir.credits("org"), amount, idempotency_key=key, **notes)
+    weir.settle_admission(admitted.ticket, 3)
+    assert last_notes(weir) == ("chat", {"a": 1})
+
+
+@pytest.mark.parametrize("amount", [0, 5])
+def test_a_settlement_does_not_bring_redacted_notes_back(weir, amount):
+    with weir.admit(weir.credits("org"), amount, description="Ann", metadata={"a": 1}) as ticket:
+        ticket.used = 3
+        assert (weir.redact_credits("other"), weir.redact_credits("org")) == (0, 1)
+    assert last_notes(weir) == (None, None)
+
+
+def test_a_ticket_takes_new_notes_but_none_that_would_stop_the_charge(weir):
+    with admit(weir, description="chat", metadata={"a": 1}) as ticket:
+        ticket.used = 3
+        ticket.description += " ended"
+        ticket.metadata = {**ticket.metadata, "b": 0.5}
+        for bad in ("x" * 1001, "\0", 7):
+            code_of(lambda: setattr(ticket, "description", bad))  # noqa: B023
+        for bad in ({"a": "x" * 16384}, {"a": [1e300] * 60}, {"a": object()}, "text"):
+            code_of(lambda: setattr(ticket, "metadata", bad))  # noqa: B023
+        with pytest.raises(TypeError):
+            ticket.metadata["c"] = 1
+    assert last_notes(weir) == ("chat ended", {"a": 1, "b": 0.5})

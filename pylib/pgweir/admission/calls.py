@@ -40,7 +40,7 @@ class Needs(TypedDict, total=False):
 
 
 class TicketOptions(Needs, total=False):
-    """The keywords of `admit`."""
+    """The keywords of `admit` and `try_admit`."""
 
     ttl: Duration | None
     """How long the ticket outlives a crashed process; 15 minutes by default."""
@@ -119,17 +119,14 @@ class AdmissionCalls(CallGroup[E]):
         self,
         credits: Credits[Any] | Money[Any] | None = None,
         amount: Decimal | int = 0,
-        *,
-        ttl: Duration | None = None,
-        idempotency_key: Key | None = None,
-        **needs: Unpack[Needs],
+        **options: Unpack[TicketOptions],
     ) -> Call[Admission]:
         """As `admit`, but a refusal is a false result, and the ticket is yours to settle."""
-        known_keywords(needs, Needs.__annotations__)
-        request = _request(credits, amount, needs)
-        return side_call(
-            call("try_admit", _admission, request, ttl=ttl, idempotency_key=idempotency_key)
-        )
+        known_keywords(options, TicketOptions.__annotations__)
+        terms = {
+            name: value for name, value in options.items() if name not in Needs.__annotations__
+        }
+        return side_call(call("try_admit", _admission, _request(credits, amount, options), **terms))
 
     @operation
     def check_admission(

@@ -1,24 +1,30 @@
 """A ticket as a context manager, which settles what was used however the block ends."""
 
+import json
 import time
 from collections.abc import Mapping
 from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
+from types import MappingProxyType
 from typing import Any, Generic
 
 from pgweir.admission.results import LimitStatus, Settlement, admission_of, exact_row, settlement_of
 from pgweir.credits.refusals import require_ok
 from pgweir.credits.results import N
+from pgweir.db.arguments import converted
 from pgweir.db.blocks import Block
 from pgweir.db.call import Call, Rows, repeatable, scalar, side_call
 from pgweir.db.group import E
 from pgweir.db.keys import Key, key_text
-from pgweir.db.values import Duration, unfit, whole
+from pgweir.db.values import Duration, text, unfit, whole, wrong_type
 from pgweir.errors import InvalidArgument
 from pgweir.limits.rates import RateLimit
 
-_COST_BITS = 50  # within what weir.settle_admission takes
+# What weir.settle_admission takes. More would make it raise, and leave the work unbilled.
+_COST_BITS = 50
+_DESCRIPTION_LENGTH = 1000
+_METADATA_BYTES = 16384
 
 
 class Ticket(Block[E], Generic[E, N]):
@@ -52,7 +58,7 @@ class Ticket(Block[E], Generic[E, N]):
         row: dict[str, Any],
         request: Mapping[str, Any],
         ttl: Duration | None,
-        notes: Mapping[str, object],
+        notes: dict[str, Any],
     ) -> None:
         super().__init__(executor, "a ticket")
         self.id, self.replayed = row["ticket"], row["replayed"]
@@ -60,7 +66,8 @@ class Ticket(Block[E], Generic[E, N]):
         self.expires_at = datetime.fromisoformat(row["expires_at"])
         self.lost_leases, self.settled = [], None
         self._status, self._unit = row["status"], row["unit"]
-        self._credits, self._ttl, self._notes = request["credits"], ttl, notes
+        self._credits, self._ttl, self._admitted_notes = request["credits"], ttl, notes
+        self._notes: dict[str, Any] = {}  # only those set since, lest a redaction be undone
         self._used: Any = 0 if self._unit is None else Decimal(0)
         self._costs: dict[str, int] = {}
         self._stale_at = time.monotonic() + self._lasts(float(row["seconds_left"]))
@@ -88,6 +95,36 @@ class Ticket(Block[E], Generic[E, N]):
         if units and self._credits is None:
             raise unfit("used", "must stay 0, since the ticket was admitted without credits")
         self._used = amount if self._unit is None else Decimal(amount)
+
+    @property
+    def description(self) -> str | None:
+        """The ledger entry's description. Assign to it to replace the one given to `admit`."""
+        description: str | None = (self._admitted_notes | self._notes)["description"]
+        return description
+
+    @description.setter
+    def description(self, description: str) -> None:
+        description = text("description", description)
+        if len(description) > _DESCRIPTION_LENGTH:
+            raise unfit("description", f"must have at most {_DESCRIPTION_LENGTH} characters")
+        self._notes["description"] = description
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """The ledger entry's metadata, read-only. Assign a whole mapping to replace it."""
+        written = (self._admitted_notes | self._notes)["metadata"]
+        return MappingProxyType(json.loads(written or "{}"))
+
+    @metadata.setter
+    def metadata(self, metadata: Mapping[str, Any]) -> None:
+        if not isinstance(metadata, Mapping):
+            raise wrong_type("metadata", "a mapping", metadata)
+        written: Any = converted("metadata", dict(metadata))
+        # The server measures a number such as 1e300 with all its digits written out.
+        spelt_out = json.loads(written, parse_float=lambda number: f"{Decimal(number):f}")
+        if len(json.dumps(spelt_out, ensure_ascii=False).encode()) > _METADATA_BYTES:
+            raise unfit("metadata", f"must have at most {_METADATA_BYTES} bytes as JSON")
+        self._notes["metadata"] = written
 
     def set_cost(self, rate: RateLimit[Any] | Key, cost: int) -> None:
         """Gives the true cost for one of the ticket's rates. The others stay as reserved."""
