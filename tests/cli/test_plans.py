@@ -69,3 +69,14 @@ def test_an_export_spans_pages_and_keeps_text_as_text(cli, weir):
         '["=a"]',
         "'-1",
     ]
+
+
+def test_a_currency_is_checked_even_with_nothing_to_list(cli, weir):
+    for command in [("credits", "export"), ("credits", "statement"), ("budget", "show")]:
+        failed = cli(*command, "u", "--currency", "EUR")
+        assert failed.returncode and "has no currency" in failed.stderr
+
+
+def test_decimals_ask_for_a_currency(cli, weir):
+    for command in [("allowance", "set"), ("credits", "add")]:
+        assert "needs --currency" in cli(*command, "u", "1.5").stderr

@@ -40,7 +40,13 @@ def pass_bucket(command: Callable[..., None]) -> Callable[..., None]:
     @pass_weir
     @wraps(command)
     def with_bucket(weir: Weir, owner: str, bucket: str, currency: str | None, **rest: Any) -> None:
-        found = weir.money(owner, currency, bucket) if currency else weir.credits(owner, bucket)
-        command(found, **rest)
+        if currency is not None:
+            money = weir.money(owner, currency, bucket)
+            money.balance()  # Checks the currency, which a listing without rows would not.
+            command(money, **rest)
+        elif any(isinstance(value, Decimal) for value in rest.values()):
+            raise click.UsageError("an amount with decimals needs --currency, on a money bucket")
+        else:
+            command(weir.credits(owner, bucket), **rest)
 
     return with_bucket
