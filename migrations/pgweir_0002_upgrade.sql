@@ -246,6 +246,8 @@ create table weir_private.tickets (
   request jsonb not null,
   holder text collate "C",
   hold_id bigint,        -- null if no credit was reserved
+  description text,      -- with metadata, kept until settlement if there is no hold to keep them
+  metadata jsonb,
   hits jsonb not null,   -- in lock order: key, per, cost, ends_at, generation
   slots jsonb not null,  -- in lock order: key, token
   limits jsonb,          -- the first answer's, kept only with an idempotency key
@@ -610,6 +612,10 @@ create or replace function weir.schema_version() returns integer
 language sql stable
 return 2;
 
+create or replace function weir_private.duration_text(duration interval) returns text
+language sql stable set intervalstyle = 'postgres'
+return replace(duration::text, 'mon', 'month');
+
 create function weir_private.reject_old_call() returns timestamptz
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 begin
@@ -628,6 +634,21 @@ return case
   when weir_private.is_key(value) then value
   else weir_private.reject_text(argument, value, 'key', 250)
 end;
+
+create or replace function weir_private.valid_instant(argument text, value timestamptz) returns timestamptz
+language plpgsql as $$
+begin
+  if value is null then
+    perform weir_private.reject_null(argument);
+  elsif value not between '0001-01-02 00:00+00' and '9999-12-31 00:00+00' then
+    perform weir_private.bad_argument(
+      'invalid_instant',
+      format('%s must be between 0001-01-02 and 9999-12-31, at midnight UTC', argument),
+      jsonb_build_object('argument', argument));
+  end if;
+  return value;
+end
+$$;
 
 create function weir_private.is_spelt_out(value text) returns boolean
 language plpgsql immutable as $$
@@ -1908,6 +1929,10 @@ begin
       '{"argument": "spender"}');
   end if;
   foreach v_key in array coalesce(spender, '{}') loop
+    if v_key is null then
+      perform weir_private.bad_argument(
+        'missing_argument', 'no key in spender may be null', '{"argument": "spender"}');
+    end if;
     v_key := weir_private.valid_key('spender', v_key);
   end loop;
   return nullif(spender[:], '{}');  -- the slice makes it start at 1
@@ -2779,10 +2804,11 @@ create function weir_private.with_message(denial jsonb) returns jsonb
 language sql stable
 return denial || jsonb_build_object('message', case denial ->> 'code'
   when 'insufficient_credits' then format(
-    'insufficient credits for %s in bucket %s: tried to take %s, but %s is available%s',
+    'insufficient credits for %s in bucket %s: tried to take %s, but %s is available%s%s',
     weir_private.quoted(denial ->> 'owner'), weir_private.quoted(denial ->> 'bucket'),
     -(denial -> 'requested')::numeric, denial -> 'available',
-    ' and the minimum is ' || nullif((denial -> 'minimum_balance')::numeric, 0))
+    ' and the minimum is ' || nullif((denial -> 'minimum_balance')::numeric, 0),
+    '; another ' || (denial ->> 'expiring') || ' cannot be transferred, because it expires')
   else format(
     'budget exceeded for %s%s in bucket %s: tried to take %s, but %s of %s per %s is used%s',
     weir_private.quoted(denial ->> 'owner'), ', spender ' || nullif(denial ->> 'spender', '[]'),
@@ -4574,12 +4600,19 @@ create function weir_private.refuse_transfer(
 ) returns weir.transfer_result language plpgsql as $$
 declare
   v_is_short boolean := amount > transferable or denials @> '[{"code": "insufficient_credits"}]';
+  v_expiring numeric := account.available::numeric - transferable;
+  v_shortfall jsonb;
 begin
   account.available := least(account.available, transferable);
   denials :=
     coalesce(jsonb_path_query_array(denials, '$[*] ? (@.code == "budget_exceeded")'), '[]');
   if v_is_short then
-    denials := denials || weir_private.shortfall(account, 'transfer', -amount);
+    v_shortfall := weir_private.shortfall(account, 'transfer', -amount);
+    if v_expiring > 0 then
+      v_shortfall :=
+        weir_private.with_message(v_shortfall || jsonb_build_object('expiring', v_expiring));
+    end if;
+    denials := denials || v_shortfall;
   end if;
   return jsonb_populate_record(
     null::weir.transfer_result,
@@ -5725,6 +5758,9 @@ begin
     taken.hold_id := (weir_private.open_hold(
       v_account, v_credits.amount, taken.expires_at - v_account.at, description, metadata,
       v_credits.spender)).hold_id;
+  elsif v_credits.amount = 0 then
+    taken.description := description;
+    taken.metadata := metadata;
   end if;
   for i in 1 .. cardinality(needs.rates) loop
     v_rates[i] := weir_private.spend_from(v_windows[i], needs.rates[i], at);
@@ -5801,14 +5837,17 @@ begin
   v_answer.unit := (v_needs.credits).unit;
   v_ticket := v_outcome.taken;
   insert into weir_private.tickets (
-    ticket_id, secret, expires_at, sweep_at, request, holder, hold_id, hits, slots, limits)
+    ticket_id, secret, expires_at, sweep_at, request, holder, hold_id, description, metadata,
+    hits, slots, limits)
   values (
     coalesce(v_keyed.ticket_id, gen_random_uuid()), gen_random_uuid(), v_ticket.expires_at,
     weir_private.ticket_kept_until(v_ticket.expires_at), request, v_keyed.holder, v_ticket.hold_id,
-    v_ticket.hits, v_ticket.slots, case when idempotency_key is not null then v_answer.limits end)
+    v_ticket.description, v_ticket.metadata, v_ticket.hits, v_ticket.slots,
+    case when idempotency_key is not null then v_answer.limits end)
   on conflict on constraint tickets_pkey do update
     set expires_at = excluded.expires_at, sweep_at = excluded.sweep_at, hold_id = excluded.hold_id,
-        hits = excluded.hits, slots = excluded.slots, limits = excluded.limits
+        description = excluded.description, metadata = excluded.metadata, hits = excluded.hits,
+        slots = excluded.slots, limits = excluded.limits
   returning * into v_ticket;
   return weir_private.with_ticket(v_answer, v_ticket, v_outcome.at);
 end
@@ -5832,7 +5871,7 @@ comment on function weir.admit is
 `credits`, the cost of each of `rates`, and a slot of each of `leases`. The ticket lapses after
 `ttl`. A repeated idempotency key gives the first ticket, as `replayed` unless `holder`, any text
 that is unique to this run of the work, is also the same. `description` and `metadata` go on the
-hold.';
+hold, and on the entry unless the settlement has its own.';
 
 create function weir.try_admit(
   request jsonb, ttl interval default '15 minutes', idempotency_key text default null,
@@ -5977,7 +6016,9 @@ begin
   end if;
 
   if v_ticket.hold_id is not null or v_used > 0 then
-    v_charge := weir_private.charge_ticket(v_need, v_ticket.hold_id, v_used, description, metadata);
+    v_charge := weir_private.charge_ticket(
+      v_need, v_ticket.hold_id, v_used, coalesce(description, v_ticket.description),
+      coalesce(metadata, v_ticket.metadata));
   end if;
   perform weir_private.correct_rates(v_ticket.hits, v_costs);
   perform weir.release_lease(s.key, s.token)
@@ -5990,7 +6031,9 @@ begin
   v_result.ok := v_result.unpaid = 0;
   v_result.replayed := false;
   v_result.denials := coalesce(v_charge.denials, '[]');
-  update weir_private.tickets t set settled_as = v_settled_as, settlement = to_jsonb(v_result)
+  update weir_private.tickets t
+  set settled_as = v_settled_as, settlement = to_jsonb(v_result), description = null,
+      metadata = null
   where t.ticket_id = v_ticket.ticket_id;
   return next v_result;
 end
@@ -11926,6 +11969,12 @@ declare
   v_count bigint;
 begin
   perform weir_private.begin_redaction();
+  -- Tickets come before their owner in the lock order. This waits for a settlement that has read
+  -- a ticket's notes, so the entry that it copies them to is blanked below.
+  update weir_private.tickets t set description = null, metadata = null
+  where num_nonnulls(t.description, t.metadata) > 0 and t.request #>> '{credits,owner}' = v_owner;
+  get diagnostics v_count = row_count;
+
   perform weir_private.lock_owner(v_owner, ids => 0);
   with entries as (
     update weir_private.credit_entries e set description = null, metadata = null
@@ -11943,15 +11992,15 @@ begin
     where h.owner = v_owner and num_nonnulls(h.description, h.metadata) > 0
     returning 1
   )
-  select count(*) into v_count
+  select v_count + count(*) into v_count
   from (table entries union all table other_sides union all table holds) changed;
   return weir_private.end_redaction(v_count, owner => v_owner);
 end
 $$;
 
 comment on function weir.redact_credits is
-'Blanks the descriptions and metadata of an owner''s entries and holds, in every bucket and on both
-sides of transfers. Returns how many rows it changed.';
+'Blanks the descriptions and metadata of an owner''s entries, holds and tickets, in every bucket and
+on both sides of transfers. Returns how many rows it changed.';
 
 create function weir_private.has_own_payload(kind text) returns boolean
 language sql immutable

@@ -73,7 +73,8 @@ begin
 end
 $$;
 
--- Years outside 1 to 9999 would not survive the trip to most clients.
+-- Years outside 1 to 9999 would not survive the trip to most clients. A day is kept clear at each
+-- end, since a client may read the instant in any time zone.
 create function weir_private.valid_instant(argument text, value timestamptz) returns timestamptz
 language plpgsql as $$
 begin
@@ -81,7 +82,8 @@ begin
     perform weir_private.reject_null(argument);
   elsif value not between '0001-01-02 00:00+00' and '9999-12-31 00:00+00' then
     perform weir_private.bad_argument(
-      'invalid_instant', format('%s must be between the years 1 and 9999', argument),
+      'invalid_instant',
+      format('%s must be between 0001-01-02 and 9999-12-31, at midnight UTC', argument),
       jsonb_build_object('argument', argument));
   end if;
   return value;

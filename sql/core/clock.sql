@@ -16,7 +16,7 @@ return to_char(timezone('UTC', instant), 'YYYY-MM-DD"T"HH24:MI:SS.US"+00:00"');
 
 create function weir_private.duration_text(duration interval) returns text
 language sql stable set intervalstyle = 'postgres'
-return duration::text;
+return replace(duration::text, 'mon', 'month');
 
 -- What the clock does for a call that an upgrade overtook; see sql/upgrade/waiting_calls.sql.
 create function weir_private.reject_old_call() returns timestamptz

@@ -13,10 +13,11 @@ create function weir_private.with_message(denial jsonb) returns jsonb
 language sql stable
 return denial || jsonb_build_object('message', case denial ->> 'code'
   when 'insufficient_credits' then format(
-    'insufficient credits for %s in bucket %s: tried to take %s, but %s is available%s',
+    'insufficient credits for %s in bucket %s: tried to take %s, but %s is available%s%s',
     weir_private.quoted(denial ->> 'owner'), weir_private.quoted(denial ->> 'bucket'),
     -(denial -> 'requested')::numeric, denial -> 'available',
-    ' and the minimum is ' || nullif((denial -> 'minimum_balance')::numeric, 0))
+    ' and the minimum is ' || nullif((denial -> 'minimum_balance')::numeric, 0),
+    '; another ' || (denial ->> 'expiring') || ' cannot be transferred, because it expires')
   else format(
     'budget exceeded for %s%s in bucket %s: tried to take %s, but %s of %s per %s is used%s',
     weir_private.quoted(denial ->> 'owner'), ', spender ' || nullif(denial ->> 'spender', '[]'),

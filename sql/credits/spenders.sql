@@ -13,6 +13,10 @@ begin
       '{"argument": "spender"}');
   end if;
   foreach v_key in array coalesce(spender, '{}') loop
+    if v_key is null then
+      perform weir_private.bad_argument(
+        'missing_argument', 'no key in spender may be null', '{"argument": "spender"}');
+    end if;
     v_key := weir_private.valid_key('spender', v_key);
   end loop;
   return nullif(spender[:], '{}');  -- the slice makes it start at 1

@@ -25,18 +25,25 @@ begin
 end
 $$;
 
--- A refusal that gives as available only what can be transferred.
+-- A refusal that gives as available only what can be transferred, and the rest as `expiring`.
 create function weir_private.refuse_transfer(
   account weir_private.account, amount bigint, transferable bigint, denials jsonb, raising boolean
 ) returns weir.transfer_result language plpgsql as $$
 declare
   v_is_short boolean := amount > transferable or denials @> '[{"code": "insufficient_credits"}]';
+  v_expiring numeric := account.available::numeric - transferable;
+  v_shortfall jsonb;
 begin
   account.available := least(account.available, transferable);
   denials :=
     coalesce(jsonb_path_query_array(denials, '$[*] ? (@.code == "budget_exceeded")'), '[]');
   if v_is_short then
-    denials := denials || weir_private.shortfall(account, 'transfer', -amount);
+    v_shortfall := weir_private.shortfall(account, 'transfer', -amount);
+    if v_expiring > 0 then
+      v_shortfall :=
+        weir_private.with_message(v_shortfall || jsonb_build_object('expiring', v_expiring));
+    end if;
+    denials := denials || v_shortfall;
   end if;
   return jsonb_populate_record(
     null::weir.transfer_result,

@@ -212,3 +212,12 @@ def test_the_async_client_has_the_same_calls(weir_dsn):
             return (await wallet.allowance()).remaining, (await wallet.budgets())[0].used
 
     assert repr(asyncio.run(main())) == "(Decimal('400'), Decimal('100'))"
+
+
+def test_refusals_name_their_cause(bucket, unit):
+    bucket.set_allowance(50 * unit)
+    with pytest.raises(InsufficientCredits, match=f"another {50 * unit} cannot be transferred"):
+        bucket.transfer("other", 10 * unit)
+    bucket.set_budget([], 5 * unit)
+    with pytest.raises(BudgetExceeded, match="per 1 month is used"):
+        bucket.deduct(10 * unit)

@@ -81,6 +81,8 @@ def require_ok(row: dict[str, Any], owner: str, bucket: str) -> dict[str, Any]:
     for denial in row["denials"]:
         if denial["code"] == BudgetExceeded.code:
             raise BudgetExceeded(place + denial["message"], denial | details)
+        if "expiring" in denial:
+            raise InsufficientCredits(place + denial["message"], denial | details)
     message = (
         f"insufficient credits for {owner!r} in bucket {bucket!r}: "
         f"tried to take {-row['requested']}, but {row['available']} is available"
