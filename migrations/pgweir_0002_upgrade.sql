@@ -262,11 +262,26 @@ create index tickets_due on weir_private.tickets (sweep_at);
 -- Changes to the tables of sql/jobs.
 
 alter table weir_private.jobs
+add column cancel_requested boolean not null default false,
+add column progress jsonb,
+add column result jsonb,
 add constraint only_running_jobs_are_claimed
 check ((phase = 'running') = (claimed_until is not null)) not valid,
 add constraint only_ended_jobs_are_finished
 check ((phase > 'running') = (finished_at is not null)) not valid,
 add constraint attempts_are_not_negative check (attempts >= 0) not valid;
+
+-- These hold only waiting jobs, so each build passes over the finished ones and sorts none of them.
+drop index
+  weir_private.jobs_scheduled, weir_private.jobs_new_by_dedupe_key, weir_private.job_gates_due;
+
+create index jobs_scheduled on weir_private.jobs (queue, job, run_at) where phase = 'scheduled';
+
+create unique index jobs_new_by_dedupe_key on weir_private.jobs (dedupe_key, job)
+where dedupe_key is not null and phase <= 'ready' and claim = 0;
+
+create index job_gates_due on weir_private.job_gates (queue, job, opens_at)
+where isfinite(opens_at);
 
 -- A gate's `per` is read again at each look, and text that is now refused would fail every claim.
 update weir_private.job_gates
@@ -492,6 +507,7 @@ alter function weir_private.check_cost set schema weir_retired;
 alter function weir_private.check_options set schema weir_retired;
 alter function weir_private.check_write set schema weir_retired;
 alter function weir_private.claim_record set schema weir_retired;
+alter function weir_private.close_gate set schema weir_retired;
 alter function weir_private.context_of set schema weir_retired;
 alter function weir_private.context_of_move set schema weir_retired;
 alter function weir_private.count_branch set schema weir_retired;
@@ -508,6 +524,7 @@ alter function weir_private.denied set schema weir_retired;
 alter function weir_private.draw_on_grants set schema weir_retired;
 alter function weir_private.drop_triggers set schema weir_retired;
 alter function weir_private.due_expiries set schema weir_retired;
+alter function weir_private.end_run set schema weir_retired;
 alter function weir_private.evaluate set schema weir_retired;
 alter function weir_private.evaluate_instant set schema weir_retired;
 alter function weir_private.evaluate_required set schema weir_retired;
@@ -522,6 +539,7 @@ alter function weir_private.grants_in_line set schema weir_retired;
 alter function weir_private.guard_denials set schema weir_retired;
 alter function weir_private.history_of set schema weir_retired;
 alter function weir_private.hooks_for set schema weir_retired;
+alter function weir_private.insert_job set schema weir_retired;
 alter function weir_private.is_counted set schema weir_retired;
 alter function weir_private.is_entering set schema weir_retired;
 alter function weir_private.is_expiring set schema weir_retired;
@@ -536,8 +554,10 @@ alter function weir_private.move_expiry set schema weir_retired;
 alter function weir_private.new_call set schema weir_retired;
 alter function weir_private.no_way_back set schema weir_retired;
 alter function weir_private.note_extras set schema weir_retired;
+alter function weir_private.open_gate set schema weir_retired;
 alter function weir_private.open_grant set schema weir_retired;
 alter function weir_private.open_schedule set schema weir_retired;
+alter function weir_private.park_jobs set schema weir_retired;
 alter function weir_private.pin_grants set schema weir_retired;
 alter function weir_private.place_hold set schema weir_retired;
 alter function weir_private.plan_effects set schema weir_retired;
@@ -590,6 +610,7 @@ alter function weir_private.update_sql set schema weir_retired;
 alter function weir_private.update_with_changes set schema weir_retired;
 alter function weir_private.usage_of set schema weir_retired;
 alter function weir_private.wait_denial set schema weir_retired;
+alter function weir_private.wake_workers set schema weir_retired;
 alter function weir_private.was_moved set schema weir_retired;
 alter function weir_private.with_hits set schema weir_retired;
 alter function weir_private.write_changes set schema weir_retired;
@@ -1435,23 +1456,131 @@ begin
 end
 $$;
 
+create or replace view weir.jobs as
+select
+  j.job_id, j.job, j.args, j.queue,
+  case
+    when j.phase <= 'ready' then 'pending'
+    when j.phase = 'skipped' and j.cancel_requested then 'cancelled'
+    else j.phase::text
+  end as status,
+  j.attempts,
+  greatest(j.run_at, case when j.phase = 'parked' then (
+    select g.opens_at from weir_private.job_gates as g
+    where g.job = j.job and g.limit_key = j.limit_key and g.queue = j.queue
+  ) end) as run_at,
+  j.errors -> -1 ->> 'error' as last_error,
+  j.priority, j.max_attempts, j.dedupe_key, j.limit_key, j.reason, j.worker, j.claim,
+  j.claimed_until, j.created_at, j.finished_at,
+  coalesce(j.errors, '[]') as errors,
+  j.result, j.progress, j.cancel_requested
+from weir_private.jobs as j;
+
+comment on view weir.jobs is
+'`status` is pending, running, completed, skipped, cancelled or buried. `reason` says why a job was
+skipped or deferred. `errors` has the last twenty. `max_attempts` is null until the first claim if
+it was left to the worker. `result` is what a completed job returned, and `progress` the last that
+its latest run reported. A running job with `cancel_requested` has yet to be stopped.';
+
+comment on type weir.enqueue_result is
+'`created` is false if the call was folded into a waiting job with its name and `dedupe_key`.';
+
+create or replace function weir_private.valid_job(job weir_private.jobs, at timestamptz)
+returns weir_private.jobs language plpgsql as $$
+begin
+  job.job := weir_private.valid_name('job', job.job);
+  job.queue := weir_private.valid_name('queue', coalesce(job.queue, 'default'));
+  job.args := weir_private.valid_document('args', coalesce(job.args, '{}'), 1048576);
+  if jsonb_typeof(job.args) <> 'object' then
+    perform weir_private.bad_argument('invalid_args', 'args must be a JSON object');
+  end if;
+  if num_nonnulls(job.run_at, job.max_attempts, job.backoff, job.dedupe_key, job.limit_key) > 0 then
+    perform weir_private.valid_instant('run_at', coalesce(job.run_at, at)),
+            weir_private.valid_number('max_attempts', coalesce(job.max_attempts, 1), 1),
+            weir_private.valid_duration('backoff', coalesce(job.backoff, '1 second')),
+            weir_private.valid_key('dedupe_key', coalesce(job.dedupe_key, '-')),
+            weir_private.valid_key('limit_key', coalesce(job.limit_key, '-'));
+  end if;
+  job.run_at := coalesce(job.run_at, at);
+  job.priority := coalesce(job.priority, 0);
+  return job;
+end
+$$;
+
 create or replace function weir_private.phase_at(run_at timestamptz, at timestamptz)
 returns weir_private.job_phase language sql immutable
 return case when run_at <= at then 'ready'::weir_private.job_phase else 'scheduled' end;
 
-create or replace function weir_private.insert_job(new weir_private.jobs, at timestamptz)
-returns weir.enqueue_result language plpgsql as $$
+create function weir_private.valid_on_duplicate(on_duplicate text, dedupe_key text) returns text
+language plpgsql as $$
+begin
+  if on_duplicate not in ('keep', 'replace', 'debounce') then
+    perform weir_private.bad_argument('invalid_on_duplicate', format(
+      'on_duplicate must be keep, replace or debounce, not %s', weir_private.quoted(on_duplicate)));
+  elsif on_duplicate <> 'keep' and dedupe_key is null then
+    perform weir_private.bad_argument(
+      'invalid_on_duplicate', format('on_duplicate is %s, which needs a dedupe_key', on_duplicate));
+  end if;
+  return coalesce(on_duplicate, 'keep');
+end
+$$;
+
+create function weir_private.fold_job(new weir_private.jobs, on_duplicate text, at timestamptz)
+returns bigint language plpgsql as $$
+declare
+  v_twin weir_private.jobs;
+begin
+  -- Callers that would change nothing share the lock, and so need not wait for one another.
+  if on_duplicate = 'keep' then
+    select j.job_id into v_twin.job_id from weir_private.jobs j
+    where j.dedupe_key = new.dedupe_key and j.job = new.job and j.phase <= 'ready'
+      and j.run_at <= new.run_at and j.priority >= new.priority
+    limit 1 for share;
+    if found then
+      return v_twin.job_id;
+    end if;
+  end if;
+
+  -- A job that came back from a run may wait beside a newer twin. The newer one takes the change.
+  select * into v_twin from weir_private.jobs j
+  where j.dedupe_key = new.dedupe_key and j.job = new.job and j.phase <= 'ready'
+  order by j.claim limit 1 for no key update;
+  if not found then
+    return null;
+  end if;
+
+  if on_duplicate <> 'debounce' then
+    new.run_at := least(new.run_at, v_twin.run_at);
+  end if;
+  if on_duplicate <> 'keep' then
+    -- The attempts that were spent, and the limit that was met, belong to the old arguments.
+    v_twin.args := new.args;
+    v_twin.attempts := 0;
+    v_twin.limit_key := new.limit_key;
+  end if;
+  update weir_private.jobs j
+  set args = v_twin.args, attempts = v_twin.attempts, limit_key = v_twin.limit_key,
+      run_at = new.run_at, priority = greatest(j.priority, new.priority),
+      phase = case when j.phase = 'parked' and j.limit_key = v_twin.limit_key then j.phase
+                   else weir_private.phase_at(new.run_at, at) end
+  where j.job_id = v_twin.job_id;
+  return v_twin.job_id;
+end
+$$;
+
+create function weir_private.insert_job(
+  new weir_private.jobs, at timestamptz, on_duplicate text default null
+) returns weir.enqueue_result language plpgsql as $$
 declare
   v_result weir.enqueue_result;
 begin
   new := weir_private.valid_job(new, at);
+  on_duplicate := weir_private.valid_on_duplicate(on_duplicate, new.dedupe_key);
   -- A rival may insert the same dedupe key between the look and the insert; then look again.
   loop
     if new.dedupe_key is not null then
-      -- The lock keeps workers off the job until the caller's changes are there for it to see.
-      select j.job_id into v_result.job_id from weir_private.jobs j
-      where j.dedupe_key = new.dedupe_key and j.phase <= 'ready' limit 1 for share;
-      if found then
+      v_result.job_id := weir_private.fold_job(new, on_duplicate, at);
+      if v_result.job_id is not null then
         v_result.created := false;
         return v_result;
       end if;
@@ -1461,9 +1590,9 @@ begin
       job, args, queue, priority, run_at, max_attempts, backoff, dedupe_key, limit_key, phase,
       created_at)
     values (
-      new.job, new.args, new.queue, coalesce(new.priority, 0), new.run_at, new.max_attempts,
+      new.job, new.args, new.queue, new.priority, new.run_at, new.max_attempts,
       new.backoff, new.dedupe_key, new.limit_key, weir_private.phase_at(new.run_at, at), at)
-    on conflict (dedupe_key) where dedupe_key is not null and phase <= 'ready' and claim = 0
+    on conflict (dedupe_key, job) where dedupe_key is not null and phase <= 'ready' and claim = 0
       do nothing
     returning j.job_id into v_result.job_id;
     if found then
@@ -1483,7 +1612,8 @@ create function weir.enqueue_job(
   max_attempts integer default null,
   dedupe_key text default null,
   backoff interval default null,
-  limit_key text default null
+  limit_key text default null,
+  on_duplicate text default 'keep'
 ) returns setof weir.enqueue_result
 language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
@@ -1494,23 +1624,26 @@ begin
   select job, args, queue, priority, run_at, max_attempts, dedupe_key, backoff, limit_key
   into v_job.job, v_job.args, v_job.queue, v_job.priority, v_job.run_at, v_job.max_attempts,
        v_job.dedupe_key, v_job.backoff, v_job.limit_key;
-  perform weir_private.wake_workers();
-  return next weir_private.insert_job(v_job, weir_private.now());
+  return next weir_private.insert_job(v_job, weir_private.now(), on_duplicate);
 end
 $$;
 
 comment on function weir.enqueue_job is
 'Adds a job, which workers see when the transaction commits. A higher `priority` runs first.
 `max_attempts` and `backoff` default to what the worker has for the job, or else to 3 and 2 seconds.
-`limit_key` groups jobs that the same limit would hold up; a worker fills it in if need be.';
+`limit_key` groups jobs that the same limit would hold up; a worker fills it in if need be. If a job
+with this name and `dedupe_key` is waiting, none is added, and that one gets the higher priority.
+With an `on_duplicate` of keep it also gets the earlier time; with replace, the earlier time and the
+new arguments; with debounce, the new time and the new arguments.';
 
 create function weir_private.parse_job(item jsonb) returns weir_private.jobs
 language plpgsql as $$
 declare
   v_job weir_private.jobs;
 begin
-  item := weir_private.valid_item(
-    item, '{job,args,queue,priority,run_at,max_attempts,dedupe_key,backoff,limit_key}');
+  item := weir_private.valid_item(item, array[
+    'job', 'args', 'queue', 'priority', 'run_at', 'max_attempts', 'dedupe_key', 'backoff',
+    'limit_key', 'on_duplicate']);
   v_job := jsonb_populate_record(v_job, item - '{priority,max_attempts,backoff}'::text[]);
   v_job.priority := weir_private.whole_number(item, 'priority');
   v_job.max_attempts := weir_private.whole_number(item, 'max_attempts');
@@ -1534,9 +1667,9 @@ declare
 begin
   for v_item in select * from jsonb_array_elements(weir_private.valid_batch('jobs', jobs)) loop
     v_place := coalesce(v_place, 0) + 1;
-    return next weir_private.insert_job(weir_private.parse_job(v_item), v_now);
+    return next weir_private.insert_job(
+      weir_private.parse_job(v_item), v_now, v_item ->> 'on_duplicate');
   end loop;
-  perform weir_private.wake_workers();
 exception when data_exception then
   get stacked diagnostics v_detail = pg_exception_detail;
   perform weir_private.fail_at('job', v_place, sqlstate, sqlerrm, v_detail);
@@ -1568,12 +1701,27 @@ begin
 end
 $$;
 
-create or replace function weir_private.close_gate(
-  job text, limit_key text, queue text, waits_for jsonb, at timestamptz
+create function weir_private.lock_jobs_at_gate(
+  gate weir_private.job_gates, in_phase weir_private.job_phase, max_jobs bigint
+) returns bigint[] language plpgsql as $$
+begin
+  -- A plan that knew the phase could read all the ready jobs of this name, whatever their limit
+  -- key. With the phase as a parameter, only the index by limit fits.
+  return array(
+    select j.job_id from weir_private.jobs j
+    where (j.job, j.limit_key, j.queue, j.phase) = (gate.job, gate.limit_key, gate.queue, in_phase)
+      and j.phase in ('parked', 'ready')
+    order by j.priority desc, j.run_at, j.job_id limit max_jobs for update skip locked);
+end
+$$;
+
+create function weir_private.close_gate(
+  job text, limit_key text, queue text, waits_for jsonb, max_jobs bigint, at timestamptz
 ) returns void language plpgsql as $$
 declare
   v_limit record := weir_private.room_at_gate(waits_for, at);
   v_gate weir_private.job_gates;
+  v_ids bigint[];
 begin
   insert into weir_private.job_gates as g (job, limit_key, queue, waits_for, opens_at)
   values (job, weir_private.valid_key('limit_key', limit_key), queue, waits_for,
@@ -1581,8 +1729,47 @@ begin
   on conflict on constraint job_gates_pkey do update
     set waits_for = excluded.waits_for, opens_at = excluded.opens_at
   returning * into v_gate;
-  perform weir_private.park_jobs(v_gate);
+  v_ids := weir_private.lock_jobs_at_gate(v_gate, 'ready', max_jobs);
+  update weir_private.jobs j set phase = 'parked' where j.job_id = any (v_ids);
 end
+$$;
+
+create function weir_private.open_gate(gate weir_private.job_gates, max_jobs bigint, at timestamptz)
+returns bigint language plpgsql as $$
+declare
+  v_limit record := weir_private.room_at_gate(gate.waits_for, at);
+  v_ids bigint[] := weir_private.lock_jobs_at_gate(gate, 'parked', least(v_limit.room, max_jobs));
+begin
+  update weir_private.jobs j set phase = weir_private.phase_at(j.run_at, at)
+  where j.job_id = any (v_ids);
+
+  -- The pause gives the jobs just let out time to take the room that was counted for them.
+  update weir_private.job_gates g
+  set opens_at = case when v_limit.room > 0 then at + interval '0.1 seconds'
+                      else v_limit.retry_at end
+  where (g.job, g.limit_key, g.queue) = (gate.job, gate.limit_key, gate.queue)
+    and exists (
+      select from weir_private.jobs j
+      where (j.job, j.limit_key, j.queue, j.phase) = (g.job, g.limit_key, g.queue, 'parked'));
+  if not found then
+    delete from weir_private.job_gates g
+    where (g.job, g.limit_key, g.queue) = (gate.job, gate.limit_key, gate.queue);
+  end if;
+  return cardinality(v_ids);
+end
+$$;
+
+create or replace function weir.unlabelled_jobs(job text, max_jobs integer default 1000)
+returns table (job_id bigint, args jsonb)
+language sql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+  -- Every parked job has a limit key. Naming both phases keeps the plan off the index of ready
+  -- jobs, where it would read past those that are labelled.
+  select j.job_id, j.args from weir_private.jobs j
+  where j.job = weir_private.valid_name('job', unlabelled_jobs.job) and j.limit_key is null
+    and j.phase in ('parked', 'ready')
+  limit weir_private.valid_number('max_jobs', max_jobs, 1, 10000)
 $$;
 
 create or replace function weir.label_jobs(labels jsonb) returns bigint
@@ -1617,6 +1804,62 @@ begin
 end
 $$;
 
+alter type weir_private.job_outcome add attribute result jsonb;
+
+create or replace function weir_private.backoff_after(attempt integer, first_step interval) returns interval
+language sql
+return interval '1 second' * (0.75 + random() / 2) * least(
+  extract(epoch from first_step)::float8 * 2 ^ least(attempt - 1, 60),
+  greatest(extract(epoch from first_step)::float8, 3600));
+
+create or replace function weir_private.with_error(errors jsonb, attempt integer, error text, at timestamptz)
+returns jsonb language sql stable
+return case when jsonb_array_length(errors) >= 20 then errors - 0 else coalesce(errors, '[]') end
+  || jsonb_build_object(
+    'attempt', attempt, 'at', weir_private.utc_text(at),
+    'error', case when length(error) > 8000
+                  then left(error, 3996) || E'\n[...]\n' || right(error, 3997)
+                  else coalesce(error, 'no error was given') end);
+
+create function weir_private.end_run(
+  job weir_private.jobs, ending weir_private.job_outcome, at timestamptz
+) returns void language plpgsql as $$
+begin
+  if ending.outcome in ('failed', 'buried', 'lapsed') then
+    job.errors := weir_private.with_error(job.errors, job.attempts, ending.error, at);
+  elsif ending.outcome in ('deferred', 'released') then
+    job.attempts := job.attempts - 1;
+  end if;
+
+  job.cancel_requested := job.cancel_requested or ending.outcome = 'cancelled';
+  if job.cancel_requested then
+    job.phase := 'skipped';
+    ending.reason := 'cancelled';
+  elsif ending.outcome = 'skipped' then
+    job.phase := 'skipped';
+  elsif ending.outcome in ('deferred', 'released') then
+    job.run_at := coalesce(ending.run_at, job.run_at);
+  elsif ending.outcome = 'buried' or job.attempts >= job.max_attempts then
+    job.phase := 'buried';
+  elsif ending.outcome = 'failed' then
+    job.run_at := greatest(
+      weir_private.add_utc(at, weir_private.backoff_after(job.attempts, job.backoff)),
+      ending.run_at);
+  end if;
+
+  update weir_private.jobs j
+  set phase = case when job.phase <> 'running' then job.phase
+                   when ending.waits_for is not null then 'parked'
+                   else weir_private.phase_at(job.run_at, at) end,
+      finished_at = case when job.phase <> 'running' then at end,
+      run_at = weir_private.valid_instant('run_at', job.run_at),
+      attempts = job.attempts, errors = job.errors, reason = left(ending.reason, 1000),
+      limit_key = coalesce(ending.limit_key, j.limit_key), claimed_until = null,
+      recovered = j.recovered or ending.outcome = 'lapsed', cancel_requested = job.cancel_requested
+  where j.job_id = job.job_id;
+end
+$$;
+
 create function weir_private.parse_claims(argument text, items jsonb)
 returns weir_private.job_outcome[] language plpgsql as $$
 begin
@@ -1628,6 +1871,17 @@ begin
 end
 $$;
 
+create function weir_private.refuse_result(ending weir_private.job_outcome)
+returns weir_private.job_outcome language plpgsql as $$
+begin
+  ending.outcome := 'buried';
+  ending.error := format(
+    'the job ran to its end, but its result has %s bytes; the limit is 1048576',
+    octet_length(ending.result::text));
+  return ending;
+end
+$$;
+
 create or replace function weir_private.parse_outcomes(outcomes jsonb) returns weir_private.job_outcome[]
 language plpgsql as $$
 declare
@@ -1635,13 +1889,17 @@ declare
 begin
   perform weir_private.fail_at(
     'outcome', o.ordinality::integer, '22023',
-    'it needs job_id, claim, and an outcome of completed, skipped, failed, buried, deferred or '
-    'released; waits_for needs a limit_key', null)
+    'it needs job_id, claim, and an outcome of completed, skipped, failed, buried, cancelled, '
+    'deferred or released; waits_for needs a limit_key', null)
   from unnest(v_outcomes) with ordinality o
   where num_nulls(o.job_id, o.claim, o.outcome) > 0
-     or o.outcome not in ('completed', 'skipped', 'failed', 'buried', 'deferred', 'released')
+     or o.outcome not in (
+       'completed', 'skipped', 'failed', 'buried', 'cancelled', 'deferred', 'released')
      or (o.waits_for is not null and o.limit_key is null);
-  return v_outcomes;
+  return array(
+    select case when o.outcome = 'completed' and octet_length(o.result::text) > 1048576
+                then weir_private.refuse_result(o) else o end
+    from unnest(v_outcomes) o);
 end
 $$;
 
@@ -1660,7 +1918,10 @@ begin
     end if;
   end loop;
 
-  perform weir_private.close_gate(closing.job, closing.limit_key, closing.queue, waits_for, at)
+  -- Parking a whole backlog would hold up the worker's renewals, so the gates share one batch. What
+  -- is left of a backlog meets the limit in its turn, and parks the next batch.
+  perform weir_private.close_gate(
+    closing.job, closing.limit_key, closing.queue, waits_for, 1000 / count(*) over (), at)
   from (
     select distinct on (j.job, j.limit_key, j.queue) j.job, j.limit_key, j.queue, o.waits_for
     from unnest(outcomes) o, lateral (
@@ -1692,11 +1953,15 @@ declare
   v_now timestamptz := weir_private.now();
   v_finished bigint[] := weir_private.lock_claimed_jobs(
     array(select o from unnest(v_outcomes) o where o.outcome = 'completed'), v_now);
+  v_results jsonb := (
+    select jsonb_object_agg(o.job_id, o.result) from unnest(v_outcomes) o
+    where o.outcome = 'completed' and o.result is not null);
   v_limit_keys text[];
 begin
   with completed as (
     update weir_private.jobs j
-    set phase = 'completed', finished_at = v_now, claimed_until = null, reason = null
+    set phase = 'completed', finished_at = v_now, claimed_until = null, reason = null,
+        result = v_results -> j.job_id::text
     where j.job_id = any (v_finished)
     returning j.job_id, j.limit_key
   )
@@ -1714,6 +1979,103 @@ begin
   return query select unnest(v_finished);
 end
 $$;
+
+comment on function weir.finish_jobs is
+'Ends claims, and returns the ids of the jobs whose claim still stood. Each object has `job_id`,
+`claim` and `outcome`: completed, with any `result` of up to 1 MiB; skipped, with a `reason`;
+failed, or buried to fail for good, with an `error`; cancelled; or deferred or released, which spend
+no attempt. A deferral or a failure may give `run_at`, or `limit_key` and `waits_for`. A job that
+was asked to stop ends as cancelled, unless it completed.';
+
+create function weir_private.scheduled_kinds()
+returns table (queue text, job text, due_at timestamptz) language sql stable as $$
+  with recursive hops (queue, job, due_at) as (
+    values ('' collate "C", '' collate "C", null::timestamptz)
+    union all
+    select next.* from hops, lateral (
+      select j.queue, j.job, j.run_at from weir_private.jobs j
+      where j.phase = 'scheduled' and (j.queue, j.job) > (hops.queue, hops.job)
+      order by j.queue, j.job, j.run_at limit 1) next
+  )
+  select * from hops where queue <> ''
+$$;
+
+create function weir_private.gated_kinds()
+returns table (queue text, job text, due_at timestamptz) language sql stable as $$
+  with recursive hops (queue, job, due_at) as (
+    values ('' collate "C", '' collate "C", null::timestamptz)
+    union all
+    select next.* from hops, lateral (
+      select g.queue, g.job, g.opens_at from weir_private.job_gates g
+      where isfinite(g.opens_at) and (g.queue, g.job) > (hops.queue, hops.job)
+      order by g.queue, g.job, g.opens_at limit 1) next
+  )
+  select * from hops where queue <> ''
+$$;
+
+create or replace function weir_private.next_due(queues text[], jobs text[]) returns timestamptz
+language plpgsql stable as $$
+begin
+  return least(
+    (select min(j.claimed_until) from weir_private.jobs j where j.phase = 'running'),
+    (select min(k.due_at) from weir_private.scheduled_kinds() k
+     where weir_private.is_served(k.queue, k.job, queues, jobs)),
+    (select min(k.due_at) from weir_private.gated_kinds() k
+     where weir_private.is_served(k.queue, k.job, queues, jobs)));
+end
+$$;
+
+create function weir_private.open_due_gates(queue text, job text, max_jobs bigint, at timestamptz)
+returns void language plpgsql as $$
+declare
+  v_gate weir_private.job_gates;
+begin
+  for v_gate in
+    select * from weir_private.job_gates g
+    where g.queue = open_due_gates.queue and g.job = open_due_gates.job
+      and isfinite(g.opens_at) and g.opens_at <= at
+    order by g.opens_at limit 100 for update skip locked
+  loop
+    max_jobs := max_jobs - weir_private.open_gate(v_gate, max_jobs, at);
+    exit when max_jobs = 0;
+  end loop;
+end
+$$;
+
+create or replace function weir_private.ready_due_jobs(queues text[], jobs text[], at timestamptz) returns void
+language plpgsql as $$
+begin
+  perform weir_private.recover_jobs(at);
+
+  update weir_private.jobs scheduled set phase = 'ready'
+  where scheduled.job_id = any (array(
+    select due.job_id
+    from (
+      select k.queue, k.job, 1 + 999 / count(*) over () as share
+      from weir_private.scheduled_kinds() k
+      where k.due_at <= at and weir_private.is_served(k.queue, k.job, queues, jobs)) kind
+    cross join lateral (
+      select j.job_id from weir_private.jobs j
+      where j.phase = 'scheduled' and j.queue = kind.queue and j.job = kind.job and j.run_at <= at
+      order by j.run_at limit kind.share for update skip locked) due));
+
+  perform weir_private.open_due_gates(k.queue, k.job, 1 + 999 / count(*) over (), at)
+  from weir_private.gated_kinds() k
+  where k.due_at <= at and weir_private.is_served(k.queue, k.job, queues, jobs);
+end
+$$;
+
+create or replace function weir.seconds_to_next_job(queues text[] default null, jobs text[] default null)
+returns double precision
+language sql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+  select extract(epoch from weir_private.next_due(queues, jobs) - weir_private.now())
+$$;
+
+comment on function weir.seconds_to_next_job is
+'How long until time alone could give a worker a job; null if it never could. New jobs are not
+announced, so an idle worker also calls weir.claim_jobs, about ten times a second.';
 
 create or replace function weir_private.lock_next_jobs(queues text[], jobs text[], wanted bigint)
 returns bigint[] language plpgsql as $$
@@ -1764,7 +2126,7 @@ begin
   return query
   update weir_private.jobs j
   set phase = 'running', claim = j.claim + 1, attempts = j.attempts + 1, worker = v_worker,
-      claimed_until = v_until,
+      claimed_until = v_until, progress = null,
       max_attempts = coalesce(
         j.max_attempts, weir_private.whole_number(defaults -> j.job, 'max_attempts'), 3),
       backoff = coalesce(
@@ -1774,6 +2136,31 @@ begin
             j.attempts, j.max_attempts, j.recovered;
 end
 $$;
+
+create function weir.has_jobs(queues text[] default null, jobs text[] default null) returns boolean
+language sql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+  select exists (
+    select from (
+      select k.queue, k.job from weir_private.ready_kinds() k
+      union all
+      select k.queue, k.job from weir_private.scheduled_kinds() k
+      union all
+      select j.queue, j.job from weir_private.jobs j where j.phase = 'running'
+      union all
+      select k.queue, k.job from weir_private.gated_kinds() k, lateral (
+        select from weir_private.job_gates g, lateral (
+          select from weir_private.jobs j
+          where (j.job, j.limit_key, j.queue, j.phase) = (g.job, g.limit_key, g.queue, 'parked')
+          limit 1) parked
+        where g.queue = k.queue and g.job = k.job and isfinite(g.opens_at) limit 1) occupied
+    ) kind
+    where weir_private.is_served(kind.queue, kind.job, queues, jobs))
+$$;
+
+comment on function weir.has_jobs is
+'Whether any job of these queues and names is pending or running; null means all.';
 
 create or replace function weir.renew_jobs(claims jsonb, ttl interval default '30 seconds')
 returns setof bigint
@@ -1792,12 +2179,80 @@ begin
 end
 $$;
 
-create or replace function weir.seconds_to_next_job(queues text[] default null, jobs text[] default null)
-returns double precision
+create function weir.report_progress(job_id bigint, claim integer, progress jsonb) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_progress jsonb := weir_private.valid_document('progress', progress, 16384);
+  v_claim weir_private.job_outcome;
+  v_ids bigint[];
+begin
+  v_claim.job_id := weir_private.valid_number('job_id', job_id, 1);
+  v_claim.claim := weir_private.valid_number('claim', claim, 1);
+  v_ids := weir_private.lock_claimed_jobs(array[v_claim], weir_private.now());
+  update weir_private.jobs j set progress = v_progress where j.job_id = any (v_ids);
+  return found;
+end
+$$;
+
+comment on function weir.report_progress is
+'Stores up to 16 KiB as a running job''s `progress`. Returns false, and stores nothing, if the claim
+no longer stands.';
+
+create function weir.worker_claims(worker text)
+returns table (job_id bigint, claim integer, job text, cancel_requested boolean)
 language sql stable security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
-  select extract(epoch from weir_private.next_due(queues, jobs) - weir_private.now())
+  select j.job_id, j.claim, j.job, j.cancel_requested from weir_private.jobs j
+  where j.phase = 'running' and j.worker = weir_private.valid_key('worker', worker_claims.worker)
+$$;
+
+comment on function weir.worker_claims is
+'The jobs that are running under this worker''s name. A worker that lost the answer to a claim finds
+them here.';
+
+create function weir.jobs_to_stop(worker text) returns setof bigint
+language sql stable security definer set search_path = pg_catalog, pg_temp as $$
+  select c.job_id from weir.worker_claims(worker) c where c.cancel_requested
+$$;
+
+comment on function weir.jobs_to_stop is
+'The ids of this worker''s running jobs that weir.cancel_job has marked. It should stop each, and
+finish it as cancelled.';
+
+create or replace function weir.retry_job(job_id bigint) returns void
+language sql security definer set search_path = pg_catalog, pg_temp as $$
+  select weir_private.require_status(job_id, 'retried', '{buried,skipped,cancelled,pending}');
+  update weir_private.jobs j
+  set phase = 'ready', run_at = weir_private.now(), finished_at = null, reason = null,
+      attempts = case when j.phase <= 'ready' then j.attempts else 0 end, claim = j.claim + 1,
+      cancel_requested = false
+  where j.job_id = retry_job.job_id;
+$$;
+
+comment on function weir.retry_job is
+'Gives a buried, skipped or cancelled job all its attempts again, or makes a pending one due now.';
+
+create or replace function weir.cancel_job(job_id bigint) returns void
+language sql security definer set search_path = pg_catalog, pg_temp as $$
+  select weir_private.require_status(job_id, 'cancelled', '{pending,running,buried}');
+  update weir_private.jobs j set cancel_requested = true where j.job_id = cancel_job.job_id;
+  update weir_private.jobs j
+  set phase = 'skipped', reason = 'cancelled', finished_at = weir_private.now()
+  where j.job_id = cancel_job.job_id and j.phase <> 'running';
+$$;
+
+comment on function weir.cancel_job is
+'Ends a pending or buried job as cancelled. A running one is marked for its worker to stop, and ends
+as cancelled unless it completes first.';
+
+create or replace function weir.delete_job(job_id bigint) returns void
+language sql security definer set search_path = pg_catalog, pg_temp as $$
+  select weir_private.require_status(
+    job_id, 'deleted', '{pending,completed,skipped,cancelled,buried}');
+  delete from weir_private.jobs j where j.job_id = delete_job.job_id;
 $$;
 
 create or replace function weir.pause_queue(queue text) returns boolean
@@ -1806,6 +2261,16 @@ begin
   insert into weir_private.paused_queues (queue, paused_at)
   values (weir_private.valid_name('queue', queue), weir_private.now())
   on conflict do nothing;
+  return found;
+end
+$$;
+
+create or replace function weir.resume_queue(queue text) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_queue text collate "C" := weir_private.valid_name('queue', queue);
+begin
+  delete from weir_private.paused_queues p where p.queue = v_queue;
   return found;
 end
 $$;
@@ -7190,7 +7655,7 @@ begin
   v_job.args := jsonb_build_object(
     'lifecycle', lifecycle, 'subject', subject, 'transition', transition, 'history_id', history_id);
   foreach v_job.job in array coalesce(jobs, '{}') loop
-    perform weir_private.insert_job(v_job, weir_private.now()), weir_private.wake_workers();
+    perform weir_private.insert_job(v_job, weir_private.now());
   end loop;
 end
 $$;
@@ -12022,10 +12487,10 @@ language sql as $$
     where i.history_id = e.history_id and i.after not in ('{}', 'null')
     returning 1
   ), jobs as (
-    update weir_private.jobs j set errors = null, reason = null
+    update weir_private.jobs j set errors = null, reason = null, progress = null, result = null
     from unnest(events) e
     where j.args ->> 'history_id' = e.history_id::text and j.args ->> 'subject' = e.subject
-      and num_nonnulls(j.errors, j.reason) > 0
+      and num_nonnulls(j.errors, j.reason, j.progress, j.result) > 0
     returning 1
   )
   select count(*) from (table history union all table snapshots union all table jobs) changed
@@ -12059,9 +12524,9 @@ begin
       and num_nonnulls(s.reason, s.last_error) > 0
     returning 1
   ), jobs as (  -- also those whose history has been pruned
-    update weir_private.jobs j set errors = null, reason = null
+    update weir_private.jobs j set errors = null, reason = null, progress = null, result = null
     where j.args @> jsonb_build_object('lifecycle', v_lifecycle, 'subject', v_subject)
-      and num_nonnulls(j.errors, j.reason) > 0
+      and num_nonnulls(j.errors, j.reason, j.progress, j.result) > 0
     returning 1
   )
   select v_count + count(*) into v_count
@@ -12072,8 +12537,9 @@ $$;
 
 comment on function weir.redact_subject is
 'Blanks the reasons, payloads and snapshots in a subject''s history, the reasons of its freeze and
-schedules, and the errors of its schedules and jobs. The row may have been deleted. Returns how many
-rows it changed. A move that loses its snapshots can no longer be rolled back.';
+schedules, the errors of its schedules and jobs, and those jobs'' progress and results. The row may
+have been deleted. Returns how many rows it changed. A move that loses its snapshots can no longer
+be rolled back.';
 
 create function weir.redact_actor(actor text) returns bigint
 language plpgsql set search_path = pg_catalog, pg_temp
@@ -12160,6 +12626,7 @@ from (values
     'break_lease', 'reset_breaker', 'reset_rate_limit',
     'cancel_job', 'claim_jobs', 'delete_job', 'finish_jobs', 'label_jobs', 'pause_queue',
     'renew_jobs', 'resume_queue', 'retry_job', 'seconds_to_next_job', 'unlabelled_jobs',
+    'has_jobs', 'jobs_to_stop', 'report_progress', 'worker_claims',
     'begin_import', 'cancel_schedule', 'end_import', 'freeze_subject', 'schedule_transition',
     'set_expiry', 'unfreeze_subject',
     'extend_expiry', 'retry_schedule', 'sweep', 'sweep_step'

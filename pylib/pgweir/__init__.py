@@ -48,7 +48,8 @@ from pgweir.errors import (
     WeirError,
     is_conflict,
 )
-from pgweir.jobs.calls import Enqueued, EnqueueOptions, JobRecord, JobStatus
+from pgweir.jobs.calls import Enqueued, EnqueueOptions
+from pgweir.jobs.records import JobRecord, JobStatus
 from pgweir.jobs.registry import Job, Jobs
 from pgweir.lifecycles.bulk import BatchOptions
 from pgweir.lifecycles.calls import Lifecycle

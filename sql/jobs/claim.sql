@@ -13,69 +13,6 @@ comment on type weir.claimed_job is
 '`claim` must be handed back to renew or finish the job. `recovered` says that an earlier claim
 lapsed, so the job may have run in part.';
 
--- Ends up to 1,000 runs whose claim has lapsed, and returns how many. Each has spent its attempt,
--- so a job that kills every worker ends up buried.
-create function weir_private.recover_jobs(at timestamptz) returns bigint
-language plpgsql as $$
-declare
-  v_job weir_private.jobs;
-  v_outcome weir_private.job_outcome;
-  v_count bigint := 0;
-begin
-  for v_job in
-    select * from weir_private.jobs where phase = 'running' and claimed_until <= at
-    limit 1000 for update skip locked
-  loop
-    v_outcome.outcome := 'lapsed';
-    v_outcome.error := format('the claim of worker %s lapsed', weir_private.quoted(v_job.worker));
-    perform weir_private.end_run(v_job, v_outcome, at);
-    v_count := v_count + 1;
-  end loop;
-  return v_count;
-end
-$$;
-
--- Whether a worker with these queues and job names takes such a job. A null list means all.
-create function weir_private.is_served(queue text, job text, queues text[], jobs text[])
-returns boolean language sql immutable
-return (queues is null or queue = any (queues)) and (jobs is null or job = any (jobs));
-
--- When time alone may next make a job ready.
-create function weir_private.next_due(queues text[], jobs text[]) returns timestamptz
-language plpgsql stable as $$
-begin
-  return least(
-    (select min(j.run_at) from weir_private.jobs j where j.phase = 'scheduled'),
-    (select min(j.claimed_until) from weir_private.jobs j where j.phase = 'running'),
-    (select min(g.opens_at) from weir_private.job_gates g
-     where weir_private.is_served(g.queue, g.job, queues, jobs)));
-end
-$$;
-
--- Makes ready a batch of the jobs that time has freed: those with a lapsed claim, those whose
--- `run_at` has come, and those at a gate that is due to open.
-create function weir_private.ready_due_jobs(queues text[], jobs text[], at timestamptz) returns void
-language plpgsql as $$
-declare
-  v_gate weir_private.job_gates;
-begin
-  perform weir_private.recover_jobs(at);
-
-  update weir_private.jobs set phase = 'ready'
-  where job_id = any (array(
-    select j.job_id from weir_private.jobs j where j.phase = 'scheduled' and j.run_at <= at
-    order by j.run_at limit 1000 for update skip locked));
-
-  for v_gate in
-    select * from weir_private.job_gates g
-    where g.opens_at <= at and weir_private.is_served(g.queue, g.job, queues, jobs)
-    order by g.opens_at limit 100 for update skip locked
-  loop
-    perform weir_private.open_gate(v_gate, at);
-  end loop;
-end
-$$;
-
 -- Each queue and name that has ready jobs. DISTINCT would read every ready job, so this makes one
 -- index lookup for each pair.
 create function weir_private.ready_kinds() returns table (queue text, job text)
@@ -157,7 +94,7 @@ begin
   return query
   update weir_private.jobs j
   set phase = 'running', claim = j.claim + 1, attempts = j.attempts + 1, worker = v_worker,
-      claimed_until = v_until,
+      claimed_until = v_until, progress = null,
       max_attempts = coalesce(
         j.max_attempts, weir_private.whole_number(defaults -> j.job, 'max_attempts'), 3),
       backoff = coalesce(
@@ -173,35 +110,27 @@ comment on function weir.claim_jobs is
 spends an attempt. `defaults` maps a job''s name to the `max_attempts` and `backoff` that it gets if
 it was enqueued without.';
 
-create function weir.renew_jobs(claims jsonb, ttl interval default '30 seconds')
-returns setof bigint
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-declare
-  v_now timestamptz := weir_private.now();
-  v_until timestamptz := weir_private.add_utc(v_now, weir_private.valid_duration('ttl', ttl));
-  v_ids bigint[] :=
-    weir_private.lock_claimed_jobs(weir_private.parse_claims('claims', claims), v_now);
-begin
-  return query
-  update weir_private.jobs j set claimed_until = v_until where j.job_id = any (v_ids)
-  returning j.job_id;
-end
-$$;
-
-comment on function weir.renew_jobs is
-'The heartbeat. Takes objects with `job_id` and `claim`, and returns the ids of the jobs that are
-still the caller''s. It must stop working on the others.';
-
-create function weir.seconds_to_next_job(queues text[] default null, jobs text[] default null)
-returns double precision
+create function weir.has_jobs(queues text[] default null, jobs text[] default null) returns boolean
 language sql stable security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
-  select extract(epoch from weir_private.next_due(queues, jobs) - weir_private.now())
+  select exists (
+    select from (
+      select k.queue, k.job from weir_private.ready_kinds() k
+      union all
+      select k.queue, k.job from weir_private.scheduled_kinds() k
+      union all
+      select j.queue, j.job from weir_private.jobs j where j.phase = 'running'
+      union all
+      select k.queue, k.job from weir_private.gated_kinds() k, lateral (
+        select from weir_private.job_gates g, lateral (
+          select from weir_private.jobs j
+          where (j.job, j.limit_key, j.queue, j.phase) = (g.job, g.limit_key, g.queue, 'parked')
+          limit 1) parked
+        where g.queue = k.queue and g.job = k.job and isfinite(g.opens_at) limit 1) occupied
+    ) kind
+    where weir_private.is_served(kind.queue, kind.job, queues, jobs))
 $$;
 
-comment on function weir.seconds_to_next_job is
-'How long an idle worker may sleep before time alone could give it a job; null if it never could.
-New jobs are announced on the channel weir_jobs.';
+comment on function weir.has_jobs is
+'Whether any job of these queues and names is pending or running; null means all.';

@@ -7,55 +7,66 @@ create type weir_private.job_outcome as (
   reason text,
   run_at timestamptz,
   limit_key text collate "C",
-  waits_for jsonb
+  waits_for jsonb,
+  result jsonb
 );
 
--- The wait before the next attempt. It doubles each time, give or take a quarter, up to an hour.
+-- The wait before the next attempt. It doubles each time, up to an hour or the first step if that
+-- is longer. A quarter either way is left to chance, which spreads jobs that failed together.
 create function weir_private.backoff_after(attempt integer, first_step interval) returns interval
 language sql
-return interval '1 second' * least(
-  extract(epoch from first_step)::float8 * 2 ^ least(attempt - 1, 60) * (0.75 + random() / 2),
-  3600);
+return interval '1 second' * (0.75 + random() / 2) * least(
+  extract(epoch from first_step)::float8 * 2 ^ least(attempt - 1, 60),
+  greatest(extract(epoch from first_step)::float8, 3600));
 
--- Appends an error to a job's list, which keeps the last twenty. A long one keeps its end, where a
--- traceback says the most.
+-- Appends an error to a job's list, which keeps the last twenty. A long one loses its middle, since
+-- the type and the place of an error stand at one end or the other.
 create function weir_private.with_error(errors jsonb, attempt integer, error text, at timestamptz)
 returns jsonb language sql stable
 return case when jsonb_array_length(errors) >= 20 then errors - 0 else coalesce(errors, '[]') end
   || jsonb_build_object(
     'attempt', attempt, 'at', weir_private.utc_text(at),
-    'error', right(coalesce(error, 'no error was given'), 8000));
+    'error', case when length(error) > 8000
+                  then left(error, 3996) || E'\n[...]\n' || right(error, 3997)
+                  else coalesce(error, 'no error was given') end);
 
--- Applies any outcome but `completed` to a running job, which the caller has locked.
+-- Applies any outcome but `completed` to a running job, which the caller has locked. If the outcome
+-- waits for a limit, the caller must also close that gate.
 create function weir_private.end_run(
-  job weir_private.jobs, result weir_private.job_outcome, at timestamptz
+  job weir_private.jobs, ending weir_private.job_outcome, at timestamptz
 ) returns void language plpgsql as $$
 begin
-  case result.outcome
-    when 'skipped' then
-      job.phase := 'skipped';
-    when 'failed', 'buried', 'lapsed' then
-      job.errors := weir_private.with_error(job.errors, job.attempts, result.error, at);
-      if result.outcome = 'buried' or job.attempts >= job.max_attempts then
-        job.phase := 'buried';
-      elsif result.outcome = 'failed' then
-        job.run_at := greatest(
-          weir_private.add_utc(at, weir_private.backoff_after(job.attempts, job.backoff)),
-          result.run_at);
-      end if;
-    when 'deferred', 'released' then
-      job.attempts := job.attempts - 1;
-      job.run_at := coalesce(result.run_at, job.run_at);
-  end case;
+  if ending.outcome in ('failed', 'buried', 'lapsed') then
+    job.errors := weir_private.with_error(job.errors, job.attempts, ending.error, at);
+  elsif ending.outcome in ('deferred', 'released') then
+    job.attempts := job.attempts - 1;
+  end if;
+
+  job.cancel_requested := job.cancel_requested or ending.outcome = 'cancelled';
+  if job.cancel_requested then
+    job.phase := 'skipped';
+    ending.reason := 'cancelled';
+  elsif ending.outcome = 'skipped' then
+    job.phase := 'skipped';
+  elsif ending.outcome in ('deferred', 'released') then
+    job.run_at := coalesce(ending.run_at, job.run_at);
+  elsif ending.outcome = 'buried' or job.attempts >= job.max_attempts then
+    job.phase := 'buried';
+  elsif ending.outcome = 'failed' then
+    job.run_at := greatest(
+      weir_private.add_utc(at, weir_private.backoff_after(job.attempts, job.backoff)),
+      ending.run_at);
+  end if;
 
   update weir_private.jobs j
-  set phase = case job.phase when 'running' then weir_private.phase_at(job.run_at, at)
-                             else job.phase end,
+  set phase = case when job.phase <> 'running' then job.phase
+                   when ending.waits_for is not null then 'parked'
+                   else weir_private.phase_at(job.run_at, at) end,
       finished_at = case when job.phase <> 'running' then at end,
       run_at = weir_private.valid_instant('run_at', job.run_at),
-      attempts = job.attempts, errors = job.errors, reason = left(result.reason, 1000),
-      limit_key = coalesce(result.limit_key, j.limit_key), claimed_until = null,
-      recovered = j.recovered or result.outcome = 'lapsed'
+      attempts = job.attempts, errors = job.errors, reason = left(ending.reason, 1000),
+      limit_key = coalesce(ending.limit_key, j.limit_key), claimed_until = null,
+      recovered = j.recovered or ending.outcome = 'lapsed', cancel_requested = job.cancel_requested
   where j.job_id = job.job_id;
 end
 $$;
@@ -72,6 +83,19 @@ begin
 end
 $$;
 
+-- Turns a completion whose result is too large into a burial that says so. An error would fail the
+-- other outcomes of its batch, and a retry would do the job's work again.
+create function weir_private.refuse_result(ending weir_private.job_outcome)
+returns weir_private.job_outcome language plpgsql as $$
+begin
+  ending.outcome := 'buried';
+  ending.error := format(
+    'the job ran to its end, but its result has %s bytes; the limit is 1048576',
+    octet_length(ending.result::text));
+  return ending;
+end
+$$;
+
 -- A JSON batch as outcomes. Raises, with its position, for one that is incomplete.
 create function weir_private.parse_outcomes(outcomes jsonb) returns weir_private.job_outcome[]
 language plpgsql as $$
@@ -80,13 +104,17 @@ declare
 begin
   perform weir_private.fail_at(
     'outcome', o.ordinality::integer, '22023',
-    'it needs job_id, claim, and an outcome of completed, skipped, failed, buried, deferred or '
-    'released; waits_for needs a limit_key', null)
+    'it needs job_id, claim, and an outcome of completed, skipped, failed, buried, cancelled, '
+    'deferred or released; waits_for needs a limit_key', null)
   from unnest(v_outcomes) with ordinality o
   where num_nulls(o.job_id, o.claim, o.outcome) > 0
-     or o.outcome not in ('completed', 'skipped', 'failed', 'buried', 'deferred', 'released')
+     or o.outcome not in (
+       'completed', 'skipped', 'failed', 'buried', 'cancelled', 'deferred', 'released')
      or (o.waits_for is not null and o.limit_key is null);
-  return v_outcomes;
+  return array(
+    select case when o.outcome = 'completed' and octet_length(o.result::text) > 1048576
+                then weir_private.refuse_result(o) else o end
+    from unnest(v_outcomes) o);
 end
 $$;
 
@@ -107,7 +135,10 @@ begin
     end if;
   end loop;
 
-  perform weir_private.close_gate(closing.job, closing.limit_key, closing.queue, waits_for, at)
+  -- Parking a whole backlog would hold up the worker's renewals, so the gates share one batch. What
+  -- is left of a backlog meets the limit in its turn, and parks the next batch.
+  perform weir_private.close_gate(
+    closing.job, closing.limit_key, closing.queue, waits_for, 1000 / count(*) over (), at)
   from (
     select distinct on (j.job, j.limit_key, j.queue) j.job, j.limit_key, j.queue, o.waits_for
     from unnest(outcomes) o, lateral (
@@ -151,11 +182,15 @@ declare
   v_now timestamptz := weir_private.now();
   v_finished bigint[] := weir_private.lock_claimed_jobs(
     array(select o from unnest(v_outcomes) o where o.outcome = 'completed'), v_now);
+  v_results jsonb := (
+    select jsonb_object_agg(o.job_id, o.result) from unnest(v_outcomes) o
+    where o.outcome = 'completed' and o.result is not null);
   v_limit_keys text[];
 begin
   with completed as (
     update weir_private.jobs j
-    set phase = 'completed', finished_at = v_now, claimed_until = null, reason = null
+    set phase = 'completed', finished_at = v_now, claimed_until = null, reason = null,
+        result = v_results -> j.job_id::text
     where j.job_id = any (v_finished)
     returning j.job_id, j.limit_key
   )
@@ -176,6 +211,7 @@ $$;
 
 comment on function weir.finish_jobs is
 'Ends claims, and returns the ids of the jobs whose claim still stood. Each object has `job_id`,
-`claim` and `outcome`: completed; skipped, with a `reason`; failed or buried, with an `error`; or
-deferred or released, which spend no attempt. A deferral gives `run_at`, or else `limit_key` and
-`waits_for`.';
+`claim` and `outcome`: completed, with any `result` of up to 1 MiB; skipped, with a `reason`;
+failed, or buried to fail for good, with an `error`; cancelled; or deferred or released, which spend
+no attempt. A deferral or a failure may give `run_at`, or `limit_key` and `waits_for`. A job that
+was asked to stop ends as cancelled, unless it completed.';

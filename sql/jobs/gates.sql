@@ -1,6 +1,7 @@
--- When a limit turns one job away, all ready jobs with its name, queue and limit key are parked at
--- a gate. The gate later lets out only as many as the limit has room for, so a backlog is rewritten
--- about twice, however long it waits. Gates only save work: each job still asks the limit itself.
+-- When a limit turns one job away, it is parked at a gate, with a batch of the ready jobs that have
+-- its name, queue and limit key. The gate later lets out only as many as the limit has room for, so
+-- a backlog is rewritten about twice, however long it waits. Gates only save work: each job still
+-- asks the limit itself.
 
 -- How many jobs a limit would admit, and if none, when to ask again. `waits_for` is one of
 --   {"rate": key, "max_hits": 5, "per": "1 minute"}
@@ -31,24 +32,30 @@ begin
 end
 $$;
 
--- Parks the ready jobs that belong at a gate. The caller has locked the gate's row, so that nobody
--- deletes it while jobs join it.
-create function weir_private.park_jobs(gate weir_private.job_gates) returns void
-language sql as $$
-  update weir_private.jobs set phase = 'parked'
-  where job_id = any (array(
+-- Locks the first `max_jobs` of a gate's parked or ready jobs, and returns their ids.
+create function weir_private.lock_jobs_at_gate(
+  gate weir_private.job_gates, in_phase weir_private.job_phase, max_jobs bigint
+) returns bigint[] language plpgsql as $$
+begin
+  -- A plan that knew the phase could read all the ready jobs of this name, whatever their limit
+  -- key. With the phase as a parameter, only the index by limit fits.
+  return array(
     select j.job_id from weir_private.jobs j
-    where (j.job, j.limit_key, j.queue, j.phase) = (gate.job, gate.limit_key, gate.queue, 'ready')
-    for update skip locked))
+    where (j.job, j.limit_key, j.queue, j.phase) = (gate.job, gate.limit_key, gate.queue, in_phase)
+      and j.phase in ('parked', 'ready')
+    order by j.priority desc, j.run_at, j.job_id limit max_jobs for update skip locked);
+end
 $$;
 
--- Creates or updates the gate for a limit that has refused a job, and parks its jobs.
+-- Creates or updates the gate for a limit that has refused a job, and parks up to `max_jobs` ready
+-- jobs there. The gate's row stays locked, so nobody deletes it while jobs join it.
 create function weir_private.close_gate(
-  job text, limit_key text, queue text, waits_for jsonb, at timestamptz
+  job text, limit_key text, queue text, waits_for jsonb, max_jobs bigint, at timestamptz
 ) returns void language plpgsql as $$
 declare
   v_limit record := weir_private.room_at_gate(waits_for, at);
   v_gate weir_private.job_gates;
+  v_ids bigint[];
 begin
   insert into weir_private.job_gates as g (job, limit_key, queue, waits_for, opens_at)
   values (job, weir_private.valid_key('limit_key', limit_key), queue, waits_for,
@@ -56,24 +63,21 @@ begin
   on conflict on constraint job_gates_pkey do update
     set waits_for = excluded.waits_for, opens_at = excluded.opens_at
   returning * into v_gate;
-  perform weir_private.park_jobs(v_gate);
+  v_ids := weir_private.lock_jobs_at_gate(v_gate, 'ready', max_jobs);
+  update weir_private.jobs j set phase = 'parked' where j.job_id = any (v_ids);
 end
 $$;
 
--- Makes ready as many parked jobs as the limit has room for, then sets the next look, or deletes
--- the gate if it is empty. The caller has locked it.
-create function weir_private.open_gate(gate weir_private.job_gates, at timestamptz) returns void
-language plpgsql as $$
+-- Lets out as many parked jobs as the limit has room for, up to `max_jobs`, and returns how many.
+-- Then it sets the next look, or deletes the gate if it is empty. The caller has locked the gate.
+create function weir_private.open_gate(gate weir_private.job_gates, max_jobs bigint, at timestamptz)
+returns bigint language plpgsql as $$
 declare
   v_limit record := weir_private.room_at_gate(gate.waits_for, at);
+  v_ids bigint[] := weir_private.lock_jobs_at_gate(gate, 'parked', least(v_limit.room, max_jobs));
 begin
-  update weir_private.jobs set phase = 'ready'
-  where job_id = any (array(
-    select j.job_id from weir_private.jobs j
-    where (j.job, j.limit_key, j.queue, j.phase) = (gate.job, gate.limit_key, gate.queue, 'parked')
-    order by j.priority desc, j.run_at, j.job_id
-    limit least(v_limit.room, 1000)
-    for update skip locked));
+  update weir_private.jobs j set phase = weir_private.phase_at(j.run_at, at)
+  where j.job_id = any (v_ids);
 
   -- The pause gives the jobs just let out time to take the room that was counted for them.
   update weir_private.job_gates g
@@ -87,15 +91,20 @@ begin
     delete from weir_private.job_gates g
     where (g.job, g.limit_key, g.queue) = (gate.job, gate.limit_key, gate.queue);
   end if;
+  return cardinality(v_ids);
 end
 $$;
 
 create function weir.unlabelled_jobs(job text, max_jobs integer default 1000)
 returns table (job_id bigint, args jsonb)
-language sql stable security definer set search_path = pg_catalog, pg_temp as $$
+language sql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+  -- Every parked job has a limit key. Naming both phases keeps the plan off the index of ready
+  -- jobs, where it would read past those that are labelled.
   select j.job_id, j.args from weir_private.jobs j
   where j.job = weir_private.valid_name('job', unlabelled_jobs.job) and j.limit_key is null
-    and j.phase = 'ready'
+    and j.phase in ('parked', 'ready')
   limit weir_private.valid_number('max_jobs', max_jobs, 1, 10000)
 $$;
 

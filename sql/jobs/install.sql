@@ -2,6 +2,8 @@
 \ir enqueue.sql
 \ir gates.sql
 \ir finish.sql
+\ir due.sql
 \ir claim.sql
+\ir running.sql
 \ir operator.sql
 \ir sweep.sql

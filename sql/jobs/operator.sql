@@ -19,30 +19,34 @@ $$;
 
 create function weir.retry_job(job_id bigint) returns void
 language sql security definer set search_path = pg_catalog, pg_temp as $$
-  select weir_private.require_status(job_id, 'retried', '{buried,skipped,pending}');
+  select weir_private.require_status(job_id, 'retried', '{buried,skipped,cancelled,pending}');
   update weir_private.jobs j
   set phase = 'ready', run_at = weir_private.now(), finished_at = null, reason = null,
-      attempts = case when j.phase <= 'ready' then j.attempts else 0 end, claim = j.claim + 1
+      attempts = case when j.phase <= 'ready' then j.attempts else 0 end, claim = j.claim + 1,
+      cancel_requested = false
   where j.job_id = retry_job.job_id;
-  select weir_private.wake_workers();
 $$;
 
 comment on function weir.retry_job is
-'Gives a buried or skipped job all its attempts again, or makes a pending one due now.';
+'Gives a buried, skipped or cancelled job all its attempts again, or makes a pending one due now.';
 
 create function weir.cancel_job(job_id bigint) returns void
 language sql security definer set search_path = pg_catalog, pg_temp as $$
-  select weir_private.require_status(job_id, 'cancelled', '{pending,buried}');
+  select weir_private.require_status(job_id, 'cancelled', '{pending,running,buried}');
+  update weir_private.jobs j set cancel_requested = true where j.job_id = cancel_job.job_id;
   update weir_private.jobs j
   set phase = 'skipped', reason = 'cancelled', finished_at = weir_private.now()
-  where j.job_id = cancel_job.job_id;
+  where j.job_id = cancel_job.job_id and j.phase <> 'running';
 $$;
 
-comment on function weir.cancel_job is 'Ends a pending or buried job as skipped.';
+comment on function weir.cancel_job is
+'Ends a pending or buried job as cancelled. A running one is marked for its worker to stop, and ends
+as cancelled unless it completes first.';
 
 create function weir.delete_job(job_id bigint) returns void
 language sql security definer set search_path = pg_catalog, pg_temp as $$
-  select weir_private.require_status(job_id, 'deleted', '{pending,completed,skipped,buried}');
+  select weir_private.require_status(
+    job_id, 'deleted', '{pending,completed,skipped,cancelled,buried}');
   delete from weir_private.jobs j where j.job_id = delete_job.job_id;
 $$;
 
@@ -66,7 +70,6 @@ language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
   v_queue text collate "C" := weir_private.valid_name('queue', queue);
 begin
-  perform weir_private.wake_workers();
   delete from weir_private.paused_queues p where p.queue = v_queue;
   return found;
 end

@@ -1,4 +1,4 @@
--- The completed and skipped jobs that have been kept for as long as the settings ask.
+-- The completed, skipped and cancelled jobs that have been kept for as long as the settings ask.
 create function weir_private.old_jobs(at timestamptz) returns setof weir_private.jobs
 language sql stable as $$
   select * from weir_private.jobs

@@ -1,5 +1,6 @@
 -- Users see the first three phases as `pending`. Only `ready` jobs are in the index that claims
--- read, so neither future jobs nor a throttled backlog stand in a worker's way.
+-- read, so neither future jobs nor a throttled backlog stand in a worker's way. A cancelled job
+-- is a skipped one with `cancel_requested`.
 create type weir_private.job_phase as enum (
   'scheduled', 'parked', 'ready', 'running', 'completed', 'skipped', 'buried'
 );
@@ -24,7 +25,10 @@ create table weir_private.jobs (
   worker text,
   reason text,  -- why it was skipped or deferred
   errors jsonb,
-  args jsonb not null
+  args jsonb not null,
+  cancel_requested boolean not null default false,
+  progress jsonb,  -- the last that the latest run reported
+  result jsonb
 ) with (autovacuum_vacuum_scale_factor = 0.02);
 
 alter table weir_private.jobs
@@ -37,7 +41,7 @@ add constraint attempts_are_not_negative check (attempts >= 0) not valid;
 create index jobs_ready on weir_private.jobs (queue, job, priority desc, run_at, job_id)
 where phase = 'ready';
 
-create index jobs_scheduled on weir_private.jobs (run_at) where phase = 'scheduled';
+create index jobs_scheduled on weir_private.jobs (queue, job, run_at) where phase = 'scheduled';
 create index jobs_running on weir_private.jobs (claimed_until) where phase = 'running';
 create index jobs_done on weir_private.jobs (finished_at) where phase in ('completed', 'skipped');
 create index jobs_buried on weir_private.jobs (job_id) where phase = 'buried';
@@ -47,7 +51,7 @@ on weir_private.jobs (job, limit_key, queue, phase, priority desc, run_at, job_i
 where phase in ('parked', 'ready');
 
 -- Only jobs that were never claimed are unique, so one that comes back cannot collide with a twin.
-create unique index jobs_new_by_dedupe_key on weir_private.jobs (dedupe_key)
+create unique index jobs_new_by_dedupe_key on weir_private.jobs (dedupe_key, job)
 where dedupe_key is not null and phase <= 'ready' and claim = 0;
 
 create index jobs_waiting_by_dedupe_key on weir_private.jobs (dedupe_key)
@@ -63,7 +67,10 @@ create table weir_private.job_gates (
   constraint job_gates_pkey primary key (limit_key, job, queue)
 );
 
-create index job_gates_due on weir_private.job_gates (opens_at);
+-- A plan cached while the table was empty could look for one gate among all those of its job. The
+-- condition is always true, but keeps this index from the queries that do not repeat it.
+create index job_gates_due on weir_private.job_gates (queue, job, opens_at)
+where isfinite(opens_at);
 
 create table weir_private.paused_queues (
   queue text collate "C" primary key,
@@ -73,7 +80,11 @@ create table weir_private.paused_queues (
 create view weir.jobs as
 select
   j.job_id, j.job, j.args, j.queue,
-  case when j.phase <= 'ready' then 'pending' else j.phase::text end as status,
+  case
+    when j.phase <= 'ready' then 'pending'
+    when j.phase = 'skipped' and j.cancel_requested then 'cancelled'
+    else j.phase::text
+  end as status,
   j.attempts,
   greatest(j.run_at, case when j.phase = 'parked' then (
     select g.opens_at from weir_private.job_gates as g
@@ -82,10 +93,12 @@ select
   j.errors -> -1 ->> 'error' as last_error,
   j.priority, j.max_attempts, j.dedupe_key, j.limit_key, j.reason, j.worker, j.claim,
   j.claimed_until, j.created_at, j.finished_at,
-  coalesce(j.errors, '[]') as errors
+  coalesce(j.errors, '[]') as errors,
+  j.result, j.progress, j.cancel_requested
 from weir_private.jobs as j;
 
 comment on view weir.jobs is
-'`status` is pending, running, completed, skipped or buried. `reason` says why a job was skipped or
-deferred. `errors` has the last twenty. `max_attempts` is null until the first claim if it was left
-to the worker.';
+'`status` is pending, running, completed, skipped, cancelled or buried. `reason` says why a job was
+skipped or deferred. `errors` has the last twenty. `max_attempts` is null until the first claim if
+it was left to the worker. `result` is what a completed job returned, and `progress` the last that
+its latest run reported. A running job with `cancel_requested` has yet to be stopped.';

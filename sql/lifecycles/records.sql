@@ -260,7 +260,7 @@ begin
   v_job.args := jsonb_build_object(
     'lifecycle', lifecycle, 'subject', subject, 'transition', transition, 'history_id', history_id);
   foreach v_job.job in array coalesce(jobs, '{}') loop
-    perform weir_private.insert_job(v_job, weir_private.now()), weir_private.wake_workers();
+    perform weir_private.insert_job(v_job, weir_private.now());
   end loop;
 end
 $$;

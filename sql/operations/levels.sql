@@ -40,6 +40,7 @@ from (values
     'break_lease', 'reset_breaker', 'reset_rate_limit',
     'cancel_job', 'claim_jobs', 'delete_job', 'finish_jobs', 'label_jobs', 'pause_queue',
     'renew_jobs', 'resume_queue', 'retry_job', 'seconds_to_next_job', 'unlabelled_jobs',
+    'has_jobs', 'jobs_to_stop', 'report_progress', 'worker_claims',
     'begin_import', 'cancel_schedule', 'end_import', 'freeze_subject', 'schedule_transition',
     'set_expiry', 'unfreeze_subject',
     'extend_expiry', 'retry_schedule', 'sweep', 'sweep_step'

@@ -90,10 +90,10 @@ language sql as $$
     where i.history_id = e.history_id and i.after not in ('{}', 'null')
     returning 1
   ), jobs as (
-    update weir_private.jobs j set errors = null, reason = null
+    update weir_private.jobs j set errors = null, reason = null, progress = null, result = null
     from unnest(events) e
     where j.args ->> 'history_id' = e.history_id::text and j.args ->> 'subject' = e.subject
-      and num_nonnulls(j.errors, j.reason) > 0
+      and num_nonnulls(j.errors, j.reason, j.progress, j.result) > 0
     returning 1
   )
   select count(*) from (table history union all table snapshots union all table jobs) changed
@@ -127,9 +127,9 @@ begin
       and num_nonnulls(s.reason, s.last_error) > 0
     returning 1
   ), jobs as (  -- also those whose history has been pruned
-    update weir_private.jobs j set errors = null, reason = null
+    update weir_private.jobs j set errors = null, reason = null, progress = null, result = null
     where j.args @> jsonb_build_object('lifecycle', v_lifecycle, 'subject', v_subject)
-      and num_nonnulls(j.errors, j.reason) > 0
+      and num_nonnulls(j.errors, j.reason, j.progress, j.result) > 0
     returning 1
   )
   select v_count + count(*) into v_count
@@ -140,8 +140,9 @@ $$;
 
 comment on function weir.redact_subject is
 'Blanks the reasons, payloads and snapshots in a subject''s history, the reasons of its freeze and
-schedules, and the errors of its schedules and jobs. The row may have been deleted. Returns how many
-rows it changed. A move that loses its snapshots can no longer be rolled back.';
+schedules, the errors of its schedules and jobs, and those jobs'' progress and results. The row may
+have been deleted. Returns how many rows it changed. A move that loses its snapshots can no longer
+be rolled back.';
 
 create function weir.redact_actor(actor text) returns bigint
 language plpgsql set search_path = pg_catalog, pg_temp

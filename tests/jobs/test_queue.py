@@ -57,7 +57,7 @@ def test_backoff_doubles_up_to_an_hour_and_ends_in_burial(db, weir_clock):
     for attempt, minutes in enumerate([25, 50, 100], start=1):
         finish(db, claim(db), "failed", error=f"error {attempt}")
         wait = (job(db).run_at - weir_clock.now()) / timedelta(minutes=1)
-        assert min(minutes * 0.75, 60) <= wait <= min(minutes * 1.25, 60)
+        assert 0.75 <= wait / min(minutes, 60) <= 1.25
         assert claim(db) == []
         weir_clock.set(job(db).run_at)
     finish(db, claim(db), "failed", error="error 4")
@@ -185,6 +185,6 @@ def test_the_operators_commands(db, cli):
     assert claim(db) == []
     cli("jobs", "resume"), cli("jobs", "cancel", 1)
     assert json.loads(cli("jobs", "show", 1, "--json").stdout)["reason"] == "cancelled"
-    assert "is skipped" in cli("jobs", "cancel", 1).stderr
+    assert "is cancelled" in cli("jobs", "cancel", 1).stderr
     cli("jobs", "delete", 1)
     assert "no job 1" in cli("jobs", "show", 1).stderr

@@ -39,13 +39,13 @@ _KINDS: dict[Converter, str] = {
     subject_text: "after_subject subject",
     subject_texts: "subjects",
     text: "bucket currency description job level lifecycle queue rate_key_prefix reason "
-    "on_change receipt role state status ticket time_zone transition worker",
+    "on_change on_duplicate receipt role state status ticket time_zone transition worker",
     texts: "buckets jobs queues spender unset",
     whole: "after_entry_id before before_history_id cost entry_id expected_version hold_id job_id "
     "limit max max_failures max_hits minimum_balance rollover_max schedule_id to_history_id token "
     "below used version",
     partial(whole, bits=32): "batch_size max_attempts max_entries max_jobs max_reason_length "
-    "max_rows priority scale slots",
+    "claim max_rows priority scale slots",
     _share: "share",
     _amount: "amount balance credits",
     flag: "allow_overdraft atomic newest_first require_receipt system",
@@ -53,7 +53,7 @@ _KINDS: dict[Converter, str] = {
     lambda name, value: duration(value, name): "backoff by decay keep_finished_jobs older_than "
     "every patience per ttl",
     lambda name, value: document(value, name): "changes claims defaults definition labels limits "
-    "costs metadata outcomes payload request",
+    "costs metadata outcomes payload progress request",
     lambda name, value: document(value, name, exact=True): "args",
 }
 CONVERTERS = {name: convert for convert, names in _KINDS.items() for name in names.split()}

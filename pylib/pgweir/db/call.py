@@ -103,7 +103,8 @@ def _function_sql(function: str, names: tuple[str, ...], casts: tuple[str | None
 
 
 def _as_json(source: str) -> str:
-    return f"select cast(pg_catalog.to_json(result) as text) from {source} as result"
+    # A column would win over a row of the same name, so the row has one that no column has.
+    return f"select cast(pg_catalog.to_json(whole_row) as text) from {source} as whole_row"
 
 
 def scalar(rows: Rows) -> Any:

@@ -49,7 +49,8 @@ PARAMETERS = {
     "detach_lifecycle": "lifecycle",
     "drop_lifecycle": "lifecycle",
     "end_import": "lifecycle",
-    "enqueue_job": "job args queue priority run_at max_attempts dedupe_key backoff limit_key",
+    "enqueue_job": "job args queue priority run_at max_attempts dedupe_key backoff limit_key "
+    "on_duplicate",
     "enqueue_jobs": "jobs",
     "extend_admission": "ticket ttl",
     "extend_expiry": "lifecycle subject by actor reason",
@@ -58,8 +59,10 @@ PARAMETERS = {
     "finish_jobs": "outcomes",
     "freeze_subject": "lifecycle subject until actor reason",
     "grant_access": "role level",
+    "has_jobs": "queues jobs",
     "hold_credits": "owner amount ttl bucket description metadata idempotency_key allow_overdraft "
     "spender",
+    "jobs_to_stop": "worker",
     "label_jobs": "labels",
     "list_page_statuses": "lifecycle subjects",
     "list_page_transitions": "lifecycle subjects actor system",
@@ -85,6 +88,7 @@ PARAMETERS = {
     "renew_hold": "owner hold_id holder ttl",
     "renew_jobs": "claims ttl",
     "renew_lease": "key token ttl",
+    "report_progress": "job_id claim progress",
     "reset_breaker": "key",
     "reset_rate_limit": "key per",
     "resume_queue": "queue",
@@ -118,6 +122,7 @@ PARAMETERS = {
     "verify_credits": "owner",
     "watch_budget": "owner spender share job every bucket",
     "watch_credits": "owner below job bucket",
+    "worker_claims": "worker",
 }
 
 

@@ -1,19 +1,23 @@
 """The queue methods of a client."""
 
-from collections.abc import Iterable, Mapping
+import asyncio
+import time
+from collections.abc import Coroutine, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from datetime import datetime
-from typing import Any, Literal, TypedDict, Unpack
+from datetime import datetime, timedelta
+from typing import Any, Literal, TypedDict, Unpack, cast, overload
 
 from pgweir.db.arguments import batch
 from pgweir.db.call import Call, Rows, call, many, nothing, one, scalar, select
+from pgweir.db.executor import AsyncExecutor, Executor
 from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.keys import Key
 from pgweir.db.values import Duration, known_keywords
 from pgweir.errors import InvalidArgument
+from pgweir.jobs.records import COLUMNS, JobRecord, JobStatus, job_records
 
-JobStatus = Literal["pending", "running", "completed", "skipped", "buried"]
-"""Where a job stands. A buried job has failed for good, and waits for an operator."""
+OnDuplicate = Literal["keep", "replace", "debounce"]
+"""What a call does to the waiting job that has its name and `dedupe_key`."""
 
 
 class EnqueueOptions(TypedDict, total=False):
@@ -30,7 +34,10 @@ class EnqueueOptions(TypedDict, total=False):
     backoff: Duration | None
     """The wait after the first failure, which doubles with each one after. Default: 2 seconds."""
     dedupe_key: Key | None
-    """If a job with this key is waiting, the call returns that job and adds none."""
+    """If a job with this name and key is waiting, the call returns that job and adds none."""
+    on_duplicate: OnDuplicate | None
+    """That job gets the higher priority, and with "keep", the default, the earlier time. "replace"
+    also gives it the new arguments. "debounce" gives it the new arguments and the new `run_at`."""
     limit_key: Key | None
     """Groups the jobs that one limit would hold up. A worker fills it in if it is left out."""
 
@@ -42,45 +49,7 @@ class Enqueued:
     job_id: int
     """The id of the new job, or of the waiting one that the call was folded into."""
     created: bool
-    """False if the call was folded into a waiting job with the same `dedupe_key`."""
-
-
-@dataclass(frozen=True, slots=True)
-class JobRecord:
-    """A job as the queue has it."""
-
-    job_id: int
-    """Its id. Newer jobs have higher ones."""
-    job: str
-    """The name that it was enqueued under."""
-    args: dict[str, Any]
-    """Its arguments, by name."""
-    queue: str
-    """The queue that it is in."""
-    status: JobStatus
-    """Where it stands. A job that waits for a limit or a retry is pending."""
-    priority: int
-    """Higher runs first."""
-    attempts: int
-    """How many attempts it has spent, the running one included."""
-    max_attempts: int | None
-    """How many it may spend. None until its first claim, if that was left to the worker."""
-    run_at: datetime
-    """For a pending job, the earliest that it can start."""
-    created_at: datetime
-    """When it was enqueued."""
-    finished_at: datetime | None
-    """When it was completed, skipped or buried."""
-    dedupe_key: str | None
-    """The key that folds other calls into it while it waits."""
-    worker: str | None
-    """The name of the worker that claimed it."""
-    reason: str | None
-    """Why it was skipped or deferred."""
-    last_error: str | None
-    """The text of its latest failure."""
-    errors: list[dict[str, Any]]
-    """Its last twenty failures."""
+    """False if the call was folded into a waiting job with its name and `dedupe_key`."""
 
 
 class JobCalls(CallGroup[E]):
@@ -114,13 +83,13 @@ class JobCalls(CallGroup[E]):
         limit: int = 100,
     ) -> Call[list[JobRecord]]:
         """A page of jobs, newest first. `before` is the previous page's last `job_id`."""
-        query = """
-            select * from weir.jobs
+        query = f"""
+            select {COLUMNS} from weir.jobs
             where status = coalesce($1, status) and job = coalesce($2, job)
               and queue = coalesce($3, queue) and job_id < coalesce($4, 9223372036854775807)
             order by job_id desc limit $5"""
         return select(
-            query, many(JobRecord), status=status, job=job, queue=queue, before=before, limit=limit
+            query, job_records, status=status, job=job, queue=queue, before=before, limit=limit
         )
 
     @operation
@@ -130,18 +99,58 @@ class JobCalls(CallGroup[E]):
         def decode(rows: Rows) -> JobRecord:
             if not rows:
                 raise InvalidArgument(f"there is no job {job_id}", {"code": "unknown_job"})
-            return one(JobRecord)(rows)
+            return job_records(rows)[0]
 
-        return select("select * from weir.jobs where job_id = $1", decode, job_id=job_id)
+        return select(f"select {COLUMNS} from weir.jobs where job_id = $1", decode, job_id=job_id)
+
+    @operation
+    def _is_unfinished(self, job_id: int) -> Call[bool]:
+        query = "select job_id from weir.jobs where job_id = $1 and finished_at is null"
+        return select(query, bool, job_id=job_id)
+
+    @overload
+    def wait_for_job(
+        self: "JobCalls[Executor]", job_id: int, timeout: float | timedelta | None = None
+    ) -> JobRecord: ...
+    @overload
+    def wait_for_job(
+        self: "JobCalls[AsyncExecutor]", job_id: int, timeout: float | timedelta | None = None
+    ) -> Coroutine[Any, Any, JobRecord]: ...
+    def wait_for_job(self, job_id: int, timeout: float | timedelta | None = None) -> object:
+        """Waits until a job has ended, and returns it. Its `status` says how it ended.
+
+        Raises TimeoutError after `timeout` seconds, which leaves the job as it is, and
+        InvalidArgument if there is no such job. Commit the enqueue first: no worker sees the job
+        before that.
+        """
+        pauses = _pauses(job_id, _deadline(timeout))
+        if isinstance(self._executor, AsyncExecutor):
+            return cast("JobCalls[AsyncExecutor]", self)._wait_async(job_id, pauses)
+        return cast("JobCalls[Executor]", self)._wait(job_id, pauses)
+
+    def _wait(self: "JobCalls[Executor]", job_id: int, pauses: Iterator[float]) -> JobRecord:
+        while self._is_unfinished(job_id):
+            time.sleep(next(pauses))
+        return self.get_job(job_id)
+
+    async def _wait_async(
+        self: "JobCalls[AsyncExecutor]", job_id: int, pauses: Iterator[float]
+    ) -> JobRecord:
+        while await self._is_unfinished(job_id):
+            await asyncio.sleep(next(pauses))
+        return await self.get_job(job_id)
 
     @operation
     def retry_job(self, job_id: int) -> Call[None]:
-        """Gives a buried or skipped job all its attempts again, or makes a pending one due now."""
+        """Makes a job due now. A buried, skipped or cancelled one gets all its attempts again."""
         return call("retry_job", nothing, job_id)
 
     @operation
     def cancel_job(self, job_id: int) -> Call[None]:
-        """Ends a pending or buried job as skipped. Raises InvalidArgument for any other."""
+        """Ends a pending or buried job as cancelled, or has a running one stopped by its worker.
+
+        A running job may still complete first. Raises InvalidArgument for any other status.
+        """
         return call("cancel_job", nothing, job_id)
 
     @operation
@@ -158,3 +167,24 @@ class JobCalls(CallGroup[E]):
     def resume_queue(self, queue: str) -> Call[bool]:
         """Lets workers claim from a queue again. Returns whether it was paused."""
         return call("resume_queue", scalar, queue)
+
+
+def _deadline(timeout: float | timedelta | None) -> float:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if seconds is None:
+        return float("inf")
+    if not isinstance(seconds, int | float) or not seconds >= 0:
+        raise InvalidArgument(
+            f"timeout must be seconds or a timedelta, and not negative; got {timeout!r}",
+            {"argument": "timeout"},
+        )
+    return time.monotonic() + seconds
+
+
+def _pauses(job_id: int, deadline: float) -> Iterator[float]:
+    """The sleeps between looks at a job: short at first, since most jobs are."""
+    pause = 0.02
+    while (left := deadline - time.monotonic()) > 0:
+        yield min(pause, left)
+        pause = min(pause * 1.5, 0.5)
+    raise TimeoutError(f"job {job_id} did not end within the timeout")

@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import asdict, replace
 from typing import Any, get_args
 
@@ -7,7 +8,7 @@ import click
 from pgweir import Weir
 from pgweir.cli.options import json_option, pass_weir
 from pgweir.cli.output import print_json, print_records, print_table, say
-from pgweir.jobs.calls import JobStatus
+from pgweir.jobs.records import JobRecord, JobStatus
 
 job_ids = click.argument("job_ids", nargs=-1, type=int, required=True)
 
@@ -30,9 +31,20 @@ def list_(weir: Weir, as_json: bool, **filters: Any) -> None:
     jobs = weir.list_jobs(**filters)
     if not as_json:
         jobs = [
-            replace(job, last_error=(job.last_error or "").split("\n")[-1][:80]) for job in jobs
+            replace(job, progress=_text(job.progress)[:40], last_error=_headline(job.last_error))
+            for job in jobs
         ]
-    print_records(jobs, "job_id job queue status attempts run_at last_error", as_json)
+    print_records(jobs, "job_id job queue status attempts run_at progress last_error", as_json)
+
+
+def _text(document: object) -> str:
+    return "" if document is None else json.dumps(document, ensure_ascii=False)
+
+
+def _headline(error: str | None) -> str:
+    """The line after a Python traceback's last frame, which names the error, or else the last."""
+    after_frames = re.findall(r'^  File ".*\n(?: .*\n)*(.+)', error or "", re.MULTILINE)
+    return (after_frames or (error or "").split("\n"))[-1][:80]
 
 
 @command.command()
@@ -40,12 +52,31 @@ def list_(weir: Weir, as_json: bool, **filters: Any) -> None:
 @json_option
 @pass_weir
 def show(weir: Weir, job_id: int, as_json: bool) -> None:
-    """Show one job, with its errors."""
-    job = weir.get_job(job_id)
+    """Show one job, with its progress, result and errors."""
+    _print_job(weir.get_job(job_id), as_json)
+
+
+@command.command()
+@click.argument("job_id", type=int)
+@click.option("--timeout", type=click.FloatRange(0), metavar="SECONDS", help="Default: no limit.")
+@json_option
+@pass_weir
+def wait(weir: Weir, job_id: int, timeout: float | None, as_json: bool) -> None:
+    """Show a job once it has ended. Fails unless it completed."""
+    try:
+        job = weir.wait_for_job(job_id, timeout)
+    except TimeoutError as error:
+        raise click.ClickException(str(error)) from None
+    _print_job(job, as_json)
+    if job.status != "completed":
+        raise click.ClickException(f"job {job_id} is {job.status}")
+
+
+def _print_job(job: JobRecord, as_json: bool) -> None:
     if as_json:
         print_json(job)
         return
-    fields = asdict(job) | {"args": json.dumps(job.args, ensure_ascii=False)}
+    fields = asdict(job) | {key: _text(getattr(job, key)) for key in ("args", "progress", "result")}
     print_table(["field", "value"], [item for item in fields.items() if "error" not in item[0]])
     for error in job.errors:
         click.echo()
@@ -57,7 +88,7 @@ def show(weir: Weir, job_id: int, as_json: bool) -> None:
 @job_ids
 @pass_weir
 def retry(weir: Weir, job_ids: tuple[int, ...]) -> None:
-    """Run buried, skipped or pending jobs now."""
+    """Run buried, skipped, cancelled or pending jobs now."""
     for job_id in job_ids:
         weir.retry_job(job_id)
         say(f"Job {job_id} is due now.")
@@ -67,10 +98,11 @@ def retry(weir: Weir, job_ids: tuple[int, ...]) -> None:
 @job_ids
 @pass_weir
 def cancel(weir: Weir, job_ids: tuple[int, ...]) -> None:
-    """End pending or buried jobs as skipped."""
+    """End pending or buried jobs, and stop running ones."""
     for job_id in job_ids:
         weir.cancel_job(job_id)
-        say(f"Job {job_id} is cancelled.")
+        running = weir.get_job(job_id).status == "running"
+        say(f"Job {job_id} {'will be stopped by its worker' if running else 'is cancelled'}.")
 
 
 @command.command()
