@@ -1473,13 +1473,14 @@ select
   j.priority, j.max_attempts, j.dedupe_key, j.limit_key, j.reason, j.worker, j.claim,
   j.claimed_until, j.created_at, j.finished_at,
   coalesce(j.errors, '[]') as errors,
-  j.result, j.progress, j.cancel_requested
+  -- Clients of format 1 call each row `result`, and a column of that name would take its place.
+  j.result as return_value, j.progress, j.cancel_requested
 from weir_private.jobs as j;
 
 comment on view weir.jobs is
 '`status` is pending, running, completed, skipped, cancelled or buried. `reason` says why a job was
 skipped or deferred. `errors` has the last twenty. `max_attempts` is null until the first claim if
-it was left to the worker. `result` is what a completed job returned, and `progress` the last that
+it was left to the worker. `return_value` is a completed job''s result, and `progress` the last that
 its latest run reported. A running job with `cancel_requested` has yet to be stopped.';
 
 comment on type weir.enqueue_result is

@@ -59,12 +59,12 @@ class JobRecord:
     """Whether it was cancelled. If it is still running, its worker has yet to stop it."""
 
 
-_DOCUMENTS = ("args", "result", "progress")
+_DOCUMENTS = {"args": "args", "result": "return_value", "progress": "progress"}  # field: column
 _MAX_DEPTH = 200  # copying or printing a document takes several of Python's 1,000 frames a level
 
 COLUMNS = ", ".join(
-    f"cast({field.name} as text)" if field.name in _DOCUMENTS else field.name
-    for field in fields(JobRecord)
+    f"cast({_DOCUMENTS[name]} as text) as {name}" if name in _DOCUMENTS else name
+    for name in (field.name for field in fields(JobRecord))
 )
 """What to select from `weir.jobs`. Documents come as text, so that a bad one spoils no page."""
 
