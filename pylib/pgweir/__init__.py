@@ -49,6 +49,8 @@ from pgweir.errors import (
     is_conflict,
 )
 from pgweir.jobs.calls import Enqueued, EnqueueOptions
+from pgweir.jobs.handles import JobHandle, JobNotCompleted
+from pgweir.jobs.hooks import Hook
 from pgweir.jobs.records import JobRecord, JobStatus
 from pgweir.jobs.registry import Job, Jobs
 from pgweir.lifecycles.bulk import BatchOptions
@@ -89,7 +91,16 @@ from pgweir.lifecycles.subject import Audit, RollbackOptions, Subject, Transitio
 from pgweir.limits.breakers import Breaker, BreakerResult
 from pgweir.limits.leases import HeldLease, Lease, LeaseHeld, LeaseResult
 from pgweir.limits.rates import RateLimit, RateLimitExceeded, RateResult
-from pgweir.middleware.context import Clients, Defer, JobContext, Limit, Supervisor
+from pgweir.middleware.context import (
+    Clients,
+    Defer,
+    JobContext,
+    Limit,
+    Supervisor,
+    current_job,
+    report_progress,
+)
+from pgweir.middleware.failures import Exceptions, PermanentFailure
 from pgweir.middleware.overlap import LeaseLost, UniqueJob, WithoutOverlapping
 from pgweir.middleware.pipeline import (
     AsyncCallNext,
@@ -147,6 +158,7 @@ __all__ = [
     "Edge",
     "EnqueueOptions",
     "Enqueued",
+    "Exceptions",
     "Executor",
     "Finding",
     "Function",
@@ -157,6 +169,7 @@ __all__ = [
     "HistoryEntry",
     "Hold",
     "HoldStatus",
+    "Hook",
     "IdempotencyConflict",
     "Import",
     "Instant",
@@ -167,6 +180,8 @@ __all__ = [
     "Isolation",
     "Job",
     "JobContext",
+    "JobHandle",
+    "JobNotCompleted",
     "JobRecord",
     "JobStatus",
     "JobTimeout",
@@ -191,6 +206,7 @@ __all__ = [
     "OutcomeUnknown",
     "Pending",
     "PendingHold",
+    "PermanentFailure",
     "Quota",
     "QuotaExceeded",
     "QuotaScopeChanged",
@@ -234,7 +250,9 @@ __all__ = [
     "Weir",
     "WeirError",
     "WithoutOverlapping",
+    "current_job",
     "is_conflict",
     "read_definition",
+    "report_progress",
     "retry",
 ]

@@ -6,4 +6,5 @@
 \ir claim.sql
 \ir running.sql
 \ir operator.sql
+\ir periodic.sql
 \ir sweep.sql

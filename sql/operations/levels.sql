@@ -18,6 +18,7 @@ from (values
     'id_in_bucket', 'in_currency', 'to_minor_units',
     'breakers', 'check_admission', 'check_breaker', 'check_rate_limit', 'leases', 'rate_limits',
     'jobs', 'queues',
+    'periodic_jobs',
     'check_rollback', 'check_transition', 'freezes', 'lifecycle_edges', 'lifecycle_history',
     'lifecycles', 'list_transitions', 'quota_usage', 'schedules', 'subject_history',
     'subject_status', 'subjects', 'list_page_statuses', 'list_page_transitions'
@@ -41,6 +42,7 @@ from (values
     'cancel_job', 'claim_jobs', 'delete_job', 'finish_jobs', 'label_jobs', 'pause_queue',
     'renew_jobs', 'resume_queue', 'retry_job', 'seconds_to_next_job', 'unlabelled_jobs',
     'has_jobs', 'jobs_to_stop', 'report_progress', 'worker_claims',
+    'declare_periodic_jobs', 'delete_periodic_job', 'tick_periodic_job',
     'begin_import', 'cancel_schedule', 'end_import', 'freeze_subject', 'schedule_transition',
     'set_expiry', 'unfreeze_subject',
     'extend_expiry', 'retry_schedule', 'sweep', 'sweep_step'

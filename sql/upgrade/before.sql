@@ -9,4 +9,5 @@ create schema weir_retired;
 \ir credits.sql
 \ir limits.sql
 \ir jobs.sql
+\ir periodic.sql
 \ir lifecycles.sql

@@ -1,15 +1,19 @@
 """What middleware knows about one run of a job, and how it turns a job away."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Protocol
 
 from pgweir.client import AsyncWeir, Weir
-from pgweir.db.values import aware
+from pgweir.db.values import aware, document, unfit
 from pgweir.errors import Refused
+
+_LARGEST_PROGRESS_BYTES = 8192
 
 
 class Clients(Protocol):
@@ -31,6 +35,9 @@ class Supervisor(Protocol):
 
     def killing_after(self, job_id: int, seconds: float) -> AbstractContextManager[None]:
         """Kills the job's process if the block outlasts `seconds` and will not stop."""
+
+    def progress(self, job_id: int, value: Any, /) -> None:
+        """Stores plain JSON as the job's progress, soon, and without making the job wait."""
 
 
 class Defer(Refused):
@@ -108,7 +115,32 @@ class JobContext:
         """Records why the job is skipped. Then return from `handle` without `call_next`."""
         self.skip_reason = reason
 
+    def report_progress(self, value: object) -> None:
+        """Stores up to 8 KiB of JSON as the job's `progress`. Outside the queue it goes nowhere."""
+        written = document(value, "progress") or "null"
+        if len(written.encode()) > _LARGEST_PROGRESS_BYTES:
+            raise unfit("progress", f"has more than {_LARGEST_PROGRESS_BYTES} bytes")
+        if self.supervisor:
+            self.supervisor.progress(self.job_id, json.loads(written))
+
     def wait_for(self, limit: Limit | None, refusal: Refused) -> None:
         """If this refusal reaches the worker, the job waits for the limit and spends no attempt."""
         if limit and refusal.retry_at:
             self.waiting = (refusal, limit)
+
+
+running_job: ContextVar[JobContext | None] = ContextVar("running_job", default=None)
+
+
+def current_job() -> JobContext | None:
+    """The queued job that this code runs in, with its id and attempt; None outside of one."""
+    return running_job.get()
+
+
+def report_progress(value: object) -> None:
+    """Stores up to 8 KiB of JSON as the running job's `progress`. Outside a job it does nothing.
+
+    It does not wait for the database, so call it as often as you like, from `async def` too.
+    """
+    if job := running_job.get():
+        job.report_progress(value)

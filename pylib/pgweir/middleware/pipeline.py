@@ -28,7 +28,7 @@ KeySpec = Key | Callable[..., Key] | None
 
 
 class InvalidJob(InvalidArgument):
-    """The arguments do not fit the function or a key, so running it again would not help."""
+    """The arguments do not fit the function or a key, or would not arrive as they were sent."""
 
     code = "invalid_job"
 

@@ -4,6 +4,7 @@ from typing import Any
 from pgweir.errors import Refused
 from pgweir.limits.breakers import BreakerResult
 from pgweir.middleware.context import Defer, JobContext, Limit
+from pgweir.middleware.failures import Exceptions, matcher
 from pgweir.middleware.pipeline import (
     AsyncCallNext,
     CallNext,
@@ -27,7 +28,8 @@ class ThrottlesExceptions(Keyed):
     It counts the function's exceptions, and lets them through. At `max_attempts` of them it raises
     Throttled without calling the function, until `decay_minutes` pass without another. In the queue
     the job then waits, or with `spend_attempt` fails like any other. Jobs with the same `key` share
-    the count; it defaults to the job's name.
+    the count; it defaults to the job's name. `on` says which exceptions count: a class, a tuple of
+    them, or a function of the exception.
     """
 
     def __init__(
@@ -36,12 +38,14 @@ class ThrottlesExceptions(Keyed):
         decay_minutes: float = 10,
         key: KeySpec = None,
         *,
+        on: Exceptions = Exception,
         spend_attempt: bool = False,
     ) -> None:
         super().__init__(key)
         self._max = at_least_one("max_attempts", max_attempts)
         self._decay = timedelta(seconds=seconds("decay_minutes", decay_minutes * 60))
         self._spend_attempt = spend_attempt
+        self._matches = matcher("on", on)
 
     def limit(self, key: str) -> Limit | None:
         return None if self._spend_attempt else Limit("breaker", key, {"max_failures": self._max})
@@ -62,7 +66,7 @@ class ThrottlesExceptions(Keyed):
         try:
             return call_next()
         except Exception as error:
-            if _counts(job, error):
+            if self._counts(job, error):
                 with best_effort("count the failure"):
                     breaker.record_failure()
             raise
@@ -73,12 +77,11 @@ class ThrottlesExceptions(Keyed):
         try:
             return await call_next()
         except Exception as error:
-            if _counts(job, error):
+            if self._counts(job, error):
                 with best_effort("count the failure"):
                     await breaker.record_failure()
             raise
 
-
-def _counts(job: JobContext, error: Exception) -> bool:
-    # What inner middleware raises before the function starts says nothing about the service.
-    return job.started and not isinstance(error, Defer)
+    def _counts(self, job: JobContext, error: Exception) -> bool:
+        # What inner middleware raises before the function starts says nothing about the service.
+        return job.started and not isinstance(error, Defer) and self._matches(error)

@@ -15,8 +15,9 @@ from pgweir.cluster import Cluster
 from pgweir.db.sources import Source
 from pgweir.schema import migrate
 from pgweir.testing.clock import Clock
+from pgweir.testing.jobs import run_due_jobs, run_due_jobs_async
 
-__all__ = ["Clock", "new_database"]
+__all__ = ["Clock", "new_database", "run_due_jobs", "run_due_jobs_async"]
 
 
 @contextmanager

@@ -1,73 +1,141 @@
 """Runs one claimed job in a child, and says how it ended, in the words of `weir.finish_jobs`."""
 
-import json
+import asyncio
+import logging
 import traceback
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
+from pgweir.db.values import document
 from pgweir.errors import LockTimeout, OutcomeUnknown, Unavailable
-from pgweir.jobs.registry import Jobs
-from pgweir.middleware.context import Defer, JobContext, Supervisor
-from pgweir.middleware.pipeline import InvalidJob
+from pgweir.jobs.hooks import await_inside, run_inside
+from pgweir.jobs.registry import Job, Jobs
+from pgweir.middleware.context import Defer, JobContext, Supervisor, running_job
+from pgweir.middleware.failures import PermanentFailure
+from pgweir.middleware.pipeline import InvalidJob, best_effort
 from pgweir.middleware.timeout import await_within, run_within
 
 Claim = dict[str, Any]
 """A row of `weir.claim_jobs`, with `args` still as text, and the `timeout` that applies."""
 Outcome = dict[str, Any]
 
+log = logging.getLogger("pgweir.worker")
+_DEPLOY_TIME = timedelta(minutes=15)
+_LONGEST_ERROR = 7900
+_LONGEST_MESSAGE = 2000
+_LARGEST_RESULT_BYTES = 512 * 1024
+
 
 def run(jobs: Jobs, claim: Claim, supervisor: Supervisor) -> Outcome:
-    job = None
+    """Runs a plain job inside its timeout, hooks and middleware. No error of the job's escapes."""
+    registered = jobs.registered[claim["job"]]
     try:
         job = _context(jobs, claim, supervisor)
-        run_within(claim["timeout"], job, partial(jobs.registered[job.name].pipeline.run, job))
+    except Exception as error:
+        return _of_misfit(jobs, claim, error)
+    token = running_job.set(job)
+    try:
+        call = partial(run_inside, jobs.hooks, job, partial(registered.pipeline.run, job))
+        return _of_return(registered, job, run_within(claim["timeout"], job, call))
     except BaseException as error:  # also sys.exit()
-        return _of_error(job, error)
-    return _of_return(job)
+        return _of_error(registered, job, error)
+    finally:
+        running_job.reset(token)
 
 
 async def run_async(jobs: Jobs, claim: Claim, supervisor: Supervisor) -> Outcome:
-    job = None
+    """`run` for an `async def` job."""
+    registered = jobs.registered[claim["job"]]
     try:
         job = _context(jobs, claim, supervisor)
-        call = partial(jobs.registered[job.name].pipeline.run, job)
-        await await_within(claim["timeout"], job, call)
+    except Exception as error:
+        return await asyncio.to_thread(_of_misfit, jobs, claim, error)
+    token = running_job.set(job)
+    try:
+        call = partial(await_inside, jobs.hooks, job, partial(registered.pipeline.run, job))
+        return _of_return(registered, job, await await_within(claim["timeout"], job, call))
     except BaseException as error:
-        return _of_error(job, error)
-    return _of_return(job)
+        return _of_error(registered, job, error)
+    finally:
+        running_job.reset(token)
 
 
 def _context(jobs: Jobs, claim: Claim, supervisor: Supervisor) -> JobContext:
-    job = jobs.registered[claim["job"]].pipeline.context(jobs, (), json.loads(claim["args"]))
+    job = jobs.registered[claim["job"]].context(claim["args"])
     job.job_id, job.attempt, job.recovered = claim["job_id"], claim["attempt"], claim["recovered"]
     job.supervisor = supervisor
     return job
 
 
-def _of_return(job: JobContext) -> Outcome:
-    if job.started:
+def _of_misfit(jobs: Jobs, claim: Claim, error: Exception) -> Outcome:
+    """Arguments that do not fit this worker's function may fit the next one's, so none buries.
+
+    A new argument is the mark of a deploy in progress, which would outlast the job's attempts.
+    So a young job that has one waits for a newer worker, and spends none.
+    """
+    conversion = jobs.registered[claim["job"]].conversion
+    if isinstance(error, InvalidJob) and conversion.has_only_extras(claim["args"]):
+        age = timedelta(0)
+        with best_effort("read the job's age"):
+            age = datetime.now(UTC) - jobs.weir.get_job(claim["job_id"]).created_at
+        if age < _DEPLOY_TIME:
+            log.warning("job %s waits for a newer worker: %s", claim["job_id"], error)
+            return _deferred(error, run_at=_in_seconds(5))
+    return {"outcome": "failed", "error": _storable(f"{type(error).__name__}: {error}")}
+
+
+def _of_return(registered: Job[..., Any], job: JobContext, result: Any) -> Outcome:
+    if not job.started:
+        reason = _storable(job.skip_reason or "skipped by middleware")
+        return {"outcome": "skipped", "reason": reason}
+    if result is None:
         return {"outcome": "completed"}
-    return {"outcome": "skipped", "reason": _storable(job.skip_reason or "skipped by middleware")}
+    try:
+        plain = registered.conversion.result.encode(result)
+        if len((document(plain, "it") or "").encode()) > _LARGEST_RESULT_BYTES:
+            raise ValueError(f"it has more than {_LARGEST_RESULT_BYTES} bytes")
+    except Exception as error:  # the work is done, and failing the job would do it again
+        log.warning("the result of job %s (%s) is not stored: %s", job.job_id, job.name, error)
+        return {"outcome": "completed"}
+    return {"outcome": "completed", "result": plain}
 
 
-def _of_error(job: JobContext | None, error: BaseException) -> Outcome:
-    if job is None or (isinstance(error, InvalidJob) and not job.started):
-        return {"outcome": "buried", "error": _storable(f"{type(error).__name__}: {error}")}
+def _of_error(registered: Job[..., Any], job: JobContext, error: BaseException) -> Outcome:
     if job.waiting and job.waiting[0] is error:
         limit = job.waiting[1]
         return _deferred(error, limit_key=limit.limit_key, waits_for=limit.waits_for)
     if isinstance(error, Defer) and error.retry_at:
         return _deferred(error, run_at=error.retry_at.isoformat())
     if isinstance(error, Unavailable | OutcomeUnknown | LockTimeout) and not job.started:
-        return _deferred(error, run_at=(datetime.now(UTC) + timedelta(seconds=1)).isoformat())
-    return {"outcome": "failed", "error": _storable("".join(traceback.format_exception(error)))}
+        return _deferred(error, run_at=_in_seconds(1))
+    # Each part is shortened by itself, so that a long message cannot push out the traceback.
+    parts = (_storable(part, _LONGEST_MESSAGE) for part in traceback.format_exception(error))
+    outcome = "buried" if _is_final(registered, job, error) else "failed"
+    return {"outcome": outcome, "error": _storable("".join(parts).strip())}
+
+
+def _is_final(registered: Job[..., Any], job: JobContext, error: BaseException) -> bool:
+    if isinstance(error, PermanentFailure):
+        return True
+    try:
+        return job.started and not registered.retries(error)
+    except Exception:
+        log.exception("the retry_on of job %s raised, so the job is retried", job.name)
+        return False
 
 
 def _deferred(error: BaseException, **until: Any) -> Outcome:
     return {"outcome": "deferred", "reason": _storable(str(error)), **until}
 
 
-def _storable(text: str) -> str:
-    # PostgreSQL stores neither NUL nor lone surrogates.
-    return text[-8000:].strip().replace("\0", "\\0").encode(errors="backslashreplace").decode()
+def _in_seconds(seconds: float) -> str:
+    return (datetime.now(UTC) + timedelta(seconds=seconds)).isoformat()
+
+
+def _storable(text: str, length: int = _LONGEST_ERROR) -> str:
+    """Escapes NUL and lone surrogates, which PostgreSQL refuses. Long text keeps its ends."""
+    text = text.replace("\0", "\\0").encode(errors="backslashreplace").decode()
+    if len(text) <= length:
+        return text
+    return f"{text[: length // 2]} [...] {text[7 - length // 2 :]}"

@@ -1,0 +1,26 @@
+"""Which exceptions count, for a retry or for a breaker."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pgweir.db.values import wrong_type
+from pgweir.errors import WeirError
+
+Exceptions = type[BaseException] | tuple[type[BaseException], ...] | Callable[[Any], bool]
+"""An exception class, a tuple of them, or a function that says whether an exception counts."""
+
+
+class PermanentFailure(WeirError):
+    """Raise this in a job or its middleware to bury the job now, whatever attempts it has left."""
+
+    code = "permanent_failure"
+
+
+def matcher(name: str, exceptions: Exceptions) -> Callable[[BaseException], bool]:
+    """`exceptions` as a function. `name` is the argument to blame if it is something else."""
+    if callable(exceptions) and not isinstance(exceptions, type):
+        return exceptions
+    classes = exceptions if isinstance(exceptions, tuple) else (exceptions,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in classes):
+        raise wrong_type(name, "an exception class, a tuple of them, or a function", exceptions)
+    return lambda error: isinstance(error, classes)

@@ -1,0 +1,95 @@
+"""Runs queued jobs in the test's own process, where its patches and breakpoints apply."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from pgweir import JobRecord, Jobs
+from pgweir.db.call import call, nothing, scalars, select
+from pgweir.db.values import document
+from pgweir.jobs.periodic import Ticks
+from pgweir.worker import outcomes
+from pgweir.worker.outcomes import Claim, Outcome
+
+_TIMEOUT_SECONDS = 300
+_MOST_RUNS = 10_000
+
+
+def run_due_jobs(jobs: Jobs) -> list[JobRecord]:
+    """Runs the jobs that are due, and those that they enqueue, and returns each as its run left it.
+
+    They go through their hooks and middleware as in a worker, so an exception is in the record's
+    `last_error` and is not raised. A schedule counts from the first call: move the clock and call
+    again for its ticks, or for a retry.
+    """
+    worker = _InlineWorker(jobs)
+    with asyncio.Runner() as runner:
+        try:
+            for claim in worker.claims():
+                if jobs.registered[claim["job"]].pipeline.is_async:
+                    worker.finish(runner.run(outcomes.run_async(jobs, claim, worker)))
+                else:
+                    worker.finish(outcomes.run(jobs, claim, worker))
+        finally:
+            runner.run(jobs.async_weir.close())
+    return worker.records
+
+
+async def run_due_jobs_async(jobs: Jobs) -> list[JobRecord]:
+    """`run_due_jobs` for an `async def` test. Async jobs run on the test's event loop."""
+    worker = _InlineWorker(jobs)
+    for claim in worker.claims():
+        if jobs.registered[claim["job"]].pipeline.is_async:
+            worker.finish(await outcomes.run_async(jobs, claim, worker))
+        else:
+            worker.finish(outcomes.run(jobs, claim, worker))
+    return worker.records
+
+
+class _InlineWorker:
+    """Stands in for the supervisor. Its claims outlast any test, so it has nothing to renew."""
+
+    claim_seconds: float = 10 * 365 * 86400
+
+    def __init__(self, jobs: Jobs) -> None:
+        self._jobs, self._executor = jobs, jobs.weir._executor
+        self._fence: dict[str, int] = {}
+        self.records: list[JobRecord] = []
+
+    def claims(self) -> Iterator[Claim]:
+        self._tick()
+        registered = self._jobs.registered
+        defaults = document({name: job.claim_defaults for name, job in registered.items()})
+        query = """
+            select job_id, claim, job, cast(args as text), attempt, recovered
+            from weir.claim_jobs('test', 1, '10 years', null, $1, $2)"""
+        for _ in range(_MOST_RUNS):
+            if not (claims := self._executor.run(select(query, scalars, [*registered], defaults))):
+                return
+            (claim,) = claims
+            self._fence = {"job_id": claim["job_id"], "claim": claim["claim"]}
+            yield claim | {"timeout": registered[claim["job"]].timeout or _TIMEOUT_SECONDS}
+        raise RuntimeError(f"jobs are still due after {_MOST_RUNS} runs; does one enqueue itself?")
+
+    def _tick(self) -> None:
+        ticks, schedules = Ticks(self._executor), self._jobs.schedules
+        for turn in ticks.declare(schedules.values(), True):
+            if turn.tick_after:
+                ticks.tick(schedules[turn.name], turn.tick_after)
+
+    def finish(self, outcome: Outcome) -> None:
+        self._executor.run(call("finish_jobs", nothing, document([self._fence | outcome])))
+        self.records.append(self._jobs.weir.get_job(self._fence["job_id"]))
+
+    def progress(self, job_id: int, value: Any) -> None:
+        query = "select weir.report_progress($1, cast($2 as integer), $3)"
+        self._executor.run(select(query, nothing, job_id, self._fence["claim"], document(value)))
+
+    def renewing(
+        self, job_id: int, key: str, token: int, ttl: float, since: float
+    ) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def killing_after(self, job_id: int, seconds: float) -> AbstractContextManager[None]:
+        return nullcontext()

@@ -1,0 +1,145 @@
+import enum
+import subprocess
+import sys
+from collections import OrderedDict
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from typing import Any
+from uuid import UUID, uuid4
+from zoneinfo import ZoneInfo
+
+import pytest
+from pydantic import BaseModel, Field, SecretStr
+
+from pgweir import InvalidJob, RateLimited
+from pgweir.testing import run_due_jobs
+
+
+class Colour(enum.Enum):
+    RED = 1
+
+
+@dataclass
+class Line:
+    price: Decimal
+    ids: set[UUID]
+
+
+@dataclass
+class TaxedLine(Line):
+    tax: int
+
+
+class Person(BaseModel):
+    name: str = Field(alias="Name")
+
+
+def echo_job(jobs, annotation, **options):
+    arrived = []
+
+    def echo(value):
+        arrived.append(value)
+        return value
+
+    echo.__annotations__ = {"value": annotation, "return": annotation}
+    return jobs.job(**options)(echo), arrived
+
+
+def test_arguments_and_results_arrive_as_they_were_sent(jobs):
+    for number, (annotation, value) in enumerate(
+        [
+            (UUID, uuid4()),
+            (datetime, datetime.now(UTC)),
+            (date | None, date(2026, 2, 3)),
+            (timedelta, timedelta(days=-400, microseconds=1)),
+            (Decimal, Decimal("12345678901234567890.10")),
+            (Colour, Colour.RED),
+            ("list[Line]", [Line(Decimal("0.10"), {uuid4()})]),
+            (Person, Person(Name="Ann")),
+            (dict[int, int], {7: 100}),
+            (tuple[int, str], (1, "a")),
+            (float, 1e23),
+            (Any, {"a": [1, 2.5, None]}),
+            ("OnlyForTypeCheckers", [1]),
+        ]
+    ):
+        echo, arrived = echo_job(jobs, annotation, name=f"echo{number}")
+        handles = [echo.enqueue(value), *echo.enqueue_many([{"value": value}])]
+        run_due_jobs(jobs)
+        for got in [*arrived, *(handle.result(0) for handle in handles)]:
+            assert (got, type(got)) == (value, type(value))
+
+
+def test_a_time_in_the_repeated_hour_arrives_as_that_instant(jobs):
+    echo, arrived = echo_job(jobs, list[datetime])
+    echo.enqueue([datetime(2026, 10, 25, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Berlin"))])
+    run_due_jobs(jobs)
+    assert arrived == [[datetime(2026, 10, 25, 1, 30, tzinfo=UTC)]]
+
+
+def test_what_would_arrive_changed_is_refused(jobs, db):
+    for number, (annotation, value) in enumerate(
+        [
+            (Any, {7: 100}),
+            (Any, (1, 2)),
+            (Any, Decimal(1)),
+            (Any, 1e23),
+            (dict, {"at": uuid4()}),
+            (int, "7"),
+            (float, float("nan")),
+            (UUID | str, "a\0"),
+            (Line, TaxedLine(Decimal(1), set(), 19)),
+            (SecretStr, SecretStr("x")),
+            (OrderedDict[str, int], OrderedDict(b=1, a=2)),
+            (bytes, b"\xff"),
+            (Line, object()),
+        ]
+    ):
+        echo, _ = echo_job(jobs, annotation, name=f"echo{number}")
+        with pytest.raises(InvalidJob, match="argument value"):
+            echo.enqueue(value)
+        with pytest.raises(InvalidJob, match="argument value"):
+            echo.enqueue_many([{"value": value}])
+    assert db.rows("select from weir.jobs") == []
+
+
+def test_a_job_from_sql_is_converted_or_told_what_is_wrong(jobs, db):
+    _, arrived = echo_job(jobs, Line, middleware=[RateLimited(9, 60, "{value.price}")])
+    for price in ("12345678901234567.89", '"much"'):
+        args = f'{{"value": {{"price": {price}, "ids": []}}}}'
+        db.run("select weir.enqueue_job('echo', %s::jsonb)", args)
+    _, bad = run_due_jobs(jobs)
+    assert arrived == [Line(Decimal("12345678901234567.89"), set())]
+    assert bad.status == "pending"
+    assert "argument value does not fit its annotation: price: Input should be" in bad.last_error
+
+
+def test_a_job_with_a_new_argument_waits_for_a_new_worker(jobs, weir_clock):
+    echo_job(jobs, int, max_attempts=1)
+    jobs.weir.enqueue("echo", {"value": 1, "loudly": True})
+    (waiting,) = run_due_jobs(jobs)
+    assert (waiting.status, waiting.attempts) == ("pending", 0)
+    assert "loudly" in waiting.reason
+
+    del jobs.registered["echo"]
+    jobs.job(name="echo")(lambda value, loudly: value)
+    weir_clock.advance("1 minute")
+    assert [job.status for job in run_due_jobs(jobs)] == ["completed"]
+
+
+def test_an_unknown_argument_does_not_wait_for_ever(jobs, weir_clock):
+    echo_job(jobs, int, max_attempts=1)
+    weir_clock.set(weir_clock.now() - timedelta(hours=1))
+    jobs.weir.enqueue("echo", {"value": 1, "loudly": True})
+    assert [job.status for job in run_due_jobs(jobs)] == ["buried"]
+
+
+def test_plain_arguments_do_not_import_pydantic():
+    program = """if True:
+        import sys, pgweir
+        @pgweir.Jobs().job
+        def add(a: int, b): ...
+        add.conversion.encode({"a": 1, "b": [2]}), add.context('{"a": 1, "b": [2]}')
+        sys.exit("pydantic" in sys.modules)"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -1,0 +1,169 @@
+import asyncio
+import os
+import subprocess
+import sys
+from contextlib import asynccontextmanager, contextmanager
+
+import pytest
+
+from pgweir import (
+    InvalidArgument,
+    InvalidJob,
+    JobNotCompleted,
+    Jobs,
+    PermanentFailure,
+    ThrottlesExceptions,
+    current_job,
+    report_progress,
+)
+from pgweir.testing import run_due_jobs, run_due_jobs_async
+
+ERRORS = {"key": KeyError, "os": OSError, "final": PermanentFailure}
+application = Jobs("dbname=production host=/nonexistent")
+
+
+@application.job
+async def double(number: int) -> int:
+    report_progress({"attempt": current_job().attempt})
+    return 2 * number
+
+
+def fail(how):
+    raise ERRORS[how]("no")
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_an_applications_jobs_run_in_each_tests_database(weir, number):
+    handle = double.enqueue(number)
+    with pytest.raises(TimeoutError):
+        handle.result(0)
+    assert [job.job_id for job in run_due_jobs(application)] == [1]
+    assert (handle.result(), double.handle(1).read().progress) == (2 * number, {"attempt": 1})
+    assert current_job() is None
+    application.close()
+
+
+def test_a_handle_is_awaited_and_cancelled(weir):
+    async def scenario():
+        async with application.async_weir:
+            kept, dropped = await double.enqueue_async(1), await double.enqueue_async(2)
+            await dropped.cancel_async()
+            await run_due_jobs_async(application)
+            assert await kept.result_async() == 2
+            with pytest.raises(JobNotCompleted, match="was cancelled"):
+                await dropped.result_async()
+
+    asyncio.run(scenario())
+    application.close()
+
+
+def test_a_result_that_cannot_be_stored_does_not_run_the_job_again(jobs):
+    @jobs.job
+    def make(how: str) -> str:
+        return {"object": object(), "nul": "\0", "huge": "x" * 2_000_000}[how]
+
+    handles = [make.enqueue(how) for how in ("object", "nul", "huge")]
+    assert [job.status for job in run_due_jobs(jobs)] == ["completed"] * 3
+    for handle in handles:
+        with pytest.raises(InvalidJob, match="stored no result"):
+            handle.result()
+
+
+@pytest.mark.parametrize("retry_on", [OSError, (OSError,), lambda e: isinstance(e, OSError)])
+def test_only_the_named_exceptions_are_retried(jobs, retry_on):
+    job = jobs.job(retry_on=retry_on)(fail)
+    job.enqueue("os"), job.enqueue("key")
+    assert [run.status for run in run_due_jobs(jobs)] == ["pending", "buried"]
+
+
+def test_a_job_fails_for_good(jobs):
+    handle = jobs.job(max_attempts=9)(fail).enqueue("final")
+    assert [(job.status, job.attempts) for job in run_due_jobs(jobs)] == [("buried", 1)]
+    with pytest.raises(JobNotCompleted, match="PermanentFailure: no"):
+        handle.result()
+
+
+def test_a_breaker_counts_only_the_named_exceptions(jobs):
+    job = jobs.job(max_attempts=1, middleware=[ThrottlesExceptions(1, on=OSError)])(fail)
+    job.enqueue_many({"how": how} for how in ("key", "key", "os", "os"))
+    assert [run.status for run in run_due_jobs(jobs)] == ["buried"] * 3 + ["pending"]
+    with pytest.raises(InvalidArgument, match="on must be an exception class"):
+        ThrottlesExceptions(on=[OSError])
+
+
+def test_a_long_error_keeps_its_type_and_traceback(jobs):
+    @jobs.job
+    def shout():
+        raise LookupError("first" + "\0" * 50_000 + "last") from OSError("y" * 50_000)
+
+    shout.enqueue()
+    (job,) = run_due_jobs(jobs)
+    assert all(part in job.last_error for part in ("OSError: y", "in shout", "LookupError: first"))
+    assert job.last_error.endswith("last")
+
+
+def test_a_duplicate_replaces_the_arguments(jobs):
+    job = jobs.job(name="same", dedupe_key="k", on_duplicate="replace")(lambda n: n)
+    first, second = job.enqueue(1), job.enqueue(2)
+    run_due_jobs(jobs)
+    assert (second.created, first.result()) == (False, 2)
+
+
+def test_hooks_surround_each_job(jobs):
+    events = []
+
+    @jobs.around_job
+    @contextmanager
+    def plain(job):
+        events.append(job.name)
+        try:
+            yield
+        finally:
+            events.append("end")
+
+    @jobs.around_job
+    @asynccontextmanager
+    async def awaited(job):
+        events.append("async")
+        yield
+
+    jobs.job(fail).enqueue("key")
+    jobs.job(name="nap")(asyncio.sleep).enqueue(0)
+    run_due_jobs(jobs)
+    assert events == ["fail", "end", "nap", "async", "end"]
+
+
+DJANGO_PROGRAM = """
+import os, django
+from asgiref.sync import sync_to_async
+from django.conf import settings
+from django.db import connection
+from psycopg.conninfo import conninfo_to_dict
+from pgweir import Jobs
+from pgweir.testing import run_due_jobs
+
+options = conninfo_to_dict(os.environ["PGWEIR_DSN"])
+settings.configure(DATABASES={"default": {
+    "ENGINE": "django.db.backends.postgresql", "NAME": options.pop("dbname"), "OPTIONS": options,
+    "CONN_MAX_AGE": None}})
+django.setup()
+jobs = Jobs()
+
+def query(sql):
+    connection.cursor().execute(sql)
+
+async def query_async(sql):
+    await sync_to_async(query)(sql)
+
+for job in jobs.job(query), jobs.job(query_async):
+    for sql in "select pg_terminate_backend(pg_backend_pid())", "select 1":
+        job.options(max_attempts=1).enqueue(sql)
+print(*(job.status for job in run_due_jobs(jobs)))
+jobs.close()
+"""
+
+
+def test_a_dropped_django_connection_fails_no_later_job(weir_dsn):
+    environment = os.environ | {"PGWEIR_DSN": weir_dsn}
+    output = subprocess.check_output([sys.executable, "-c", DJANGO_PROGRAM], env=environment)
+    assert output.split() == [b"buried", b"completed"] * 2
