@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from bench import python_cases as python
+from bench import queue_cases as queue
 from bench import sql_cases as sql
 from bench.harness import Comparison
 from bench.workloads import HOLD_AND_CAPTURE, METERED, PLAIN_PAIR, RICH_PAIR, TRANSFER
@@ -77,6 +78,8 @@ COMPARISONS = [
     Comparison(
         "redis", "Python rate limit", "limits on Redis", 1, python.redis_limits, durable=False
     ),
+    Comparison("enqueue", "Enqueue, 32 clients, 5 ms commit", "insert", 0.7, queue.slow_commit),
+    Comparison("start", "An idle worker's start, median", "100 ms", 1, queue.idle_start),
     Comparison("pgqueuer-10", "Worker, batches of 10", "PgQueuer", 1, python.pgqueuer(10)),
     Comparison("pgqueuer-100", "Worker, batches of 100", "PgQueuer", 1, python.pgqueuer(100)),
     Comparison(

@@ -1,4 +1,4 @@
-"""Times the upgrade of a format 1 ledger of 1,000,000 entries: `python -m bench.upgrade`."""
+"""Times the upgrade from format 1 with 1,000,000 entries or jobs: `python -m bench.upgrade`."""
 
 import time
 
@@ -6,22 +6,32 @@ from pgweir.cluster import Cluster
 from pgweir.db.dsn import connect
 from pgweir.schema import MIGRATIONS, migrate
 
-BATCH = """
+ENTRIES = """
     select count(*) from weir.modify_credits_batch((
       select jsonb_agg(jsonb_build_object('owner', (n % 1000)::text, 'amount', 1))
       from generate_series(1, 10000) n))"""
+FINISHED_JOBS = """
+    insert into weir_private.jobs (
+      created_at, run_at, finished_at, phase, priority, job, queue, args)
+    select now(), now(), now(), 'completed', 0, 'send', 'default', jsonb_build_object('to', n)
+    from generate_series(1, 10000) n"""
 
 
-def seconds_to_upgrade(batches: int) -> float:
+def seconds_to_upgrade(batch: str, batches: int) -> float:
     with Cluster() as cluster, connect(cluster.dsn()) as db:
         db.execute(min(MIGRATIONS.glob("*.sql")).read_bytes())
         for _ in range(batches):
-            db.execute(BATCH)
+            db.execute(batch.encode())
         start = time.perf_counter()
         migrate(cluster.dsn())
         return time.perf_counter() - start
 
 
 if __name__ == "__main__":
-    for batches in (0, 100):
-        print(f"{batches * 10_000:,} entries: {seconds_to_upgrade(batches):.2f} s", flush=True)
+    for rows, batch, batches in [
+        ("rows", ENTRIES, 0),
+        ("entries", ENTRIES, 100),
+        ("finished jobs", FINISHED_JOBS, 100),
+    ]:
+        seconds = seconds_to_upgrade(batch, batches)
+        print(f"{batches * 10_000:,} {rows}: {seconds:.2f} s", flush=True)

@@ -1,5 +1,20 @@
 from psycopg.types.json import Jsonb
 
+RATE = {"limit_key": "r", "waits_for": {"rate": "r", "max_hits": 2, "per": "1 minute"}}
+
+
+def claim(db, count=10, **options):
+    return db.call_rows("claim_jobs", "w", count, **options)
+
+
+def finish(db, jobs, outcome, **more):
+    outcomes = [{"job_id": j.job_id, "claim": j.claim, "outcome": outcome, **more} for j in jobs]
+    return [row[0] for row in db.call_rows("finish_jobs", Jsonb(outcomes))]
+
+
+def job(db, job_id=1):
+    return db.row("select * from weir.jobs where job_id = %s", job_id)
+
 
 def enqueue(db, name, arguments, **options):
     db.call_rows("enqueue_jobs", Jsonb([{"job": name, "args": a, **options} for a in arguments]))

@@ -4,22 +4,11 @@ from datetime import timedelta
 import pytest
 from psycopg.types.json import Jsonb
 
+from pgweir.cluster import Cluster
+from pgweir.db.dsn import connect
+from pgweir.schema import migrate
+from tests.jobs.support import RATE, claim, enqueue, finish, job
 from tests.support import MICROSECOND, collide, every_isolation, race, raises
-
-RATE = {"limit_key": "r", "waits_for": {"rate": "r", "max_hits": 2, "per": "1 minute"}}
-
-
-def claim(db, count=10, **options):
-    return db.call_rows("claim_jobs", "w", count, **options)
-
-
-def finish(db, jobs, outcome, **more):
-    outcomes = [{"job_id": j.job_id, "claim": j.claim, "outcome": outcome, **more} for j in jobs]
-    return [row[0] for row in db.call_rows("finish_jobs", Jsonb(outcomes))]
-
-
-def job(db, job_id=1):
-    return db.row("select * from weir.jobs where job_id = %s", job_id)
 
 
 def test_claims_go_by_priority_then_time_and_skip_what_is_not_theirs(db, weir_clock):
@@ -136,6 +125,32 @@ def test_a_throttled_backlog_is_parked_once_and_let_out_as_there_is_room(db, wei
     before = versions()
     assert {j.job_id for j in claim(db)} == {1, 2, 101}
     assert len(versions() - before) == 3
+
+
+def test_a_job_that_pays_for_a_refusal_waits_for_the_limit_with_the_rest(db, weir_clock):
+    enqueue(db, "a", [{}] * 6, limit_key="r")
+    db.call("spend_rate_limit", "r", 2, "1 minute", 2)
+    finish(db, claim(db, 1), "failed", **RATE)
+    weir_clock.advance("59 seconds")
+    assert (claim(db), db.call("has_jobs")) == ([], True)
+    assert db.column("select attempts from weir.jobs order by job_id") == [1, 0, 0, 0, 0, 0]
+    weir_clock.advance("1 second")
+    assert len(claim(db)) == 2
+
+
+def test_an_enqueue_takes_part_in_a_two_phase_commit():
+    with Cluster({"max_prepared_transactions": "1", "fsync": "off"}) as cluster:
+        migrate(cluster.dsn())
+        with connect(cluster.dsn()) as db:
+            for decision, claims in [("rollback", 0), ("commit", 2)]:
+                db.execute("""
+                    begin;
+                    select weir.enqueue_jobs('[{"job": "a"}]'), weir.resume_queue('default');
+                    select weir.retry_job(job_id) from weir.enqueue_job('a', dedupe_key => 'k');
+                    prepare transaction 'order'""")
+                assert db.execute("select weir.claim_jobs('w', 9)").rowcount == 0
+                db.execute(f"{decision} prepared 'order'")
+                assert db.execute("select weir.claim_jobs('w', 9)").rowcount == claims
 
 
 def test_labelling_parks_jobs_without_claiming_them(db):

@@ -56,6 +56,7 @@ def busy(listings, db):
         listings.call("schedule_transition", key, "close", "2998-01-01Z", **said)
         listings.call("freeze_subject", key, **said)
         job = db.call("claim_jobs", "w")
+        db.call("report_progress", job.job_id, job.claim, {"at": word})
         outcome = {"job_id": job.job_id, "claim": job.claim, "outcome": "failed", "error": word}
         db.call_rows("finish_jobs", Jsonb([outcome]))
         db.run("update weir_private.jobs set run_at = '2999-01-01Z'")
@@ -77,6 +78,16 @@ def test_a_subjects_or_actors_text_goes_and_its_standing_stays(busy, db, call):
     assert busy.status(1) == before._replace(frozen_reason=None)
     moved = "select payload from weir.lifecycle_history where kind = 'expiry_moved'"
     assert all(db.column(moved))
+
+
+@BOTH_WAYS
+def test_a_jobs_result_goes_too(busy, db, call):
+    db.call("retry_job", 1)
+    job = db.call("claim_jobs", "w")
+    outcome = {"job_id": 1, "claim": job.claim, "outcome": "completed", "result": "SECRET"}
+    db.call_rows("finish_jobs", Jsonb([outcome]))
+    db.call(*call)
+    assert tables_with(db, "SECRET") == set()
 
 
 @BOTH_WAYS

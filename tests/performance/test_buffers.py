@@ -182,6 +182,46 @@ def test_a_long_queue(db, pages):
     stays_flat(pages, bounds, grow)
 
 
+def defer(count, limit_key):
+    return f"""
+        select weir.finish_jobs(jsonb_agg(jsonb_build_object(
+          'job_id', job_id, 'claim', claim, 'outcome', 'deferred', 'limit_key', {limit_key},
+          'waits_for', jsonb_build_object('rate', 'r', 'max_hits', 0, 'per', '1 hour'))))
+        from weir.claim_jobs('w', {count}, jobs => '{{other}}')"""
+
+
+def test_the_gates_and_due_jobs_of_another_name(db, pages, weir_clock):
+    def grow():
+        enqueue(db, "other", [{}] * 3000)
+        db.run(defer(3000, "job_id::text"))
+        enqueue(db, "other", [{}] * 10_000, run_at="2900-01-01Z")
+        db.call("enqueue_job", "mine", run_at="2950-01-01Z")
+        weir_clock.set(weir_clock.now() + timedelta(days=365_000))
+        db.run("vacuum weir_private.jobs")
+
+    bounds = {
+        "select weir.claim_jobs('w', 1, jobs => '{mine}')": 120,
+        "select weir.seconds_to_next_job(jobs => '{mine}')": 40,
+        "select weir.has_jobs(jobs => '{absent}')": 50,
+        "select weir.jobs_to_stop('w')": 10,
+    }
+    stays_flat(pages, bounds, grow)
+    assert db.call("claim_jobs", "w", jobs=["mine"]).job == "mine"
+
+
+def test_ready_jobs_with_other_limit_keys(db, pages):
+    enqueue(db, "other", [{}], limit_key="own")
+    bounds = {defer(1, "'own'"): 200, "select weir.unlabelled_jobs('other')": 20}
+    stays_flat(pages, bounds, lambda: enqueue(db, "other", [{}] * 10_000, limit_key="k"))
+
+
+def test_a_backlog_is_parked_a_batch_at_a_time(db):
+    enqueue(db, "other", [{}] * 2500, limit_key="k")
+    for parked in (1001, 2002, 2500):
+        db.run(defer(1, "'k'"))
+        assert db.value("select throttled from weir.queues") == parked
+
+
 def test_a_workers_reports_read_only_their_own_jobs(db, pages):
     def grow():
         db.call_rows("enqueue_jobs", Jsonb([{"job": "a"}] * 10_000))

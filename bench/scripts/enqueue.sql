@@ -1,0 +1,1 @@
+select * from weir.enqueue_job('send', '{"to": 1}');

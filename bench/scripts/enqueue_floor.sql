@@ -1,0 +1,1 @@
+insert into floor_jobs (job, args) values ('send', '{"to": 1}');
