@@ -115,6 +115,7 @@ def main(operations: int, crashes: int, seed: int, seconds: int) -> None:
     with ExitStack() as stack:
         cluster = stack.enter_context(Cluster({"deadlock_timeout": "50ms"}))
         journal = Path(stack.enter_context(tempfile.NamedTemporaryFile()).name)
+        os.environ["STRESS_LOCK"] = stack.enter_context(tempfile.NamedTemporaryFile()).name
         migrate(cluster.dsn())
         with connect(cluster.dsn()) as db:
             db.execute(Path(__file__).with_name("schema.sql").read_bytes())
@@ -133,11 +134,14 @@ def main(operations: int, crashes: int, seed: int, seconds: int) -> None:
 
         with connect(cluster.dsn()) as db:
             violations = audit(db, journal)
+            ended = db.execute("select job || ' ' || status, count(*) from weir.jobs group by 1")
+            jobs = dict(sorted(ended.fetchall()))
         answers = Counter(
             line.split("\t")[0].split(":")[0] for line in journal.read_text().splitlines()
         )
 
-    click.echo(f"{answers.total()} operations: {dict(answers)}\nKilled: {dict(storm.faults)}\n")
+    click.echo(f"{answers.total()} operations: {dict(answers)}")
+    click.echo(f"Jobs: {jobs}\nKilled: {dict(storm.faults)}\n")
     print_table(["check", "violations"], violations.items())
     raise SystemExit(any(violations.values()))
 

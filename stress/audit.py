@@ -16,7 +16,8 @@ with written (key, times) as (
   union all
   select reason, count(*) from weir.lifecycle_history where reason is not null group by 1
   union all
-  select args ->> 'key', count(*) from weir.jobs where job = 'exclusive' group by 1
+  select args ->> 'key', count(*) from weir.jobs
+  where job in ('exclusive', 'spawn') group by 1
 )"""
 
 CHECKS = {
@@ -56,10 +57,17 @@ CHECKS = {
           + (coalesce(sum(hits), 0)
              < (select count(*) from acknowledged where kind = 'hit'))::integer
         from weir.rate_limits""",
-    "every job ran and completed": """
+    "every job ran, and completed unless it was cancelled": """
         select count(*) from weir.jobs j left join (select distinct job, key from runs) r
-          on r.job = j.job and r.key = coalesce(args ->> 'key', args ->> 'history_id')
-        where status <> 'completed' or r.key is null""",
+          on r.job = j.job
+          and r.key = coalesce(args ->> 'key', args ->> 'history_id', job_id::text)
+        where (r.key is null or status <> case
+            when args -> 'cancelled' = 'true' then 'cancelled' else 'completed' end)
+          and not (j.job = 'tick' and status in ('pending', 'running'))""",
+    "no subprocess outlived its job": "select count(*) from runs where job = 'orphan'",
+    "the schedule ticked, and no tick made two jobs": """
+        select count(*) - count(distinct date_trunc('second', created_at)) + (count(*) = 0)::integer
+        from weir.jobs where job = 'tick'""",
     "no two jobs of one key overlapped": """
         select count(*) from (
           select started_at < lag(ended_at) over (partition by lane order by started_at)

@@ -49,6 +49,9 @@ def operate(key: str, tx: Transaction[Executor]) -> str:
             else:
                 listing.rollback(reason=key)
             return "history"
+        case 10 if dice.random() < 0.02:
+            tx.enqueue("spawn", {"key": key, "cancelled": dice.random() < 0.5})
+            return "job"
         case 10:
             tx.enqueue("exclusive", {"key": key, "lane": dice.randrange(4)})
             return "job"

@@ -1,6 +1,11 @@
 """The jobs of the workload. Each run leaves a row."""
 
-from pgweir import Jobs, WithoutOverlapping
+import fcntl
+import os
+import subprocess
+from pathlib import Path
+
+from pgweir import Jobs, WithoutOverlapping, current_job
 
 jobs = Jobs()
 
@@ -22,3 +27,23 @@ def index_listing(history_id: int, **_: str) -> None:
 )
 def exclusive(key: str, lane: int) -> None:
     _record("exclusive", key, lane)
+
+
+@jobs.job(cron="* * * * * *", max_attempts=50, backoff="0.1 seconds")
+def tick() -> None:
+    _record("tick", getattr(current_job(), "job_id", None), None)
+
+
+@jobs.job(max_attempts=50, backoff="0.1 seconds", middleware=[WithoutOverlapping(None, wait=True)])
+def spawn(key: str, cancelled: bool) -> None:
+    """Its subprocess inherits a file lock, so the next run can tell if it outlived this one."""
+    with Path(os.environ["STRESS_LOCK"]).open() as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            _record("orphan", key, None)
+        _record("spawn", key, None)
+        if cancelled and (job := current_job()):
+            jobs.weir.cancel_job(job.job_id)
+        seconds = "120" if cancelled else "0.3"
+        subprocess.run(["sleep", seconds], pass_fds=[lock.fileno()], check=True)

@@ -12,6 +12,7 @@ from pgweir import (
     JobNotCompleted,
     Jobs,
     PermanentFailure,
+    RateLimited,
     ThrottlesExceptions,
     current_job,
     report_progress,
@@ -89,6 +90,28 @@ def test_a_breaker_counts_only_the_named_exceptions(jobs):
     assert [run.status for run in run_due_jobs(jobs)] == ["buried"] * 3 + ["pending"]
     with pytest.raises(InvalidArgument, match="on must be an exception class"):
         ThrottlesExceptions(on=[OSError])
+
+
+def test_only_a_job_that_was_turned_away_spends_an_attempt(jobs, db, weir_clock):
+    limit = RateLimited(max=2, window=3600, spend_attempt=True)
+    jobs.job(name="call", middleware=[limit])(lambda: None).enqueue_many([{}] * 8)
+    for _ in range(5):
+        run_due_jobs(jobs)
+        weir_clock.advance("1 minute")
+    runs = db.rows("select status, attempts from weir.jobs order by job_id")
+    assert runs == [("completed", 1)] * 2 + [("pending", 1)] + [("pending", 0)] * 5
+    for _ in range(3):
+        weir_clock.advance("1 hour")
+        run_due_jobs(jobs)
+    assert db.column("select distinct status from weir.jobs") == ["completed"]
+
+
+def test_progress_is_any_small_document(jobs):
+    job = jobs.job(name="report", max_attempts=1)(lambda value: report_progress(value))
+    job.enqueue_many({"value": value} for value in (0.5, "x" * 16_382, "x" * 16_383))
+    half, largest, too_large = run_due_jobs(jobs)
+    assert (half.progress, largest.status) == (0.5, "completed")
+    assert "progress has more than 16384 bytes" in too_large.last_error
 
 
 def test_a_long_error_keeps_its_type_and_traceback(jobs):

@@ -39,7 +39,7 @@ _KINDS: dict[Converter, str] = {
     subject_text: "after_subject subject",
     subject_texts: "subjects",
     text: "bucket currency description job level lifecycle queue rate_key_prefix reason "
-    "on_change on_duplicate receipt role state status ticket time_zone transition worker",
+    "cron name on_change on_duplicate receipt role state status ticket time_zone transition worker",
     texts: "buckets jobs queues spender unset",
     whole: "after_entry_id before before_history_id cost entry_id expected_version hold_id job_id "
     "limit max max_failures max_hits minimum_balance rollover_max schedule_id to_history_id token "
@@ -48,8 +48,8 @@ _KINDS: dict[Converter, str] = {
     "claim max_rows priority scale slots",
     _share: "share",
     _amount: "amount balance credits",
-    flag: "allow_overdraft atomic newest_first require_receipt system",
-    moment: "anchor as_of expires_at run_at since until",
+    flag: "allow_overdraft atomic newest_first require_receipt starting system",
+    moment: "anchor as_of expires_at next_tick_at run_at since until",
     lambda name, value: duration(value, name): "backoff by decay keep_finished_jobs older_than "
     "every patience per ttl",
     lambda name, value: document(value, name): "changes claims defaults definition labels limits "

@@ -40,6 +40,7 @@ PARAMETERS = {
     "credit_statement": "owner bucket after_entry_id max_entries newest_first",
     "credit_total": "owner buckets as_of",
     "credit_usage": "owner since until every by bucket time_zone",
+    "declare_periodic_jobs": "schedules starting",
     "deduct_credits": "owner amount description bucket metadata idempotency_key allow_overdraft "
     "spender",
     "deduct_money": "owner amount currency description bucket metadata idempotency_key "
@@ -113,6 +114,7 @@ PARAMETERS = {
     "spend_transition_hits": "lifecycle subject transition actor version",
     "subject_history": "lifecycle subject before_history_id max_rows",
     "subject_status": "lifecycle subject",
+    "tick_periodic_job": "name cron time_zone next_tick_at",
     "transfer_credits": "from_owner to_owner amount description bucket metadata idempotency_key "
     "allow_overdraft spender",
     "unfreeze_subject": "lifecycle subject actor",

@@ -13,7 +13,7 @@ from pgweir.client import AsyncWeir, Weir
 from pgweir.db.values import aware, document, unfit
 from pgweir.errors import Refused
 
-_LARGEST_PROGRESS_BYTES = 8192
+_LARGEST_PROGRESS_BYTES = 16 * 1024
 
 
 class Clients(Protocol):
@@ -98,7 +98,7 @@ class JobContext:
     """Whether the function itself has been called."""
     skip_reason: str | None = None
     """What `skip` was given."""
-    waiting: tuple[Refused, Limit] | None = None
+    waiting: tuple[Refused, Limit, bool] | None = None
     """What `wait_for` was given."""
 
     @property
@@ -116,17 +116,20 @@ class JobContext:
         self.skip_reason = reason
 
     def report_progress(self, value: object) -> None:
-        """Stores up to 8 KiB of JSON as the job's `progress`. Outside the queue it goes nowhere."""
+        """Stores up to 16 KiB of JSON as the job's `progress`, if it came from the queue."""
         written = document(value, "progress") or "null"
         if len(written.encode()) > _LARGEST_PROGRESS_BYTES:
             raise unfit("progress", f"has more than {_LARGEST_PROGRESS_BYTES} bytes")
         if self.supervisor:
             self.supervisor.progress(self.job_id, json.loads(written))
 
-    def wait_for(self, limit: Limit | None, refusal: Refused) -> None:
-        """If this refusal reaches the worker, the job waits for the limit and spends no attempt."""
+    def wait_for(self, limit: Limit | None, refusal: Refused, spend_attempt: bool = False) -> None:
+        """If this refusal reaches the worker, the job and its like wait for the limit.
+
+        It spends no attempt, unless `spend_attempt` is set. The others never do.
+        """
         if limit and refusal.retry_at:
-            self.waiting = (refusal, limit)
+            self.waiting = (refusal, limit, spend_attempt)
 
 
 running_job: ContextVar[JobContext | None] = ContextVar("running_job", default=None)
@@ -138,7 +141,7 @@ def current_job() -> JobContext | None:
 
 
 def report_progress(value: object) -> None:
-    """Stores up to 8 KiB of JSON as the running job's `progress`. Outside a job it does nothing.
+    """Stores up to 16 KiB of JSON as the running job's `progress`. Outside a job, does nothing.
 
     It does not wait for the database, so call it as often as you like, from `async def` too.
     """

@@ -18,8 +18,8 @@ from pgweir.middleware.pipeline import (
 class RateLimited(Keyed):
     """Starts at most `max` jobs in any span of `window` seconds.
 
-    Past that it raises RateLimitExceeded. In the queue the job then waits, or with `spend_attempt`
-    fails like any other. Jobs with the same `key` share the limit: it is a template such as
+    Past that it raises RateLimitExceeded. In the queue the job then waits, and with `spend_attempt`
+    loses an attempt. Jobs with the same `key` share the limit: it is a template such as
     "api_{tenant}" or a function of the arguments, and defaults to the job's name.
     """
 
@@ -38,7 +38,7 @@ class RateLimited(Keyed):
 
     def limit(self, key: str) -> Limit | None:
         figures = {"max_hits": self._max, "per": f"{self._window.total_seconds():f} seconds"}
-        return None if self._spend_attempt else Limit("rate", key, figures)
+        return Limit("rate", key, figures)
 
     @contextmanager
     def _admission(self, job: JobContext) -> Iterator[str]:
@@ -46,7 +46,7 @@ class RateLimited(Keyed):
         try:
             yield key
         except RateLimitExceeded as refusal:
-            job.wait_for(self.limit(key), refusal)
+            job.wait_for(self.limit(key), refusal, self._spend_attempt)
             raise
 
     def handle(self, job: JobContext, call_next: CallNext) -> Any:

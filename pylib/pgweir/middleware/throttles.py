@@ -27,7 +27,7 @@ class ThrottlesExceptions(Keyed):
 
     It counts the function's exceptions, and lets them through. At `max_attempts` of them it raises
     Throttled without calling the function, until `decay_minutes` pass without another. In the queue
-    the job then waits, or with `spend_attempt` fails like any other. Jobs with the same `key` share
+    the job then waits, and with `spend_attempt` loses an attempt. Jobs with the same `key` share
     the count; it defaults to the job's name. `on` says which exceptions count: a class, a tuple of
     them, or a function of the exception.
     """
@@ -48,7 +48,7 @@ class ThrottlesExceptions(Keyed):
         self._matches = matcher("on", on)
 
     def limit(self, key: str) -> Limit | None:
-        return None if self._spend_attempt else Limit("breaker", key, {"max_failures": self._max})
+        return Limit("breaker", key, {"max_failures": self._max})
 
     def _admit(self, job: JobContext, key: str, state: BreakerResult) -> None:
         if state.retry_at:
@@ -57,7 +57,7 @@ class ThrottlesExceptions(Keyed):
                 f"{key!r} has failed {state.failures} times; throttled until {until}",
                 {"retry_at": until, "failures": state.failures},
             )
-            job.wait_for(self.limit(key), refusal)
+            job.wait_for(self.limit(key), refusal, self._spend_attempt)
             raise refusal
 
     def handle(self, job: JobContext, call_next: CallNext) -> Any:

@@ -24,7 +24,7 @@ log = logging.getLogger("pgweir.worker")
 _DEPLOY_TIME = timedelta(minutes=15)
 _LONGEST_ERROR = 7900
 _LONGEST_MESSAGE = 2000
-_LARGEST_RESULT_BYTES = 512 * 1024
+_LARGEST_RESULT_BYTES = 1024 * 1024
 
 
 def run(jobs: Jobs, claim: Claim, supervisor: Supervisor) -> Outcome:
@@ -82,7 +82,7 @@ def _of_misfit(jobs: Jobs, claim: Claim, error: Exception) -> Outcome:
         if age < _DEPLOY_TIME:
             log.warning("job %s waits for a newer worker: %s", claim["job_id"], error)
             return _deferred(error, run_at=_in_seconds(5))
-    return {"outcome": "failed", "error": _storable(f"{type(error).__name__}: {error}")}
+    return _failed(error.with_traceback(None))
 
 
 def _of_return(registered: Job[..., Any], job: JobContext, result: Any) -> Outcome:
@@ -103,15 +103,19 @@ def _of_return(registered: Job[..., Any], job: JobContext, result: Any) -> Outco
 
 def _of_error(registered: Job[..., Any], job: JobContext, error: BaseException) -> Outcome:
     if job.waiting and job.waiting[0] is error:
-        limit = job.waiting[1]
-        return _deferred(error, limit_key=limit.limit_key, waits_for=limit.waits_for)
+        _, limit, spend_attempt = job.waiting
+        outcome = _failed(error) if spend_attempt else _deferred(error)
+        return outcome | {"limit_key": limit.limit_key, "waits_for": limit.waits_for}
     if isinstance(error, Defer) and error.retry_at:
         return _deferred(error, run_at=error.retry_at.isoformat())
     if isinstance(error, Unavailable | OutcomeUnknown | LockTimeout) and not job.started:
         return _deferred(error, run_at=_in_seconds(1))
+    return _failed(error, "buried" if _is_final(registered, job, error) else "failed")
+
+
+def _failed(error: BaseException, outcome: str = "failed") -> Outcome:
     # Each part is shortened by itself, so that a long message cannot push out the traceback.
     parts = (_storable(part, _LONGEST_MESSAGE) for part in traceback.format_exception(error))
-    outcome = "buried" if _is_final(registered, job, error) else "failed"
     return {"outcome": outcome, "error": _storable("".join(parts).strip())}
 
 

@@ -12,7 +12,7 @@ class FreshConnections:
 
     def __init__(self, job: JobContext) -> None:
         # Jobs that shared a thread would share its connection, and close it under each other.
-        self._own_thread = ThreadSensitiveContext()  # type: ignore[no-untyped-call]
+        self._own_thread = ThreadSensitiveContext()
 
     def __enter__(self) -> None:
         _close_old_connections()
