@@ -48,7 +48,7 @@ from pgweir.errors import (
     WeirError,
     is_conflict,
 )
-from pgweir.jobs.calls import Enqueued, EnqueueOptions
+from pgweir.jobs.calls import Enqueued, EnqueueOptions, JobCalls, OnDuplicate
 from pgweir.jobs.handles import JobHandle, JobNotCompleted
 from pgweir.jobs.hooks import Hook
 from pgweir.jobs.records import JobRecord, JobStatus
@@ -179,6 +179,7 @@ __all__ = [
     "InvalidJob",
     "Isolation",
     "Job",
+    "JobCalls",
     "JobContext",
     "JobHandle",
     "JobNotCompleted",
@@ -203,6 +204,7 @@ __all__ = [
     "Needs",
     "Notes",
     "OnChange",
+    "OnDuplicate",
     "OutcomeUnknown",
     "Pending",
     "PendingHold",

@@ -53,7 +53,7 @@ _KINDS: dict[Converter, str] = {
     lambda name, value: duration(value, name): "backoff by decay keep_finished_jobs older_than "
     "every patience per ttl",
     lambda name, value: document(value, name): "changes claims defaults definition labels limits "
-    "costs metadata outcomes payload progress request",
+    "costs metadata outcomes payload progress request schedules",
     lambda name, value: document(value, name, exact=True): "args",
 }
 CONVERTERS = {name: convert for convert, names in _KINDS.items() for name in names.split()}
