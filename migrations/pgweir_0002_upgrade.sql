@@ -660,6 +660,13 @@ begin
 end
 $$;
 
+create function weir_private.read_clock_while_planning() returns boolean
+language plpgsql immutable as $$
+begin
+  return weir_private.now() is not null;
+end
+$$;
+
 create function weir_private.is_key(value text) returns boolean
 language sql immutable
 return length(value) between 1 and 250;
@@ -1887,16 +1894,11 @@ begin
 end
 $$;
 
-create function weir_private.refuse_result(ending weir_private.job_outcome)
-returns weir_private.job_outcome language plpgsql as $$
-begin
-  ending.outcome := 'buried';
-  ending.error := format(
-    'the job ran to its end, but its result has %s bytes; the limit is 1048576',
-    octet_length(ending.result::text));
-  return ending;
-end
-$$;
+create function weir_private.result_refusal(result jsonb) returns text
+language sql stable
+return case when octet_length(result::text) > 1048576 then format(
+  'its result was not stored: it has %s bytes; the limit is 1048576', octet_length(result::text))
+end;
 
 create or replace function weir_private.parse_outcomes(outcomes jsonb) returns weir_private.job_outcome[]
 language plpgsql as $$
@@ -1912,10 +1914,7 @@ begin
      or o.outcome not in (
        'completed', 'skipped', 'failed', 'buried', 'cancelled', 'deferred', 'released')
      or (o.waits_for is not null and o.limit_key is null);
-  return array(
-    select case when o.outcome = 'completed' and octet_length(o.result::text) > 1048576
-                then weir_private.refuse_result(o) else o end
-    from unnest(v_outcomes) o);
+  return v_outcomes;
 end
 $$;
 
@@ -1976,8 +1975,10 @@ declare
 begin
   with completed as (
     update weir_private.jobs j
-    set phase = 'completed', finished_at = v_now, claimed_until = null, reason = null,
-        result = v_results -> j.job_id::text
+    set phase = 'completed', finished_at = v_now, claimed_until = null,
+        reason = weir_private.result_refusal(v_results -> j.job_id::text),
+        result = case when weir_private.result_refusal(v_results -> j.job_id::text) is null
+                      then v_results -> j.job_id::text end
     where j.job_id = any (v_finished)
     returning j.job_id, j.limit_key
   )
@@ -13023,6 +13024,13 @@ begin
           then weir_private.reject_old_call()
         else clock_timestamp()
       end$clock$, weir_private.utc_text(pg_catalog.clock_timestamp()));
+
+    -- The old insert of a job names a unique index that is gone, so it would fail in the planner,
+    -- with an error that nobody retries. The planner expands this function first.
+    create or replace function weir_private.phase_at(run_at timestamptz, at timestamptz)
+    returns weir_private.job_phase language sql immutable
+    return case when weir_private.read_clock_while_planning() and run_at <= at
+                then 'ready'::weir_private.job_phase else 'scheduled' end;
   end if;
 end
 $$;

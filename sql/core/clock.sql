@@ -26,3 +26,12 @@ begin
   return null;
 end
 $$;
+
+-- The same, for a statement that would fail before it runs. This claims to be immutable so that the
+-- planner reads the clock, and puts a constant in its place.
+create function weir_private.read_clock_while_planning() returns boolean
+language plpgsql immutable as $$
+begin
+  return weir_private.now() is not null;
+end
+$$;

@@ -83,18 +83,13 @@ begin
 end
 $$;
 
--- Turns a completion whose result is too large into a burial that says so. An error would fail the
--- other outcomes of its batch, and a retry would do the job's work again.
-create function weir_private.refuse_result(ending weir_private.job_outcome)
-returns weir_private.job_outcome language plpgsql as $$
-begin
-  ending.outcome := 'buried';
-  ending.error := format(
-    'the job ran to its end, but its result has %s bytes; the limit is 1048576',
-    octet_length(ending.result::text));
-  return ending;
-end
-$$;
+-- Why a result cannot be stored, or null if it can. Its job completes all the same: an error would
+-- fail the other outcomes of the batch, and a retry would do the job's work again.
+create function weir_private.result_refusal(result jsonb) returns text
+language sql stable
+return case when octet_length(result::text) > 1048576 then format(
+  'its result was not stored: it has %s bytes; the limit is 1048576', octet_length(result::text))
+end;
 
 -- A JSON batch as outcomes. Raises, with its position, for one that is incomplete.
 create function weir_private.parse_outcomes(outcomes jsonb) returns weir_private.job_outcome[]
@@ -111,10 +106,7 @@ begin
      or o.outcome not in (
        'completed', 'skipped', 'failed', 'buried', 'cancelled', 'deferred', 'released')
      or (o.waits_for is not null and o.limit_key is null);
-  return array(
-    select case when o.outcome = 'completed' and octet_length(o.result::text) > 1048576
-                then weir_private.refuse_result(o) else o end
-    from unnest(v_outcomes) o);
+  return v_outcomes;
 end
 $$;
 
@@ -189,8 +181,10 @@ declare
 begin
   with completed as (
     update weir_private.jobs j
-    set phase = 'completed', finished_at = v_now, claimed_until = null, reason = null,
-        result = v_results -> j.job_id::text
+    set phase = 'completed', finished_at = v_now, claimed_until = null,
+        reason = weir_private.result_refusal(v_results -> j.job_id::text),
+        result = case when weir_private.result_refusal(v_results -> j.job_id::text) is null
+                      then v_results -> j.job_id::text end
     where j.job_id = any (v_finished)
     returning j.job_id, j.limit_key
   )

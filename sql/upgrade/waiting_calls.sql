@@ -15,6 +15,13 @@ begin
           then weir_private.reject_old_call()
         else clock_timestamp()
       end$clock$, weir_private.utc_text(pg_catalog.clock_timestamp()));
+
+    -- The old insert of a job names a unique index that is gone, so it would fail in the planner,
+    -- with an error that nobody retries. The planner expands this function first.
+    create or replace function weir_private.phase_at(run_at timestamptz, at timestamptz)
+    returns weir_private.job_phase language sql immutable
+    return case when weir_private.read_clock_while_planning() and run_at <= at
+                then 'ready'::weir_private.job_phase else 'scheduled' end;
   end if;
 end
 $$;

@@ -7,10 +7,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psycopg
 import pytest
 
 from pgweir import WeirError
-from pgweir.schema import migrate
+from pgweir.schema import MIGRATIONS, migrate
 from tests.install.conftest import RELEASE
 from tests.listings import TABLE, Listings, quota
 from tests.support import ROOT, Db, wait_until
@@ -50,6 +51,17 @@ def test_no_call_is_lost_and_only_a_waiting_transition_may_fail(old_dsn, old_db,
     assert len(report["errors"]) <= 1
     assert report["done"] == old_db.row(EFFECTS)._asdict()
     assert old_db.call_rows("verify_credits") == []
+
+
+def test_an_enqueue_that_waited_for_the_upgrade_is_told_to_retry(old_dsn, old_db):
+    with ThreadPoolExecutor(1) as pool, Db.open(old_dsn) as caller:
+        with old_db.transaction():
+            old_db.run("lock table weir_private.jobs")
+            waiting = pool.submit(caller.call, "enqueue_job", "a")
+            wait_until(lambda: old_db.rows("select from pg_locks where not granted"))
+            old_db.execute(max(MIGRATIONS.glob("*.sql")).read_bytes())
+        assert isinstance(waiting.exception(), psycopg.errors.SerializationFailure)
+        assert caller.call("enqueue_job", "a").created
 
 
 def test_it_gives_way_to_an_open_transaction_and_tries_again(old_dsn, old_db):

@@ -30,7 +30,8 @@ def test_each_job_of_a_batch_gets_its_own_result(db, weir):
     assert len(db.call_rows("finish_jobs", Jsonb(outcomes))) == 6
     *stored, too_large = weir.list_jobs()[::-1]
     assert [(j.status, j.result) for j in stored] == [("completed", r) for r in results[:-1]]
-    assert (too_large.status, "1048578 bytes" in too_large.last_error) == ("buried", True)
+    assert (too_large.status, too_large.result) == ("completed", None)
+    assert "1048578 bytes" in too_large.reason
 
 
 def test_progress_belongs_to_the_standing_claim(db, weir_clock, running):

@@ -46,7 +46,7 @@ class JobRecord:
     worker: str | None
     """The name of the worker that claimed it."""
     reason: str | None
-    """Why it was skipped or deferred."""
+    """Why it was skipped or deferred, or why its result was not stored."""
     last_error: str | None
     """The text of its latest failure."""
     errors: list[dict[str, Any]]
