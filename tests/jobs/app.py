@@ -9,7 +9,15 @@ import time
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
-from pgweir import Defer, Jobs, RateLimited, ThrottlesExceptions, Timeout, WithoutOverlapping
+from pgweir import (
+    Defer,
+    Jobs,
+    Middleware,
+    RateLimited,
+    ThrottlesExceptions,
+    Timeout,
+    WithoutOverlapping,
+)
 
 jobs = Jobs(pool_size=2)
 
@@ -112,3 +120,22 @@ def misbehave(how):
 @jobs.job
 def empty():
     pass
+
+
+@jobs.job(middleware=[WithoutOverlapping(key="stuck")])
+def stuck(how):
+    if how == "c":
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
+    with recorded("stuck", 0):
+        hang(how)
+
+
+class CountsToAThousand(Middleware):
+    def handle(self, job, call_next):
+        for n in range(1, 1001):
+            job.supervisor.progress(job.job_id, {"done": n})
+        call_next()
+        job.supervisor.progress(job.job_id, "é")
+
+
+jobs.job(name="counts", middleware=[CountsToAThousand()])(wait_for_go)

@@ -29,3 +29,19 @@ async def spoil(how):
     if how == "crash":
         os._exit(3)
     hang(how)
+
+
+@jobs.job(max_attempts=1)
+async def stops_the_loop(how):
+    async def subtask():
+        if how == "stop":
+            asyncio.get_running_loop().stop()
+        raise {"exit": SystemExit, "interrupt": KeyboardInterrupt, "stop": ValueError}[how]
+
+    await asyncio.gather(subtask())
+
+
+@jobs.job
+async def note(n):
+    with recorded("note", n):
+        pass

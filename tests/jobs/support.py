@@ -1,3 +1,5 @@
+from pathlib import Path
+
 from psycopg.types.json import Jsonb
 
 RATE = {"limit_key": "r", "waits_for": {"rate": "r", "max_hits": 2, "per": "1 minute"}}
@@ -37,3 +39,15 @@ def is_sleeping(db):
     """Whether a query in this database is still in pg_sleep."""
     return db.value("""select count(*) > 0 from pg_stat_activity
                        where wait_event = 'PgSleep' and datname = current_database()""")
+
+
+def pids(db):
+    return db.column("select pid from runs order by id")
+
+
+def is_alive(pid):
+    status = Path(f"/proc/{pid}/status")
+    try:
+        return "State:\tZ" not in status.read_text()
+    except OSError:
+        return False

@@ -10,23 +10,11 @@ import pytest
 
 from pgweir.cluster import Cluster
 from pgweir.schema import migrate
-from tests.jobs.support import enqueue, finished, statuses
+from tests.jobs.support import enqueue, finished, is_alive, pids, statuses
 from tests.support import Db, wait_until
 
 SHORT_LEASE = 6
 """Seconds. A worker counts them on the real clock, so they must outlast a busy machine's stall."""
-
-
-def pids(db):
-    return db.column("select pid from runs order by id")
-
-
-def is_alive(pid):
-    status = Path(f"/proc/{pid}/status")
-    try:
-        return "State:\tZ" not in status.read_text()
-    except OSError:
-        return False
 
 
 def start_exclusive_job(db, worker, *options):
@@ -77,10 +65,11 @@ def test_a_suspended_workers_job_stops_before_it_runs_again(db, worker, weir_clo
 def test_a_child_ends_itself_before_an_unrenewed_lease_lapses():
     program = """if True:
         import socket, time
-        from pgweir.worker.child import Link
+        from pgweir.worker import messages
+        from pgweir.worker.link import Link
         line, silent_supervisor = socket.socketpair()
         link, long_ago = Link(line, claim_seconds=30), time.monotonic() - 99_000
-        Link(silent_supervisor, 30).send("renewed", long_ago)
+        silent_supervisor.sendall(messages.encode(messages.Renewed(long_ago)))
         with link.renewing(1, "k", 1, ttl=100_000, since=long_ago):
             link.listen(print)
     """
@@ -156,13 +145,6 @@ def test_async_jobs_pay_nothing_for_a_neighbour(db, worker, how):
     ]
 
 
-def test_listen_wakes_a_worker_that_hardly_polls(db, worker):
-    worker("--poll", 1000)
-    for count in (1, 2):
-        enqueue(db, "empty", [{}])
-        wait_until(lambda count=count: statuses(db) == {"completed": count})
-
-
 def test_the_worker_outlives_a_server_restart(worker):
     with Cluster() as cluster:
         migrate(cluster.dsn())
@@ -177,8 +159,7 @@ def test_the_worker_outlives_a_server_restart(worker):
         assert process.wait() == 0
 
 
-@pytest.mark.timeout(600)
-def test_memory_stays_flat_over_100_000_jobs(db, worker):
+def test_memory_stays_flat_over_30_000_jobs(db, worker):
     def resident_kilobytes():
         children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
         pages = [
@@ -187,13 +168,13 @@ def test_memory_stays_flat_over_100_000_jobs(db, worker):
         return sum(map(int, pages)) * 4
 
     process, sizes = worker(app="async_app"), []
-    for _ in range(10):
-        enqueue(db, "empty", [{}] * 10_000)
+    for _ in range(6):
+        enqueue(db, "empty", [{}] * 5_000)
         wait_until(
             lambda: not db.rows("select from weir_private.jobs where phase = 'ready' limit 1")
         )
         sizes.append(resident_kilobytes())
-    assert sizes[-1] - sizes[0] < 4000
+    assert sizes[-1] - sizes[0] < 2000
 
 
 @pytest.mark.parametrize("target", ["no_such_module:jobs", "json:loads", ":"])

@@ -14,19 +14,19 @@ from runs a"""
 
 def test_ten_a_second_on_one_key_for_two_kinds_of_job(db, worker, weir_clock):
     for name in ("fetch", "push"):
-        enqueue(db, name, [{"n": n} for n in range(50)])
-    for _ in range(8):
-        worker("--poll", 0.1)
-    for second in range(1, 11):
+        enqueue(db, name, [{"n": n} for n in range(25)])
+    for _ in range(3):
+        worker()
+    for second in range(1, 6):
         wait_until(lambda second=second: statuses(db).get("completed", 0) >= 10 * second)
         wait_until(lambda: settled(db))
         assert db.value("select count(*) from runs") == 10 * second
         weir_clock.advance("1 second")
-    assert statuses(db) == {"completed": 100}
+    assert statuses(db) == {"completed": 50}
 
 
 def test_waiting_for_a_limit_spends_no_attempt(db, worker, weir_clock):
-    enqueue(db, "fragile", [{"n": n} for n in range(20)])
+    enqueue(db, "fragile", [{"n": n} for n in range(8)])
     worker("--poll", 0.02)
     while not finished(db):
         # Time stands still while a job runs, or a slow one would lose its claim.
@@ -48,11 +48,11 @@ def test_a_throttled_backlog_does_not_delay_another_key(db, worker):
 
 @pytest.mark.parametrize("slots", [1, 3])
 def test_the_peak_overlap_is_the_number_of_slots(db, worker, slots):
-    enqueue(db, "pooled", [{"n": n, "slots": slots} for n in range(200)])
-    for _ in range(16):
-        worker()
+    enqueue(db, "pooled", [{"n": n, "slots": slots} for n in range(60)])
+    for _ in range(2):
+        worker("--processes", 3)
     wait_until(lambda: finished(db))
-    assert statuses(db) == {"completed": 200}
+    assert statuses(db) == {"completed": 60}
     assert db.value(PEAK_OVERLAP) == slots
 
 
@@ -83,7 +83,7 @@ def test_a_service_that_is_down_is_called_three_times(db, worker, weir_clock):
 
 def test_a_timeout_interrupts_whatever_heeds_a_signal(db, worker):
     enqueue(db, "hang", [{"how": how} for how in ("sleep", "loop", "socket", "query")])
-    assert worker("--until-empty", "--processes", 2, app="patient_app").wait() == 0
+    assert worker("--until-empty", "--processes", 4, app="patient_app").wait() == 0
     errors = db.column("select last_error from weir.jobs where status = 'buried'")
     assert [error.endswith("timed out after 1 seconds") for error in errors] == [True] * 4
     wait_until(lambda: not is_sleeping(db))

@@ -1,13 +1,16 @@
 """Any number of deadlines on the process's one SIGALRM timer, which someone else may use too."""
 
 import asyncio
+import os
 import signal
+import threading
 import time
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 _SOON = 1e-4  # setitimer takes a delay of zero to mean that the timer is off
+_LONGEST_SECONDS = 86400  # setitimer refuses a huge delay, so a far deadline is reached in steps
 _LOOK_AGAIN_SECONDS = 0.1
 _INSIST_SECONDS = 1.0
 
@@ -20,6 +23,11 @@ class Deadline:
     """A reading of `time.monotonic()`."""
     task: asyncio.Task[Any] | None = None
     """If set, only this task is interrupted, and only while it keeps the event loop to itself."""
+
+    def expire(self) -> None:
+        """Brings the deadline forward to now, from any thread. SIGALRM must have a handler."""
+        self.at = 0
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
 
 
 class Interrupt(KeyboardInterrupt):
@@ -36,6 +44,13 @@ class _Alarm:
         self._deadlines: list[Deadline] = []
         self._other_handler: Any = None
         self._other_at = self._other_interval = 0.0
+        self.has_interrupted = False
+
+    def forget(self) -> None:
+        """Drops the parent's deadlines in a fork, which does not inherit the timer either."""
+        if self._deadlines:
+            self._deadlines.clear()
+            signal.signal(signal.SIGALRM, self._other_handler or signal.SIG_DFL)
 
     def add(self, deadline: Deadline) -> None:
         if not self._deadlines:
@@ -46,6 +61,8 @@ class _Alarm:
         self._arm()
 
     def remove(self, deadline: Deadline) -> None:
+        if deadline not in self._deadlines:  # The block began before a fork.
+            return
         self._deadlines.remove(deadline)
         if not self._deadlines:
             signal.setitimer(signal.ITIMER_REAL, 0)
@@ -80,14 +97,22 @@ def _interrupt(deadline: Deadline, now: float, frame: FrameType | None) -> None:
         deadline.at = now + _LOOK_AGAIN_SECONDS
     else:
         deadline.at = now + _INSIST_SECONDS  # to interrupt again if the job catches this one
+        _alarm.has_interrupted = True
         raise Interrupt(deadline)
 
 
 def _until(instant: float) -> float:
-    return max(instant - time.monotonic(), _SOON)
+    return min(max(instant - time.monotonic(), _SOON), _LONGEST_SECONDS)
 
 
 _alarm = _Alarm()
+if hasattr(os, "register_at_fork"):  # Windows has no forks.
+    os.register_at_fork(after_in_child=_alarm.forget)
+
+
+def has_interrupted() -> bool:
+    """Whether any block in this process has been interrupted."""
+    return _alarm.has_interrupted
 
 
 class interrupt_at:

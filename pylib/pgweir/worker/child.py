@@ -1,167 +1,128 @@
 """A process that runs jobs: one at a time, or many `async def` ones at once.
 
-It talks with the supervisor in lines of JSON, over a socket whose number is its only argument.
+Its arguments are the numbers of two files: its socket to the supervisor, and its lifeline.
 """
 
 import asyncio
-import ctypes
-import json
-import os
-import select
-import signal
+import math
 import socket
 import sys
-import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from itertools import count
+from collections.abc import Coroutine
+from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
-from pgweir.jobs.registry import Jobs
-from pgweir.worker import outcomes
-from pgweir.worker.outcomes import Claim, Outcome
-from pgweir.worker.settings import SAFE_SHARE_OF_TTL, Settings
+from pgweir.middleware import alarm
+from pgweir.worker import messages, outcomes, processes
+from pgweir.worker.link import Assignment, Link
+from pgweir.worker.outcomes import Outcome
+from pgweir.worker.runs import CANCELLED
+from pgweir.worker.settings import Settings
 
-_PR_SET_PDEATHSIG = 1
-_WATCH_SECONDS = 0.05
-
-
-class Link:
-    """The child's end of the socket."""
-
-    def __init__(self, line: socket.socket, claim_seconds: float) -> None:
-        self.claim_seconds = claim_seconds
-        self._socket = line
-        self._watch_ids = count()
-        # For each claim and lease in hand: when it was asked for, and how many seconds it lasts.
-        self._held: dict[object, tuple[float, float]] = {}
-        self._renewed_at = 0.0
-
-    def send(self, *message: Any) -> None:
-        self._socket.sendall(json.dumps(message).encode() + b"\n")
-
-    def report(self, results: list[tuple[int, Outcome]]) -> None:
-        for job_id, _ in results:
-            del self._held[job_id]
-        self.send("done", results)
-
-    @contextmanager
-    def _watched(self, job_id: int, kind: str, *figures: Any) -> Iterator[None]:
-        watch_id = next(self._watch_ids)
-        try:
-            self.send(kind, job_id, watch_id, *figures)
-            yield
-        finally:
-            self.send("unwatch", job_id, watch_id)
-
-    @contextmanager
-    def renewing(
-        self, job_id: int, key: str, token: int, ttl: float, since: float
-    ) -> Iterator[None]:
-        self._held[key, token] = (since, ttl)
-        try:
-            with self._watched(job_id, "lease", key, token, ttl, since):
-                yield
-        finally:
-            del self._held[key, token]
-
-    def killing_after(self, job_id: int, seconds: float) -> AbstractContextManager[None]:
-        return self._watched(job_id, "timeout", seconds, time.monotonic())
-
-    def listen(self, deliver: Callable[[list[Claim] | None], None]) -> None:
-        """Runs in a thread. Ends the process if the supervisor dies or stops renewing."""
-        buffer = b""
-        while True:
-            if not select.select([self._socket], [], [], _WATCH_SECONDS)[0]:
-                self._die_if_unrenewed()
-                continue
-            if not (received := self._socket.recv(1 << 20)):
-                _die()
-            *lines, buffer = (buffer + received).split(b"\n")
-            for kind, payload in map(json.loads, lines):
-                if kind == "renewed":
-                    self._renewed_at = payload
-                else:
-                    self._held |= {
-                        c["job_id"]: (c["since"], self.claim_seconds) for c in payload or ()
-                    }
-                    deliver(payload)
-
-    def _die_if_unrenewed(self) -> None:
-        # A suspended supervisor kills nothing, and its job would then run twice at once. So the
-        # child ends itself, halfway between when the supervisor should have acted and the lapse.
-        for since, ttl in list(self._held.values()):
-            if time.monotonic() > max(since, self._renewed_at) + ttl * (1 + SAFE_SHARE_OF_TTL) / 2:
-                _die()
+T = TypeVar("T")
 
 
-def _die() -> None:
-    # The child leads a process group of its own, so this also ends what its jobs have started.
-    os.killpg(0, signal.SIGKILL)
+class Child:
+    def __init__(self, settings: Settings, link: Link) -> None:
+        self._jobs, self._link = settings.load_jobs(), link
+        for pipeline in (job.pipeline for job in self._jobs.registered.values()):
+            pipeline.function = processes.keeping_forks_inside(pipeline.function, pipeline.is_async)
+        self._max_memory = settings.max_memory or math.inf
+        self._runner = asyncio.Runner()
+        self._loop = self._runner.get_loop()
 
-
-def _serve_one_at_a_time(jobs: Jobs, link: Link) -> None:
-    inbox: SimpleQueue[list[Claim] | None] = SimpleQueue()
-    _start_listening(link, inbox.put)
-    with asyncio.Runner() as runner:
-        while claims := inbox.get():
-            (claim,) = claims
-            if jobs.registered[claim["job"]].pipeline.is_async:
-                outcome = runner.run(outcomes.run_async(jobs, claim, link))
+    def serve(self, concurrent: bool) -> None:
+        """Runs jobs until the supervisor has no more."""
+        with self._jobs.weir, self._runner:
+            if concurrent:
+                self._complete(self._serve_concurrently())
             else:
-                outcome = outcomes.run(jobs, claim, link)
-            link.report([(claim["job_id"], outcome)])
-        runner.run(jobs.async_weir.close())
+                self._serve_one_at_a_time()
+            self._complete(self._jobs.async_weir.close())
+
+    def _serve_one_at_a_time(self) -> None:
+        inbox: SimpleQueue[list[Assignment]] = SimpleQueue()
+        self._link.open(inbox.put)
+        while assignments := inbox.get():
+            (assignment,) = assignments
+            if self._jobs.registered[assignment.claim["job"]].pipeline.is_async:
+                outcome = self._complete(self._run_async(assignment))
+            else:
+                outcome = self._run(assignment)
+            # An interrupted job may have left subprocesses, which would overlap its next run.
+            # They end with this child.
+            spent = alarm.has_interrupted() or self._is_too_big()
+            self._link.report([(assignment.claim["job_id"], outcome)], spent)
+
+    async def _serve_concurrently(self) -> None:
+        inbox: asyncio.Queue[list[Assignment]] = asyncio.Queue()
+        ended: list[tuple[int, Outcome]] = []
+
+        def flush() -> None:
+            self._link.report(ended, self._is_too_big())
+            ended.clear()
+
+        async def run(assignment: Assignment) -> None:
+            outcome = await self._run_async(assignment)
+            if not ended:
+                self._loop.call_soon(flush)  # One message serves all that end in this turn.
+            ended.append((assignment.claim["job_id"], outcome))
+
+        self._link.open(lambda batch: self._loop.call_soon_threadsafe(inbox.put_nowait, batch))
+        async with asyncio.TaskGroup() as tasks:
+            while assignments := await inbox.get():
+                for assignment in assignments:
+                    tasks.create_task(run(assignment))
+
+    def _run(self, assignment: Assignment) -> Outcome:
+        cancellation, outcome = alarm.Deadline(math.inf), CANCELLED
+        with suppress(alarm.Interrupt), alarm.interrupt_at(cancellation):
+            assignment.stop = cancellation.expire
+            if not assignment.is_cancelled:
+                outcome = outcomes.run(self._jobs, assignment.claim, self._link)
+        return _unless_cancelled(assignment, outcome)
+
+    async def _run_async(self, assignment: Assignment) -> Outcome:
+        task: Any = asyncio.current_task()
+        assignment.stop = lambda: self._loop.call_soon_threadsafe(task.cancel)
+        if assignment.is_cancelled:
+            return CANCELLED
+        outcome = await outcomes.run_async(self._jobs, assignment.claim, self._link)
+        assignment.stop = None
+        return _unless_cancelled(assignment, outcome)
+
+    def _complete(self, work: Coroutine[Any, Any, T]) -> T:
+        """Runs the event loop until the work is done, whatever a job does to stop the loop.
+
+        `sys.exit` in a subtask ends asyncio's loop, and would fail every job in it. Once the loop
+        is resumed, the exception reaches only the job that awaits that subtask.
+        """
+        task = self._loop.create_task(work)
+        task.add_done_callback(lambda _: self._loop.stop())
+        while not task.done():
+            with suppress(SystemExit, KeyboardInterrupt), processes.ending_forks():
+                self._loop.run_forever()
+        return task.result()
+
+    def _is_too_big(self) -> bool:
+        return processes.peak_megabytes() > self._max_memory
 
 
-async def _serve_concurrently(jobs: Jobs, link: Link) -> None:
-    loop = asyncio.get_running_loop()
-    inbox: asyncio.Queue[list[Claim] | None] = asyncio.Queue()
-    results: list[tuple[int, Outcome]] = []
-
-    def flush() -> None:
-        link.report(results)
-        results.clear()
-
-    async def run(claim: Claim) -> None:
-        outcome = await outcomes.run_async(jobs, claim, link)
-        if not results:
-            loop.call_soon(flush)  # one message for all that end in this turn of the loop
-        results.append((claim["job_id"], outcome))
-
-    _start_listening(link, lambda claims: loop.call_soon_threadsafe(inbox.put_nowait, claims))
-    async with jobs.async_weir, asyncio.TaskGroup() as tasks:
-        while claims := await inbox.get():
-            for claim in claims:
-                tasks.create_task(run(claim))
-
-
-def _start_listening(link: Link, deliver: Callable[[list[Claim] | None], Any]) -> None:
-    threading.Thread(target=link.listen, args=[deliver], name="pgweir-link", daemon=True).start()
-    link.send("ready")
+def _unless_cancelled(assignment: Assignment, outcome: Outcome) -> Outcome:
+    return CANCELLED if assignment.is_cancelled and outcome["outcome"] != "completed" else outcome
 
 
 def main() -> None:
-    # A C call that keeps the GIL would stop the listening thread from seeing the supervisor die,
-    # so the kernel is asked to kill this process then.
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    # A service manager signals every process, but the supervisor decides when a child stops.
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    line = socket.socket(fileno=int(sys.argv[1]))
+    line_number, lifeline = map(int, sys.argv[1:])
+    line = socket.socket(fileno=line_number)
     line.set_inheritable(False)
+    processes.die_with_supervisor(lifeline)
+    processes.shield_from_signals(line)
     with line.makefile("rb", buffering=0) as reader:
-        concurrent, fields = json.loads(reader.readline())
-
-    settings = Settings(**fields)
-    jobs, link = settings.load_jobs(), Link(line, settings.lease)
-    with jobs.weir:
-        if concurrent:
-            asyncio.run(_serve_concurrently(jobs, link))
-        else:
-            _serve_one_at_a_time(jobs, link)
+        first = messages.decode(reader.readline())
+    assert isinstance(first, messages.Configure)
+    settings = Settings(**first.settings)
+    Child(settings, Link(line, settings.lease)).serve(first.concurrent)
 
 
 if __name__ == "__main__":

@@ -18,8 +18,6 @@ from pgweir.worker.settings import Settings
 from pgweir.worker.slot import Slot
 from pgweir.worker.waiting import outage_tolerated, wait_for
 
-_SHORTEST_SLEEP_SECONDS = 0.01
-
 
 class Feeder:
     def __init__(
@@ -29,9 +27,11 @@ class Feeder:
         queue: Queue,
         reporter: Reporter,
         in_hand: Callable[[], list[Run]],
+        concurrent: bool,
     ) -> None:
         self._settings, self._queue, self._reporter = settings, queue, reporter
-        self._in_hand = in_hand
+        self._in_hand, self.concurrent = in_hand, concurrent
+        self._capacity = settings.processes * (settings.concurrency if concurrent else 1)
         self._timeouts = {job.name: job.timeout or settings.timeout for job in jobs}
         self.defaults = document({job.name: _defaults(job) for job in jobs})
         self.names = list(self._timeouts)
@@ -51,17 +51,17 @@ class Feeder:
 
     async def _feed_once(self) -> None:
         self._start_waiting()
-        count = min(sum(slot.room for slot in self.slots), self._settings.batch_size)
+        # A child that is being replaced still has jobs, and they count against the capacity.
+        free = max(self._capacity - sum(len(slot.runs) for slot in self.slots), 0)
+        count = min(sum(slot.room for slot in self.slots), free, self._settings.batch_size)
         if not count or not self.names or self._reporter.is_behind:
             await wait_for(self.wake)
             return
         self.wake.clear()
         self.is_idle = await self._claim(count) < count
         self._start_waiting()
-        if self.is_idle and not self.wake.is_set():
-            seconds = await self._queue.seconds_to_next_job(self.names)
-            poll = self._settings.poll
-            await wait_for(self.wake, max(min(seconds or poll, poll), _SHORTEST_SLEEP_SECONDS))
+        if self.is_idle:
+            await wait_for(self.wake, self._settings.poll)
 
     async def _claim(self, count: int) -> int:
         if self._lost_an_answer:

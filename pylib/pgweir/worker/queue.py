@@ -56,8 +56,17 @@ class Queue(CallGroup[AsyncExecutor]):
         return repeatable("finish_jobs", scalars, document(_in_lock_order(outcomes)))
 
     @operation
-    def seconds_to_next_job(self, names: list[str]) -> Call[float | None]:
-        return repeatable("seconds_to_next_job", scalar, self._queues, names)
+    def report_progress(self, reports: Sequence[Mapping[str, Any]]) -> Call[None]:
+        """Each report has a claim's fence, and `progress` as JSON text."""
+        query = """
+            select weir.report_progress(r.job_id, r.claim, cast(r.progress as jsonb))
+            from pg_catalog.jsonb_to_recordset($1) r (job_id bigint, claim integer, progress text)
+        """
+        return select(query, nothing, document(_in_lock_order(reports)))
+
+    @operation
+    def jobs_to_stop(self) -> Call[list[int]]:
+        return select("select * from weir.jobs_to_stop($1)", scalars, self._worker)
 
     @operation
     def has_jobs(self, names: list[str]) -> Call[bool]:

@@ -17,13 +17,19 @@ from pgweir.worker.waiting import outage_tolerated, wait_for
 log = logging.getLogger("pgweir.worker")
 _BATCH_SIZE = 1000
 _GATHER_SECONDS = 0.005  # between reports, so that a busy worker makes fewer and larger ones
-_LOG_LEVELS = {"failed": logging.WARNING, "buried": logging.ERROR, "skipped": logging.INFO}
+_LOG_LEVELS = {
+    "failed": logging.WARNING,
+    "buried": logging.ERROR,
+    "skipped": logging.INFO,
+    "cancelled": logging.INFO,
+}
 
 
 class Reporter:
     def __init__(self, jobs: Jobs, queue: Queue, on_reported: Callable[[], None]) -> None:
         self._jobs, self._queue, self._on_reported = jobs, queue, on_reported
         self.unreported: list[tuple[Run, Outcome]] = []
+        self._progress: dict[Run, str] = {}
         self._has_work = asyncio.Event()
         self._throttled: set[str] = set()
         self._has_throttled = asyncio.Event()
@@ -38,15 +44,36 @@ class Reporter:
         if outcome["outcome"] != "completed" or log.isEnabledFor(logging.DEBUG):
             _log_outcome(run, outcome)
 
+    def add_progress(self, run: Run, progress: str) -> None:
+        self._progress[run] = progress
+        self._has_work.set()
+
     async def report_forever(self) -> None:
         while True:
             await wait_for(self._has_work)
-            while batch := self.unreported[:_BATCH_SIZE]:
-                async with outage_tolerated("report finished jobs"):
-                    await self._report(batch)
-                    del self.unreported[: len(batch)]
-                    self._on_reported()
+            while (batch := self.unreported[:_BATCH_SIZE]) or self._progress:
+                async with outage_tolerated("report on jobs"):
+                    await self._report_progress()  # A finished job would accept none.
+                    if batch:
+                        await self._report(batch)
+                        del self.unreported[: len(batch)]
+                        self._on_reported()
                 await asyncio.sleep(_GATHER_SECONDS)
+
+    async def _report_progress(self) -> None:
+        if reports := dict(self._progress):
+            await self._store_progress([run.fence | {"progress": p} for run, p in reports.items()])
+            self._progress = {r: p for r, p in self._progress.items() if reports.get(r) != p}
+
+    async def _store_progress(self, reports: list[dict[str, Any]]) -> None:
+        try:
+            await self._queue.report_progress(reports)
+        except InvalidArgument as error:
+            if len(reports) == 1:
+                log.warning("the progress of job %s was refused: %s", reports[0]["job_id"], error)
+                return
+            for report in reports:
+                await self._store_progress([report])
 
     async def _report(self, batch: list[tuple[Run, Outcome]]) -> None:
         for run, outcome in batch:

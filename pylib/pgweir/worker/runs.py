@@ -7,8 +7,9 @@ from pgweir.worker.outcomes import Claim, Outcome
 from pgweir.worker.settings import SAFE_SHARE_OF_TTL
 
 KILL_GRACE_SECONDS = 1.0
-"""How long after its timeout a job may take to stop by itself."""
+"""How long after its timeout or cancellation a job may take to stop by itself."""
 RELEASED: Outcome = {"outcome": "released"}
+CANCELLED: Outcome = {"outcome": "cancelled"}
 
 
 @dataclass(eq=False, slots=True)
@@ -31,6 +32,8 @@ class Run:
     since: float
     """When the last request that claimed or renewed it was sent, by the monotonic clock."""
     lost: bool = False
+    cancelled_at: float | None = None
+    """When its child was told to stop it."""
     leases: dict[int, HeldLease] = field(default_factory=dict)
     timeouts: dict[int, tuple[float, float]] = field(default_factory=dict)
     """The length in seconds and the start of each timeout that is running."""
@@ -50,7 +53,9 @@ class Run:
         return self.lost or any(now > item.since + item.ttl * SAFE_SHARE_OF_TTL for item in held)
 
     def fault(self, now: float) -> Outcome | None:
-        """The failure that it must be killed for, if any."""
+        """The outcome that it must be killed with, if any."""
+        if self.cancelled_at and now > self.cancelled_at + KILL_GRACE_SECONDS:
+            return CANCELLED
         for seconds, since in self.timeouts.values():
             if now > since + seconds + KILL_GRACE_SECONDS:
                 error = timed_out(self.claim["job"], seconds)

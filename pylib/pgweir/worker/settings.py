@@ -24,8 +24,11 @@ class Settings:
     batch_size: int = 50
     timeout: float = 300
     lease: float = 30
-    poll: float = 1
-    listen: bool | None = None
+    poll: float = 0.1
+    shutdown_timeout: float = 20
+    max_jobs: int | None = None
+    max_memory: int | None = None
+    health: str | None = None
     sweep: bool = True
     until_empty: bool = False
     log_level: str = "INFO"

@@ -1,8 +1,8 @@
 """The supervisor's side of one child: it starts, feeds, kills and replaces the process."""
 
 import asyncio
-import json
 import logging
+import math
 import os
 import signal
 import socket
@@ -10,10 +10,11 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any, Protocol
+from typing import Protocol
 
+from pgweir.worker import messages
 from pgweir.worker.outcomes import Outcome
-from pgweir.worker.runs import RELEASED, HeldLease, Run, failed
+from pgweir.worker.runs import CANCELLED, RELEASED, HeldLease, Run, failed
 from pgweir.worker.settings import Settings
 
 log = logging.getLogger("pgweir.worker")
@@ -26,16 +27,19 @@ class Owner(Protocol):
 
     def ended(self, run: Run, outcome: Outcome) -> None: ...
     def suspect(self, run: Run) -> None: ...
+    def progressed(self, run: Run, progress: str) -> None: ...
     def has_room(self) -> None: ...
+    def replace(self, slot: "Slot") -> None: ...
 
 
 class Slot:
-    """The place of one child process, which outlives each child that fills it."""
+    """The place of one child process, which is filled again if the child dies."""
 
     def __init__(self, settings: Settings, concurrent: bool, owner: Owner) -> None:
-        self._settings, self._concurrent, self._owner = settings, concurrent, owner
+        self._settings, self.concurrent, self._owner = settings, concurrent, owner
         self.runs: dict[int, Run] = {}
-        self._ready = self._stopping = False
+        self.is_ready = self._stopping = self._retiring = False
+        self._jobs_left = settings.max_jobs or math.inf
         self._process: asyncio.subprocess.Process | None = None
         # Once the supervisor has killed the child: the jobs at fault, each with its failure.
         self._blamed: dict[int, Outcome] | None = None
@@ -43,8 +47,10 @@ class Slot:
     @property
     def room(self) -> int:
         """How many more jobs the child can start now."""
-        capacity = self._settings.concurrency if self._concurrent else 1
-        return capacity - len(self.runs) if self._ready else 0
+        if self._retiring or not self.is_ready:
+            return 0
+        capacity = self._settings.concurrency if self.concurrent else 1
+        return int(min(capacity - len(self.runs), self._jobs_left))
 
     def start(self, runs: list[Run]) -> None:
         now = time.monotonic()
@@ -52,11 +58,28 @@ class Slot:
             run.leases, run.timeouts = {}, {_WORKER_TIMEOUT: (run.claim["timeout"], now)}
             run.claim["since"] = run.since
             self.runs[run.job_id] = run
-        self.send("run", [run.claim for run in runs])
+        self.send(messages.Start([run.claim for run in runs]))
+        self._jobs_left -= len(runs)
+        if not self._jobs_left:
+            self.retire()
 
-    def send(self, *message: Any) -> None:
-        if self._ready:
-            self._writer.write(json.dumps(message).encode() + b"\n")
+    def send(self, message: messages.ToChild) -> None:
+        if self.is_ready:
+            self._writer.write(messages.encode(message))
+
+    def cancel(self, job_id: int) -> None:
+        """Has the child stop this job, if it runs here. `police` kills a job that will not."""
+        if (run := self.runs.get(job_id)) and not run.cancelled_at:
+            run.cancelled_at = time.monotonic()
+            self.send(messages.Cancel(job_id))
+
+    def retire(self) -> None:
+        """Has a new slot take over. This one ends once its child has finished the jobs in hand."""
+        if not self._retiring:
+            self._retiring = True
+            self._owner.replace(self)
+        if not self.runs:
+            self.stop()
 
     def police(self, now: float) -> None:
         """Kills the child if a job has outrun its timeout, or is about to lose its claim or key."""
@@ -66,7 +89,7 @@ class Slot:
 
     def kill(self, blamed: dict[int, Outcome]) -> None:
         if self._blamed is None:
-            self._blamed, self._ready = blamed, False
+            self._blamed, self.is_ready = blamed, False
             self._kill_group()
 
     def _kill_group(self) -> None:
@@ -77,11 +100,13 @@ class Slot:
     def stop(self) -> None:
         """Lets an idle child exit by itself, so that the application's exit handlers run."""
         self._stopping = True
-        self.send("run", None)
-        asyncio.get_running_loop().call_later(_EXIT_SECONDS if self._ready else 0, self._kill_group)
+        self.send(messages.Exit())
+        patience = _EXIT_SECONDS if self.is_ready else 0
+        asyncio.get_running_loop().call_later(patience, self._kill_group)
 
     async def keep_alive(self) -> None:
-        while not self._stopping:
+        """Returns once the slot has been stopped or retired, and its last child has ended."""
+        while not (self._stopping or self._retiring):
             born = time.monotonic()
             status = await self._live()
             if not self._stopping:
@@ -94,48 +119,63 @@ class Slot:
 
     async def _live(self) -> int:
         ours, theirs = socket.socketpair()
-        with theirs:
+        lifeline, our_lifeline = os.pipe()
+        with theirs, os.fdopen(lifeline):
+            files = (theirs.fileno(), lifeline)
             self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "pgweir.worker.child", str(theirs.fileno())),
+                *(sys.executable, "-m", "pgweir.worker.child", *map(str, files)),
                 stdin=asyncio.subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=files,
                 start_new_session=True,
             )
-        self._blamed = None
+        self._blamed, self._jobs_left = None, self._settings.max_jobs or math.inf
         reader, self._writer = await asyncio.open_connection(sock=ours, limit=1 << 28)
-        self._writer.write(json.dumps([self._concurrent, asdict(self._settings)]).encode() + b"\n")
+        configure = messages.Configure(self.concurrent, asdict(self._settings))
+        self._writer.write(messages.encode(configure))
+        if self._stopping:  # It was stopped before it had a process to kill.
+            self._kill_group()
         reading = asyncio.create_task(self._read(reader))
         try:
             return await self._process.wait()
         finally:
-            self._ready = False
+            self.is_ready = False
             self._kill_group()
             await asyncio.wait([reading], timeout=1)  # for the results it sent before it ended
             reading.cancel()
-            self._process, self._ready = None, False
+            self._process, self.is_ready = None, False
             self._writer.close()
+            os.close(our_lifeline)
 
     async def _read(self, reader: asyncio.StreamReader) -> None:
         with suppress(ConnectionError):
             while (line := await reader.readline()).endswith(b"\n"):
-                self._receive(json.loads(line))
+                self._receive(messages.decode(line))
 
-    def _receive(self, message: list[Any]) -> None:
+    def _receive(self, message: messages.Message) -> None:
         match message:
-            case ["done", results]:
-                for job_id, outcome in results:
+            case messages.Done(outcomes, spent):
+                for job_id, outcome in outcomes:
                     self._owner.ended(self.runs.pop(job_id), outcome)
+                if spent or self._retiring:
+                    self.retire()
                 self._owner.has_room()
-            case ["ready"]:
-                self._ready = True
+            case messages.Ready():
+                self.is_ready = self._blamed is None
                 self._owner.has_room()
-            case ["lease", job_id, watch_id, *lease] if job_id in self.runs:
-                self.runs[job_id].leases[watch_id] = HeldLease(*lease)
-            case ["timeout", job_id, watch_id, seconds, since] if job_id in self.runs:
-                self.runs[job_id].timeouts[watch_id] = (seconds, since)
-            case ["unwatch", job_id, watch_id] if job_id in self.runs:
-                self.runs[job_id].leases.pop(watch_id, None)
-                self.runs[job_id].timeouts.pop(watch_id, None)
+            case messages.Progress(values):
+                for job_id, progress in values:
+                    if job_id in self.runs:
+                        self._owner.progressed(self.runs[job_id], progress)
+            case messages.WatchLease(job_id, watch_id, key, token, ttl, since):
+                if run := self.runs.get(job_id):
+                    run.leases[watch_id] = HeldLease(key, token, ttl, since)
+            case messages.WatchTimeout(job_id, watch_id, seconds, since):
+                if run := self.runs.get(job_id):
+                    run.timeouts[watch_id] = (seconds, since)
+            case messages.Unwatch(job_id, watch_id):
+                if run := self.runs.get(job_id):
+                    run.leases.pop(watch_id, None)
+                    run.timeouts.pop(watch_id, None)
 
     def _settle(self, status: int) -> None:
         """Charges an attempt only to a job that is known to be the cause of the child's end."""
@@ -144,7 +184,9 @@ class Slot:
         if blamed is None:
             blamed = dict.fromkeys(runs, failed(f"the job's process ended ({_describe(status)})"))
         for job_id, run in runs.items():
-            if job_id not in blamed:
+            if run.cancelled_at:
+                self._owner.ended(run, CANCELLED)
+            elif job_id not in blamed:
                 self._owner.ended(run, RELEASED)
             elif len(blamed) == 1:
                 self._owner.ended(run, blamed[job_id])

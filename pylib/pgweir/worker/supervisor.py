@@ -2,30 +2,36 @@
 
 import asyncio
 import logging
+import math
 import os
 import secrets
 import signal
 import socket
 import time
 from collections.abc import Coroutine
+from contextlib import AsyncExitStack
 from typing import Any
 
-from pgweir.db.greeting import is_direct_async
 from pgweir.errors import WeirError
 from pgweir.middleware.overlap import RENEWALS_PER_TTL
 from pgweir.middleware.pipeline import best_effort
+from pgweir.worker import messages
 from pgweir.worker.feeder import Feeder
+from pgweir.worker.health import serve_probes
 from pgweir.worker.outcomes import Outcome
 from pgweir.worker.queue import Queue
 from pgweir.worker.reporter import Reporter
 from pgweir.worker.runs import RELEASED, HeldLease, Run
 from pgweir.worker.settings import Settings
+from pgweir.worker.silence import Watchdog, extra_patience
 from pgweir.worker.slot import Slot
 from pgweir.worker.waiting import outage_tolerated
 
 log = logging.getLogger("pgweir.worker")
 _TICK_SECONDS = 0.05
+_CANCEL_SECONDS = 0.5
 _SWEEP_SECONDS = 2
+_SWEEP_PATIENCE_SECONDS = 600
 _LAST_REPORT_SECONDS = 3
 
 
@@ -34,6 +40,9 @@ class Supervisor:
         self._settings = settings
         jobs = settings.load_jobs()
         self._weir = jobs.async_weir
+        # A third of a lease leaves time to reconnect and renew before any job must be killed.
+        patience = min(max(settings.lease / 3, 2), 30)
+        self._watchdog = Watchdog(self._weir, patience, self._replace_children)
         self._name = f"{socket.gethostname()[:200]}:{os.getpid()}:{secrets.token_hex(3)}"
         self._queue = Queue(self._weir, self._name, settings.lease, settings.queues)
         self._reporter = Reporter(jobs, self._queue, self.has_room)
@@ -45,19 +54,24 @@ class Supervisor:
                 self._queue,
                 self._reporter,
                 self._in_hand,
+                is_async,
             )
             for is_async in (False, True)
         ]
         self._tasks = asyncio.TaskGroup()
-        self._give_up_at: float | None = None
+        self._put_back_at = math.inf
 
     async def run(self) -> None:
-        for ending in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(ending, self._on_signal)
-        async with self._weir:
-            await self._queue.seconds_to_next_job(self._names)  # fails on a bad DSN, schema or role
+        """Works until a signal comes, or with `until_empty` until no job is left."""
+        async with self._weir, AsyncExitStack() as stack:
+            stack.callback(asyncio.create_task(self._watchdog.watch_forever()).cancel)
+            await self._queue.jobs_to_stop()  # This fails on a bad DSN, schema or role.
             for feeder in self._feeders:
                 await self._queue.check_defaults(feeder.defaults)
+            if self._settings.health:
+                stack.callback((await serve_probes(self._settings.health, self._is_ready)).close)
+            for ending in (signal.SIGTERM, signal.SIGINT):
+                asyncio.get_running_loop().add_signal_handler(ending, self._on_signal)
             log.info("worker %s runs %s", self._name, ", ".join(self._names))
             try:
                 async with self._tasks:
@@ -74,11 +88,16 @@ class Supervisor:
         feeding = [self._tasks.create_task(feeder.feed()) for feeder in self._feeders]
 
         while not (all(task.done() for task in feeding) and self._is_drained()):
-            if self._give_up_at and time.monotonic() > self._give_up_at:
-                break
             await asyncio.sleep(_TICK_SECONDS)
+            now = time.monotonic()
+            if now > self._put_back_at + _LAST_REPORT_SECONDS:
+                log.warning("stopping without an answer; any jobs in hand will return by lapsing")
+                break
             for slot in self._slots():
-                slot.police(time.monotonic())
+                slot.police(now)
+                if now > self._put_back_at and slot.runs:
+                    slot.kill({})
+        self._watchdog.hang_up()  # Cancelling a call on a silent connection would wait for it.
         for task in chores + feeding:
             task.cancel()
         for slot in self._slots():
@@ -86,16 +105,38 @@ class Supervisor:
 
     def _chores(self) -> list[Coroutine[Any, Any, None]]:
         optional = [
-            (self._settings.listen is not False, self._listen),
             (self._settings.sweep, self._sweep),
             (self._settings.until_empty, self._stop_when_empty),
         ]
         always = [self._renew(), self._reporter.report_forever(), self._reporter.label_forever()]
+        always.append(self._stop_cancelled_jobs())
         return always + [chore() for wanted, chore in optional if wanted]
 
     def _add_slot(self, feeder: Feeder) -> None:
-        feeder.slots.append(Slot(self._settings, feeder is self._concurrent, self))
-        self._tasks.create_task(feeder.slots[-1].keep_alive())
+        async def fill(slot: Slot) -> None:
+            await slot.keep_alive()
+            feeder.slots.remove(slot)
+
+        feeder.slots.append(Slot(self._settings, feeder.concurrent, self))
+        self._tasks.create_task(fill(feeder.slots[-1]))
+
+    def replace(self, slot: Slot) -> None:
+        feeder = self._concurrent if slot.concurrent else self._solo
+        if not feeder.stopping:
+            self._add_slot(feeder)
+
+    def _replace_children(self) -> None:
+        """After a failover their connections are as useless as the supervisor's were."""
+        for slot in self._slots():
+            slot.retire()
+
+    def _is_ready(self) -> bool:
+        quiet_seconds = time.monotonic() - self._watchdog.answered_at
+        return quiet_seconds < self._settings.lease + self._settings.poll and all(
+            not feeder.stopping and any(slot.is_ready for slot in feeder.slots)
+            for feeder in self._feeders
+            if feeder.names
+        )
 
     def _slots(self) -> list[Slot]:
         return self._solo.slots + self._concurrent.slots
@@ -113,6 +154,9 @@ class Supervisor:
     def ended(self, run: Run, outcome: Outcome) -> None:
         self._reporter.add(run, outcome)
 
+    def progressed(self, run: Run, progress: str) -> None:
+        self._reporter.add_progress(run, progress)
+
     def suspect(self, run: Run) -> None:
         """One of several jobs ended their shared process. Each runs again alone, to show which."""
         # The dead run still holds its keys. A recovered job waits for them, and is not skipped.
@@ -128,13 +172,13 @@ class Supervisor:
             feeder.wake.set()
 
     def _on_signal(self) -> None:
-        if not self._solo.stopping:
-            log.info("finishing the jobs in hand; signal again to put them back and stop now")
-            self._stop_claiming()
+        if self._put_back_at < math.inf:
+            self._put_back_at = min(self._put_back_at, time.monotonic())
             return
-        self._give_up_at = time.monotonic() + _LAST_REPORT_SECONDS
-        for slot in self._slots():
-            slot.kill({})
+        seconds = self._settings.shutdown_timeout
+        log.info("finishing the jobs in hand; in %g s, or at another signal, they go back", seconds)
+        self._put_back_at = time.monotonic() + seconds
+        self._stop_claiming()
 
     def _stop_claiming(self) -> None:
         for feeder in self._feeders:
@@ -164,21 +208,19 @@ class Supervisor:
             run.since, run.lost = now, run.job_id not in kept
         await asyncio.gather(*map(renew_lease, leases))
         for slot in self._slots():
-            slot.send("renewed", now)
+            slot.send(messages.Renewed(now))
 
-    async def _listen(self) -> None:
+    async def _stop_cancelled_jobs(self) -> None:
         while True:
-            async with outage_tolerated("listen for jobs"), await self._weir.connect() as line:
-                # Through a pooler, LISTEN would stay behind on a connection that others share.
-                if not (self._settings.listen or await is_direct_async(line)):
-                    log.info("connected through a pooler, so polling for jobs")
-                    return
-                await line.execute("listen weir_jobs")
-                self.has_room()
-                async for _ in line.notifies():
-                    self.has_room()
+            await asyncio.sleep(_CANCEL_SECONDS)
+            if any(slot.runs for slot in self._slots()):
+                async with outage_tolerated("look for cancelled jobs"):
+                    for job_id in await self._queue.jobs_to_stop():
+                        for slot in self._slots():
+                            slot.cancel(job_id)
 
     async def _sweep(self) -> None:
+        extra_patience.set(_SWEEP_PATIENCE_SECONDS)
         while True:
             with best_effort("sweep"):  # nothing that a schedule does may stop the jobs
                 while await self._weir.sweep_step():
