@@ -85,9 +85,10 @@ class Child:
     async def _run_async(self, assignment: Assignment) -> Outcome:
         task: Any = asyncio.current_task()
         assignment.stop = lambda: self._loop.call_soon_threadsafe(task.cancel)
-        if assignment.is_cancelled:
-            return CANCELLED
-        outcome = await outcomes.run_async(self._jobs, assignment.claim, self._link)
+        outcome = CANCELLED
+        with suppress(asyncio.CancelledError):
+            if not assignment.is_cancelled:
+                outcome = await outcomes.run_async(self._jobs, assignment.claim, self._link)
         assignment.stop = None
         return _unless_cancelled(assignment, outcome)
 

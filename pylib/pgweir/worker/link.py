@@ -1,5 +1,6 @@
 """A child's end of its socket to the supervisor."""
 
+import json
 import select
 import socket
 import threading
@@ -9,7 +10,6 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import count
 
-from pgweir.db.values import document
 from pgweir.worker import messages
 from pgweir.worker.outcomes import Claim, Outcome
 from pgweir.worker.processes import die
@@ -66,7 +66,7 @@ class Link:
 
     def progress(self, job_id: int, value: object) -> None:
         """Notes a job's progress. Only the latest is sent, a few times a second."""
-        self._progress[job_id] = str(document(value, "progress") or "null")
+        self._progress[job_id] = json.dumps(value, ensure_ascii=False)
 
     def _send_progress(self) -> None:
         with self._sending:

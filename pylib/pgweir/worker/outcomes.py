@@ -7,6 +7,8 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
+from psycopg.errors import ReadOnlySqlTransaction
+
 from pgweir.db.values import document
 from pgweir.errors import LockTimeout, OutcomeUnknown, Unavailable
 from pgweir.jobs.hooks import await_inside, run_inside
@@ -21,6 +23,7 @@ Claim = dict[str, Any]
 Outcome = dict[str, Any]
 
 log = logging.getLogger("pgweir.worker")
+_OUTAGES = (Unavailable, OutcomeUnknown, LockTimeout, ReadOnlySqlTransaction)
 _DEPLOY_TIME = timedelta(minutes=15)
 _LONGEST_ERROR = 7900
 _LONGEST_MESSAGE = 2000
@@ -108,7 +111,7 @@ def _of_error(registered: Job[..., Any], job: JobContext, error: BaseException) 
         return outcome | {"limit_key": limit.limit_key, "waits_for": limit.waits_for}
     if isinstance(error, Defer) and error.retry_at:
         return _deferred(error, run_at=error.retry_at.isoformat())
-    if isinstance(error, Unavailable | OutcomeUnknown | LockTimeout) and not job.started:
+    if isinstance(error, _OUTAGES) and not job.started:
         return _deferred(error, run_at=_in_seconds(1))
     return _failed(error, "buried" if _is_final(registered, job, error) else "failed")
 

@@ -42,9 +42,7 @@ class Queue(CallGroup[AsyncExecutor]):
 
     @operation
     def own_claims(self, names: list[str]) -> Call[list[Claim]]:
-        query = """
-            select job_id, claim from weir.jobs
-            where status = 'running' and worker = $1 and job = any ($2)"""
+        query = "select job_id, claim from weir.worker_claims($1) where job = any ($2)"
         return select(query, scalars, self._worker, names)
 
     @operation
@@ -66,7 +64,7 @@ class Queue(CallGroup[AsyncExecutor]):
 
     @operation
     def jobs_to_stop(self) -> Call[list[int]]:
-        return select("select * from weir.jobs_to_stop($1)", scalars, self._worker)
+        return repeatable("jobs_to_stop", scalars, self._worker)
 
     @operation
     def has_jobs(self, names: list[str]) -> Call[bool]:

@@ -6,6 +6,8 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from psycopg.errors import ProgramLimitExceeded
+
 from pgweir.errors import InvalidArgument
 from pgweir.jobs.registry import Jobs
 from pgweir.text import printable
@@ -92,9 +94,9 @@ class Reporter:
     async def _finish(self, outcomes: list[Outcome]) -> list[int]:
         try:
             return await self._queue.finish(outcomes)
-        except InvalidArgument as error:
+        except (InvalidArgument, ProgramLimitExceeded) as error:
             # One bad outcome, such as a deferral to an impossible time, fails the whole batch.
-            # Sent one by one, the others are accepted, and only that job fails.
+            # So do too many large results. Sent one by one, only a job at fault fails.
             if len(outcomes) > 1:
                 return [job_id for outcome in outcomes for job_id in await self._finish([outcome])]
             fence = {name: outcomes[0][name] for name in ("job_id", "claim")}
