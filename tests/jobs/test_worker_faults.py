@@ -105,7 +105,8 @@ def test_a_second_signal_puts_the_job_back_with_its_attempt_and_key(db, worker):
 def test_no_job_stops_the_worker(db, worker):
     enqueue(db, "misbehave", [{"how": how} for how in ("crash", "exit", "raise", "defer for ever")])
     enqueue(db, "misbehave", [{"wrong": 1}])
-    db.run("select weir.enqueue_job('empty', ('{\"n\": ' || repeat('9', 9000) || '}')::jsonb)")
+    huge = '{"n": ' + "9" * 9000 + "}"
+    db.run(f"select weir.enqueue_job('empty', '{huge}', max_attempts => 1)")
     enqueue(db, "unknown", [{}])
     enqueue(db, "empty", [{}])
     assert worker("--until-empty").wait() == 0

@@ -76,7 +76,7 @@ def test_a_service_that_is_down_is_called_three_times(db, worker, weir_clock):
     ] * 3
 
     db.run("create table go ()")
-    weir_clock.advance(timedelta(hours=1))
+    weir_clock.advance(timedelta(hours=2))  # past the backoff and its jitter
     wait_until(lambda: finished(db))
     assert (statuses(db), db.value("select count(*) from runs")) == ({"completed": 100}, 103)
 

@@ -19,6 +19,7 @@ from pgweir.worker import messages
 from pgweir.worker.feeder import Feeder
 from pgweir.worker.health import serve_probes
 from pgweir.worker.outcomes import Outcome
+from pgweir.worker.periodic import tick_forever
 from pgweir.worker.queue import Queue
 from pgweir.worker.reporter import Reporter
 from pgweir.worker.runs import RELEASED, HeldLease, Run
@@ -38,7 +39,7 @@ _LAST_REPORT_SECONDS = 3
 class Supervisor:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        jobs = settings.load_jobs()
+        self._jobs = jobs = settings.load_jobs()
         self._weir = jobs.async_weir
         # A third of a lease leaves time to reconnect and renew before any job must be killed.
         patience = min(max(settings.lease / 3, 2), 30)
@@ -109,7 +110,7 @@ class Supervisor:
             (self._settings.until_empty, self._stop_when_empty),
         ]
         always = [self._renew(), self._reporter.report_forever(), self._reporter.label_forever()]
-        always.append(self._stop_cancelled_jobs())
+        always += [self._stop_cancelled_jobs(), tick_forever(self._jobs)]
         return always + [chore() for wanted, chore in optional if wanted]
 
     def _add_slot(self, feeder: Feeder) -> None:
