@@ -33,7 +33,7 @@ class Feeder:
         self._in_hand, self.concurrent = in_hand, concurrent
         self._capacity = settings.processes * (settings.concurrency if concurrent else 1)
         self._timeouts = {job.name: job.timeout or settings.timeout for job in jobs}
-        self.defaults = document({job.name: _defaults(job) for job in jobs})
+        self.defaults = document({job.name: job.claim_defaults for job in jobs})
         self.names = list(self._timeouts)
         self.slots: list[Slot] = []
         self.waiting: deque[Run] = deque()
@@ -100,7 +100,3 @@ class Feeder:
                     runs.append(run)
             if runs:
                 slot.start(runs)
-
-
-def _defaults(job: Job[..., object]) -> dict[str, object]:
-    return {name: job.enqueue_options.get(name) for name in ("max_attempts", "backoff")}

@@ -1,7 +1,6 @@
 """Tells the queue how jobs ended, in batches, and keeps trying until it has."""
 
 import asyncio
-import json
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -116,11 +115,11 @@ class Reporter:
                         self._throttled.add(name)
 
     def _labels(self, name: str, rows: list[Claim]) -> list[dict[str, Any]]:
-        pipeline = self._jobs.registered[name].pipeline
+        job = self._jobs.registered[name]
 
         def limit_key(args: str) -> str | None:
             try:
-                return pipeline.limit_key(pipeline.context(self._jobs, (), json.loads(args)))
+                return job.pipeline.limit_key(job.context(args))
             except Exception:  # the job will meet the same error when it runs, and record it
                 return None
 
