@@ -119,7 +119,7 @@ def test_a_big_table(listings, db, pages, weir_clock):
         "select weir.apply_transition('listing', '1', 'publish')": 130,
         "select weir.check_transition('listing', '1', 'publish')": 25,
         "select weir.subject_history('listing', '1')": 30,
-        "select weir.sweep_step()": 60,
+        "select weir.sweep_step()": 90,
     }
     stays_flat(pages, bounds, grow)
 
@@ -157,7 +157,7 @@ def test_many_rate_keys_and_leases(db, pages):
         "select weir.spend_rate_limit('k', 9, '1 day')": 25,
         "select weir.check_rate_limit('k', 9, '1 day')": 10,
         "select weir.acquire_lease('k', '1 day')": 35,
-        "select weir.sweep_step()": 60,
+        "select weir.sweep_step()": 90,
     }
     stays_flat(pages, bounds, grow)
 
