@@ -22,6 +22,10 @@ begin
     returns weir_private.job_phase language sql immutable
     return case when weir_private.read_clock_while_planning() and run_at <= at
                 then 'ready'::weir_private.job_phase else 'scheduled' end;
+
+    -- The first enqueue on a connection waits earlier than that, and goes on by calling this.
+    create function weir_private.wake_workers() returns timestamptz
+    language sql return weir_private.now();
   end if;
 end
 $$;

@@ -53,8 +53,11 @@ def test_no_call_is_lost_and_only_a_waiting_transition_may_fail(old_dsn, old_db,
     assert old_db.call_rows("verify_credits") == []
 
 
-def test_an_enqueue_that_waited_for_the_upgrade_is_told_to_retry(old_dsn, old_db):
+@pytest.mark.parametrize("earlier_calls", [0, 1, 9])
+def test_an_enqueue_that_waited_for_the_upgrade_is_told_to_retry(old_dsn, old_db, earlier_calls):
     with ThreadPoolExecutor(1) as pool, Db.open(old_dsn) as caller:
+        for _ in range(earlier_calls):
+            caller.call("enqueue_job", "a")
         with old_db.transaction():
             old_db.run("lock table weir_private.jobs")
             waiting = pool.submit(caller.call, "enqueue_job", "a")
