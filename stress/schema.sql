@@ -14,6 +14,7 @@ select weir.define_lifecycle('{
       "from": ["draft"], "to": "active", "enqueues": ["index_listing"],
       "costs": {"amount": 3, "owner": {"column": "user_id", "prefix": "user:"}}
     },
+    "feature": {"from": ["draft"], "to": "featured"},
     "close": {"from": ["active"], "to": "draft", "run_by": "any"}
   }
 }');
