@@ -68,12 +68,7 @@ class Queue(CallGroup[AsyncExecutor]):
 
     @operation
     def has_jobs(self, names: list[str]) -> Call[bool]:
-        query = """
-            select job_id from weir.jobs
-            where status in ('pending', 'running') and job = any ($1)
-              and coalesce(queue = any ($2), true)
-            limit 1"""
-        return select(query, bool, names, self._queues)
+        return repeatable("has_jobs", scalar, self._queues, names)
 
     @operation
     def unlabelled(self, name: str) -> Call[list[Claim]]:
