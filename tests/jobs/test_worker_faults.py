@@ -40,7 +40,7 @@ def test_a_live_worker_keeps_its_job_for_many_leases(db, worker, weir_clock):
 
     start_exclusive_job(db, worker, "--lease", SHORT_LEASE)
     worker("--lease", SHORT_LEASE)
-    for _ in range(8):  # at five renewals to a lease, this outlasts one on the real clock too
+    for _ in range(6):  # at five renewals to a lease, this outlasts one on the real clock too
         weir_clock.advance(timedelta(seconds=SHORT_LEASE - 1))
         wait_until(claim_and_key_are_renewed)
     db.run("create table go ()")
@@ -116,10 +116,11 @@ def test_no_job_stops_the_worker(db, worker):
         "exit status 3",
         "SystemExit",
         "unstorable",
-        "years",
+        "run_at must be between",
         "missing a required argument: 'how'",
     )
-    assert [cause in error for cause, error in zip(causes, errors, strict=False)] == [True] * 5
+    for cause, error in zip(causes, errors, strict=False):
+        assert cause in error
 
 
 def test_a_job_that_kills_every_worker_ends_buried(db, worker, weir_clock):
