@@ -5,6 +5,7 @@ Its arguments are the numbers of two files: its socket to the supervisor, and it
 
 import asyncio
 import math
+import os
 import socket
 import sys
 from collections.abc import Coroutine
@@ -27,7 +28,7 @@ class Child:
         self._jobs, self._link = settings.load_jobs(), link
         for pipeline in (job.pipeline for job in self._jobs.registered.values()):
             pipeline.function = processes.keeping_forks_inside(pipeline.function, pipeline.is_async)
-        self._max_memory = settings.max_memory or math.inf
+        self._max_memory = settings.max_memory
         self._runner = asyncio.Runner()
         self._loop = self._runner.get_loop()
 
@@ -85,11 +86,12 @@ class Child:
     async def _run_async(self, assignment: Assignment) -> Outcome:
         task: Any = asyncio.current_task()
         assignment.stop = lambda: self._loop.call_soon_threadsafe(task.cancel)
-        outcome = CANCELLED
-        with suppress(asyncio.CancelledError):
-            if not assignment.is_cancelled:
-                outcome = await outcomes.run_async(self._jobs, assignment.claim, self._link)
-        assignment.stop = None
+        if assignment.is_cancelled:
+            return CANCELLED
+        try:
+            outcome = await outcomes.run_async(self._jobs, assignment.claim, self._link)
+        except asyncio.CancelledError:
+            return CANCELLED
         return _unless_cancelled(assignment, outcome)
 
     def _complete(self, work: Coroutine[Any, Any, T]) -> T:
@@ -98,15 +100,17 @@ class Child:
         `sys.exit` in a subtask ends asyncio's loop, and would fail every job in it. Once the loop
         is resumed, the exception reaches only the job that awaits that subtask.
         """
-        task = self._loop.create_task(work)
+        child, task = os.getpid(), self._loop.create_task(work)
         task.add_done_callback(lambda _: self._loop.stop())
         while not task.done():
-            with suppress(SystemExit, KeyboardInterrupt), processes.ending_forks():
+            try:
                 self._loop.run_forever()
+            except (SystemExit, KeyboardInterrupt) as error:
+                processes.end_if_fork(child, error)
         return task.result()
 
     def _is_too_big(self) -> bool:
-        return processes.peak_megabytes() > self._max_memory
+        return self._max_memory is not None and processes.peak_megabytes() > self._max_memory
 
 
 def _unless_cancelled(assignment: Assignment, outcome: Outcome) -> Outcome:

@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
-from typing import Any, NoReturn
+from typing import Any
 
 
 def die() -> None:
@@ -62,8 +62,10 @@ def shield_from_signals(line: socket.socket) -> None:
     os.register_at_fork(before=hold_signals, after_in_parent=release_signals, after_in_child=reset)
 
 
-def end_fork(error: BaseException | None) -> NoReturn:
-    """Ends a fork that has left its job's function, with the status that a script would have."""
+def end_if_fork(child: int, error: BaseException | None = None) -> None:
+    """Ends this process unless it is the `child`, with the status that a script would have."""
+    if os.getpid() == child:
+        return
     status = error.code if isinstance(error, SystemExit) else int(error is not None)
     with suppress(Exception):
         if error and not isinstance(error, SystemExit):
@@ -75,27 +77,28 @@ def end_fork(error: BaseException | None) -> NoReturn:
     os._exit(status & 0xFF if isinstance(status, int) else int(status is not None))
 
 
-class ending_forks:
-    """Only the process that entered the block leaves it. A fork ends there instead."""
-
-    def __enter__(self) -> None:
-        self._pid = os.getpid()
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if os.getpid() != self._pid:
-            end_fork(error)
-
-
 def keeping_forks_inside(function: Callable[..., Any], is_async: bool) -> Callable[..., Any]:
     """A fork that left a job's function would run on through its middleware, and free its keys."""
 
+    child = os.getpid()
+
     def call(*args: Any, **kwargs: Any) -> Any:
-        with ending_forks():
+        try:
             return function(*args, **kwargs)
+        except BaseException as error:
+            end_if_fork(child, error)
+            raise
+        finally:
+            end_if_fork(child)
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
-        with ending_forks():
+        try:
             return await function(*args, **kwargs)
+        except BaseException as error:
+            end_if_fork(child, error)
+            raise
+        finally:
+            end_if_fork(child)
 
     return wraps(function)(call_async if is_async else call)
 
