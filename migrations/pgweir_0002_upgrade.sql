@@ -265,13 +265,14 @@ alter table weir_private.jobs
 add column cancel_requested boolean not null default false,
 add column progress jsonb,
 add column result jsonb,
+add column replaced_at timestamptz,
 add constraint only_running_jobs_are_claimed
 check ((phase = 'running') = (claimed_until is not null)) not valid,
 add constraint only_ended_jobs_are_finished
 check ((phase > 'running') = (finished_at is not null)) not valid,
 add constraint attempts_are_not_negative check (attempts >= 0) not valid;
 
--- These hold only waiting jobs, so each build passes over the finished ones and sorts none of them.
+-- These start with no finished job in them, so each build passes over those and sorts none of them.
 drop index
   weir_private.jobs_scheduled, weir_private.jobs_new_by_dedupe_key, weir_private.job_gates_due;
 
@@ -279,6 +280,9 @@ create index jobs_scheduled on weir_private.jobs (queue, job, run_at) where phas
 
 create unique index jobs_new_by_dedupe_key on weir_private.jobs (dedupe_key, job)
 where dedupe_key is not null and phase <= 'ready' and claim = 0;
+
+create index jobs_replacing on weir_private.jobs (dedupe_key, job, replaced_at, job_id)
+where replaced_at is not null;
 
 create index job_gates_due on weir_private.job_gates (queue, job, opens_at)
 where isfinite(opens_at);
@@ -1580,10 +1584,12 @@ begin
     v_twin.args := new.args;
     v_twin.attempts := 0;
     v_twin.limit_key := new.limit_key;
+    v_twin.replaced_at := at;
   end if;
   update weir_private.jobs j
   set args = v_twin.args, attempts = v_twin.attempts, limit_key = v_twin.limit_key,
       run_at = new.run_at, priority = greatest(j.priority, new.priority),
+      replaced_at = v_twin.replaced_at,
       phase = case when j.phase = 'parked' and j.limit_key = v_twin.limit_key then j.phase
                    else weir_private.phase_at(new.run_at, at) end
   where j.job_id = v_twin.job_id;
@@ -1611,10 +1617,11 @@ begin
 
     insert into weir_private.jobs as j (
       job, args, queue, priority, run_at, max_attempts, backoff, dedupe_key, limit_key, phase,
-      created_at)
+      created_at, replaced_at)
     values (
       new.job, new.args, new.queue, new.priority, new.run_at, new.max_attempts,
-      new.backoff, new.dedupe_key, new.limit_key, weir_private.phase_at(new.run_at, at), at)
+      new.backoff, new.dedupe_key, new.limit_key, weir_private.phase_at(new.run_at, at), at,
+      case when on_duplicate <> 'keep' then at end)
     on conflict (dedupe_key, job) where dedupe_key is not null and phase <= 'ready' and claim = 0
       do nothing
     returning j.job_id into v_result.job_id;
@@ -1844,9 +1851,23 @@ return case when jsonb_array_length(errors) >= 20 then errors - 0 else coalesce(
                   then left(error, 3996) || E'\n[...]\n' || right(error, 3997)
                   else coalesce(error, 'no error was given') end);
 
+create function weir_private.newer_twin(old weir_private.jobs) returns bigint
+language plpgsql stable as $$
+begin
+  return (
+    select j.job_id from weir_private.jobs j
+    where j.dedupe_key = old.dedupe_key and j.job = old.job and j.replaced_at is not null
+      and (j.replaced_at, j.job_id) > (coalesce(old.replaced_at, old.created_at), old.job_id)
+      and not j.cancel_requested
+    order by j.replaced_at desc, j.job_id desc limit 1);
+end
+$$;
+
 create function weir_private.end_run(
   job weir_private.jobs, ending weir_private.job_outcome, at timestamptz
 ) returns void language plpgsql as $$
+declare
+  v_twin_id bigint;
 begin
   if ending.outcome in ('failed', 'buried', 'lapsed') then
     job.errors := weir_private.with_error(job.errors, job.attempts, ending.error, at);
@@ -1868,6 +1889,15 @@ begin
     job.run_at := greatest(
       weir_private.add_utc(at, weir_private.backoff_after(job.attempts, job.backoff)),
       ending.run_at);
+  end if;
+
+  -- A job that went back to wait could run after its newer twin, and its stale arguments would win.
+  if job.phase = 'running' and job.dedupe_key is not null then
+    v_twin_id := weir_private.newer_twin(job);
+    if v_twin_id is not null then
+      job.phase := 'skipped';
+      ending.reason := format('superseded by job %s', v_twin_id);
+    end if;
   end if;
 
   update weir_private.jobs j
@@ -1971,12 +2001,16 @@ declare
   v_results jsonb := (
     select jsonb_object_agg(o.job_id, o.result) from unnest(v_outcomes) o
     where o.outcome = 'completed' and o.result is not null);
+  v_reasons jsonb := (
+    select jsonb_object_agg(o.job_id, left(o.reason, 1000)) from unnest(v_outcomes) o
+    where o.outcome = 'completed' and o.result is null and o.reason is not null);
   v_limit_keys text[];
 begin
   with completed as (
     update weir_private.jobs j
     set phase = 'completed', finished_at = v_now, claimed_until = null,
-        reason = weir_private.result_refusal(v_results -> j.job_id::text),
+        reason = coalesce(
+          weir_private.result_refusal(v_results -> j.job_id::text), v_reasons ->> j.job_id::text),
         result = case when weir_private.result_refusal(v_results -> j.job_id::text) is null
                       then v_results -> j.job_id::text end
     where j.job_id = any (v_finished)
@@ -1999,10 +2033,11 @@ $$;
 
 comment on function weir.finish_jobs is
 'Ends claims, and returns the ids of the jobs whose claim still stood. Each object has `job_id`,
-`claim` and `outcome`: completed, with any `result` of up to 1 MiB; skipped, with a `reason`;
-failed, or buried to fail for good, with an `error`; cancelled; or deferred or released, which spend
-no attempt. A deferral or a failure may give `run_at`, or `limit_key` and `waits_for`. A job that
-was asked to stop ends as cancelled, unless it completed.';
+`claim` and `outcome`: completed, with any `result` of up to 1 MiB, or the `reason` that it is
+missing; skipped, with a `reason`; failed, or buried to fail for good, with an `error`; cancelled;
+or deferred or released, which spend no attempt. A deferral or a failure may give `run_at`, or
+`limit_key` and `waits_for`. A job that was asked to stop ends as cancelled, unless it completed.
+One that would wait again is skipped if a replace or debounce call has made a newer twin.';
 
 create function weir_private.scheduled_kinds()
 returns table (queue text, job text, due_at timestamptz) language sql stable as $$

@@ -84,10 +84,12 @@ begin
     v_twin.args := new.args;
     v_twin.attempts := 0;
     v_twin.limit_key := new.limit_key;
+    v_twin.replaced_at := at;
   end if;
   update weir_private.jobs j
   set args = v_twin.args, attempts = v_twin.attempts, limit_key = v_twin.limit_key,
       run_at = new.run_at, priority = greatest(j.priority, new.priority),
+      replaced_at = v_twin.replaced_at,
       phase = case when j.phase = 'parked' and j.limit_key = v_twin.limit_key then j.phase
                    else weir_private.phase_at(new.run_at, at) end
   where j.job_id = v_twin.job_id;
@@ -117,10 +119,11 @@ begin
 
     insert into weir_private.jobs as j (
       job, args, queue, priority, run_at, max_attempts, backoff, dedupe_key, limit_key, phase,
-      created_at)
+      created_at, replaced_at)
     values (
       new.job, new.args, new.queue, new.priority, new.run_at, new.max_attempts,
-      new.backoff, new.dedupe_key, new.limit_key, weir_private.phase_at(new.run_at, at), at)
+      new.backoff, new.dedupe_key, new.limit_key, weir_private.phase_at(new.run_at, at), at,
+      case when on_duplicate <> 'keep' then at end)
     on conflict (dedupe_key, job) where dedupe_key is not null and phase <= 'ready' and claim = 0
       do nothing
     returning j.job_id into v_result.job_id;

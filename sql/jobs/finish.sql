@@ -30,11 +30,27 @@ return case when jsonb_array_length(errors) >= 20 then errors - 0 else coalesce(
                   then left(error, 3996) || E'\n[...]\n' || right(error, 3997)
                   else coalesce(error, 'no error was given') end);
 
+-- The id of the twin that a replace or debounce call gave newer arguments than this job has, or
+-- null. That twin may be waiting, running or over; only a cancelled one does not count.
+create function weir_private.newer_twin(old weir_private.jobs) returns bigint
+language plpgsql stable as $$
+begin
+  return (
+    select j.job_id from weir_private.jobs j
+    where j.dedupe_key = old.dedupe_key and j.job = old.job and j.replaced_at is not null
+      and (j.replaced_at, j.job_id) > (coalesce(old.replaced_at, old.created_at), old.job_id)
+      and not j.cancel_requested
+    order by j.replaced_at desc, j.job_id desc limit 1);
+end
+$$;
+
 -- Applies any outcome but `completed` to a running job, which the caller has locked. If the outcome
 -- waits for a limit, the caller must also close that gate.
 create function weir_private.end_run(
   job weir_private.jobs, ending weir_private.job_outcome, at timestamptz
 ) returns void language plpgsql as $$
+declare
+  v_twin_id bigint;
 begin
   if ending.outcome in ('failed', 'buried', 'lapsed') then
     job.errors := weir_private.with_error(job.errors, job.attempts, ending.error, at);
@@ -56,6 +72,15 @@ begin
     job.run_at := greatest(
       weir_private.add_utc(at, weir_private.backoff_after(job.attempts, job.backoff)),
       ending.run_at);
+  end if;
+
+  -- A job that went back to wait could run after its newer twin, and its stale arguments would win.
+  if job.phase = 'running' and job.dedupe_key is not null then
+    v_twin_id := weir_private.newer_twin(job);
+    if v_twin_id is not null then
+      job.phase := 'skipped';
+      ending.reason := format('superseded by job %s', v_twin_id);
+    end if;
   end if;
 
   update weir_private.jobs j
@@ -177,12 +202,16 @@ declare
   v_results jsonb := (
     select jsonb_object_agg(o.job_id, o.result) from unnest(v_outcomes) o
     where o.outcome = 'completed' and o.result is not null);
+  v_reasons jsonb := (
+    select jsonb_object_agg(o.job_id, left(o.reason, 1000)) from unnest(v_outcomes) o
+    where o.outcome = 'completed' and o.result is null and o.reason is not null);
   v_limit_keys text[];
 begin
   with completed as (
     update weir_private.jobs j
     set phase = 'completed', finished_at = v_now, claimed_until = null,
-        reason = weir_private.result_refusal(v_results -> j.job_id::text),
+        reason = coalesce(
+          weir_private.result_refusal(v_results -> j.job_id::text), v_reasons ->> j.job_id::text),
         result = case when weir_private.result_refusal(v_results -> j.job_id::text) is null
                       then v_results -> j.job_id::text end
     where j.job_id = any (v_finished)
@@ -205,7 +234,8 @@ $$;
 
 comment on function weir.finish_jobs is
 'Ends claims, and returns the ids of the jobs whose claim still stood. Each object has `job_id`,
-`claim` and `outcome`: completed, with any `result` of up to 1 MiB; skipped, with a `reason`;
-failed, or buried to fail for good, with an `error`; cancelled; or deferred or released, which spend
-no attempt. A deferral or a failure may give `run_at`, or `limit_key` and `waits_for`. A job that
-was asked to stop ends as cancelled, unless it completed.';
+`claim` and `outcome`: completed, with any `result` of up to 1 MiB, or the `reason` that it is
+missing; skipped, with a `reason`; failed, or buried to fail for good, with an `error`; cancelled;
+or deferred or released, which spend no attempt. A deferral or a failure may give `run_at`, or
+`limit_key` and `waits_for`. A job that was asked to stop ends as cancelled, unless it completed.
+One that would wait again is skipped if a replace or debounce call has made a newer twin.';

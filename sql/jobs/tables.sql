@@ -23,12 +23,13 @@ create table weir_private.jobs (
   dedupe_key text collate "C",
   limit_key text collate "C",  -- jobs that share it wait at one gate
   worker text,
-  reason text,  -- why it was skipped or deferred
+  reason text,  -- why it was skipped or deferred, or why its result was not stored
   errors jsonb,
   args jsonb not null,
   cancel_requested boolean not null default false,
   progress jsonb,  -- the last that the latest run reported
-  result jsonb
+  result jsonb,
+  replaced_at timestamptz  -- when a replace or debounce call last gave it its arguments
 ) with (autovacuum_vacuum_scale_factor = 0.02);
 
 alter table weir_private.jobs
@@ -56,6 +57,9 @@ where dedupe_key is not null and phase <= 'ready' and claim = 0;
 
 create index jobs_waiting_by_dedupe_key on weir_private.jobs (dedupe_key)
 where dedupe_key is not null and phase <= 'ready';
+
+create index jobs_replacing on weir_private.jobs (dedupe_key, job, replaced_at, job_id)
+where replaced_at is not null;
 
 -- Every parked job has a gate: the limit that it waits for, and when to look at that limit again.
 create table weir_private.job_gates (

@@ -84,3 +84,25 @@ def test_from_python_singly_and_in_a_batch(weir):
     assert weir.get_job(first.job_id).args == {"n": 2}
     weir.enqueue_many([{"job": "a", "args": {"n": 3}, "dedupe_key": 7, "on_duplicate": "debounce"}])
     assert [j.args for j in weir.list_jobs()] == [{"n": 3}]
+
+
+@pytest.mark.parametrize("mode", ["keep", "replace", "debounce"])
+@pytest.mark.parametrize("ending", ["failed", "deferred"])
+@pytest.mark.parametrize("twin_has_run", [False, True])
+def test_stale_arguments_do_not_come_back(db, mode, ending, twin_has_run):
+    add(db, {"n": 1}, on_duplicate=mode)
+    stale = claim(db)
+    add(db, {"n": 2}, on_duplicate=mode)
+    if twin_has_run:
+        finish(db, claim(db), "completed")
+    finish(db, stale, ending)
+    expected = ("pending", None) if mode == "keep" else ("skipped", "superseded by job 2")
+    assert (job(db).status, job(db).reason) == expected
+
+
+def test_an_older_twin_supersedes_nothing(db):
+    add(db, on_duplicate="replace")
+    finish(db, claim(db), "completed")
+    add(db)
+    finish(db, claim(db), "failed")
+    assert job(db, 2).status == "pending"

@@ -2,9 +2,11 @@ import asyncio
 import os
 import subprocess
 import sys
-from contextlib import asynccontextmanager, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, closing, contextmanager
 
 import pytest
+from pydantic import SecretStr
 
 from pgweir import (
     InvalidArgument,
@@ -66,7 +68,7 @@ def test_a_result_that_cannot_be_stored_does_not_run_the_job_again(jobs):
     handles = [make.enqueue(how) for how in ("object", "nul", "huge")]
     assert [job.status for job in run_due_jobs(jobs)] == ["completed"] * 3
     for handle in handles:
-        with pytest.raises(InvalidJob, match="stored no result"):
+        with pytest.raises(InvalidJob, match="result was not stored: (Unable|it has)"):
             handle.result()
 
 
@@ -190,3 +192,50 @@ def test_a_dropped_django_connection_fails_no_later_job(weir_dsn):
     environment = os.environ | {"PGWEIR_DSN": weir_dsn}
     output = subprocess.check_output([sys.executable, "-c", DJANGO_PROGRAM], env=environment)
     assert output.split() == [b"buried", b"completed"] * 2
+
+
+def test_a_handle_says_why_it_has_no_result(weir):
+    with closing(Jobs()) as jobs:
+
+        @jobs.job
+        def secret() -> SecretStr:
+            return SecretStr("abc")
+
+        lost, cancelled = secret.enqueue(), secret.enqueue()
+        cancelled.cancel()
+        run_due_jobs(jobs)
+        with pytest.raises(InvalidJob, match=r"was not stored: .* prints alike"):
+            lost.result()
+        with pytest.raises(JobNotCompleted, match=r"was cancelled$"):
+            cancelled.result()
+        with pytest.raises(InvalidArgument, match=r"belongs to .*secret, not to .*double"):
+            double.handle(lost.job_id).result()
+    application.close()
+
+
+@pytest.mark.parametrize("matches", [OSError, lambda error: isinstance(error, OSError)])
+@pytest.mark.parametrize("hows", [["os"], ["key"], ["final"], ["os", "final"]])
+def test_a_group_counts_as_the_exceptions_in_it(weir, matches, hows):
+    with closing(Jobs()) as jobs:
+
+        @jobs.job(retry_on=matches, middleware=[ThrottlesExceptions(key="k", on=matches)])
+        def grouped():
+            raise ExceptionGroup("outer", [ExceptionGroup("inner", [ERRORS[h]("") for h in hows])])
+
+        grouped.enqueue()
+        assert run_due_jobs(jobs)[0].status == ("pending" if hows == ["os"] else "buried")
+        assert weir.breaker("k", 10, "10 minutes").check().failures == ("os" in hows)
+
+
+def test_a_thread_reports_progress_through_its_job(weir):
+    with closing(Jobs()) as jobs, ThreadPoolExecutor() as pool:
+
+        @jobs.job
+        def threaded():
+            pool.submit(current_job().report_progress, 1).result()
+            pool.submit(report_progress, 2).result()
+
+        threaded.enqueue()
+        (job,) = run_due_jobs(jobs)
+        assert (job.progress, "cannot tell which job" in job.last_error) == (1, True)
+        report_progress(3)

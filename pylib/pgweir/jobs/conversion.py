@@ -67,6 +67,11 @@ class Codec:
         )
         arrives = self.decode(stored)
         if not _same(value, arrives):
+            if repr(value) == repr(arrives):
+                raise ValueError(
+                    f"{value!r:.200} would not arrive equal, though it prints alike: "
+                    "JSON drops what is hidden, such as the text of a SecretStr"
+                )
             raise ValueError(f"{value!r:.200} would arrive as {arrives!r:.200}")
         return stored
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Generic, TypeVar
 
-from pgweir.errors import WeirError
+from pgweir.errors import InvalidArgument, WeirError
 from pgweir.jobs.calls import Enqueued
 from pgweir.jobs.conversion import Conversion
 from pgweir.jobs.records import JobRecord
@@ -26,6 +26,7 @@ class JobHandle(Enqueued, Generic[T]):
 
     _clients: Clients = field(repr=False, compare=False)
     _conversion: Conversion = field(repr=False, compare=False)
+    _name: str = field(repr=False, compare=False)
 
     def read(self) -> JobRecord:
         """The job as it stands now, with its status and progress."""
@@ -39,7 +40,8 @@ class JobHandle(Enqueued, Generic[T]):
         """Waits for the job to end, and returns what its function returned.
 
         Raises JobNotCompleted if it ended in another way, and TimeoutError after `timeout`
-        seconds, which leaves the job as it is.
+        seconds, which leaves the job as it is. Raises InvalidJob if its result could not be stored,
+        and InvalidArgument if the id is another job's.
         """
         return self._result_of(self._clients.weir.wait_for_job(self.job_id, timeout))
 
@@ -57,12 +59,17 @@ class JobHandle(Enqueued, Generic[T]):
 
     def _result_of(self, job: JobRecord) -> T:
         title = f"job {job.job_id} ({job.job})"
+        if job.job != self._name:
+            raise InvalidArgument(f"the id {job.job_id} belongs to {job.job}, not to {self._name}")
         if job.status != "completed":
             cause = job.last_error if job.status == "buried" else job.reason
             raise JobNotCompleted(
-                f"{title} was {job.status}" + (f": {cause}" if cause else ""),
+                f"{title} was {job.status}"
+                + (f": {cause}" if cause and cause != job.status else ""),
                 {"job_id": job.job_id, "status": job.status},
             )
+        if job.reason:
+            raise InvalidJob(f"{title} completed, but {job.reason}")
         try:
             result: T = self._conversion.result.decode(job.result)
         except ValueError as error:

@@ -230,7 +230,7 @@ class Job(Generic[P, R_co]):
         return self._handle(Enqueued(job_id, created=False))
 
     def _handle(self, enqueued: Enqueued) -> JobHandle[Any]:
-        return JobHandle(enqueued.job_id, enqueued.created, self._jobs, self.conversion)
+        return JobHandle(enqueued.job_id, enqueued.created, self._jobs, self.conversion, self.name)
 
     def periodic(
         self,

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from pgweir.client import AsyncWeir, Weir
 from pgweir.db.values import aware, document, unfit
-from pgweir.errors import Refused
+from pgweir.errors import InvalidArgument, Refused
 
 _LARGEST_PROGRESS_BYTES = 16 * 1024
 
@@ -132,18 +132,37 @@ class JobContext:
             self.waiting = (refusal, limit, spend_attempt)
 
 
-running_job: ContextVar[JobContext | None] = ContextVar("running_job", default=None)
+_running_job: ContextVar[JobContext | None] = ContextVar("_running_job", default=None)
+_running_in_process: set[JobContext] = set()
+
+
+@contextmanager
+def running(job: JobContext) -> Iterator[None]:
+    """Makes this the current job during the block."""
+    token = _running_job.set(job)
+    _running_in_process.add(job)
+    try:
+        yield
+    finally:
+        _running_in_process.discard(job)
+        _running_job.reset(token)
 
 
 def current_job() -> JobContext | None:
     """The queued job that this code runs in, with its id and attempt; None outside of one."""
-    return running_job.get()
+    return _running_job.get()
 
 
 def report_progress(value: object) -> None:
     """Stores up to 16 KiB of JSON as the running job's `progress`. Outside a job, does nothing.
 
     It does not wait for the database, so call it as often as you like, from `async def` too.
+    Raises InvalidArgument in a thread that a job started without its context.
     """
-    if job := running_job.get():
+    if job := _running_job.get():
         job.report_progress(value)
+    elif _running_in_process:
+        raise InvalidArgument(
+            "report_progress cannot tell which job this thread works for: "
+            "get current_job() in the job itself, and call its report_progress in the thread"
+        )

@@ -16,11 +16,21 @@ class PermanentFailure(WeirError):
     code = "permanent_failure"
 
 
+def causes(error: BaseException) -> list[BaseException]:
+    """The exceptions inside a group, such as a TaskGroup raises, or else the exception itself."""
+    if isinstance(error, BaseExceptionGroup):
+        return [cause for member in error.exceptions for cause in causes(member)]
+    return [error]
+
+
 def matcher(name: str, exceptions: Exceptions) -> Callable[[BaseException], bool]:
-    """`exceptions` as a function. `name` is the argument to blame if it is something else."""
+    """`exceptions` as a function. `name` is the argument to blame if it is something else.
+
+    A group matches if any exception in it does.
+    """
     if callable(exceptions) and not isinstance(exceptions, type):
-        return exceptions
+        return lambda error: any(map(exceptions, causes(error)))
     classes = exceptions if isinstance(exceptions, tuple) else (exceptions,)
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in classes):
         raise wrong_type(name, "an exception class, a tuple of them, or a function", exceptions)
-    return lambda error: isinstance(error, classes)
+    return lambda error: any(isinstance(each, classes) for each in (error, *causes(error)))

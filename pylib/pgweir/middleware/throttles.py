@@ -4,7 +4,7 @@ from typing import Any
 from pgweir.errors import Refused
 from pgweir.limits.breakers import BreakerResult
 from pgweir.middleware.context import Defer, JobContext, Limit
-from pgweir.middleware.failures import Exceptions, matcher
+from pgweir.middleware.failures import Exceptions, causes, matcher
 from pgweir.middleware.pipeline import (
     AsyncCallNext,
     CallNext,
@@ -84,4 +84,5 @@ class ThrottlesExceptions(Keyed):
 
     def _counts(self, job: JobContext, error: Exception) -> bool:
         # What inner middleware raises before the function starts says nothing about the service.
-        return job.started and not isinstance(error, Defer) and self._matches(error)
+        deferred = all(isinstance(cause, Defer) for cause in causes(error))
+        return job.started and not deferred and self._matches(error)

@@ -13,8 +13,8 @@ from pgweir.db.values import document
 from pgweir.errors import LockTimeout, OutcomeUnknown, Unavailable
 from pgweir.jobs.hooks import await_inside, run_inside
 from pgweir.jobs.registry import Job, Jobs
-from pgweir.middleware.context import Defer, JobContext, Supervisor, running_job
-from pgweir.middleware.failures import PermanentFailure
+from pgweir.middleware.context import Defer, JobContext, Supervisor, running
+from pgweir.middleware.failures import PermanentFailure, causes
 from pgweir.middleware.pipeline import InvalidJob, best_effort
 from pgweir.middleware.timeout import await_within, run_within
 
@@ -37,14 +37,12 @@ def run(jobs: Jobs, claim: Claim, supervisor: Supervisor) -> Outcome:
         job = _context(jobs, claim, supervisor)
     except Exception as error:
         return _of_misfit(jobs, claim, error)
-    token = running_job.set(job)
     try:
         call = partial(run_inside, jobs.hooks, job, partial(registered.pipeline.run, job))
-        return _of_return(registered, job, run_within(claim["timeout"], job, call))
+        with running(job):
+            return _of_return(registered, job, run_within(claim["timeout"], job, call))
     except BaseException as error:  # also sys.exit()
         return _of_error(registered, job, error)
-    finally:
-        running_job.reset(token)
 
 
 async def run_async(jobs: Jobs, claim: Claim, supervisor: Supervisor) -> Outcome:
@@ -54,14 +52,12 @@ async def run_async(jobs: Jobs, claim: Claim, supervisor: Supervisor) -> Outcome
         job = _context(jobs, claim, supervisor)
     except Exception as error:
         return await asyncio.to_thread(_of_misfit, jobs, claim, error)
-    token = running_job.set(job)
     try:
         call = partial(await_inside, jobs.hooks, job, partial(registered.pipeline.run, job))
-        return _of_return(registered, job, await await_within(claim["timeout"], job, call))
+        with running(job):
+            return _of_return(registered, job, await await_within(claim["timeout"], job, call))
     except BaseException as error:
         return _of_error(registered, job, error)
-    finally:
-        running_job.reset(token)
 
 
 def _context(jobs: Jobs, claim: Claim, supervisor: Supervisor) -> JobContext:
@@ -100,7 +96,7 @@ def _of_return(registered: Job[..., Any], job: JobContext, result: Any) -> Outco
             raise ValueError(f"it has more than {_LARGEST_RESULT_BYTES} bytes")
     except Exception as error:  # the work is done, and failing the job would do it again
         log.warning("the result of job %s (%s) is not stored: %s", job.job_id, job.name, error)
-        return {"outcome": "completed"}
+        return {"outcome": "completed", "reason": _storable(f"its result was not stored: {error}")}
     return {"outcome": "completed", "result": plain}
 
 
@@ -109,8 +105,10 @@ def _of_error(registered: Job[..., Any], job: JobContext, error: BaseException) 
         _, limit, spend_attempt = job.waiting
         outcome = _failed(error) if spend_attempt else _deferred(error)
         return outcome | {"limit_key": limit.limit_key, "waits_for": limit.waits_for}
-    if isinstance(error, Defer) and error.retry_at:
-        return _deferred(error, run_at=error.retry_at.isoformat())
+    raised = causes(error)
+    instants = [cause.retry_at for cause in raised if isinstance(cause, Defer) and cause.retry_at]
+    if len(instants) == len(raised):
+        return _deferred(raised[0], run_at=max(instants).isoformat())
     if isinstance(error, _OUTAGES) and not job.started:
         return _deferred(error, run_at=_in_seconds(1))
     return _failed(error, "buried" if _is_final(registered, job, error) else "failed")
@@ -123,7 +121,7 @@ def _failed(error: BaseException, outcome: str = "failed") -> Outcome:
 
 
 def _is_final(registered: Job[..., Any], job: JobContext, error: BaseException) -> bool:
-    if isinstance(error, PermanentFailure):
+    if any(isinstance(cause, PermanentFailure) for cause in causes(error)):
         return True
     try:
         return job.started and not registered.retries(error)
