@@ -10,11 +10,12 @@ import socket
 import sys
 from collections.abc import Coroutine
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from pgweir.middleware import alarm
-from pgweir.worker import messages, outcomes, processes
+from pgweir.worker import messages, outcomes, processes, threads
 from pgweir.worker.link import Assignment, Link
 from pgweir.worker.outcomes import Outcome
 from pgweir.worker.runs import CANCELLED
@@ -22,20 +23,32 @@ from pgweir.worker.settings import Settings
 
 T = TypeVar("T")
 
+_UNKNOWN_JOB_DELAY = timedelta(seconds=5)
+
 
 class Child:
-    def __init__(self, settings: Settings, link: Link) -> None:
+    def __init__(self, settings: Settings, link: Link, concurrent: bool) -> None:
         self._jobs, self._link = settings.load_jobs(), link
         for pipeline in (job.pipeline for job in self._jobs.registered.values()):
             pipeline.function = processes.keeping_forks_inside(pipeline.function, pipeline.is_async)
+            if pipeline.is_async:
+                pipeline.function = threads.awaiting_threads(pipeline.function)
+        self._concurrent = concurrent
+        # The code on disk may have changed since the supervisor imported it.
+        self._runnable = {
+            name: job.pipeline
+            for name, job in self._jobs.registered.items()
+            if job.pipeline.is_async or not concurrent
+        }
         self._max_memory = settings.max_memory
         self._runner = asyncio.Runner()
         self._loop = self._runner.get_loop()
+        self._loop.set_default_executor(threads.JobExecutor(thread_name_prefix="asyncio"))
 
-    def serve(self, concurrent: bool) -> None:
+    def serve(self) -> None:
         """Runs jobs until the supervisor has no more."""
         with self._jobs.weir, self._runner:
-            if concurrent:
+            if self._concurrent:
                 self._complete(self._serve_concurrently())
             else:
                 self._serve_one_at_a_time()
@@ -43,10 +56,12 @@ class Child:
 
     def _serve_one_at_a_time(self) -> None:
         inbox: SimpleQueue[list[Assignment]] = SimpleQueue()
-        self._link.open(inbox.put)
+        self._link.open(list(self._runnable), inbox.put)
         while assignments := inbox.get():
             (assignment,) = assignments
-            if self._jobs.registered[assignment.claim["job"]].pipeline.is_async:
+            if not (pipeline := self._runnable.get(assignment.claim["job"])):
+                outcome = _left_to_others()
+            elif pipeline.is_async:
                 outcome = self._complete(self._run_async(assignment))
             else:
                 outcome = self._run(assignment)
@@ -64,12 +79,16 @@ class Child:
             ended.clear()
 
         async def run(assignment: Assignment) -> None:
-            outcome = await self._run_async(assignment)
+            is_known = assignment.claim["job"] in self._runnable
+            outcome = await self._run_async(assignment) if is_known else _left_to_others()
             if not ended:
                 self._loop.call_soon(flush)  # One message serves all that end in this turn.
             ended.append((assignment.claim["job_id"], outcome))
 
-        self._link.open(lambda batch: self._loop.call_soon_threadsafe(inbox.put_nowait, batch))
+        self._link.open(
+            list(self._runnable),
+            lambda batch: self._loop.call_soon_threadsafe(inbox.put_nowait, batch),
+        )
         async with asyncio.TaskGroup() as tasks:
             while assignments := await inbox.get():
                 for assignment in assignments:
@@ -113,6 +132,15 @@ class Child:
         return self._max_memory is not None and processes.peak_megabytes() > self._max_memory
 
 
+def _left_to_others() -> Outcome:
+    """Puts back, with its attempt, a job that was claimed for a child with other code."""
+    return {
+        "outcome": "deferred",
+        "reason": "the job has changed or is gone in the code that this worker's child imported",
+        "run_at": (datetime.now(UTC) + _UNKNOWN_JOB_DELAY).isoformat(),
+    }
+
+
 def _unless_cancelled(assignment: Assignment, outcome: Outcome) -> Outcome:
     return CANCELLED if assignment.is_cancelled and outcome["outcome"] != "completed" else outcome
 
@@ -127,7 +155,7 @@ def main() -> None:
         first = messages.decode(reader.readline())
     assert isinstance(first, messages.Configure)
     settings = Settings(**first.settings)
-    Child(settings, Link(line, settings.lease)).serve(first.concurrent)
+    Child(settings, Link(line, settings.lease), first.concurrent).serve()
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ Nothing is fetched ahead, so a worker that is killed costs no attempt of a job t
 """
 
 import asyncio
+import logging
 import time
 from collections import deque
 from collections.abc import Callable
@@ -17,6 +18,8 @@ from pgweir.worker.runs import RELEASED, Run
 from pgweir.worker.settings import Settings
 from pgweir.worker.slot import Slot
 from pgweir.worker.waiting import outage_tolerated, wait_for
+
+log = logging.getLogger("pgweir.worker")
 
 
 class Feeder:
@@ -35,6 +38,7 @@ class Feeder:
         self._timeouts = {job.name: job.timeout or settings.timeout for job in jobs}
         self.defaults = document({job.name: job.claim_defaults for job in jobs})
         self.names = list(self._timeouts)
+        self._missing: set[str] = set()
         self.slots: list[Slot] = []
         self.waiting: deque[Run] = deque()
         """Claimed, but not started: jobs that must run alone, or whose child died meanwhile."""
@@ -66,9 +70,11 @@ class Feeder:
     async def _claim(self, count: int) -> int:
         if self._lost_an_answer:
             await self._release_unknown_claims()
+        if not (names := self._runnable_names()):
+            return 0
         asked_at = time.monotonic()
         try:
-            claims = await self._queue.claim(count, self.names, self.defaults)
+            claims = await self._queue.claim(count, names, self.defaults)
         except OutcomeUnknown:
             self._lost_an_answer = True
             raise
@@ -76,6 +82,19 @@ class Feeder:
             claim["timeout"] = self._timeouts[claim["job"]]
             self.waiting.append(Run(claim, self._settings.lease, asked_at))
         return len(claims)
+
+    def _runnable_names(self) -> list[str]:
+        """The jobs that a free child can run. A replacement may have imported other code."""
+        free = [slot for slot in self.slots if slot.room]
+        names = [name for name in self.names if any(name in slot.names for slot in free)]
+        if free and (missing := set(self.names).difference(names, self._missing)):
+            self._missing |= missing
+            log.warning(
+                "these jobs have changed or are gone in the code on disk, so new children leave "
+                "them to other workers; restart this worker: %s",
+                ", ".join(sorted(missing)),
+            )
+        return names
 
     async def _release_unknown_claims(self) -> None:
         """Puts back the jobs that this worker has claimed without knowing it.

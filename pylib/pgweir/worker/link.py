@@ -47,11 +47,11 @@ class Link:
         self._progress: dict[int, str] = {}
         self._renewed_at = 0.0
 
-    def open(self, deliver: Deliver) -> None:
-        """Starts the threads that serve the socket, and asks for jobs."""
+    def open(self, names: list[str], deliver: Deliver) -> None:
+        """Starts the threads that serve the socket, and asks for jobs with these names."""
         for serve in (lambda: self.listen(deliver), self._send_progress_forever):
             threading.Thread(target=serve, name="pgweir-link", daemon=True).start()
-        self._send(messages.Ready())
+        self._send(messages.Ready(names))
 
     def _send(self, message: messages.ToSupervisor) -> None:
         with self._sending:

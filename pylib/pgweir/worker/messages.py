@@ -39,7 +39,9 @@ class Exit(NamedTuple):
 
 
 class Ready(NamedTuple):
-    """The child has imported the application, and can take jobs."""
+    """The child has imported the application, and can take jobs with these names."""
+
+    names: list[str]
 
 
 class Done(NamedTuple):

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Protocol
 
+from pgweir.text import printable
 from pgweir.worker import messages
 from pgweir.worker.outcomes import Outcome
 from pgweir.worker.runs import CANCELLED, RELEASED, HeldLease, Run, failed
@@ -38,11 +39,14 @@ class Slot:
     def __init__(self, settings: Settings, concurrent: bool, owner: Owner) -> None:
         self._settings, self.concurrent, self._owner = settings, concurrent, owner
         self.runs: dict[int, Run] = {}
+        self.names: set[str] = set()
+        """The jobs that the child can run."""
         self.is_ready = self._stopping = self._retiring = False
         self._jobs_left = settings.max_jobs or math.inf
         self._process: asyncio.subprocess.Process | None = None
         # Once the supervisor has killed the child: the jobs at fault, each with its failure.
         self._blamed: dict[int, Outcome] | None = None
+        self._why_killed = ""
 
     @property
     def room(self) -> int:
@@ -84,12 +88,15 @@ class Slot:
     def police(self, now: float) -> None:
         """Kills the child if a job has outrun its timeout, or is about to lose its claim or key."""
         blamed = {job_id: fault for job_id, run in self.runs.items() if (fault := run.fault(now))}
-        if blamed or any(run.is_slipping(now) for run in self.runs.values()):
-            self.kill(blamed)
+        if blamed:
+            causes = (_describe_fault(self.runs[job_id], fault) for job_id, fault in blamed.items())
+            self.kill(blamed, "; ".join(causes))
+        elif any(run.is_slipping(now) for run in self.runs.values()):
+            self.kill({}, "a job's claim or key could not be renewed")
 
-    def kill(self, blamed: dict[int, Outcome]) -> None:
+    def kill(self, blamed: dict[int, Outcome], why: str) -> None:
         if self._blamed is None:
-            self._blamed, self.is_ready = blamed, False
+            self._blamed, self._why_killed, self.is_ready = blamed, why, False
             self._kill_group()
 
     def _kill_group(self) -> None:
@@ -110,12 +117,24 @@ class Slot:
             born = time.monotonic()
             status = await self._live()
             if not self._stopping:
-                log.warning("a child process ended (%s); replacing it", _describe(status))
+                self._log_end(status)
                 if self.runs:
                     self._settle(status)
                 else:
                     # A child that fails on startup is restarted at most once a second.
                     await asyncio.sleep(born + 1 - time.monotonic())
+
+    def _log_end(self, status: int) -> None:
+        if self._blamed is None:
+            log.warning("a child process ended (%s); replacing it", _describe(status))
+            return
+        others = [
+            job_id
+            for job_id, run in self.runs.items()
+            if job_id not in self._blamed and not run.cancelled_at
+        ]
+        again = f"; these jobs in it run again, with their attempts: {others}" if others else ""
+        log.warning("killed a child process: %s%s", self._why_killed, again)
 
     async def _live(self) -> int:
         ours, theirs = socket.socketpair()
@@ -159,7 +178,8 @@ class Slot:
                 if spent or self._retiring:
                     self.retire()
                 self._owner.has_room()
-            case messages.Ready():
+            case messages.Ready(names):
+                self.names = set(names)
                 self.is_ready = self._blamed is None
                 self._owner.has_room()
             case messages.Progress(values):
@@ -192,6 +212,11 @@ class Slot:
                 self._owner.ended(run, blamed[job_id])
             else:
                 self._owner.suspect(run)
+
+
+def _describe_fault(run: Run, fault: Outcome) -> str:
+    cause = printable(fault.get("error", "it was cancelled, and did not stop"))
+    return f"job {run.job_id} ({run.claim['job']}): {cause}"
 
 
 def _describe(status: int) -> str:

@@ -97,7 +97,7 @@ class Supervisor:
             for slot in self._slots():
                 slot.police(now)
                 if now > self._put_back_at and slot.runs:
-                    slot.kill({})
+                    slot.kill({}, "the worker is shutting down")
         self._watchdog.hang_up()  # Cancelling a call on a silent connection would wait for it.
         for task in chores + feeding:
             task.cancel()
