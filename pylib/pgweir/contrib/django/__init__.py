@@ -1,4 +1,4 @@
-"""pgweir in Django. There is nothing to add to INSTALLED_APPS."""
+"""pgweir in Django. Add "pgweir.contrib.django" to INSTALLED_APPS."""
 
 from pgweir.contrib.django.connection import get_weir
 
