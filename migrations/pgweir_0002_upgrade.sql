@@ -266,6 +266,7 @@ add column cancel_requested boolean not null default false,
 add column progress jsonb,
 add column result jsonb,
 add column replaced_at timestamptz,
+add column traceparent text,
 add constraint only_running_jobs_are_claimed
 check ((phase = 'running') = (claimed_until is not null)) not valid,
 add constraint only_ended_jobs_are_finished
@@ -1597,6 +1598,11 @@ begin
 end
 $$;
 
+create function weir_private.traceparent() returns text language sql stable
+return substring(
+  current_setting('pgweir.traceparent', true), '^00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}$'
+);
+
 create function weir_private.insert_job(
   new weir_private.jobs, at timestamptz, on_duplicate text default null
 ) returns weir.enqueue_result language plpgsql as $$
@@ -1617,11 +1623,11 @@ begin
 
     insert into weir_private.jobs as j (
       job, args, queue, priority, run_at, max_attempts, backoff, dedupe_key, limit_key, phase,
-      created_at, replaced_at)
+      created_at, replaced_at, traceparent)
     values (
       new.job, new.args, new.queue, new.priority, new.run_at, new.max_attempts,
       new.backoff, new.dedupe_key, new.limit_key, weir_private.phase_at(new.run_at, at), at,
-      case when on_duplicate <> 'keep' then at end)
+      case when on_duplicate <> 'keep' then at end, weir_private.traceparent())
     on conflict (dedupe_key, job) where dedupe_key is not null and phase <= 'ready' and claim = 0
       do nothing
     returning j.job_id into v_result.job_id;
@@ -2129,6 +2135,13 @@ comment on function weir.seconds_to_next_job is
 'How long until time alone could give a worker a job; null if it never could. New jobs are not
 announced, so an idle worker also calls weir.claim_jobs, about ten times a second.';
 
+alter type weir.claimed_job add attribute traceparent text collate "default";
+
+comment on type weir.claimed_job is
+'`claim` must be handed back to renew or finish the job. `recovered` says that an earlier claim
+lapsed, so the job may have run in part. `traceparent` is the setting `pgweir.traceparent` as it
+stood at the enqueue.';
+
 create or replace function weir_private.lock_next_jobs(queues text[], jobs text[], wanted bigint)
 returns bigint[] language plpgsql as $$
 declare
@@ -2185,7 +2198,7 @@ begin
         j.backoff, weir.parse_duration(defaults -> j.job ->> 'backoff'), '2 seconds')
   where j.job_id = any (v_ids)
   returning j.job_id, j.claim, j.job collate "default", j.args, j.queue collate "default",
-            j.attempts, j.max_attempts, j.recovered;
+            j.attempts, j.max_attempts, j.recovered, j.traceparent;
 end
 $$;
 
@@ -12789,7 +12802,7 @@ create or replace view weir_private.public_access as
 select unnest(added.names) as name, levels.level, levels.rank
 from (values
   ('read', array[
-    'check_health', 'parse_duration', 'schema_version', 'settings',
+    'check_health', 'gauges', 'parse_duration', 'schema_version', 'settings',
     'check_deduction', 'credit_available', 'credit_balance', 'credit_buckets', 'credit_entries',
     'credit_grants', 'credit_holds', 'credit_settings', 'credit_statement', 'credit_total',
     'credit_allowances', 'credit_budgets', 'money_balance', 'money_buckets', 'verify_credits',
@@ -12996,6 +13009,80 @@ set plan_cache_mode = force_custom_plan set jit = off as $$
          union all select * from weir_private.lock_findings()
        ) f
 $$;
+
+create function weir_private.job_counts(at timestamptz)
+returns table (queue text, job text, state text, jobs bigint, due_since timestamptz)
+language sql stable as $$
+  select j.queue, j.job, 'due', count(*), min(j.run_at)
+  from weir_private.jobs j where j.phase = 'ready' group by j.queue, j.job
+  union all
+  select s.queue, s.job, part.state, part.jobs, part.due_since
+  from (
+    select j.queue, j.job, count(*) as jobs, count(*) filter (where j.run_at <= at) as due,
+           min(j.run_at) as first_at
+    from weir_private.jobs j where j.phase = 'scheduled' group by j.queue, j.job
+  ) s, lateral (
+    values ('due', s.due, s.first_at), ('scheduled', s.jobs - s.due, null)
+  ) part (state, jobs, due_since)
+  where part.jobs > 0
+  union all
+  select j.queue, j.job, 'throttled', count(*), null
+  from weir_private.jobs j where j.phase = 'parked' group by j.job, j.queue
+  union all
+  select j.queue, j.job, 'running', count(*), null
+  from weir_private.jobs j where j.phase = 'running' group by j.queue, j.job
+  union all
+  select j.queue, j.job, 'buried', count(*), null
+  from weir_private.jobs j where j.phase = 'buried' group by j.queue, j.job
+$$;
+
+create function weir_private.read_gauges()
+returns table (name text, labels jsonb, value double precision)
+language sql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+  with clock (at) as (select weir_private.now()),
+  counts as (select * from weir_private.job_counts((select at from clock)))
+  select 'jobs', jsonb_build_object('queue', queue, 'job', job, 'state', state), sum(jobs)
+  from counts group by queue, job, state
+  union all
+  select 'queue_age_seconds', jsonb_build_object('queue', queue),
+         coalesce(extract(epoch from (select at from clock) - min(due_since)), 0)
+  from counts group by queue
+  union all
+  select 'queue_paused', jsonb_build_object('queue', queue), 1 from weir_private.paused_queues
+  union all
+  select gauge.name, jsonb_build_object('lifecycle', l.lifecycle), gauge.value
+  from weir_private.lifecycles l, clock, lateral (
+    select count(*) as overdue, min(s.due_at) as since from weir_private.schedules s
+    where s.lifecycle = l.lifecycle and s.due_at <= clock.at and s.due_at < 'infinity'
+  ) due, lateral (
+    values ('overdue_schedules', due.overdue),
+           ('schedule_age_seconds', coalesce(extract(epoch from clock.at - due.since), 0))
+  ) gauge (name, value)
+  where l.attached
+  union all
+  select 'overdue_periodic_jobs', '{}', count(*) from weir_private.periodic_jobs
+  where next_tick_at <= (select at from clock)
+  union all
+  select 'open_holds', '{}', count(*) from weir_private.credit_holds
+  where captured is null and expires_at > (select at from clock)
+  union all
+  select 'failing_breakers', '{}', count(*) from weir.breakers
+  union all
+  -- A breaker's threshold is its caller's. The database knows it only from the jobs that wait.
+  select 'open_breakers', '{}', count(distinct b.key)
+  from weir_private.job_gates g
+  join weir.breakers b on b.key = g.waits_for ->> 'breaker'
+  where b.failures >= (g.waits_for ->> 'max_failures')::numeric
+$$;
+
+create view weir.gauges as
+select g.name, g.labels, g.value from weir_private.read_gauges() as g;
+
+comment on view weir.gauges is
+'Figures for monitoring: the depth and age of queues, overdue schedules, open holds and breakers.
+`labels` holds only states and the names of queues, jobs and lifecycles.';
 
 -- The hand-written part of the unreleased migration that runs once the new code is in place.
 

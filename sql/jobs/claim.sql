@@ -6,12 +6,14 @@ create type weir.claimed_job as (
   queue text,
   attempt integer,
   max_attempts integer,
-  recovered boolean
+  recovered boolean,
+  traceparent text
 );
 
 comment on type weir.claimed_job is
 '`claim` must be handed back to renew or finish the job. `recovered` says that an earlier claim
-lapsed, so the job may have run in part.';
+lapsed, so the job may have run in part. `traceparent` is the setting `pgweir.traceparent` as it
+stood at the enqueue.';
 
 -- Each queue and name that has ready jobs. DISTINCT would read every ready job, so this makes one
 -- index lookup for each pair.
@@ -101,7 +103,7 @@ begin
         j.backoff, weir.parse_duration(defaults -> j.job ->> 'backoff'), '2 seconds')
   where j.job_id = any (v_ids)
   returning j.job_id, j.claim, j.job collate "default", j.args, j.queue collate "default",
-            j.attempts, j.max_attempts, j.recovered;
+            j.attempts, j.max_attempts, j.recovered, j.traceparent;
 end
 $$;
 

@@ -97,6 +97,13 @@ begin
 end
 $$;
 
+-- The trace context that the transaction has set, or null. A malformed one is dropped, since
+-- telemetry must never fail an enqueue.
+create function weir_private.traceparent() returns text language sql stable
+return substring(
+  current_setting('pgweir.traceparent', true), '^00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}$'
+);
+
 -- Validates a job, and inserts it or folds it into its twin. No notice goes to workers, since
 -- NOTIFY makes commits take turns across the whole server, and rules out PREPARE TRANSACTION.
 create function weir_private.insert_job(
@@ -119,11 +126,11 @@ begin
 
     insert into weir_private.jobs as j (
       job, args, queue, priority, run_at, max_attempts, backoff, dedupe_key, limit_key, phase,
-      created_at, replaced_at)
+      created_at, replaced_at, traceparent)
     values (
       new.job, new.args, new.queue, new.priority, new.run_at, new.max_attempts,
       new.backoff, new.dedupe_key, new.limit_key, weir_private.phase_at(new.run_at, at), at,
-      case when on_duplicate <> 'keep' then at end)
+      case when on_duplicate <> 'keep' then at end, weir_private.traceparent())
     on conflict (dedupe_key, job) where dedupe_key is not null and phase <= 'ready' and claim = 0
       do nothing
     returning j.job_id into v_result.job_id;

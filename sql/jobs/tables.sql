@@ -29,7 +29,8 @@ create table weir_private.jobs (
   cancel_requested boolean not null default false,
   progress jsonb,  -- the last that the latest run reported
   result jsonb,
-  replaced_at timestamptz  -- when a replace or debounce call last gave it its arguments
+  replaced_at timestamptz,  -- when a replace or debounce call last gave it its arguments
+  traceparent text  -- the W3C trace context that it was enqueued in
 ) with (autovacuum_vacuum_scale_factor = 0.02);
 
 alter table weir_private.jobs

@@ -3,3 +3,4 @@
 \ir levels.sql
 \ir grants.sql
 \ir health.sql
+\ir gauges.sql

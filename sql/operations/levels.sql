@@ -10,7 +10,7 @@ create view weir_private.public_access as
 select unnest(added.names) as name, levels.level, levels.rank
 from (values
   ('read', array[
-    'check_health', 'parse_duration', 'schema_version', 'settings',
+    'check_health', 'gauges', 'parse_duration', 'schema_version', 'settings',
     'check_deduction', 'credit_available', 'credit_balance', 'credit_buckets', 'credit_entries',
     'credit_grants', 'credit_holds', 'credit_settings', 'credit_statement', 'credit_total',
     'credit_allowances', 'credit_budgets', 'money_balance', 'money_buckets', 'verify_credits',

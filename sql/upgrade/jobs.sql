@@ -5,6 +5,7 @@ add column cancel_requested boolean not null default false,
 add column progress jsonb,
 add column result jsonb,
 add column replaced_at timestamptz,
+add column traceparent text,
 add constraint only_running_jobs_are_claimed
 check ((phase = 'running') = (claimed_until is not null)) not valid,
 add constraint only_ended_jobs_are_finished

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from inspect import iscoroutine
 from typing import Any, TypeVar
 
+from pgweir.db import observers
 from pgweir.db.call import Call, Dialogue, Rows
 from pgweir.db.options import Options
 from pgweir.errors import InvalidArgument
@@ -30,6 +31,12 @@ class Executor(ABC):
 
     def run(self, call: Call[T] | Dialogue[T]) -> T:
         """Sends the call, and any that its decoder asks for, and returns the result."""
+        if observers.current is None:
+            return self._run(call)
+        with observers.current.calling(call) as observed:
+            return self._run(observed)
+
+    def _run(self, call: Call[T] | Dialogue[T]) -> T:
         result = call.decode(self.fetch(call)) if isinstance(call, Call) else call
         return self.converse(result) if isinstance(result, Dialogue) else result
 
@@ -67,6 +74,12 @@ class AsyncExecutor(ABC):
 
     async def run(self, call: Call[T] | Dialogue[T]) -> T:
         """Sends the call, and any that its decoder asks for, and returns the result."""
+        if observers.current is None:
+            return await self._run(call)
+        with observers.current.calling(call) as observed:
+            return await self._run(observed)
+
+    async def _run(self, call: Call[T] | Dialogue[T]) -> T:
         result = call.decode(await self.fetch(call)) if isinstance(call, Call) else call
         return await self.converse(result) if isinstance(result, Dialogue) else result
 

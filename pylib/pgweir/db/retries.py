@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from inspect import iscoroutine
 from typing import Any, TypeVar, overload
 
+from pgweir.db import observers
 from pgweir.errors import InvalidArgument, OutcomeUnknown, is_conflict
 
 T = TypeVar("T")
@@ -39,6 +40,8 @@ class Attempts:
 
     def pause_after(self, error: Exception) -> float:
         """Seconds to wait before the next attempt. Raises the error if there is to be none."""
+        if observers.current is not None:
+            observers.current.attempt_failed(error)
         self._failures += 1
         self._asked.clear()
         lost = self._repeatable and isinstance(error, OutcomeUnknown)

@@ -62,7 +62,7 @@ class _InlineWorker:
         registered = self._jobs.registered
         defaults = document({name: job.claim_defaults for name, job in registered.items()})
         query = """
-            select job_id, claim, job, cast(args as text), attempt, recovered
+            select job_id, claim, job, cast(args as text), attempt, recovered, queue, traceparent
             from weir.claim_jobs('test', 1, '10 years', null, $1, $2)"""
         for _ in range(_MOST_RUNS):
             if not (claims := self._executor.run(select(query, scalars, [*registered], defaults))):

@@ -9,6 +9,7 @@ from typing import Any
 
 from psycopg.errors import ReadOnlySqlTransaction
 
+from pgweir.db import observers
 from pgweir.db.values import document
 from pgweir.errors import LockTimeout, OutcomeUnknown, Unavailable
 from pgweir.jobs.hooks import await_inside, run_inside
@@ -32,6 +33,14 @@ _LARGEST_RESULT_BYTES = 1024 * 1024
 
 def run(jobs: Jobs, claim: Claim, supervisor: Supervisor) -> Outcome:
     """Runs a plain job inside its timeout, hooks and middleware. No error of the job's escapes."""
+    if observers.current is None:
+        return _run(jobs, claim, supervisor)
+    with observers.current.running(claim) as ended:
+        ended(outcome := _run(jobs, claim, supervisor))
+    return outcome
+
+
+def _run(jobs: Jobs, claim: Claim, supervisor: Supervisor) -> Outcome:
     registered = jobs.registered[claim["job"]]
     try:
         job = _context(jobs, claim, supervisor)
@@ -47,6 +56,14 @@ def run(jobs: Jobs, claim: Claim, supervisor: Supervisor) -> Outcome:
 
 async def run_async(jobs: Jobs, claim: Claim, supervisor: Supervisor) -> Outcome:
     """`run` for an `async def` job."""
+    if observers.current is None:
+        return await _run_async(jobs, claim, supervisor)
+    with observers.current.running(claim) as ended:
+        ended(outcome := await _run_async(jobs, claim, supervisor))
+    return outcome
+
+
+async def _run_async(jobs: Jobs, claim: Claim, supervisor: Supervisor) -> Outcome:
     registered = jobs.registered[claim["job"]]
     try:
         job = _context(jobs, claim, supervisor)

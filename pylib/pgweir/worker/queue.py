@@ -26,7 +26,7 @@ class Queue(CallGroup[AsyncExecutor]):
     @operation
     def claim(self, count: int, names: list[str], defaults: str | None) -> Call[list[Claim]]:
         query = """
-            select job_id, claim, job, cast(args as text), attempt, recovered
+            select job_id, claim, job, cast(args as text), attempt, recovered, queue, traceparent
             from weir.claim_jobs($1, $2, $3, $4, $5, $6)"""
         claim = select(
             query, scalars, self._worker, count, self._ttl, self._queues, names, defaults

@@ -1,0 +1,79 @@
+-- What `pgweir metrics` serves. Each query reads a partial index or a small table, so finished jobs
+-- and settled holds cost nothing, however many there are.
+
+-- Unfinished and buried jobs by queue, name and state. A scheduled job whose time has come counts
+-- as due, since only a worker makes it ready, and there may be none.
+create function weir_private.job_counts(at timestamptz)
+returns table (queue text, job text, state text, jobs bigint, due_since timestamptz)
+language sql stable as $$
+  select j.queue, j.job, 'due', count(*), min(j.run_at)
+  from weir_private.jobs j where j.phase = 'ready' group by j.queue, j.job
+  union all
+  select s.queue, s.job, part.state, part.jobs, part.due_since
+  from (
+    select j.queue, j.job, count(*) as jobs, count(*) filter (where j.run_at <= at) as due,
+           min(j.run_at) as first_at
+    from weir_private.jobs j where j.phase = 'scheduled' group by j.queue, j.job
+  ) s, lateral (
+    values ('due', s.due, s.first_at), ('scheduled', s.jobs - s.due, null)
+  ) part (state, jobs, due_since)
+  where part.jobs > 0
+  union all
+  select j.queue, j.job, 'throttled', count(*), null
+  from weir_private.jobs j where j.phase = 'parked' group by j.job, j.queue
+  union all
+  select j.queue, j.job, 'running', count(*), null
+  from weir_private.jobs j where j.phase = 'running' group by j.queue, j.job
+  union all
+  select j.queue, j.job, 'buried', count(*), null
+  from weir_private.jobs j where j.phase = 'buried' group by j.queue, j.job
+$$;
+
+-- The rows of weir.gauges. It is a function because a view cannot carry planner settings.
+create function weir_private.read_gauges()
+returns table (name text, labels jsonb, value double precision)
+language sql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+  with clock (at) as (select weir_private.now()),
+  counts as (select * from weir_private.job_counts((select at from clock)))
+  select 'jobs', jsonb_build_object('queue', queue, 'job', job, 'state', state), sum(jobs)
+  from counts group by queue, job, state
+  union all
+  select 'queue_age_seconds', jsonb_build_object('queue', queue),
+         coalesce(extract(epoch from (select at from clock) - min(due_since)), 0)
+  from counts group by queue
+  union all
+  select 'queue_paused', jsonb_build_object('queue', queue), 1 from weir_private.paused_queues
+  union all
+  select gauge.name, jsonb_build_object('lifecycle', l.lifecycle), gauge.value
+  from weir_private.lifecycles l, clock, lateral (
+    select count(*) as overdue, min(s.due_at) as since from weir_private.schedules s
+    where s.lifecycle = l.lifecycle and s.due_at <= clock.at and s.due_at < 'infinity'
+  ) due, lateral (
+    values ('overdue_schedules', due.overdue),
+           ('schedule_age_seconds', coalesce(extract(epoch from clock.at - due.since), 0))
+  ) gauge (name, value)
+  where l.attached
+  union all
+  select 'overdue_periodic_jobs', '{}', count(*) from weir_private.periodic_jobs
+  where next_tick_at <= (select at from clock)
+  union all
+  select 'open_holds', '{}', count(*) from weir_private.credit_holds
+  where captured is null and expires_at > (select at from clock)
+  union all
+  select 'failing_breakers', '{}', count(*) from weir.breakers
+  union all
+  -- A breaker's threshold is its caller's. The database knows it only from the jobs that wait.
+  select 'open_breakers', '{}', count(distinct b.key)
+  from weir_private.job_gates g
+  join weir.breakers b on b.key = g.waits_for ->> 'breaker'
+  where b.failures >= (g.waits_for ->> 'max_failures')::numeric
+$$;
+
+create view weir.gauges as
+select g.name, g.labels, g.value from weir_private.read_gauges() as g;
+
+comment on view weir.gauges is
+'Figures for monitoring: the depth and age of queues, overdue schedules, open holds and breakers.
+`labels` holds only states and the names of queues, jobs and lifecycles.';
