@@ -1,0 +1,113 @@
+"""A Django project in one file. It prints its port, and serves WSGI or ASGI on loopback."""
+
+import asyncio
+import os
+import socket
+import sys
+import time
+from pathlib import Path
+
+import uvicorn
+from django.conf import settings
+from django.core.asgi import get_asgi_application
+from django.core.servers import basehttp
+from django.core.wsgi import get_wsgi_application
+from django.db import connection, transaction
+from django.http import HttpResponse, StreamingHttpResponse
+from django.urls import path
+from psycopg.conninfo import conninfo_to_dict
+
+from pgweir import Weir
+from pgweir.contrib.django import get_weir
+from pgweir.contrib.django.decorators import Demand, metered, ticket_of
+
+dsn = conninfo_to_dict(os.environ["PGWEIR_DSN"])
+database = {"ENGINE": "django.db.backends.postgresql", "NAME": dsn.pop("dbname"), "OPTIONS": dsn}
+settings.configure(
+    DATABASES={"default": database | {"ATOMIC_REQUESTS": True}},
+    ROOT_URLCONF=__name__,
+    ALLOWED_HOSTS=["*"],
+    MIDDLEWARE=[f"{__name__}.replacing"],
+)
+away = Weir(f"host={Path.cwd()}", pool_size=0, attempts=1)
+
+
+def replacing(get_response):
+    def middleware(request):
+        response = get_response(request)
+        return HttpResponse("replaced") if "replace" in request.GET else response
+
+    return middleware
+
+
+def demand(request):
+    weir = get_weir()
+    rates = {"calls": weir.rate_limit("calls", 100, "1 hour")}
+    return Demand(weir.credits("ann"), 10, rates=rates, leases={"slot": 1})
+
+
+async def async_demand(request):
+    return Demand(away.credits("ann"), 10, leases={"slot": 1})
+
+
+def plain(request):
+    ticket_of(request).used += 3
+    if "fail" in request.GET:
+        raise RuntimeError("the model broke")
+    return HttpResponse()
+
+
+async def async_plain(request):
+    response = plain(request)
+    if "wait" in request.GET:
+        await asyncio.Event().wait()
+    return response
+
+
+def deducting(request):
+    get_weir().credits("ann").deduct(1)
+    return plain(request)
+
+
+def chunks(request):
+    for _ in range(int(request.GET["n"])):
+        ticket_of(request).used += 1
+        yield b"t\n"
+        time.sleep(0.005)
+
+
+def stream(request):
+    if "wait" in request.GET:
+        ticket_of(request).used += 3
+        connection.cursor().execute("select pg_advisory_xact_lock(1)")
+    return StreamingHttpResponse(chunks(request))
+
+
+async def async_stream(request):
+    async def async_chunks():
+        for chunk in chunks(request):
+            yield chunk
+            await asyncio.sleep(0)
+
+    return StreamingHttpResponse(async_chunks())
+
+
+def route(name, view, demand=demand, **options):
+    return path(name, transaction.non_atomic_requests(metered(demand, **options)(view)))
+
+
+urlpatterns = [
+    *(route(view.__name__, view) for view in (plain, async_plain, stream, async_stream)),
+    path("atomic", metered(demand)(deducting)),
+    route("async_demand", async_plain, async_demand),
+    route("free", lambda _: HttpResponse(), lambda _: None),
+    route("refusing", plain, async_demand, weir=away),
+    route("serving", plain, async_demand, weir=away, when_unavailable="serve"),
+]
+
+if sys.argv[1] == "wsgi":
+    basehttp.run("127.0.0.1", 0, get_wsgi_application(), threading=True, on_bind=print)
+else:
+    listener = socket.create_server(("127.0.0.1", 0))
+    print(listener.getsockname()[1])
+    uvicorn.Server(uvicorn.Config(get_asgi_application(), lifespan="off", access_log=False)).run([listener])
