@@ -15,6 +15,8 @@ from django.core.wsgi import get_wsgi_application
 from django.db import connection, transaction
 from django.http import HttpResponse, StreamingHttpResponse
 from django.urls import path
+from django.utils.decorators import method_decorator
+from django.views import View
 from psycopg.conninfo import conninfo_to_dict
 
 from pgweir import Weir
@@ -92,6 +94,12 @@ async def async_stream(request):
     return StreamingHttpResponse(async_chunks())
 
 
+class AsyncView(View):
+    @method_decorator(metered(demand))
+    async def get(self, request):
+        return plain(request)
+
+
 def route(name, view, demand=demand, **options):
     return path(name, transaction.non_atomic_requests(metered(demand, **options)(view)))
 
@@ -100,6 +108,7 @@ urlpatterns = [
     *(route(view.__name__, view) for view in (plain, async_plain, stream, async_stream)),
     path("atomic", metered(demand)(deducting)),
     route("async_demand", async_plain, async_demand),
+    path("class", transaction.non_atomic_requests(AsyncView.as_view())),
     route("free", lambda _: HttpResponse(), lambda _: None),
     route("refusing", plain, async_demand, weir=away),
     route("serving", plain, async_demand, weir=away, when_unavailable="serve"),
@@ -110,4 +119,6 @@ if sys.argv[1] == "wsgi":
 else:
     listener = socket.create_server(("127.0.0.1", 0))
     print(listener.getsockname()[1])
-    uvicorn.Server(uvicorn.Config(get_asgi_application(), lifespan="off", access_log=False)).run([listener])
+    uvicorn.Server(uvicorn.Config(get_asgi_application(), lifespan="off", access_log=False)).run(
+        [listener]
+    )

@@ -55,6 +55,7 @@ def test_every_kind_of_view_pays_once(client, charged, weir):
         ("/stream?n=4&replace", 200, 0),
         ("/atomic", 200, 4),
         ("/atomic?fail", 500, 3),
+        ("/class", 200, 3),
         ("/free", 200, 0),
         ("/refusing", 503, 0),
         ("/serving", 200, 0),

@@ -7,9 +7,11 @@ from datetime import timedelta
 import pytest
 from fastapi import BackgroundTasks, FastAPI, Request
 from fastapi.responses import StreamingResponse
+from psycopg_pool import ConnectionPool
 
-from pgweir import AsyncWeir, InvalidArgument
+from pgweir import AsyncWeir, InvalidArgument, Unavailable, Weir
 from pgweir.contrib.asgi import AdmissionMiddleware, Demand, ticket_of
+from pgweir.contrib.web import answer_to
 from tests.support import wait_until
 from tests.web.serving import is_all_settled, serving, unread
 
@@ -150,6 +152,16 @@ def test_a_locked_account_is_never_served_free(account, db):
     with site(Demand(account, 10), impatient, when_unavailable="serve") as client, db.transaction():
         db.call("deduct_credits", account.owner, 1)
         assert client.get("/").status_code == 503
+
+
+def test_a_full_pool_is_never_served_free(weir_dsn):
+    with (
+        ConnectionPool(weir_dsn, min_size=1, timeout=0.05, open=True) as pool,
+        pool.connection(timeout=60),
+        pytest.raises(Unavailable) as full,
+    ):
+        Weir(pool).schema_version()
+    assert answer_to(full.value, Demand(), "serve").status == 503
 
 
 def test_mistakes_are_named(weir):
