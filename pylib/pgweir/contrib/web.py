@@ -13,7 +13,6 @@ from http import HTTPStatus
 from typing import Any, Literal, get_args
 
 import psycopg
-from psycopg_pool import PoolTimeout
 
 from pgweir.admission.results import AdmissionDenied, LimitStatus
 from pgweir.admission.tickets import Ticket
@@ -153,7 +152,8 @@ def answer_to(error: Exception, demand: Demand, policy: WhenUnavailable) -> Refu
         raise error
     logger.warning("could not admit a request: %s", error)
     # A customer can keep a lock or the pool busy, so waiting for either never earns free service.
-    if is_away and not isinstance(error.__cause__, PoolTimeout) and policy == "serve":
+    is_busy = isinstance(error, Unavailable) and error.details.get("pool_is_full")
+    if is_away and not is_busy and policy == "serve":
         return Unmetered(description=demand.description, metadata=demand.metadata or {})
     return _refusal("unavailable", _SOON_SECONDS, {})
 

@@ -39,7 +39,7 @@ def pool_settings(kind: Any, source: Source, size: int) -> dict[str, Any]:
 
 def exhausted(error: PoolTimeout) -> Unavailable:
     """The error for a pool that had no connection to give, though the server is up."""
-    return Unavailable(f"{error}; the pool may be too small")
+    return Unavailable(f"{error}; the pool may be too small", {"pool_is_full": True})
 
 
 def _close_in_process(pool: ConnectionPool[Any], pid: int) -> None:
