@@ -19,6 +19,7 @@ from pgweir.db.owned import AsyncOwned, Owned
 from pgweir.db.pools import Pool
 from pgweir.db.retries import DEFAULT_ATTEMPTS, transaction_attempts
 from pgweir.db.sources import ApplicationDsn, Source
+from pgweir.db.values import wrong_type
 from pgweir.errors import InvalidArgument
 from pgweir.jobs.calls import JobCalls
 from pgweir.lifecycles.calls import LifecycleCalls
@@ -195,4 +196,6 @@ def _source(database: object, pool_class: type, prepare: bool) -> Source:
 
 
 def _options(attempts: int, lock_timeout: timedelta, prepare: bool) -> Options:
+    if not isinstance(lock_timeout, timedelta):
+        raise wrong_type("lock_timeout", "a timedelta", lock_timeout)
     return Options(attempts, lock_timeout // timedelta(milliseconds=1), prepare, latest_version())
