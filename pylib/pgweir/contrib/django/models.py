@@ -1,35 +1,62 @@
 """A mixin for models whose table has a lifecycle."""
 
-from collections.abc import Callable, Collection, Iterable
-from typing import Any, ClassVar, Self, Unpack
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, ClassVar, Unpack
 
+from asgiref.sync import sync_to_async
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, models, router, transaction
+from django.db.backends.signals import connection_created
 
 from pgweir.contrib.django.connection import get_weir
+from pgweir.contrib.django.definitions import ModelDefinition, ModelTransition, governed_columns
+from pgweir.contrib.django.lookup import attached, declarations, definitions_by_table
+from pgweir.contrib.django.moves import Mover
+from pgweir.contrib.django.querysets import LifecycleQuerySet
+from pgweir.contrib.django.refusals import translate_errors, validate_quotas
 from pgweir.db.executor import Executor
-from pgweir.lifecycles.results import TransitionResult
-from pgweir.lifecycles.subject import RollbackOptions, Subject, TransitionOptions
+from pgweir.lifecycles.definition import Definition
+from pgweir.lifecycles.results import TransitionOption, TransitionResult
+from pgweir.lifecycles.subject import Audit, RollbackOptions, Subject, TransitionOptions
 
-_definitions: dict[tuple[str, str], list[dict[str, Any]]] = {}
+__all__ = [
+    "LifecycleMixin",
+    "LifecycleQuerySet",
+    "ModelDefinition",
+    "ModelTransition",
+    "governed_columns",
+]
+
+connection_created.connect(translate_errors)
+for _connection in connections.all(initialized_only=True):
+    translate_errors(_connection)
 
 
 class LifecycleMixin(models.Model):
     """Applies transitions, and keeps a stale instance from writing its state and stamps back."""
 
+    lifecycles: ClassVar[Sequence[Definition]] = ()
+    """The model's definitions, for which `makemigrations` writes the migrations."""
     lifecycle_name: ClassVar[str | None] = None
     """Needed only if the table has several lifecycles."""
 
     class Meta:
         abstract = True
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._note_stored()
+
+    @classmethod
+    def declared_lifecycles(cls) -> list[dict[str, Any]]:
+        """The whole documents of `lifecycles`, the parents' included. It runs no query."""
+        return [declaration.document for declaration in declarations(cls).values()]
+
     @classmethod
     def lifecycle_definitions(cls, alias: str) -> list[dict[str, Any]]:
-        """Those on this table. They are kept for the life of the process, once there are any."""
-        key = alias, connections[alias].ops.quote_name(cls._meta.db_table)
-        if not _definitions.get(key):
-            _definitions[key] = get_weir(alias).lifecycles_on(key[1])
-        return _definitions[key]
+        """Those on this table and its parents': as declared, or else as the database has them."""
+        return [found for part in definitions_by_table(cls, alias).values() for found in part]
 
     @classmethod
     def lifecycle_definition(cls, alias: str, name: str | None = None) -> dict[str, Any]:
@@ -42,37 +69,130 @@ class LifecycleMixin(models.Model):
             )
         return found[0]
 
+    @classmethod
+    @contextmanager
+    def importing(cls, using: str | None = None, **audit: Unpack[Audit]) -> Iterator[None]:
+        """An atomic block in which rows may be made in any state, and over a quota.
+
+        It is for factories and data loads, and needs the manage level.
+        """
+        alias = using or router.db_for_write(cls)
+        with transaction.atomic(using=alias), ExitStack() as imports:
+            for part in definitions_by_table(cls, alias):
+                for definition in attached(part, alias):
+                    lifecycle = get_weir(alias).lifecycle(definition["name"])
+                    imports.enter_context(lifecycle.importing(**audit))
+            yield
+
     def subject(self, lifecycle: str | None = None) -> Subject[Executor]:
-        """This row, for checks, freezes and history."""
-        alias = router.db_for_write(type(self), instance=self)
-        definition = self.lifecycle_definition(alias, lifecycle)
-        key = next(f for f in self._meta.concrete_fields if f.column == definition["key"])
-        return get_weir(alias).lifecycle(definition["name"]).subject(getattr(self, key.attname))
+        """This row, for checks, freezes and history. It knows no permission or condition."""
+        mover = self._mover(lifecycle)
+        return mover.lifecycle.subject(mover.subject_of(self))
+
+    def buttons(self, user: Any = None, lifecycle: str | None = None) -> list[TransitionOption]:
+        """Every way out of the row's state, each with what would deny it to this user now."""
+        return self._mover(lifecycle, user).buttons([self])[self.pk]
 
     def apply_transition(
-        self, transition: str, *, lifecycle: str | None = None, **options: Unpack[TransitionOptions]
+        self,
+        transition: str,
+        *,
+        user: Any = None,
+        lifecycle: str | None = None,
+        **options: Unpack[TransitionOptions],
     ) -> TransitionResult:
-        """Moves the row and reloads the instance. Save other edits first, or pass `changes`."""
-        return self._move(lambda: self.subject(lifecycle).apply(transition, **options))
+        """Moves the row and reloads the instance, or raises TransitionDenied.
 
-    def rollback_transition(
-        self, *, lifecycle: str | None = None, **options: Unpack[RollbackOptions]
-    ) -> TransitionResult:
-        """Undoes the row's last transition, and reloads the instance."""
-        return self._move(lambda: self.subject(lifecycle).rollback(**options))
-
-    def _move(self, move: Callable[[], TransitionResult]) -> TransitionResult:
-        alias = router.db_for_write(type(self), instance=self)
-        with transaction.atomic(using=alias):
-            result = move()
-            self.refresh_from_db(using=alias)
+        `user` is asked for the transition's permission, and is the default `actor`. Rules see the
+        row as it is stored. Unsaved edits stay on the instance, still unsaved.
+        """
+        mover = self._mover(lifecycle, user)
+        options.setdefault("actor", mover.actor)
+        key = mover.subject_of(self)
+        with transaction.atomic(using=mover.alias):
+            if old := mover.stored([key], lock=True).get(key):
+                if denials := mover.denials(old, transition, options.get("system", False)):
+                    raise mover.refusal(old, transition, denials)
+                mover.before(self, transition, mover.state_of(old))
+            result = mover.lifecycle.subject(key).apply(transition, **options)
+            self._finish(mover, old, transition, result, options.get("changes"))
         return result
 
-    @classmethod
-    def from_db(cls, db: str | None, field_names: Collection[str], values: Collection[Any]) -> Self:
-        instance = super().from_db(db, field_names, values)
-        instance._note_stored()
-        return instance
+    apply_transition.alters_data = True  # type: ignore[attr-defined]
+
+    def rollback_transition(
+        self, *, user: Any = None, lifecycle: str | None = None, **options: Unpack[RollbackOptions]
+    ) -> TransitionResult:
+        """Undoes the row's last transition and reloads the instance, or raises RollbackDenied.
+
+        `user` is the default `actor`. No permission or condition is asked.
+        """
+        mover = self._mover(lifecycle, user)
+        options.setdefault("actor", mover.actor)
+        key = mover.subject_of(self)
+        with transaction.atomic(using=mover.alias):
+            old = mover.stored([key], lock=True).get(key)
+            result = mover.lifecycle.subject(key).rollback(**options)
+            self._finish(mover, old, None, result, None)
+        return result
+
+    rollback_transition.alters_data = True  # type: ignore[attr-defined]
+
+    async def abuttons(
+        self, user: Any = None, lifecycle: str | None = None
+    ) -> list[TransitionOption]:
+        """`buttons` for async code."""
+        return await sync_to_async(self.buttons)(user, lifecycle)
+
+    async def aapply_transition(self, transition: str, **options: Any) -> TransitionResult:
+        """`apply_transition` for async code."""
+        return await sync_to_async(self.apply_transition)(transition, **options)
+
+    async def arollback_transition(self, **options: Any) -> TransitionResult:
+        """`rollback_transition` for async code."""
+        return await sync_to_async(self.rollback_transition)(**options)
+
+    def _mover(self, lifecycle: str | None, user: Any = None) -> Mover:
+        return Mover(type(self), router.db_for_write(type(self), instance=self), lifecycle, user)
+
+    def _finish(
+        self,
+        mover: Mover,
+        old: Any,
+        transition: str | None,
+        result: TransitionResult,
+        changes: Mapping[str, Any] | None,
+    ) -> None:
+        if not result.replayed:
+            mover.touch([mover.subject_of(self)], changes)
+        written = governed_columns([mover.definition]) | set(changes or ())
+        kept = {
+            field.attname: self.__dict__[field.attname]
+            for field in self._meta.concrete_fields
+            if field.column not in written and self._is_edited(field.attname, old)
+        }
+        self.refresh_from_db(using=mover.alias)
+        for name, value in kept.items():
+            setattr(self, name, value)
+        if not result.replayed:
+            mover.after(self, transition, result)
+
+    def _is_edited(self, name: str, old: Any) -> bool:
+        if name not in self.__dict__:
+            return False
+        value = self.__dict__[name]
+        # An edit in place changes the noted value too, so only the stored row can show it.
+        if isinstance(value, dict | list):
+            return bool(value != getattr(old, name, value))
+        return bool(value != self._stored.get(name, ...))
+
+    def validate_constraints(self, exclude: Collection[str] | None = None) -> None:
+        """Also reports a full quota, so that a ModelForm shows it as an error."""
+        super().validate_constraints(exclude)
+        alias = router.db_for_write(type(self), instance=self)
+        for part, definitions in definitions_by_table(type(self), alias).items():
+            for definition in definitions:
+                validate_quotas(self, part, definition, alias, exclude or ())
 
     def refresh_from_db(
         self,
@@ -88,27 +208,36 @@ class LifecycleMixin(models.Model):
         super().save_base(*args, **kwargs)
         self._note_stored(kwargs.get("update_fields"))
 
+    def _prepare_related_fields_for_save(self, operation_name: str, fields: Any = None) -> None:
+        # The bulk writes of every manager call this, and nothing else of the instance.
+        super()._prepare_related_fields_for_save(operation_name, fields)  # type: ignore[misc]
+        if operation_name in ("bulk_create", "bulk_update"):
+            self._note_stored(fields and [field.name for field in fields])
+
     def _note_stored(self, names: Collection[str] | None = None) -> None:
-        self._stored: dict[str, Any] = getattr(self, "_stored", {}) | {
+        self._stored: dict[str, Any] = self.__dict__.get("_stored", {}) | {
             field.attname: self.__dict__[field.attname]
             for field in self._meta.concrete_fields
-            if field.attname in self.__dict__ and (names is None or field.name in names)
+            if field.attname in self.__dict__
+            and (names is None or field.name in names or field.attname in names)
         }
+
+    def _save_table(self, raw: bool = False, *args: Any, **kwargs: Any) -> Any:
+        save = super()._save_table  # type: ignore[misc]
+        if not raw:
+            return save(raw, *args, **kwargs)
+        # A fixture's rows are in whatever state they were dumped in.
+        _model, _force_insert, _force_update, using, *_ = args
+        with self.importing(using, reason="Loaded from a fixture"):
+            return save(raw, *args, **kwargs)
 
     def _do_update(self, base_qs: Any, using: Any, pk_val: Any, values: Any, *args: Any) -> Any:
         # A governed column is written only if it was assigned, and then the database has its say.
-        governed = governed_columns(self.lifecycle_definitions(using))
-        stored = getattr(self, "_stored", {})
+        governed = governed_columns(definitions_by_table(type(self), using)[base_qs.model])
+        stored = {} if self._state.adding else self._stored
         values = [
             (field, model, value)
             for field, model, value in values
             if field.column not in governed or stored.get(field.attname, ...) != value
         ]
         return super()._do_update(base_qs, using, pk_val, values, *args)
-
-
-def governed_columns(definitions: list[dict[str, Any]]) -> set[str]:
-    """The state and stamp columns, which only transitions should write."""
-    states = [state for definition in definitions for state in definition["states"].values()]
-    stamps = {stamp for state in states for stamp in state.get("stamps", ())}
-    return stamps | {definition["column"] for definition in definitions}

@@ -1,0 +1,132 @@
+"""Definitions that live on a model, and the rules of theirs that only Django knows."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from typing import Any
+
+from pgweir.db.values import document
+from pgweir.denials import Denial
+from pgweir.lifecycles.definition import Definition, Transition, as_document
+
+Document = dict[str, Any]
+_ONE_COLUMN = {"key", "column", "soft_delete"}
+_MANY_COLUMNS = {"stamps", "scope", "snapshots"}
+
+
+@dataclass(frozen=True)
+class ModelTransition(Transition):
+    """A transition with rules in Python. They bind Django's calls, but not SQL or the sweep."""
+
+    _: KW_ONLY
+    permission: str | Callable[[Any, Any], bool] | None = None
+    """Such as "shop.publish_listing", or `f(instance, user)`. System calls skip it."""
+    conditions: Sequence[Callable[[Any], object]] = ()
+    """Functions `f(instance)` that must all return something true."""
+
+    def denials(self, row: Any, state: str, user: Any, system: bool) -> Iterator[Denial]:
+        """What these rules have against moving a row that is in this state."""
+        if not system and not self._permits(row, user):
+            yield _denial("permission_denied", "you do not have permission to do this")
+        # From any other state the database denies the call, or replays it.
+        if state in self.from_ if self.from_ != "*" else state != self.to:
+            for condition in self.conditions:
+                if not condition(row):
+                    name = getattr(condition, "__name__", type(condition).__name__)
+                    message = f"the condition {name!r} is not met"
+                    yield _denial("condition_failed", message, condition=name)
+
+    def _permits(self, row: Any, user: Any) -> bool:
+        if self.permission is None or user is None:
+            return self.permission is None
+        if callable(self.permission):
+            return self.permission(row, user)
+        return bool(user.has_perm(self.permission) or user.has_perm(self.permission, row))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelDefinition(Definition):
+    """A definition for a model's `lifecycles`. Wherever a column goes, a field's name will do.
+
+    On an abstract model, put "%(app_label)s" or "%(class)s" in the name.
+    """
+
+    table: str = ""
+    """Comes from the model."""
+    key: str = ""
+    """Default: the primary key."""
+
+
+def plain_document(definition: Definition | Mapping[str, Any]) -> Document:
+    """The definition as JSON's own types, which a migration file can spell."""
+    return dict(json.loads(str(document(as_document(definition)))))
+
+
+def field_named(model: Any, name: str) -> Any:
+    """The model's field with this name or column, or None."""
+    known = model._meta.concrete_fields
+    return ({f.column: f for f in known} | {f.name: f for f in known}).get(name)
+
+
+def field_of(model: Any, column: str) -> Any:
+    """The model's field for a column that a whole document names."""
+    return next(field for field in model._meta.concrete_fields if field.column == column)
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """A definition, bound to the model whose table has its state column."""
+
+    model: Any
+    definition: Definition
+    document: Document
+
+
+def declare(model: Any, definition: Definition) -> Declaration:
+    """Fills in the table, the key and the columns. Unknown names are left for validation."""
+    owner = getattr(field_named(model, definition.column), "model", model)
+    meta = owner._meta
+    in_sql = replace(
+        definition,
+        name=definition.name.replace("%(app_label)s", meta.app_label).replace(
+            "%(class)s", meta.model_name
+        ),
+        table=quoted_table(owner),
+        key=definition.key or meta.pk.name,
+        transitions={name: _without_python(t) for name, t in definition.transitions.items()},
+    )
+    whole = map_columns(
+        plain_document(in_sql), lambda name: getattr(field_named(owner, name), "column", name)
+    )
+    return Declaration(owner, definition, whole)
+
+
+def quoted_table(model: Any) -> str:
+    """The model's table, as Django spells it in SQL."""
+    table: str = model._meta.db_table
+    return table if table.startswith('"') and table.endswith('"') else f'"{table}"'
+
+
+def map_columns(value: Any, change: Callable[[str], object], key: str = "") -> Any:
+    """A copy of a document, with each column's name passed through `change`."""
+    if isinstance(value, dict):
+        return {name: map_columns(item, change, name) for name, item in value.items()}
+    if isinstance(value, list):
+        inner = "column" if key in _MANY_COLUMNS else ""
+        return [map_columns(item, change, inner) for item in value]
+    return change(value) if key in _ONE_COLUMN else value
+
+
+def governed_columns(definitions: list[Document]) -> set[str]:
+    """The state and stamp columns, which only transitions should write."""
+    states = [state for definition in definitions for state in definition["states"].values()]
+    stamps = {stamp for state in states for stamp in state.get("stamps", ())}
+    return stamps | {definition["column"] for definition in definitions}
+
+
+def _without_python(transition: Transition) -> Transition:
+    return Transition(**{f.name: getattr(transition, f.name) for f in fields(Transition)})
+
+
+def _denial(code: str, message: str, **figures: str) -> Denial:
+    return Denial(code, message, None, {"code": code, "message": message, **figures})

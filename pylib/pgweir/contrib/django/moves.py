@@ -1,0 +1,125 @@
+"""What Django adds around a move: its own rules, signals and `auto_now`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pgweir.contrib.django import signals
+from pgweir.contrib.django.connection import get_weir
+from pgweir.contrib.django.definitions import ModelTransition, field_of
+from pgweir.contrib.django.lookup import declarations
+from pgweir.db.keys import subject_text
+from pgweir.denials import Denial
+from pgweir.lifecycles.results import (
+    SubjectResult,
+    TransitionDenied,
+    TransitionOption,
+    TransitionResult,
+)
+
+
+class Mover:
+    """One lifecycle of one model on one database, as one user meets it."""
+
+    def __init__(self, model: Any, alias: str, lifecycle: str | None, user: Any = None) -> None:
+        self.model, self.alias, self.user = model, alias, user
+        self.definition = model.lifecycle_definition(alias, lifecycle)
+        self.name: str = self.definition["name"]
+        self.key: str = field_of(model, self.definition["key"]).attname
+        self.lifecycle = get_weir(alias).lifecycle(self.name)
+        self.actor = user if getattr(user, "pk", None) is not None else None
+
+    def subject_of(self, row: Any) -> str:
+        """The row's key, as text."""
+        return subject_text("subject", getattr(row, self.key))
+
+    def state_of(self, row: Any) -> str:
+        """The row's state, as the instance has it."""
+        state = getattr(row, field_of(self.model, self.definition["column"]).attname)
+        return str(state or self.definition["initial"])
+
+    def stored(self, keys: Iterable[Any], *, lock: bool = False) -> dict[str, Any]:
+        """Fresh instances, by subject. A lock keeps a condition true until the move is made."""
+        rows = self._having(keys).order_by(self.key)
+        if lock:
+            rows = rows.select_for_update(no_key=True)
+        return {self.subject_of(row): row for row in rows}
+
+    def denials(self, row: Any, transition: str, system: bool = False) -> list[Denial]:
+        """What the transition's permission and conditions have against it."""
+        declared = declarations(self.model).get(self.name)
+        rules = declared.definition.transitions.get(transition) if declared else None
+        if not isinstance(rules, ModelTransition):
+            return []
+        return list(rules.denials(row, self.state_of(row), self.user, system))
+
+    def refusal(
+        self, row: Any, transition: str, denials: list[Denial], **more: int
+    ) -> TransitionDenied:
+        """The exception for these denials, with the details that the database would give."""
+        subject, causes = self.subject_of(row), "; ".join(denial.message for denial in denials)
+        details = {"ok": False, "subject": subject, "denials": [d.details for d in denials], **more}
+        message = f"cannot apply {transition!r} to {self.name} {subject!r}: {causes}"
+        return TransitionDenied(message, details)
+
+    def refused(self, row: Any, transition: str, denials: list[Denial]) -> SubjectResult:
+        """The result of a row that these denials kept out of a batch."""
+        return SubjectResult(
+            ok=False,
+            from_state=self.state_of(row),
+            to_state=self._target(transition),
+            version=None,
+            history_id=None,
+            replayed=False,
+            denials=denials,
+            retry_at=None,
+            subject=self.subject_of(row),
+        )
+
+    def buttons(self, rows: Sequence[Any]) -> dict[Any, list[TransitionOption]]:
+        """Each row's ways out of its state, by primary key, in one query."""
+        found = self.lifecycle.transitions(map(self.subject_of, rows), actor=self.actor)
+        return {
+            row.pk: [self._button(row, option) for option in found[self.subject_of(row)]]
+            for row in rows
+        }
+
+    def touch(self, keys: Iterable[Any], changes: Mapping[str, Any] | None) -> None:
+        """Sets the `auto_now` fields of rows that have moved, unless `changes` did."""
+        # A statement of its own, since a time among `changes` would make each replay a conflict.
+        fields = [
+            field
+            for field in self.model._meta.concrete_fields
+            if getattr(field, "auto_now", False) and field.column not in (changes or ())
+        ]
+        if fields:
+            blank = self.model()
+            self._having(keys).update(**{f.attname: f.pre_save(blank, False) for f in fields})
+
+    def before(self, row: Any, transition: str, source: str) -> None:
+        """Sends `pre_transition`, unless there is no such transition."""
+        if target := self._target(transition):
+            self._send(signals.pre_transition, row, name=transition, source=source, target=target)
+
+    def after(self, row: Any, transition: str | None, result: TransitionResult) -> None:
+        """Sends `post_transition`, or without a transition, `post_rollback`."""
+        move = {"source": result.from_state, "target": result.to_state, "result": result}
+        if transition is None:
+            self._send(signals.post_rollback, row, **move)
+        else:
+            self._send(signals.post_transition, row, name=transition, **move)
+
+    def _send(self, signal: Any, row: Any, **move: object) -> None:
+        signal.send(self.model, instance=row, lifecycle=self.name, user=self.user, **move)
+
+    def _button(self, row: Any, option: TransitionOption) -> TransitionOption:
+        if denials := self.denials(row, option.transition):
+            return replace(option, ok=False, denials=denials + option.denials, retry_at=None)
+        return option
+
+    def _target(self, transition: str) -> str | None:
+        target: str | None = self.definition["transitions"].get(transition, {}).get("to")
+        return target
+
+    def _having(self, keys: Iterable[Any]) -> Any:
+        return self.model._base_manager.using(self.alias).filter(**{f"{self.key}__in": list(keys)})
