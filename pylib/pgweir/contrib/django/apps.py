@@ -2,6 +2,8 @@
 
 from django.apps import AppConfig
 
+from pgweir.contrib.django import autodetector
+
 
 class PgweirConfig(AppConfig):
     """Brings pgweir's migrations, system checks and commands."""
@@ -10,3 +12,6 @@ class PgweirConfig(AppConfig):
     label = "pgweir"
     verbose_name = "pgweir"
     default_auto_field = "django.db.models.BigAutoField"
+
+    def ready(self) -> None:
+        autodetector.install()
