@@ -1,0 +1,49 @@
+"""A model for each operators' page, to give it permissions and a place in the admin's index."""
+
+from django.db import models
+
+
+class _NoRows(models.Manager["_Page"]):
+    def get_queryset(self) -> "models.QuerySet[_Page]":
+        return super().get_queryset().none()
+
+
+class _Page(models.Model):
+    """It has no table. Its manager is empty, so that `dumpdata` and its like pass it by."""
+
+    id = models.TextField(primary_key=True)
+    objects = _NoRows()
+
+    class Meta:
+        abstract = True
+        app_label = "pgweir"
+        managed = False
+        base_manager_name = "objects"
+        default_permissions = ("view",)
+
+
+class Balance(_Page):
+    pass
+
+
+class Budget(_Page):
+    pass
+
+
+class Job(_Page):
+    class Meta(_Page.Meta):
+        permissions = (("retry_job", "Can retry job"), ("cancel_job", "Can cancel job"))
+
+
+class FailedSchedule(_Page):
+    class Meta(_Page.Meta):
+        permissions = (("retry_failedschedule", "Can retry failed schedule"),)
+
+
+class Quota(_Page):
+    pass
+
+
+class Limit(_Page):
+    class Meta(_Page.Meta):
+        permissions = (("reset_limit", "Can reset limit"),)
