@@ -1,0 +1,205 @@
+"""Run by Django's own test runner."""
+
+from datetime import UTC, datetime
+from decimal import Decimal
+from io import StringIO
+
+from django.contrib.admin.models import LogEntry
+from django.contrib.auth.models import Permission, User
+from django.core.management import call_command
+from django.db import connection
+from django.test import Client, TestCase
+
+from backoffice.models import DEFINITIONS, Advert, Seller
+from pgweir.contrib.django import get_weir
+
+MARKUP = "<i>x"
+PAGES = ["balance", "budget", "job", "failedschedule", "quota", "limit"]
+
+
+def sql(statement):
+    with connection.cursor() as cursor:
+        cursor.execute(statement)
+
+
+class Case(TestCase):
+    @classmethod
+    def setUpTestData(cls):
+        for definition in DEFINITIONS:
+            get_weir().define_lifecycle(definition)
+        cls.root = User.objects.create_superuser("root")
+        cls.seller = Seller.objects.create(name="Ann")
+        cls.advert = Advert.objects.create(seller=cls.seller, title=MARKUP)
+
+    def setUp(self):
+        self.weir = get_weir()
+        self.client.force_login(self.root)
+
+    def log_in_with(self, *codenames):
+        user = User.objects.create(username=f"staff {codenames}", is_staff=True)
+        user.user_permissions.set(Permission.objects.filter(codename__in=codenames))
+        self.client.force_login(user)
+
+    def shows(self, page, *texts):
+        self.assertNotContains(page, MARKUP)
+        for text in texts:
+            self.assertContains(page, text)
+
+
+class Operators(Case):
+    def get(self, page, **query):
+        return self.client.get(f"/admin/pgweir/{page}/", query)
+
+    def post(self, page, query="", **data):
+        return self.client.post(f"/admin/pgweir/{page}/?{query}", data, follow=True)
+
+    def walk(self, page, **query):
+        """The cells of every row, through every next page."""
+        response, rows = self.get(page, **query), []
+        while True:
+            rows += [[value for value, _ in row["cells"]] for row in response.context["rows"]]
+            if "next_page" not in response.context:
+                return rows
+            response = self.client.get(f"/admin/pgweir/{page}/?{response.context['next_page']}")
+
+    def test_each_page_needs_its_own_permission(self):
+        for allowed in PAGES:
+            self.log_in_with(f"view_{allowed}")
+            statuses = {page: self.get(page).status_code for page in PAGES}
+            self.assertEqual(statuses, dict.fromkeys(PAGES, 403) | {allowed: 200})
+
+    def test_balances_lead_to_statements(self):
+        self.weir.configure_money("cash", "USD", 2)
+        self.weir.money(MARKUP, "USD", "cash").add(Decimal("12.50"), description=MARKUP)
+        self.weir.credits("other").add(7)
+        page = self.get("balance", owner="<")
+        self.shows(page, "12.50\xa0USD")
+        (row,) = page.context["rows"]
+        self.shows(self.client.get(f"/admin/pgweir/balance/?{row['link']}"), "12.50\xa0USD", "add")
+
+    def test_paging_misses_and_repeats_nothing(self):
+        for n in range(1, 61):
+            self.weir.credits("a", f"b{n:02}").add(n)
+            self.weir.credits("z").add(1)
+            self.weir.credits("z").set_budget([f"s{n}"], n)
+            self.weir.rate_limit("k", 5, f"{n} hours").spend()
+            self.weir.enqueue("mail", {"n": n})
+        self.assertEqual([row[2] for row in self.walk("balance")], [*range(1, 61), 60])
+        lines = self.walk("balance", show="statement", owner="z")
+        self.assertEqual([line[-1] for line in lines], list(range(60, 0, -1)))
+        for page in ("budget", "limit", "job"):
+            rows = self.walk(page)
+            self.assertEqual((len(rows), len(set(map(str, rows)))), (60, 60))
+
+    def test_a_bad_address_is_explained(self):
+        self.shows(self.get("job", after_job_id="x"), "names no page")
+        self.shows(self.get("job", job="\0"), "Null characters")
+        self.shows(self.get("balance", show="statement", owner="x" * 5000), "errornote")
+        self.shows(self.get("balance", show="statement"), "Nothing to show")
+        self.assertEqual(self.get("job", show="other").status_code, 404)
+
+    def test_cancel_and_retry(self):
+        job_id = self.weir.enqueue(MARKUP, {"to": MARKUP}).job_id
+        self.log_in_with("view_job", "cancel_job")
+        self.assertNotContains(self.get("job", action="cancel", job_id=job_id), 'value="retry"')
+        self.assertEqual(self.weir.get_job(job_id).status, "pending")
+        self.shows(self.post("job", action="cancel", job_id=job_id), "done.")
+        self.assertContains(self.post("job", action="cancel", job_id=job_id), 'class="error"')
+        self.assertEqual(self.post("job", action="retry", job_id=job_id).status_code, 403)
+        self.assertEqual(self.weir.get_job(job_id).status, "cancelled")
+        self.log_in_with("view_job", "retry_job")
+        self.post("job", action="retry", job_id=job_id)
+        self.assertEqual(self.weir.get_job(job_id).status, "pending")
+        self.assertEqual(LogEntry.objects.count(), 2)
+
+    def test_an_action_needs_the_csrf_token(self):
+        self.client = Client(enforce_csrf_checks=True)
+        self.client.force_login(self.root)
+        self.assertEqual(self.post("job", action="cancel", job_id=1).status_code, 403)
+
+    def test_retrying_a_failed_schedule(self):
+        schedule_id = self.advert.subject("sale").schedule("publish", datetime.max.replace(2999, tzinfo=UTC))
+        sql(f"""update weir_private.schedules set status = 'failed', last_error = '{MARKUP} broke'
+                where schedule_id = {schedule_id}""")
+        self.shows(self.get("failedschedule"), "x broke")
+        row = {"lifecycle": "sale", "subject": self.advert.pk, "schedule_id": schedule_id}
+        self.shows(self.post("failedschedule", action="retry", **row), "done.", "Nothing to show")
+        self.shows(self.post("failedschedule", action="retry", **row), "nothing to do")
+
+    def test_quotas(self):
+        self.advert.apply_transition("publish", lifecycle="sale")
+        self.assertEqual([row[:2] for row in self.walk("quota")], [["sale", "active"]])
+        usage = self.walk("quota", show="usage", lifecycle="sale", scope=self.seller.pk)
+        self.assertEqual([row[-2:] for row in usage], [[1, 1]])
+
+    def test_resetting_limits(self):
+        self.weir.rate_limit(MARKUP, 5, "1 hour").spend()
+        self.weir.breaker(MARKUP, 5, "1 hour").record_failure()
+        self.shows(self.get("limit", show="leases"), "Nothing to show")
+        for show in ("rate limits", "breakers"):
+            self.shows(self.get("limit", show=show), "&lt;i&gt;x")
+            page = self.post("limit", f"show={show}", action="reset", key=MARKUP)
+            self.shows(page, "done.", "Nothing to show")
+
+    def test_the_models_need_no_tables_and_no_new_migration(self):
+        call_command("dumpdata", "pgweir", "--all", stdout=StringIO())
+        call_command("makemigrations", "pgweir", "--check", "--dry-run", stdout=StringIO())
+
+
+class Lifecycles(Case):
+    def page(self, **query):
+        return self.client.get(f"/admin/backoffice/advert/{self.advert.pk}/change/", query)
+
+    def press(self, step, **data):
+        url = f"/admin/backoffice/advert/{self.advert.pk}/lifecycle/"
+        return self.client.post(url, {"step": step, **data}, follow=True)
+
+    def states(self):
+        return Advert.objects.values_list("status", "review").get(pk=self.advert.pk)
+
+    def test_each_lifecycle_has_its_buttons(self):
+        self.shows(self.page(), "Lifecycle: sale", "Lifecycle: review")
+        self.assertNotContains(self.page(), "needs a reason")
+        self.shows(self.press("transition_close:sale"), "needs a reason")
+        self.shows(self.press("transition_close:sale", reason=MARKUP), "done.", "transition: close")
+        self.press("transition_pass:review")
+        self.assertEqual(self.states(), ("closed", "passed"))
+        self.assertEqual(self.advert.subject("sale").history()[0].actor, str(self.root.pk))
+
+    def test_a_freeze_shows_and_disables(self):
+        page = self.press("freeze:sale", reason=MARKUP)
+        self.shows(page, "Frozen until it is lifted")
+        (sale,) = (p for p in page.context["pgweir_panels"] if p["lifecycle"] == "sale")
+        disabled = {button["label"]: bool(button.get("against")) for button in sale["buttons"]}
+        self.assertEqual(disabled, {"Close": True, "Publish": True, "Unfreeze": False})
+        self.assertNotContains(self.press("unfreeze:sale"), "Frozen until")
+
+    def test_a_stale_page_is_refused(self):
+        self.press("transition_publish:sale", version=0)
+        self.shows(self.press("transition_close:sale", version=0, reason="x"), "was refused")
+        self.assertEqual(self.states()[0], "active")
+
+    def test_a_viewer_sees_but_cannot_press(self):
+        url = self.page().context["pgweir_url"]
+        self.assertEqual(self.client.get(url, {"step": "freeze:sale"}).status_code, 405)
+        self.log_in_with("view_advert")
+        self.shows(self.page(history_sale="x"), "Lifecycle: sale")
+        self.assertNotContains(self.page(), 'name="step"')
+        self.assertEqual(self.press("transition_publish:sale").status_code, 403)
+
+    def test_bulk_refusals_are_one_summary(self):
+        Advert.objects.bulk_create(Advert(seller=self.seller, title=MARKUP) for _ in range(29))
+        ids = list(Advert.objects.values_list("pk", flat=True))
+        data = {"action": "transition_publish:sale", "_selected_action": ids, "index": 0}
+        page = self.client.post("/admin/backoffice/advert/", data, follow=True)
+        self.assertEqual(len(page.context["messages"]), 1)
+        self.shows(page, "done for 1, refused for 29", "(and 24 more)", "allows 1")
+
+    def test_an_inline_leaves_the_state_alone(self):
+        for site in ("admin", "plain"):
+            row = {"id": self.advert.pk, "title": site, "status": "active", "review": "passed"}
+            data = {f"advert_set-0-{name}": value for name, value in row.items()}
+            data |= {"name": "Ann", "advert_set-TOTAL_FORMS": 1, "advert_set-INITIAL_FORMS": 1}
+            self.client.post(f"/{site}/backoffice/seller/{self.seller.pk}/change/", data)
+            self.assertEqual(Advert.objects.get().title, site)
+            self.assertEqual(self.states(), ("draft", "unseen"))

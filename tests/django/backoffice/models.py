@@ -1,0 +1,41 @@
+from django.db import models
+
+from pgweir.contrib.django.models import LifecycleMixin
+
+
+class Seller(models.Model):
+    name = models.CharField(max_length=100)
+
+
+class Advert(LifecycleMixin):
+    seller = models.ForeignKey(Seller, models.CASCADE)
+    title = models.CharField(max_length=100)
+    status = models.CharField(max_length=20, default="draft")
+    review = models.CharField(max_length=20, default="unseen")
+
+    def __str__(self):
+        return self.title
+
+
+SALE = {
+    "name": "sale",
+    "column": "status",
+    "initial": "draft",
+    "states": {
+        "draft": {},
+        "active": {"quotas": [{"max": 1, "scope": ["seller_id"]}]},
+        "closed": {"terminal": True},
+    },
+    "transitions": {
+        "publish": {"from": ["draft"], "to": "active"},
+        "close": {"from": ["draft", "active"], "to": "closed", "requires_reason": True},
+    },
+}
+REVIEW = {
+    "name": "review",
+    "column": "review",
+    "initial": "unseen",
+    "states": {"unseen": {"ttl": "7 days", "expires_via": "pass"}, "passed": {"terminal": True}},
+    "transitions": {"pass": {"from": ["unseen"], "to": "passed", "run_by": "any"}},
+}
+DEFINITIONS = [{**each, "table": "backoffice_advert", "key": "id"} for each in (SALE, REVIEW)]

@@ -1,0 +1,20 @@
+from django.contrib import admin
+from django.urls import path
+
+from backoffice.models import Advert, Seller
+from pgweir.contrib.django.admin import LifecycleAdmin, LifecycleInlineMixin
+
+
+class Adverts(admin.TabularInline):
+    model = Advert
+
+
+class LockedAdverts(LifecycleInlineMixin, Adverts):
+    pass
+
+
+admin.site.register(Advert, LifecycleAdmin)
+admin.site.register(Seller, LifecycleAdmin, inlines=[Adverts])
+plain = admin.AdminSite("plain")
+plain.register(Seller, inlines=[LockedAdverts])
+urlpatterns = [path("admin/", admin.site.urls), path("plain/", plain.urls)]
