@@ -118,11 +118,13 @@ class Operators(Case):
         self.assertEqual(self.post("job", action="cancel", job_id=1).status_code, 403)
 
     def test_retrying_a_failed_schedule(self):
-        schedule_id = self.advert.subject("sale").schedule("publish", datetime.max.replace(2999, tzinfo=UTC))
+        schedule_id = self.advert.subject("review").schedule(
+            "pass", datetime(2999, 1, 1, tzinfo=UTC)
+        )
         sql(f"""update weir_private.schedules set status = 'failed', last_error = '{MARKUP} broke'
                 where schedule_id = {schedule_id}""")
         self.shows(self.get("failedschedule"), "x broke")
-        row = {"lifecycle": "sale", "subject": self.advert.pk, "schedule_id": schedule_id}
+        row = {"lifecycle": "review", "subject": self.advert.pk, "schedule_id": schedule_id}
         self.shows(self.post("failedschedule", action="retry", **row), "done.", "Nothing to show")
         self.shows(self.post("failedschedule", action="retry", **row), "nothing to do")
 

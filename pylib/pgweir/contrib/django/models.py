@@ -9,6 +9,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, models, router, transaction
 from django.db.backends.signals import connection_created
 
+from pgweir.contrib.django import admin_models  # noqa: F401 (registers the app's models)
 from pgweir.contrib.django.connection import get_weir
 from pgweir.contrib.django.definitions import ModelDefinition, ModelTransition, governed_columns
 from pgweir.contrib.django.lookup import attached, declarations, definitions_by_table
