@@ -88,7 +88,7 @@ class Operators(Case):
         lines = self.walk("balance", show="statement", owner="z")
         self.assertEqual([line[-1] for line in lines], list(range(60, 0, -1)))
         for page in ("budget", "limit", "job"):
-            rows = self.walk(page)
+            rows = self.walk(page, key="k")
             self.assertEqual((len(rows), len(set(map(str, rows)))), (60, 60))
 
     def test_a_bad_address_is_explained(self):
@@ -140,7 +140,7 @@ class Operators(Case):
         self.shows(self.get("limit", show="leases"), "Nothing to show")
         for show in ("rate limits", "breakers"):
             self.shows(self.get("limit", show=show), "&lt;i&gt;x")
-            page = self.post("limit", f"show={show}", action="reset", key=MARKUP)
+            page = self.post("limit", f"show={show}&key=%3C", action="reset", key=MARKUP)
             self.shows(page, "done.", "Nothing to show")
 
     def test_the_models_need_no_tables_and_no_new_migration(self):
