@@ -84,9 +84,9 @@ class Operators(Case):
             self.weir.credits("z").set_budget([f"s{n}"], n)
             self.weir.rate_limit("k", 5, f"{n} hours").spend()
             self.weir.enqueue("mail", {"n": n})
-        self.assertEqual([row[2] for row in self.walk("balance")], [*range(1, 61), 60])
+        self.assertEqual([int(row[2]) for row in self.walk("balance")], [*range(1, 61), 60])
         lines = self.walk("balance", show="statement", owner="z")
-        self.assertEqual([line[-1] for line in lines], list(range(60, 0, -1)))
+        self.assertEqual([int(line[-1]) for line in lines], list(range(60, 0, -1)))
         for page in ("budget", "limit", "job"):
             rows = self.walk(page, key="k")
             self.assertEqual((len(rows), len(set(map(str, rows)))), (60, 60))
@@ -166,7 +166,9 @@ class Lifecycles(Case):
         self.shows(self.press("transition_close:sale", reason=MARKUP), "done.", "transition: close")
         self.press("transition_pass:review")
         self.assertEqual(self.states(), ("closed", "passed"))
-        self.assertEqual(self.advert.subject("sale").history()[0].actor, str(self.root.pk))
+        self.assertEqual(
+            self.advert.subject("sale").history()[0].actor, f"auth.user:{self.root.pk}"
+        )
 
     def test_a_freeze_shows_and_disables(self):
         page = self.press("freeze:sale", reason=MARKUP)
@@ -195,7 +197,7 @@ class Lifecycles(Case):
         data = {"action": "transition_publish:sale", "_selected_action": ids, "index": 0}
         page = self.client.post("/admin/backoffice/advert/", data, follow=True)
         self.assertEqual(len(page.context["messages"]), 1)
-        self.shows(page, "done for 1, refused for 29", "(and 24 more)", "allows 1")
+        self.shows(page, "done for 1, refused for 29", "and 24 more)", "allows 1")
 
     def test_an_inline_leaves_the_state_alone(self):
         for site in ("admin", "plain"):

@@ -110,8 +110,8 @@ class Admin(TestCase):
 
     def test_actions_report_each_refusal(self):
         page = self.act("transition_publish", self.one, self.two)
-        self.assertContains(page, "Publish: done for 1.")
-        self.assertContains(page, "&lt;i&gt;one: cannot apply")
+        self.assertContains(page, "Publish: done for 1, refused for 1: quota")
+        self.assertContains(page, "(&lt;i&gt;one)")
         self.assertNotContains(page, "transition_expire")
         self.assertContains(self.act("transition_close", self.two), "needs a reason")
         self.assertContains(

@@ -3,11 +3,13 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
 from django import forms
 from django.db import connections
+from django.utils.timezone import template_localtime
 
 from pgweir.client import Transaction
 from pgweir.db.executor import Executor
@@ -60,8 +62,12 @@ class Listing:
 
     def shown(self, row: Row, column: str) -> object:
         value = row[column]
-        if column in self.amounts and value is not None and row["currency"]:
-            return f"{Decimal(value).scaleb(-row['scale']):f}\N{NO-BREAK SPACE}{row['currency']}"
+        if isinstance(value, datetime):
+            return f"{template_localtime(value):%Y-%m-%d %H:%M:%S}"
+        if column in self.amounts and value is not None:
+            if not row["currency"]:
+                return f"{value:,}"
+            return f"{Decimal(value).scaleb(-row['scale']):,f}\N{NO-BREAK SPACE}{row['currency']}"
         return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
 
 

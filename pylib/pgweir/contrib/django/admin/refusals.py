@@ -31,11 +31,11 @@ def summary(label: str, done: int, refused: Mapping[str, list[str]]) -> str:
     if not refused:
         return f"{label}: done for {done}."
     commonest = sorted(refused.items(), key=lambda item: -len(item[1]))
-    reasons = [f"{_some(rows, ', ')}: {reason.rstrip('.')}" for reason, rows in commonest]
+    reasons = [f"{why.rstrip('.')} ({_some(rows, ', ')})" for why, rows in commonest]
     count = sum(map(len, refused.values()))
-    return f"{label}: done for {done}, refused for {count}. {_some(reasons, '. ')}."
+    return f"{label}: done for {done}, refused for {count}: {_some(reasons, '; ')}."
 
 
 def _some(items: list[str], separator: str) -> str:
     rest = len(items) - _MOST_NAMED
-    return separator.join(items[:_MOST_NAMED]) + (f" (and {rest} more)" if rest > 0 else "")
+    return separator.join(items[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
