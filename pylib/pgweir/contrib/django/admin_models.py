@@ -11,7 +11,7 @@ class _NoRows(models.Manager["_Page"]):
 class _Page(models.Model):
     """It has no table. Its manager is empty, so that `dumpdata` and its like pass it by."""
 
-    id = models.TextField(primary_key=True)
+    id: "models.TextField[str, str]" = models.TextField(primary_key=True)
     objects = _NoRows()
 
     class Meta:

@@ -9,7 +9,7 @@ from typing import Any
 
 from django import forms
 from django.db import connections
-from django.utils.timezone import template_localtime
+from django.utils.timezone import is_aware, localtime
 
 from pgweir.client import Transaction
 from pgweir.db.executor import Executor
@@ -63,7 +63,7 @@ class Listing:
     def shown(self, row: Row, column: str) -> object:
         value = row[column]
         if isinstance(value, datetime):
-            return f"{template_localtime(value):%Y-%m-%d %H:%M:%S}"
+            return f"{localtime(value) if is_aware(value) else value:%Y-%m-%d %H:%M:%S}"
         if column in self.amounts and value is not None:
             if not row["currency"]:
                 return f"{value:,}"
