@@ -10,7 +10,7 @@ from django.core.management import call_command
 from django.db import connection
 from django.test import Client, TestCase
 
-from backoffice.models import DEFINITIONS, Advert, Seller
+from backoffice.models import DEFINITIONS, Advert, Payout, Seller
 from pgweir.contrib.django import get_weir
 
 MARKUP = "<i>x"
@@ -25,7 +25,7 @@ def sql(statement):
 class Case(TestCase):
     @classmethod
     def setUpTestData(cls):
-        for definition in DEFINITIONS:
+        for definition in [*DEFINITIONS, *Payout.declared_lifecycles()]:
             get_weir().define_lifecycle(definition)
         cls.root = User.objects.create_superuser("root")
         cls.seller = Seller.objects.create(name="Ann")
@@ -207,3 +207,21 @@ class Lifecycles(Case):
             self.client.post(f"/{site}/backoffice/seller/{self.seller.pk}/change/", data)
             self.assertEqual(Advert.objects.get().title, site)
             self.assertEqual(self.states(), ("draft", "unseen"))
+
+    def test_a_refused_new_inline_row_is_a_form_error(self):
+        row = {"title": "typed", "status": "limbo", "review": "unseen"}
+        data = {f"advert_set-0-{name}": value for name, value in row.items()}
+        data |= {"name": "Bo", "advert_set-TOTAL_FORMS": 1, "advert_set-INITIAL_FORMS": 0}
+        page = self.client.post("/admin/backoffice/seller/add/", data)
+        self.shows(page, "has no state", 'value="typed"')
+
+    def test_a_transitions_own_permission_binds_buttons_and_actions(self):
+        payout, url = Payout.objects.create(), "/admin/backoffice/payout/"
+        press = f"{url}{payout.pk}/lifecycle/", {"step": "transition_pay"}
+        bulk = url, {"action": "transition_pay", "_selected_action": payout.pk, "index": 0}
+        self.log_in_with("change_payout")
+        self.shows(self.client.get(f"{url}{payout.pk}/change/"), "You do not have permission")
+        self.shows(self.client.post(*press, follow=True), "was refused")
+        self.shows(self.client.post(*bulk, follow=True), "refused for 1")
+        self.log_in_with("change_payout", "add_payout")
+        self.shows(self.client.post(*press, follow=True), "Pay: done.")

@@ -1,6 +1,7 @@
 from django.db import models
 
-from pgweir.contrib.django.models import LifecycleMixin
+from pgweir import State
+from pgweir.contrib.django.models import LifecycleMixin, ModelDefinition, ModelTransition
 
 
 class Seller(models.Model):
@@ -15,6 +16,21 @@ class Advert(LifecycleMixin):
 
     def __str__(self):
         return self.title
+
+
+class Payout(LifecycleMixin):
+    status = models.CharField(max_length=20, default="due")
+    lifecycles = (
+        ModelDefinition(
+            "payout",
+            column="status",
+            initial="due",
+            states={"due": State(), "paid": State(terminal=True)},
+            transitions={
+                "pay": ModelTransition(["due"], "paid", permission="backoffice.add_payout")
+            },
+        ),
+    )
 
 
 SALE = {
