@@ -1,33 +1,55 @@
-"""A client on Django's own connection, and so inside its `atomic()` blocks."""
+"""Clients for a database in DATABASES."""
 
-import re
-from functools import lru_cache
+from functools import cache
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, connections
-from psycopg.conninfo import make_conninfo
 
-from pgweir.client import Transaction, Weir
+from pgweir.client import AsyncWeir, Transaction, Weir
+from pgweir.contrib.django.executors import (
+    AsyncJoiningTestCase,
+    JoiningAtomic,
+    on_django_connection,
+)
+from pgweir.contrib.django.sources import AsyncDjangoSource, DjangoSource
 from pgweir.db.executor import Executor
-
-_NOT_FOR_LIBPQ = {"context", "cursor_factory", "prepare_threshold", "row_factory"}
+from pgweir.errors import InvalidArgument
 
 
 def get_weir(alias: str = DEFAULT_DB_ALIAS) -> Transaction[Executor]:
-    """A client on this thread's connection to that database.
+    """A client on this thread's connection to that database, and so inside its `atomic()` blocks.
 
-    Each side call opens a connection and closes it again, so none is left to keep Django from
-    dropping a test database.
+    Side calls share a few connections in each process. Raises InvalidArgument if the database is
+    not PostgreSQL.
     """
     connection = connections[alias]
-    parameters = connection.get_connection_params()
-    if role := connection.settings_dict["OPTIONS"].get("assume_role"):
-        escaped = re.sub(r"([\\ ])", r"\\\1", role)
-        parameters["options"] = f"{parameters.get('options', '')} -c role={escaped}"
-    libpq = tuple((key, value) for key, value in parameters.items() if key not in _NOT_FOR_LIBPQ)
-    return _unpooled(libpq).using(connection)
+    if connection.vendor != "postgresql":
+        raise InvalidArgument(f"the database {alias!r} is {connection.vendor}, not PostgreSQL")
+    address = (connection.settings_dict[part] for part in ("NAME", "HOST", "PORT"))
+    return Transaction(on_django_connection(alias, _shared(alias, *address)._owned), connection)
 
 
-@lru_cache(maxsize=64)
-def _unpooled(parameters: tuple[tuple[str, Any], ...]) -> Weir:
-    return Weir(make_conninfo(**dict(parameters)), pool_size=0, prepare=False)
+class DjangoWeir(Weir):
+    """A `Weir` on a database in DATABASES. Its calls join the open `atomic()`, if there is one."""
+
+    def __init__(self, alias: str = DEFAULT_DB_ALIAS, **options: Any) -> None:
+        super().__init__("", **options)
+        source = DjangoSource(alias, self._owned.options.prepare)
+        self._owned.pool.source = self._owned.side.pool.source = source
+        self._executor = JoiningAtomic(alias, self._owned)
+
+
+class AsyncDjangoWeir(AsyncWeir):
+    """An `AsyncWeir` on a database in DATABASES."""
+
+    def __init__(self, alias: str = DEFAULT_DB_ALIAS, **options: Any) -> None:
+        super().__init__("", **options)
+        source = AsyncDjangoSource(alias, self._owned.options.prepare)
+        self._owned.pool.source = self._owned.side.pool.source = source
+        self._executor = AsyncJoiningTestCase(alias, self._owned)
+
+
+@cache
+def _shared(alias: str, *address: object) -> DjangoWeir:
+    """One client for each address, since a project may point an alias at another database."""
+    return DjangoWeir(alias, prepare=False)

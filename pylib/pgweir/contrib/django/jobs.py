@@ -1,10 +1,33 @@
-"""Treats Django's connections around a job as Django does around a request."""
+"""Jobs whose queue is in DATABASES, and Django's connections around each run."""
+
+from typing import Any
 
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.conf import settings
-from django.db import connections, reset_queries
+from django.db import DEFAULT_DB_ALIAS, connections, reset_queries
 
+from pgweir.contrib.django.connection import AsyncDjangoWeir, DjangoWeir
+from pgweir.jobs.registry import Jobs
 from pgweir.middleware.context import JobContext
+
+
+class DjangoJobs(Jobs):
+    """`Jobs` on a database in DATABASES, where `enqueue` joins the open `atomic()`."""
+
+    def __init__(self, alias: str = DEFAULT_DB_ALIAS, **options: Any) -> None:
+        self._alias = alias
+        super().__init__(**options)
+
+    def configure(self, dsn: str | None = None, **options: Any) -> None:
+        """Changes the clients' options. A DSN takes the place of DATABASES."""
+        super().configure(dsn, **options)
+        if self._dsn is None:
+            self.weir = DjangoWeir(self._alias, **self._options)
+            self.async_weir = AsyncDjangoWeir(self._alias, **self._options)
+
+
+jobs = DjangoJobs()
+"""The project's jobs, which `manage.py pgweir_worker` runs."""
 
 
 class FreshConnections:
@@ -26,7 +49,7 @@ class FreshConnections:
     async def __aexit__(self, *exception: object) -> None:
         try:
             if settings.configured:
-                await sync_to_async(connections.close_all)()
+                await sync_to_async(_close_connections)()
         finally:
             await self._own_thread.__aexit__(*exception)  # type: ignore[no-untyped-call]
 
@@ -37,3 +60,9 @@ def _close_old_connections() -> None:
             if not connection.in_atomic_block:  # as it is under a TestCase
                 connection.close_if_unusable_or_obsolete()
         reset_queries()
+
+
+def _close_connections() -> None:
+    for connection in connections.all(initialized_only=True):
+        if not connection.in_atomic_block:
+            connection.close()

@@ -1,0 +1,61 @@
+"""Django's `flush`, which TransactionTestCase runs too, extended to pgweir's tables."""
+
+from typing import Any
+
+from django.core.management.commands import flush
+from django.db import connections, transaction
+
+# These hold the lifecycles, which belong to the schema as the triggers compiled from them do.
+_KEPT = [
+    "accessor_branches",
+    "bound_columns",
+    "lifecycles",
+    "receipt_secret",
+    "renames",
+    "states",
+    "transitions",
+]
+_TABLES = """
+    select c.oid::regclass::text,
+      exists (select from pg_trigger t where t.tgrelid = c.oid and t.tgname = 'append_only')
+    from pg_class c
+    where c.relnamespace = to_regnamespace('weir_private') and c.relkind = 'r'
+      and c.relname <> all (%s)"""
+
+
+class Command(flush.Command):
+    help = f"{flush.Command.help} That includes pgweir's credits, history, limits and jobs."
+
+    def handle(self, **options: Any) -> None:
+        connection = connections[options["database"]]
+        if connection.vendor != "postgresql":
+            super().handle(**options)
+        elif options["interactive"] and not _is_confirmed(connection.settings_dict["NAME"]):
+            self.stdout.write("Flush cancelled.")
+        else:
+            # Ours go first, so that what post_migrate's receivers then add is kept.
+            with transaction.atomic(connection.alias):
+                _empty_tables(connection, options.get("reset_sequences", True))
+                super().handle(**options | {"interactive": False})
+
+
+def _is_confirmed(database: str) -> bool:
+    question = (
+        f"This destroys all data in the database {database!r} for good, with pgweir's credit "
+        "ledger, history and jobs.\nType 'yes' to go on: "
+    )
+    return input(question) == "yes"
+
+
+def _empty_tables(connection: Any, reset_sequences: bool) -> None:
+    with connection.cursor() as cursor:
+        cursor.execute(_TABLES, [_KEPT])
+        if not (tables := dict(cursor.fetchall())):
+            return
+        guarded = [table for table, is_append_only in tables.items() if is_append_only]
+        statements = [
+            *(f"alter table {table} disable trigger append_only" for table in guarded),
+            f"truncate {', '.join(tables)} {'restart' if reset_sequences else 'continue'} identity",
+            *(f"alter table {table} enable trigger append_only" for table in guarded),
+        ]
+        cursor.execute("; ".join(statements))

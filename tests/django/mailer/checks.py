@@ -1,0 +1,125 @@
+"""Run by Django's test runner and by pytest-django, on the test database that they build."""
+
+import threading
+from contextlib import suppress
+from io import StringIO
+from unittest import mock
+
+from django.contrib.auth.models import User
+from django.core.management import CommandError, call_command
+from django.db import DatabaseError, connection, transaction
+from django.test import SimpleTestCase, TestCase, TransactionTestCase
+from django.utils.translation import gettext_lazy
+
+import pgweir
+from mailer.jobs import echo, sign_up
+from pgweir.contrib.django import get_weir
+from pgweir.contrib.django.checks import problems
+from pgweir.contrib.django.connection import DjangoWeir
+from pgweir.contrib.django.jobs import jobs
+from pgweir.contrib.django.testing import Clock, run_due_jobs
+
+
+def scalar(query):
+    with connection.cursor() as cursor:
+        cursor.execute(query)
+        return cursor.fetchone()[0]
+
+
+def hit():
+    return get_weir().rate_limit("login", 1, "1 hour").try_hit().ok
+
+
+class Clean:
+    def test_nothing_is_left_by_the_twin_of_this_test(self):
+        self.assertEqual(get_weir().credits("ann").add(5, gettext_lazy("Yes")).balance, 5)
+        self.assertEqual([hit(), hit()], [True, False])
+        sign_up.enqueue("ann")
+        self.assertEqual(scalar("select count(*) from weir.jobs"), 1)
+
+    test_twin = test_nothing_is_left_by_the_twin_of_this_test
+
+    def test_a_job_goes_with_its_atomic_block(self):
+        with suppress(ZeroDivisionError), transaction.atomic():
+            sign_up.enqueue("lost")
+            raise ZeroDivisionError
+        with transaction.atomic():
+            kept = sign_up.enqueue("kept")
+        word = echo.enqueue("hello")
+        self.assertEqual([job.status for job in run_due_jobs(jobs)], ["completed"] * 2)
+        self.assertEqual((kept.result(0), word.result(0)), (User.objects.get().pk, "hello"))
+
+    async def test_async_enqueue(self):
+        handle = await echo.enqueue_async("hello")
+        self.assertEqual((await handle.read_async()).job, "echo")
+
+    def test_the_clock_moves_for_side_calls_too(self):
+        get_weir().credits("ann").add(1)
+        with Clock() as clock:
+            self.assertEqual([hit(), hit()], [True, False])
+            clock.advance("2 hours")
+            self.assertTrue(hit())
+        self.assertIsNone(scalar("select to_regclass('weir_private.test_clock')"))
+
+
+class InTransaction(Clean, TestCase):
+    pass
+
+
+class Committing(Clean, TransactionTestCase):
+    def test_a_hit_outlives_a_rollback(self):
+        with suppress(ZeroDivisionError), transaction.atomic():
+            hit()
+            raise ZeroDivisionError
+        self.assertFalse(hit())
+
+    def test_other_clients_go_to_the_test_database(self):
+        pgweir.Weir().credits("ann").add(3)
+        self.assertEqual(get_weir().credits("ann").balance(), 3)
+
+    def test_flush_asks_first_and_leaves_the_ledger_guarded(self):
+        get_weir().credits("ann").add(3)
+        for answer, balance in [("no", 3), ("yes", 0)]:
+            with mock.patch("builtins.input", return_value=answer):
+                call_command("flush", stdout=StringIO())
+            self.assertEqual(get_weir().credits("ann").balance(), balance)
+        with self.assertRaises(DatabaseError):
+            scalar("truncate weir_private.credit_entries cascade")
+
+    def test_the_role_is_assumed_without_a_startup_option(self):
+        options = connection.settings_dict["OPTIONS"]
+        with mock.patch.dict(options, assume_role="pg_monitor"), DjangoWeir().connect() as own:
+            self.assertEqual(own.execute("select current_user").fetchone(), ("pg_monitor",))
+            self.assertFalse(own.info.options)
+
+    def test_rotated_passwords_leave_nothing_behind(self):
+        hit()
+        threads = threading.active_count()
+        for password in "abc":
+            with mock.patch.dict(connection.settings_dict, PASSWORD=password):
+                hit()
+                with DjangoWeir().connect() as own:
+                    self.assertEqual(own.info.password, password)
+        self.assertLessEqual(threading.active_count(), threads)
+
+    def test_commands(self):
+        printed = StringIO()
+        call_command("pgweir_sweep", stdout=printed)
+        call_command("pgweir_doctor", "--json", stdout=printed)
+        self.assertRegex(printed.getvalue(), r'(?s)Swept.*"healthy": true')
+        with self.assertRaisesMessage(CommandError, "soon"):
+            call_command("pgweir_doctor", "--patience", "soon")
+
+
+class Definitions(SimpleTestCase):
+    def test_each_mismatch_is_found(self):
+        field = User._meta.get_field("username")
+        definition = {
+            "column": "username",
+            "states": {"new": {"stamps": ["last_login"]}, "x" * 151: {"ttl": {"column": "life"}}},
+            "transitions": {},
+        }
+        with mock.patch.multiple(field, default="old", _choices=[("new", "New")]):
+            found = [id for id, _ in problems(User, definition)]
+        self.assertEqual(found, ["E001", "E002", "E003", "E004"])
+        self.assertEqual([*problems(User, definition | {"states": {"new": {}}})], [])
