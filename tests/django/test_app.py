@@ -8,6 +8,8 @@ import pytest
 from pgweir.db.dsn import connect
 from pgweir.schema import latest_version
 
+PYTEST = "pytest -q -c /dev/null --rootdir . --noconftest -p no:cacheprovider"
+
 
 def run(dsn, *arguments):
     variables = {"SHOP_DSN": dsn, "PGWEIR_DSN": dsn, "DJANGO_SETTINGS_MODULE": "mailer.settings"}
@@ -26,7 +28,8 @@ def run(dsn, *arguments):
     "runner",
     [
         "django test mailer.checks",
-        "pytest -q -c /dev/null --noconftest -p no:cacheprovider mailer/checks.py -k Transaction",
+        f"{PYTEST} mailer/checks.py",
+        f"{PYTEST} mailer/unmarked.py",
     ],
 )
 def test_each_test_starts_clean(empty_dsn, runner):

@@ -46,6 +46,6 @@ def _with_framework_hooks(hooks: Sequence[Hook]) -> Sequence[Hook]:
     # every later job.
     if "django.db" not in sys.modules:
         return hooks
-    from pgweir.contrib.django.jobs import FreshConnections
+    from pgweir.contrib.django.hooks import FreshConnections
 
     return [FreshConnections, *hooks]

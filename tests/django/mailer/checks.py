@@ -26,8 +26,11 @@ def scalar(query):
         return cursor.fetchone()[0]
 
 
-def hit():
-    return get_weir().rate_limit("login", 1, "1 hour").try_hit().ok
+def hit(max_hits=1):
+    try:
+        return get_weir().rate_limit("login", max_hits, "1 hour").spend().ok
+    except pgweir.RateLimitExceeded:
+        return False
 
 
 class Clean:
@@ -49,6 +52,12 @@ class Clean:
         self.assertEqual([job.status for job in run_due_jobs(jobs)], ["completed"] * 2)
         self.assertEqual((kept.result(0), word.result(0)), (User.objects.get().pk, "hello"))
 
+    def test_a_hit_outlives_rollbacks_and_counts_once(self):
+        with suppress(ZeroDivisionError), transaction.atomic(), transaction.atomic():
+            hit(2)
+            raise ZeroDivisionError
+        self.assertEqual([hit(2), hit(2)], [True, False])
+
     async def test_async_enqueue(self):
         handle = await echo.enqueue_async("hello")
         self.assertEqual((await handle.read_async()).job, "echo")
@@ -67,12 +76,6 @@ class InTransaction(Clean, TestCase):
 
 
 class Committing(Clean, TransactionTestCase):
-    def test_a_hit_outlives_a_rollback(self):
-        with suppress(ZeroDivisionError), transaction.atomic():
-            hit()
-            raise ZeroDivisionError
-        self.assertFalse(hit())
-
     def test_other_clients_go_to_the_test_database(self):
         pgweir.Weir().credits("ann").add(3)
         self.assertEqual(get_weir().credits("ann").balance(), 3)
@@ -92,7 +95,9 @@ class Committing(Clean, TransactionTestCase):
             self.assertEqual(own.execute("select current_user").fetchone(), ("pg_monitor",))
             self.assertFalse(own.info.options)
 
+    @mock.patch("pgweir.contrib.django.sources.is_testing", lambda: False)  # so that it pools
     def test_rotated_passwords_leave_nothing_behind(self):
+        self.addCleanup(get_weir()._executor._owned.close)
         hit()
         threads = threading.active_count()
         for password in "abc":

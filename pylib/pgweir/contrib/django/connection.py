@@ -9,7 +9,7 @@ from pgweir.client import AsyncWeir, Transaction, Weir
 from pgweir.contrib.django.executors import (
     AsyncJoiningTestCase,
     JoiningAtomic,
-    on_django_connection,
+    OnDjangoConnection,
 )
 from pgweir.contrib.django.sources import AsyncDjangoSource, DjangoSource
 from pgweir.db.executor import Executor
@@ -26,7 +26,7 @@ def get_weir(alias: str = DEFAULT_DB_ALIAS) -> Transaction[Executor]:
     if connection.vendor != "postgresql":
         raise InvalidArgument(f"the database {alias!r} is {connection.vendor}, not PostgreSQL")
     address = (connection.settings_dict[part] for part in ("NAME", "HOST", "PORT"))
-    return Transaction(on_django_connection(alias, _shared(alias, *address)._owned), connection)
+    return Transaction(OnDjangoConnection(alias, _shared(alias, *address)._owned), connection)
 
 
 class DjangoWeir(Weir):

@@ -2,37 +2,17 @@
 
 from typing import Any, TypeVar
 
-import psycopg
 from django.db import connections
 
 from pgweir.adapters.django import DjangoLink
+from pgweir.contrib.django.savepoints import InTestCase
 from pgweir.contrib.django.sources import connection_of_test_case
 from pgweir.db.borrowed import Borrowed
 from pgweir.db.call import Call, Dialogue, Rows
 from pgweir.db.executor import AsyncExecutor, Executor
-from pgweir.db.links import PsycopgLink, send
-from pgweir.db.options import Options
 from pgweir.db.owned import AsyncOwned, Owned
 
 T = TypeVar("T")
-
-
-class InTestCase(Executor):
-    """Runs what would commit by itself in a savepoint, so that it ends with the test.
-
-    A second connection would leave its writes to the next test, and see none of this test's.
-    """
-
-    def __init__(self, connection: psycopg.Connection[Any], options: Options) -> None:
-        self._connection, self.options = connection, options
-
-    def fetch(self, call: Call[Any]) -> Rows:
-        with self._connection.transaction():
-            return send(PsycopgLink(self._connection), call, call.sql, self.options)
-
-    def converse(self, dialogue: Dialogue[T]) -> T:
-        with self._connection.transaction():
-            return super().converse(dialogue)
 
 
 def outside_atomic(alias: str, owned: Owned) -> Executor:
@@ -41,10 +21,16 @@ def outside_atomic(alias: str, owned: Owned) -> Executor:
     return InTestCase(connection, owned.options) if connection else owned
 
 
-def on_django_connection(alias: str, owned: Owned) -> Executor:
-    """The executor for this thread's connection."""
-    link = DjangoLink(connections[alias])
-    return Borrowed(link, owned.options, lambda _: outside_atomic(alias, owned.side))
+class OnDjangoConnection(Borrowed):
+    """Sends calls on this thread's connection."""
+
+    def __init__(self, alias: str, owned: Owned) -> None:
+        super().__init__(DjangoLink(connections[alias]), owned.options, lambda _: owned.side)
+        self._alias, self._owned = alias, owned
+
+    def for_side_calls(self) -> Executor:
+        # Chosen anew each time, since a client may outlive a test.
+        return outside_atomic(self._alias, self._owned.side)
 
 
 class JoiningAtomic(Executor):
@@ -56,7 +42,7 @@ class JoiningAtomic(Executor):
     def _current(self) -> Executor:
         # Under a TestCase the other executor reaches the same transaction, from async code too.
         if connections[self._alias].in_atomic_block and not connection_of_test_case(self._alias):
-            return on_django_connection(self._alias, self._owned)
+            return OnDjangoConnection(self._alias, self._owned)
         return outside_atomic(self._alias, self._owned)
 
     def fetch(self, call: Call[Any]) -> Rows:

@@ -4,7 +4,6 @@ import sys
 from typing import Any
 from weakref import WeakSet
 
-import psycopg
 from django.db import DEFAULT_DB_ALIAS, connections
 from psycopg import sql
 from psycopg.conninfo import make_conninfo
@@ -20,6 +19,8 @@ _seen_in_tests: WeakSet[Any] = WeakSet()
 class DjangoSource(Source):
     """Asks Django for the parameters of each new connection, so a password may change."""
 
+    test_dsn = None  # Django points its own settings at the test database.
+
     def __init__(self, alias: str, prepare: bool) -> None:
         super().__init__("", self._parameters, configure=self._assume_role, prepare=prepare)
         self._alias = alias
@@ -30,6 +31,9 @@ class DjangoSource(Source):
         return is_testing()
 
     def _parameters(self) -> dict[str, Any]:
+        if is_testing() and all(wrapper.alias != self._alias for wrapper in _seen_in_tests):
+            # The settings may still name the real database. If so, the test runner refuses this.
+            connections[self._alias].ensure_connection()
         given = connections[self._alias].get_connection_params()
         return {key: given[key] for key in given.keys() - _NOT_FOR_LIBPQ} | OWN_SETTINGS
 
@@ -57,14 +61,14 @@ def is_testing() -> bool:
     return hasattr(getattr(utilities, "_TestState", None), "saved_data")
 
 
-def connection_of_test_case(alias: str) -> psycopg.Connection[Any] | None:
-    """The connection that holds a running TestCase's transaction, whichever thread asks."""
+def connection_of_test_case(alias: str) -> Any:
+    """The connection that holds a running TestCase's transaction, if any, from any thread."""
     if not is_testing():
         return None
-    for wrapper in (connections[alias], *_seen_in_tests):
+    wrappers: list[Any] = [connections[alias], *_seen_in_tests]
+    for wrapper in wrappers:
         if wrapper.alias == alias and any(block._from_testcase for block in wrapper.atomic_blocks):
-            raw: psycopg.Connection[Any] = wrapper.connection
-            return raw
+            return wrapper
     return None
 
 

@@ -34,7 +34,7 @@ class ClickCommand(BaseCommand):
 
     def handle(self, *args: str, **options: Any) -> None:
         try:
-            self.run(options["given"] or [], options)
+            self.run(options.get("given") or [], options)
         except click.ClickException as error:
             raise CommandError(error.format_message()) from error
         except WeirError as error:
@@ -56,7 +56,8 @@ class DatabaseCommand(ClickCommand):
         arguments = self.command.make_context(self.command.name, given).params
         del arguments["dsn"]
         assert self.command.callback
-        with DjangoWeir(options["database"]) as weir, redirect_stdout(self.stdout._out):
+        output: Any = self.stdout._out  # Django's wrapper would end each write with a newline.
+        with DjangoWeir(options["database"]) as weir, redirect_stdout(output):
             try:
                 unwrap(self.command.callback)(weir, **arguments)
             except SystemExit as ending:  # It would end a program that used call_command.

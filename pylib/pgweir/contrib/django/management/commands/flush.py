@@ -3,7 +3,7 @@
 from typing import Any
 
 from django.core.management.commands import flush
-from django.db import connections, transaction
+from django.db import connections, router, transaction
 
 # These hold the lifecycles, which belong to the schema as the triggers compiled from them do.
 _KEPT = [
@@ -28,7 +28,9 @@ class Command(flush.Command):
 
     def handle(self, **options: Any) -> None:
         connection = connections[options["database"]]
-        if connection.vendor != "postgresql":
+        if connection.vendor != "postgresql" or not router.allow_migrate(
+            connection.alias, "pgweir"
+        ):
             super().handle(**options)
         elif options["interactive"] and not _is_confirmed(connection.settings_dict["NAME"]):
             self.stdout.write("Flush cancelled.")

@@ -1,0 +1,76 @@
+"""Calls that would commit by themselves, run inside a TestCase's transaction instead.
+
+A second connection would leave its writes to the next test, and see none of this test's.
+"""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import takewhile
+from typing import Any, TypeVar
+
+from pgweir.db.call import Call, Dialogue, Rows
+from pgweir.db.executor import Executor
+from pgweir.db.links import PsycopgLink, send
+from pgweir.db.options import Options
+from pgweir.errors import WeirError
+
+T = TypeVar("T")
+
+# A lease or a ticket cannot be taken again, since it would get an id that its holder never sees.
+_REPLAYABLE = re.compile(r"weir\.(\w*spend\w*|record_failure|release_lease|settle_admission)\(")
+
+
+class InTestCase(Executor):
+    """Runs each call in a savepoint on the test's connection, so that an error aborts nothing."""
+
+    def __init__(self, connection: Any, options: Options) -> None:
+        self._django, self.options = connection, options
+
+    def fetch(self, call: Call[Any]) -> Rows:
+        with self._django.connection.transaction():
+            rows = send(PsycopgLink(self._django.connection), call, call.sql, self.options)
+        if call.side and _REPLAYABLE.search(call.sql):
+            _Replays.of(self._django).keep(lambda: self.fetch(call))
+        return rows
+
+    def converse(self, dialogue: Dialogue[T]) -> T:
+        with self._django.connection.transaction():
+            return super().converse(dialogue)
+
+
+class _Replays:
+    """Sends side calls again after an `atomic()` block undoes them, as it could not in life."""
+
+    def __init__(self, connection: Any) -> None:
+        self._django = connection
+        self._kept: list[tuple[set[str], Callable[[], object]]] = []
+
+    @classmethod
+    def of(cls, connection: Any) -> "_Replays":
+        wrappers = connection.execute_wrappers
+        if not (wrappers and isinstance(wrappers[0], cls)):
+            wrappers.insert(0, cls(connection))  # Django removes other wrappers from the end.
+        replays: _Replays = wrappers[0]
+        return replays
+
+    def keep(self, replay: Callable[[], object]) -> None:
+        undoing = self._rollbacks()
+        self._kept = [kept for kept in self._kept if kept[0] & undoing] + [(undoing, replay)]
+
+    def _rollbacks(self) -> set[str]:
+        """The statements that would roll back a block which the test itself has open."""
+        blocks = zip(
+            self._django.atomic_blocks[::-1], self._django.savepoint_ids[::-1], strict=False
+        )
+        inner = takewhile(lambda block: not block[0]._from_testcase, blocks)
+        return {self._django.ops.savepoint_rollback_sql(name) for _, name in inner if name}
+
+    def __call__(self, execute: Callable[..., T], sql: object, *arguments: object) -> T:
+        result = execute(sql, *arguments)
+        if isinstance(sql, str) and (undone := [kept for kept in self._kept if sql in kept[0]]):
+            self._kept = [kept for kept in self._kept if sql not in kept[0]]
+            for _, replay in undone:
+                with suppress(WeirError):  # What it was about may have gone with the block.
+                    replay()
+        return result
