@@ -6,7 +6,9 @@ from typing import Any
 from django.apps import AppConfig, apps
 from django.core import checks
 
-Document = dict[str, Any]
+from pgweir.contrib.django.definitions import Document, map_columns
+from pgweir.contrib.django.lookup import declarations
+
 Problem = tuple[str, str]
 """A check's id, and what is wrong."""
 
@@ -15,46 +17,31 @@ def check_lifecycles(
     app_configs: Sequence[AppConfig] | None = None, **options: Any
 ) -> list[checks.CheckMessage]:
     """Reports what would otherwise fail in a migration, or at the first transition."""
+    models = (model for app in app_configs or apps.get_app_configs() for model in app.get_models())
+    # A child or a proxy has its parent's declarations too, and each is reported once.
+    declared = {
+        (declaration.model, name): declaration.document
+        for model in models
+        if hasattr(model, "declared_lifecycles")
+        for name, declaration in declarations(model).items()
+    }
     return [
-        checks.Error(f"The lifecycle {definition['name']!r} {text}.", obj=model, id=f"pgweir.{id}")
-        for config in app_configs or apps.get_app_configs()
-        for model in config.get_models()
-        if not model._meta.proxy
-        for definition in getattr(model, "declared_lifecycles", list)()
-        for id, text in problems(model, definition)
+        checks.Error(f"The lifecycle {name!r} {text}.", obj=model, id=f"pgweir.{code}")
+        for (model, name), definition in declared.items()
+        for code, text in problems(model, definition)
     ]
 
 
 def problems(model: Any, definition: Document) -> Iterator[Problem]:
     """Where the definition and the model disagree."""
     fields = {field.column: field for field in model._meta.local_concrete_fields}
-    for column in dict.fromkeys(_columns(definition)):
+    columns: list[str] = []
+    map_columns(definition, columns.append)
+    for column in dict.fromkeys(columns):
         if column not in fields:
             yield "E001", f"uses the column {column!r}, which {model._meta.db_table} lacks"
     if field := fields.get(definition.get("column", "status")):
         yield from _state_problems(field, definition)
-
-
-def _columns(definition: Document) -> Iterator[str]:
-    yield definition.get("key", "id")
-    yield definition.get("column", "status")
-    if soft_delete := definition.get("soft_delete"):
-        yield soft_delete
-    for state in definition["states"].values():
-        yield from state.get("stamps", ())
-        yield from _read_by(state.get("ttl"))
-        for quota in state.get("quotas", ()):
-            yield from quota.get("scope", ())
-            yield from _read_by(quota.get("max"))
-    for transition in definition["transitions"].values():
-        yield from transition.get("snapshots", ())
-        cost = transition.get("costs", {})
-        yield from _read_by(cost.get("amount"), cost.get("owner"), *cost.get("spender", ()))
-        yield from _read_by(transition.get("not_before"), transition.get("not_after"))
-
-
-def _read_by(*values: object) -> list[str]:
-    return [value["column"] for value in values if isinstance(value, dict) and "column" in value]
 
 
 def _state_problems(field: Any, definition: Document) -> Iterator[Problem]:
