@@ -40,3 +40,42 @@ def test_models_querysets_and_forms(run):
 
 def test_each_edit_of_a_model_migrates_forwards_and_back(run):
     run("market.evolution")
+
+
+OWNER = """
+from django.db import models
+class Owner(models.Model):
+    id = models.AutoField(primary_key=True)
+"""
+WRITE = """
+from market.models import Advert
+from owners.models import Owner
+Advert.objects.create(seller=Owner.objects.create(), title="a").apply_transition("show")
+"""
+
+
+def test_retyping_a_key_in_another_app_and_deleting_the_model(run, tmp_path):
+    def edit(name, old, new):
+        (tmp_path / name).write_text((tmp_path / name).read_text().replace(old, new))
+
+    def migrate_and_write(*targets):
+        steps = [f"call_command('migrate', *{target!r}.split())\n{WRITE}" for target in targets]
+        script = "\n".join(["from django.core.management import call_command", *steps])
+        run("django", "shell", "-c", script)
+
+    (tmp_path / "owners").mkdir()
+    (tmp_path / "owners/models.py").write_text(OWNER)
+    edit("market/settings.py", '"market",', '"market", "owners",')
+    edit("market/models.py", "auth.User", "owners.Owner")
+    # Django itself cannot undo the deletion of a child model together with its parent.
+    edit("market/models.py", "CarAdvert(Advert)", "CarAdvert(models.Model)")
+    run("django", "makemigrations", "market", "owners")
+    edit("owners/models.py", "AutoField", "BigAutoField")
+    edit("market/models.py", "Quota(2", "Quota(3")
+    run("django", "makemigrations")
+    migrate_and_write("", "owners 0001")
+
+    (tmp_path / "market/models.py").write_text("")
+    assert "Drop lifecycle advert" in run("django", "makemigrations").stdout
+    run("django", "migrate")
+    run("django", "migrate", "market", "0001")

@@ -9,6 +9,7 @@ from django.core.management import call_command
 from django.db import connection
 
 MODELS = Path("market/models.py")
+LONG = "longer_than_the_column_was_before"
 EDITS = [
     {"Quota(2": "Quota(3"},
     {'"live"': '"shown"', "quotas=": 'renamed_from="live", quotas='},
@@ -16,7 +17,7 @@ EDITS = [
     {"    status =": "    phase =", '"status"': '"phase"', "shown_at": "seen_at"},
     {
         "max_length=30": "max_length=40",
-        '"shown"': '"open"',
+        '"shown"': f'"{LONG}"',
         'renamed_from="live"': 'renamed_from="shown"',
     },
     {"    objects =": '    class Meta:\n        db_table = "Small Ads"\n\n    objects ='},
@@ -49,9 +50,9 @@ def standing():
 
 
 def add_advert():
-    from django.contrib.auth.models import User  # noqa: PLC0415
+    from django.contrib.auth.models import User
 
-    from market.models import Advert  # noqa: PLC0415
+    from market.models import Advert
 
     Advert.objects.create(seller=User.objects.get_or_create(username="a")[0], status="live")
 
@@ -72,7 +73,7 @@ def main():
     migrate("0001")
     add_advert()
     _, *clocks = standing()
-    states = ["live", "live", "shown", "shown", "shown", "open", "open", None]
+    states = ["live", "live", "shown", "shown", "shown", LONG, LONG, None]
     for step in [*range(8), *reversed(range(7))]:
         migrate(f"{step + 1:04}")
         assert standing() == (states[step] and (states[step], *clocks)), step
