@@ -15,7 +15,7 @@ from django.utils import timezone
 
 import pgweir
 from market.models import Advert, CarAdvert, Note
-from pgweir.contrib.django import signals
+from pgweir.contrib.django import get_weir, signals
 
 
 def codes(result):
@@ -157,10 +157,11 @@ class Models(TestCase):
         self.assertEqual(CarAdvert.objects.with_status().get().weir_entered_at, entered)
 
     def test_factories_and_fixtures_make_rows_in_any_state(self):
+        get_weir().credits(self.user).add(5)  # which the operator pages' models can see
         with Advert.importing():
             self.make(model=CarAdvert, status="featured")
         with tempfile.NamedTemporaryFile(suffix=".json") as file:
-            call_command("dumpdata", "market", output=file.name, verbosity=0)
+            call_command("dumpdata", output=file.name, verbosity=0)
             Advert.objects.all().delete()
             call_command("loaddata", file.name, verbosity=0)
         self.assertEqual(CarAdvert.objects.get().status, "featured")
