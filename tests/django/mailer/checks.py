@@ -89,6 +89,23 @@ class Committing(Clean, TransactionTestCase):
         with self.assertRaises(DatabaseError):
             scalar("truncate weir_private.credit_entries cascade")
 
+    def test_flush_keeps_a_lifecycle_and_drops_its_history(self):
+        definition = pgweir.Definition(
+            "user",
+            table="auth_user",
+            column="last_name",
+            initial="new",
+            states={"new": pgweir.State(), "old": pgweir.State()},
+            transitions={"age": pgweir.Transition(["new"], "old")},
+        )
+        get_weir().define_lifecycle(definition)
+        self.addCleanup(scalar, "select weir.detach_lifecycle('user')")
+        for _ in range(2):
+            user = User.objects.create(pk=1, last_name="new")
+            get_weir().lifecycle("user").subject(user).apply("age")
+            call_command("flush", interactive=False)
+            self.assertEqual(scalar("select count(*) from weir_private.history"), 0)
+
     def test_the_role_is_assumed_without_a_startup_option(self):
         options = connection.settings_dict["OPTIONS"]
         with mock.patch.dict(options, assume_role="pg_monitor"), DjangoWeir().connect() as own:
