@@ -68,7 +68,7 @@ def test_a_result_that_cannot_be_stored_does_not_run_the_job_again(jobs):
     handles = [make.enqueue(how) for how in ("object", "nul", "huge")]
     assert [job.status for job in run_due_jobs(jobs)] == ["completed"] * 3
     for handle in handles:
-        with pytest.raises(InvalidJob, match="result was not stored: (Unable|it has)"):
+        with pytest.raises(InvalidJob, match=r"result was not stored: (Unable|it has)"):
             handle.result()
 
 
