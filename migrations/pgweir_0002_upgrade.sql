@@ -127,7 +127,8 @@ from (
     from (
       select owner, bucket, 'settings' as rule from weir_private.credit_owner_settings
       union
-      select owner, bucket, 'holds' as rule from weir_private.credit_holds where captured is null
+      select owner, bucket, 'holds' as rule from weir_private.credit_holds
+      where captured is null
     ) as kept
     group by owner, bucket
   ) as by_bucket
