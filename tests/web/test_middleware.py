@@ -175,3 +175,10 @@ def test_mistakes_are_named(weir):
         AdmissionMiddleware(None, weir=AsyncWeir(), demand=None, when_unavailable="open")
     with pytest.raises(InvalidArgument, match="no ticket"):
         ticket_of({})
+
+
+@pytest.mark.parametrize("key", ["", "x" * 251, "a\0", "\ud800"], ids=range(4))
+def test_a_bad_idempotency_key_is_the_clients_fault(account, key):
+    with site(Demand(account, 10, idempotency_key=key)) as client:
+        refused = client.get("/")
+    assert (refused.status_code, refused.json()["code"]) == (400, "invalid_idempotency_key")

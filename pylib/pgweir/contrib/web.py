@@ -45,6 +45,7 @@ _REFUSALS = {
     "rate_limited": (429, "This request would exceed a rate limit."),
     "lease_held": (429, "Too many requests are running at once."),
     "duplicate_request": (409, "This idempotency key has been used before."),
+    "invalid_idempotency_key": (400, "An idempotency key is text of 1 to 250 characters."),
     "unavailable": (503, "The service cannot take requests just now."),
 }
 _REPLAYS = {"ticket_in_use", "ticket_settled", "ticket_lapsed", IdempotencyConflict.code}
@@ -147,6 +148,11 @@ def answer_to(error: Exception, demand: Demand, policy: WhenUnavailable) -> Refu
         return _refusal(code, _retry_after(error), rate_headers(demand, error.limits))
     if isinstance(error, InvalidArgument | IdempotencyConflict) and error.code in _REPLAYS:
         return _refusal("duplicate_request", None, {})
+    # A key that is not text is the program's fault, since no client can send one.
+    is_text = isinstance(demand.idempotency_key, str)
+    argument = error.details.get("argument") if isinstance(error, InvalidArgument) else None
+    if is_text and argument == "idempotency_key":
+        return _refusal("invalid_idempotency_key", None, {})
     is_away = isinstance(error, Unavailable | OutcomeUnknown)
     if not is_away and not isinstance(error, LockTimeout | psycopg.OperationalError):
         raise error

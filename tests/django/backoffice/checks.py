@@ -4,14 +4,17 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from io import StringIO
 
+from django.contrib.admin import AdminSite
 from django.contrib.admin.models import LogEntry
 from django.contrib.auth.models import Permission, User
 from django.core.management import call_command
 from django.db import connection
+from django.forms import modelform_factory
 from django.test import Client, TestCase
 
-from backoffice.models import DEFINITIONS, Advert, Payout, Seller
+from backoffice.models import DEFINITIONS, Advert, Payout, Refund, Seller
 from pgweir.contrib.django import get_weir
+from pgweir.contrib.django.checks import check_lifecycles
 
 MARKUP = "<i>x"
 PAGES = ["balance", "budget", "job", "failedschedule", "quota", "limit"]
@@ -208,12 +211,12 @@ class Lifecycles(Case):
             self.assertEqual(Advert.objects.get().title, site)
             self.assertEqual(self.states(), ("draft", "unseen"))
 
-    def test_a_refused_new_inline_row_is_a_form_error(self):
+    def test_a_new_inline_row_in_another_state_is_a_form_error(self):
         row = {"title": "typed", "status": "limbo", "review": "unseen"}
         data = {f"advert_set-0-{name}": value for name, value in row.items()}
         data |= {"name": "Bo", "advert_set-TOTAL_FORMS": 1, "advert_set-INITIAL_FORMS": 0}
         page = self.client.post("/admin/backoffice/seller/add/", data)
-        self.shows(page, "has no state", 'value="typed"')
+        self.shows(page, "limbo is not one of", 'value="typed"')
 
     def test_a_transitions_own_permission_binds_buttons_and_actions(self):
         payout, url = Payout.objects.create(), "/admin/backoffice/payout/"
@@ -225,3 +228,38 @@ class Lifecycles(Case):
         self.shows(self.client.post(*bulk, follow=True), "refused for 1")
         self.log_in_with("change_payout", "add_payout")
         self.shows(self.client.post(*press, follow=True), "Pay: done.")
+
+
+class StateFields(Case):
+    def test_a_protected_fsm_field_is_reloaded(self):
+        self.weir.define_lifecycle(*Refund.declared_lifecycles())
+        refund = Refund.objects.create()
+        refund.apply_transition("pay")
+        self.assertEqual(refund.status, "paid")
+        with self.assertRaises(AttributeError):
+            refund.status = "due"
+
+    def test_save_as_new_starts_in_the_initial_state(self):
+        self.advert.apply_transition("publish", lifecycle="sale")
+        data = {"seller": self.seller.pk, "title": "copy", "_saveasnew": 1}
+        self.client.post(f"/admin/backoffice/advert/{self.advert.pk}/change/", data)
+        self.assertEqual(Advert.objects.get(title="copy").status, "draft")
+
+    def test_the_add_page_offers_only_listed_states(self):
+        page = self.client.post("/admin/backoffice/payout/add/", {"status": "paid"})
+        self.shows(page, "paid is not one of")
+        self.weir.define_lifecycle(*Refund.declared_lifecycles())
+        form = self.client.get("/admin/backoffice/refund/add/").context["adminform"].form
+        self.assertEqual(list(dict(form.fields["status"].choices)), ["due", "paid"])
+
+    def test_an_editable_state_fails_the_system_check(self):
+        site = AdminSite("editable")
+        site.register([Payout, Refund], list_display=["id", "status"], list_editable=["status"])
+        self.addCleanup(site.unregister, [Payout, Refund])
+        self.assertEqual([(e.id, e.obj) for e in check_lifecycles()], [("pgweir.E005", Payout)])
+
+    def test_an_edited_state_is_a_form_error(self):
+        form, payout = modelform_factory(Payout, fields=["status"]), Payout.objects.create()
+        self.assertTrue(form({"status": "due"}, instance=payout).is_valid())
+        edited = form({"status": "paid"}, instance=payout)
+        self.assertTrue(edited.has_error("status", "direct_state_write"), edited.errors.as_json())

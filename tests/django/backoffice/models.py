@@ -1,4 +1,5 @@
 from django.db import models
+from django_fsm import FSMField
 
 from pgweir import State
 from pgweir.contrib.django.models import LifecycleMixin, ModelDefinition, ModelTransition
@@ -29,6 +30,23 @@ class Payout(LifecycleMixin):
             transitions={
                 "pay": ModelTransition(["due"], "paid", permission="backoffice.add_payout")
             },
+        ),
+    )
+
+
+class Refund(LifecycleMixin):
+    """Halfway through a move from django-fsm."""
+
+    status = FSMField(default="due", protected=True)
+    lifecycles = (
+        ModelDefinition(
+            "refund",
+            column="status",
+            initial="due",
+            direct_writes="log",
+            insert_states=["due", "paid"],
+            states={"due": State(), "paid": State(terminal=True)},
+            transitions={"pay": ModelTransition(["due"], "paid")},
         ),
     )
 

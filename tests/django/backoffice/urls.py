@@ -1,7 +1,7 @@
 from django.contrib import admin
 from django.urls import path
 
-from backoffice.models import Advert, Payout, Seller
+from backoffice.models import Advert, Payout, Refund, Seller
 from pgweir.contrib.django.admin import LifecycleAdmin, LifecycleInlineMixin
 
 
@@ -13,7 +13,7 @@ class LockedAdverts(LifecycleInlineMixin, Adverts):
     pass
 
 
-admin.site.register([Advert, Payout], LifecycleAdmin)
+admin.site.register([Advert, Payout, Refund], LifecycleAdmin, save_as=True)
 admin.site.register(Seller, LifecycleAdmin, inlines=[Adverts])
 plain = admin.AdminSite("plain")
 plain.register(Seller, inlines=[LockedAdverts])

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from django.apps import AppConfig, apps
+from django.contrib.admin.sites import all_sites
 from django.core import checks
 
-from pgweir.contrib.django.definitions import Document, map_columns
+from pgweir.contrib.django.definitions import Document, field_named, map_columns
 from pgweir.contrib.django.lookup import declarations
 
 Problem = tuple[str, str]
@@ -28,7 +29,7 @@ def check_lifecycles(
     return [
         checks.Error(f"The lifecycle {name!r} {text}.", obj=model, id=f"pgweir.{code}")
         for (model, name), definition in declared.items()
-        for code, text in problems(model, definition)
+        for code, text in (*problems(model, definition), *_admin_problems(model, definition))
     ]
 
 
@@ -54,3 +55,13 @@ def _state_problems(field: Any, definition: Document) -> Iterator[Problem]:
     default = field.default if isinstance(field.default, str) else None
     if default and default not in (definition.get("insert_states") or definition["states"]):
         yield "E004", f"lets no row start in {str(default)!r}, which is {field.name}'s default"
+
+
+def _admin_problems(model: Any, definition: Document) -> Iterator[Problem]:
+    field = field_named(model, definition["column"])
+    if not field or definition.get("direct_writes") == "log":
+        return
+    for site in all_sites:
+        for shown, admin in site._registry.items():
+            if issubclass(shown, model) and field.name in (admin.list_editable or ()):
+                yield "E005", f"refuses edits of {field.name}, which is in {admin}'s list_editable"

@@ -15,7 +15,7 @@ from pgweir.contrib.django.definitions import ModelDefinition, ModelTransition, 
 from pgweir.contrib.django.lookup import attached, declarations, definitions_by_table
 from pgweir.contrib.django.moves import Mover
 from pgweir.contrib.django.querysets import LifecycleQuerySet
-from pgweir.contrib.django.refusals import translate_errors, validate_quotas
+from pgweir.contrib.django.refusals import translate_errors, validate_quotas, validate_state
 from pgweir.db.executor import Executor
 from pgweir.lifecycles.definition import Definition
 from pgweir.lifecycles.results import TransitionOption, TransitionResult
@@ -172,11 +172,20 @@ class LifecycleMixin(models.Model):
             for field in self._meta.concrete_fields
             if field.column not in written and self._is_edited(field.attname, old)
         }
-        self.refresh_from_db(using=mover.alias)
-        for name, value in kept.items():
-            setattr(self, name, value)
+        self._reload(mover.alias, kept)
         if not result.replayed:
             mover.after(self, transition, result)
+
+    def _reload(self, alias: str, kept: Mapping[str, Any]) -> None:
+        # A protected field of django-fsm takes a value only while the instance has none.
+        protected = {f.attname for f in self._meta.concrete_fields if getattr(f, "protected", None)}
+        for name in protected:
+            self.__dict__.pop(name, None)
+        self.refresh_from_db(using=alias)
+        for name, value in kept.items():
+            setattr(self, name, value)
+        if missing := protected - kept.keys():
+            self.refresh_from_db(using=alias, fields=missing)
 
     def _is_edited(self, name: str, old: Any) -> bool:
         if name not in self.__dict__:
@@ -188,11 +197,12 @@ class LifecycleMixin(models.Model):
         return bool(value != self._stored.get(name, ...))
 
     def validate_constraints(self, exclude: Collection[str] | None = None) -> None:
-        """Also reports a full quota, so that a ModelForm shows it as an error."""
+        """Also reports an edited state and a full quota, so that a ModelForm shows them."""
         super().validate_constraints(exclude)
         alias = router.db_for_write(type(self), instance=self)
         for part, definitions in definitions_by_table(type(self), alias).items():
             for definition in definitions:
+                validate_state(self, part, definition, alias, exclude or ())
                 validate_quotas(self, part, definition, alias, exclude or ())
 
     def refresh_from_db(

@@ -47,6 +47,23 @@ def _joint_class(ours: type, djangos: type) -> type[WeirError]:
     return type(ours.__name__, (ours, djangos), {"__reduce__": reduce, "__module__": "pgweir"})
 
 
+def validate_state(
+    row: Any, part: Any, definition: Document, alias: str, exclude: Collection[str]
+) -> None:
+    """Raises ValidationError if saving the row would change a state that only transitions may."""
+    field = field_of(part, definition["column"])
+    if row._state.adding or field.name in exclude or definition.get("direct_writes") == "log":
+        return
+    state = getattr(row, field.attname)
+    # A save leaves out a state that was not assigned, and null keeps the row's.
+    if state is None or state == row._stored.get(field.attname):
+        return
+    stored = part._base_manager.using(alias).filter(pk=getattr(row, part._meta.pk.attname))
+    if stored.exclude(**{field.attname: state}).exists():
+        error = ValidationError("Only a transition can change this.", code="direct_state_write")
+        raise ValidationError({field.name: error})
+
+
 def validate_quotas(
     row: Any, part: Any, definition: Document, alias: str, exclude: Collection[str]
 ) -> None:

@@ -18,7 +18,12 @@ from django.urls import URLPattern, path, reverse
 from django.utils.text import Truncator
 from django.views.decorators.http import require_POST
 
-from pgweir.contrib.django.admin.inlines import definitions_of, governed_fields, with_state_locked
+from pgweir.contrib.django.admin.inlines import (
+    definitions_of,
+    governed_fields,
+    offer_first_states,
+    with_state_locked,
+)
 from pgweir.contrib.django.admin.pages import ModelAdmin
 from pgweir.contrib.django.admin.panels import panel
 from pgweir.contrib.django.admin.refusals import REFUSALS, explain, summary
@@ -97,6 +102,8 @@ class LifecycleAdmin(ModelAdmin):
         self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any
     ) -> Any:
         form = super().get_form(request, obj, change, **kwargs)
+        if obj is None:
+            offer_first_states(self.model, form.base_fields)
         if not (refusal := request.META.get("pgweir.refusal")):
             return form
         return type(form.__name__, (form,), {"clean": lambda self: self.add_error(None, refusal)})
