@@ -4,6 +4,7 @@
 \ir jobs/install.sql
 \ir credits/install.sql
 \ir admission/install.sql
+\ir calls/install.sql
 \ir lifecycles/install.sql
 \ir operations/install.sql
 

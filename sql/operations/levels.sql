@@ -27,7 +27,7 @@ from (values
     'capture_hold', 'deduct_credits', 'deduct_money', 'extend_hold', 'hold_credits', 'release_hold',
     'claim_hold', 'finish_hold', 'renew_hold',
     'acquire_lease', 'record_failure', 'release_lease', 'renew_lease', 'spend_rate_limit',
-    'spend_rate_limits',
+    'spend_rate_limit_batch', 'spend_rate_limits', 'run_calls',
     'admit', 'extend_admission', 'renew_admission', 'settle_admission',
     'enqueue_job', 'enqueue_jobs',
     'apply_transitions',

@@ -66,6 +66,8 @@ FIRST_ALLOWED = {
         "rollback_transition": SUBJECT,
         "spend_rate_limit": ["k", 9, "1h"],
         "spend_rate_limits": [Jsonb([{"key": "k", "max_hits": 9, "per": "1h"}])],
+        "spend_rate_limit_batch": [Jsonb([{"key": "k", "max_hits": 9, "per": "1h"}])],
+        "run_calls": [Jsonb([{"call": "try_deduct_credits", "owner": "u", "amount": 1}])],
         "spend_transition_hits": [*SUBJECT, "close", None, 1],
     },
     "manage": {

@@ -1,0 +1,2 @@
+\ir locks.sql
+\ir run.sql

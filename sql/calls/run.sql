@@ -1,0 +1,149 @@
+-- Many calls in one statement, each answered as it would have been alone.
+
+-- The keys that a call of this function may have; null if it cannot be part of a batch.
+create function weir_private.keys_of_call(name text) returns text[]
+language sql immutable
+return case
+  when name = 'add_credits'
+    then '{call,owner,amount,description,bucket,metadata,idempotency_key,expires_at}'::text[]
+  when name in ('try_deduct_credits', 'try_modify_credits')
+    then '{call,owner,amount,description,bucket,metadata,idempotency_key,allow_overdraft,spender}'
+  when name = 'try_set_credits'
+    then '{call,owner,balance,description,bucket,metadata,idempotency_key,allow_overdraft}'
+  when name = 'try_hold_credits'
+    then '{call,owner,amount,ttl,bucket,description,metadata,idempotency_key}'::text[]
+      || '{allow_overdraft,spender}'::text[]
+  when name = 'try_capture_hold'
+    then '{call,owner,hold_id,amount,allow_overdraft,description,metadata}'
+  when name = 'release_hold' then '{call,owner,hold_id}'
+  when name = 'claim_hold' then '{call,owner,hold_id,holder,ttl}'
+  when name = 'finish_hold' then '{call,owner,hold_id,holder,used,allow_overdraft}'
+  when name = 'try_admit' then '{call,request,ttl,idempotency_key,holder,description,metadata}'
+  when name = 'settle_admission' then '{call,ticket,credits,costs,description,metadata}'
+end;
+
+-- Raises unless the call can be part of a batch, has known keys only, and is one that `caller`
+-- could make alone. The calls run with the installer's rights, so nothing later checks the level.
+create function weir_private.check_call(item jsonb, caller name) returns void
+language plpgsql as $$
+declare
+  v_name text := item ->> 'call';
+  v_keys text[] := weir_private.keys_of_call(v_name);
+begin
+  if v_keys is null and jsonb_typeof(item) = 'object' then
+    perform weir_private.bad_argument(
+      'unknown_call', format('`call` must name a function that can be batched, not %s',
+                             coalesce(weir_private.quoted(v_name), 'null')));
+  end if;
+  item := weir_private.valid_item(item, v_keys);
+  if not has_function_privilege(caller, ('weir.' || v_name)::regproc, 'execute') then
+    perform weir_private.require_manage(caller, 'call ' || v_name);
+  elsif (item ->> 'allow_overdraft')::boolean then
+    perform weir_private.require_manage(caller, 'allow an overdraft');
+  end if;
+end
+$$;
+
+-- Makes one call that check_call has passed, and returns its answer.
+create function weir_private.run_call(item jsonb) returns json
+language plpgsql as $$
+declare
+  v_owner text := item ->> 'owner';
+  v_amount bigint := weir_private.whole_number(item, 'amount');
+  v_hold_id bigint := weir_private.whole_number(item, 'hold_id');
+  v_description text := item ->> 'description';
+  v_bucket text := item ->> 'bucket';
+  v_metadata jsonb := nullif(item -> 'metadata', 'null');
+  v_key text := item ->> 'idempotency_key';
+  v_overdraft boolean := (item ->> 'allow_overdraft')::boolean;
+  v_spender text[] :=
+    case when item ? 'spender' then weir_private.spender_in(item -> 'spender') end;
+  v_ttl interval := case when item ? 'ttl' then weir.parse_duration(item ->> 'ttl') end;
+begin
+  case item ->> 'call'
+  when 'try_deduct_credits' then
+    return to_json(weir.try_deduct_credits(
+      v_owner, v_amount, v_description, v_bucket, v_metadata, v_key, v_overdraft, v_spender));
+  when 'try_hold_credits' then
+    return to_json(weir.try_hold_credits(
+      v_owner, v_amount, v_ttl, v_bucket, v_description, v_metadata, v_key, v_overdraft,
+      v_spender));
+  when 'try_capture_hold' then
+    return to_json(weir.try_capture_hold(
+      v_owner, v_hold_id, v_amount, v_overdraft, v_description, v_metadata));
+  when 'claim_hold' then
+    return to_json(weir.claim_hold(v_owner, v_hold_id, item ->> 'holder', v_ttl));
+  when 'finish_hold' then
+    return to_json(weir.finish_hold(
+      v_owner, v_hold_id, item ->> 'holder', weir_private.whole_number(item, 'used'), v_overdraft));
+  when 'release_hold' then
+    return to_json(weir.release_hold(v_owner, v_hold_id));
+  when 'try_admit' then
+    return to_json(weir.try_admit(
+      nullif(item -> 'request', 'null'), v_ttl, v_key, item ->> 'holder', v_description,
+      v_metadata));
+  when 'settle_admission' then
+    return to_json(weir.settle_admission(
+      item ->> 'ticket', (item ->> 'credits')::numeric, nullif(item -> 'costs', 'null'),
+      v_description, v_metadata));
+  when 'add_credits' then
+    return to_json(weir.add_credits(
+      v_owner, v_amount, v_description, v_bucket, v_metadata, v_key,
+      (item ->> 'expires_at')::timestamptz));
+  when 'try_modify_credits' then
+    return to_json(weir.try_modify_credits(
+      v_owner, v_amount, v_description, v_bucket, v_metadata, v_key, v_overdraft, v_spender));
+  when 'try_set_credits' then
+    return to_json(weir.try_set_credits(
+      v_owner, weir_private.whole_number(item, 'balance'), v_description, v_bucket, v_metadata,
+      v_key, v_overdraft));
+  end case;
+end
+$$;
+
+-- Checks the calls, takes their locks, makes them in order, and returns their answers.
+create function weir_private.run_calls(calls jsonb, caller name) returns json[]
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_calls jsonb[] := array(select jsonb_array_elements(weir_private.valid_batch('calls', calls)));
+  v_answers json[] := array[]::json[];
+  v_place integer;
+  v_detail text;
+begin
+  for place in 1 .. cardinality(v_calls) loop
+    v_place := place;
+    perform weir_private.check_call(v_calls[place], caller);
+  end loop;
+  v_place := null;
+  perform weir_private.lock_for_calls(
+    v_calls, calls @> '[{"call": "try_admit"}]' or calls @> '[{"call": "settle_admission"}]');
+  for place in 1 .. cardinality(v_calls) loop
+    v_place := place;
+    v_answers[place] := weir_private.run_call(v_calls[place]);
+  end loop;
+  return v_answers;
+exception when data_exception or sqlstate 'WR101' then
+  get stacked diagnostics v_detail = pg_exception_detail;
+  perform weir_private.fail_at('call', v_place, sqlstate, sqlerrm, v_detail);
+  return null;
+end
+$$;
+
+-- weir.run_calls, with the role that called it.
+create function weir_caller.run_calls(calls jsonb) returns json[] language sql
+return weir_private.run_calls(calls, current_user);
+
+create function weir.run_calls(calls jsonb) returns setof json
+language plpgsql as $$
+begin
+  return query select pg_catalog.unnest(weir_caller.run_calls(calls));
+end
+$$;
+
+comment on function weir.run_calls is
+'Makes up to 10,000 calls in order, and returns the answer of each as JSON. A call is an object with
+its arguments by name, and as `call` one of add_credits, try_deduct_credits, try_modify_credits,
+try_set_credits, try_hold_credits, try_capture_hold, release_hold, claim_hold, finish_hold,
+try_admit and settle_admission. Each needs the level that it needs alone. An error undoes all.';

@@ -1,0 +1,136 @@
+-- Many hits at once, each judged by itself, with one read and one write of each window.
+
+-- A JSON batch as valid requests. An error names the hit's position. Hits often differ in their key
+-- alone, and then the rest is read only once.
+create function weir_private.parse_hits(hits jsonb) returns weir_private.rate_limit[]
+language plpgsql as $$
+declare
+  v_count integer := jsonb_array_length(weir_private.valid_batch('hits', hits));
+  v_item jsonb;
+  v_terms jsonb;
+  v_rate weir_private.rate_limit;
+  v_rates weir_private.rate_limit[] := array[]::weir_private.rate_limit[];
+  v_detail text;
+begin
+  for place in 1 .. v_count loop
+    v_item := hits -> (place - 1);
+    if (case when jsonb_typeof(v_item) = 'object' then v_item - 'key' = v_terms end) then
+      v_rate.key := weir_private.valid_key('key', v_item ->> 'key');
+    else
+      v_rate := weir_private.parse_rate_limit(v_item);
+      v_terms := v_item - 'key';
+    end if;
+    v_rates[place] := v_rate;
+  end loop;
+  return v_rates;
+exception when data_exception then
+  get stacked diagnostics v_detail = pg_exception_detail;
+  perform weir_private.fail_at(
+    'hit', case when v_item is not null then cardinality(v_rates) + 1 end, sqlstate, sqlerrm,
+    v_detail);
+  return null;
+end
+$$;
+
+-- Creates and locks the windows, but for those that an open transaction is creating too. An insert
+-- cannot skip those, so it gives up after a moment, and each half is then tried by itself.
+create function weir_private.create_free_windows(rates weir_private.rate_limit[]) returns void
+language plpgsql set lock_timeout = '2ms' as $$
+begin
+  perform weir_private.lock_bucket(rate) from unnest(rates) rate;
+exception when lock_not_available then
+  if cardinality(rates) > 1 then
+    perform weir_private.create_free_windows(rates[:cardinality(rates) / 2]);
+    perform weir_private.create_free_windows(rates[cardinality(rates) / 2 + 1:]);
+  end if;
+end
+$$;
+
+-- Locks and returns those of the windows that exist and that nobody else has locked, with a null
+-- in the place of each other one.
+create function weir_private.lock_free_windows(rates weir_private.rate_limit[])
+returns weir_private.rate_buckets[] language plpgsql as $$
+begin
+  return array(
+    select (select b from weir_private.rate_buckets b
+            where b.key = r.key and b.per = r.per for no key update skip locked)
+    from unnest(rates) r);
+end
+$$;
+
+-- Locks and returns the windows in the order given, and creates those that are new. With
+-- `skip_locked`, one that someone else has locked is null.
+create function weir_private.lock_windows(rates weir_private.rate_limit[], skip_locked boolean)
+returns weir_private.rate_buckets[] language plpgsql as $$
+declare
+  v_windows weir_private.rate_buckets[];
+begin
+  if skip_locked is not true then
+    return array(select weir_private.lock_bucket(rate) from unnest(rates) rate);
+  end if;
+  v_windows := weir_private.lock_free_windows(rates);
+  if num_nulls(variadic v_windows) = 0 then
+    return v_windows;
+  end if;
+  perform weir_private.create_free_windows(array(
+    select r from unnest(rates) r
+    where (select true from weir_private.rate_buckets b
+           where b.key = r.key and b.per = r.per) is null));
+  return weir_private.lock_free_windows(rates);
+end
+$$;
+
+create function weir.spend_rate_limit_batch(hits jsonb, skip_locked boolean default false)
+returns setof json
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_rates weir_private.rate_limit[] := weir_private.parse_hits(hits);
+  v_rate weir_private.rate_limit;
+  v_firsts weir_private.rate_limit[];  -- one hit of each window, in lock order
+  v_ranks integer[];                   -- for each hit, the place of its window in that order
+  v_windows weir_private.rate_buckets[];
+  v_window weir_private.rate_buckets;
+  v_spent weir_private.rate_buckets[];
+  v_result weir.rate_result;
+  v_now timestamptz;
+begin
+  select array_agg(v_rates[h.place] order by h.rank) filter (where h.is_first),
+         array_agg(h.rank order by h.place)
+  into v_firsts, v_ranks
+  from (select r.ordinality::integer as place, dense_rank() over by_window as rank,
+               rank() over by_window = row_number() over by_window as is_first
+        from unnest(v_rates) with ordinality r
+        window by_window as (order by r.key, r.per)) h;
+  v_windows := weir_private.lock_windows(v_firsts, skip_locked);
+  v_now := weir_private.now();
+
+  for place in 1 .. cardinality(v_rates) loop
+    v_rate := v_rates[place];
+    v_window := v_windows[v_ranks[place]];
+    if v_window.key is null then
+      return next null;
+      continue;
+    end if;
+    v_result := weir_private.judge_hits(v_window, v_rate.max_hits, v_rate.cost, v_now);
+    if v_result.ok then
+      v_window := weir_private.with_hits(v_window, v_rate.cost, v_now);
+      v_windows[v_ranks[place]] := v_window;
+      v_spent[v_ranks[place]] := v_window;
+      v_result.remaining := v_result.remaining - v_rate.cost;
+      v_result.reset_at := v_window.ends[cardinality(v_window.ends)];
+    end if;
+    return next to_json(v_result);
+  end loop;
+
+  update weir_private.rate_buckets b set hits = w.hits, ends = w.ends
+  from unnest(v_spent) w where b.key = w.key and b.per = w.per;
+end
+$$;
+
+comment on function weir.spend_rate_limit_batch is
+'Judges up to 10,000 hits, each by itself and in order, and returns for each what
+weir.try_spend_rate_limit would, as JSON. A hit is an object with `key`, `max_hits`, `per` and
+optionally `cost`. With `skip_locked`, the hits of a window that another transaction has locked
+answer null and spend nothing.';
