@@ -1289,6 +1289,133 @@ comment on function weir.spend_rate_limits is
 `max_hits`, `per` and optionally `cost`. The result is that of the limit that refuses for longest,
 or if none refuses, of the one with the least room.';
 
+create function weir_private.parse_hits(hits jsonb) returns weir_private.rate_limit[]
+language plpgsql as $$
+declare
+  v_count integer := jsonb_array_length(weir_private.valid_batch('hits', hits));
+  v_item jsonb;
+  v_terms jsonb;
+  v_rate weir_private.rate_limit;
+  v_rates weir_private.rate_limit[] := array[]::weir_private.rate_limit[];
+  v_detail text;
+begin
+  for place in 1 .. v_count loop
+    v_item := hits -> (place - 1);
+    if (case when jsonb_typeof(v_item) = 'object' then v_item - 'key' = v_terms end) then
+      v_rate.key := weir_private.valid_key('key', v_item ->> 'key');
+    else
+      v_rate := weir_private.parse_rate_limit(v_item);
+      v_terms := v_item - 'key';
+    end if;
+    v_rates[place] := v_rate;
+  end loop;
+  return v_rates;
+exception when data_exception then
+  get stacked diagnostics v_detail = pg_exception_detail;
+  perform weir_private.fail_at(
+    'hit', case when v_item is not null then cardinality(v_rates) + 1 end, sqlstate, sqlerrm,
+    v_detail);
+  return null;
+end
+$$;
+
+create function weir_private.create_free_windows(rates weir_private.rate_limit[]) returns void
+language plpgsql set lock_timeout = '2ms' as $$
+begin
+  perform weir_private.lock_bucket(rate) from unnest(rates) rate;
+exception when lock_not_available then
+  if cardinality(rates) > 1 then
+    perform weir_private.create_free_windows(rates[:cardinality(rates) / 2]);
+    perform weir_private.create_free_windows(rates[cardinality(rates) / 2 + 1:]);
+  end if;
+end
+$$;
+
+create function weir_private.lock_free_windows(rates weir_private.rate_limit[])
+returns weir_private.rate_buckets[] language plpgsql as $$
+begin
+  return array(
+    select (select b from weir_private.rate_buckets b
+            where b.key = r.key and b.per = r.per for no key update skip locked)
+    from unnest(rates) r);
+end
+$$;
+
+create function weir_private.lock_windows(rates weir_private.rate_limit[], skip_locked boolean)
+returns weir_private.rate_buckets[] language plpgsql as $$
+declare
+  v_windows weir_private.rate_buckets[];
+begin
+  if skip_locked is not true then
+    return array(select weir_private.lock_bucket(rate) from unnest(rates) rate);
+  end if;
+  v_windows := weir_private.lock_free_windows(rates);
+  if num_nulls(variadic v_windows) = 0 then
+    return v_windows;
+  end if;
+  perform weir_private.create_free_windows(array(
+    select r from unnest(rates) r
+    where (select true from weir_private.rate_buckets b
+           where b.key = r.key and b.per = r.per) is null));
+  return weir_private.lock_free_windows(rates);
+end
+$$;
+
+create function weir.spend_rate_limit_batch(hits jsonb, skip_locked boolean default false)
+returns setof json
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_rates weir_private.rate_limit[] := weir_private.parse_hits(hits);
+  v_rate weir_private.rate_limit;
+  v_firsts weir_private.rate_limit[];  -- one hit of each window, in lock order
+  v_ranks integer[];                   -- for each hit, the place of its window in that order
+  v_windows weir_private.rate_buckets[];
+  v_window weir_private.rate_buckets;
+  v_spent weir_private.rate_buckets[];
+  v_result weir.rate_result;
+  v_now timestamptz;
+begin
+  select array_agg(v_rates[h.place] order by h.rank) filter (where h.is_first),
+         array_agg(h.rank order by h.place)
+  into v_firsts, v_ranks
+  from (select r.ordinality::integer as place, dense_rank() over by_window as rank,
+               rank() over by_window = row_number() over by_window as is_first
+        from unnest(v_rates) with ordinality r
+        window by_window as (order by r.key, r.per)) h;
+  v_windows := weir_private.lock_windows(v_firsts, skip_locked);
+  v_now := weir_private.now();
+
+  for place in 1 .. cardinality(v_rates) loop
+    v_rate := v_rates[place];
+    v_window := v_windows[v_ranks[place]];
+    if v_window.key is null then
+      return next null;
+      continue;
+    end if;
+    v_result := weir_private.judge_hits(v_window, v_rate.max_hits, v_rate.cost, v_now);
+    if v_result.ok then
+      v_window := weir_private.with_hits(v_window, v_rate.cost, v_now);
+      v_windows[v_ranks[place]] := v_window;
+      v_spent[v_ranks[place]] := v_window;
+      v_result.remaining := v_result.remaining - v_rate.cost;
+      v_result.reset_at := v_window.ends[cardinality(v_window.ends)];
+    end if;
+    return next to_json(v_result);
+  end loop;
+
+  update weir_private.rate_buckets b set hits = w.hits, ends = w.ends
+  from unnest(v_spent) w where b.key = w.key and b.per = w.per;
+end
+$$;
+
+comment on function weir.spend_rate_limit_batch is
+'Judges up to 10,000 hits, each by itself and in order, and returns for each what
+weir.try_spend_rate_limit would, as JSON. A hit is an object with `key`, `max_hits`, `per` and
+optionally `cost`. With `skip_locked`, the hits of a window that another transaction has locked
+answer null and spend nothing.';
+
 alter type weir.lease_result add attribute seconds_left double precision;
 
 comment on type weir.lease_result is
@@ -6716,6 +6843,217 @@ comment on function weir.settle_admission is
 slots. What is left out stays as reserved. Of an overrun it takes what the guard and the budgets
 allow, and returns the rest as `unpaid`. The same settlement again is a replay, and any other raises
 ticket_settled.';
+
+create function weir_private.lock_tickets_of(calls jsonb[]) returns jsonb[]
+language plpgsql as $$
+declare
+  v_step record;
+  v_requests jsonb[] := array[]::jsonb[];
+begin
+  for v_step in
+    with admissions as (
+      select c.call, c.place, nullif(c.call -> 'request', 'null') as request
+      from unnest(calls) with ordinality c (call, place) where c.call ->> 'call' = 'try_admit'
+    ), keyed as materialized (
+      select d.request, weir_private.needs_in(d.request, locking => true) as needs
+      from (select distinct request from admissions where call ->> 'idempotency_key' is not null) d
+    )
+    select a.call, a.place, a.request, id, replace(id::text, '-', '') collate "C" as ticket
+    from admissions a left join keyed k on k.request = a.request
+      and a.call ->> 'idempotency_key' is not null,
+      lateral (select case when k.request is not null then
+        weir_private.keyed_ticket_id(k.needs, a.call ->> 'idempotency_key') end) named (id)
+    union all
+    select c.call, c.place, null, null, c.call ->> 'ticket'
+    from unnest(calls) with ordinality c (call, place) where c.call ->> 'call' = 'settle_admission'
+    order by ticket, place
+  loop
+    if v_step.id is not null then
+      perform weir_private.lock_keyed_ticket(
+        v_step.id, v_step.request,
+        case when v_step.call ->> 'holder' is not null
+          then weir_private.valid_key('holder', v_step.call ->> 'holder') end);
+    elsif v_step.call ->> 'call' = 'settle_admission' then
+      v_step.request := (weir_private.lock_ticket(v_step.ticket)).request;
+    end if;
+    v_requests := v_requests || v_step.request;
+  end loop;
+  return v_requests;
+end
+$$;
+
+create function weir_private.lock_for_calls(calls jsonb[], has_tickets boolean) returns void
+language plpgsql as $$
+declare
+  v_needs weir_private.needs[];
+  v_owners text[];
+  v_leases text[];
+begin
+  if has_tickets then
+    v_needs := array(
+      select weir_private.needs_in(d.request, locking => true)
+      from (select distinct unnest(weir_private.lock_tickets_of(calls))) d (request));
+  end if;
+  v_owners := array(
+    select o.owner from (
+      select (c ->> 'owner') collate "C" from unnest(calls) c
+      union select (n.credits).owner from unnest(v_needs) n) o (owner)
+    where weir_private.is_key(o.owner) order by o.owner);
+  if has_tickets or cardinality(v_owners) > 1 then
+    perform weir_private.lock_owner(owner, ids => 0) from unnest(v_owners) owner;
+  end if;
+  if has_tickets then
+    perform weir_private.lock_windows(array(
+      select distinct on (r.key, r.per) r from unnest(v_needs) n, unnest(n.rates) r
+      order by r.key, r.per), skip_locked => false);
+    v_leases := array(select distinct l.key from unnest(v_needs) n, unnest(n.leases) l order by 1);
+    perform weir_private.lock_lease_key(key, interval '15 minutes')
+    from unnest(v_leases) key where cardinality(v_leases) > 1;
+  end if;
+end
+$$;
+
+create function weir_private.keys_of_call(name text) returns text[]
+language sql immutable
+return case
+  when name = 'add_credits'
+    then '{call,owner,amount,description,bucket,metadata,idempotency_key,expires_at}'::text[]
+  when name in ('try_deduct_credits', 'try_modify_credits')
+    then '{call,owner,amount,description,bucket,metadata,idempotency_key,allow_overdraft,spender}'
+  when name = 'try_set_credits'
+    then '{call,owner,balance,description,bucket,metadata,idempotency_key,allow_overdraft}'
+  when name = 'try_hold_credits'
+    then '{call,owner,amount,ttl,bucket,description,metadata,idempotency_key}'::text[]
+      || '{allow_overdraft,spender}'::text[]
+  when name = 'try_capture_hold'
+    then '{call,owner,hold_id,amount,allow_overdraft,description,metadata}'
+  when name = 'release_hold' then '{call,owner,hold_id}'
+  when name = 'claim_hold' then '{call,owner,hold_id,holder,ttl}'
+  when name = 'finish_hold' then '{call,owner,hold_id,holder,used,allow_overdraft}'
+  when name = 'try_admit' then '{call,request,ttl,idempotency_key,holder,description,metadata}'
+  when name = 'settle_admission' then '{call,ticket,credits,costs,description,metadata}'
+end;
+
+create function weir_private.check_call(item jsonb, caller name) returns void
+language plpgsql as $$
+declare
+  v_name text := item ->> 'call';
+  v_keys text[] := weir_private.keys_of_call(v_name);
+begin
+  if v_keys is null and jsonb_typeof(item) = 'object' then
+    perform weir_private.bad_argument(
+      'unknown_call', format('`call` must name a function that can be batched, not %s',
+                             coalesce(weir_private.quoted(v_name), 'null')));
+  end if;
+  item := weir_private.valid_item(item, v_keys);
+  if not has_function_privilege(caller, ('weir.' || v_name)::regproc, 'execute') then
+    perform weir_private.require_manage(caller, 'call ' || v_name);
+  elsif (item ->> 'allow_overdraft')::boolean then
+    perform weir_private.require_manage(caller, 'allow an overdraft');
+  end if;
+end
+$$;
+
+create function weir_private.run_call(item jsonb) returns json
+language plpgsql as $$
+declare
+  v_owner text := item ->> 'owner';
+  v_amount bigint := weir_private.whole_number(item, 'amount');
+  v_hold_id bigint := weir_private.whole_number(item, 'hold_id');
+  v_description text := item ->> 'description';
+  v_bucket text := item ->> 'bucket';
+  v_metadata jsonb := nullif(item -> 'metadata', 'null');
+  v_key text := item ->> 'idempotency_key';
+  v_overdraft boolean := (item ->> 'allow_overdraft')::boolean;
+  v_spender text[] :=
+    case when item ? 'spender' then weir_private.spender_in(item -> 'spender') end;
+  v_ttl interval := case when item ? 'ttl' then weir.parse_duration(item ->> 'ttl') end;
+begin
+  case item ->> 'call'
+  when 'try_deduct_credits' then
+    return to_json(weir.try_deduct_credits(
+      v_owner, v_amount, v_description, v_bucket, v_metadata, v_key, v_overdraft, v_spender));
+  when 'try_hold_credits' then
+    return to_json(weir.try_hold_credits(
+      v_owner, v_amount, v_ttl, v_bucket, v_description, v_metadata, v_key, v_overdraft,
+      v_spender));
+  when 'try_capture_hold' then
+    return to_json(weir.try_capture_hold(
+      v_owner, v_hold_id, v_amount, v_overdraft, v_description, v_metadata));
+  when 'claim_hold' then
+    return to_json(weir.claim_hold(v_owner, v_hold_id, item ->> 'holder', v_ttl));
+  when 'finish_hold' then
+    return to_json(weir.finish_hold(
+      v_owner, v_hold_id, item ->> 'holder', weir_private.whole_number(item, 'used'), v_overdraft));
+  when 'release_hold' then
+    return to_json(weir.release_hold(v_owner, v_hold_id));
+  when 'try_admit' then
+    return to_json(weir.try_admit(
+      nullif(item -> 'request', 'null'), v_ttl, v_key, item ->> 'holder', v_description,
+      v_metadata));
+  when 'settle_admission' then
+    return to_json(weir.settle_admission(
+      item ->> 'ticket', (item ->> 'credits')::numeric, nullif(item -> 'costs', 'null'),
+      v_description, v_metadata));
+  when 'add_credits' then
+    return to_json(weir.add_credits(
+      v_owner, v_amount, v_description, v_bucket, v_metadata, v_key,
+      (item ->> 'expires_at')::timestamptz));
+  when 'try_modify_credits' then
+    return to_json(weir.try_modify_credits(
+      v_owner, v_amount, v_description, v_bucket, v_metadata, v_key, v_overdraft, v_spender));
+  when 'try_set_credits' then
+    return to_json(weir.try_set_credits(
+      v_owner, weir_private.whole_number(item, 'balance'), v_description, v_bucket, v_metadata,
+      v_key, v_overdraft));
+  end case;
+end
+$$;
+
+create function weir_private.run_calls(calls jsonb, caller name) returns json[]
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_calls jsonb[] := array(select jsonb_array_elements(weir_private.valid_batch('calls', calls)));
+  v_answers json[] := array[]::json[];
+  v_place integer;
+  v_detail text;
+begin
+  for place in 1 .. cardinality(v_calls) loop
+    v_place := place;
+    perform weir_private.check_call(v_calls[place], caller);
+  end loop;
+  v_place := null;
+  perform weir_private.lock_for_calls(
+    v_calls, calls @> '[{"call": "try_admit"}]' or calls @> '[{"call": "settle_admission"}]');
+  for place in 1 .. cardinality(v_calls) loop
+    v_place := place;
+    v_answers[place] := weir_private.run_call(v_calls[place]);
+  end loop;
+  return v_answers;
+exception when data_exception or sqlstate 'WR101' then
+  get stacked diagnostics v_detail = pg_exception_detail;
+  perform weir_private.fail_at('call', v_place, sqlstate, sqlerrm, v_detail);
+  return null;
+end
+$$;
+
+create function weir_caller.run_calls(calls jsonb) returns json[] language sql
+return weir_private.run_calls(calls, current_user);
+
+create function weir.run_calls(calls jsonb) returns setof json
+language plpgsql as $$
+begin
+  return query select pg_catalog.unnest(weir_caller.run_calls(calls));
+end
+$$;
+
+comment on function weir.run_calls is
+'Makes up to 10,000 calls in order, and returns the answer of each as JSON. A call is an object with
+its arguments by name, and as `call` one of add_credits, try_deduct_credits, try_modify_credits,
+try_set_credits, try_hold_credits, try_capture_hold, release_hold, claim_hold, finish_hold,
+try_admit and settle_admission. Each needs the level that it needs alone. An error undoes all.';
 
 create or replace function weir_private.find_lifecycle(lifecycle text, code_revision integer default null)
 returns weir_private.lifecycles language plpgsql stable as $$
@@ -12820,7 +13158,7 @@ from (values
     'capture_hold', 'deduct_credits', 'deduct_money', 'extend_hold', 'hold_credits', 'release_hold',
     'claim_hold', 'finish_hold', 'renew_hold',
     'acquire_lease', 'record_failure', 'release_lease', 'renew_lease', 'spend_rate_limit',
-    'spend_rate_limits',
+    'spend_rate_limit_batch', 'spend_rate_limits', 'run_calls',
     'admit', 'extend_admission', 'renew_admission', 'settle_admission',
     'enqueue_job', 'enqueue_jobs',
     'apply_transitions',

@@ -48,12 +48,12 @@ _KINDS: dict[Converter, str] = {
     "claim max_rows priority scale slots",
     _share: "share",
     _amount: "amount balance credits",
-    flag: "allow_overdraft atomic newest_first require_receipt starting system",
+    flag: "allow_overdraft atomic newest_first require_receipt skip_locked starting system",
     moment: "anchor as_of expires_at next_tick_at run_at since until",
     lambda name, value: duration(value, name): "backoff by decay keep_finished_jobs older_than "
     "every patience per ttl",
     lambda name, value: document(value, name): "changes claims defaults definition labels limits "
-    "costs metadata outcomes payload progress request schedules",
+    "calls costs hits metadata outcomes payload progress request schedules",
     lambda name, value: document(value, name, exact=True): "args",
 }
 CONVERTERS = {name: convert for convert, names in _KINDS.items() for name in names.split()}

@@ -99,6 +99,7 @@ PARAMETERS = {
     "revoke_grant": "owner entry_id amount description metadata idempotency_key",
     "rollback_transition": "lifecycle subject actor reason to_history_id system expected_version "
     "idempotency_key",
+    "run_calls": "calls",
     "schedule_transition": "lifecycle subject transition run_at actor reason",
     "seconds_to_next_job": "queues jobs",
     "set_allowance": "owner amount every bucket anchor time_zone rollover_max on_change",
@@ -110,6 +111,7 @@ PARAMETERS = {
     "allow_overdraft",
     "settle_admission": "ticket credits costs description metadata",
     "spend_rate_limit": "key max_hits per cost",
+    "spend_rate_limit_batch": "hits skip_locked",
     "spend_rate_limits": "limits",
     "spend_transition_hits": "lifecycle subject transition actor version",
     "subject_history": "lifecycle subject before_history_id max_rows",
