@@ -5593,7 +5593,7 @@ begin
 end
 $$;
 
-create function weir_private.apply_changes(changes weir_private.batch_change[])
+create function weir_private.apply_changes(changes weir_private.batch_change[], operation text)
 returns weir.credit_result[] language plpgsql as $$
 declare
   v_step record;
@@ -5630,7 +5630,9 @@ begin
     v_result := null;
     if v_change.idempotency_key is not null then
       v_request := weir_private.credit_request(
-        'modify', v_change.bucket, v_change.amount, null, v_change.spender);
+        operation, v_change.bucket,
+        case operation when 'deduct' then -v_change.amount else v_change.amount end, null,
+        v_change.spender);
       v_result :=
         weir_private.replay(v_result, v_change.owner, v_change.idempotency_key, v_request);
     end if;
@@ -5639,11 +5641,11 @@ begin
         v_account := weir_private.save_account(v_account);  -- the denial reads the grants
       end if;
       v_denials := weir_private.denials_of(
-        v_account, 'modify', v_change.amount, v_change.allow_overdraft, v_change.spender);
+        v_account, operation, v_change.amount, v_change.allow_overdraft, v_change.spender);
       if v_denials is null then
         v_result := weir_private.credit_accepted(v_account, v_change.amount, v_account.next_id);
         v_account := weir_private.post_entry(
-          v_account, 'modify', v_change.amount, v_change.description, v_change.metadata,
+          v_account, operation, v_change.amount, v_change.description, v_change.metadata,
           v_change.spender);
         if v_change.idempotency_key is not null then
           perform weir_private.remember(
@@ -5652,6 +5654,9 @@ begin
       else
         v_result := weir_private.refuse_change(v_account, v_change.amount, v_denials, false);
       end if;
+    end if;
+    if v_result.replayed or not v_result.ok then
+      v_account.next_id := v_account.next_id + 1;  -- each change uses up an id, as it does alone
     end if;
     v_results[v_place] := v_result;
     if v_step.is_last then
@@ -5677,7 +5682,7 @@ declare
   v_detail text;
 begin
   begin
-    v_results := weir_private.apply_changes(weir_private.parse_changes(changes));
+    v_results := weir_private.apply_changes(weir_private.parse_changes(changes), 'modify');
     if atomic then
       select min(r.ordinality) into v_refused
       from unnest(v_results) with ordinality r where not r.ok;
@@ -6882,14 +6887,16 @@ begin
 end
 $$;
 
-create function weir_private.lock_for_calls(calls jsonb[], has_tickets boolean) returns void
+create function weir_private.lock_for_calls(calls jsonb[]) returns void
 language plpgsql as $$
 declare
+  v_admits boolean :=
+    exists (select from unnest(calls) c where c ->> 'call' in ('try_admit', 'settle_admission'));
   v_needs weir_private.needs[];
   v_owners text[];
   v_leases text[];
 begin
-  if has_tickets then
+  if v_admits then
     v_needs := array(
       select weir_private.needs_in(d.request, locking => true)
       from (select distinct unnest(weir_private.lock_tickets_of(calls))) d (request));
@@ -6899,10 +6906,10 @@ begin
       select (c ->> 'owner') collate "C" from unnest(calls) c
       union select (n.credits).owner from unnest(v_needs) n) o (owner)
     where weir_private.is_key(o.owner) order by o.owner);
-  if has_tickets or cardinality(v_owners) > 1 then
+  if v_admits or cardinality(v_owners) > 1 then
     perform weir_private.lock_owner(owner, ids => 0) from unnest(v_owners) owner;
   end if;
-  if has_tickets then
+  if v_admits then
     perform weir_private.lock_windows(array(
       select distinct on (r.key, r.per) r from unnest(v_needs) n, unnest(n.rates) r
       order by r.key, r.per), skip_locked => false);
@@ -6910,6 +6917,126 @@ begin
     perform weir_private.lock_lease_key(key, interval '15 minutes')
     from unnest(v_leases) key where cardinality(v_leases) > 1;
   end if;
+end
+$$;
+
+create function weir_private.parse_deductions(calls jsonb[]) returns weir_private.batch_change[]
+language plpgsql as $$
+declare
+  v_item jsonb := calls[1];
+  v_change weir_private.batch_change;
+  v_changes weir_private.batch_change[] := array[]::weir_private.batch_change[];
+begin
+  v_change.owner := weir_private.valid_key('owner', v_item ->> 'owner');
+  v_change.bucket := weir_private.bucket_or_default(v_item ->> 'bucket');
+  v_change.allow_overdraft := (v_item ->> 'allow_overdraft')::boolean;
+  foreach v_item in array calls loop
+    v_change.amount := weir_private.whole_number(v_item, 'amount');
+    v_change.amount := -weir_private.valid_amount('deduct', v_change.amount);
+    v_change.description := v_item ->> 'description';
+    v_change.metadata := nullif(v_item -> 'metadata', 'null');
+    v_change.idempotency_key := v_item ->> 'idempotency_key';
+    v_change.spender :=
+      case when v_item ? 'spender' then weir_private.spender_in(v_item -> 'spender') end;
+    if weir_private.valid_notes(v_change.description, v_change.metadata, v_change.idempotency_key)
+    then
+      v_changes := array_append(v_changes, v_change);
+    end if;
+  end loop;
+  return v_changes;
+end
+$$;
+
+create function weir_private.account_for_run(
+  account weir_private.account, changes weir_private.batch_change[]
+) returns weir_private.account language plpgsql as $$
+declare
+  v_total bigint;
+  v_keys_are_new boolean;
+begin
+  if account.rules ?| '{budgets,watches}' then
+    return null;
+  end if;
+  select sum(c.amount), count(c.idempotency_key) = count(distinct c.idempotency_key) and count((
+    select 1 from weir_private.credit_requests r
+    where r.owner = account.owner and r.idempotency_key = c.idempotency_key)) = 0
+  into v_total, v_keys_are_new from unnest(changes) c;
+  if not v_keys_are_new
+     or not weir_private.passes_guard(account, v_total, changes[1].allow_overdraft) then
+    return null;
+  elsif account.has_grants then
+    select g.grant_id, g.free, -v_total into account.grant_id, account.grant_free, account.drawn
+    from weir_private.live_grants(account.owner, account.bucket, account.at) g
+    where g.free > 0 order by g.expires_at, g.grant_id limit 1;
+    if coalesce(account.grant_free < account.drawn, account.available < account.balance) then
+      return null;
+    end if;
+  end if;
+  return account;
+end
+$$;
+
+create function weir_private.post_run(
+  account weir_private.account, changes weir_private.batch_change[]
+) returns json[] language plpgsql as $$
+declare
+  v_uncovered bigint := least(account.uncovered, weir_private.subtotal_spacing() - 1);
+  v_answers json[];
+begin
+  with steps as (
+    select c.*, weir_private.new_credit_result(
+      ok => true, entry_id => c.entry_id, requested => c.amount,
+      available => account.available + (c.so_far - c.amount),
+      minimum_balance => account.minimum_balance, balance => account.balance + c.so_far) as result
+    from (select c.amount, c.description, c.metadata, c.idempotency_key, c.spender,
+                 c.ordinality as place, account.next_id + c.ordinality - 1 as entry_id,
+                 (sum(c.amount) over (order by c.ordinality rows unbounded preceding))::bigint
+                   as so_far
+          from unnest(changes) with ordinality c) c
+  ), entries as (
+    insert into weir_private.credit_entries (
+      entry_id, amount, created_at, owner, bucket, kind, description, metadata, spender)
+    select s.entry_id, s.amount, account.at, account.owner, account.bucket, 'deduct',
+           s.description, s.metadata, s.spender
+    from steps s
+  ), subtotals as (
+    insert into weir_private.credit_subtotals (entry_id, created_at, balance, owner, bucket)
+    select s.entry_id, account.at, (s.result).balance, account.owner, account.bucket
+    from steps s where (v_uncovered + s.place) % weir_private.subtotal_spacing() = 0
+  ), draws as (
+    insert into weir_private.credit_draws (owner, entry_id, grant_id, covers_debt, amount)
+    select account.owner, s.entry_id, account.grant_id, false, s.amount
+    from steps s where account.grant_id is not null
+  ), requests as (
+    insert into weir_private.credit_requests (owner, idempotency_key, request, result)
+    select account.owner, s.idempotency_key,
+           weir_private.credit_request('deduct', account.bucket, -s.amount, null, s.spender),
+           to_jsonb(s.result)
+    from steps s where s.idempotency_key is not null
+  )
+  select array(select to_json(s.result) from steps s order by s.place) into v_answers;
+  account := weir_private.save_account(account);
+  return v_answers;
+end
+$$;
+
+create function weir_private.run_deductions(calls jsonb[]) returns json[]
+language plpgsql as $$
+declare
+  v_changes weir_private.batch_change[];
+  v_account weir_private.account;
+begin
+  v_changes := weir_private.parse_deductions(calls);
+  v_account := weir_private.account_for_run(
+    weir_private.open_account(v_changes[1].owner, v_changes[1].bucket), v_changes);
+  if v_account.owner is not null then
+    perform weir_private.lock_owner(v_account.owner, ids => cardinality(calls) - 1);
+    return weir_private.post_run(v_account, v_changes);
+  end if;
+  perform weir_private.lock_owner(v_changes[1].owner, ids => -1);  -- gives back the unused id
+  return array(select to_json(r) from unnest(weir_private.apply_changes(v_changes, 'deduct')) r);
+exception when data_exception or sqlstate 'WR101' then
+  return null;
 end
 $$;
 
@@ -7010,26 +7137,53 @@ begin
 end
 $$;
 
+create function weir_private.run_starts(calls jsonb[]) returns integer[]
+language plpgsql immutable as $$
+declare
+  v_terms jsonb;
+  v_last_terms jsonb;
+  v_starts integer[] := array[]::integer[];
+begin
+  for place in 1 .. cardinality(calls) loop
+    v_terms := case when calls[place] ->> 'call' = 'try_deduct_credits'
+      then calls[place] - '{amount,description,metadata,idempotency_key,spender}'::text[] end;
+    if (v_terms = v_last_terms) is not true then
+      v_starts := array_append(v_starts, place);
+      v_last_terms := v_terms;
+    end if;
+  end loop;
+  return v_starts;
+end
+$$;
+
 create function weir_private.run_calls(calls jsonb, caller name) returns json[]
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
   v_calls jsonb[] := array(select jsonb_array_elements(weir_private.valid_batch('calls', calls)));
+  v_firsts integer[] := weir_private.run_starts(v_calls);
+  v_heads jsonb[] := array[]::jsonb[];  -- the first call of each run, which stands for the others
+  v_run jsonb[];
+  v_run_answers json[];
   v_answers json[] := array[]::json[];
   v_place integer;
   v_detail text;
 begin
-  for place in 1 .. cardinality(v_calls) loop
-    v_place := place;
-    perform weir_private.check_call(v_calls[place], caller);
+  foreach v_place in array v_firsts loop
+    perform weir_private.check_call(v_calls[v_place], caller);
+    v_heads := array_append(v_heads, v_calls[v_place]);
   end loop;
   v_place := null;
-  perform weir_private.lock_for_calls(
-    v_calls, calls @> '[{"call": "try_admit"}]' or calls @> '[{"call": "settle_admission"}]');
-  for place in 1 .. cardinality(v_calls) loop
-    v_place := place;
-    v_answers[place] := weir_private.run_call(v_calls[place]);
+  perform weir_private.lock_for_calls(v_heads);
+
+  for run in 1 .. cardinality(v_firsts) loop
+    v_run := v_calls[v_firsts[run]:coalesce(v_firsts[run + 1] - 1, cardinality(v_calls))];
+    v_run_answers := case when cardinality(v_run) > 2 then weir_private.run_deductions(v_run) end;
+    for i in 1 .. cardinality(v_run) loop
+      v_place := v_firsts[run] + i - 1;
+      v_answers[v_place] := coalesce(v_run_answers[i], weir_private.run_call(v_run[i]));
+    end loop;
   end loop;
   return v_answers;
 exception when data_exception or sqlstate 'WR101' then

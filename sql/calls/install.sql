@@ -1,2 +1,3 @@
 \ir locks.sql
+\ir deductions.sql
 \ir run.sql

@@ -41,15 +41,17 @@ begin
 end
 $$;
 
--- Takes every lock that the calls may need. A single key of the last kind is left to its call.
-create function weir_private.lock_for_calls(calls jsonb[], has_tickets boolean) returns void
+-- Takes every lock that the calls may need. A lone owner or lease key is left to its call.
+create function weir_private.lock_for_calls(calls jsonb[]) returns void
 language plpgsql as $$
 declare
+  v_admits boolean :=
+    exists (select from unnest(calls) c where c ->> 'call' in ('try_admit', 'settle_admission'));
   v_needs weir_private.needs[];
   v_owners text[];
   v_leases text[];
 begin
-  if has_tickets then
+  if v_admits then
     v_needs := array(
       select weir_private.needs_in(d.request, locking => true)
       from (select distinct unnest(weir_private.lock_tickets_of(calls))) d (request));
@@ -59,10 +61,10 @@ begin
       select (c ->> 'owner') collate "C" from unnest(calls) c
       union select (n.credits).owner from unnest(v_needs) n) o (owner)
     where weir_private.is_key(o.owner) order by o.owner);
-  if has_tickets or cardinality(v_owners) > 1 then
+  if v_admits or cardinality(v_owners) > 1 then
     perform weir_private.lock_owner(owner, ids => 0) from unnest(v_owners) owner;
   end if;
-  if has_tickets then
+  if v_admits then
     perform weir_private.lock_windows(array(
       select distinct on (r.key, r.per) r from unnest(v_needs) n, unnest(n.rates) r
       order by r.key, r.per), skip_locked => false);

@@ -101,6 +101,27 @@ begin
 end
 $$;
 
+-- The position at which each run starts. Neighbouring deductions are one run if they differ only in
+-- arguments that bear on neither locks nor levels. Any other call is a run by itself.
+create function weir_private.run_starts(calls jsonb[]) returns integer[]
+language plpgsql immutable as $$
+declare
+  v_terms jsonb;
+  v_last_terms jsonb;
+  v_starts integer[] := array[]::integer[];
+begin
+  for place in 1 .. cardinality(calls) loop
+    v_terms := case when calls[place] ->> 'call' = 'try_deduct_credits'
+      then calls[place] - '{amount,description,metadata,idempotency_key,spender}'::text[] end;
+    if (v_terms = v_last_terms) is not true then
+      v_starts := array_append(v_starts, place);
+      v_last_terms := v_terms;
+    end if;
+  end loop;
+  return v_starts;
+end
+$$;
+
 -- Checks the calls, takes their locks, makes them in order, and returns their answers.
 create function weir_private.run_calls(calls jsonb, caller name) returns json[]
 language plpgsql security definer set search_path = pg_catalog, pg_temp
@@ -108,20 +129,28 @@ set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bit
 set jit = off as $$
 declare
   v_calls jsonb[] := array(select jsonb_array_elements(weir_private.valid_batch('calls', calls)));
+  v_firsts integer[] := weir_private.run_starts(v_calls);
+  v_heads jsonb[] := array[]::jsonb[];  -- the first call of each run, which stands for the others
+  v_run jsonb[];
+  v_run_answers json[];
   v_answers json[] := array[]::json[];
   v_place integer;
   v_detail text;
 begin
-  for place in 1 .. cardinality(v_calls) loop
-    v_place := place;
-    perform weir_private.check_call(v_calls[place], caller);
+  foreach v_place in array v_firsts loop
+    perform weir_private.check_call(v_calls[v_place], caller);
+    v_heads := array_append(v_heads, v_calls[v_place]);
   end loop;
   v_place := null;
-  perform weir_private.lock_for_calls(
-    v_calls, calls @> '[{"call": "try_admit"}]' or calls @> '[{"call": "settle_admission"}]');
-  for place in 1 .. cardinality(v_calls) loop
-    v_place := place;
-    v_answers[place] := weir_private.run_call(v_calls[place]);
+  perform weir_private.lock_for_calls(v_heads);
+
+  for run in 1 .. cardinality(v_firsts) loop
+    v_run := v_calls[v_firsts[run]:coalesce(v_firsts[run + 1] - 1, cardinality(v_calls))];
+    v_run_answers := case when cardinality(v_run) > 2 then weir_private.run_deductions(v_run) end;
+    for i in 1 .. cardinality(v_run) loop
+      v_place := v_firsts[run] + i - 1;
+      v_answers[v_place] := coalesce(v_run_answers[i], weir_private.run_call(v_run[i]));
+    end loop;
   end loop;
   return v_answers;
 exception when data_exception or sqlstate 'WR101' then

@@ -32,8 +32,9 @@ end
 $$;
 
 -- Locks the owners, applies the changes, and returns each one's result at its position. Goes owner
--- by owner, in lock order, and through each owner's changes in the order given.
-create function weir_private.apply_changes(changes weir_private.batch_change[])
+-- by owner, in lock order, and through each owner's changes in the order given. `operation` is
+-- modify or deduct; the amounts are signed for both.
+create function weir_private.apply_changes(changes weir_private.batch_change[], operation text)
 returns weir.credit_result[] language plpgsql as $$
 declare
   v_step record;
@@ -70,7 +71,9 @@ begin
     v_result := null;
     if v_change.idempotency_key is not null then
       v_request := weir_private.credit_request(
-        'modify', v_change.bucket, v_change.amount, null, v_change.spender);
+        operation, v_change.bucket,
+        case operation when 'deduct' then -v_change.amount else v_change.amount end, null,
+        v_change.spender);
       v_result :=
         weir_private.replay(v_result, v_change.owner, v_change.idempotency_key, v_request);
     end if;
@@ -79,11 +82,11 @@ begin
         v_account := weir_private.save_account(v_account);  -- the denial reads the grants
       end if;
       v_denials := weir_private.denials_of(
-        v_account, 'modify', v_change.amount, v_change.allow_overdraft, v_change.spender);
+        v_account, operation, v_change.amount, v_change.allow_overdraft, v_change.spender);
       if v_denials is null then
         v_result := weir_private.credit_accepted(v_account, v_change.amount, v_account.next_id);
         v_account := weir_private.post_entry(
-          v_account, 'modify', v_change.amount, v_change.description, v_change.metadata,
+          v_account, operation, v_change.amount, v_change.description, v_change.metadata,
           v_change.spender);
         if v_change.idempotency_key is not null then
           perform weir_private.remember(
@@ -92,6 +95,9 @@ begin
       else
         v_result := weir_private.refuse_change(v_account, v_change.amount, v_denials, false);
       end if;
+    end if;
+    if v_result.replayed or not v_result.ok then
+      v_account.next_id := v_account.next_id + 1;  -- each change uses up an id, as it does alone
     end if;
     v_results[v_place] := v_result;
     if v_step.is_last then
@@ -119,7 +125,7 @@ declare
   v_detail text;
 begin
   begin
-    v_results := weir_private.apply_changes(weir_private.parse_changes(changes));
+    v_results := weir_private.apply_changes(weir_private.parse_changes(changes), 'modify');
     if atomic then
       select min(r.ordinality) into v_refused
       from unnest(v_results) with ordinality r where not r.ok;
