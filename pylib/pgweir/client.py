@@ -19,7 +19,7 @@ from pgweir.db.owned import AsyncOwned, Owned
 from pgweir.db.pools import Pool
 from pgweir.db.retries import DEFAULT_ATTEMPTS, transaction_attempts
 from pgweir.db.sources import ApplicationDsn, Source
-from pgweir.db.values import wrong_type
+from pgweir.db.values import flag, wrong_type
 from pgweir.errors import InvalidArgument
 from pgweir.jobs.calls import JobCalls
 from pgweir.lifecycles.calls import LifecycleCalls
@@ -67,6 +67,8 @@ class Weir(Calls[Executor]):
         lock_timeout: How long a call waits for a lock before it raises LockTimeout.
         prepare: Whether to prepare statements on direct connections. Behind a pooler they never
             are.
+        gather: Whether calls that wait for the same owner or rate key are sent together, on one
+            connection. Each still gets its own result, after the commit.
     """
 
     def __init__(
@@ -77,9 +79,10 @@ class Weir(Calls[Executor]):
         attempts: int = DEFAULT_ATTEMPTS,
         lock_timeout: timedelta = _DEFAULT_LOCK_TIMEOUT,
         prepare: bool = True,
+        gather: bool = True,
     ) -> None:
         source = _source(database, ConnectionPool, prepare)
-        options = _options(attempts, lock_timeout, prepare)
+        options = _options(attempts, lock_timeout, prepare, gather)
         given = database if isinstance(database, ConnectionPool) else None
         side = Owned(Pool(source, pool_size and _SIDE_POOL_SIZE), options)
         self._owned = Owned(Pool(source, pool_size, given), options, side)
@@ -142,9 +145,10 @@ class AsyncWeir(Calls[AsyncExecutor]):
         attempts: int = DEFAULT_ATTEMPTS,
         lock_timeout: timedelta = _DEFAULT_LOCK_TIMEOUT,
         prepare: bool = True,
+        gather: bool = True,
     ) -> None:
         source = _source(database, AsyncConnectionPool, prepare)
-        options = _options(attempts, lock_timeout, prepare)
+        options = _options(attempts, lock_timeout, prepare, gather)
         given = database if isinstance(database, AsyncConnectionPool) else None
         side = AsyncOwned(AsyncPool(source, pool_size and _SIDE_POOL_SIZE), options)
         self._owned = AsyncOwned(AsyncPool(source, pool_size, given), options, side)
@@ -195,7 +199,8 @@ def _source(database: object, pool_class: type, prepare: bool) -> Source:
     return Source.like(database, prepare)
 
 
-def _options(attempts: int, lock_timeout: timedelta, prepare: bool) -> Options:
+def _options(attempts: int, lock_timeout: timedelta, prepare: bool, gather: bool) -> Options:
     if not isinstance(lock_timeout, timedelta):
         raise wrong_type("lock_timeout", "a timedelta", lock_timeout)
-    return Options(attempts, lock_timeout // timedelta(milliseconds=1), prepare, latest_version())
+    timeout_ms = lock_timeout // timedelta(milliseconds=1)
+    return Options(attempts, timeout_ms, prepare, latest_version(), flag("gather", gather))

@@ -14,7 +14,7 @@ from pgweir.admission.results import (
     refusal_of,
     settlement_of,
 )
-from pgweir.admission.tickets import Ticket
+from pgweir.admission.tickets import Ticket, line_of
 from pgweir.credits.bucket import Credits
 from pgweir.credits.money import Money
 from pgweir.db.arguments import converted
@@ -110,6 +110,7 @@ class AdmissionCalls(CallGroup[E]):
         admitting = side_call(
             call("try_admit", decode, request, ttl=ttl, idempotency_key=key, holder=holder, **notes)
         )
+        admitting.line = line_of(request)
         if isinstance(self._executor, AsyncExecutor):
             return Pending(self._executor, admitting, "ticket")
         return self._executor.run(admitting)
@@ -126,7 +127,10 @@ class AdmissionCalls(CallGroup[E]):
         terms = {
             name: value for name, value in options.items() if name not in Needs.__annotations__
         }
-        return side_call(call("try_admit", _admission, _request(credits, amount, options), **terms))
+        request = _request(credits, amount, options)
+        admitting = side_call(call("try_admit", _admission, request, **terms))
+        admitting.line = line_of(request)
+        return admitting
 
     @operation
     def check_admission(

@@ -14,7 +14,7 @@ from pgweir.credits.refusals import require_ok
 from pgweir.credits.results import N
 from pgweir.db.arguments import converted
 from pgweir.db.blocks import Block
-from pgweir.db.call import Call, Rows, repeatable, scalar, side_call
+from pgweir.db.call import Call, Line, Rows, repeatable, scalar, side_call
 from pgweir.db.group import E
 from pgweir.db.keys import Key, key_text
 from pgweir.db.values import Duration, text, unfit, whole, wrong_type
@@ -25,6 +25,13 @@ from pgweir.limits.rates import RateLimit
 _COST_BITS = 50
 _DESCRIPTION_LENGTH = 1000
 _METADATA_BYTES = 16384
+
+
+def line_of(request: dict[str, Any]) -> Line:
+    """Where a request waits to be admitted and settled: with its owner, or else with its keys."""
+    if request["credits"]:
+        return "owner", request["credits"]["owner"]
+    return "admission", *(need["key"] for need in (*request["rates"], *request["leases"]))
 
 
 class Ticket(Block[E], Generic[E, N]):
@@ -61,6 +68,7 @@ class Ticket(Block[E], Generic[E, N]):
         notes: dict[str, Any],
     ) -> None:
         super().__init__(executor, "a ticket")
+        self._line = line_of(request)
         self.id, self.replayed = row["ticket"], row["replayed"]
         self.limits = admission_of(row).limits
         self.expires_at = datetime.fromisoformat(row["expires_at"])
@@ -167,7 +175,9 @@ class Ticket(Block[E], Generic[E, N]):
                 require_ok(first | row, first["owner"], first["bucket"])
 
         arguments = self.id, self._used, self._costs
-        return side_call(repeatable("settle_admission", decode, *arguments, **self._notes))
+        settling = side_call(repeatable("settle_admission", decode, *arguments, **self._notes))
+        settling.line = self._line
+        return settling
 
     def _abandoning(self) -> list[Call[Any]]:
         unused = {limit.key: 0 for limit in self.limits}

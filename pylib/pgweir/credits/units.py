@@ -87,7 +87,8 @@ class Currency:
             f"select cast(weir.in_currency(cast(answer as jsonb), ${count + 1}, ${count + 2})"
             f" as text) from ({made.sql}) as answers (answer)"
         )
-        return replace(made, sql=sql, arguments=(*made.arguments, self._currency, self._bucket))
+        arguments = *made.arguments, self._currency, self._bucket
+        return replace(made, sql=sql, arguments=arguments, function="")
 
     def parse(self, rows: Rows) -> list[Any]:
         return [_with_decimals(row) for row in rows]

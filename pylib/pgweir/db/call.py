@@ -17,6 +17,27 @@ from pgweir.db.values import Literal
 
 T = TypeVar("T")
 Rows = Sequence[str]
+Line = tuple[str, ...]
+"""Names what a call locks: a kind, and then keys. See `db.lines`."""
+
+RATE_HIT = "try_spend_rate_limit"
+_LOCKING_THEIR_OWNER = frozenset(
+    {
+        "add_credits",
+        "cancel_allowance",
+        "claim_hold",
+        "finish_hold",
+        "refund_credits",
+        "release_hold",
+        "revoke_grant",
+        "set_allowance",
+        "try_capture_hold",
+        "try_deduct_credits",
+        "try_hold_credits",
+        "try_modify_credits",
+        "try_set_credits",
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -53,6 +74,14 @@ class Call(Generic[T]):
     """For a side call: a retried transaction gets the first answer, and does not send it."""
     durable: bool = True
     """If false, a call with a transaction to itself does not wait for the disk."""
+    line: Line | None = None
+    """Calls with transactions to themselves take turns, and are gathered, if this is the same."""
+    function: str = ""
+    """The function, if the statement does nothing but call it with `arguments`."""
+    keywords: tuple[str, ...] = ()
+    """The names of the last arguments. The others go by position."""
+    lock_timeout_ms: int | None = None
+    """What is left of the client's lock timeout, after a long wait in a line."""
 
 
 def call(function: str, decode: Decoder[T], /, *required: object, **optional: object) -> Call[T]:
@@ -64,8 +93,21 @@ def call(function: str, decode: Decoder[T], /, *required: object, **optional: ob
     leading = map(converted, chain(parameters_of(function), repeat("")), required)
     arguments = (*leading, *named.values())
     casts = [value.cast if isinstance(value, Literal) else None for value in arguments]
-    sql = _function_sql(function, tuple(named), tuple(casts))
-    return Call(sql, arguments, decode, repeatable="idempotency_key" in named)
+    keywords = tuple(named)
+    sql = _function_sql(function, keywords, tuple(casts))
+    made = Call(sql, arguments, decode, "idempotency_key" in named)
+    made.function, made.keywords, made.line = function, keywords, _line_of(function, arguments)
+    return made
+
+
+def _line_of(function: str, arguments: tuple[Any, ...]) -> Line | None:
+    if function in _LOCKING_THEIR_OWNER:
+        return "owner", arguments[0]
+    if function == RATE_HIT and None not in arguments:  # A batch would take null for the default.
+        return "rate", arguments[0]
+    if function == "try_transfer_credits":  # In the payer's line, a locked payee would stall it.
+        return "transfer", *arguments[:2]
+    return None
 
 
 def repeatable(

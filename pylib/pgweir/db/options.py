@@ -1,7 +1,6 @@
 """How a client sends its calls, and runs the transactions that it owns."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Literal, get_args
 
 from pgweir.db.call import Call
@@ -20,16 +19,15 @@ class Options:
     prepare: bool
     schema_version: int
     """The oldest schema that calls may be sent to."""
+    gather: bool = False
+    """Whether concurrent calls on one owner or rate key are sent together."""
     hitless: set[tuple[str, str]] = field(default_factory=set, compare=False)
     """The lifecycles' transitions that had no rate limits when the client last applied them."""
 
-    @cached_property
-    def _lock_timeout(self) -> str:
-        return f"pg_catalog.set_config('lock_timeout', '{self.lock_timeout_ms:d}', true)"
-
     def statement(self, call: Call[Any]) -> str:
         """The call as a whole transaction, in one round trip."""
-        settings = self._lock_timeout
+        timeout_ms = call.lock_timeout_ms or self.lock_timeout_ms
+        settings = f"pg_catalog.set_config('lock_timeout', '{timeout_ms:d}', true)"
         if not call.durable:
             settings += " || pg_catalog.set_config('synchronous_commit', 'off', true)"
         # The planner makes this a one-time filter, which runs before the function does.

@@ -11,6 +11,7 @@ from pgweir.db.borrowed import AsyncBorrowed, Borrowed
 from pgweir.db.call import Call, Dialogue, Rows
 from pgweir.db.cancellation import despite_cancellation
 from pgweir.db.executor import AsyncExecutor, Executor, finished
+from pgweir.db.gathering import AsyncGatherer, Gatherer
 from pgweir.db.links import AsyncLink, AsyncPsycopgLink, Link, PsycopgLink, send, send_async
 from pgweir.db.options import Options
 from pgweir.db.pools import Pool
@@ -30,8 +31,14 @@ class Owned(Executor):
 
     def __init__(self, pool: Pool, options: Options, side: "Owned | None" = None) -> None:
         self.pool, self.options, self.side = pool, options, side or self
+        self._gatherer = Gatherer(options.lock_timeout_ms)
 
     def fetch(self, call: Call[Any]) -> Rows:
+        if call.line and self.options.gather:
+            return self._gatherer.fetch(call, call.line, self._send)
+        return self._send(call)
+
+    def _send(self, call: Call[Any]) -> Rows:
         return Attempts(self.options.attempts, call.repeatable).run(lambda: self._fetch_once(call))
 
     def _fetch_once(self, call: Call[Any]) -> Rows:
@@ -92,8 +99,14 @@ class AsyncOwned(AsyncExecutor):
 
     def __init__(self, pool: AsyncPool, options: Options, side: "AsyncOwned | None" = None) -> None:
         self.pool, self.options, self.side = pool, options, side or self
+        self._gatherer = AsyncGatherer(options.lock_timeout_ms)
 
     async def fetch(self, call: Call[Any]) -> Rows:
+        if call.line and self.options.gather:
+            return await self._gatherer.fetch(call, call.line, self._send)
+        return await self._send(call)
+
+    async def _send(self, call: Call[Any]) -> Rows:
         attempts = Attempts(self.options.attempts, call.repeatable)
         return await attempts.run_async(lambda: self._fetch_once(call))
 

@@ -31,7 +31,9 @@ class _DurationText(Literal):
     cast = "weir.parse_duration({})"
 
 
-class _Jsonb(Literal):
+class Jsonb(Literal):
+    """JSON text."""
+
     cast = "cast({} as jsonb)"
 
 
@@ -125,7 +127,7 @@ def document(value: object, name: str = "a document", *, exact: bool = False) ->
     # Once the escaped backslashes are gone, each remaining backslash starts an escape.
     if r"\u0000" in written.replace(r"\\", ""):
         raise unfit(name, _HAS_NUL)
-    return _Jsonb(text(name, written))
+    return Jsonb(text(name, written))
 
 
 def _interval_text(value: timedelta) -> str:
