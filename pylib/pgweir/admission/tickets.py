@@ -27,7 +27,7 @@ _DESCRIPTION_LENGTH = 1000
 _METADATA_BYTES = 16384
 
 
-def line_of(request: dict[str, Any]) -> Line:
+def line_of(request: Mapping[str, Any]) -> Line:
     """Where a request waits to be admitted and settled: with its owner, or else with its keys."""
     if request["credits"]:
         return "owner", request["credits"]["owner"]

@@ -183,7 +183,8 @@ def _with_trace(call: Call[T]) -> Call[T]:
     value = f"cast(${len(call.arguments) + 1} as text)"
     setting = f"pg_catalog.set_config('pgweir.traceparent', {value}, true)"
     sql = f"select * from ({call.sql} where (select {setting}) is not null) as traced"
-    return replace(call, sql=sql, arguments=(*call.arguments, carrier["traceparent"]))
+    arguments = *call.arguments, carrier["traceparent"]
+    return replace(call, sql=sql, arguments=arguments, function="")
 
 
 def _refusal_code(refusal: Refused) -> str:

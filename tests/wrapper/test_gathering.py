@@ -1,0 +1,285 @@
+"""Calls that wait for one owner or rate key go together, and no caller can tell."""
+
+import asyncio
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+
+import pytest
+
+import pgweir
+from pgweir.db import lines
+from pgweir.db.options import Options
+from tests.support import wait_until
+
+pytestmark = pytest.mark.anyio
+BLOCKED = "from pg_stat_activity where datname = current_database() and wait_event_type = 'Lock'"
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+class Callers:
+    """Makes calls of either client from a coroutine, each in a task or a thread of its own."""
+
+    def __init__(self, weir, threads, arrivals):
+        self.weir, self._threads, self._arrivals = weir, threads, arrivals
+
+    async def call(self, work):
+        if isinstance(self.weir, pgweir.AsyncWeir):
+            return await work(self.weir)
+        return await asyncio.wrap_future(self._threads.submit(work, self.weir))
+
+    async def start(self, *works):
+        """Starts each once the one before has reached its line, and returns their tasks."""
+        tasks = []
+        for work in works:
+            before = len(self._arrivals)
+            tasks.append(asyncio.create_task(self.call(work)))
+            while len(self._arrivals) == before and not tasks[-1].done():
+                await asyncio.sleep(0.0005)
+        return tasks
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """Every call that goes to the server in a transaction of its own."""
+    calls, statement = [], Options.statement
+    monkeypatch.setattr(Options, "statement", lambda *a: calls.append(a[1]) or statement(*a))
+    return calls
+
+
+@pytest.fixture(params=[pgweir.Weir, pgweir.AsyncWeir])
+def client(request, weir_dsn, monkeypatch):
+    arrivals, start_alone = [], lines.Lines.start_alone
+    monkeypatch.setattr(
+        lines.Lines, "start_alone", lambda *a: arrivals.append(a) or start_alone(*a)
+    )
+
+    @asynccontextmanager
+    async def opened(**options):
+        with ThreadPoolExecutor(200) as threads:
+            callers = Callers(request.param(weir_dsn, **options), threads, arrivals)
+            try:
+                yield callers
+            finally:
+                await callers.call(lambda weir: weir.close())
+
+    return opened
+
+
+@pytest.fixture
+def locked(connect):
+    """Keeps the locks of a statement for the length of a block."""
+
+    @contextmanager
+    def holding(statement="select weir.add_credits('a', 100)"):
+        other = connect()
+        other.run("begin")
+        other.run(statement)
+        try:
+            yield
+        finally:
+            other.run("commit")
+
+    return holding
+
+
+async def blocked(db, count=1):
+    """The processes that wait for a lock, once there are this many."""
+    await asyncio.to_thread(wait_until, lambda: len(db.column(f"select pid {BLOCKED}")) == count)
+    return db.column(f"select pid {BLOCKED}")
+
+
+async def outcomes(tasks):
+    return await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def deduct(amount, owner="a", **notes):
+    return lambda weir: weir.credits(owner).deduct(amount, **notes)
+
+
+def hit(key, max_hits=5, cost=1):
+    return lambda weir: weir.rate_limit(key, max_hits, "1 hour").spend(cost)
+
+
+def random_work(rng):
+    """A function of a client and an owner, which may be refused or have a bad argument."""
+    amount, text = rng.randint(0, 40), rng.choice([None, 'é"\\%s\n', "x" * 2000, "plain", ""])
+    notes = {
+        "idempotency_key": rng.choice([None, None, str(rng.randrange(20))]),
+        "metadata": rng.choice([None, {"n": 1.5, "é": [None]}, {}]),
+    }
+    guarded = notes | {"spender": rng.choice([None, ["t", 1]]), "allow_overdraft": amount == 7}
+    expiry, ttl = datetime(2999, 1, 1, tzinfo=UTC), rng.choice([None, "1 hour", timedelta(days=1)])
+    return rng.choice(
+        [
+            lambda weir, owner: weir.credits(owner).deduct(amount, text, **guarded),
+            lambda weir, owner: weir.credits(owner).deduct(amount),
+            lambda weir, owner: weir.credits(owner, "other").deduct(amount),
+            lambda weir, owner: weir.credits(owner).add(amount, text, expires_at=expiry, **notes),
+            lambda weir, owner: weir.credits(owner).modify(amount - 20, text, **guarded),
+            lambda weir, owner: weir.credits(owner).set(amount * 3, text, **notes),
+            lambda weir, owner: weir.credits(owner).hold(amount // 4, ttl, text, **guarded),
+            lambda weir, owner: weir.credits(owner).capture(10**9),
+            lambda weir, owner: weir.money(owner, "USD", "usd").add(Decimal(amount) / 4),
+        ]
+    )
+
+
+def figures(outcome):
+    if isinstance(outcome, Exception):
+        return type(outcome), outcome.code
+    return [getattr(outcome, name, None) for name in ("balance", "amount", "replayed", "available")]
+
+
+@pytest.mark.parametrize("seed", range(2))
+async def test_gathered_calls_get_what_they_would_alone(client, db, locked, sent, seed):
+    rng = random.Random(seed)
+    works = [random_work(rng) for _ in range(80)]
+    db.call("configure_money", "usd", "USD", 2)
+    db.call("add_credits", "single", 100)
+    async with client(gather=False) as callers:
+        alone = [(await outcomes([callers.call(lambda c, w=w: w(c, "single"))]))[0] for w in works]
+    async with client() as callers:
+        with locked():
+            tasks = await callers.start(*[lambda c, w=w: w(c, "a") for w in works])
+        gathered = await outcomes(tasks)
+    assert list(map(figures, gathered)) == list(map(figures, alone))
+    assert [str(e) for e in gathered if isinstance(e, pgweir.InvalidArgument)] == [
+        str(e).replace("single", "a") for e in alone if isinstance(e, pgweir.InvalidArgument)
+    ]
+    ledger = """select bucket, amount, description, metadata from weir.credit_entries
+                where owner = %s order by entry_id"""
+    assert db.rows(ledger, "a") == db.rows(ledger, "single")
+    assert any(call.function == "run_calls" for call in sent)
+
+
+async def test_a_lone_call_is_sent_as_itself(client, sent):
+    async with client() as callers:
+        for work in [lambda weir: weir.credits("a").add(5), deduct(1), hit("k"), hit("j")]:
+            await callers.call(work)
+    functions = ["add_credits", "try_deduct_credits", *["try_spend_rate_limit"] * 2]
+    assert [call.function for call in sent] == functions
+
+
+async def test_a_locked_owner_takes_one_connection_and_stalls_no_other(client, db, locked, sent):
+    async with client(pool_size=2) as callers:
+        with locked():
+            tasks = await callers.start(*[deduct(1)] * 30, deduct(1000), deduct(1))
+            assert (await callers.call(lambda weir: weir.credits("b").add(5))).balance == 5
+            await blocked(db, 1)
+        *first, refused, last = await outcomes(tasks)
+    assert [result.balance for result in (*first, last)] == list(range(99, 68, -1))
+    assert isinstance(refused, pgweir.InsufficientCredits)
+    assert [call.function for call in sent] == ["try_deduct_credits", "add_credits", "run_calls"]
+
+
+async def test_without_gathering_each_caller_takes_a_connection(client, db, locked):
+    async with client(gather=False) as callers:
+        with locked():
+            tasks = [asyncio.create_task(callers.call(deduct(1))) for _ in range(3)]
+            await blocked(db, 3)
+        await asyncio.gather(*tasks)
+
+
+async def test_locked_rate_keys_take_a_connection_each_and_stall_no_other(client, db, locked):
+    async with client() as callers:
+        with locked(
+            "select weir.spend_rate_limit(k, 5, '1 hour') from unnest('{x,y,z}'::text[]) k"
+        ):
+            stalled = await callers.start(*[hit(key) for key in "xyz" * 6])
+            others = await callers.start(
+                *[hit(f"k{n % 4}") for n in range(20)], hit("bad", cost=-1)
+            )
+            *fine, bad = await outcomes(others)
+            await blocked(db, 3)
+        late = await outcomes(stalled)
+    assert [result.remaining for result in fine] == [4 - n // 4 for n in range(20)]
+    assert isinstance(bad, pgweir.InvalidArgument)
+    assert [result.remaining for result in late[:12]] == [3 - n // 3 for n in range(12)]
+    assert all(isinstance(error, pgweir.RateLimitExceeded) for error in late[12:])
+
+
+async def test_a_lost_batch_is_repeated_only_for_calls_with_a_key(client, db, locked):
+    async with client() as callers:
+        with locked():
+            tasks = await callers.start(deduct(1), deduct(2), deduct(4, idempotency_key="k"))
+            for task in tasks[:2]:
+                (pid,) = await blocked(db)
+                db.run("select pg_terminate_backend(%s, 60000)", pid)
+                with pytest.raises(pgweir.OutcomeUnknown):
+                    await task
+        assert (await tasks[2]).balance == 96
+
+
+async def test_a_wait_in_line_counts_towards_the_lock_timeout(client, locked, sent):
+    async with client(lock_timeout=timedelta(milliseconds=300)) as callers:
+        with locked():
+            errors = await outcomes(await callers.start(*[deduct(1)] * 5))
+        assert all(isinstance(error, pgweir.LockTimeout) for error in errors)
+        assert all(call.lock_timeout_ms < 300 for call in sent[1:2])
+        assert (await callers.call(deduct(1))).balance == 99
+
+
+async def test_a_line_is_bounded(client, locked, monkeypatch):
+    monkeypatch.setattr(lines, "MAX_WAITING", 3)
+    async with client() as callers:
+        with locked():
+            *tasks, extra = await callers.start(*[deduct(1)] * 5)
+            with pytest.raises(pgweir.Unavailable) as caught:
+                await extra
+        assert caught.value.code == "too_many_waiting"
+        assert [result.balance for result in await outcomes(tasks)] == [99, 98, 97, 96]
+
+
+async def test_a_cancelled_caller_touches_no_other(weir_dsn, db, locked, sent):
+    async with pgweir.AsyncWeir(weir_dsn) as weir:
+        with locked():
+            tasks = [asyncio.create_task(deduct(2**n)(weir)) for n in range(5)]
+            await blocked(db)
+            tasks[1].cancel()  # It waits in the line.
+            tasks[0].cancel()  # It is in flight alone.
+            await outcomes(tasks[:2])
+            await blocked(db)
+            tasks[4].cancel()  # It is in flight with two others.
+            await outcomes(tasks[4:])
+        assert [result.balance for result in await outcomes(tasks[2:4])] == [96, 88]
+    assert [item["amount"] for item in json.loads(sent[1].arguments[0])] == [4, 8, 16]
+
+
+async def test_a_batch_that_every_caller_left_is_cancelled(weir_dsn, db, locked):
+    async with pgweir.AsyncWeir(weir_dsn) as weir:
+        with locked():
+            first, *rest = [asyncio.create_task(deduct(1)(weir)) for _ in range(4)]
+            for leaving in ([first], rest):
+                await blocked(db)
+                for task in leaving:
+                    task.cancel()
+                await outcomes(leaving)
+        assert (await deduct(1)(weir)).balance == 99
+
+
+@pytest.mark.parametrize("kind", ["hold", "admit"])
+async def test_gathered_blocks_are_billed_or_given_up(weir_dsn, db, locked, sent, kind):
+    async with pgweir.AsyncWeir(weir_dsn) as weir:
+        credits = weir.credits("a")
+
+        async def block():
+            async with credits.hold(5) if kind == "hold" else weir.admit(credits, 5) as taken:
+                taken.used = 2
+
+        with locked():
+            tasks = [asyncio.create_task(block()) for _ in range(20)]
+            await blocked(db)
+            for task in tasks[::2]:
+                task.cancel()
+        ends = await outcomes(tasks)
+        assert ends[1::2] == [None] * 10
+        assert (await credits.balance(), await credits.available()) == (80, 80)
+    assert len(sent) < 20
