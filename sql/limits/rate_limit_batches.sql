@@ -124,8 +124,11 @@ begin
     return next to_json(v_result);
   end loop;
 
-  update weir_private.rate_buckets b set hits = w.hits, ends = w.ends
-  from unnest(v_spent) w where b.key = w.key and b.per = w.per;
+  -- Every row exists. An upsert finds each by its key, where a join might read the whole table.
+  insert into weir_private.rate_buckets (key, per, sweep_at, hits, ends)
+  select w.key, w.per, w.sweep_at, w.hits, w.ends from unnest(v_spent) w where w.key is not null
+  on conflict on constraint rate_buckets_pkey do update
+    set hits = excluded.hits, ends = excluded.ends;
 end
 $$;
 
