@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import multiprocessing
 import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
@@ -283,3 +284,17 @@ async def test_gathered_blocks_are_billed_or_given_up(weir_dsn, db, locked, sent
         assert ends[1::2] == [None] * 10
         assert (await credits.balance(), await credits.available()) == (80, 80)
     assert len(sent) < 20
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_does_not_wait_in_its_parents_line(weir_dsn, db, locked):
+    with pgweir.Weir(weir_dsn) as weir, ThreadPoolExecutor(1) as threads:
+        child = multiprocessing.get_context("fork").Process(target=deduct(1), args=[weir])
+        with locked():
+            parent = threads.submit(deduct(1), weir)
+            asyncio.run(blocked(db, 1))
+            child.start()
+            asyncio.run(blocked(db, 2))
+        child.join()
+        parent.result()
+        assert weir.credits("a").balance() == 98

@@ -59,10 +59,12 @@ def _template(function: str, count: int, keywords: tuple[str, ...]) -> str:
 
 
 def _as_json(value: object) -> str:
+    if type(value) is int:
+        return str(value)
     if isinstance(value, str):
         return value if isinstance(value, Jsonb) else encode_basestring(value)
     if isinstance(value, datetime):
         return f'"{value.isoformat()}"'
     if value is None or isinstance(value, bool | list):
         return json.dumps(value, ensure_ascii=False)
-    return str(value)  # An int or a Decimal keeps all its digits this way.
+    return str(value)  # A Decimal keeps all its digits this way.

@@ -83,6 +83,7 @@ class _ThreadLines:
                 outcome = error
             with self._lock:
                 opened = self._lines.finish(turn, outcome)
+                turn.deliver()
                 turn = self._lines.next_turn(turn.line)
             self._advance(opened, send)
 
@@ -130,6 +131,7 @@ class AsyncGatherer:
         else:
             outcome = task.exception() or task.result()
         self._advance(lines, [turn.line, *lines.finish(turn, outcome)], send)
+        turn.deliver()  # Last, so that the server has the next batch while these callers run.
 
     async def _cancel_if_unwanted(self, leaving: Waiter) -> None:
         """Cancels the waiter's statement, as it would a lone call's, if nobody else awaits it."""

@@ -24,7 +24,9 @@ Key = str | int | UUID | Model
 
 def key_text(name: str, key: Key) -> str:
     """The text of the key given as argument `name`. A model instance is "app_label.model:pk"."""
-    if isinstance(key, str | int | UUID):
+    if isinstance(key, str):
+        return text(name, key)
+    if isinstance(key, int | UUID):
         return subject_text(name, key)
     primary_key = subject_text(name, key)
     return f"{key._meta.concrete_model._meta.label_lower}:{primary_key}"

@@ -46,6 +46,13 @@ class Turn:
     waiters: list[Waiter]
     call: Call[Any]
     is_batch: bool
+    answers: list[tuple[Waiter, Rows]] = field(default_factory=list)
+
+    def deliver(self) -> None:
+        """Wakes the callers that `Lines.finish` found an answer for."""
+        for waiter, rows in self.answers:
+            if not waiter.future.done():
+                waiter.future.set_result(rows)
 
 
 class Lines:
@@ -98,7 +105,7 @@ class Lines:
         return Turn(line, waiters, made, is_batch)
 
     def finish(self, turn: Turn, outcome: Rows | BaseException) -> list[Line]:
-        """Answers the turn's callers, or puts them back. Returns other lines that it opened."""
+        """Notes each call's answer, fails it, or puts it back. Returns the lines that it opened."""
         if isinstance(outcome, BaseException):
             return self._recover(turn, outcome)
         skipped = []
@@ -106,8 +113,8 @@ class Lines:
         for waiter, rows in zip(turn.waiters, answers, strict=True):
             if not rows and turn.line in _LANES:
                 skipped.append(waiter)
-            elif not waiter.future.done():
-                waiter.future.set_result(rows)
+            else:
+                turn.answers.append((waiter, rows))
         return self._leave_lane(turn.line, skipped) if skipped else []
 
     def _recover(self, turn: Turn, error: BaseException) -> list[Line]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from datetime import date, datetime, timedelta
 from decimal import Decimal
+from functools import lru_cache
 from uuid import UUID
 
 from pgweir.errors import InvalidArgument
@@ -49,7 +50,7 @@ def wrong_type(name: str, wanted: str, value: object) -> InvalidArgument:
 
 def whole(name: str, value: int, bits: int = 64) -> int:
     """Refuses floats and bools, which a driver or a JSON document might turn into a number."""
-    if isinstance(value, bool) or not isinstance(value, int):
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, int)):
         raise wrong_type(name, "an int", value)
     if (value if value >= 0 else ~value).bit_length() >= bits:
         raise unfit(name, f"is out of range for a {bits}-bit integer")
@@ -65,6 +66,8 @@ def flag(name: str, value: bool) -> bool:
 
 def text(name: str, value: object) -> str:
     """A plain str that PostgreSQL can store, also from an enum of str or a lazy translation."""
+    if type(value) is str and value.isascii() and "\0" not in value:
+        return value
     if not hasattr(value, "casefold"):
         raise wrong_type(name, "text", value)
     plain = str.__str__(value) if isinstance(value, str) else str(value)
@@ -130,6 +133,7 @@ def document(value: object, name: str = "a document", *, exact: bool = False) ->
     return Jsonb(text(name, written))
 
 
+@lru_cache(maxsize=256)
 def _interval_text(value: timedelta) -> str:
     # Every part carries its sign, so that IntervalStyle cannot change how it is read.
     if value < timedelta(0):
