@@ -187,9 +187,9 @@ def test_batches_in_opposite_orders_do_not_deadlock(weir_dsn, call):
     attempts = []
 
     def work(racer, index):
+        assert index not in attempts, "the batch met a deadlock"
         attempts.append(index)
         calls = [call(f"name {number}", index) for number in range(40)]
         run(racer, calls[::-1] if index % 2 else calls)
 
     race(weir_dsn, 4, work)
-    assert len(attempts) == 4
