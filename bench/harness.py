@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import statistics
 import subprocess
 import tempfile
@@ -18,6 +19,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from pgweir.cluster import find_binaries, scratch_database
 from pgweir.db.dsn import connect
+from pgweir.schema import MIGRATIONS
 
 Side = Callable[[], float]
 """Runs once, and returns operations a second."""
@@ -130,6 +132,21 @@ def new_bench(options: Options, durable: bool) -> Iterator[Bench]:
         for fault, query in INVARIANTS.items():
             if bench.run(f"select exists ({query})"):
                 raise click.ClickException(fault)
+
+
+@contextmanager
+def released_bench(options: Options) -> Iterator[Bench]:
+    """A scratch database with the schema of the last release."""
+    name = f"released_{secrets.token_hex(6)}"
+    dsn = make_conninfo(options.server, dbname=name)
+    with connect(options.server) as server:
+        server.execute(f"create database {name}".encode())
+        try:
+            with connect(dsn) as db:
+                db.execute((MIGRATIONS / "pgweir_0001_install.sql").read_bytes())
+                yield Bench(options, dsn, db)
+        finally:
+            server.execute(f"drop database {name} with (force)".encode())
 
 
 class MissingPeer(Exception):

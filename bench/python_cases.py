@@ -34,27 +34,6 @@ def _deducting(bench: Bench, weir: Weir) -> Side:
 
 
 @contextmanager
-def usual_deduction(bench: Bench) -> Sides:
-    def the_usual_way(call: int) -> None:
-        owner = [_owner(call)]
-        with connection.transaction():
-            connection.execute("select from floor_owners where owner = %s for update", owner)
-            entries = connection.execute("select amount from floor_entries where owner = %s", owner)
-            if sum(amount for (amount,) in entries.fetchall()) >= 1:
-                connection.execute(
-                    """insert into floor_entries (owner, entry_id, bucket, amount, kind, created_at)
-                       values (%s, %s, 'default', -1, 'deduct', now())""",
-                    [*owner, 1000 + call],
-                )
-
-    for call in range(data.OWNERS):
-        data.add_history(bench, _owner(call), 300)
-    data.ledger_floor(bench)
-    with Weir(bench.dsn) as weir, psycopg.connect(bench.dsn, autocommit=True) as connection:
-        yield _deducting(bench, weir), bench.looping(the_usual_way)
-
-
-@contextmanager
 def bare_call(bench: Bench) -> Sides:
     def bare(call: int) -> Any:
         query = "select * from weir.try_deduct_credits(%s, %s)"

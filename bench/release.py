@@ -1,8 +1,6 @@
 """Measures the workloads beside the last release, on one server: `python -m bench.release`."""
 
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
@@ -10,13 +8,10 @@ from typing import Any
 import click
 import psutil
 
-from bench.harness import Bench, Options
+from bench.harness import Bench, Options, new_bench, released_bench
 from bench.workloads import WORKLOADS, Variables, Workload
 from pgweir.cluster import Cluster
-from pgweir.db.dsn import connect
-from pgweir.schema import MIGRATIONS, migrate
 
-RELEASED = MIGRATIONS / "pgweir_0001_install.sql"
 # Autovacuum's workers would be counted as the CPU time of whichever side was running.
 _SERVER_SETTINGS = {"shared_buffers": "512MB", "synchronous_commit": "off", "autovacuum": "off"}
 _BY_NAME = {workload.name: workload for workload in WORKLOADS}
@@ -27,20 +22,6 @@ _POSITIVE = click.IntRange(min=1)
 class Run:
     per_second: float
     cpu_microseconds: float
-
-
-@contextmanager
-def _database(cluster: Cluster, options: Options, released: bool) -> Iterator[Bench]:
-    name = "released" if released else "current"
-    with connect(options.server) as server:
-        server.execute(f"create database {name}".encode())
-        with connect(cluster.dsn(name)) as db:
-            if released:
-                db.execute(RELEASED.read_bytes())
-            else:
-                migrate(cluster.dsn(name))
-            yield Bench(options, cluster.dsn(name), db)
-        server.execute(f"drop database {name} with (force)".encode())
 
 
 def _cpu_of_ended_backends(server: psutil.Process) -> float:
@@ -73,7 +54,7 @@ def _median(runs: list[Run]) -> Run:
 
 def _compare(cluster: Cluster, options: Options, workload: Workload) -> None:
     server = psutil.Process(int((cluster.data / "postmaster.pid").read_text().split()[0]))
-    with _database(cluster, options, True) as old, _database(cluster, options, False) as new:
+    with released_bench(options) as old, new_bench(options, durable=False) as new:
         old_variables, new_variables = workload.prepare(old), workload.prepare(new)
         released, current = [], []
         for number in range(1, options.rounds + 1):
@@ -81,6 +62,7 @@ def _compare(cluster: Cluster, options: Options, workload: Workload) -> None:
             current.append(_run(server, new, workload, new_variables))
             click.echo(f"{workload.name} {number}: {_describe(released[-1], current[-1])}")
         click.echo(f"{workload.name} median: {_describe(_median(released), _median(current))}")
+        new.run("delete from weir_private.jobs")  # no worker runs here
 
 
 @click.command(context_settings={"show_default": True})

@@ -17,6 +17,12 @@ def _work(result: Result) -> str:
     return result.work + ("" if result.durable else " *")
 
 
+def print_result(result: Result) -> None:
+    """One line, as soon as it is measured."""
+    ours, theirs = median(result.ours), median(result.theirs)
+    say(f"{result.name}: {ours:,.0f} against {theirs:,.0f} a second, ratio {result.ratio:.2f}")
+
+
 def print_results(results: list[Result], sweep: list[tuple[Point, Load]]) -> None:
     if results:
         print_table(

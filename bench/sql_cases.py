@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from itertools import count
 
 from bench import data
-from bench.harness import Bench, Side
+from bench.harness import Bench, Side, released_bench
 from bench.workloads import Workload, allowances, closed_listings
 from pgweir.testing import Clock
 
@@ -19,26 +19,34 @@ def _script(bench: Bench, name: str, operations: int = 1, **variables: object) -
 
 
 @contextmanager
-def deduct(bench: Bench) -> Sides:
-    data.fund(bench)
-    data.ledger_floor(bench)
-    yield (
-        _script(bench, "deduct", owners=data.OWNERS),
-        _script(bench, "deduct_floor", owners=data.OWNERS),
-    )
-    bench.notes["bytes per entry"] = bench.run("""
-        select (pg_total_relation_size('weir_private.credit_entries')
-                + pg_total_relation_size('weir_private.credit_subtotals')) / count(*)
-        from weir.credit_entries""")
+def beside_release(workload: Workload, bench: Bench) -> Sides:
+    with released_bench(bench.options) as old:
+        old.set_default("synchronous_commit", "off")
+        old.set_default("default_transaction_isolation", bench.options.isolation)
+        ours, theirs = (
+            _script(side, workload.script, workload.calls, **workload.prepare(side))
+            for side in (bench, old)
+        )
+        # The same start as `compare` gives our side.
+        old.run("vacuum analyze")
+        theirs()
+        old.run("analyze")
+        yield ours, theirs
+    # No worker runs here, and a job that is left over would count as a fault.
+    bench.run("delete from weir_private.jobs")
 
 
 @contextmanager
-def ledger_work(workload: Workload, writes: int, bench: Bench) -> Sides:
+def ledger_work(workload: Workload, bench: Bench, writes: int = 1) -> Sides:
     """Against `writes` floors for each call."""
     variables = workload.prepare(bench)
     data.ledger_floor(bench)
     floor = _script(bench, "deduct_floor", owners=data.OWNERS)
     yield _script(bench, workload.script, workload.calls, **variables), lambda: floor() / writes
+    bench.notes["bytes per entry"] = bench.run("""
+        select (pg_total_relation_size('weir_private.credit_entries')
+                + pg_total_relation_size('weir_private.credit_subtotals')) / count(*)
+        from weir.credit_entries""")
 
 
 @contextmanager

@@ -1,88 +1,85 @@
 """Every comparison, with its target."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
+from bench import crowd_cases as crowd
 from bench import python_cases as python
 from bench import queue_cases as queue
 from bench import sql_cases as sql
+from bench import workloads
 from bench.harness import Comparison
-from bench.workloads import HOLD_AND_CAPTURE, METERED, PLAIN_PAIR, RICH_PAIR, TRANSFER
+from bench.workloads import Workload
+
+_not_durable = partial(Comparison, durable=False)
+# The work, its target beside the last release, and how to set it against its floor.
+_CALLS: list[tuple[Workload, str, float, Callable[..., Any]]] = [
+    (workloads.METERED, "Deduction with a key and metadata, from a grant", 1.8, sql.ledger_work),
+    (workloads.HOLD_AND_CAPTURE, "Hold and capture on such a bucket", 1.6, sql.ledger_work),
+    (workloads.TRANSFER, "Transfer", 1.6, partial(sql.ledger_work, writes=2)),
+    (workloads.DEDUCTION, "Plain deduction", 1, sql.ledger_work),
+    (workloads.PLAIN_PAIR, "Transition into a quota, and out", 1.4, sql.pair),
+    (workloads.RICH_PAIR, "The same with a guard, a ttl, a cost and a job", 2.5, sql.pair),
+]
 
 
-def _without_and_with_the_disk(comparison: Comparison) -> list[Comparison]:
-    durable = replace(comparison, name=f"{comparison.name}-durable", target=None)
-    return [replace(comparison, durable=False), durable]
+def _hot(
+    name: str, work: str, target: float | None, usage: crowd.Usage, delay: int = 0
+) -> Comparison:
+    sides = partial(crowd.hot_owner, usage, commit_microseconds=delay)
+    return Comparison(name, f"200 tasks, one owner: {work}", "not gathered", target, sides)
 
 
-COMPARISONS = [
+def _beside_redis(name: str, work: str, target: float | None, sides: Any) -> Comparison:
+    return _not_durable(name, work, "limits on Redis", target, sides)
+
+
+USUAL = [
     *(
-        Comparison(w.name, work, "floor", None, partial(sql.ledger_work, w, writes), durable=False)
-        for w, writes, work in [
-            (METERED, 1, "Deduction with a key and metadata, from a grant"),
-            (HOLD_AND_CAPTURE, 1, "Hold and capture on such a bucket"),
-            (TRANSFER, 2, "Transfer"),
-        ]
+        _not_durable(workload.name, work, "0.1.0", target, partial(sql.beside_release, workload))
+        for workload, work, target, _ in _CALLS
     ),
-    Comparison(
-        "budgets", "Deduction under three budgets", "no budgets", 0.7, sql.budgets, durable=False
+    _not_durable("budgets", "Deduction under three budgets", "no budgets", 0.7, sql.budgets),
+    _hot("hot-deduct", "deductions", 8, crowd.deduct),
+    _hot("slow-disk", "deductions, 2 ms commits", None, crowd.deduct, delay=2000),
+    _hot("hot-hold", "hold and capture", 3, crowd.hold_and_capture),
+    _hot("hot-admit", "admit and settle", 3, crowd.admit_and_settle),
+    _beside_redis("many-rates", "200 tasks, 200 rate limits", 1.5, partial(crowd.rate_limits, 200)),
+    _beside_redis("hot-rate", "200 tasks, one rate limit", 1, partial(crowd.rate_limits, 1)),
+    _beside_redis("redis", "One caller: rate limit", None, python.redis_limits),
+    Comparison("wrapper", "One caller: deduction", "bare psycopg", 0.8, python.bare_call),
+    Comparison("enqueue", "Enqueue, 32 clients, 5 ms commits", "insert", 0.7, queue.slow_commit),
+    Comparison("start", "An idle worker's start, median", "100 ms", 1, queue.idle_start),
+    Comparison("pgqueuer-100", "Worker, batches of 100", "PgQueuer", 1, python.pgqueuer(100)),
+]
+"""What a run without names measures."""
+
+_ONE_MILLION = "Deduction and balance at 1,000,000 entries"
+_METERED_PAST = "The same after 100,000 holds and grants"
+_NEIGHBOUR = "Deduction beside a metered bucket"
+
+FURTHER = [
+    *(
+        _not_durable(f"{workload.name}-floor", work, "floor", None, partial(floor, workload))
+        for workload, work, _, floor in _CALLS
     ),
+    _not_durable("transition", "Transition, 50,000 subjects", "floor", None, sql.transition),
     Comparison("spenders", "Deduction among 10,000 budgets", "10", 0.9, sql.many_spenders),
     Comparison("idle", "Check after 1,095 idle days", "2 idle days", 0.9, sql.idle_periods),
-    *_without_and_with_the_disk(
-        Comparison("deduct", "Deduction, 1,000 owners", "floor", 0.45, sql.deduct)
-    ),
-    *_without_and_with_the_disk(
-        Comparison("transition", "Transition, 50,000 subjects", "floor", 0.30, sql.transition)
-    ),
-    *(
-        Comparison(pair.name, work, "floor", None, partial(sql.pair, pair), durable=False)
-        for pair, work in [
-            (PLAIN_PAIR, "Transition into a quota, and out"),
-            (RICH_PAIR, "The same with a guard, a ttl, a cost and a job"),
-        ]
-    ),
-    Comparison(
-        "long-ledger",
-        "Deduction and balance at 1,000,000 entries",
-        "1,000 entries",
-        0.9,
-        sql.long_ledger,
-    ),
-    Comparison(
-        "metered-past",
-        "The same after 100,000 holds and grants",
-        "10 of each",
-        None,
-        sql.long_metered_past,
-    ),
-    Comparison(
-        "metered-neighbour",
-        "Deduction beside a metered bucket",
-        "no such bucket",
-        0.9,
-        sql.metered_neighbour,
-        durable=False,
-    ),
+    Comparison("long-ledger", _ONE_MILLION, "1,000 entries", 0.9, sql.long_ledger),
+    Comparison("metered-past", _METERED_PAST, "10 of each", None, sql.long_metered_past),
+    _not_durable("metered-neighbour", _NEIGHBOUR, "no such bucket", 0.9, sql.metered_neighbour),
     Comparison("big-table", "Transition in 5,000,000 rows", "50,000 rows", 0.7, sql.big_table),
     Comparison("batch", "One hot owner, batches of 100", "single calls", 15, sql.batch),
-    Comparison(
-        "big-batch", "One hot owner, batches of 1,000", "batches of 100", None, sql.big_batch
-    ),
-    Comparison(
-        "usual", "Python deduction, 300 entries", "lock, read, insert", 7, python.usual_deduction
-    ),
-    Comparison("wrapper", "Python deduction", "bare psycopg", 0.8, python.bare_call),
-    Comparison("fsm", "Python transition with a quota", "django-fsm-2", 3, python.django_fsm),
-    Comparison("pyrate", "Python rate limit", "PyrateLimiter", 3, python.pyrate),
-    Comparison(
-        "redis", "Python rate limit", "limits on Redis", 1, python.redis_limits, durable=False
-    ),
-    Comparison("enqueue", "Enqueue, 32 clients, 5 ms commit", "insert", 0.7, queue.slow_commit),
-    Comparison("start", "An idle worker's start, median", "100 ms", 1, queue.idle_start),
+    Comparison("big-batch", "The same, batches of 1,000", "batches of 100", None, sql.big_batch),
+    Comparison("fsm", "One caller: transition with a quota", "django-fsm-2", 3, python.django_fsm),
+    Comparison("pyrate", "One caller: rate limit", "PyrateLimiter", 3, python.pyrate),
     Comparison("pgqueuer-10", "Worker, batches of 10", "PgQueuer", 1, python.pgqueuer(10)),
-    Comparison("pgqueuer-100", "Worker, batches of 100", "PgQueuer", 1, python.pgqueuer(100)),
     Comparison(
         "procrastinate", "Worker, batches of 100", "Procrastinate", 15, python.procrastinate
     ),
 ]
+"""What `--all` adds, beside the sweep over clients and isolation levels."""
+
+COMPARISONS = USUAL + FURTHER
