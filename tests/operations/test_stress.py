@@ -24,6 +24,7 @@ def test_every_check_of_the_audit_can_fail(db, tmp_path):
         delete from weir_private.jobs where job = 'index_listing';
         update weir_private.credit_owners set version = 0;
         insert into runs select 'exclusive', 'k', 1, now(), 'infinity' from generate_series(1, 2);
+        insert into runs values ('orphan', 'k', null, now(), now());
         alter table listings disable trigger user;
         update listings set status = 'featured', user_id = 0""")
     (journal := tmp_path / "journal").write_text("entry\t1-lost\n")

@@ -98,7 +98,10 @@ class Supervisor:
                 slot.police(now)
                 if now > self._put_back_at and slot.runs:
                     slot.kill({}, "the worker is shutting down")
-        self._watchdog.hang_up()  # Cancelling a call on a silent connection would wait for it.
+        # Cancelling a call on a silent connection would wait for it, so those in use are cut. That
+        # is no fault, and the pool need not warn of it.
+        logging.getLogger("psycopg.pool").setLevel(logging.ERROR)
+        self._watchdog.hang_up()
         for task in chores + feeding:
             task.cancel()
         for slot in self._slots():
