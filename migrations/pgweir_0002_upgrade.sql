@@ -1213,10 +1213,15 @@ $$;
 comment on view weir.rate_limits is 'The windows that have hits now.';
 
 create or replace function weir_private.merged_rate_limits(rates weir_private.rate_limit[])
-returns weir_private.rate_limit[] language sql immutable as $$
-  select array(
+returns weir_private.rate_limit[] language plpgsql immutable as $$
+begin
+  if cardinality(rates) < 2 then
+    return rates;
+  end if;
+  return array(
     select weir_private.valid_rate_limit(r.key, min(r.max_hits), r.per, sum(r.cost)::bigint)
-    from unnest(rates) r group by r.key, r.per order by r.key, r.per)
+    from unnest(rates) r group by r.key, r.per order by r.key, r.per);
+end
 $$;
 
 create or replace function weir_private.combined(results weir.rate_result[]) returns weir.rate_result
@@ -1255,11 +1260,13 @@ end
 $$;
 
 create or replace function weir_private.parse_rate_limit(item jsonb) returns weir_private.rate_limit
-language sql as $$
-  select weir_private.valid_rate_limit(
-    i ->> 'key', weir_private.whole_number(i, 'max_hits'), weir.parse_duration(i ->> 'per'),
-    weir_private.whole_number(i, 'cost'))
-  from weir_private.valid_item(item, '{key,max_hits,per,cost}') i
+language plpgsql as $$
+begin
+  item := weir_private.valid_item(item, '{key,max_hits,per,cost}');
+  return weir_private.valid_rate_limit(
+    item ->> 'key', weir_private.whole_number(item, 'max_hits'),
+    weir.parse_duration(item ->> 'per'), weir_private.whole_number(item, 'cost'));
+end
 $$;
 
 create function weir.try_spend_rate_limits(limits jsonb) returns setof weir.rate_result
@@ -6208,16 +6215,20 @@ create type weir_private.needs as (
 
 create function weir_private.ledger_amount(argument text, amount text, unit numeric) returns bigint
 language plpgsql as $$
+declare
+  v_item jsonb := jsonb_build_object(argument, amount);
+  v_whole bigint;
 begin
   if unit is null then
-    return weir_private.valid_number(
-      argument, weir_private.whole_number(jsonb_build_object(argument, amount), argument), 0);
+    v_whole := weir_private.whole_number(v_item, argument);
   elsif amount !~ '^[+-]?[0-9]{1,40}([.][0-9]{1,40})?([eE][+-]?[0-9]{1,2})?$' then
     perform weir_private.bad_argument(
       'invalid_value', format('%s must be a number, not %s', argument, weir_private.quoted(amount)),
       jsonb_build_object('argument', argument));
+  else
+    v_whole := weir_private.in_minor_units(amount::numeric, unit);
   end if;
-  return weir_private.valid_number(argument, weir_private.in_minor_units(amount::numeric, unit), 0);
+  return weir_private.valid_number(argument, v_whole, 0);
 end
 $$;
 
@@ -6260,22 +6271,27 @@ begin
   if request is null then
     perform weir_private.reject_null('request');
   end if;
-  request := weir_private.valid_item(
-    weir_private.valid_document('request', request, 16384), '{credits,rates,leases}');
+  request := weir_private.valid_document('request', request, 16384);
+  request := weir_private.valid_item(request, '{credits,rates,leases}');
 
-  v_needs.rates := weir_private.merged_rate_limits(array(
-    select weir_private.parse_rate_limit(item)
-    from jsonb_array_elements(weir_private.list_in(request, 'rates')) item));
+  v_needs.rates := '{}';
+  if request ? 'rates' then
+    v_needs.rates := weir_private.merged_rate_limits(array(
+      select weir_private.parse_rate_limit(item)
+      from jsonb_array_elements(weir_private.list_in(request, 'rates')) item));
+  end if;
   v_needs.leases := '{}';
-  for v_lease in
-    select weir_private.valid_key('key', item ->> 'key') collate "C",
-           min(weir_private.valid_slots(weir_private.whole_number(item, 'slots')))
-    from jsonb_array_elements(weir_private.list_in(request, 'leases')) given,
-         weir_private.valid_item(given, '{key,slots}') item
-    group by 1 order by 1
-  loop
-    v_needs.leases := v_needs.leases || v_lease;
-  end loop;
+  if request ? 'leases' then
+    for v_lease in
+      select weir_private.valid_key('key', item ->> 'key') collate "C",
+             min(weir_private.valid_slots(weir_private.whole_number(item, 'slots')))
+      from jsonb_array_elements(weir_private.list_in(request, 'leases')) given,
+           weir_private.valid_item(given, '{key,slots}') item
+      group by 1 order by 1
+    loop
+      v_needs.leases := v_needs.leases || v_lease;
+    end loop;
+  end if;
   v_needs.credits := weir_private.credit_need_in(request, locking);
   return v_needs;
 end
@@ -6755,10 +6771,15 @@ $$;
 
 create function weir_private.true_costs(hits jsonb, costs jsonb) returns bigint[]
 language plpgsql as $$
+declare
+  v_keys text[];
 begin
-  costs := weir_private.valid_item(
-    coalesce(nullif(costs, 'null'), '{}'),
-    array(select hit ->> 'key' from jsonb_array_elements(hits) hit));
+  if costs <> 'null' then
+    v_keys := array(select hit ->> 'key' from jsonb_array_elements(hits) hit);
+    costs := weir_private.valid_item(costs, v_keys);
+  elsif hits = '[]' then
+    return array[]::bigint[];
+  end if;
   return array(
     select weir_private.valid_number(
       'cost', coalesce(weir_private.whole_number(costs, h.key), h.cost), 0,
@@ -6828,8 +6849,10 @@ begin
       coalesce(metadata, v_ticket.metadata));
   end if;
   perform weir_private.correct_rates(v_ticket.hits, v_costs);
-  perform weir.release_lease(s.key, s.token)
-  from jsonb_to_recordset(v_ticket.slots) s (key text, token bigint);
+  if v_ticket.slots <> '[]' then
+    perform weir.release_lease(s.key, s.token)
+    from jsonb_to_recordset(v_ticket.slots) s (key text, token bigint);
+  end if;
 
   v_result.entry_id := v_charge.entry_id;
   v_result.charged := coalesce(-v_charge.requested, 0) * v_unit;

@@ -24,16 +24,20 @@ create type weir_private.needs as (
 -- The caller's amount in the ledger's units. Raises rather than rounds.
 create function weir_private.ledger_amount(argument text, amount text, unit numeric) returns bigint
 language plpgsql as $$
+declare
+  v_item jsonb := jsonb_build_object(argument, amount);
+  v_whole bigint;
 begin
   if unit is null then
-    return weir_private.valid_number(
-      argument, weir_private.whole_number(jsonb_build_object(argument, amount), argument), 0);
+    v_whole := weir_private.whole_number(v_item, argument);
   elsif amount !~ '^[+-]?[0-9]{1,40}([.][0-9]{1,40})?([eE][+-]?[0-9]{1,2})?$' then
     perform weir_private.bad_argument(
       'invalid_value', format('%s must be a number, not %s', argument, weir_private.quoted(amount)),
       jsonb_build_object('argument', argument));
+  else
+    v_whole := weir_private.in_minor_units(amount::numeric, unit);
   end if;
-  return weir_private.valid_number(argument, weir_private.in_minor_units(amount::numeric, unit), 0);
+  return weir_private.valid_number(argument, v_whole, 0);
 end
 $$;
 
@@ -79,22 +83,27 @@ begin
   if request is null then
     perform weir_private.reject_null('request');
   end if;
-  request := weir_private.valid_item(
-    weir_private.valid_document('request', request, 16384), '{credits,rates,leases}');
+  request := weir_private.valid_document('request', request, 16384);
+  request := weir_private.valid_item(request, '{credits,rates,leases}');
 
-  v_needs.rates := weir_private.merged_rate_limits(array(
-    select weir_private.parse_rate_limit(item)
-    from jsonb_array_elements(weir_private.list_in(request, 'rates')) item));
+  v_needs.rates := '{}';
+  if request ? 'rates' then
+    v_needs.rates := weir_private.merged_rate_limits(array(
+      select weir_private.parse_rate_limit(item)
+      from jsonb_array_elements(weir_private.list_in(request, 'rates')) item));
+  end if;
   v_needs.leases := '{}';
-  for v_lease in
-    select weir_private.valid_key('key', item ->> 'key') collate "C",
-           min(weir_private.valid_slots(weir_private.whole_number(item, 'slots')))
-    from jsonb_array_elements(weir_private.list_in(request, 'leases')) given,
-         weir_private.valid_item(given, '{key,slots}') item
-    group by 1 order by 1
-  loop
-    v_needs.leases := v_needs.leases || v_lease;
-  end loop;
+  if request ? 'leases' then
+    for v_lease in
+      select weir_private.valid_key('key', item ->> 'key') collate "C",
+             min(weir_private.valid_slots(weir_private.whole_number(item, 'slots')))
+      from jsonb_array_elements(weir_private.list_in(request, 'leases')) given,
+           weir_private.valid_item(given, '{key,slots}') item
+      group by 1 order by 1
+    loop
+      v_needs.leases := v_needs.leases || v_lease;
+    end loop;
+  end if;
   v_needs.credits := weir_private.credit_need_in(request, locking);
   return v_needs;
 end

@@ -65,10 +65,15 @@ $$;
 -- A correction may pass the limit, so it has a bound of its own, lest a window overflow.
 create function weir_private.true_costs(hits jsonb, costs jsonb) returns bigint[]
 language plpgsql as $$
+declare
+  v_keys text[];
 begin
-  costs := weir_private.valid_item(
-    coalesce(nullif(costs, 'null'), '{}'),
-    array(select hit ->> 'key' from jsonb_array_elements(hits) hit));
+  if costs <> 'null' then
+    v_keys := array(select hit ->> 'key' from jsonb_array_elements(hits) hit);
+    costs := weir_private.valid_item(costs, v_keys);
+  elsif hits = '[]' then
+    return array[]::bigint[];
+  end if;
   return array(
     select weir_private.valid_number(
       'cost', coalesce(weir_private.whole_number(costs, h.key), h.cost), 0,
@@ -139,8 +144,10 @@ begin
       coalesce(metadata, v_ticket.metadata));
   end if;
   perform weir_private.correct_rates(v_ticket.hits, v_costs);
-  perform weir.release_lease(s.key, s.token)
-  from jsonb_to_recordset(v_ticket.slots) s (key text, token bigint);
+  if v_ticket.slots <> '[]' then
+    perform weir.release_lease(s.key, s.token)
+    from jsonb_to_recordset(v_ticket.slots) s (key text, token bigint);
+  end if;
 
   v_result.entry_id := v_charge.entry_id;
   v_result.charged := coalesce(-v_charge.requested, 0) * v_unit;

@@ -49,11 +49,11 @@ return case
   else weir_private.save_spending(weir_private.save_draws(account))
 end;
 
--- The one writer of the ledger. Appends an entry to an open account, with all that follows from it:
--- a subtotal, the draws on grants, and the counts of budgets. It asks nobody: denials_of
--- decides, and credit_accepted checks for overflow.
--- With `expires_at` the entry opens a grant, and with `grant_id` all of it goes to or from that
--- one. Returns the account as the entry leaves it.
+-- The writer of the ledger, but for post_run's plain runs of deductions. Appends an entry to an
+-- open account, with all that follows from it: a subtotal, the draws on grants, and the counts of
+-- budgets. It asks nobody: denials_of decides, and credit_accepted checks for overflow. With
+-- `expires_at` the entry opens a grant, and with `grant_id` all of it goes to or from that one.
+-- Returns the account as the entry leaves it.
 create function weir_private.post_entry(
   account weir_private.account,
   kind text,

@@ -3,10 +3,15 @@
 -- Sorts the limits into lock order. Those on the same window become one, so that their costs add
 -- up.
 create function weir_private.merged_rate_limits(rates weir_private.rate_limit[])
-returns weir_private.rate_limit[] language sql immutable as $$
-  select array(
+returns weir_private.rate_limit[] language plpgsql immutable as $$
+begin
+  if cardinality(rates) < 2 then
+    return rates;
+  end if;
+  return array(
     select weir_private.valid_rate_limit(r.key, min(r.max_hits), r.per, sum(r.cost)::bigint)
-    from unnest(rates) r group by r.key, r.per order by r.key, r.per)
+    from unnest(rates) r group by r.key, r.per order by r.key, r.per);
+end
 $$;
 
 -- The result that stands for all: the refusal with the longest wait, since no earlier try can
@@ -57,11 +62,13 @@ $$;
 
 -- One object of a JSON batch as a valid request.
 create function weir_private.parse_rate_limit(item jsonb) returns weir_private.rate_limit
-language sql as $$
-  select weir_private.valid_rate_limit(
-    i ->> 'key', weir_private.whole_number(i, 'max_hits'), weir.parse_duration(i ->> 'per'),
-    weir_private.whole_number(i, 'cost'))
-  from weir_private.valid_item(item, '{key,max_hits,per,cost}') i
+language plpgsql as $$
+begin
+  item := weir_private.valid_item(item, '{key,max_hits,per,cost}');
+  return weir_private.valid_rate_limit(
+    item ->> 'key', weir_private.whole_number(item, 'max_hits'),
+    weir.parse_duration(item ->> 'per'), weir_private.whole_number(item, 'cost'));
+end
 $$;
 
 -- A JSON batch as valid requests. An error names the item's position.
