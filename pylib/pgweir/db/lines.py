@@ -1,8 +1,8 @@
 """The bookkeeping of calls that wait for the same lock. It does no I/O; see `db.gathering`.
 
 A line exists while one statement is in flight for it. Calls that arrive meanwhile wait in it, and
-then go as one batch. Rate hits on different keys also share lanes: lines whose batches wait for no
-lock, and hand a key that is locked over to its own line.
+then go as one batch. Rate hits on different keys also share the lane: a line whose batches wait for
+no lock, and which hands a key that is locked over to its own line.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from pgweir.errors import LockTimeout, OutcomeUnknown, Unavailable, WeirError, s
 
 MAX_BATCH = 100
 MAX_WAITING = 10_000
-_LANES: tuple[Line, ...] = (("lane", "0"), ("lane", "1"))
+_LANE: Line = ("lane",)
 _MAX_LONE_HITS = 2
 _TIMEOUT_STEPS = 10
 
@@ -67,9 +67,7 @@ class Lines:
         """Opens the line if its call may go at once, as itself. `next_turn` must then follow."""
         if line in self._waiting:
             return False
-        if line[0] == "rate" and (
-            self._rate_lines >= _MAX_LONE_HITS or _lane_of(line) in self._waiting
-        ):
+        if line[0] == "rate" and (self._rate_lines >= _MAX_LONE_HITS or _LANE in self._waiting):
             return False
         self._open(line)
         return True
@@ -77,7 +75,7 @@ class Lines:
     def join(self, line: Line, waiter: Waiter) -> list[Line]:
         """Adds a call that may not start alone. Returns the lines that now need `next_turn`."""
         if line not in self._waiting:
-            line = _lane_of(line)
+            line = _LANE
         opened = self._open(line)
         if len(self._waiting[line]) >= MAX_WAITING:
             self._waiting[line] = deque(w for w in self._waiting[line] if not w.future.done())
@@ -97,9 +95,9 @@ class Lines:
             del self._waiting[line]
             self._rate_lines -= line[0] == "rate"
             return None
-        is_batch = len(waiters) > 1 or line in _LANES
+        is_batch = len(waiters) > 1 or line == _LANE
         first = waiters[0]
-        made = as_batch([w.call for w in waiters], line in _LANES) if is_batch else first.call
+        made = as_batch([w.call for w in waiters], line == _LANE) if is_batch else first.call
         if (left_ms := self._timeout_left_ms(first)) < self._lock_timeout_ms:
             made = replace(made, lock_timeout_ms=left_ms)
         return Turn(line, waiters, made, is_batch)
@@ -111,11 +109,11 @@ class Lines:
         skipped = []
         answers = [[row] if row else [] for row in outcome] if turn.is_batch else [outcome]
         for waiter, rows in zip(turn.waiters, answers, strict=True):
-            if not rows and turn.line in _LANES:
+            if not rows and turn.line == _LANE:
                 skipped.append(waiter)
             else:
                 turn.answers.append((waiter, rows))
-        return self._leave_lane(turn.line, skipped) if skipped else []
+        return self._leave_lane(skipped) if skipped else []
 
     def _recover(self, turn: Turn, error: BaseException) -> list[Line]:
         waiters, waiting = turn.waiters, self._waiting[turn.line]
@@ -125,8 +123,8 @@ class Lines:
         elif isinstance(error, OutcomeUnknown):
             # A statement that is repeatable as a whole has had its attempts already.
             again = [] if turn.call.repeatable else [w for w in waiters if w.call.repeatable]
-        elif turn.line in _LANES and _wrote_nothing(error):
-            return self._leave_lane(turn.line, waiters)
+        elif turn.line == _LANE and _wrote_nothing(error):
+            return self._leave_lane(waiters)
         elif isinstance(error, LockTimeout):
             again = waiters[1:]
             _fail([w for w in (*again, *waiting) if self._is_overdue(w)], error)
@@ -138,14 +136,14 @@ class Lines:
         waiting.extendleft(reversed(again))
         return []
 
-    def _leave_lane(self, lane: Line, waiters: list[Waiter]) -> list[Line]:
+    def _leave_lane(self, waiters: list[Waiter]) -> list[Line]:
         """Moves these hits to their keys' own lines, and later hits on those keys behind them."""
         leaving = {waiter.call.line for waiter in waiters}
-        everyone, self._waiting[lane] = [*waiters, *self._waiting[lane]], deque()
+        everyone, self._waiting[_LANE] = [*waiters, *self._waiting[_LANE]], deque()
         opened = []
         for waiter in everyone:
             own = waiter.call.line
-            line = own if own and own in leaving else lane
+            line = own if own and own in leaving else _LANE
             opened += self._open(line)
             self._waiting[line].append(waiter)
         return opened
@@ -164,10 +162,6 @@ class Lines:
         # Each value makes another statement to prepare, so it goes down in a few steps.
         step = math.ceil(self._lock_timeout_ms / _TIMEOUT_STEPS) or 1
         return max(self._lock_timeout_ms - int(_waited_ms(waiter) // step) * step, step)
-
-
-def _lane_of(line: Line) -> Line:
-    return _LANES[hash(line) % len(_LANES)]
 
 
 def _waited_ms(waiter: Waiter) -> float:
