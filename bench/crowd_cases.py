@@ -64,6 +64,8 @@ def hot_owner(usage: Usage, bench: Bench, commit_microseconds: int = 0) -> Sides
     bench.run("select weir.set_allowance('hot', 10000000000)")
     bench.set_default("commit_delay", str(commit_microseconds))
     bench.set_default("commit_siblings", "0")
+    # At a higher level, callers that are not gathered would run out of attempts.
+    bench.set_default("default_transaction_isolation", "read committed")
     yield _ours(bench, usage), _ours(bench, usage, gather=False)
 
 

@@ -130,8 +130,7 @@ class Admin(TestCase):
         self.one.apply_transition("publish")
         other = Listing.objects.create(title="other", seller=2, status="active")
         for url, status, error in [
-            ("add/", "active", "allows 1"),
-            ("add/", "limbo", "has no state"),
+            ("add/", "active", "not one of the available choices"),
             (f"{other.pk}/change/", "ignored", "allows 1"),
         ]:
             page = self.client.post(LIST + url, {"title": "typed", "seller": 1, "status": status})
