@@ -2,7 +2,7 @@
 
 import os
 import signal
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 from psycopg.conninfo import make_conninfo
@@ -41,12 +41,17 @@ def silenced(db):
     """Suspends the backends of the test's own server. New connections still work."""
     backends = db.column(OTHERS)
     try:
-        for pid in backends:
-            os.kill(pid, signal.SIGSTOP)
+        signal_all(backends, signal.SIGSTOP)
         yield
     finally:
-        for pid in backends:
-            os.kill(pid, signal.SIGCONT)
+        signal_all(backends, signal.SIGCONT)
+
+
+def signal_all(backends, number):
+    """A backend whose client has left may end between being listed and being signalled."""
+    for pid in backends:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
 
 
 def test_the_worker_and_its_children_leave_silent_connections(own_db, own_dsn, worker):
