@@ -346,6 +346,15 @@ create table weir_private.quota_bounds (
   constraint quota_bounds_pkey primary key (in_transaction, quota_id, scope_hash, step)
 );
 
+create table weir_private.carried (
+  in_transaction xid8 not null,
+  key text collate "C" not null,
+  per interval not null,
+  step bigint generated always as identity,
+  item jsonb not null,
+  constraint carried_pkey primary key (in_transaction, key, per, step)
+);
+
 alter table weir_private.states
 add ttl_sql text,
 add constraint ttl_has_one_source check (num_nonnulls(ttl, ttl_sql, expires_at) <= 1),
@@ -1425,6 +1434,15 @@ comment on function weir.spend_rate_limit_batch is
 weir.try_spend_rate_limit would, as JSON. A hit is an object with `key`, `max_hits`, `per` and
 optionally `cost`. With `skip_locked`, the hits of a window that another transaction has locked
 answer null and spend nothing.';
+
+create function weir_private.save_window(
+  rate weir_private.rate_limit, recent weir_private.rate_buckets
+) returns void language plpgsql as $$
+begin
+  update weir_private.rate_buckets b set hits = recent.hits, ends = recent.ends
+  where b.key = rate.key and b.per = rate.per;
+end
+$$;
 
 alter type weir.lease_result add attribute seconds_left double precision;
 
@@ -8615,6 +8633,142 @@ begin
 end
 $$;
 
+create function weir_private.carry(key text, per interval, item jsonb) returns void
+language plpgsql as $$
+begin
+  insert into weir_private.carried (in_transaction, key, per, item)
+  values (pg_current_xact_id(), key, per, item);
+end
+$$;
+
+create function weir_private.carried_item(key text, per interval) returns jsonb
+language plpgsql as $$
+declare
+  v_transaction xid8 := pg_current_xact_id_if_assigned();
+begin
+  return (
+    select c.item from weir_private.carried c
+    where c.in_transaction = v_transaction and c.key = carried_item.key and c.per = carried_item.per
+    order by c.step desc limit 1);
+end
+$$;
+
+create function weir_private.may_be_in_batch() returns boolean
+language sql stable
+return coalesce(current_setting('pgweir.batch_subject', true) <> '', false);
+
+create function weir_private.carry_account(account weir_private.account) returns void
+language sql
+return weir_private.carry((account).owner, interval '0', to_jsonb(account));
+
+create function weir_private.batch_account(owner text, bucket text, amount bigint)
+returns weir_private.account language plpgsql as $$
+declare
+  v_account weir_private.account := jsonb_populate_record(
+    null::weir_private.account, weir_private.carried_item(owner, interval '0'));
+begin
+  if v_account.bucket is distinct from bucket collate "C" then
+    return weir_private.open_account(owner, bucket);
+  elsif v_account.drawn is not null and not weir_private.passes_guard(v_account, -amount, null) then
+    v_account := weir_private.save_account(v_account);  -- the denial reads the grants
+    perform weir_private.carry_account(v_account);
+  end if;
+  return v_account;
+end
+$$;
+
+create function weir_private.judge_batch_hits(
+  rates weir_private.rate_limit[], spends boolean, at timestamptz
+) returns weir.rate_result language plpgsql as $$
+declare
+  v_rate weir_private.rate_limit;
+  v_stored weir_private.rate_limit[] := array[]::weir_private.rate_limit[];
+  v_window weir_private.rate_buckets;
+  v_blank weir_private.rate_buckets;
+  v_spent weir_private.rate_buckets[] := array[]::weir_private.rate_buckets[];
+  v_results weir.rate_result[];
+  v_verdict weir.rate_result;
+begin
+  foreach v_rate in array weir_private.merged_rate_limits(rates) loop
+    v_window := jsonb_populate_record(v_blank, weir_private.carried_item(v_rate.key, v_rate.per));
+    if v_window.key is null then
+      v_stored := v_stored || v_rate;
+    else
+      v_verdict := weir_private.judge_hits(v_window, v_rate.max_hits, v_rate.cost, at);
+      v_results := v_results || v_verdict;
+      v_spent := v_spent || weir_private.with_hits(v_window, v_rate.cost, at);
+      spends := spends and v_verdict.ok;
+    end if;
+  end loop;
+  if cardinality(v_stored) > 0 then
+    v_results := v_results || case when spends then weir_private.spend_all(v_stored)
+                                   else weir_private.peek_rate_limits(v_stored, at) end;
+  end if;
+
+  v_verdict := weir_private.combined(v_results);
+  if spends and v_verdict.ok then
+    foreach v_window in array v_spent loop
+      perform weir_private.carry(v_window.key, v_window.per, to_jsonb(v_window));
+    end loop;
+  end if;
+  return v_verdict;
+end
+$$;
+
+create function weir_private.reject_disturbed_batch(key text) returns void
+language sql as $$
+  select weir_private.bad_argument('batch_disturbed', format(
+    '%s was used in mid-batch by code other than a hook or a trigger; move that call into one',
+    weir_private.quoted(key)))
+$$;
+
+create function weir_private.store_account(opened jsonb, latest jsonb) returns void
+language plpgsql as $$
+declare
+  v_account weir_private.account := jsonb_populate_record(null::weir_private.account, latest);
+  v_first_id bigint := (opened -> 'next_id')::bigint;
+begin
+  if weir_private.lock_owner(v_account.owner, v_account.next_id - v_first_id) <> v_first_id then
+    perform weir_private.reject_disturbed_batch(v_account.owner);
+  end if;
+  v_account := weir_private.save_account(v_account);
+end
+$$;
+
+create function weir_private.store_window(opened jsonb, latest jsonb) returns void
+language plpgsql as $$
+declare
+  v_rate weir_private.rate_limit := jsonb_populate_record(null::weir_private.rate_limit, opened);
+  v_window weir_private.rate_buckets := weir_private.lock_bucket(v_rate);
+begin
+  if v_window is distinct from jsonb_populate_record(v_window, opened) then
+    perform weir_private.reject_disturbed_batch(v_rate.key);
+  end if;
+  perform weir_private.save_window(v_rate, jsonb_populate_record(v_window, latest));
+end
+$$;
+
+create function weir_private.store_carried() returns void
+language plpgsql as $$
+declare
+  v_transaction xid8 := pg_current_xact_id_if_assigned();
+  v_item record;
+begin
+  for v_item in
+    select c.per, c.item as opened, weir_private.carried_item(c.key, c.per) as latest
+    from (select distinct on (key, per) * from weir_private.carried
+          where in_transaction = v_transaction order by key, per, step) c
+  loop
+    if v_item.per = interval '0' then
+      perform weir_private.store_account(v_item.opened, v_item.latest);
+    else
+      perform weir_private.store_window(v_item.opened, v_item.latest);
+    end if;
+  end loop;
+  delete from weir_private.carried c where c.in_transaction = v_transaction;
+end
+$$;
+
 create function weir_private.entry_name(lifecycle text, subject text, state text) returns text
 language sql stable
 return array[lifecycle, subject, state]::text;
@@ -9362,8 +9516,11 @@ begin
   end if;
 
   v_rates := weir_private.rates_of(rule, request.actor, subject.subject);
-  v_result := case when v_spends then weir_private.spend_all(v_rates)
-                   else weir_private.peek_rate_limits(v_rates, at) end;
+  v_result := case
+    when weir_private.may_be_in_batch() then weir_private.judge_batch_hits(v_rates, v_spends, at)
+    when v_spends then weir_private.spend_all(v_rates)
+    else weir_private.peek_rate_limits(v_rates, at)
+  end;
   return case when v_result.ok then '[]'::jsonb
               else jsonb_build_array(weir_private.rate_denial(v_result)) end;
 end
@@ -9455,8 +9612,11 @@ begin
   facts.cost_owner := weir_private.valid_key('owner', facts.cost_owner);
 
   v_charge.account := case
-    when subject.is_locked then weir_private.open_account(facts.cost_owner, rule.cost_bucket)
-    else weir_private.view_account(facts.cost_owner, rule.cost_bucket, at)
+    when not subject.is_locked
+      then weir_private.view_account(facts.cost_owner, rule.cost_bucket, at)
+    when weir_private.may_be_in_batch()
+      then weir_private.batch_account(facts.cost_owner, rule.cost_bucket, v_charge.amount)
+    else weir_private.open_account(facts.cost_owner, rule.cost_bucket)
   end;
   v_charge.denials := coalesce(weir_private.denials_of(
     v_charge.account, 'deduct', -v_charge.amount, null, v_charge.spender), '[]');
@@ -9473,6 +9633,9 @@ begin
     jsonb_build_object(
       'lifecycle', rule.lifecycle, 'subject', subject.subject, 'transition', rule.transition),
     charge.spender);
+  if (charge.account).defers then
+    perform weir_private.carry_account(charge.account);
+  end if;
 end
 $$;
 
@@ -10343,38 +10506,90 @@ end
 $$;
 
 create function weir_private.lock_payers(
-  subjects weir_private.subject[], request weir_private.request, rule weir_private.transitions
+  subjects weir_private.subject[], request weir_private.request, rule weir_private.transitions,
+  carries boolean
 ) returns void language plpgsql as $$
 declare
   v_owner text;
+  v_is_shared boolean;
+  v_account weir_private.account;
 begin
-  for v_owner in
-    select distinct facts.cost_owner
+  for v_owner, v_is_shared in
+    select facts.cost_owner, count(*) > 1
     from unnest(subjects) s, weir_private.read_facts(
       s.lifecycle, s.subject, rule.transition, weir_private.new_context(
         lifecycle => s.lifecycle, transition => rule.transition, from_state => s.state,
         to_state => rule.to_state, actor => request.actor, reason => request.reason,
         payload => request.payload, system => request.system, at => weir_private.now())) facts
     where length(facts.cost_owner) between 1 and 250
-    order by 1
+    group by 1 order by 1
   loop
-    perform weir_private.lock_owner(v_owner, ids => 0);
+    if carries and v_is_shared then
+      v_account := weir_private.open_account(v_owner, rule.cost_bucket, ids => 0);
+      v_account.defers := true;
+      perform weir_private.carry_account(v_account);
+    else
+      perform weir_private.lock_owner(v_owner, ids => 0);
+    end if;
   end loop;
 end
 $$;
 
 create function weir_private.lock_rates(
-  subjects weir_private.subject[], request weir_private.request, rule weir_private.transitions
+  subjects weir_private.subject[], request weir_private.request, rule weir_private.transitions,
+  carries boolean
 ) returns void language plpgsql as $$
 declare
   v_rate weir_private.rate_limit;
+  v_window weir_private.rate_buckets;
 begin
   foreach v_rate in array weir_private.merged_rate_limits(array(
     select unnest(weir_private.rates_of(rule, request.actor, s.subject)) from unnest(subjects) s
   )) loop
-    perform weir_private.lock_bucket(v_rate);
+    v_window := weir_private.lock_bucket(v_rate);
+    if carries and v_rate.cost > 1 then
+      perform weir_private.carry(v_rate.key, v_rate.per, to_jsonb(v_window));
+    end if;
   end loop;
 end
+$$;
+
+create function weir_private.tables_of(lifecycle weir_private.lifecycles) returns regclass[]
+language sql stable
+return to_regclass((lifecycle).table_sql)
+  || array(select relid from pg_partition_tree(to_regclass((lifecycle).table_sql)));
+
+create function weir_private.has_user_triggers(lifecycle weir_private.lifecycles) returns boolean
+language sql stable as $$
+  select exists (
+    select from pg_class c
+    where c.oid = any (weir_private.tables_of(lifecycle))
+      and (c.relhasrules or exists (
+        select from pg_trigger g join pg_proc p on p.oid = g.tgfoid
+        left join pg_constraint k on k.oid = g.tgconstraint
+        where g.tgrelid = c.oid and case
+          when not g.tgisinternal then p.pronamespace <> 'weir_private'::regnamespace
+          else k.confrelid = c.oid and k.confupdtype in ('c', 'n', 'd') and k.confkey <> array(
+            select attnum from pg_attribute
+            where attrelid = c.oid and attname = lifecycle.key_column)
+        end)))
+$$;
+
+create function weir_private.asks_user_code(
+  lifecycle weir_private.lifecycles, rule weir_private.transitions
+) returns boolean language sql stable as $$
+  select (cardinality(rule.guards) > 0) is true
+    or jsonb_path_exists(jsonb_build_array(
+      lifecycle.definition -> 'transitions' -> rule.transition,
+      lifecycle.definition -> 'states' -> rule.to_state, lifecycle.definition -> 'entered_at',
+      array(select lifecycle.definition -> 'states' -> state -> 'ttl'
+            from unnest(rule.from_states) state)), '$.**.function')
+    or exists (
+      select from pg_depend part join pg_depend uses using (classid, objid)
+      where part.refclassid = 'pg_class'::regclass
+        and part.refobjid = any (weir_private.tables_of(lifecycle))
+        and classid in ('pg_policy'::regclass, 'pg_constraint'::regclass)
+        and uses.refclassid = 'pg_proc'::regclass)
 $$;
 
 create type weir.subject_result as (
@@ -10426,18 +10641,6 @@ begin
 end
 $$;
 
-create function weir_private.has_user_triggers(lifecycle weir_private.lifecycles) returns boolean
-language sql stable as $$
-  select exists (
-    select from pg_class c
-    where c.oid = any (to_regclass(lifecycle.table_sql)
-        || array(select relid from pg_partition_tree(to_regclass(lifecycle.table_sql))))
-      and (c.relhasrules or exists (
-        select from pg_trigger g join pg_proc p on p.oid = g.tgfoid
-        where g.tgrelid = c.oid and not g.tgisinternal
-          and p.pronamespace <> 'weir_private'::regnamespace)))
-$$;
-
 create function weir_private.open_batch(
   lifecycle text, given text[], subjects weir_private.subject[], request weir_private.request
 ) returns weir_private.batch
@@ -10449,18 +10652,22 @@ declare
   v_rule weir_private.transitions := weir_private.find_transition(
     v_lifecycle.lifecycle, weir_private.valid_name('transition', request.transition) collate "C");
   v_batch weir_private.batch;
+  v_carries boolean;
 begin
   perform weir_private.check_audit(request.actor, request.reason);
   perform weir_private.require_manage(request.caller, 'make a system call') where request.system;
+  perform weir_private.store_carried();  -- in case this batch runs inside another
 
+  v_batch.runs_user_code := v_rule.has_hooks or weir_private.has_user_triggers(v_lifecycle);
+  v_carries := not (v_batch.runs_user_code or weir_private.asks_user_code(v_lifecycle, v_rule));
   subjects := array(select s from unnest(subjects) s where s.state = any (v_rule.from_states));
   perform weir_private.lock_scopes(v_lifecycle, v_rule.to_state, array(
     select s.subject from unnest(subjects) s where s.state <> v_rule.to_state));
   if v_rule.cost_amount is not null then
-    perform weir_private.lock_payers(subjects, request, v_rule);
+    perform weir_private.lock_payers(subjects, request, v_rule, v_carries);
   end if;
   if v_rule.rate_limits is not null and not request.system then
-    perform weir_private.lock_rates(subjects, request, v_rule);
+    perform weir_private.lock_rates(subjects, request, v_rule, v_carries);
   end if;
 
   v_batch.lifecycle := v_lifecycle.lifecycle;
@@ -10471,7 +10678,6 @@ begin
            g (subject),
          weir_private.lock_subject(lifecycle, g.subject, locks => false) seen
     where seen.subject <> g.subject);
-  v_batch.runs_user_code := v_rule.has_hooks or weir_private.has_user_triggers(v_lifecycle);
   return v_batch;
 end
 $$;
@@ -10541,7 +10747,7 @@ begin
       perform weir_private.fail_at('subject', cardinality(results), sqlstate, sqlerrm, v_detail);
     end;
   end if;
-  perform weir_private.forget_bounds();
+  perform weir_private.store_carried(), weir_private.forget_bounds();
   return results;
 end
 $$;

@@ -42,38 +42,54 @@ end
 $$;
 
 -- Locks the owners that these subjects would charge. The pipeline reports one that is not valid.
+-- If the batch `carries`, it starts to carry the accounts that several subjects share.
 create function weir_private.lock_payers(
-  subjects weir_private.subject[], request weir_private.request, rule weir_private.transitions
+  subjects weir_private.subject[], request weir_private.request, rule weir_private.transitions,
+  carries boolean
 ) returns void language plpgsql as $$
 declare
   v_owner text;
+  v_is_shared boolean;
+  v_account weir_private.account;
 begin
-  for v_owner in
-    select distinct facts.cost_owner
+  for v_owner, v_is_shared in
+    select facts.cost_owner, count(*) > 1
     from unnest(subjects) s, weir_private.read_facts(
       s.lifecycle, s.subject, rule.transition, weir_private.new_context(
         lifecycle => s.lifecycle, transition => rule.transition, from_state => s.state,
         to_state => rule.to_state, actor => request.actor, reason => request.reason,
         payload => request.payload, system => request.system, at => weir_private.now())) facts
     where length(facts.cost_owner) between 1 and 250
-    order by 1
+    group by 1 order by 1
   loop
-    perform weir_private.lock_owner(v_owner, ids => 0);
+    if carries and v_is_shared then
+      v_account := weir_private.open_account(v_owner, rule.cost_bucket, ids => 0);
+      v_account.defers := true;
+      perform weir_private.carry_account(v_account);
+    else
+      perform weir_private.lock_owner(v_owner, ids => 0);
+    end if;
   end loop;
 end
 $$;
 
--- Locks the windows that these subjects would spend from.
+-- Locks the windows that these subjects would spend from. If the batch `carries`, it starts to
+-- carry those that several subjects share.
 create function weir_private.lock_rates(
-  subjects weir_private.subject[], request weir_private.request, rule weir_private.transitions
+  subjects weir_private.subject[], request weir_private.request, rule weir_private.transitions,
+  carries boolean
 ) returns void language plpgsql as $$
 declare
   v_rate weir_private.rate_limit;
+  v_window weir_private.rate_buckets;
 begin
   foreach v_rate in array weir_private.merged_rate_limits(array(
     select unnest(weir_private.rates_of(rule, request.actor, s.subject)) from unnest(subjects) s
   )) loop
-    perform weir_private.lock_bucket(v_rate);
+    v_window := weir_private.lock_bucket(v_rate);
+    if carries and v_rate.cost > 1 then
+      perform weir_private.carry(v_rate.key, v_rate.per, to_jsonb(v_window));
+    end if;
   end loop;
 end
 $$;

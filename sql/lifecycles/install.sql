@@ -16,6 +16,7 @@
 \ir sweep_progress.sql
 \ir imports.sql
 \ir quota_bounds.sql
+\ir carried.sql
 \ir entering.sql
 \ir quotas.sql
 \ir plain_writes.sql
@@ -30,6 +31,7 @@
 \ir pipeline/steps.sql
 \ir transitions.sql
 \ir bulk_locks.sql
+\ir user_code.sql
 \ir bulk.sql
 \ir buttons.sql
 \ir rollbacks.sql

@@ -33,6 +33,15 @@ create table weir_private.quota_bounds (
   constraint quota_bounds_pkey primary key (in_transaction, quota_id, scope_hash, step)
 );
 
+create table weir_private.carried (
+  in_transaction xid8 not null,
+  key text collate "C" not null,
+  per interval not null,
+  step bigint generated always as identity,
+  item jsonb not null,
+  constraint carried_pkey primary key (in_transaction, key, per, step)
+);
+
 alter table weir_private.states
 add ttl_sql text,
 add constraint ttl_has_one_source check (num_nonnulls(ttl, ttl_sql, expires_at) <= 1),

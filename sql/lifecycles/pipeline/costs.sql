@@ -31,8 +31,11 @@ begin
   facts.cost_owner := weir_private.valid_key('owner', facts.cost_owner);
 
   v_charge.account := case
-    when subject.is_locked then weir_private.open_account(facts.cost_owner, rule.cost_bucket)
-    else weir_private.view_account(facts.cost_owner, rule.cost_bucket, at)
+    when not subject.is_locked
+      then weir_private.view_account(facts.cost_owner, rule.cost_bucket, at)
+    when weir_private.may_be_in_batch()
+      then weir_private.batch_account(facts.cost_owner, rule.cost_bucket, v_charge.amount)
+    else weir_private.open_account(facts.cost_owner, rule.cost_bucket)
   end;
   v_charge.denials := coalesce(weir_private.denials_of(
     v_charge.account, 'deduct', -v_charge.amount, null, v_charge.spender), '[]');
@@ -50,6 +53,9 @@ begin
     jsonb_build_object(
       'lifecycle', rule.lifecycle, 'subject', subject.subject, 'transition', rule.transition),
     charge.spender);
+  if (charge.account).defers then
+    perform weir_private.carry_account(charge.account);
+  end if;
 end
 $$;
 

@@ -1,0 +1,164 @@
+"""Batches whose subjects share an owner or a rate key."""
+
+import random
+
+import pytest
+
+from tests.listings import codes, quota
+from tests.support import raises
+
+OWNER = {"column": "user_id", "prefix": "user:"}
+KEY = "(select key from weir.rate_limits where key ~ ':actor:')"
+MOVED_LAST = "select subject from weir.lifecycle_history order by history_id desc limit 1"
+BOOKS = [
+    "select owner, amount, kind, metadata, spender from weir.credit_entries order by 1, entry_id",
+    "select owner, remaining from weir.credit_grants order by owner, entry_id",
+    "select owner, spender, used from weir.credit_budgets order by 1, 2",
+    "select key, per, hits from weir.rate_limits order by 1, 2",
+    "select job from weir.jobs order by 1",
+    "select * from weir.verify_credits()",
+]
+
+
+def limit(max_hits, scope="actor", per="1 hour"):
+    return {"max_hits": max_hits, "per": per, "scope": scope}
+
+
+def batch(db, keys, transition="publish", **options):
+    subjects = [str(key) for key in keys]
+    return db.call_rows("apply_transitions", "listing", subjects, transition, actor="a", **options)
+
+
+def assert_as_single_calls(listings, keys, transition):
+    """Returns the codes that the batch met."""
+    db = listings.db
+    with db.transaction(force_rollback=True):
+        singly = [listings.call("try_apply_transition", key, transition, actor="a") for key in keys]
+        books = [db.rows(query) for query in BOOKS]
+    results = batch(db, keys, transition)
+    assert [result.denials for result in results] == [result.denials for result in singly]
+    assert [db.rows(query) for query in BOOKS] == books
+    assert db.value("select count(*) from weir_private.carried") == 0
+    return {code for result in results for code in codes(result)}
+
+
+def test_a_batch_charges_and_counts_as_single_calls_do(listings, db, weir_clock):
+    costs = {"amount": {"column": "price"}, "owner": OWNER, "spender": [{"column": "title"}]}
+    rates = [limit(14), limit(16, per="1 day"), limit(2, "subject")]
+    listings.define(
+        active=quota(30, "user_id"),
+        bump={"from": ["draft", "active"], "costs": costs, "rate_limits": rates},
+    )
+    met = set()
+    for seed in range(8):
+        dice = random.Random(seed)
+        with db.transaction(force_rollback=True):
+            for owner in ("user:1", "user:2"):
+                db.call("set_allowance", owner, dice.randrange(1, 20))
+                db.call("add_credits", owner, dice.randrange(3, 20))
+                db.call("hold_credits", owner, 3)
+                db.call("set_budget", owner, ["x"], dice.randrange(1, 20))
+                db.call("watch_credits", owner, 3, "low")
+                db.run("select weir.watch_budget(%s, '{x}', 0.5, 'half')", owner)
+            for key in range(1, 16):
+                row = {"price": dice.randrange(8), "title": dice.choice("xy")}
+                listings.add(key, user_id=dice.choice([1, 1, 2, key]), **row)
+            keys = dice.choices(range(1, 16), k=40)
+            met |= assert_as_single_calls(listings, keys, "bump")
+            db.call("add_credits", "user:1", 1)
+            listings.call("rollback_transition", db.value(MOVED_LAST))
+            assert db.rows("select * from weir.verify_credits()") == []
+    assert met == {"insufficient_credits", "budget_exceeded", "rate_limited"}
+
+
+@pytest.mark.parametrize(
+    "runs_as", ["hook", "trigger", "cascade", "guard", "amount", "policy", "check"]
+)
+def test_the_users_code_shares_the_owner_and_the_key(listings, db, weir_clock, runs_as):
+    db.run(f"""
+        create function meddle() returns boolean language plpgsql security definer as $$ begin
+          perform weir.try_deduct_credits('user:1', 1);
+          perform weir.try_spend_rate_limit(key, 99, '1 hour') from {KEY} k;
+          return true;
+        end $$;
+        create function fire() returns trigger language plpgsql as
+          $$ begin perform meddle(); return null; end $$;
+        create function spent() returns bigint language sql stable
+          return (select sum(amount - remaining) from weir.credit_grants)""")
+    rules = {"costs": {"amount": 1, "owner": OWNER}, "rate_limits": [limit(9)]}
+    listings.add(*range(1, 9))
+    db.call("set_allowance", "user:1", 12)
+    fire = "create trigger fire after update on {} for each row execute function fire()"
+    match runs_as:
+        case "hook":
+            rules["handler"] = listings.function("handle", "void", "perform meddle()")
+        case "trigger":
+            db.run(fire.format("listings"))
+        case "cascade":
+            db.run(f"""
+                update listings set status = 'draft'; alter table listings add unique (id, status);
+                create table copies as select id, status from listings; {fire.format("copies")};
+                alter table copies add foreign key (id, status) references listings (id, status)
+                on update cascade""")
+        case "guard":
+            rules["guards"] = [listings.function("is_early", "boolean", "return spent() < 3")]
+        case "amount":
+            amount = listings.function("rising", "bigint", "return spent() + 1", context=False)
+            rules["costs"]["amount"] = {"function": amount}
+        case "check":
+            db.run("alter table listings add check (meddle()) not valid")
+    listings.define(publish=rules)
+    with db.transaction(force_rollback=True):
+        if runs_as == "policy":
+            db.run("""
+                create role sharer; grant select, update on listings to sharer;
+                alter table listings enable row level security;
+                create policy meddles on listings using (true) with check (meddle());
+                select weir.grant_access('sharer', 'use'); set local role sharer""")
+            assert sum(result.ok for result in batch(db, range(1, 9))) == 5
+        else:
+            assert assert_as_single_calls(listings, range(1, 9), "publish")
+
+
+@pytest.mark.parametrize(
+    "call",
+    ["hold_credits('user:1', 1)", f"spend_rate_limit({KEY}, 9, '1 hour')"],
+    ids=["owner", "key"],
+)
+def test_a_call_from_code_that_a_batch_cannot_find_undoes_it(listings, db, call):
+    listings.define(publish={"costs": {"amount": 1, "owner": OWNER}, "rate_limits": [limit(9)]})
+    listings.add(1, 2, 3)
+    db.call("add_credits", "user:1", 99)
+    listings.apply(1, "publish", actor="a")
+    db.run(f"""
+        create function meddle() returns boolean language sql return (select ok from weir.{call});
+        create domain note as text check (value is null or meddle());
+        alter table listings add note note""")
+    with raises("22023", "batch_disturbed"):
+        batch(db, [2, 3], changes={"note": "x"})
+    assert listings.states() == ["active", "draft", "draft"]
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [{"costs": {"amount": 1, "owner": OWNER}}, {"rate_limits": [limit(9999), limit(1, "subject")]}],
+    ids=["one owner", "one key"],
+)
+def test_the_pages_for_a_subject_do_not_grow_with_the_batch(listings, db, rules):
+    listings.define(publish=rules)
+
+    def pages_each(size):
+        with db.transaction(force_rollback=True):
+            db.call("set_allowance", "user:1", size)
+            db.run("select weir.set_budget('user:1', '{}', 9999)")
+            db.run(f"""insert into listings (id, user_id, title)
+                       select n, 1, repeat('x', 1000) from generate_series(1, {size}) n""")
+            plan = db.value("""
+                explain (analyze, buffers, format json) select * from weir.apply_transitions(
+                  'listing', array(select id::text from listings), 'publish', 'a')""")[0]["Plan"]
+            assert set(listings.states()) == {"active"}
+        db.run("vacuum")
+        return (plan["Shared Hit Blocks"] + plan["Shared Read Blocks"]) / size
+
+    small = pages_each(500)
+    assert pages_each(2000) < 1.2 * small
