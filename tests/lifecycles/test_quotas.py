@@ -239,3 +239,16 @@ def test_a_quota_on_the_initial_state_counts_rows_from_before_the_column(listing
     db.call("define_lifecycle", definition(draft=quota(1)))
     with raises("WR104", "quota_exceeded"):
         listings.add(2)
+
+
+def test_the_rows_of_an_attached_partition_count_at_once(listings, db):
+    db.run("""alter table listings rename to model;
+              create table listings (like model including all) partition by range (id)""")
+    listings.define(active=quota(1, "user_id"))
+    db.run("""insert into model (id, user_id, status)
+              values (1, 1, 'active'), (2, 1, 'active'), (3, 1, 'draft');
+              alter table listings attach partition model default""")
+    assert db.rows("select used, max from weir.quota_usage") == [(2, 1)]
+    assert codes(publish(db, 3)) == ["quota_exceeded"]
+    with raises("WR104", "quota_exceeded"):
+        listings.add(4, status="active")
