@@ -12019,6 +12019,7 @@ values
   ('transition', 'cooldown', 'duration', false),
   ('transition', 'max_occurrences', 'count', false),
   ('transition', 'guards', 'list of guard', false),
+  ('transition', 'guarded_by_client', 'boolean', false),
   ('transition', 'rate_limits', 'list of rate limit', false),
   ('transition', 'costs', 'cost', false),
   ('transition', 'enqueues', 'list of name', false),
@@ -12545,6 +12546,7 @@ language sql immutable as $$
     where reached.state = any (weir_private.from_states(definition, t.value))
       and not t.value ? 'costs' and coalesce(t.value -> 'guards', '[]') = '[]'
       and t.value ->> 'run_by' is distinct from 'system'
+      and t.value -> 'guarded_by_client' is distinct from 'true'
   )
   select case
     when definition ? 'insert_states' then weir_private.texts(definition -> 'insert_states')

@@ -12,7 +12,9 @@ HISTORY = """select subject, kind, from_state, to_state, actor, reason
              from weir.lifecycle_history order by subject, history_id"""
 
 
-@pytest.mark.parametrize("rule", [COST, {"guards": ["allow"]}, {"run_by": "system"}])
+@pytest.mark.parametrize(
+    "rule", [COST, {"guards": ["allow"]}, {"guarded_by_client": True}, {"run_by": "system"}]
+)
 def test_a_row_is_not_born_behind_a_cost_a_guard_or_a_system_step(listings, db, login, rule):
     listings.function("allow", "boolean", "return true")
     listings.define(publish=rule)

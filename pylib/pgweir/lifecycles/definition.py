@@ -136,6 +136,8 @@ class Transition:
     One that returns boolean allows with true. One that returns text allows with null, and any other
     value is the denial's code.
     """
+    guarded_by_client: bool | None = None
+    """True if your own code has rules for it. `insert_states` then treats it as having a guard."""
     rate_limits: Sequence[Rate] | None = None
     """Limits on how fast it may run. Hits are spent only once every other rule has passed."""
     costs: Cost | None = None

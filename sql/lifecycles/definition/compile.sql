@@ -121,7 +121,7 @@ end
 $$;
 
 -- The states that a row may be inserted in. By default, those that it could reach from the initial
--- one with no cost, guard or system-only step.
+-- one with no cost, system-only step or guard, whether that is in SQL or in the client.
 create function weir_private.insertable_states(definition jsonb) returns text[]
 language sql immutable as $$
   with recursive reached (state) as (
@@ -131,6 +131,7 @@ language sql immutable as $$
     where reached.state = any (weir_private.from_states(definition, t.value))
       and not t.value ? 'costs' and coalesce(t.value -> 'guards', '[]') = '[]'
       and t.value ->> 'run_by' is distinct from 'system'
+      and t.value -> 'guarded_by_client' is distinct from 'true'
   )
   select case
     when definition ? 'insert_states' then weir_private.texts(definition -> 'insert_states')

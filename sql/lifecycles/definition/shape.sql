@@ -59,6 +59,7 @@ values
   ('transition', 'cooldown', 'duration', false),
   ('transition', 'max_occurrences', 'count', false),
   ('transition', 'guards', 'list of guard', false),
+  ('transition', 'guarded_by_client', 'boolean', false),
   ('transition', 'rate_limits', 'list of rate limit', false),
   ('transition', 'costs', 'cost', false),
   ('transition', 'enqueues', 'list of name', false),

@@ -8,11 +8,12 @@ from django.contrib.admin import AdminSite
 from django.contrib.admin.models import LogEntry
 from django.contrib.auth.models import Permission, User
 from django.core.management import call_command
-from django.db import connection
+from django.db import connection, transaction
 from django.forms import modelform_factory
 from django.test import Client, TestCase
 
-from backoffice.models import DEFINITIONS, Advert, Payout, Refund, Seller
+from backoffice.models import DEFINITIONS, Advert, Offer, Payout, Refund, Seller
+from pgweir import DirectStateWrite
 from pgweir.contrib.django import get_weir
 from pgweir.contrib.django.checks import check_lifecycles
 
@@ -251,6 +252,20 @@ class StateFields(Case):
         self.weir.define_lifecycle(*Refund.declared_lifecycles())
         form = self.client.get("/admin/backoffice/refund/add/").context["adminform"].form
         self.assertEqual(list(dict(form.fields["status"].choices)), ["due", "paid"])
+
+    def test_a_row_is_not_created_past_a_permission_or_a_condition(self):
+        self.weir.define_lifecycle(*Offer.declared_lifecycles())
+        form, offers = modelform_factory(Offer, fields=["stage"]), Offer.objects
+        for stage in ("sent", "seen", "taken"):
+            with self.assertRaises(DirectStateWrite), transaction.atomic():
+                offers.create(stage=stage)
+            with self.assertRaises(DirectStateWrite), transaction.atomic():
+                offers.bulk_create([Offer(stage=stage)])
+            self.assertTrue(form({"stage": stage}).has_error("__all__", "direct_state_write"))
+        form({"stage": "dropped"}).save()
+        with Offer.importing():
+            offers.create(stage="taken")
+        self.assertCountEqual(offers.values_list("stage", flat=True), ["dropped", "taken"])
 
     def test_an_editable_state_fails_the_system_check(self):
         site = AdminSite("editable")

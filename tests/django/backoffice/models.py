@@ -51,6 +51,25 @@ class Refund(LifecycleMixin):
     )
 
 
+class Offer(LifecycleMixin):
+    stage = models.CharField(max_length=9, default="new")
+
+    lifecycles = (
+        ModelDefinition(
+            "offer",
+            column="stage",
+            initial="new",
+            states={name: State() for name in ("new", "sent", "seen", "taken", "dropped")},
+            transitions={
+                "send": ModelTransition(["new"], "sent", conditions=[lambda offer: False]),
+                "see": ModelTransition(["sent"], "seen"),
+                "take": ModelTransition("*", "taken", permission="backoffice.change_offer"),
+                "drop": ModelTransition("*", "dropped"),
+            },
+        ),
+    )
+
+
 SALE = {
     "name": "sale",
     "column": "status",

@@ -27,6 +27,7 @@ class Advert(LifecycleMixin):
             "advert",
             column="status",
             initial="draft",
+            insert_states=["draft", "live"],
             states={
                 "draft": State(),
                 "live": State(

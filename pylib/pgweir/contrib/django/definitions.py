@@ -125,7 +125,11 @@ def governed_columns(definitions: list[Document]) -> set[str]:
 
 
 def _without_python(transition: Transition) -> Transition:
-    return Transition(**{f.name: getattr(transition, f.name) for f in fields(Transition)})
+    plain = Transition(**{f.name: getattr(transition, f.name) for f in fields(Transition)})
+    if isinstance(transition, ModelTransition) and (transition.permission or transition.conditions):
+        # Otherwise a row could be created in the target state, and would meet neither rule.
+        return replace(plain, guarded_by_client=True)
+    return plain
 
 
 def _denial(code: str, message: str, **figures: str) -> Denial:

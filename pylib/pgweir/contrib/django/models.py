@@ -15,7 +15,7 @@ from pgweir.contrib.django.definitions import ModelDefinition, ModelTransition, 
 from pgweir.contrib.django.lookup import attached, declarations, definitions_by_table
 from pgweir.contrib.django.moves import Mover
 from pgweir.contrib.django.querysets import LifecycleQuerySet
-from pgweir.contrib.django.refusals import translate_errors, validate_quotas, validate_state
+from pgweir.contrib.django.refusals import translate_errors, validate_state, validate_write
 from pgweir.db.executor import Executor
 from pgweir.lifecycles.definition import Definition
 from pgweir.lifecycles.results import TransitionOption, TransitionResult
@@ -197,13 +197,13 @@ class LifecycleMixin(models.Model):
         return bool(value != self._stored.get(name, ...))
 
     def validate_constraints(self, exclude: Collection[str] | None = None) -> None:
-        """Also reports an edited state and a full quota, so that a ModelForm shows them."""
+        """Also reports a refused state and a full quota, so that a ModelForm shows them."""
         super().validate_constraints(exclude)
         alias = router.db_for_write(type(self), instance=self)
         for part, definitions in definitions_by_table(type(self), alias).items():
             for definition in definitions:
                 validate_state(self, part, definition, alias, exclude or ())
-                validate_quotas(self, part, definition, alias, exclude or ())
+                validate_write(self, part, definition, alias, exclude or ())
 
     def refresh_from_db(
         self,

@@ -64,18 +64,20 @@ def validate_state(
         raise ValidationError({field.name: error})
 
 
-def validate_quotas(
+def validate_write(
     row: Any, part: Any, definition: Document, alias: str, exclude: Collection[str]
 ) -> None:
-    """Raises ValidationError if saving the row would pass a quota on the table of model `part`.
+    """Raises ValidationError if the table of model `part` would refuse the row's state or scope.
 
-    Only the database can count a scope, so this makes the write and rolls it back.
+    Only the database can tell, so this makes the write and rolls it back.
     """
     state = getattr(row, field_of(part, definition["column"]).attname) or definition["initial"]
     quotas = definition["states"].get(state, {}).get("quotas", ())
     scope = [field_of(part, column) for quota in quotas for column in quota.get("scope", ())]
+    if not quotas and not (row._state.adding and state != definition["initial"]):
+        return
     # A view may fill in a field that its form leaves out, so the scope is not known yet.
-    if not quotas or any(f.name in exclude and getattr(row, f.attname) is None for f in scope):
+    if any(f.name in exclude and getattr(row, f.attname) is None for f in scope):
         return
     if deleted := definition.get("soft_delete"):
         scope.append(field_of(part, deleted))

@@ -31,10 +31,7 @@ def governed_fields(model: type[Any]) -> list[str]:
 
 
 def offer_first_states(model: type[Any], fields: dict[str, Any]) -> None:
-    """Limits a new row's form to the initial state, or to an explicit `insert_states`.
-
-    The database's default is wider, since it knows no permissions or conditions.
-    """
+    """Limits a new row's form to the initial state, or to an explicit `insert_states`."""
     for definition in definitions_of(model):
         field = field_of(model, definition["column"])
         if drawn := fields.get(field.name):
