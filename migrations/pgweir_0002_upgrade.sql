@@ -334,6 +334,20 @@ alter type weir_private.quota rename attribute counter to quota_id;
 alter table weir_private.quota_locks rename counter to quota_id;
 alter table weir_private.quota_locks add batch_in xid8;
 
+-- PostgreSQL 18 names a NOT NULL constraint after its column, and keeps that name in a rename.
+do $$
+begin
+  if exists (
+    select from pg_catalog.pg_constraint
+    where conrelid = 'weir_private.quota_locks'::regclass
+      and conname = 'quota_locks_counter_not_null'
+  ) then
+    alter table weir_private.quota_locks
+    rename constraint quota_locks_counter_not_null to quota_locks_quota_id_not_null;
+  end if;
+end
+$$;
+
 create table weir_private.quota_bounds (
   in_transaction xid8 not null,
   quota_id bigint not null,

@@ -207,7 +207,7 @@ def test_a_body_that_binds_the_row_type_is_warned_of(listings, db):
     (warning,) = db.call_rows("validate_lifecycle", document)
     assert "priced has a SQL-standard body" in warning.message
     with raises("0A000"):
-        db.run("alter table listings add x int default 1 not null")
+        db.run("alter table listings alter price type bigint")
     db.run(f"{guard} language sql as 'select l.price > 0'")
     assert db.call_rows("validate_lifecycle", document) == []
-    db.run("alter table listings add x int default 1 not null")
+    db.run("alter table listings alter price type bigint")
