@@ -3,7 +3,7 @@
 import asyncio
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import anyio
 import psycopg
@@ -11,7 +11,7 @@ import pytest
 from psycopg_pool import ConnectionPool
 from sqlalchemy import NullPool, create_engine
 
-from pgweir import AsyncWeir, Refused, Weir
+from pgweir import AsyncWeir, Refused, Unavailable, Weir
 from pgweir.cluster import server_account
 from pgweir.schema import migrate
 from tests.jobs.support import enqueue, statuses
@@ -32,6 +32,7 @@ auth_type = any
 pool_mode = transaction
 default_pool_size = 6
 server_round_robin = 1
+logfile = {folder}/{name}.log
 """)
     config.chmod(0o644)
     command = [needs_program("pgbouncer"), "--quiet", config]
@@ -134,6 +135,29 @@ def test_migrating_leaves_nothing_on_the_poolers_connections(pooled_dsn, db):
     changed = "select name from pg_settings where source = 'session' and name <> 'application_name'"
     with Db.open(pooled_dsn, prepare_threshold=None) as next_client:
         assert [name for _ in range(12) for name in next_client.column(changed)] == []
+
+
+def test_a_pooler_that_cannot_reach_its_server_is_unavailable(pooled_dsn, weir_cluster, db):
+    async def call_async():
+        async with AsyncWeir(pooled_dsn) as weir:
+            await weir.credits("u").add(1)
+
+    # Once it has reached the server, the pooler lets clients in, and fails their first statement.
+    name = db.info.dbname
+    log = weir_cluster.folder / f"{name}.log"
+    with closing(Db.open(pooled_dsn)) as waiting, Db.open(weir_cluster.dsn()) as admin:
+        admin.run(f"alter database {name} allow_connections false")
+        admin.run(f"""select pg_terminate_backend(pid, 60000) from pg_stat_activity
+                      where datname = '{name}'""")
+        wait_until(lambda: "closing because" in log.read_text())
+        waiting.pgconn.send_query(b"select")
+        wait_until(lambda: "not currently accepting" in log.read_text())
+
+        for pool_size in (0, 1):
+            with Weir(pooled_dsn, pool_size=pool_size) as weir, pytest.raises(Unavailable):
+                weir.credits("u").add(1)
+        with pytest.raises(Unavailable):
+            asyncio.run(call_async())
 
 
 def test_request_timeouts_do_not_crash_the_pooler(pooled_dsn):

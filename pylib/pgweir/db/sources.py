@@ -101,7 +101,8 @@ class Source:
             if self.configure:
                 self.configure(connection)
             self._set_preparing(connection, self.prepare and greeting.is_direct(connection))
-        except BaseException:
+        except BaseException as error:
+            _raise_if_lost(connection, error)
             connection.close()
             raise
 
@@ -113,7 +114,8 @@ class Source:
                 await self.configure(connection)
             allowed = self.prepare and await greeting.is_direct_async(connection)
             self._set_preparing(connection, allowed)
-        except BaseException:
+        except BaseException as error:
+            _raise_if_lost(connection, error)
             await connection.close()
             raise
 
@@ -123,6 +125,12 @@ class Source:
             connection.prepare_threshold = None
         elif not self.users_pool:
             connection.prepare_threshold = 1
+
+
+def _raise_if_lost(connection: psycopg.BaseConnection[Any], error: BaseException) -> None:
+    # A pooler whose server is down lets a client connect, and hangs up at its first statement.
+    if connection.closed and isinstance(error, psycopg.OperationalError):
+        raise unavailable(error) from None
 
 
 def _called(parameter: Any) -> Any:
