@@ -23,6 +23,7 @@ bench: .venv/.bench postgres
 	$(BIN)/python -m bench $(ARGS)
 
 stress: .venv/.base postgres
+	@PATH="$$PATH:/usr/sbin" command -v pgbouncer >/dev/null || scripts/install-packages pgbouncer
 	$(BIN)/python -m stress $(ARGS)
 
 generated: .venv/.base postgres

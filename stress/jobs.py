@@ -37,7 +37,7 @@ def tick() -> None:
 @jobs.job(max_attempts=50, backoff="0.1 seconds", middleware=[WithoutOverlapping(None, wait=True)])
 def spawn(key: str, cancelled: bool) -> None:
     """Its subprocess inherits a file lock, so the next run can tell if it outlived this one."""
-    with Path(os.environ["STRESS_LOCK"]).open() as lock:
+    with Path(os.environ["STRESS_LOCK"]).open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -1,31 +1,102 @@
+import re
 import subprocess
 import sys
 
+import click
 import pytest
 
-from stress.audit import CHECKS, audit
-from tests.support import ROOT
+from stress.audit import audit
+from stress.broken_locks import BREAKAGES, break_lock
+from stress.journal import Counts, Operation
+from stress.world import HITS_PER_SECOND, SLOTS
+from tests.support import ROOT, needs_program
+
+DAMAGE = """
+    select weir.deduct_credits('u', 1, '1-twice', metadata => '{"moved": true}',
+                               allow_overdraft => true)
+    from generate_series(1, 2);
+    select weir.hold_credits('hot:0', 1, description => '1-block');
+    select weir.acquire_lease('1-block', '1 day');
+
+    select weir.add_credits(owner, 9999), weir.deduct_credits(owner, 5000)
+    from unnest('{org:15,subscriber:0}'::text[]) owner;
+    update budgets set max = 1;
+    update plans set amount = 1;
+
+    select weir.override_state('listing', (n * 16)::text, 'active') from generate_series(1, 6) n;
+    select weir.apply_transition('listing', '1', 'publish', payload => '{"all_of": 2}');
+    delete from weir_private.jobs where job = 'index_listing';
+    alter table listings disable trigger user;
+    update listings set status = 'featured', user_id = 0;
+
+    select weir.enqueue_job('exclusive'), weir.enqueue_job('tick') from generate_series(1, 50);
+    insert into runs select 'exclusive', 'k', 1, now(), 'infinity' from generate_series(1, 2);
+    insert into runs values ('orphan', 'k', null, now(), now());
+    update weir_private.credit_owners set version = 0"""
+
+LIES = [
+    Operation("any", "1-lost", "accepted", limit_key="counted:0", hits=1),
+    Operation("any", "1-twice", "refused"),
+    Operation("any", "1-block", "cancelled", used=1),
+    Operation("any", "1-failed", "error", error="two\nlines\tand a \\"),
+    *[Operation("any", "1-hit", "accepted", 0, limit_key="tight:0", since=1)]
+    * (HITS_PER_SECOND + 1),
+    *[Operation("any", "1-slot", limit_key="streams:0", since=1, until=2)] * (SLOTS + 1),
+]
+
+
+def storm(*options):
+    needs_program("pgbouncer")
+    command = [sys.executable, "-m", "stress", "--seconds=540", *options]
+    done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
+    print(done.stdout)
+    return done
+
+
+@pytest.fixture
+def application(db):
+    for script in ("schema.sql", "plans.sql"):
+        db.run((ROOT / "stress" / script).read_text())
+    return db
 
 
 @pytest.mark.timeout(600)
 def test_a_short_storm_passes_its_audit():
-    options = ["--operations=3000", "--crashes=2", "--seed=1", "--seconds=540"]
-    subprocess.run([sys.executable, "-m", "stress", *options], cwd=ROOT, check=True)
+    assert storm("--operations=2000", "--crashes=2").returncode == 0
 
 
-def test_every_check_of_the_audit_can_fail(db, tmp_path):
-    db.run((ROOT / "stress" / "schema.sql").read_text())
-    db.run("""
-        select weir.deduct_credits('u', 1, '1-twice', allow_overdraft => true)
-          from generate_series(1, 2);
-        select weir.override_state('listing', (n * 8)::text, 'active') from generate_series(1, 4) n;
-        select weir.add_credits('user:1', 9), weir.apply_transition('listing', '1', 'publish');
-        select weir.spend_rate_limit('k', 999, '1 day', 999), weir.enqueue_job('exclusive');
-        delete from weir_private.jobs where job = 'index_listing';
-        update weir_private.credit_owners set version = 0;
-        insert into runs select 'exclusive', 'k', 1, now(), 'infinity' from generate_series(1, 2);
-        insert into runs values ('orphan', 'k', null, now(), now());
-        alter table listings disable trigger user;
-        update listings set status = 'featured', user_id = 0""")
-    (journal := tmp_path / "journal").write_text("entry\t1-lost\n")
-    assert {name for name, violations in audit(db, journal).items() if violations} == set(CHECKS)
+@pytest.mark.timeout(600)
+def test_the_audit_notices_each_broken_lock():
+    done = storm("--operations=100", "--crashes=0", *(f"--break-lock={lock}" for lock in BREAKAGES))
+    assert done.returncode == 1
+    assert set(re.findall(r"(?m)^ (no .*?) +[1-9]\d* $", done.stdout)) >= {
+        "no balance was ever below zero",
+        "no plain insert passed the quota",
+        "no acknowledged hit was lost",
+    }
+
+
+def test_a_breakage_that_no_longer_fits_is_an_error(db):
+    break_lock(db, "rate")
+    with pytest.raises(click.ClickException, match="0 matches"):
+        break_lock(db, "rate")
+
+
+def test_every_check_of_the_audit_can_fail(application, tmp_path):
+    application.run(DAMAGE)
+    with (tmp_path / "journal").open("wb", buffering=0) as journal:
+        for operation in LIES:
+            operation.append_to(journal)
+    violations = audit(application, tmp_path / "journal")
+    assert [check for check, count in violations.items() if not count] == []
+
+
+def test_a_line_is_counted_once_and_only_when_it_is_whole(tmp_path):
+    path = tmp_path / "journal"
+    with path.open("wb", buffering=0) as writer, path.open("rb") as reader:
+        counts, seen = Counts(reader), []
+        for part in (b"add\t1\taccepted\t1\nadd\t2\tref", b"used\t1\n", b"add\t3\tunknown\t1\n"):
+            writer.write(part)
+            counts.update()
+            seen.append(counts.answered())
+    assert seen == [1, 2, 2]

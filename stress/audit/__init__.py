@@ -1,0 +1,32 @@
+"""What must be true after a run, worked out from the journal and the rows that were written."""
+
+from pathlib import Path
+from typing import Any
+
+import psycopg
+
+from stress.audit import credits, jobs, lifecycles, limits, writes
+from stress.audit.allowances import count_wrong_balances
+
+_QUERIES = writes.CHECKS | credits.CHECKS | lifecycles.CHECKS | limits.CHECKS | jobs.CHECKS
+
+
+def audit(db: psycopg.Connection[Any], journal: Path) -> dict[str, int]:
+    """The number of violations of each check. Leaves the journal in a temporary table."""
+    _load(db, journal)
+    with db.transaction():
+        # The sweep still runs, and a function would otherwise see a later moment than its query.
+        db.execute("set transaction isolation level repeatable read")
+        db.execute(writes.WRITTEN)
+        found = {name: db.execute(sql.encode()).fetchall()[0][0] for name, sql in _QUERIES.items()}
+        return found | {"every allowance had the balance of its model": count_wrong_balances(db)}
+
+
+def _load(db: psycopg.Connection[Any], journal: Path) -> None:
+    db.execute("""
+        create temporary table journal (
+          kind text, key text, outcome text, writes integer, used bigint, limit_key text,
+          hits integer, since numeric, until numeric, error text)""")
+    with db.cursor().copy("copy journal from stdin") as copy:
+        copy.write(journal.read_bytes())
+    db.execute("set work_mem = '256MB'; set jit = off; analyze")

@@ -1,0 +1,75 @@
+"""A primary and its synchronous standby, which change places at each failover."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from psycopg.conninfo import make_conninfo
+
+from pgweir.cluster import Cluster
+
+_SETTINGS = {
+    "deadlock_timeout": "50ms",
+    "shared_buffers": "256MB",
+    # Only processes crash here, so what they have written survives without reaching the disk.
+    "fsync": "off",
+    "full_page_writes": "off",
+    # A standby goes by its cluster's name. While there is none, commits wait.
+    "cluster_name": "stress",
+    "synchronous_standby_names": "stress",
+    "wal_keep_size": "256MB",
+    "wal_retrieve_retry_interval": "50ms",
+}
+
+
+class Server(Cluster):
+    """A private server that can become another's standby, and take over from it."""
+
+    def follow(self, primary: Cluster) -> None:
+        """Replaces its data with a copy of the primary's, and starts as that one's standby."""
+        self.stop()
+        configuration = self.data / "postgresql.conf"
+        own_settings = configuration.read_bytes()
+        shutil.rmtree(self.data)
+        quickly = ["--checkpoint=fast", "--no-sync", "--no-manifest"]
+        self._run("pg_basebackup", f"--dbname={primary.dsn()}", "--write-recovery-conf", *quickly)
+        configuration.write_bytes(own_settings)
+        self.start()
+
+    def promote(self) -> None:
+        """Makes the standby a primary, once it has replayed all that it received."""
+        self._run("pg_ctl", "promote", "--wait")
+
+
+@dataclass
+class Pair:
+    """Two servers. No commit is acknowledged until both have it."""
+
+    primary: Server
+    standby: Server
+
+    def dsn(self) -> str:
+        """Leads to whichever server is the primary when a connection is made."""
+        hosts = f"{self.primary.folder},{self.standby.folder}"
+        return make_conninfo(self.primary.dsn(), host=hosts, target_session_attrs="read-write")
+
+    def crash_and_recover(self) -> None:
+        """Crashes the primary, and starts it again."""
+        self.primary.stop()
+        self.primary.start()
+
+    def fail_over(self) -> None:
+        """Crashes the primary, promotes the standby, and makes a new standby from that."""
+        self.primary.stop()
+        self.standby.promote()
+        self.primary, self.standby = self.standby, self.primary
+        self.standby.follow(self.primary)
+
+
+@contextmanager
+def running_pair() -> Iterator[Pair]:
+    """Starts a pair, and afterwards removes it with its data."""
+    with Server(_SETTINGS) as primary, Server(_SETTINGS) as standby:
+        standby.follow(primary)
+        yield Pair(primary, standby)

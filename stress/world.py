@@ -1,0 +1,52 @@
+"""The keys and limits that the clients and the audit share with schema.sql and plans.sql."""
+
+from random import Random
+
+USERS, LISTINGS, PLANS = 16, 128, 16
+QUOTA = 5
+"""Of active listings, and of featured ones, for each user."""
+SLOTS = 3
+"""Of each `streams:` lease."""
+HITS_PER_SECOND = 5
+"""Of each `tight:` rate limit."""
+COUNTED = 10**9, "1 day"
+"""The terms of a rate limit that forgets no hit during a run."""
+
+
+def amount(dice: Random) -> int:
+    return dice.randint(1, 20)
+
+
+def top_up(dice: Random) -> tuple[str, int]:
+    """A user and an amount. The first users get less than they try to spend."""
+    number = dice.randrange(USERS)
+    return f"user:{number}", amount(dice) * (1 + number // 2)
+
+
+def user(dice: Random) -> str:
+    return f"user:{dice.randrange(USERS)}"
+
+
+def two_users(dice: Random) -> list[str]:
+    return [f"user:{number}" for number in dice.sample(range(USERS), 2)]
+
+
+def hot_owner(dice: Random) -> str:
+    """One of two owners that never run out."""
+    return f"hot:{dice.randrange(2)}"
+
+
+def org(dice: Random) -> str:
+    return f"org:{dice.randrange(PLANS)}"
+
+
+def spender(dice: Random) -> list[str]:
+    return [f"team:{dice.randrange(2)}", f"key:{dice.randrange(2)}"]
+
+
+def counted_rate(dice: Random) -> str:
+    return f"counted:{dice.randrange(2)}"
+
+
+def streams(dice: Random) -> str:
+    return f"streams:{dice.randrange(4)}"
