@@ -94,6 +94,15 @@ def translated(error: BaseException) -> WeirError | None:
     return None
 
 
+def means_lost(connection: psycopg.BaseConnection[Any], error: BaseException) -> bool:
+    """Whether this error says no more than that the connection has been lost."""
+    # If the server hangs up just after it has answered BEGIN or COMMIT, psycopg sees two answers
+    # to one command, and raises a bare InternalError.
+    return connection.closed and (
+        isinstance(error, psycopg.OperationalError) or type(error) is psycopg.InternalError
+    )
+
+
 def reraise(error: Exception) -> NoReturn:
     """Raises our exception for this error if there is one, or else the error itself."""
     if ours := translated(error):

@@ -37,7 +37,7 @@ def checked(dsn: str) -> str:
     return dsn
 
 
-def unavailable(error: Exception) -> Unavailable:
+def unavailable(error: BaseException) -> Unavailable:
     """Our exception for a failure to connect."""
     cause = str(error).strip().partition("\n")[0]
     return Unavailable(f"cannot connect to PostgreSQL: {cause}")

@@ -10,6 +10,7 @@ from pgweir.db.async_pools import AsyncPool
 from pgweir.db.borrowed import AsyncBorrowed, Borrowed
 from pgweir.db.call import Call, Dialogue, Rows
 from pgweir.db.cancellation import despite_cancellation
+from pgweir.db.driver import means_lost
 from pgweir.db.executor import AsyncExecutor, Executor, finished
 from pgweir.db.gathering import AsyncGatherer, Gatherer
 from pgweir.db.links import AsyncLink, AsyncPsycopgLink, Link, PsycopgLink, send, send_async
@@ -49,7 +50,7 @@ class Owned(Executor):
                 return send(PsycopgLink(connection), call, sql, self.options)
             with connection.transaction():
                 return send(PsycopgLink(connection), call, sql, self.options)
-        except psycopg.OperationalError as error:
+        except psycopg.Error as error:
             _raise_if_lost(connection, error)
             raise
         finally:
@@ -72,7 +73,7 @@ class Owned(Executor):
                 result = finished(work(inner, connection), "use AsyncWeir")
                 _raise_if_aborted(connection)
             return result
-        except psycopg.OperationalError as error:
+        except psycopg.Error as error:
             _raise_if_lost(connection, error)
             raise
         finally:
@@ -118,7 +119,7 @@ class AsyncOwned(AsyncExecutor):
                 return await send_async(AsyncPsycopgLink(connection), call, sql, self.options)
             async with connection.transaction():
                 return await send_async(AsyncPsycopgLink(connection), call, sql, self.options)
-        except psycopg.OperationalError as error:
+        except psycopg.Error as error:
             lost = connection.closed
             _raise_if_lost(connection, error)
             raise
@@ -146,7 +147,7 @@ class AsyncOwned(AsyncExecutor):
                 result = await work(inner, connection)
                 _raise_if_aborted(connection)
             return result
-        except psycopg.OperationalError as error:
+        except psycopg.Error as error:
             lost = connection.closed
             _raise_if_lost(connection, error)
             raise
@@ -175,7 +176,7 @@ class AsyncOwned(AsyncExecutor):
 
 
 def _raise_if_lost(connection: psycopg.BaseConnection[Any], error: Exception) -> None:
-    if connection.closed:
+    if means_lost(connection, error):
         raise OutcomeUnknown(
             "the connection was lost in mid-call, so the outcome is unknown; "
             "a call with an idempotency key is safe to repeat"

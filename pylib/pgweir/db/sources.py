@@ -129,7 +129,7 @@ class Source:
 
 def _raise_if_lost(connection: psycopg.BaseConnection[Any], error: BaseException) -> None:
     # A pooler whose server is down lets a client connect, and hangs up at its first statement.
-    if connection.closed and isinstance(error, psycopg.OperationalError):
+    if driver.means_lost(connection, error):
         raise unavailable(error) from None
 
 
