@@ -60,10 +60,13 @@ class Pair:
         self.primary.start()
 
     def fail_over(self) -> None:
-        """Crashes the primary, promotes the standby, and makes a new standby from that."""
+        """Crashes the primary, and promotes the standby. Commits then wait for `add_standby`."""
         self.primary.stop()
         self.standby.promote()
         self.primary, self.standby = self.standby, self.primary
+
+    def add_standby(self) -> None:
+        """Makes the other server a fresh standby of the primary."""
         self.standby.follow(self.primary)
 
 

@@ -98,7 +98,9 @@ class Storm(ExitStack):
                 self._servers.crash_and_recover()
             case "crash and failover":
                 self._servers.fail_over()
+                # The pooler goes first, or it would send writes to the new standby.
                 self._pooler.point_to(self._servers.primary)
+                self._servers.add_standby()
 
     def wait_for_operations(self, total: int, at_least_more: int = 0) -> None:
         """Returns once the clients have had so many answers in all, and so many from now on."""
