@@ -17,6 +17,7 @@ class DjangoLink(Link):
 
     def __init__(self, connection: Any) -> None:
         self._connection = connection
+        self.alias: str = connection.alias
 
     def driver_connection(self) -> object:
         # Django's cursors take these steps too. Without the first, a dead connection would be kept.
@@ -40,7 +41,7 @@ class DjangoLink(Link):
             driver.reraise(error)
 
     def transaction_if_none(self) -> AbstractContextManager[object]:
-        atomic: AbstractContextManager[object] = transaction.atomic(self._connection.alias)
+        atomic: AbstractContextManager[object] = transaction.atomic(self.alias)
         return atomic if self._connection.get_autocommit() else nullcontext()
 
     def is_broken(self) -> bool:

@@ -1,7 +1,7 @@
 """Executors for a transaction that someone else owns: they never commit, roll back or retry."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pgweir.db.call import Call, Dialogue, Rows
 from pgweir.db.executor import AsyncExecutor, Executor
@@ -14,6 +14,9 @@ T = TypeVar("T")
 
 class Borrowed(Executor):
     """Sends calls on a link. `side_for` gives the executor for side calls to a link's database."""
+
+    side_in_tests: ClassVar[Callable[[Link, Options], Executor | None] | None] = None
+    """Set by a framework's tests, whose transaction must take the side calls on its links too."""
 
     def __init__(
         self, link: Link, options: Options, side_for: Callable[[dict[str, str]], Executor]
@@ -34,6 +37,8 @@ class Borrowed(Executor):
         return answer
 
     def for_side_calls(self) -> Executor:
+        if Borrowed.side_in_tests and (side := Borrowed.side_in_tests(self._link, self.options)):
+            return side
         self._side = self._side or self._side_for(self._link.parameters())
         return self._side
 

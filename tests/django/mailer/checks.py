@@ -26,9 +26,9 @@ def scalar(query):
         return cursor.fetchone()[0]
 
 
-def hit(max_hits=1):
+def hit(max_hits=1, client=None):
     try:
-        return get_weir().rate_limit("login", max_hits, "1 hour").spend().ok
+        return (client or get_weir()).rate_limit("login", max_hits, "1 hour").spend().ok
     except pgweir.RateLimitExceeded:
         return False
 
@@ -41,6 +41,16 @@ class Clean:
         self.assertEqual(scalar("select count(*) from weir.jobs"), 1)
 
     test_twin = test_nothing_is_left_by_the_twin_of_this_test
+
+    def test_a_client_of_ones_own_leaves_no_hit_for_its_twin(self):
+        with pgweir.Weir() as weir:
+            own = weir.using(connection)
+            with suppress(ZeroDivisionError), transaction.atomic():
+                self.assertTrue(hit(client=own))
+                raise ZeroDivisionError
+            self.assertFalse(hit(client=own))
+
+    test_own_twin = test_a_client_of_ones_own_leaves_no_hit_for_its_twin
 
     def test_a_job_goes_with_its_atomic_block(self):
         with suppress(ZeroDivisionError), transaction.atomic():

@@ -10,6 +10,8 @@ from pgweir.contrib.django.sources import connection_of_test_case
 from pgweir.db.borrowed import Borrowed
 from pgweir.db.call import Call, Dialogue, Rows
 from pgweir.db.executor import AsyncExecutor, Executor
+from pgweir.db.links import Link
+from pgweir.db.options import Options
 from pgweir.db.owned import AsyncOwned, Owned
 
 T = TypeVar("T")
@@ -19,6 +21,12 @@ def outside_atomic(alias: str, owned: Owned) -> Executor:
     """The executor for calls that are no part of the application's transaction."""
     connection = connection_of_test_case(alias)
     return InTestCase(connection, owned.options) if connection else owned
+
+
+def side_in_test_case(link: Link, options: Options) -> Executor | None:
+    """Keeps the side calls of any client's `using(connection)` in a TestCase's transaction."""
+    connection = isinstance(link, DjangoLink) and connection_of_test_case(link.alias)
+    return InTestCase(connection, options) if connection else None
 
 
 class OnDjangoConnection(Borrowed):
