@@ -360,13 +360,13 @@ create table weir_private.quota_bounds (
   constraint quota_bounds_pkey primary key (in_transaction, quota_id, scope_hash, step)
 );
 
-create table weir_private.carried (
+create table weir_private.batch_items (
   in_transaction xid8 not null,
   key text collate "C" not null,
   per interval not null,
   step bigint generated always as identity,
   item jsonb not null,
-  constraint carried_pkey primary key (in_transaction, key, per, step)
+  constraint batch_items_pkey primary key (in_transaction, key, per, step)
 );
 
 alter table weir_private.states
@@ -569,9 +569,11 @@ alter function weir_private.draw_on_grants set schema weir_retired;
 alter function weir_private.drop_triggers set schema weir_retired;
 alter function weir_private.due_expiries set schema weir_retired;
 alter function weir_private.end_run set schema weir_retired;
+alter function weir_private.entries_after set schema weir_retired;
 alter function weir_private.evaluate set schema weir_retired;
 alter function weir_private.evaluate_instant set schema weir_retired;
 alter function weir_private.evaluate_required set schema weir_retired;
+alter function weir_private.expired_grants set schema weir_retired;
 alter function weir_private.expiry_sql set schema weir_retired;
 alter function weir_private.failed_result set schema weir_retired;
 alter function weir_private.finish set schema weir_retired;
@@ -590,6 +592,7 @@ alter function weir_private.is_expiring set schema weir_retired;
 alter function weir_private.is_insertable set schema weir_retired;
 alter function weir_private.judge_hits set schema weir_retired;
 alter function weir_private.key_is set schema weir_retired;
+alter function weir_private.ledger_sum set schema weir_retired;
 alter function weir_private.list_options set schema weir_retired;
 alter function weir_private.lock_definitions set schema weir_retired;
 alter function weir_private.lock_quota set schema weir_retired;
@@ -602,6 +605,8 @@ alter function weir_private.open_gate set schema weir_retired;
 alter function weir_private.open_grant set schema weir_retired;
 alter function weir_private.open_schedule set schema weir_retired;
 alter function weir_private.park_jobs set schema weir_retired;
+alter function weir_private.peek_rate_limit set schema weir_retired;
+alter function weir_private.peek_rate_limits set schema weir_retired;
 alter function weir_private.pin_grants set schema weir_retired;
 alter function weir_private.place_hold set schema weir_retired;
 alter function weir_private.plan_effects set schema weir_retired;
@@ -643,6 +648,10 @@ alter function weir_private.start_transition set schema weir_retired;
 alter function weir_private.state_is set schema weir_retired;
 alter function weir_private.status_of set schema weir_retired;
 alter function weir_private.stored_account set schema weir_retired;
+alter function weir_private.subtotals set schema weir_retired;
+alter function weir_private.sweep_breakers set schema weir_retired;
+alter function weir_private.sweep_leases set schema weir_retired;
+alter function weir_private.sweep_rate_buckets set schema weir_retired;
 alter function weir_private.take_charge set schema weir_retired;
 alter function weir_private.time_denials set schema weir_retired;
 alter function weir_private.transfer set schema weir_retired;
@@ -666,6 +675,7 @@ alter type weir_private.charge set schema weir_retired;
 alter type weir_private.hook set schema weir_retired;
 alter type weir_private.quota_reading set schema weir_retired;
 alter type weir_private.schedule_run set schema weir_retired;
+alter view weir_private.credit_problems set schema weir_retired;
 
 alter function weir_private.attempt_schedule set schema weir_retired;
 alter function weir_private.claim_schedule set schema weir_retired;
@@ -673,9 +683,15 @@ alter function weir_private.fail_schedule set schema weir_retired;
 alter function weir_private.settle_schedule set schema weir_retired;
 alter type weir_private.undo_plan set schema weir_retired;
 
+set local citus.enable_ddl_propagation = off;
+
 create or replace function weir.schema_version() returns integer
 language sql stable
 return 2;
+
+create function weir_private.now_for(key text) returns timestamptz
+language sql volatile
+return weir_private.now();
 
 create or replace function weir_private.duration_text(duration interval) returns text
 language sql stable set intervalstyle = 'postgres'
@@ -693,6 +709,25 @@ create function weir_private.read_clock_while_planning() returns boolean
 language plpgsql immutable as $$
 begin
   return weir_private.now() is not null;
+end
+$$;
+
+create function weir_private.fail_waiting_calls() returns boolean
+language plpgsql set search_path = pg_catalog, pg_temp as $$
+begin
+  if pg_get_function_sqlbody('weir_private.now'::regproc) is null or not exists (
+    select from pg_locks where not granted and pg_backend_pid() = any (pg_blocking_pids(pid))
+  ) then
+    return false;
+  end if;
+  execute format($clock$
+    create or replace function weir_private.now() returns timestamptz language sql volatile
+    return case
+      when statement_timestamp() <= %1$L and clock_timestamp() > %1$L
+        then weir_private.reject_old_call()
+      else clock_timestamp()
+    end$clock$, weir_private.utc_text(clock_timestamp()));
+  return true;
 end
 $$;
 
@@ -841,6 +876,8 @@ return case
   else (item ->> key)::bigint
 end;
 
+set local citus.enable_ddl_propagation = on;
+
 create or replace view weir.settings as
 select
   coalesce(chosen.max_reason_length, 1000) as max_reason_length,
@@ -850,6 +887,8 @@ from (values (true)) as one (only_row)
 left join weir_private.settings as chosen on one.only_row = chosen.only_row;
 
 comment on view weir.settings is 'What weir.configure has set, or else the defaults.';
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.lock_configuration() returns void
 language sql as $$
@@ -895,16 +934,18 @@ $$;
 
 create or replace function weir_private.refuse_rewrite() returns trigger
 language plpgsql set search_path = pg_catalog, pg_temp as $$
+declare
+  v_table text := regexp_replace(tg_table_name, '_[0-9]+$', '');  -- a Citus shard has a number
 begin
-  if tg_op = 'UPDATE' and tg_table_name in ('credit_entries', 'history') then
+  if tg_op = 'UPDATE' and v_table in ('credit_entries', 'history') then
     perform from weir_private.redacting r where r.in_transaction = pg_current_xact_id();
     if found then
       return null;
     end if;
   end if;
   perform weir_private.fail(
-    'WR106', 'append_only', format('%s is append-only: %s is not allowed', tg_table_name, tg_op),
-    jsonb_build_object('table', tg_table_name, 'operation', tg_op));
+    'WR106', 'append_only', format('%s is append-only: %s is not allowed', v_table, tg_op),
+    jsonb_build_object('table', v_table, 'operation', tg_op));
   return null;
 end
 $$;
@@ -995,6 +1036,8 @@ begin
 end
 $$;
 
+set local citus.enable_ddl_propagation = on;
+
 alter type weir.rate_result add attribute key text collate "default";
 
 alter type weir.rate_result add attribute max_hits bigint;
@@ -1004,6 +1047,8 @@ alter type weir.rate_result add attribute per interval;
 comment on type weir.rate_result is
 '`retry_at` is when a refused cost will fit; null if it never will. `reset_at` is when every hit so
 far will have left the window. `key`, `max_hits` and `per` say which limit the figures belong to.';
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.judge_hits(
   recent weir_private.rate_buckets, max_hits bigint, cost bigint, at timestamptz
@@ -1089,14 +1134,21 @@ begin
   where b.key = rate.key and b.per = rate.per for no key update;
 
   if not found then
+    v_window.sweep_at := weir_private.add_utc(weir_private.now(), rate.per);
     insert into weir_private.rate_buckets as b (key, per, sweep_at, hits, ends, generation)
-    values (
-      rate.key, rate.per, weir_private.add_utc(weir_private.now(), rate.per), '{}', '{}',
-      gen_random_uuid())
+    values (rate.key, rate.per, v_window.sweep_at, '{}', '{}', gen_random_uuid())
     on conflict on constraint rate_buckets_pkey do update set hits = b.hits
     returning * into v_window;
   end if;
   return v_window;
+end
+$$;
+
+create function weir_private.save_window(recent weir_private.rate_buckets) returns void
+language plpgsql as $$
+begin
+  update weir_private.rate_buckets b set hits = recent.hits, ends = recent.ends
+  where b.key = recent.key and b.per = recent.per;
 end
 $$;
 
@@ -1141,13 +1193,12 @@ begin
   else
     return;
   end if;
-  update weir_private.rate_buckets b set hits = v_window.hits, ends = v_window.ends
-  where b.key = rate.key and b.per = rate.per;
+  perform weir_private.save_window(v_window);
 end
 $$;
 
-create or replace function weir_private.peek_rate_limit(rate weir_private.rate_limit, at timestamptz)
-returns weir.rate_result language plpgsql stable as $$
+create function weir_private.peek_rate_limit(rate weir_private.rate_limit) returns weir.rate_result
+language plpgsql stable as $$
 declare
   v_window weir_private.rate_buckets;
 begin
@@ -1158,7 +1209,7 @@ begin
     v_window.per := rate.per;
     v_window.ends := '{}';
   end if;
-  return weir_private.judge_hits(v_window, rate.max_hits, rate.cost, at);
+  return weir_private.judge_hits(v_window, rate.max_hits, rate.cost, weir_private.now());
 end
 $$;
 
@@ -1215,8 +1266,7 @@ language plpgsql stable security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 begin
-  return weir_private.peek_rate_limit(
-    weir_private.valid_rate_limit(key, max_hits, per, cost), weir_private.now());
+  return weir_private.peek_rate_limit(weir_private.valid_rate_limit(key, max_hits, per, cost));
 end
 $$;
 
@@ -1226,14 +1276,38 @@ set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bit
 set jit = off as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
+  v_generation uuid := gen_random_uuid();
 begin
-  update weir_private.rate_buckets b set hits = '{}', ends = '{}', generation = gen_random_uuid()
+  update weir_private.rate_buckets b set hits = '{}', ends = '{}', generation = v_generation
   where b.key = v_key and b.per = coalesce(reset_rate_limit.per, b.per) and b.hits <> '{}';
   return found;
 end
 $$;
 
+create function weir_private.move_windows(starts jsonb) returns void
+language plpgsql as $$
+declare
+  v_starts text[] := array(select unnest(array[key, value]) from jsonb_each_text(starts));
+  v_windows weir_private.rate_buckets[];
+  v_window weir_private.rate_buckets;
+begin
+  for v_window in
+    delete from weir_private.rate_buckets b where b.key ^@ any (v_starts) returning b.*
+  loop
+    v_windows := array_append(v_windows, v_window);
+  end loop;
+  insert into weir_private.rate_buckets (key, per, sweep_at, hits, ends, generation)
+  select s.value || substr(w.key, length(s.key) + 1), w.per, w.sweep_at, w.hits, w.ends,
+         w.generation
+  from unnest(v_windows) w join jsonb_each_text(starts) s on starts_with(w.key, s.key);
+end
+$$;
+
+set local citus.enable_ddl_propagation = on;
+
 comment on view weir.rate_limits is 'The windows that have hits now.';
+
+set local citus.enable_ddl_propagation = off;
 
 create or replace function weir_private.merged_rate_limits(rates weir_private.rate_limit[])
 returns weir_private.rate_limit[] language plpgsql immutable as $$
@@ -1254,29 +1328,37 @@ language sql immutable as $$
   limit 1
 $$;
 
+create function weir_private.peek_rate_limits(rates weir_private.rate_limit[])
+returns weir.rate_result language sql stable as $$
+  select weir_private.combined(array(
+    select weir_private.peek_rate_limit(rate)
+    from unnest(weir_private.merged_rate_limits(rates)) rate))
+$$;
+
 create or replace function weir_private.spend_all(rates weir_private.rate_limit[]) returns weir.rate_result
 language plpgsql as $$
 declare
   v_windows weir_private.rate_buckets[];
   v_results weir.rate_result[];
   v_verdict weir.rate_result;
-  v_now timestamptz;
+  v_times timestamptz[];
 begin
   rates := weir_private.merged_rate_limits(rates);
   for i in 1 .. cardinality(rates) loop
     v_windows[i] := weir_private.lock_bucket(rates[i]);
   end loop;
-  v_now := weir_private.now();
 
   for i in 1 .. cardinality(rates) loop
-    v_results[i] := weir_private.judge_hits(v_windows[i], rates[i].max_hits, rates[i].cost, v_now);
+    v_times[i] := weir_private.now_for(rates[i].key);
+    v_results[i] :=
+      weir_private.judge_hits(v_windows[i], rates[i].max_hits, rates[i].cost, v_times[i]);
   end loop;
   v_verdict := weir_private.combined(v_results);
   if not v_verdict.ok then
     return v_verdict;
   end if;
   for i in 1 .. cardinality(rates) loop
-    v_results[i] := weir_private.spend_from(v_windows[i], rates[i], v_now);
+    v_results[i] := weir_private.spend_from(v_windows[i], rates[i], v_times[i]);
   end loop;
   return weir_private.combined(v_results);
 end
@@ -1361,13 +1443,22 @@ exception when lock_not_available then
 end
 $$;
 
-create function weir_private.lock_free_windows(rates weir_private.rate_limit[])
-returns weir_private.rate_buckets[] language plpgsql as $$
+create function weir_private.lock_free_window(rate weir_private.rate_limit)
+returns weir_private.rate_buckets language plpgsql as $$
+declare
+  v_window weir_private.rate_buckets;
 begin
-  return array(
-    select (select b from weir_private.rate_buckets b
-            where b.key = r.key and b.per = r.per for no key update skip locked)
-    from unnest(rates) r);
+  select * into v_window from weir_private.rate_buckets b
+  where b.key = rate.key and b.per = rate.per for no key update skip locked;
+  return v_window;
+end
+$$;
+
+create function weir_private.window_exists(rate weir_private.rate_limit) returns boolean
+language plpgsql stable as $$
+begin
+  perform from weir_private.rate_buckets b where b.key = rate.key and b.per = rate.per;
+  return found;
 end
 $$;
 
@@ -1379,15 +1470,13 @@ begin
   if skip_locked is not true then
     return array(select weir_private.lock_bucket(rate) from unnest(rates) rate);
   end if;
-  v_windows := weir_private.lock_free_windows(rates);
-  if num_nulls(variadic v_windows) = 0 then
+  v_windows := array(select weir_private.lock_free_window(rate) from unnest(rates) rate);
+  if not exists (select from unnest(v_windows) w where w.key is null) then
     return v_windows;
   end if;
   perform weir_private.create_free_windows(array(
-    select r from unnest(rates) r
-    where (select true from weir_private.rate_buckets b
-           where b.key = r.key and b.per = r.per) is null));
-  return weir_private.lock_free_windows(rates);
+    select rate from unnest(rates) rate where not weir_private.window_exists(rate)));
+  return array(select weir_private.lock_free_window(rate) from unnest(rates) rate);
 end
 $$;
 
@@ -1405,6 +1494,7 @@ declare
   v_window weir_private.rate_buckets;
   v_spent weir_private.rate_buckets[];
   v_result weir.rate_result;
+  v_times timestamptz[];
   v_now timestamptz;
 begin
   select array_agg(v_rates[h.place] order by h.rank) filter (where h.is_first),
@@ -1415,7 +1505,7 @@ begin
         from unnest(v_rates) with ordinality r
         window by_window as (order by r.key, r.per)) h;
   v_windows := weir_private.lock_windows(v_firsts, skip_locked);
-  v_now := weir_private.now();
+  v_times := array(select weir_private.now_for(rate.key) from unnest(v_firsts) rate);
 
   for place in 1 .. cardinality(v_rates) loop
     v_rate := v_rates[place];
@@ -1424,6 +1514,7 @@ begin
       return next null;
       continue;
     end if;
+    v_now := v_times[v_ranks[place]];
     v_result := weir_private.judge_hits(v_window, v_rate.max_hits, v_rate.cost, v_now);
     if v_result.ok then
       v_window := weir_private.with_hits(v_window, v_rate.cost, v_now);
@@ -1435,11 +1526,7 @@ begin
     return next to_json(v_result);
   end loop;
 
-  -- Every row exists. An upsert finds each by its key, where a join might read the whole table.
-  insert into weir_private.rate_buckets (key, per, sweep_at, hits, ends)
-  select w.key, w.per, w.sweep_at, w.hits, w.ends from unnest(v_spent) w where w.key is not null
-  on conflict on constraint rate_buckets_pkey do update
-    set hits = excluded.hits, ends = excluded.ends;
+  perform weir_private.save_window(w) from unnest(v_spent) w where w.key is not null;
 end
 $$;
 
@@ -1449,20 +1536,15 @@ weir.try_spend_rate_limit would, as JSON. A hit is an object with `key`, `max_hi
 optionally `cost`. With `skip_locked`, the hits of a window that another transaction has locked
 answer null and spend nothing.';
 
-create function weir_private.save_window(
-  rate weir_private.rate_limit, recent weir_private.rate_buckets
-) returns void language plpgsql as $$
-begin
-  update weir_private.rate_buckets b set hits = recent.hits, ends = recent.ends
-  where b.key = rate.key and b.per = rate.per;
-end
-$$;
+set local citus.enable_ddl_propagation = on;
 
 alter type weir.lease_result add attribute seconds_left double precision;
 
 comment on type weir.lease_result is
 '`token` rises for ever, so it can fence. `retry_at` is when a slot lapses if nobody renews it.
 `seconds_left` is the time until `expires_at`, by the server''s clock.';
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.valid_slots(slots bigint) returns bigint
 language sql immutable
@@ -1591,11 +1673,24 @@ set jit = off as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
   v_token bigint := weir_private.valid_number('token', token, -9223372036854775808);
-  v_was_held boolean;
+  v_expires_at timestamptz;
 begin
   delete from weir_private.lease_holders h where h.key = v_key and h.token = v_token
-  returning h.expires_at > weir_private.now() into v_was_held;
-  return coalesce(v_was_held, false);
+  returning h.expires_at into v_expires_at;
+  return found and v_expires_at > weir_private.now();
+end
+$$;
+
+create or replace function weir.break_lease(key text) returns bigint
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+  v_ends timestamptz[];
+begin
+  with broken as (
+    delete from weir_private.lease_holders h where h.key = v_key returning h.expires_at)
+  select array_agg(expires_at) into v_ends from broken;
+  return (select count(*) from unnest(v_ends) ends_at where ends_at > weir_private.now());
 end
 $$;
 
@@ -1647,11 +1742,101 @@ set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bit
 set jit = off as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
+  v_now timestamptz := weir_private.now();
 begin
-  delete from weir_private.breakers b where b.key = v_key and b.decays_at > weir_private.now();
+  delete from weir_private.breakers b where b.key = v_key and b.decays_at > v_now;
   return found;
 end
 $$;
+
+create function weir_private.sweep_window(key text, per interval) returns boolean
+language plpgsql as $$
+declare
+  v_now timestamptz := weir_private.now();
+  v_lapses_at timestamptz;
+begin
+  select b.ends[cardinality(b.ends)] into v_lapses_at from weir_private.rate_buckets b
+  where b.key = sweep_window.key and b.per = sweep_window.per and b.sweep_at <= v_now
+  for update skip locked;
+  if v_lapses_at > v_now then
+    update weir_private.rate_buckets b set sweep_at = v_lapses_at
+    where b.key = sweep_window.key and b.per = sweep_window.per;
+  elsif found then
+    delete from weir_private.rate_buckets b
+    where b.key = sweep_window.key and b.per = sweep_window.per;
+  end if;
+  return found;
+end
+$$;
+
+create function weir_private.sweep_breaker(key text) returns boolean
+language plpgsql as $$
+declare
+  v_now timestamptz := weir_private.now();
+  v_lapses_at timestamptz;
+begin
+  select b.decays_at into v_lapses_at from weir_private.breakers b
+  where b.key = sweep_breaker.key and b.sweep_at <= v_now for update skip locked;
+  if v_lapses_at > v_now then
+    update weir_private.breakers b set sweep_at = v_lapses_at where b.key = sweep_breaker.key;
+  elsif found then
+    delete from weir_private.breakers b where b.key = sweep_breaker.key;
+  end if;
+  return found;
+end
+$$;
+
+create function weir_private.sweep_lease_key(key text) returns boolean
+language plpgsql as $$
+declare
+  v_now timestamptz := weir_private.now();
+  v_token bigint;
+  v_lapses_at timestamptz;
+begin
+  select k.last_token into v_token from weir_private.lease_keys k
+  where k.key = sweep_lease_key.key and k.sweep_at <= v_now for update skip locked;
+  if not found then
+    return false;
+  end if;
+  delete from weir_private.lease_holders h
+  where h.key = sweep_lease_key.key and h.expires_at <= v_now;
+  select greatest(
+    max(h.expires_at),
+    v_now + (v_token + 1 - weir_private.microseconds(v_now)) * interval '1 microsecond')
+  into v_lapses_at from weir_private.lease_holders h where h.key = sweep_lease_key.key;
+
+  if v_lapses_at > v_now then
+    update weir_private.lease_keys k set sweep_at = v_lapses_at where k.key = sweep_lease_key.key;
+  else
+    delete from weir_private.lease_keys k where k.key = sweep_lease_key.key;
+  end if;
+  return true;
+end
+$$;
+
+create function weir_private.limits_due(at timestamptz)
+returns table (kind text, key text, per interval) language sql stable as $$
+  (select 'window', b.key, b.per from weir_private.rate_buckets b
+   where b.sweep_at <= at order by b.sweep_at limit 100)
+  union all
+  (select 'lease', k.key, null from weir_private.lease_keys k
+   where k.sweep_at <= at order by k.sweep_at limit 100)
+  union all
+  (select 'breaker', b.key, null from weir_private.breakers b
+   where b.sweep_at <= at order by b.sweep_at limit 100)
+$$;
+
+create function weir_private.sweep_limits(at timestamptz) returns boolean
+language sql as $$
+  select count(*) > 0 from weir_private.limits_due(at) due
+  where case due.kind
+    when 'window' then weir_private.sweep_window(due.key collate "C", due.per)
+    when 'lease' then weir_private.sweep_lease_key(due.key collate "C")
+    else weir_private.sweep_breaker(due.key collate "C")
+  end
+$$;
+
+set local citus.enable_ddl_propagation = on;
 
 create or replace view weir.jobs as
 select
@@ -1682,6 +1867,8 @@ its latest run reported. A running job with `cancel_requested` has yet to be sto
 
 comment on type weir.enqueue_result is
 '`created` is false if the call was folded into a waiting job with its name and `dedupe_key`.';
+
+set local citus.enable_ddl_propagation = off;
 
 create or replace function weir_private.valid_job(job weir_private.jobs, at timestamptz)
 returns weir_private.jobs language plpgsql as $$
@@ -1892,7 +2079,8 @@ begin
       weir.parse_duration(waits_for ->> 'per')) r;
   elsif waits_for ? 'lease' then
     select l.room, l.retry_at into room, retry_at from weir_private.lease_room(
-      waits_for ->> 'lease', coalesce(weir_private.whole_number(waits_for, 'slots'), 1), at) l;
+      waits_for ->> 'lease', coalesce(weir_private.whole_number(waits_for, 'slots'), 1),
+      weir_private.now_for(waits_for ->> 'lease')) l;
   elsif waits_for ? 'breaker' then
     select case when b.ok then 1000 else 0 end, b.retry_at into room, retry_at
     from weir.check_breaker(
@@ -2010,7 +2198,11 @@ begin
 end
 $$;
 
+set local citus.enable_ddl_propagation = on;
+
 alter type weir_private.job_outcome add attribute result jsonb;
+
+set local citus.enable_ddl_propagation = off;
 
 create or replace function weir_private.backoff_after(attempt integer, first_step interval) returns interval
 language sql
@@ -2305,12 +2497,16 @@ comment on function weir.seconds_to_next_job is
 'How long until time alone could give a worker a job; null if it never could. New jobs are not
 announced, so an idle worker also calls weir.claim_jobs, about ten times a second.';
 
+set local citus.enable_ddl_propagation = on;
+
 alter type weir.claimed_job add attribute traceparent text collate "default";
 
 comment on type weir.claimed_job is
 '`claim` must be handed back to renew or finish the job. `recovered` says that an earlier claim
 lapsed, so the job may have run in part. `traceparent` is the setting `pgweir.traceparent` as it
 stood at the enqueue.';
+
+set local citus.enable_ddl_propagation = off;
 
 create or replace function weir_private.lock_next_jobs(queues text[], jobs text[], wanted bigint)
 returns bigint[] language plpgsql as $$
@@ -2510,6 +2706,8 @@ begin
 end
 $$;
 
+set local citus.enable_ddl_propagation = on;
+
 create view weir.periodic_jobs as
 select
   name, job ->> 'job' as job, cron, time_zone, coalesce(job -> 'args', '{}') as args,
@@ -2529,6 +2727,8 @@ create type weir.periodic_turn as (
 comment on type weir.periodic_turn is
 'If `tick_after` is set, call weir.tick_periodic_job with the first tick after it. If not, the next
 tick is `seconds_left` away.';
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.parse_periodic_job(item jsonb, at timestamptz)
 returns weir_private.periodic_jobs language plpgsql as $$
@@ -2690,12 +2890,12 @@ $$;
 
 create function weir_private.note_rule(owner text, bucket text, rule text, applies boolean)
 returns void language plpgsql as $$
+declare
+  v_added jsonb := case when applies then jsonb_build_array(rule) else '[]' end;
 begin
   update weir_private.credit_owners o
-  set rules = coalesce(o.rules, '{}') || jsonb_build_object(bucket, case
-    when applies then coalesce(o.rules -> bucket, '[]') || to_jsonb(rule)
-    else (o.rules -> bucket) - rule
-  end)
+  set rules = jsonb_set(
+    coalesce(o.rules, '{}'), array[bucket], (coalesce(o.rules -> bucket, '[]') - rule) || v_added)
   where o.owner = note_rule.owner and weir_private.has_rule(o.rules -> bucket, rule) <> applies;
 end
 $$;
@@ -2703,6 +2903,49 @@ $$;
 create function weir_private.has_rule(rules jsonb, rule text) returns boolean
 language sql immutable
 return (rules ? rule) is true;
+
+create function weir_private.is_up_to(
+  created_at timestamptz, entry_id bigint, until_time timestamptz, until_id bigint
+) returns boolean language sql immutable as $$
+  select (created_at, entry_id)
+    <= (coalesce(until_time, 'infinity'), coalesce(until_id, 9223372036854775807))
+$$;
+
+create function weir_private.last_subtotal(
+  owner text, bucket text, until_time timestamptz default null, until_id bigint default null
+) returns setof weir_private.credit_subtotals language sql stable as $$
+  select * from weir_private.credit_subtotals s
+  where s.owner = last_subtotal.owner and s.bucket = last_subtotal.bucket
+    and weir_private.is_up_to(s.created_at, s.entry_id, until_time, until_id)
+  order by s.created_at desc, s.entry_id desc limit 1
+$$;
+
+create function weir_private.entries_after(
+  owner text, bucket text, after_time timestamptz, after_id bigint,
+  until_time timestamptz default null, until_id bigint default null
+) returns table (entry_id bigint, created_at timestamptz, amount bigint) language sql stable as $$
+  select e.entry_id, e.created_at, e.amount from weir_private.credit_entries e
+  where e.owner = entries_after.owner and e.bucket = entries_after.bucket
+    and (e.created_at, e.entry_id) > (coalesce(after_time, '-infinity'), coalesce(after_id, 0))
+    and weir_private.is_up_to(e.created_at, e.entry_id, until_time, until_id)
+$$;
+
+create function weir_private.ledger_sum(
+  owner text, bucket text, until_time timestamptz default null, until_id bigint default null
+) returns table (balance bigint, uncovered bigint)
+language sql stable as $$
+  select (coalesce(s.balance, 0) + coalesce(tail.total, 0))::bigint, tail.entries
+  from (select) nothing
+  left join weir_private.last_subtotal(owner, bucket, until_time, until_id) s on true
+  cross join lateral (
+    select sum(e.amount) as total, count(*) as entries
+    from weir_private.entries_after(
+      ledger_sum.owner, ledger_sum.bucket, s.created_at, s.entry_id, until_time, until_id) e
+  ) tail
+$$;
+
+create function weir_private.default_guards() returns setof weir_private.credit_defaults
+language sql stable as $$ select * from weir_private.credit_defaults $$;
 
 create or replace function weir.configure_credits(
   minimum_balance bigint default null,
@@ -2721,21 +2964,21 @@ begin
   end if;
 
   if owner is null then
+    bucket := case when bucket is null then '' else weir_private.valid_name('bucket', bucket) end;
     insert into weir_private.credit_defaults as s (bucket, minimum_balance, allow_overdraft)
-    values (case when bucket is null then '' else weir_private.valid_name('bucket', bucket) end,
-            minimum_balance, allow_overdraft)
+    values (bucket, minimum_balance, allow_overdraft)
     on conflict on constraint credit_defaults_pkey do update set
       minimum_balance =
         coalesce(excluded.minimum_balance, case when v_keep_minimum then s.minimum_balance end),
       allow_overdraft =
         coalesce(excluded.allow_overdraft, case when v_keep_overdraft then s.allow_overdraft end);
   else
+    bucket := weir_private.bucket_or_default(bucket);
     perform weir_private.lock_owner(weir_private.valid_key('owner', owner) collate "C");
-    perform weir_private.note_rule(
-      owner collate "C", weir_private.bucket_or_default(bucket), 'settings', true);
+    perform weir_private.note_rule(owner collate "C", bucket, 'settings', true);
     insert into weir_private.credit_owner_settings as s
       (owner, bucket, minimum_balance, allow_overdraft)
-    values (owner, weir_private.bucket_or_default(bucket), minimum_balance, allow_overdraft)
+    values (owner, bucket, minimum_balance, allow_overdraft)
     on conflict on constraint credit_owner_settings_pkey do update set
       minimum_balance =
         coalesce(excluded.minimum_balance, case when v_keep_minimum then s.minimum_balance end),
@@ -2758,6 +3001,25 @@ $$;
 comment on function weir.set_minimum_balance is
 'Sets how low one owner''s bucket may go; a negative minimum is a line of credit. Null removes it,
 so that the bucket''s or everyone''s applies again.';
+
+create function weir_private.read_defaults()
+returns table (bucket text, minimum_balance bigint, allow_overdraft boolean)
+language sql stable security definer set search_path = pg_catalog, pg_temp as $$
+  select d.bucket, d.minimum_balance, d.allow_overdraft from weir_private.credit_defaults d
+$$;
+
+set local citus.enable_ddl_propagation = on;
+
+create or replace view weir.credit_settings as
+select null as owner, nullif(bucket collate "C", '') as bucket, minimum_balance, allow_overdraft
+from weir_private.read_defaults()
+where minimum_balance is not null or allow_overdraft is not null
+union all
+select owner, bucket, minimum_balance, allow_overdraft
+from weir_private.credit_owner_settings
+where minimum_balance is not null or allow_overdraft is not null;
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.valid_spender(spender text[]) returns text[]
 language plpgsql immutable as $$
@@ -2832,12 +3094,14 @@ returns table (created_at timestamptz, spender text[], metadata jsonb, amount nu
 language sql stable as $$
   select e.created_at, e.spender, e.metadata, -e.amount::numeric - (
     select coalesce(sum(r.amount), 0) from weir_private.credit_entries r
-    where r.owner = e.owner and r.refers_to = e.entry_id and r.kind = 'refund')
+    where r.owner = spending.owner and r.refers_to = e.entry_id and r.kind = 'refund')
   from weir_private.credit_entries e
   where e.owner = spending.owner and e.bucket = spending.bucket
     and e.created_at >= since and e.created_at < until
     and weir_private.is_spending(e.kind, e.amount)
 $$;
+
+set local citus.enable_ddl_propagation = on;
 
 alter type weir.credit_result add attribute denials jsonb;
 
@@ -2848,6 +3112,8 @@ comment on type weir.credit_result is
 open holds. `balance` is what the call left. `entry_id` is null if no entry was written. `denials`
 has every reason for a refusal, and `retry_at` is when they will all have lifted, if that is
 known.';
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.new_credit_result(
   ok boolean, entry_id bigint, requested bigint, available bigint, minimum_balance bigint,
@@ -2876,7 +3142,7 @@ language sql stable as $$
   from weir_private.credit_grants g
   cross join lateral (
     select coalesce(sum(p.amount), 0) as total from weir_private.credit_pins p
-    where p.owner = g.owner and p.grant_id = g.grant_id and p.held_until > at
+    where p.owner = live_grants.owner and p.grant_id = g.grant_id and p.held_until > at
   ) reserved
   where g.owner = live_grants.owner and g.bucket = live_grants.bucket and g.live
 $$;
@@ -2938,7 +3204,8 @@ returns table (
         select g.expires_at, 0
         union all
         select p.held_until, sum(p.amount) from weir_private.credit_pins p
-        where p.owner = g.owner and p.grant_id = g.grant_id and p.held_until > g.expires_at
+        where p.owner = due_expiries.owner and p.grant_id = g.grant_id
+          and p.held_until > g.expires_at
         group by p.held_until
       ) ends (instant, freed)
     ) shrinking
@@ -2946,6 +3213,8 @@ returns table (
   where g.owner = due_expiries.owner and g.live and g.expires_at <= at
     and step.instant <= at and step.amount > 0 and not (g.renews and step.instant = g.expires_at)
 $$;
+
+set local citus.enable_ddl_propagation = on;
 
 alter type weir_private.account add attribute rules jsonb;
 
@@ -2960,6 +3229,8 @@ alter type weir_private.account add attribute defers boolean;
 alter type weir_private.account add attribute drawn bigint;
 
 alter type weir_private.account add attribute spent jsonb;
+
+set local citus.enable_ddl_propagation = off;
 
 create or replace function weir_private.last_entry_time(owner text) returns timestamptz
 language plpgsql stable as $$
@@ -2980,11 +3251,11 @@ declare
   v_last weir_private.credit_subtotals;
   v_has_defaults boolean;
 begin
-  select * into v_last from weir_private.subtotals(lock_row.owner, bucket) limit 1;
+  select * into v_last from weir_private.last_subtotal(lock_row.owner, bucket);
   select (coalesce(v_last.balance, 0) + coalesce(sum(e.amount), 0))::bigint, count(*),
          max(e.created_at) filter (where e.entry_id = next_id - 1),
          lock_row.owner, stored_account.bucket, next_id, 0::bigint, false,
-         exists (select from weir_private.credit_defaults)
+         exists (select from weir_private.default_guards())
   into v_account.balance, v_account.uncovered, v_account.at, v_account.owner,
        v_account.bucket, v_account.next_id, v_account.minimum_balance, v_account.allow_overdraft,
        v_has_defaults
@@ -3210,8 +3481,8 @@ declare
 begin
   foreach v_path in array paths loop
     update weir_private.credit_budgets b
-    set used = weir_private.budget_used(b, account.at) + amount,
-        period_end = weir_private.budget_period_end(b, account.at)
+    set used = weir_private.budget_used(row(b.*), account.at) + amount,
+        period_end = weir_private.budget_period_end(row(b.*), account.at)
     where b.owner = account.owner and b.bucket = account.bucket and b.path = v_path;
     if weir_private.has_rule(account.rules, 'budget_watches') then
       perform weir_private.check_budget_watches(account.owner, account.bucket, v_path);
@@ -3359,6 +3630,8 @@ begin
 end
 $$;
 
+set local citus.enable_ddl_propagation = on;
+
 create or replace view weir.credit_entries as
 select
   entry_id, owner, bucket, amount, kind, description, metadata, created_at,
@@ -3377,6 +3650,8 @@ create type weir_private.renewal as (
   remaining bigint,  -- of the allowance, after the step
   allowance weir_private.credit_allowances  -- after the step
 );
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.carried(
   allowance weir_private.credit_allowances, "position" numeric, periods bigint
@@ -3545,7 +3820,7 @@ begin
   at := least(at, '9999-12-31 00:00+00');
   return (
     select coalesce(sum(r.change), 0)
-    from weir_private.credit_allowances a, weir_private.due_renewals(a, due_change.at) r
+    from weir_private.credit_allowances a, weir_private.due_renewals(row(a.*), due_change.at) r
     where a.owner = due_change.owner and a.bucket = due_change.bucket and not a.cancelled
   ) - (
     select coalesce(sum(d.amount), 0) from weir_private.due_expiries(owner, at) d
@@ -3566,7 +3841,8 @@ begin
     'infinity',
     (select min(a.period_end) from weir_private.credit_allowances a
      where a.owner = next_credit_event.owner and not a.cancelled),
-    (select min(p.held_until) from weir_private.credit_allowances a, weir_private.held_excess(a) p
+    (select min(p.held_until)
+     from weir_private.credit_allowances a, weir_private.held_excess(row(a.*)) p
      where a.owner = next_credit_event.owner and not a.cancelled and p.held_until > at),
     (select g.expires_at from weir_private.credit_grants g
      where g.owner = next_credit_event.owner and g.live and g.expires_at > at
@@ -3598,7 +3874,8 @@ begin
     select a.bucket, (r.step).at, null, null, r.place, r.step
     from weir_private.credit_allowances a, lateral (
       select step, row_number() over ()
-      from weir_private.due_renewals(a, catch_up.at, each_change => true) step) r (step, place)
+      from weir_private.due_renewals(row(a.*), catch_up.at, each_change => true) step
+    ) r (step, place)
     where a.owner = catch_up.owner and not a.cancelled and renews
     order by at, bucket, grant_id, place
   loop
@@ -4006,7 +4283,7 @@ declare
 begin
   select ledger.balance, (select o.due_at from weir_private.credit_owners o where o.owner = v_owner)
   into v_balance, v_due_at
-  from weir_private.ledger_sum(v_owner, v_bucket, coalesce(as_of, 'infinity')) ledger;
+  from weir_private.ledger_sum(v_owner, v_bucket, as_of) ledger;
 
   if v_due_at <= v_at then
     return v_balance + weir_private.due_change(v_owner, v_bucket, v_at);
@@ -4016,23 +4293,101 @@ end
 $$;
 
 create or replace function weir.credit_buckets(owner text) returns setof text
-language sql stable security definer set search_path = pg_catalog, pg_temp
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
-  with recursive hops (owner, bucket) as (
-    select weir_private.valid_key('owner', owner) collate "C", '' collate "C"
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_bucket text collate "C" := '';
+begin
+  loop
+    select e.bucket into v_bucket from weir_private.credit_entries e
+    where e.owner = v_owner and e.bucket > v_bucket order by e.bucket limit 1;
+    exit when not found;
+    return next v_bucket;
+  end loop;
+end
+$$;
+
+create function weir.credit_accounts(
+  after_owner text default '', after_bucket text default '', max_accounts integer default 100
+) returns table (owner text, bucket text)
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  owner := coalesce(after_owner, '');
+  bucket := coalesce(after_bucket, '');
+  for place in 1 .. weir_private.valid_number('max_accounts', coalesce(max_accounts, 100), 1, 10000)
+  loop
+    select e.owner, e.bucket into owner, bucket from weir_private.credit_entries e
+    where (e.owner, e.bucket) > (credit_accounts.owner, credit_accounts.bucket)
+    order by e.owner, e.bucket limit 1;
+    exit when not found;
+    return next;
+  end loop;
+end
+$$;
+
+comment on function weir.credit_accounts is
+'A page of the owners and buckets that have entries, in order. For the next page, pass the last row.
+It does not read the entries.';
+
+set local citus.enable_ddl_propagation = on;
+
+alter type weir.statement_line add attribute spender text[] collate "default";
+
+set local citus.enable_ddl_propagation = off;
+
+create or replace function weir.credit_statement(
+  owner text,
+  bucket text default 'default',
+  after_entry_id bigint default null,
+  max_entries integer default 100,
+  newest_first boolean default false
+) returns setof weir.statement_line
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_custom_plan set jit = off as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
+  v_count bigint := weir_private.valid_number('max_entries', coalesce(max_entries, 100), 1, 10000);
+  v_time timestamptz := case when newest_first then 'infinity'::timestamptz else '-infinity' end;
+  v_id bigint := coalesce(after_entry_id, 0);
+begin
+  if v_id <> 0 then
+    v_time := (weir_private.find_entry(v_owner, v_id)).created_at;
+  end if;
+
+  return query
+  with page as (
+    (select e.* from weir_private.credit_entries e
+     where e.owner = v_owner and e.bucket = v_bucket and newest_first is not true
+       and (e.created_at, e.entry_id) > (v_time, v_id)
+     order by e.created_at, e.entry_id limit v_count)
     union all
-    select hops.owner,
-           (select e.bucket from weir_private.credit_entries e
-            where e.owner = hops.owner and e.bucket > hops.bucket order by e.bucket limit 1)
-    from hops where hops.bucket is not null
+    (select e.* from weir_private.credit_entries e
+     where e.owner = v_owner and e.bucket = v_bucket and newest_first
+       and (e.created_at, e.entry_id) < (v_time, v_id)
+     order by e.created_at desc, e.entry_id desc limit v_count)
+  ), opening as materialized (
+    select ledger.balance
+    from (select min(p.created_at), min(p.entry_id) from page p) first (created_at, entry_id),
+         weir_private.ledger_sum(v_owner, v_bucket, first.created_at, first.entry_id - 1) ledger
   )
-  select bucket from hops where bucket <> ''
+  select p.entry_id, p.bucket collate "default", p.amount,
+         (opening.balance + sum(p.amount) over (order by p.entry_id))::bigint,
+         p.kind, p.description, p.metadata, p.created_at, p.spender collate "default"
+  from page p, opening
+  order by case when newest_first then -p.entry_id else p.entry_id end;
+end
 $$;
 
 comment on function weir.credit_statement is
 'A page of a bucket''s entries with a running balance. For the next page, pass the last line''s id
 as `after_entry_id`. An expiry or a renewal gets its line with the owner''s next write.';
+
+set local citus.enable_ddl_propagation = on;
 
 create type weir.usage_line as (
   period_start timestamptz,
@@ -4046,6 +4401,8 @@ create type weir.usage_line as (
 comment on type weir.usage_line is
 'What one group spent in one period, less refunds, and in how many entries. `spender` is set in a
 report by spender, and `value` in one by a metadata key; it is null for entries without that key.';
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.period_edges(
   since timestamptz, until timestamptz, every interval, time_zone text
@@ -4109,6 +4466,8 @@ comment on function weir.credit_usage is
 period of the calendar in `time_zone` that has any. `by` is ''spender'' or a metadata key. Spending
 is what budgets count: a refund lowers the period that paid.';
 
+set local citus.enable_ddl_propagation = on;
+
 create view weir.credit_draws as
 select d.owner, d.entry_id, d.grant_id, g.bucket, d.amount, g.expires_at, d.covers_debt
 from weir_private.credit_draws as d
@@ -4129,9 +4488,18 @@ from weir_private.credit_requests;
 comment on view weir.credit_requests is
 'Each idempotency key that an owner has used, with the entry or the hold that its call made.';
 
+set local citus.enable_ddl_propagation = off;
+
 create function weir_private.may_be_offset(kind text) returns boolean
 language sql immutable
 return kind in ('expiry', 'allowance', 'refund');
+
+create function weir_private.enqueue_for_watch(job text, args jsonb) returns void
+language plpgsql as $$
+begin
+  perform weir.enqueue_job(job collate "default", args);
+end
+$$;
 
 create function weir_private.check_watches(owner text, bucket text, balance bigint, at timestamptz)
 returns void language plpgsql as $$
@@ -4145,7 +4513,7 @@ begin
     returning w.*
   loop
     continue when not v_watch.is_below;
-    perform weir.enqueue_job(v_watch.job collate "default", jsonb_build_object(
+    perform weir_private.enqueue_for_watch(v_watch.job, jsonb_build_object(
       'owner', owner, 'bucket', bucket, 'below', v_watch.below, 'balance', balance,
       'at', weir_private.utc_text(at)));
   end loop;
@@ -4194,27 +4562,6 @@ begin
 end
 $$;
 
-create function weir_private.sweep_watches(at timestamptz) returns boolean
-language plpgsql as $$
-declare
-  v_owner text collate "C";
-begin
-  select o.owner into v_owner
-  from weir_private.credit_watches w
-  join weir_private.credit_owners o on o.owner = w.owner
-  where w.due_at <= at
-  order by w.due_at
-  limit 1
-  for no key update of o skip locked;
-
-  if not found then
-    return false;
-  end if;
-  perform weir_private.catch_up(v_owner, at);
-  return true;
-end
-$$;
-
 create function weir.watch_credits(
   owner text, below bigint, job text, bucket text default 'default'
 ) returns void
@@ -4225,11 +4572,10 @@ declare
   v_account weir_private.account := weir_private.open_account(
     weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
 begin
+  below := weir_private.valid_number('below', below, -9223372036854775808);
+  job := weir_private.valid_name('job', job);
   insert into weir_private.credit_watches (owner, bucket, below, job, is_below)
-  values (
-    v_account.owner, v_account.bucket,
-    weir_private.valid_number('below', below, -9223372036854775808),
-    weir_private.valid_name('job', job), v_account.balance < below)
+  values (v_account.owner, v_account.bucket, below, job, v_account.balance < below)
   on conflict do nothing;
   perform weir_private.note_rule(v_account.owner, v_account.bucket, 'watches', true);
   perform weir_private.schedule_watches(v_account.owner, v_account.bucket);
@@ -4268,6 +4614,8 @@ $$;
 
 comment on function weir.unwatch_credits is 'Removes one watch, and says whether it was there.';
 
+set local citus.enable_ddl_propagation = on;
+
 create view weir.credit_watches as
 select owner, bucket, below, job, weir.credit_balance(owner, bucket) < below as is_below
 from weir_private.credit_watches;
@@ -4284,6 +4632,8 @@ alter type weir.hold_result add attribute retry_at timestamp with time zone;
 comment on type weir.hold_result is
 'The columns of weir.credit_result, and the hold. A hold writes no entry, so `entry_id` is null.
 `status` is open, lapsed, captured or released. In a replay, it and `expires_at` are as of now.';
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.hold_status(captured bigint, expires_at timestamptz, at timestamptz)
 returns text language sql immutable
@@ -4477,12 +4827,16 @@ begin
 end
 $$;
 
+set local citus.enable_ddl_propagation = on;
+
 create or replace view weir.credit_holds as
 select
   owner, hold_id, bucket, amount,
   weir_private.hold_status(captured, expires_at, (select weir_private.now())) as status,
   captured, description, metadata, created_at, expires_at, spender
 from weir_private.credit_holds;
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.covered_by(hold weir_private.credit_holds, at timestamptz)
 returns bigint language sql immutable
@@ -4531,7 +4885,7 @@ begin
                  where g.owner = hold.owner and g.live and g.expires_at <= account.at)
       or exists (select from weir_private.credit_allowances a
                  where a.owner = hold.owner and a.bucket = hold.bucket
-                   and weir_private.excess(a) > 0)
+                   and weir_private.excess(row(a.*)) > 0)
   into v_may_lose_some;
 
   if amount > 0 then
@@ -4635,6 +4989,8 @@ $$;
 
 comment on function weir.release_hold is 'Frees all of a hold.';
 
+set local citus.enable_ddl_propagation = on;
+
 create type weir.hold_claim as (
   expires_at timestamptz,
   seconds_left double precision
@@ -4658,6 +5014,8 @@ create type weir.finished_hold as (
 comment on type weir.finished_hold is
 'The columns of weir.credit_result for what was captured, and how much more was used than could be
 taken. `ok` is false if anything is unpaid, and `denials` says why.';
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir.claim_hold(
   owner text, hold_id bigint, holder text, ttl interval default '15 minutes'
@@ -4918,39 +5276,49 @@ comment on function weir.cancel_allowance is
 'Stops the renewals, and says whether there was an allowance. This period''s credit stays until the
 period ends.';
 
-create function weir_private.allowance_now(allowance weir_private.credit_allowances)
-returns setof weir_private.renewal
-language plpgsql rows 1 stable security definer set search_path = pg_catalog, pg_temp
+create function weir_private.allowance_now(stored record)
+returns table (
+  amount bigint, period_start timestamptz, period_end timestamptz, used bigint, remaining bigint,
+  rollover bigint
+) language plpgsql rows 1 stable security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
+  v_allowance weir_private.credit_allowances := stored;
   v_step weir_private.renewal;
-  v_last weir_private.renewal;
 begin
-  v_last.allowance := allowance;
-  select coalesce(sum(g.remaining), 0) into v_last.remaining from weir_private.credit_grants g
-  where g.owner = allowance.owner and g.grant_id = allowance.grant_id;
-
-  for v_step in select * from weir_private.due_renewals(allowance, weir_private.now()) loop
-    v_last := v_step;
+  select coalesce(sum(g.remaining), 0) into remaining from weir_private.credit_grants g
+  where g.owner = v_allowance.owner and g.grant_id = v_allowance.grant_id;
+  for v_step in select * from weir_private.due_renewals(v_allowance, weir_private.now()) loop
+    v_allowance := v_step.allowance;
+    remaining := v_step.remaining;
   end loop;
-  return next v_last;
+
+  amount := v_allowance.period_amount;
+  period_start := v_allowance.period_start;
+  period_end := v_allowance.period_end;
+  used := v_allowance.used_earlier + v_allowance.granted - remaining;
+  rollover := v_allowance.rollover;
+  return next;
 end
 $$;
 
+set local citus.enable_ddl_propagation = on;
+
 create view weir.credit_allowances as
 select
-  a.owner, a.bucket, (n.allowance).period_amount as amount, a.every, (n.allowance).period_start,
-  (n.allowance).period_end,
-  (n.allowance).used_earlier + (n.allowance).granted - n.remaining as used, n.remaining,
-  (n.allowance).rollover, a.rollover_max, a.amount as next_amount, a.anchor, a.time_zone
-from weir_private.credit_allowances as a
-cross join lateral weir_private.allowance_now(a) as n
-where not a.cancelled;
+  owner, bucket, (n).amount, every, (n).period_start, (n).period_end, (n).used, (n).remaining,
+  (n).rollover, rollover_max, amount as next_amount, anchor, time_zone
+from (
+  select a.*, weir_private.allowance_now(a) as n from weir_private.credit_allowances as a
+  where not a.cancelled
+) as allowances;
 
 comment on view weir.credit_allowances is
 'Each allowance in its current period. `remaining` includes `rollover`, and what holds have
 reserved. `next_amount` differs from `amount` while a change waits for the next period.';
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.spent_under(budget weir_private.credit_budgets) returns numeric
 language plpgsql stable as $$
@@ -5005,19 +5373,22 @@ begin
     weir_private.calendar_anchor(v_new.time_zone)));
   v_new.period_end :=
     weir_private.period_edge(v_new.anchor, v_new.every, v_new.time_zone, v_account.at, 1);
+  v_new.path := weir_private.path_of(v_new.spender);
+  v_new.months := weir_private.months_in(v_new.every);
+  v_new.max := weir_private.valid_number('max', set_budget.max, 0, 1000000000000000000);
+  v_new.used := case
+    when (v_new.anchor, v_new.time_zone, v_new.period_end, v_new.every::text)
+       = (v_old.anchor, v_old.time_zone, v_old.period_end, v_old.every::text) then v_old.used
+    else weir_private.checked_bigint(weir_private.spent_under(v_new))
+  end;
 
   insert into weir_private.credit_budgets (
     owner, bucket, path, spender, every, months, anchor, time_zone, period_end, max, used)
   values (
-    v_new.owner, v_new.bucket, weir_private.path_of(v_new.spender), v_new.spender, v_new.every,
-    weir_private.months_in(v_new.every), v_new.anchor, v_new.time_zone, v_new.period_end,
-    weir_private.valid_number('max', set_budget.max, 0, 1000000000000000000),
-    case when (v_new.anchor, v_new.time_zone, v_new.period_end, v_new.every::text)
-              = (v_old.anchor, v_old.time_zone, v_old.period_end, v_old.every::text) then v_old.used
-         else weir_private.checked_bigint(weir_private.spent_under(v_new)) end);
+    v_new.owner, v_new.bucket, v_new.path, v_new.spender, v_new.every, v_new.months, v_new.anchor,
+    v_new.time_zone, v_new.period_end, v_new.max, v_new.used);
   perform weir_private.note_rule(v_new.owner, v_new.bucket, 'budgets', true);
-  perform weir_private.check_budget_watches(
-    v_new.owner, v_new.bucket, weir_private.path_of(v_new.spender));
+  perform weir_private.check_budget_watches(v_new.owner, v_new.bucket, v_new.path);
 end
 $$;
 
@@ -5049,32 +5420,36 @@ $$;
 
 comment on function weir.remove_budget is 'Removes one budget, and says whether it was there.';
 
-create function weir_private.budget_now(budget weir_private.credit_budgets)
+create function weir_private.budget_now(stored record)
 returns table (used bigint, held bigint, period_start timestamptz, period_end timestamptz)
 language plpgsql rows 1 stable security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
+  v_budget weir_private.credit_budgets := stored;
   v_now timestamptz := weir_private.now();
 begin
-  used := weir_private.budget_used(budget, v_now);
-  held := weir_private.held_by(budget.owner, budget.bucket, budget.spender, v_now);
-  period_end := weir_private.budget_period_end(budget, v_now);
+  used := weir_private.budget_used(v_budget, v_now);
+  held := weir_private.held_by(v_budget.owner, v_budget.bucket, v_budget.spender, v_now);
+  period_end := weir_private.budget_period_end(v_budget, v_now);
   period_start :=
-    weir_private.period_edge(budget.anchor, budget.every, budget.time_zone, period_end, -1);
+    weir_private.period_edge(v_budget.anchor, v_budget.every, v_budget.time_zone, period_end, -1);
   return next;
 end
 $$;
 
+set local citus.enable_ddl_propagation = on;
+
 create view weir.credit_budgets as
 select
-  b.owner, b.bucket, b.spender, b.every, b.max, n.used, n.held, n.period_start, n.period_end,
-  b.anchor, b.time_zone
-from weir_private.credit_budgets as b
-cross join lateral weir_private.budget_now(b) as n;
+  owner, bucket, spender, every, max, (n).used, (n).held, (n).period_start, (n).period_end, anchor,
+  time_zone
+from (select b.*, weir_private.budget_now(b) as n from weir_private.credit_budgets as b) as budgets;
 
 comment on view weir.credit_budgets is
 'Each budget in its current period. It has room for `max` less `used` and `held`.';
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.reached_until(budget weir_private.credit_budgets, share numeric)
 returns timestamptz language sql immutable
@@ -5086,17 +5461,17 @@ declare
   v_watch record;
 begin
   for v_watch in
-    update weir_private.budget_watches w set reached_until = weir_private.reached_until(b, w.share)
+    update weir_private.budget_watches w
+    set reached_until = weir_private.reached_until(row(b.*), w.share)
     from weir_private.credit_budgets b
     where w.owner = check_budget_watches.owner and w.bucket = check_budget_watches.bucket
-      and w.path = check_budget_watches.path
-      and (b.owner, b.bucket, b.path, b.every, b.months)
-        = (w.owner, w.bucket, w.path, w.every, w.months)
-      and w.reached_until is distinct from weir_private.reached_until(b, w.share)
+      and w.path = check_budget_watches.path and b.owner = check_budget_watches.owner
+      and (b.bucket, b.path, b.every, b.months) = (w.bucket, w.path, w.every, w.months)
+      and w.reached_until is distinct from weir_private.reached_until(row(b.*), w.share)
     returning w.job, w.share, w.reached_until, b.spender, b.every, b.max, b.used
   loop
     continue when v_watch.reached_until is null;
-    perform weir.enqueue_job(v_watch.job collate "default", jsonb_build_object(
+    perform weir_private.enqueue_for_watch(v_watch.job, jsonb_build_object(
       'owner', owner, 'bucket', bucket, 'spender', v_watch.spender,
       'every', weir_private.duration_text(v_watch.every), 'share', v_watch.share,
       'max', v_watch.max, 'used', v_watch.used,
@@ -5204,17 +5579,22 @@ $$;
 
 comment on function weir.unwatch_budget is 'Removes one watch, and says whether it was there.';
 
+set local citus.enable_ddl_propagation = on;
+
 create view weir.budget_watches as
 select
   w.owner, w.bucket, b.spender, w.every, w.share, w.job,
-  coalesce(w.reached_until = n.period_end, false) as is_reached
+  coalesce(w.reached_until = b.period_end and b.period_end > weir_private.now(), false)
+    as is_reached
 from weir_private.budget_watches as w
 inner join weir_private.credit_budgets as b
-  on (w.owner, w.bucket, w.path, w.every, w.months) = (b.owner, b.bucket, b.path, b.every, b.months)
-cross join lateral weir_private.budget_now(b) as n;
+  on (w.owner, w.bucket, w.path, w.every, w.months)
+    = (b.owner, b.bucket, b.path, b.every, b.months);
 
 comment on view weir.budget_watches is
 'Each watch on a budget. While `is_reached`, it enqueues nothing more.';
+
+set local citus.enable_ddl_propagation = off;
 
 create or replace function weir_private.return_to_grants(
   account weir_private.account, deduction_id bigint, starts numeric, ends numeric
@@ -5239,7 +5619,7 @@ begin
           and (d.entry_id = deduction_id or not d.covers_debt)
         offset 0  -- keeps the planner from reading all the owner's draws
       ) d
-      join weir_private.credit_grants g on g.owner = d.owner and g.grant_id = d.grant_id
+      join weir_private.credit_grants g on g.owner = account.owner and g.grant_id = d.grant_id
       group by g.expires_at, d.grant_id
       having sum(d.amount) < 0
     ) paid
@@ -5318,7 +5698,7 @@ begin
     (select n.remaining from weir_private.credit_allowances a, weir_private.allowance_now(a) n
      where a.owner = left_of_addition.owner and a.grant_id = entry_id and not a.cancelled),
     (select g.remaining - (select coalesce(sum(d.amount), 0)
-                           from weir_private.due_expiries(g.owner, v_now) d
+                           from weir_private.due_expiries(left_of_addition.owner, v_now) d
                            where d.grant_id = g.grant_id)
      from weir_private.credit_grants g
      where g.owner = left_of_addition.owner and g.grant_id = left_of_addition.entry_id),
@@ -5329,37 +5709,44 @@ begin
 end
 $$;
 
+create function weir_private.expiry_of_grant(owner text, grant_id bigint) returns timestamptz
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  return coalesce(
+    (select n.period_end from weir_private.credit_allowances a, weir_private.allowance_now(a) n
+     where a.owner = expiry_of_grant.owner and a.grant_id = expiry_of_grant.grant_id
+       and not a.cancelled),
+    (select g.expires_at from weir_private.credit_grants g
+     where g.owner = expiry_of_grant.owner and g.grant_id = expiry_of_grant.grant_id));
+end
+$$;
+
+set local citus.enable_ddl_propagation = on;
+
 create or replace view weir_private.additions as
 select
   e.owner, e.entry_id, e.bucket, e.amount, e.description, e.metadata, e.created_at, e.expires_at,
-  case when e.expires_at is null then e.amount + (
-    select coalesce(sum(r.amount), 0) from weir_private.credit_entries as r
-    where r.owner = e.owner and r.refers_to = e.entry_id and r.kind = 'revoke'
-  ) else 0 end as lasting
+  case when e.expires_at is null then e.amount + coalesce(sum(r.amount), 0) else 0 end as lasting
 from weir_private.credit_entries as e
-where e.amount > 0 and e.kind <> 'refund' and (e.kind <> 'allowance' or e.refers_to is null);
+left join weir_private.credit_entries as r
+  on e.owner = r.owner and e.entry_id = r.refers_to and r.kind = 'revoke'
+where e.amount > 0 and e.kind <> 'refund' and (e.kind <> 'allowance' or e.refers_to is null)
+group by
+  e.owner, e.entry_id, e.bucket, e.amount, e.description, e.metadata, e.created_at, e.expires_at;
 
 create or replace view weir.credit_grants as
 select
   owner, entry_id, bucket, amount,
   weir_private.left_of_addition(owner, bucket, entry_id, lasting, newer) as remaining,
-  coalesce(
-    (
-      select (n.allowance).period_end
-      from weir_private.credit_allowances as a
-      cross join lateral weir_private.allowance_now(a) as n
-      where a.owner = ranked.owner and a.grant_id = ranked.entry_id and not a.cancelled
-    ),
-    (
-      select g.expires_at from weir_private.credit_grants as g
-      where g.owner = ranked.owner and g.grant_id = ranked.entry_id
-    )
-  ) as expires_at,
+  case when expires_at is not null then weir_private.expiry_of_grant(owner, entry_id) end
+    as expires_at,
   description, metadata, created_at
 from (
   select *, sum(lasting) over (partition by owner, bucket order by entry_id desc) - lasting as newer
   from weir_private.additions
 ) as ranked;
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir.revoke_grant(
   owner text, entry_id bigint, amount bigint default null, description text default null,
@@ -5373,6 +5760,8 @@ declare
   v_addition weir_private.credit_entries := weir_private.find_entry(v_owner, entry_id);
   v_request jsonb := weir_private.credit_request('revoke', null, amount, entry_id::text);
   v_account weir_private.account;
+  v_lasting numeric;
+  v_newer numeric;
   v_left bigint;
   v_result weir.credit_result;
 begin
@@ -5386,16 +5775,17 @@ begin
     return;
   end if;
 
-  select weir_private.left_of_addition(a.owner, a.bucket, a.entry_id, a.lasting, (
-           select coalesce(sum(n.lasting), 0) from weir_private.additions n
-           where a.lasting > 0 and n.owner = a.owner and n.bucket = a.bucket
-             and n.entry_id > a.entry_id))
-  into v_left
-  from weir_private.additions a where a.owner = v_owner and a.entry_id = v_addition.entry_id;
+  select a.lasting into v_lasting from weir_private.additions a
+  where a.owner = v_owner and a.entry_id = v_addition.entry_id;
   if not found then
     perform weir_private.bad_argument(
       'not_an_addition', format('entry %s is not an addition, so it cannot be revoked', entry_id));
-  elsif amount > v_left then
+  end if;
+  select coalesce(sum(n.lasting), 0) into v_newer from weir_private.additions n
+  where v_lasting > 0 and n.owner = v_owner and n.bucket = v_addition.bucket
+    and n.entry_id > v_addition.entry_id;
+  v_left := weir_private.left_of_addition(v_owner, v_addition.bucket, entry_id, v_lasting, v_newer);
+  if amount > v_left then
     perform weir_private.bad_argument(
       'revocation_too_large', format('only %s is left of entry %s', v_left, entry_id),
       jsonb_build_object('remaining', v_left));
@@ -5419,9 +5809,13 @@ comment on function weir.revoke_grant is
 'Takes back what is left of one addition, or `amount` of that, and leaves the others alone. Neither
 the guard nor a hold stands in its way. What was already spent stays spent.';
 
+set local citus.enable_ddl_propagation = on;
+
 alter type weir.transfer_result add attribute denials jsonb;
 
 alter type weir.transfer_result add attribute retry_at timestamp with time zone;
+
+set local citus.enable_ddl_propagation = off;
 
 create or replace function weir_private.transferable(account weir_private.account) returns bigint
 language plpgsql stable as $$
@@ -5569,7 +5963,11 @@ $$;
 comment on function weir.try_transfer_credits is
 'Like weir.transfer_credits, but returns a refusal as a row with `ok` false.';
 
+set local citus.enable_ddl_propagation = on;
+
 alter type weir_private.batch_change add attribute spender text[] collate "C";
+
+set local citus.enable_ddl_propagation = off;
 
 create or replace function weir_private.parse_changes(changes jsonb) returns weir_private.batch_change[]
 language plpgsql as $$
@@ -5611,6 +6009,8 @@ exception when data_exception then
 end
 $$;
 
+set local citus.enable_ddl_propagation = on;
+
 alter type weir.batch_result add attribute denials jsonb;
 
 alter type weir.batch_result add attribute retry_at timestamp with time zone;
@@ -5618,6 +6018,8 @@ alter type weir.batch_result add attribute retry_at timestamp with time zone;
 comment on type weir.batch_result is
 'The columns of weir.credit_result, and the change''s position, from 1. `refused` marks the changes
 that were turned down; in an atomic batch one of those makes `ok` false for all.';
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.switch_bucket(
   account weir_private.account, bucket text, earlier weir_private.account
@@ -5750,6 +6152,20 @@ comment on function weir.modify_credits_batch is
 object with the arguments of weir.modify_credits. A refused change has `ok` false, and the others go
 ahead; with `atomic`, it is raised and none does.';
 
+create function weir_private.read_currencies()
+returns table (bucket text, currency text, scale integer)
+language sql stable security definer set search_path = pg_catalog, pg_temp as $$
+  select c.bucket, c.currency, c.scale from weir_private.credit_currencies c
+$$;
+
+set local citus.enable_ddl_propagation = on;
+
+create or replace view weir.money_buckets as
+select bucket collate "C" as bucket, currency collate "C" as currency, scale
+from weir_private.read_currencies();
+
+set local citus.enable_ddl_propagation = off;
+
 create or replace function weir.configure_money(bucket text, currency text, scale integer) returns void
 language plpgsql set search_path = pg_catalog, pg_temp as $$
 declare
@@ -5765,10 +6181,10 @@ begin
 
   -- The delete waits for money calls in progress, and fails those that have an older snapshot.
   delete from weir_private.credit_currencies c where c.bucket = v_new.bucket;
-  if exists (select from weir_private.credit_entries e where e.bucket = v_new.bucket)
-     or exists (select from weir_private.credit_holds h where h.bucket = v_new.bucket)
-     or exists (select from weir_private.credit_allowances a where a.bucket = v_new.bucket)
-     or exists (select from weir_private.credit_budgets b where b.bucket = v_new.bucket) then
+  if exists (select 1 from weir_private.credit_entries e where e.bucket = v_new.bucket)
+     or exists (select 1 from weir_private.credit_holds h where h.bucket = v_new.bucket)
+     or exists (select 1 from weir_private.credit_allowances a where a.bucket = v_new.bucket)
+     or exists (select 1 from weir_private.credit_budgets b where b.bucket = v_new.bucket) then
     perform weir_private.bad_argument(
       'currency_fixed',
       format('bucket %s has amounts in it, so its currency and scale are fixed',
@@ -5782,6 +6198,13 @@ $$;
 comment on function weir.configure_money is
 'Gives a bucket, for all owners, a currency and a number of decimals. They are fixed once the bucket
 has entries, holds, allowances or budgets.';
+
+create function weir_private.lock_currency(bucket text) returns void
+language plpgsql as $$
+begin
+  perform from weir_private.credit_currencies c where c.bucket = lock_currency.bucket for key share;
+end
+$$;
 
 create function weir_private.denials_in_units(denials jsonb, unit numeric) returns jsonb
 language sql stable as $$
@@ -5797,9 +6220,8 @@ language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
   v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
 begin
-  -- The lock keeps the scale from changing before the amount is written.
   if not current_setting('transaction_read_only')::boolean then
-    perform from weir_private.credit_currencies c where c.bucket = v_bucket for key share;
+    perform weir_private.lock_currency(v_bucket);
   end if;
   return weir_private.in_minor_units(amount, weir_private.minor_unit(v_bucket, currency));
 end
@@ -5868,9 +6290,13 @@ comment on function weir.id_in_bucket is
 'Returns the id of an entry or a hold, or raises if it is in another of the owner''s buckets, where
 an amount from weir.to_minor_units would mean something else.';
 
+set local citus.enable_ddl_propagation = on;
+
 alter type weir.money_result add attribute denials jsonb;
 
 alter type weir.money_result add attribute retry_at timestamp with time zone;
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.change_money(
   operation text, owner text, amount numeric, currency text, description text, bucket text,
@@ -5884,8 +6310,7 @@ declare
   v_minor weir.credit_result;
   v_result weir.money_result;
 begin
-  -- Keeps the scale from changing under this call.
-  perform from weir_private.credit_currencies c where c.bucket = v_bucket for key share;
+  perform weir_private.lock_currency(v_bucket);
   v_unit := weir_private.minor_unit(v_bucket, currency);
 
   v_minor := weir_private.change_credits(
@@ -6033,195 +6458,250 @@ $$;
 
 comment on function weir.try_set_money is 'weir.try_set_credits, for a money bucket.';
 
-create or replace function weir_private.expired_grants(at timestamptz) returns setof weir_private.credit_grants
-language sql stable as $$
-  select * from weir_private.credit_grants g
-  where g.live and not g.renews and g.expires_at <= at
+create function weir_private.next_owner_due(at timestamptz, passed text[] default '{}')
+returns text language plpgsql stable as $$
+declare
+  v_owner text;
+begin
+  select g.owner into v_owner from weir_private.credit_grants g
+  where g.live and not g.renews and g.expires_at <= at and g.owner <> all (passed)
     and g.remaining > (
       select coalesce(sum(p.amount), 0) from weir_private.credit_pins p
       where p.owner = g.owner and p.grant_id = g.grant_id and p.held_until > at)
+  order by g.expires_at limit 1;
+  if not found then
+    select w.owner into v_owner from weir_private.credit_watches w
+    where w.due_at <= at and w.owner <> all (passed) order by w.due_at limit 1;
+  end if;
+  return v_owner;
+end
+$$;
+
+create function weir_private.sweep_owner(owner text) returns boolean
+language plpgsql as $$
+declare
+  v_now timestamptz := weir_private.now();
+begin
+  perform from weir_private.credit_owners o
+  where o.owner = sweep_owner.owner and o.due_at <= v_now for no key update skip locked;
+  if not found then
+    return false;
+  end if;
+  perform weir_private.catch_up(owner, v_now);
+  delete from weir_private.credit_pins p
+  where p.owner = sweep_owner.owner and p.held_until <= v_now;
+  return true;
+end
 $$;
 
 create or replace function weir_private.sweep_credits(at timestamptz) returns boolean
 language plpgsql as $$
 declare
+  v_passed text[] := array[]::text[];
   v_owner text collate "C";
 begin
-  select o.owner into v_owner
-  from weir_private.expired_grants(at) g
-  join weir_private.credit_owners o on o.owner = g.owner
-  order by g.expires_at
-  limit 1
-  for no key update of o skip locked;
-
-  if not found then
-    return false;
-  end if;
-  perform weir_private.lock_owner(v_owner, ids => 0);
-  perform weir_private.catch_up(v_owner, at);
-  delete from weir_private.credit_pins p where p.owner = v_owner and p.held_until <= at;
-  return true;
+  loop
+    v_owner := weir_private.next_owner_due(at, v_passed);
+    exit when v_owner is null or weir_private.sweep_owner(v_owner);
+    v_passed := v_passed || v_owner;
+  end loop;
+  return v_owner is not null;
 end
 $$;
 
-create or replace view weir_private.credit_problems (owner, bucket, problem, entry_id, expected, actual) as
-select s.owner, s.bucket, 'subtotal', s.entry_id, s.expected, s.balance
-from (
-  select
-    owner, bucket, entry_id, max(balance) as balance,
-    sum(sum(amount)) over (partition by owner, bucket order by created_at, entry_id) as expected
+create function weir_private.first_expiry(owner text) returns timestamptz
+language sql stable as $$
+  select min(d.expired_at) from weir_private.due_expiries(first_expiry.owner, 'infinity') d
+$$;
+
+create function weir_private.ledger_problems(of_owner text) returns setof weir.credit_problem
+language sql stable as $$
+  select owner collate "default", bucket collate "default", problem, entry_id, expected::numeric,
+         actual::numeric
   from (
-    select owner, bucket, created_at, entry_id, amount, null as balance
-    from weir_private.credit_entries
-    union all
-    select owner, bucket, created_at, entry_id, null as amount, balance
-    from weir_private.credit_subtotals
-  ) as merged
-  group by owner, bucket, created_at, entry_id
-) as s
-where s.balance is not null and s.balance is distinct from s.expected
+  select s.owner, s.bucket, 'subtotal', s.entry_id, s.expected, s.balance
+  from (
+    select
+      owner, bucket, entry_id, max(balance) as balance,
+      sum(sum(amount)) over (partition by owner, bucket order by created_at, entry_id) as expected
+    from (
+      select owner, bucket, created_at, entry_id, amount, null as balance
+      from weir_private.credit_entries
+      union all
+      select owner, bucket, created_at, entry_id, null as amount, balance
+      from weir_private.credit_subtotals
+    ) as merged
+    group by owner, bucket, created_at, entry_id
+  ) as s
+  where s.balance is not null and s.balance is distinct from s.expected
 
-union all
-select e.owner, null, 'version', max(e.entry_id), max(e.entry_id), o.version
-from weir_private.credit_entries as e
-left join weir_private.credit_owners as o on e.owner = o.owner
-group by e.owner, o.version
-having coalesce(o.version, 0) < max(e.entry_id)
+  union all
+  select e.owner, null, 'version', max(e.entry_id), max(e.entry_id), o.version
+  from weir_private.credit_entries as e
+  left join weir_private.credit_owners as o on e.owner = o.owner
+  group by e.owner, o.version
+  having coalesce(o.version, 0) < max(e.entry_id)
 
-union all
-select extras.owner, extras.bucket, 'extras_in', null, 1, 0
-from (select distinct owner, bucket from weir_private.credit_grants) as extras
-left join weir_private.credit_owners as o on extras.owner = o.owner
-where (extras.bucket = any (o.extras_in)) is not true
+  union all
+  select extras.owner, extras.bucket, 'extras_in', null, 1, 0
+  from (select distinct owner, bucket from weir_private.credit_grants) as extras
+  left join weir_private.credit_owners as o on extras.owner = o.owner
+  where (extras.bucket = any (o.extras_in)) is not true
 
-union all
-select kept.owner, kept.bucket, 'rules', null, 1, 0
-from (
-  select owner, bucket, 'settings' as rule from weir_private.credit_owner_settings
-  union
-  select owner, bucket, 'holds' as rule from weir_private.credit_holds
-  where captured is null
-  union
-  select owner, bucket, 'budgets' as rule from weir_private.credit_budgets
-  union
-  select owner, bucket, 'allowance' as rule from weir_private.credit_allowances
-  where not cancelled
-) as kept
-left join weir_private.credit_owners as o on kept.owner = o.owner
-where not weir_private.has_rule(o.rules -> kept.bucket, kept.rule)
+  union all
+  select kept.owner, kept.bucket, 'rules', null, 1, 0
+  from (
+    select owner, bucket, 'settings' as rule from weir_private.credit_owner_settings
+    union
+    select owner, bucket, 'holds' as rule from weir_private.credit_holds
+    where captured is null
+    union
+    select owner, bucket, 'budgets' as rule from weir_private.credit_budgets
+    union
+    select owner, bucket, 'allowance' as rule from weir_private.credit_allowances
+    where not cancelled
+  ) as kept
+  left join weir_private.credit_owners as o on kept.owner = o.owner
+  where not weir_private.has_rule(o.rules -> kept.bucket, kept.rule)
 
-union all
-select o.owner, null, 'due_at', null, null, null
-from weir_private.credit_owners as o
-where o.due_at > weir_private.next_credit_event(o.owner, weir_private.now())
-  or o.due_at > (select min(d.expired_at) from weir_private.due_expiries(o.owner, 'infinity') as d)
+  union all
+  select o.owner, null, 'due_at', null, null, null
+  from weir_private.credit_owners as o
+  where o.due_at > weir_private.next_credit_event(o.owner, weir_private.now())
+    or o.due_at > weir_private.first_expiry(o.owner)
 
-union all
-select b.owner, b.bucket, 'budget_used', null, spent.total, b.used
-from weir_private.credit_budgets as b
-cross join lateral weir_private.spent_under(b) as spent (total)
-where spent.total <> b.used
+  union all
+  select b.owner, b.bucket, 'budget_used', null, weir_private.spent_under(row(b.*)), b.used
+  from weir_private.credit_budgets as b
+  where weir_private.spent_under(row(b.*)) <> b.used
 
-union all
-select a.owner, a.bucket, 'allowance_granted', a.grant_id, funded.total, a.granted
-from weir_private.credit_allowances as a
-cross join lateral (
-  select coalesce(sum(e.amount), 0) as total from weir_private.credit_entries as e
-  where e.owner = a.owner and e.kind = 'allowance' and a.grant_id in (e.entry_id, e.refers_to)
-) as funded
-where funded.total <> a.granted
+  union all
+  select a.owner, a.bucket, 'allowance_granted', a.grant_id, funded.total, a.granted
+  from weir_private.credit_allowances as a
+  cross join lateral (
+    select coalesce(sum(e.amount), 0) as total from weir_private.credit_entries as e
+    where e.owner = a.owner and e.kind = 'allowance' and a.grant_id in (e.entry_id, e.refers_to)
+  ) as funded
+  where funded.total <> a.granted
 
-union all
-select a.owner, a.bucket, 'allowance_period', a.grant_id, null, null
-from weir_private.credit_allowances as a
-inner join weir_private.credit_grants as g on a.owner = g.owner and a.grant_id = g.grant_id
-where g.expires_at <> a.period_end or g.renews = a.cancelled or not g.from_allowance
+  union all
+  select a.owner, a.bucket, 'allowance_period', a.grant_id, null, null
+  from weir_private.credit_allowances as a
+  inner join weir_private.credit_grants as g on a.owner = g.owner and a.grant_id = g.grant_id
+  where g.expires_at <> a.period_end or g.renews = a.cancelled or not g.from_allowance
 
-union all
-select g.owner, g.bucket, 'grant_without_allowance', g.grant_id, null, g.remaining
-from weir_private.credit_grants as g
-left join weir_private.credit_allowances as a on g.owner = a.owner and g.grant_id = a.grant_id
-where g.renews and a.owner is null
+  union all
+  select g.owner, g.bucket, 'grant_without_allowance', g.grant_id, null, g.remaining
+  from weir_private.credit_grants as g
+  left join weir_private.credit_allowances as a on g.owner = a.owner and g.grant_id = a.grant_id
+  where g.renews and a.owner is null
 
-union all
-select e.owner, e.bucket, 'grant_remaining', e.entry_id, coalesce(d.total, 0), g.remaining
-from weir_private.credit_entries as e
-left join weir_private.credit_grants as g
-  on e.owner = g.owner and e.entry_id = g.grant_id
-    and e.bucket = g.bucket and (e.expires_at = g.expires_at or g.from_allowance)
-left join (
-  select owner, grant_id, sum(amount) as total from weir_private.credit_draws
-  group by owner, grant_id
-) as d on e.owner = d.owner and e.entry_id = d.grant_id
-where e.expires_at is not null and g.remaining is distinct from coalesce(d.total, 0)
+  union all
+  select e.owner, e.bucket, 'grant_remaining', e.entry_id, coalesce(d.total, 0), g.remaining
+  from weir_private.credit_entries as e
+  left join weir_private.credit_grants as g
+    on e.owner = g.owner and e.entry_id = g.grant_id
+      and e.bucket = g.bucket and (e.expires_at = g.expires_at or g.from_allowance)
+  left join (
+    select owner, grant_id, sum(amount) as total from weir_private.credit_draws
+    group by owner, grant_id
+  ) as d on e.owner = d.owner and e.entry_id = d.grant_id
+  where e.expires_at is not null and g.remaining is distinct from coalesce(d.total, 0)
 
-union all
-select g.owner, g.bucket, 'grant_without_entry', g.grant_id, null, g.remaining
-from weir_private.credit_grants as g
-left join weir_private.credit_entries as e on g.owner = e.owner and g.grant_id = e.entry_id
-where e.expires_at is null
+  union all
+  select g.owner, g.bucket, 'grant_without_entry', g.grant_id, null, g.remaining
+  from weir_private.credit_grants as g
+  left join weir_private.credit_entries as e on g.owner = e.owner and g.grant_id = e.entry_id
+  where e.expires_at is null
 
-union all
-select g.owner, g.bucket, 'grants_exceed_balance', null, ledger.balance, g.total
-from (
-  select owner, bucket, sum(remaining) as total from weir_private.credit_grants
-  group by owner, bucket
-) as g
-cross join lateral (
-  select sum(e.amount) as balance from weir_private.credit_entries as e
-  where e.owner = g.owner and e.bucket = g.bucket
-) as ledger
-where g.total > greatest(ledger.balance, 0)
+  union all
+  select g.owner, g.bucket, 'grants_exceed_balance', null, ledger.balance, g.total
+  from (
+    select owner, bucket, sum(remaining) as total from weir_private.credit_grants
+    group by owner, bucket
+  ) as g
+  cross join lateral (
+    select sum(e.amount) as balance from weir_private.credit_entries as e
+    where e.owner = g.owner and e.bucket = g.bucket
+  ) as ledger
+  where g.total > greatest(ledger.balance, 0)
 
-union all
-select d.owner, e.bucket, 'draws', d.entry_id, e.amount, sum(d.amount)
-from weir_private.credit_draws as d
-left join weir_private.credit_entries as e on d.owner = e.owner and d.entry_id = e.entry_id
-group by d.owner, d.entry_id, e.bucket, e.amount, e.kind
-having e.amount is null
-  or sum(d.amount) not between least(e.amount, 0) and greatest(e.amount, 0)
-  or (e.kind in ('expiry', 'revoke') and sum(d.amount) <> e.amount)
+  union all
+  select d.owner, e.bucket, 'draws', d.entry_id, e.amount, sum(d.amount)
+  from weir_private.credit_draws as d
+  left join weir_private.credit_entries as e on d.owner = e.owner and d.entry_id = e.entry_id
+  group by d.owner, d.entry_id, e.bucket, e.amount, e.kind
+  having e.amount is null
+    or sum(d.amount) not between least(e.amount, 0) and greatest(e.amount, 0)
+    or (e.kind in ('expiry', 'revoke') and sum(d.amount) <> e.amount)
 
-union all
-select h.owner, h.bucket, 'hold_capture', h.hold_id, -e.amount, h.captured
-from weir_private.credit_holds as h
-left join weir_private.credit_entries as e
-  on h.owner = e.owner and h.hold_id = e.refers_to and e.kind = 'capture'
-where coalesce(h.captured, 0) <> coalesce(-e.amount, 0)
+  union all
+  select h.owner, h.bucket, 'hold_capture', h.hold_id, -e.amount, h.captured
+  from weir_private.credit_holds as h
+  left join weir_private.credit_entries as e
+    on h.owner = e.owner and h.hold_id = e.refers_to and e.kind = 'capture'
+  where coalesce(h.captured, 0) <> coalesce(-e.amount, 0)
 
-union all
-select p.owner, h.bucket, 'hold_pins', p.hold_id, h.amount, sum(p.amount)
-from weir_private.credit_pins as p
-left join weir_private.credit_holds as h
-  on p.owner = h.owner and p.hold_id = h.hold_id
-    and p.held_until = h.expires_at and h.captured is null
-group by p.owner, p.hold_id, h.bucket, h.amount
-having sum(p.amount) > coalesce(h.amount, 0)
+  union all
+  select p.owner, h.bucket, 'hold_pins', p.hold_id, h.amount, sum(p.amount)
+  from weir_private.credit_pins as p
+  left join weir_private.credit_holds as h
+    on p.owner = h.owner and p.hold_id = h.hold_id
+      and p.held_until = h.expires_at and h.captured is null
+  group by p.owner, p.hold_id, h.bucket, h.amount
+  having sum(p.amount) > coalesce(h.amount, 0)
 
-union all
-select e.owner, e.bucket, 'refunds_exceed_deduction', e.entry_id, -e.amount::numeric, sum(r.amount)
-from weir_private.credit_entries as r
-inner join weir_private.credit_entries as e on r.owner = e.owner and r.refers_to = e.entry_id
-where r.kind = 'refund'
-group by e.owner, e.entry_id
-having sum(r.amount) + e.amount > 0
+  union all
+  select e.owner, e.bucket, 'refunds_exceed_deduction', e.entry_id, -e.amount::numeric,
+         sum(r.amount)
+  from weir_private.credit_entries as r
+  inner join weir_private.credit_entries as e on r.owner = e.owner and r.refers_to = e.entry_id
+  where r.kind = 'refund'
+  group by e.owner, e.entry_id
+  having sum(r.amount) + e.amount > 0
 
-union all
-select e.owner, e.bucket, 'transfer', e.entry_id, -e.amount, other.amount
-from weir_private.credit_entries as e
-left join weir_private.credit_entries as other
-  on e.other_owner = other.owner and e.refers_to = other.entry_id and e.entry_id = other.refers_to
-where e.kind = 'transfer' and other.amount is distinct from -e.amount
+  union all
+  select
+    r.owner, e.bucket, 'idempotency_result', (r.result ->> 'entry_id')::bigint, e.amount,
+    (r.result ->> 'requested')::numeric
+  from weir_private.credit_requests as r
+  left join weir_private.credit_entries as e
+    on r.owner = e.owner and (r.result ->> 'entry_id')::bigint = e.entry_id
+  where r.result ->> 'entry_id' is not null
+    and e.amount is distinct from (r.result ->> 'requested')::bigint
+  ) found (owner, bucket, problem, entry_id, expected, actual)
+  where of_owner is null or owner = of_owner
+$$;
 
-union all
-select
-  r.owner, e.bucket, 'idempotency_result', (r.result ->> 'entry_id')::bigint, e.amount,
-  (r.result ->> 'requested')::numeric
-from weir_private.credit_requests as r
-left join weir_private.credit_entries as e
-  on r.owner = e.owner and (r.result ->> 'entry_id')::bigint = e.entry_id
-where r.result ->> 'entry_id' is not null
-  and e.amount is distinct from (r.result ->> 'requested')::bigint;
+create function weir_private.transfer_problems(of_owner text) returns setof weir.credit_problem
+language sql stable as $$
+  with own as materialized (
+    select e.owner, e.bucket, e.entry_id, e.amount, e.other_owner, e.refers_to
+    from weir_private.credit_entries e
+    where e.kind = 'transfer' and (of_owner is null or e.owner = of_owner)
+  ), mirrors as materialized (
+    select own.owner, own.entry_id, other.amount
+    from own join weir_private.credit_entries other
+      on (other.owner, other.entry_id, other.refers_to)
+       = (own.other_owner, own.refers_to, own.entry_id)
+  )
+  select own.owner, own.bucket, 'transfer', own.entry_id, -own.amount::numeric, m.amount::numeric
+  from own left join mirrors m on (m.owner, m.entry_id) = (own.owner, own.entry_id)
+  where m.amount is distinct from -own.amount
+$$;
+
+create or replace function weir.verify_credits(owner text default null) returns setof weir.credit_problem
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_custom_plan set jit = off as $$
+declare
+  v_owner text collate "C" := owner;
+begin
+  return query select * from weir_private.ledger_problems(v_owner);
+  return query select * from weir_private.transfer_problems(v_owner);
+end
+$$;
+
+set local citus.enable_ddl_propagation = on;
 
 create type weir_private.credit_need as (
   owner text collate "C",
@@ -6241,6 +6721,8 @@ create type weir_private.needs as (
   rates weir_private.rate_limit[],
   leases weir_private.slot_need[]
 );
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.ledger_amount(argument text, amount text, unit numeric) returns bigint
 language plpgsql as $$
@@ -6278,7 +6760,7 @@ begin
   end if;
   if v_item ->> 'currency' is not null then
     if locking then
-      perform from weir_private.credit_currencies c where c.bucket = v_need.bucket for key share;
+      perform weir_private.lock_currency(v_need.bucket);
     end if;
     v_need.unit := weir_private.minor_unit(v_need.bucket, v_item ->> 'currency');
   end if;
@@ -6326,6 +6808,8 @@ begin
 end
 $$;
 
+set local citus.enable_ddl_propagation = on;
+
 create type weir.admission as (
   ok boolean,
   ticket text,
@@ -6344,6 +6828,8 @@ comment on type weir.admission is
 have lifted them all. `limits` has each rate''s `key`, `max_hits`, `per_seconds`, `remaining` and
 `reset_at`. `status` is open, or in a replay perhaps lapsed or settled. For money, `unit` is the
 smallest amount that the ticket can be settled with.';
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.denials_for(need weir_private.credit_need, denials jsonb) returns jsonb
 language plpgsql stable as $$
@@ -6415,15 +6901,17 @@ set jit = off as $$
 declare
   v_needs weir_private.needs := weir_private.needs_in(request, locking => false);
   v_credits weir_private.credit_need := v_needs.credits;
-  v_now timestamptz := weir_private.now();
 begin
   return weir_private.verdict(
     case when v_credits.amount > 0 then weir_private.credit_denials(
-      weir_private.view_account(v_credits.owner, v_credits.bucket, v_now), v_credits) else '[]' end,
-    array(select weir_private.peek_rate_limit(rate, v_now) from unnest(v_needs.rates) rate),
+      weir_private.view_account(
+        v_credits.owner, v_credits.bucket, weir_private.now_for(v_credits.owner)),
+      v_credits) else '[]' end,
+    array(select weir_private.peek_rate_limit(rate) from unnest(v_needs.rates) rate),
     to_jsonb(array(
       select weir_private.lease_denial(l.key, r.retry_at)
-      from unnest(v_needs.leases) l, weir_private.lease_room(l.key, l.slots, v_now) r
+      from unnest(v_needs.leases) l,
+           weir_private.lease_room(l.key, l.slots, weir_private.now_for(l.key)) r
       where r.room = 0 order by l.key)));
 end
 $$;
@@ -6431,6 +6919,8 @@ $$;
 comment on function weir.check_admission is
 'Whether weir.try_admit would admit the request now, and if not, why. Takes no lock and writes
 nothing, so there is no ticket, and `remaining` is the room before the cost.';
+
+set local citus.enable_ddl_propagation = on;
 
 create type weir.ticket_term as (
   expires_at timestamptz,
@@ -6440,6 +6930,8 @@ create type weir.ticket_term as (
 
 comment on type weir.ticket_term is
 'When a ticket will lapse, how long that is from now, and the keys whose slot was taken from it.';
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.ticket_kept_until(expires_at timestamptz) returns timestamptz
 language sql immutable
@@ -6512,7 +7004,7 @@ begin
     perform weir_private.bad_argument(
       'ticket_lapsed', 'this ticket lapsed at ' || weir_private.utc_text(v_ticket.expires_at));
   elsif v_ticket.hold_id is not null then
-    perform weir_private.prolong_hold(v_hold, v_ttl, v_now);
+    perform weir_private.prolong_hold(v_hold, v_ttl, weir_private.now_for(v_hold.owner));
   end if;
 
   v_term.expires_at := greatest(v_ticket.expires_at, weir_private.add_utc(v_now, v_ttl));
@@ -6567,7 +7059,9 @@ declare
   v_credits weir_private.credit_need := needs.credits;
   v_account weir_private.account;
   v_windows weir_private.rate_buckets[];
+  v_rate_times timestamptz[];
   v_tokens bigint[];
+  v_lease_times timestamptz[];
   v_rates weir.rate_result[] := array[]::weir.rate_result[];
   v_credit_denials jsonb := '[]'::jsonb;
   v_lease_denials jsonb := '[]'::jsonb;
@@ -6586,11 +7080,14 @@ begin
   at := weir_private.now();
 
   for i in 1 .. cardinality(needs.rates) loop
+    v_rate_times[i] := weir_private.now_for(needs.rates[i].key);
     v_rates[i] := weir_private.judge_hits(
-      v_windows[i], needs.rates[i].max_hits, needs.rates[i].cost, at);
+      v_windows[i], needs.rates[i].max_hits, needs.rates[i].cost, v_rate_times[i]);
   end loop;
   for i in 1 .. cardinality(needs.leases) loop
-    v_full_until := weir_private.lease_full_until(needs.leases[i].key, needs.leases[i].slots, at);
+    v_lease_times[i] := weir_private.now_for(needs.leases[i].key);
+    v_full_until :=
+      weir_private.lease_full_until(needs.leases[i].key, needs.leases[i].slots, v_lease_times[i]);
     if v_full_until is not null then
       v_lease_denials :=
         v_lease_denials || weir_private.lease_denial(needs.leases[i].key, v_full_until);
@@ -6603,26 +7100,28 @@ begin
     return;
   end if;
 
-  taken.expires_at := weir_private.add_utc(greatest(at, v_account.at), ttl);
+  taken.expires_at := weir_private.add_utc(at, ttl);
   taken.hits := '[]';
   taken.slots := '[]';
   if v_credits.amount > 0 then
     taken.hold_id := (weir_private.open_hold(
-      v_account, v_credits.amount, taken.expires_at - v_account.at, description, metadata,
-      v_credits.spender)).hold_id;
+      v_account, v_credits.amount, greatest(taken.expires_at - v_account.at, ttl), description,
+      metadata, v_credits.spender)).hold_id;
   elsif v_credits.amount = 0 then
     taken.description := description;
     taken.metadata := metadata;
   end if;
   for i in 1 .. cardinality(needs.rates) loop
-    v_rates[i] := weir_private.spend_from(v_windows[i], needs.rates[i], at);
+    v_rates[i] := weir_private.spend_from(v_windows[i], needs.rates[i], v_rate_times[i]);
     taken.hits := taken.hits || jsonb_build_object(
       'key', needs.rates[i].key, 'per', weir_private.duration_text(needs.rates[i].per),
       'cost', needs.rates[i].cost, 'ends_at', v_rates[i].reset_at,
       'generation', v_windows[i].generation);
   end loop;
   for i in 1 .. cardinality(needs.leases) loop
-    perform weir_private.add_lease_holder(needs.leases[i].key, v_tokens[i], at, taken.expires_at);
+    perform weir_private.add_lease_holder(
+      needs.leases[i].key, v_tokens[i], v_lease_times[i],
+      weir_private.add_utc(v_lease_times[i], ttl));
     taken.slots :=
       taken.slots || jsonb_build_object('key', needs.leases[i].key, 'token', v_tokens[i]);
   end loop;
@@ -6740,6 +7239,8 @@ $$;
 comment on function weir.try_admit is
 'Like weir.admit, but returns a refusal as a row with `ok` false.';
 
+set local citus.enable_ddl_propagation = on;
+
 create type weir.settled_admission as (
   ok boolean,
   entry_id bigint,
@@ -6754,6 +7255,8 @@ comment on type weir.settled_admission is
 'What was charged, how much more was used than could be taken, and the balance after it, in the
 units of the request. `ok` is false if anything is unpaid, and `denials` then says why. `balance` is
 null if no credit was held or used.';
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.charge_ticket(
   need weir_private.credit_need, hold_id bigint, used bigint, description text, metadata jsonb
@@ -7036,46 +7539,51 @@ create function weir_private.post_run(
 ) returns json[] language plpgsql as $$
 declare
   v_uncovered bigint := least(account.uncovered, weir_private.subtotal_spacing() - 1);
+  v_before bigint := account.next_id - 1;  -- plus a change's place gives its id
+  v_balances bigint[];
   v_answers json[];
 begin
-  with steps as (
-    select c.*, weir_private.new_credit_result(
-      ok => true, entry_id => c.entry_id, requested => c.amount,
-      available => account.available + (c.so_far - c.amount),
-      minimum_balance => account.minimum_balance, balance => account.balance + c.so_far) as result
-    from (select c.amount, c.description, c.metadata, c.idempotency_key, c.spender,
-                 c.ordinality as place, account.next_id + c.ordinality - 1 as entry_id,
-                 (sum(c.amount) over (order by c.ordinality rows unbounded preceding))::bigint
-                   as so_far
-          from unnest(changes) with ordinality c) c
-  ), entries as (
-    insert into weir_private.credit_entries (
-      entry_id, amount, created_at, owner, bucket, kind, description, metadata, spender)
-    select s.entry_id, s.amount, account.at, account.owner, account.bucket, 'deduct',
-           s.description, s.metadata, s.spender
-    from steps s
-  ), subtotals as (
-    insert into weir_private.credit_subtotals (entry_id, created_at, balance, owner, bucket)
-    select s.entry_id, account.at, (s.result).balance, account.owner, account.bucket
-    from steps s where (v_uncovered + s.place) % weir_private.subtotal_spacing() = 0
-  ), draws as (
+  select array_agg(account.balance + c.so_far order by c.place),
+         array_agg(to_json(weir_private.new_credit_result(
+           ok => true, entry_id => v_before + c.place, requested => c.amount,
+           available => account.available + (c.so_far - c.amount),
+           minimum_balance => account.minimum_balance, balance => account.balance + c.so_far
+         )) order by c.place)
+  into v_balances, v_answers
+  from (select c.amount, c.ordinality as place,
+               (sum(c.amount) over (order by c.ordinality rows unbounded preceding))::bigint
+                 as so_far
+        from unnest(changes) with ordinality c) c;
+
+  insert into weir_private.credit_entries (
+    entry_id, amount, created_at, owner, bucket, kind, description, metadata, spender)
+  select v_before + c.ordinality, c.amount, account.at, account.owner, account.bucket, 'deduct',
+         c.description, c.metadata, c.spender
+  from unnest(changes) with ordinality c;
+
+  insert into weir_private.credit_subtotals (entry_id, created_at, balance, owner, bucket)
+  select v_before + place, account.at, v_balances[place], account.owner, account.bucket
+  from generate_series(weir_private.subtotal_spacing() - v_uncovered, cardinality(changes),
+                       weir_private.subtotal_spacing()) place;
+
+  if account.grant_id is not null then
     insert into weir_private.credit_draws (owner, entry_id, grant_id, covers_debt, amount)
-    select account.owner, s.entry_id, account.grant_id, false, s.amount
-    from steps s where account.grant_id is not null
-  ), requests as (
-    insert into weir_private.credit_requests (owner, idempotency_key, request, result)
-    select account.owner, s.idempotency_key,
-           weir_private.credit_request('deduct', account.bucket, -s.amount, null, s.spender),
-           to_jsonb(s.result)
-    from steps s where s.idempotency_key is not null
-  )
-  select array(select to_json(s.result) from steps s order by s.place) into v_answers;
+    select account.owner, v_before + c.ordinality, account.grant_id, false, c.amount
+    from unnest(changes) with ordinality c;
+  end if;
+
+  insert into weir_private.credit_requests (owner, idempotency_key, request, result)
+  select account.owner, c.idempotency_key,
+         weir_private.credit_request('deduct', account.bucket, -c.amount, null, c.spender),
+         c.unnest::jsonb
+  from unnest(changes, v_answers) c
+  where c.idempotency_key is not null;
   account := weir_private.save_account(account);
   return v_answers;
 end
 $$;
 
-create function weir_private.run_deductions(calls jsonb[]) returns json[]
+create function weir_private.run_deductions(owner text, calls jsonb[]) returns json[]
 language plpgsql as $$
 declare
   v_changes weir_private.batch_change[];
@@ -7083,12 +7591,12 @@ declare
 begin
   v_changes := weir_private.parse_deductions(calls);
   v_account := weir_private.account_for_run(
-    weir_private.open_account(v_changes[1].owner, v_changes[1].bucket), v_changes);
+    weir_private.open_account(owner, v_changes[1].bucket), v_changes);
   if v_account.owner is not null then
-    perform weir_private.lock_owner(v_account.owner, ids => cardinality(calls) - 1);
+    perform weir_private.lock_owner(owner, ids => cardinality(calls) - 1);
     return weir_private.post_run(v_account, v_changes);
   end if;
-  perform weir_private.lock_owner(v_changes[1].owner, ids => -1);  -- gives back the unused id
+  perform weir_private.lock_owner(owner, ids => -1);  -- gives back the unused id
   return array(select to_json(r) from unnest(weir_private.apply_changes(v_changes, 'deduct')) r);
 exception when data_exception or sqlstate 'WR101' then
   return null;
@@ -7234,7 +7742,8 @@ begin
 
   for run in 1 .. cardinality(v_firsts) loop
     v_run := v_calls[v_firsts[run]:coalesce(v_firsts[run + 1] - 1, cardinality(v_calls))];
-    v_run_answers := case when cardinality(v_run) > 2 then weir_private.run_deductions(v_run) end;
+    v_run_answers := case when cardinality(v_run) > 2
+      then weir_private.run_deductions((v_run[1] ->> 'owner') collate "C", v_run) end;
     for i in 1 .. cardinality(v_run) loop
       v_place := v_firsts[run] + i - 1;
       v_answers[v_place] := coalesce(v_run_answers[i], weir_private.run_call(v_run[i]));
@@ -7310,6 +7819,8 @@ return row(
   ok, from_state, to_state, version, history_id, replayed, denials, retry_at
 )::weir.transition_result;
 
+set local citus.enable_ddl_propagation = on;
+
 create type weir_private.subject as (
   lifecycle text collate "C",
   subject text collate "C",  -- the key, as the row spells it
@@ -7336,6 +7847,8 @@ create type weir_private.request as (
   is_rollback boolean
 );
 
+set local citus.enable_ddl_propagation = off;
+
 create function weir_private.new_request(
   caller name, writes boolean, raising boolean, transition text default null,
   actor text default null, reason text default null, payload jsonb default null,
@@ -7348,6 +7861,8 @@ return row(
   caller, writes, raising, transition, actor, reason, payload, changes, system, expected_version,
   idempotency_key, receipt, require_receipt, to_history_id, is_rollback
 )::weir_private.request;
+
+set local citus.enable_ddl_propagation = on;
 
 create type weir_private.hook as (
   name text collate "C",
@@ -7373,10 +7888,14 @@ create type weir_caller.answer as (
   receipt text  -- for that second call, if the first has spent the hits
 );
 
+set local citus.enable_ddl_propagation = off;
+
 create function weir_private.new_answer(
   result weir.transition_result, needs_savepoint boolean default false, receipt text default null
 ) returns weir_caller.answer language sql immutable
 return row(result, needs_savepoint, receipt)::weir_caller.answer;
+
+set local citus.enable_ddl_propagation = on;
 
 create type weir_private.decision as (
   answer weir_caller.answer,
@@ -7387,12 +7906,16 @@ create type weir_private.decision as (
   effects weir_private.effects
 );
 
+set local citus.enable_ddl_propagation = off;
+
 create function weir_private.new_decision(
   answer weir_caller.answer, lifecycle text default null, subject text default null,
   to_state text default null, outer_entering text default null,
   effects weir_private.effects default null
 ) returns weir_private.decision language sql immutable
 return row(answer, lifecycle, subject, to_state, outer_entering, effects)::weir_private.decision;
+
+set local citus.enable_ddl_propagation = on;
 
 create type weir_private.outcome as (
   decision weir_private.decision,
@@ -7407,9 +7930,13 @@ create type weir_private.full_quota as (
   used bigint     -- counted no further than is needed to decide
 );
 
+set local citus.enable_ddl_propagation = off;
+
 create function weir_private.new_full_quota(place integer, max bigint, used bigint)
 returns weir_private.full_quota language sql immutable
 return row(place, max, used)::weir_private.full_quota;
+
+set local citus.enable_ddl_propagation = on;
 
 create type weir_private.facts as (
   state text collate "C",  -- null if the row is gone
@@ -7428,6 +7955,8 @@ create type weir_private.facts as (
   entered_at timestamptz,
   columns jsonb
 );
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.is_unique(relation oid, number smallint) returns boolean
 language plpgsql stable as $$
@@ -7593,12 +8122,12 @@ declare
   v_from text := rpad(format(v_marker, 'from here on', section), 90, '=');
   v_to text := rpad(format(v_marker, 'up to here', section), 90, '=');
 begin
-  execute format(
+  perform weir_private.execute_here(format(
     '%s as %L', split_part(pg_get_functiondef(accessor), E'\nAS $', 1),
     concat(split_part(v_body, v_from, 1), v_from,
            (select string_agg(b.code, '' order by b.lifecycle) from weir_private.accessor_branches b
             where b.section = write_section.section),
-           E'\n', v_to, split_part(v_body, v_to, 2)));
+           E'\n', v_to, split_part(v_body, v_to, 2))));
 end
 $$;
 
@@ -7621,12 +8150,23 @@ language sql immutable as $$
   select unnest('{fit,record,quota_row,quota_insert,quota_update}'::text[])
 $$;
 
+create function weir_private.execute_here(statement text) returns void
+language plpgsql as $$
+declare
+  v_propagation text := current_setting('citus.enable_ddl_propagation', true);
+begin
+  perform set_config('citus.enable_ddl_propagation', 'off', true);
+  execute statement;
+  perform set_config('citus.enable_ddl_propagation', v_propagation, true);
+end
+$$;
+
 create function weir_private.generate_function(name text, parameters text, options text, body text)
 returns void language plpgsql as $$
 begin
-  execute format(
+  perform weir_private.execute_here(format(
     'create or replace function weir_private.%1$I(%2$s) %3$s language plpgsql as %4$L; '
-    'revoke all on function weir_private.%1$I from public', name, parameters, options, body);
+    'revoke all on function weir_private.%1$I from public', name, parameters, options, body));
 end
 $$;
 
@@ -8650,7 +9190,7 @@ $$;
 create function weir_private.carry(key text, per interval, item jsonb) returns void
 language plpgsql as $$
 begin
-  insert into weir_private.carried (in_transaction, key, per, item)
+  insert into weir_private.batch_items (in_transaction, key, per, item)
   values (pg_current_xact_id(), key, per, item);
 end
 $$;
@@ -8661,7 +9201,7 @@ declare
   v_transaction xid8 := pg_current_xact_id_if_assigned();
 begin
   return (
-    select c.item from weir_private.carried c
+    select c.item from weir_private.batch_items c
     where c.in_transaction = v_transaction and c.key = carried_item.key and c.per = carried_item.per
     order by c.step desc limit 1);
 end
@@ -8691,9 +9231,8 @@ begin
 end
 $$;
 
-create function weir_private.judge_batch_hits(
-  rates weir_private.rate_limit[], spends boolean, at timestamptz
-) returns weir.rate_result language plpgsql as $$
+create function weir_private.judge_batch_hits(rates weir_private.rate_limit[], spends boolean)
+returns weir.rate_result language plpgsql as $$
 declare
   v_rate weir_private.rate_limit;
   v_stored weir_private.rate_limit[] := array[]::weir_private.rate_limit[];
@@ -8702,21 +9241,23 @@ declare
   v_spent weir_private.rate_buckets[] := array[]::weir_private.rate_buckets[];
   v_results weir.rate_result[];
   v_verdict weir.rate_result;
+  v_now timestamptz;
 begin
   foreach v_rate in array weir_private.merged_rate_limits(rates) loop
     v_window := jsonb_populate_record(v_blank, weir_private.carried_item(v_rate.key, v_rate.per));
     if v_window.key is null then
       v_stored := v_stored || v_rate;
     else
-      v_verdict := weir_private.judge_hits(v_window, v_rate.max_hits, v_rate.cost, at);
+      v_now := weir_private.now_for(v_rate.key);
+      v_verdict := weir_private.judge_hits(v_window, v_rate.max_hits, v_rate.cost, v_now);
       v_results := v_results || v_verdict;
-      v_spent := v_spent || weir_private.with_hits(v_window, v_rate.cost, at);
+      v_spent := v_spent || weir_private.with_hits(v_window, v_rate.cost, v_now);
       spends := spends and v_verdict.ok;
     end if;
   end loop;
   if cardinality(v_stored) > 0 then
     v_results := v_results || case when spends then weir_private.spend_all(v_stored)
-                                   else weir_private.peek_rate_limits(v_stored, at) end;
+                                   else weir_private.peek_rate_limits(v_stored) end;
   end if;
 
   v_verdict := weir_private.combined(v_results);
@@ -8758,7 +9299,7 @@ begin
   if v_window is distinct from jsonb_populate_record(v_window, opened) then
     perform weir_private.reject_disturbed_batch(v_rate.key);
   end if;
-  perform weir_private.save_window(v_rate, jsonb_populate_record(v_window, latest));
+  perform weir_private.save_window(jsonb_populate_record(v_window, latest));
 end
 $$;
 
@@ -8770,7 +9311,7 @@ declare
 begin
   for v_item in
     select c.per, c.item as opened, weir_private.carried_item(c.key, c.per) as latest
-    from (select distinct on (key, per) * from weir_private.carried
+    from (select distinct on (key, per) * from weir_private.batch_items
           where in_transaction = v_transaction order by key, per, step) c
   loop
     if v_item.per = interval '0' then
@@ -8779,7 +9320,7 @@ begin
       perform weir_private.store_window(v_item.opened, v_item.latest);
     end if;
   end loop;
-  delete from weir_private.carried c where c.in_transaction = v_transaction;
+  delete from weir_private.batch_items c where c.in_transaction = v_transaction;
 end
 $$;
 
@@ -9531,9 +10072,9 @@ begin
 
   v_rates := weir_private.rates_of(rule, request.actor, subject.subject);
   v_result := case
-    when weir_private.may_be_in_batch() then weir_private.judge_batch_hits(v_rates, v_spends, at)
+    when weir_private.may_be_in_batch() then weir_private.judge_batch_hits(v_rates, v_spends)
     when v_spends then weir_private.spend_all(v_rates)
-    else weir_private.peek_rate_limits(v_rates, at)
+    else weir_private.peek_rate_limits(v_rates)
   end;
   return case when v_result.ok then '[]'::jsonb
               else jsonb_build_array(weir_private.rate_denial(v_result)) end;
@@ -9596,6 +10137,8 @@ comment on function weir.spend_transition_hits is
 'Counts a transition''s rate limit hits and returns a receipt, or raises WR004. Call it on a second
 connection, with the `version` of the result that was denied as receipt_required, and commit.';
 
+set local citus.enable_ddl_propagation = on;
+
 create type weir_private.charge as (
   account weir_private.account,
   amount bigint,  -- null if there is nothing to pay
@@ -9603,9 +10146,10 @@ create type weir_private.charge as (
   denials jsonb
 );
 
+set local citus.enable_ddl_propagation = off;
+
 create function weir_private.check_cost(
-  subject weir_private.subject, rule weir_private.transitions, facts weir_private.facts,
-  at timestamptz
+  subject weir_private.subject, rule weir_private.transitions, facts weir_private.facts
 ) returns weir_private.charge language plpgsql as $$
 declare
   v_charge weir_private.charge;
@@ -9626,8 +10170,8 @@ begin
   facts.cost_owner := weir_private.valid_key('owner', facts.cost_owner);
 
   v_charge.account := case
-    when not subject.is_locked
-      then weir_private.view_account(facts.cost_owner, rule.cost_bucket, at)
+    when not subject.is_locked then weir_private.view_account(
+      facts.cost_owner, rule.cost_bucket, weir_private.now_for(facts.cost_owner))
     when weir_private.may_be_in_batch()
       then weir_private.batch_account(facts.cost_owner, rule.cost_bucket, v_charge.amount)
     else weir_private.open_account(facts.cost_owner, rule.cost_bucket)
@@ -9865,7 +10409,7 @@ begin
       subject.lifecycle, subject.subject, rule.to_state, facts.full_quotas, request.caller);
   end if;
   if rule.cost_amount is not null then
-    v_charge := weir_private.check_cost(subject, rule, facts, at);
+    v_charge := weir_private.check_cost(subject, rule, facts);
     v_denials := v_denials || v_charge.denials;
   end if;
   if rule.rate_limits is not null and not request.system then
@@ -10105,6 +10649,8 @@ language sql as $$
   from jsonb_each(after) was where columns -> was.key <> was.value
 $$;
 
+set local citus.enable_ddl_propagation = on;
+
 create type weir_private.undo_plan as (
   record weir_private.records,  -- as it will be
   columns jsonb,                -- to put back
@@ -10112,6 +10658,8 @@ create type weir_private.undo_plan as (
   ignores_freeze boolean,
   denials jsonb
 );
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.wound_back(record weir_private.records, move weir_private.history)
 returns weir_private.records language plpgsql as $$
@@ -10606,6 +11154,8 @@ create function weir_private.asks_user_code(
         and uses.refclassid = 'pg_proc'::regclass)
 $$;
 
+set local citus.enable_ddl_propagation = on;
+
 create type weir.subject_result as (
   subject text,
   ok boolean,
@@ -10627,6 +11177,8 @@ create type weir_private.batch as (
   spellings jsonb,        -- the row's own key, for each subject that was given another way
   runs_user_code boolean  -- whether a move can write more than its own row
 );
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.valid_subjects(subjects text[]) returns text[]
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
@@ -10890,6 +11442,8 @@ return array(
   order by page.place
 );
 
+set local citus.enable_ddl_propagation = on;
+
 create type weir.page_option as (
   subject text,
   transition text,
@@ -10900,6 +11454,8 @@ create type weir.page_option as (
 );
 
 comment on type weir.page_option is 'A weir.transition_option, with its subject as it was given.';
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.page_options(
   subjects text[], page weir_private.subject[], request weir_private.request
@@ -11243,6 +11799,8 @@ comment on function weir.retry_schedule is
 'Gives a failed schedule, which may be an expiry, all its attempts again, and makes it due now.
 Returns false if the subject has no such failed schedule.';
 
+set local citus.enable_ddl_propagation = on;
+
 create type weir_private.schedule_run as (
   worked boolean,
   schedule weir_private.schedules,  -- null if another sweeper ran it first
@@ -11252,6 +11810,8 @@ create type weir_private.schedule_run as (
   error_detail text,
   denials jsonb
 );
+
+set local citus.enable_ddl_propagation = off;
 
 create or replace function weir_private.fire_warning(
   schedule weir_private.schedules, record weir_private.records, state weir_private.states
@@ -11538,6 +12098,8 @@ return case
   else false
 end;
 
+set local citus.enable_ddl_propagation = on;
+
 create or replace view weir_private.visible_records with (security_barrier) as
 select r.lifecycle, r.subject, r.state, r.first_history_id, r.frozen_until, r.frozen_reason
 from weir_private.records as r
@@ -11550,6 +12112,8 @@ comment on view weir.lifecycle_history is
 '`kind` is creation, import, transition, expiry, rollback, override, direct_write, freeze, unfreeze,
 expiry_moved, warning, schedule_failed or schedule_retried. A role sees the history of the rows that
 it can see, since they were inserted. The installing role sees all, that of deleted rows too.';
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.history_of(
   subject weir_private.subject, before bigint, max_rows integer
@@ -11608,6 +12172,8 @@ language sql
 return weir_private.status_of(
   weir_private.lock_subject(lifecycle, subject, locks => false));
 
+set local citus.enable_ddl_propagation = on;
+
 create type weir.page_status as (
   subject text,
   state text,
@@ -11620,6 +12186,8 @@ create type weir.page_status as (
 );
 
 comment on type weir.page_status is 'A weir.subject_status, with its subject as it was given.';
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.page_statuses(subjects text[], page weir_private.subject[])
 returns setof weir.page_status
@@ -11662,6 +12230,8 @@ begin
 end
 $$;
 
+set local citus.enable_ddl_propagation = on;
+
 create view weir.subjects as
 select
   r.lifecycle, r.subject, s.state, s.entered_at, s.version,
@@ -11687,6 +12257,8 @@ where s.ended_by is null and (
   select true from weir_private.visible_records as r
   where r.lifecycle = s.lifecycle and r.subject = s.subject
 );
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.scope_checks(lifecycle weir_private.lifecycles) returns text
 language sql stable as $checks$
@@ -11988,6 +12560,8 @@ begin
 end
 $$;
 
+set local citus.enable_ddl_propagation = on;
+
 create or replace view weir_private.grammar (object, key, kind, is_required) as
 values
   ('lifecycle', 'name', 'name', true),
@@ -12052,6 +12626,8 @@ values
   ('cost', 'owner', 'owner', true),
   ('cost', 'bucket', 'name', false),
   ('cost', 'spender', 'spender', false);
+
+set local citus.enable_ddl_propagation = off;
 
 create or replace function weir_private.shape_problems(
   draft weir_private.draft, path text, value jsonb, kind text
@@ -12331,23 +12907,12 @@ end
 $$;
 
 create function weir_private.rename_in_rate_keys(lifecycle text, names jsonb) returns void
-language plpgsql as $$
-declare
-  v_spare text := gen_random_uuid()::text;
-  v_starts jsonb;
-begin
+language sql as $$
   -- The last three parts of these keys are empty.
-  select jsonb_object_agg(left(weir_private.rate_key(lifecycle, key, '', '', ''), -2),
-                          left(weir_private.rate_key(lifecycle, value, '', '', ''), -2))
-  into v_starts from jsonb_each_text(names);
-  update weir_private.rate_buckets b
-  set key = v_spare || s.value || substr(b.key, length(s.key) + 1)
-  from jsonb_each_text(v_starts) s where starts_with(b.key, s.key);
-  delete from weir_private.rate_buckets b
-  using jsonb_each_text(v_starts) s where starts_with(b.key, s.value);
-  update weir_private.rate_buckets b set key = substr(b.key, length(v_spare) + 1)
-  where starts_with(b.key, v_spare);
-end
+  select weir_private.move_windows(jsonb_object_agg(
+    left(weir_private.rate_key(lifecycle, key, '', '', ''), -2),
+    left(weir_private.rate_key(lifecycle, value, '', '', ''), -2)))
+  from jsonb_each_text(names)
 $$;
 
 create function weir_private.with_new_names(object jsonb, keys text[], names jsonb) returns jsonb
@@ -12921,14 +13486,14 @@ $$;
 create function weir_private.keep_definition(lifecycle weir_private.lifecycles) returns void
 language plpgsql as $$
 begin
-  execute format(
+  perform weir_private.execute_here(format(
     'create or replace function weir_private.%1$I() returns jsonb language sql return %2$L::jsonb; '
     'revoke all on function weir_private.%1$I() from public',
     weir_private.generated_name(lifecycle, 'definition'),
     jsonb_build_object(
       'lifecycle', lifecycle.lifecycle, 'definition', lifecycle.definition,
       'number', lifecycle.number, 'revision', lifecycle.revision,
-      'search_path', lifecycle.search_path, 'table_sql', lifecycle.table_sql));
+      'search_path', lifecycle.search_path, 'table_sql', lifecycle.table_sql)));
 end
 $$;
 
@@ -13302,6 +13867,8 @@ language sql security definer set search_path = pg_catalog, pg_temp as $$
   where l.lifecycle = usage_of.lifecycle
 $$;
 
+set local citus.enable_ddl_propagation = on;
+
 create or replace view weir.quota_usage with (security_barrier) as
 select l.lifecycle, u.state, u.quota, u.scope, u.used, u.max
 from (
@@ -13314,6 +13881,8 @@ comment on view weir.quota_usage is
 whose every row the role may see. A column that the role may not select is left out of `scope`, and
 a `max` that comes from one is null.';
 
+set local citus.enable_ddl_propagation = off;
+
 create or replace function weir_private.tidy_up() returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
@@ -13322,12 +13891,9 @@ declare
   v_now timestamptz := weir_private.now();
 begin
   return weir_private.sweep_credits(v_now)
-    or weir_private.sweep_watches(v_now)
     or weir_private.sweep_jobs(v_now) > 0
-    or weir_private.sweep_rate_buckets(v_now) > 0
-    or weir_private.sweep_leases(v_now) > 0
+    or weir_private.sweep_limits(v_now)
     or weir_private.sweep_tickets(v_now) > 0
-    or weir_private.sweep_breakers(v_now) > 0
     or weir_private.sweep_imports() > 0
     or weir_private.sweep_triggers()
     or weir_private.sweep_adoption(v_now);
@@ -13370,6 +13936,44 @@ begin
 end
 $$;
 
+create function weir_private.redact_entries(owner text, entry_ids bigint[] default null)
+returns bigint language plpgsql as $$
+declare
+  v_count bigint;
+begin
+  insert into weir_private.redacting (in_transaction) values (pg_current_xact_id())
+  on conflict do nothing;
+  update weir_private.credit_entries e set description = null, metadata = null
+  where e.owner = redact_entries.owner and num_nonnulls(e.description, e.metadata) > 0
+    and (entry_ids is null or e.entry_id = any (entry_ids));
+  get diagnostics v_count = row_count;
+  delete from weir_private.redacting r where r.in_transaction = pg_current_xact_id();
+  return v_count;
+end
+$$;
+
+create function weir_private.redact_ledger(of_owner text) returns bigint
+language plpgsql as $$
+declare
+  v_count bigint;
+  v_other record;
+begin
+  perform weir_private.lock_owner(of_owner, ids => 0);
+  update weir_private.credit_holds h set description = null, metadata = null
+  where h.owner = of_owner and num_nonnulls(h.description, h.metadata) > 0;
+  get diagnostics v_count = row_count;
+
+  for v_other in
+    select e.other_owner as owner, array_agg(e.refers_to) as entry_ids
+    from weir_private.credit_entries e
+    where e.owner = of_owner and e.kind = 'transfer' group by e.other_owner
+  loop
+    v_count := v_count + weir_private.redact_entries(v_other.owner collate "C", v_other.entry_ids);
+  end loop;
+  return v_count + weir_private.redact_entries(of_owner);
+end
+$$;
+
 create function weir.redact_credits(owner text) returns bigint
 language plpgsql set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_custom_plan set jit = off as $$
@@ -13383,27 +13987,8 @@ begin
   update weir_private.tickets t set description = null, metadata = null
   where num_nonnulls(t.description, t.metadata) > 0 and t.request #>> '{credits,owner}' = v_owner;
   get diagnostics v_count = row_count;
-
-  perform weir_private.lock_owner(v_owner, ids => 0);
-  with entries as (
-    update weir_private.credit_entries e set description = null, metadata = null
-    where e.owner = v_owner and num_nonnulls(e.description, e.metadata) > 0
-    returning 1
-  ), other_sides as (
-    update weir_private.credit_entries e set description = null, metadata = null
-    from weir_private.credit_entries own
-    where own.owner = v_owner and own.kind = 'transfer'
-      and e.owner = own.other_owner and e.entry_id = own.refers_to
-      and num_nonnulls(e.description, e.metadata) > 0
-    returning 1
-  ), holds as (
-    update weir_private.credit_holds h set description = null, metadata = null
-    where h.owner = v_owner and num_nonnulls(h.description, h.metadata) > 0
-    returning 1
-  )
-  select v_count + count(*) into v_count
-  from (table entries union all table other_sides union all table holds) changed;
-  return weir_private.end_redaction(v_count, owner => v_owner);
+  return weir_private.end_redaction(
+    v_count + weir_private.redact_ledger(v_owner), owner => v_owner);
 end
 $$;
 
@@ -13530,6 +14115,8 @@ $$;
 comment on function weir.redact_actor is
 'Like weir.redact_subject, for what one actor did in every lifecycle. It reads all of history.';
 
+set local citus.enable_ddl_propagation = on;
+
 create view weir.redactions as
 select redaction_id, redacted_at, redacted_by, owner, lifecycle, subject, actor, rows_changed
 from weir_private.redactions;
@@ -13545,7 +14132,7 @@ from (values
     'credit_grants', 'credit_holds', 'credit_settings', 'credit_statement', 'credit_total',
     'credit_allowances', 'credit_budgets', 'money_balance', 'money_buckets', 'verify_credits',
     'credit_draws', 'credit_requests', 'credit_usage', 'credit_watches', 'budget_watches',
-    'id_in_bucket', 'in_currency', 'to_minor_units',
+    'credit_accounts', 'id_in_bucket', 'in_currency', 'to_minor_units',
     'breakers', 'check_admission', 'check_breaker', 'check_rate_limit', 'leases', 'rate_limits',
     'jobs', 'queues',
     'periodic_jobs',
@@ -13583,7 +14170,7 @@ inner join weir_private.levels on added.level = levels.level;
 create or replace view weir_private.granted as
 with schemas as (
   select oid, nspname, nspowner, nspacl from pg_namespace
-  where nspname in ('weir', 'weir_caller', 'weir_private')
+  where nspname in ('weir', 'weir_caller', 'weir_private', 'weir_node')
 ),
 
 objects (object, owner, acl) as (
@@ -13600,6 +14187,11 @@ objects (object, owner, acl) as (
 select distinct objects.object, item.grantee
 from objects, aclexplode(objects.acl) as item
 where item.grantee <> objects.owner;
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.node_privileges() returns setof text
+language plpgsql stable as $$ begin return; end $$;
 
 create or replace function weir_private.privileges_of(level text) returns setof text
 language sql stable as $$
@@ -13634,6 +14226,8 @@ language sql stable as $$
   union all
   select 'execute on routine ' || oid::regprocedure from reached
   where catalog = 'pg_proc'::regclass
+  union all
+  select * from weir_private.node_privileges()
 $$;
 
 create or replace function weir_private.reset_access(levels jsonb default '{}') returns void
@@ -13654,6 +14248,16 @@ begin
 end
 $$;
 
+create function weir_private.keys_wait_for_sweep(overdue timestamptz) returns boolean
+language plpgsql as $$
+begin
+  return exists (select from weir_private.limits_due(overdue))
+    or weir_private.next_owner_due(overdue) is not null;
+exception when connection_failure then
+  return false;
+end
+$$;
+
 create or replace function weir_private.sweep_findings(overdue timestamptz) returns setof weir.health_finding
 language sql as $$
   select 'sweep', 'problem', format(
@@ -13663,11 +14267,8 @@ language sql as $$
   where due_at < overdue and due_at < 'infinity' and attached group by lifecycle
   union all
   select 'sweep', 'warning', 'stalled: expired grants, lapsed limits or old jobs wait for it'
-  where exists (select from weir_private.rate_buckets where sweep_at < overdue)
+  where weir_private.keys_wait_for_sweep(overdue)
      or exists (select from weir_private.tickets where sweep_at < overdue)
-     or exists (select from weir_private.lease_keys where sweep_at < overdue)
-     or exists (select from weir_private.breakers where sweep_at < overdue)
-     or exists (select from weir_private.expired_grants(overdue))
      or exists (select from weir_private.old_jobs(overdue))
   union all
   select 'sweep', 'warning',
@@ -13730,6 +14331,9 @@ language sql as $$
   where tgfoid = 'weir_private.refuse_rewrite'::regproc and tgenabled not in ('O', 'A')
 $$;
 
+create function weir_private.node_findings(overdue timestamptz) returns setof weir.health_finding
+language plpgsql as $$ begin return; end $$;
+
 create or replace function weir.check_health(patience interval default '5 minutes')
 returns setof weir.health_finding
 language sql security definer set search_path = pg_catalog, pg_temp
@@ -13745,8 +14349,14 @@ set plan_cache_mode = force_custom_plan set jit = off as $$
          union all select * from weir_private.index_findings()
          union all select * from weir_private.grant_findings()
          union all select * from weir_private.lock_findings()
+         union all select * from weir_private.node_findings(overdue)
        ) f
 $$;
+
+comment on function weir.check_health is
+'A row for each thing that needs a look: a stalled sweep or queue, idle triggers, missing quota
+indexes, unsafe grants, blocked processes, and Citus workers that are out of step. Work is stalled
+once it is `patience` overdue.';
 
 create function weir_private.job_counts(at timestamptz)
 returns table (queue text, job text, state text, jobs bigint, due_since timestamptz)
@@ -13773,6 +14383,14 @@ language sql stable as $$
   select j.queue, j.job, 'buried', count(*), null
   from weir_private.jobs j where j.phase = 'buried' group by j.queue, j.job
 $$;
+
+create function weir_private.count_open_holds(at timestamptz) returns bigint
+language sql stable as $$
+  select count(*) from weir_private.credit_holds where captured is null and expires_at > at
+$$;
+
+create function weir_private.count_failing_breakers() returns bigint
+language sql as $$ select count(*) from weir.breakers $$;
 
 create function weir_private.read_gauges()
 returns table (name text, labels jsonb, value double precision)
@@ -13803,17 +14421,18 @@ set jit = off as $$
   select 'overdue_periodic_jobs', '{}', count(*) from weir_private.periodic_jobs
   where next_tick_at <= (select at from clock)
   union all
-  select 'open_holds', '{}', count(*) from weir_private.credit_holds
-  where captured is null and expires_at > (select at from clock)
+  select 'open_holds', '{}', weir_private.count_open_holds((select at from clock))
   union all
-  select 'failing_breakers', '{}', count(*) from weir.breakers
+  select 'failing_breakers', '{}', weir_private.count_failing_breakers()
   union all
   -- A breaker's threshold is its caller's. The database knows it only from the jobs that wait.
-  select 'open_breakers', '{}', count(distinct b.key)
+  select 'open_breakers', '{}', count(distinct g.waits_for ->> 'breaker')
   from weir_private.job_gates g
-  join weir.breakers b on b.key = g.waits_for ->> 'breaker'
-  where b.failures >= (g.waits_for ->> 'max_failures')::numeric
+  where case when g.waits_for ? 'breaker'
+    then (weir_private.room_at_gate(g.waits_for, (select at from clock))).room = 0 end
 $$;
+
+set local citus.enable_ddl_propagation = on;
 
 create view weir.gauges as
 select g.name, g.labels, g.value from weir_private.read_gauges() as g;
@@ -13867,24 +14486,10 @@ begin
 end
 $$;
 
--- A call that waits for the upgrade's locks began in the old code, and would go on in the new. So
--- if any is waiting, the clock, which a write reads once it has its lock, is made to fail those
--- statements that span this instant. They get 40001, which clients retry from the start.
+-- Has the calls that wait for the upgrade's locks start again, in the new code.
 do $$
 begin
-  -- A test's clock has no SQL body, and is left alone.
-  if exists (
-    select from pg_catalog.pg_locks
-    where not granted and pg_catalog.pg_backend_pid() = any (pg_catalog.pg_blocking_pids(pid))
-  ) and pg_catalog.pg_get_function_sqlbody('weir_private.now'::regproc) is not null then
-    execute pg_catalog.format($clock$
-      create or replace function weir_private.now() returns timestamptz language sql volatile
-      return case
-        when statement_timestamp() <= %1$L and clock_timestamp() > %1$L
-          then weir_private.reject_old_call()
-        else clock_timestamp()
-      end$clock$, weir_private.utc_text(pg_catalog.clock_timestamp()));
-
+  if weir_private.fail_waiting_calls() then
     -- The old insert of a job names a unique index that is gone, so it would fail in the planner,
     -- with an error that nobody retries. The planner expands this function first.
     create or replace function weir_private.phase_at(run_at timestamptz, at timestamptz)

@@ -5,8 +5,10 @@ place does, so users' views on it stay. The rest moves to the schema weir_retire
 names without touching what depends on it, and is dropped once the new code is there.
 """
 
+import re
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ UPGRADE = ROOT / "sql" / "upgrade"
 MIGRATION = ROOT / "migrations" / "pgweir_0002_upgrade.sql"
 RELEASED = [path for path in sorted(MIGRATION.parent.glob("*.sql")) if path != MIGRATION]
 HEADER = "-- Upgrades pgweir. Made from sql/ by `make generated`; do not edit.\n"
+_ROUTINE = re.compile(r"(create|create or replace|comment on) (function|procedure) ")
 
 
 def retire(db: psycopg.Connection[Any], wanted: dict[str, Code]) -> Iterator[str]:
@@ -52,6 +55,16 @@ def renew(present: dict[str, Code], wanted: dict[str, Code]) -> Iterator[str]:
             yield statement.replace("create", "create or replace", 1)
 
 
+def keep_functions_local(statements: Iterable[str]) -> Iterator[str]:
+    """Keeps Citus from sending functions to its workers before they have been adapted to it."""
+    for are_functions, run in groupby(statements, lambda text: bool(_ROUTINE.match(text))):
+        if are_functions:
+            yield "set local citus.enable_ddl_propagation = off;"
+        yield from run
+        if are_functions:
+            yield "set local citus.enable_ddl_propagation = on;"
+
+
 def database(cluster: Cluster, name: str, *scripts: Path) -> psycopg.Connection[Any]:
     """A connection to a new database, in which psql has run the scripts."""
     with connect(cluster.dsn()) as server:
@@ -73,7 +86,7 @@ def migration_text() -> str:
         wanted = read_code(current)
         released.execute(before.encode())
         retired = list(retire(released, wanted))
-        renewed = renew(read_code(released), wanted)
+        renewed = keep_functions_local(renew(read_code(released), wanted))
         return "\n\n".join([HEADER, before, *retired, *renewed, after])
 
 

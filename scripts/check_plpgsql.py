@@ -15,7 +15,8 @@ select weir.define_lifecycle('{
 """
 
 # A trigger function is checked against each table that uses it. The fields of a `record`
-# parameter are unknown until it is called, so such a function cannot be checked.
+# parameter are unknown until it is called, so such a function cannot be checked. Newer versions also
+# warn of a function that calls a more volatile one, as ours do to raise or to read the clock.
 PROBLEMS = """
 select p.oid::regproc, c.lineno, c.level, c.message
 from pg_proc p
@@ -24,9 +25,10 @@ left join pg_trigger t on t.tgfoid = p.oid
 cross join plpgsql_check_function_tb(
   p.oid, coalesce(t.tgrelid, 0), fatal_errors => false, extra_warnings => false,
   oldtable => t.tgoldtable, newtable => t.tgnewtable) c
-where p.pronamespace::regnamespace::text in ('weir', 'weir_caller', 'weir_private')
+where p.pronamespace::regnamespace::text ~ '^weir(_caller|_private|_node)?$'
   and (p.prorettype <> 'trigger'::regtype or t.oid is not null)
   and not 'record'::regtype = any (p.proargtypes)
+  and c.message !~ '^routine is marked as '
 order by p.proname, c.lineno
 """
 

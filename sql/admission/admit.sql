@@ -12,7 +12,9 @@ declare
   v_credits weir_private.credit_need := needs.credits;
   v_account weir_private.account;
   v_windows weir_private.rate_buckets[];
+  v_rate_times timestamptz[];
   v_tokens bigint[];
+  v_lease_times timestamptz[];
   v_rates weir.rate_result[] := array[]::weir.rate_result[];
   v_credit_denials jsonb := '[]'::jsonb;
   v_lease_denials jsonb := '[]'::jsonb;
@@ -31,11 +33,14 @@ begin
   at := weir_private.now();
 
   for i in 1 .. cardinality(needs.rates) loop
+    v_rate_times[i] := weir_private.now_for(needs.rates[i].key);
     v_rates[i] := weir_private.judge_hits(
-      v_windows[i], needs.rates[i].max_hits, needs.rates[i].cost, at);
+      v_windows[i], needs.rates[i].max_hits, needs.rates[i].cost, v_rate_times[i]);
   end loop;
   for i in 1 .. cardinality(needs.leases) loop
-    v_full_until := weir_private.lease_full_until(needs.leases[i].key, needs.leases[i].slots, at);
+    v_lease_times[i] := weir_private.now_for(needs.leases[i].key);
+    v_full_until :=
+      weir_private.lease_full_until(needs.leases[i].key, needs.leases[i].slots, v_lease_times[i]);
     if v_full_until is not null then
       v_lease_denials :=
         v_lease_denials || weir_private.lease_denial(needs.leases[i].key, v_full_until);
@@ -48,26 +53,28 @@ begin
     return;
   end if;
 
-  taken.expires_at := weir_private.add_utc(greatest(at, v_account.at), ttl);
+  taken.expires_at := weir_private.add_utc(at, ttl);
   taken.hits := '[]';
   taken.slots := '[]';
   if v_credits.amount > 0 then
     taken.hold_id := (weir_private.open_hold(
-      v_account, v_credits.amount, taken.expires_at - v_account.at, description, metadata,
-      v_credits.spender)).hold_id;
+      v_account, v_credits.amount, greatest(taken.expires_at - v_account.at, ttl), description,
+      metadata, v_credits.spender)).hold_id;
   elsif v_credits.amount = 0 then
     taken.description := description;
     taken.metadata := metadata;
   end if;
   for i in 1 .. cardinality(needs.rates) loop
-    v_rates[i] := weir_private.spend_from(v_windows[i], needs.rates[i], at);
+    v_rates[i] := weir_private.spend_from(v_windows[i], needs.rates[i], v_rate_times[i]);
     taken.hits := taken.hits || jsonb_build_object(
       'key', needs.rates[i].key, 'per', weir_private.duration_text(needs.rates[i].per),
       'cost', needs.rates[i].cost, 'ends_at', v_rates[i].reset_at,
       'generation', v_windows[i].generation);
   end loop;
   for i in 1 .. cardinality(needs.leases) loop
-    perform weir_private.add_lease_holder(needs.leases[i].key, v_tokens[i], at, taken.expires_at);
+    perform weir_private.add_lease_holder(
+      needs.leases[i].key, v_tokens[i], v_lease_times[i],
+      weir_private.add_utc(v_lease_times[i], ttl));
     taken.slots :=
       taken.slots || jsonb_build_object('key', needs.leases[i].key, 'token', v_tokens[i]);
   end loop;

@@ -93,15 +93,17 @@ set jit = off as $$
 declare
   v_needs weir_private.needs := weir_private.needs_in(request, locking => false);
   v_credits weir_private.credit_need := v_needs.credits;
-  v_now timestamptz := weir_private.now();
 begin
   return weir_private.verdict(
     case when v_credits.amount > 0 then weir_private.credit_denials(
-      weir_private.view_account(v_credits.owner, v_credits.bucket, v_now), v_credits) else '[]' end,
-    array(select weir_private.peek_rate_limit(rate, v_now) from unnest(v_needs.rates) rate),
+      weir_private.view_account(
+        v_credits.owner, v_credits.bucket, weir_private.now_for(v_credits.owner)),
+      v_credits) else '[]' end,
+    array(select weir_private.peek_rate_limit(rate) from unnest(v_needs.rates) rate),
     to_jsonb(array(
       select weir_private.lease_denial(l.key, r.retry_at)
-      from unnest(v_needs.leases) l, weir_private.lease_room(l.key, l.slots, v_now) r
+      from unnest(v_needs.leases) l,
+           weir_private.lease_room(l.key, l.slots, weir_private.now_for(l.key)) r
       where r.room = 0 order by l.key)));
 end
 $$;

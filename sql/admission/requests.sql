@@ -59,7 +59,7 @@ begin
   end if;
   if v_item ->> 'currency' is not null then
     if locking then
-      perform from weir_private.credit_currencies c where c.bucket = v_need.bucket for key share;
+      perform weir_private.lock_currency(v_need.bucket);
     end if;
     v_need.unit := weir_private.minor_unit(v_need.bucket, v_item ->> 'currency');
   end if;

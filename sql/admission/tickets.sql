@@ -85,7 +85,7 @@ begin
     perform weir_private.bad_argument(
       'ticket_lapsed', 'this ticket lapsed at ' || weir_private.utc_text(v_ticket.expires_at));
   elsif v_ticket.hold_id is not null then
-    perform weir_private.prolong_hold(v_hold, v_ttl, v_now);
+    perform weir_private.prolong_hold(v_hold, v_ttl, weir_private.now_for(v_hold.owner));
   end if;
 
   v_term.expires_at := greatest(v_ticket.expires_at, weir_private.add_utc(v_now, v_ttl));

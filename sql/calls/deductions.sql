@@ -68,40 +68,45 @@ create function weir_private.post_run(
 ) returns json[] language plpgsql as $$
 declare
   v_uncovered bigint := least(account.uncovered, weir_private.subtotal_spacing() - 1);
+  v_before bigint := account.next_id - 1;  -- plus a change's place gives its id
+  v_balances bigint[];
   v_answers json[];
 begin
-  with steps as (
-    select c.*, weir_private.new_credit_result(
-      ok => true, entry_id => c.entry_id, requested => c.amount,
-      available => account.available + (c.so_far - c.amount),
-      minimum_balance => account.minimum_balance, balance => account.balance + c.so_far) as result
-    from (select c.amount, c.description, c.metadata, c.idempotency_key, c.spender,
-                 c.ordinality as place, account.next_id + c.ordinality - 1 as entry_id,
-                 (sum(c.amount) over (order by c.ordinality rows unbounded preceding))::bigint
-                   as so_far
-          from unnest(changes) with ordinality c) c
-  ), entries as (
-    insert into weir_private.credit_entries (
-      entry_id, amount, created_at, owner, bucket, kind, description, metadata, spender)
-    select s.entry_id, s.amount, account.at, account.owner, account.bucket, 'deduct',
-           s.description, s.metadata, s.spender
-    from steps s
-  ), subtotals as (
-    insert into weir_private.credit_subtotals (entry_id, created_at, balance, owner, bucket)
-    select s.entry_id, account.at, (s.result).balance, account.owner, account.bucket
-    from steps s where (v_uncovered + s.place) % weir_private.subtotal_spacing() = 0
-  ), draws as (
+  select array_agg(account.balance + c.so_far order by c.place),
+         array_agg(to_json(weir_private.new_credit_result(
+           ok => true, entry_id => v_before + c.place, requested => c.amount,
+           available => account.available + (c.so_far - c.amount),
+           minimum_balance => account.minimum_balance, balance => account.balance + c.so_far
+         )) order by c.place)
+  into v_balances, v_answers
+  from (select c.amount, c.ordinality as place,
+               (sum(c.amount) over (order by c.ordinality rows unbounded preceding))::bigint
+                 as so_far
+        from unnest(changes) with ordinality c) c;
+
+  insert into weir_private.credit_entries (
+    entry_id, amount, created_at, owner, bucket, kind, description, metadata, spender)
+  select v_before + c.ordinality, c.amount, account.at, account.owner, account.bucket, 'deduct',
+         c.description, c.metadata, c.spender
+  from unnest(changes) with ordinality c;
+
+  insert into weir_private.credit_subtotals (entry_id, created_at, balance, owner, bucket)
+  select v_before + place, account.at, v_balances[place], account.owner, account.bucket
+  from generate_series(weir_private.subtotal_spacing() - v_uncovered, cardinality(changes),
+                       weir_private.subtotal_spacing()) place;
+
+  if account.grant_id is not null then
     insert into weir_private.credit_draws (owner, entry_id, grant_id, covers_debt, amount)
-    select account.owner, s.entry_id, account.grant_id, false, s.amount
-    from steps s where account.grant_id is not null
-  ), requests as (
-    insert into weir_private.credit_requests (owner, idempotency_key, request, result)
-    select account.owner, s.idempotency_key,
-           weir_private.credit_request('deduct', account.bucket, -s.amount, null, s.spender),
-           to_jsonb(s.result)
-    from steps s where s.idempotency_key is not null
-  )
-  select array(select to_json(s.result) from steps s order by s.place) into v_answers;
+    select account.owner, v_before + c.ordinality, account.grant_id, false, c.amount
+    from unnest(changes) with ordinality c;
+  end if;
+
+  insert into weir_private.credit_requests (owner, idempotency_key, request, result)
+  select account.owner, c.idempotency_key,
+         weir_private.credit_request('deduct', account.bucket, -c.amount, null, c.spender),
+         c.unnest::jsonb
+  from unnest(changes, v_answers) c
+  where c.idempotency_key is not null;
   account := weir_private.save_account(account);
   return v_answers;
 end
@@ -110,7 +115,7 @@ $$;
 -- Makes checked calls of try_deduct_credits that agree in their owner, bucket and overdraft, and
 -- returns their answers. If one is bad it writes nothing and returns null, so that the caller can
 -- find which by making them one by one.
-create function weir_private.run_deductions(calls jsonb[]) returns json[]
+create function weir_private.run_deductions(owner text, calls jsonb[]) returns json[]
 language plpgsql as $$
 declare
   v_changes weir_private.batch_change[];
@@ -118,12 +123,12 @@ declare
 begin
   v_changes := weir_private.parse_deductions(calls);
   v_account := weir_private.account_for_run(
-    weir_private.open_account(v_changes[1].owner, v_changes[1].bucket), v_changes);
+    weir_private.open_account(owner, v_changes[1].bucket), v_changes);
   if v_account.owner is not null then
-    perform weir_private.lock_owner(v_account.owner, ids => cardinality(calls) - 1);
+    perform weir_private.lock_owner(owner, ids => cardinality(calls) - 1);
     return weir_private.post_run(v_account, v_changes);
   end if;
-  perform weir_private.lock_owner(v_changes[1].owner, ids => -1);  -- gives back the unused id
+  perform weir_private.lock_owner(owner, ids => -1);  -- gives back the unused id
   return array(select to_json(r) from unnest(weir_private.apply_changes(v_changes, 'deduct')) r);
 exception when data_exception or sqlstate 'WR101' then
   return null;

@@ -146,7 +146,8 @@ begin
 
   for run in 1 .. cardinality(v_firsts) loop
     v_run := v_calls[v_firsts[run]:coalesce(v_firsts[run + 1] - 1, cardinality(v_calls))];
-    v_run_answers := case when cardinality(v_run) > 2 then weir_private.run_deductions(v_run) end;
+    v_run_answers := case when cardinality(v_run) > 2
+      then weir_private.run_deductions((v_run[1] ->> 'owner') collate "C", v_run) end;
     for i in 1 .. cardinality(v_run) loop
       v_place := v_firsts[run] + i - 1;
       v_answers[v_place] := coalesce(v_run_answers[i], weir_private.run_call(v_run[i]));

@@ -53,11 +53,11 @@ declare
   v_last weir_private.credit_subtotals;
   v_has_defaults boolean;
 begin
-  select * into v_last from weir_private.subtotals(lock_row.owner, bucket) limit 1;
+  select * into v_last from weir_private.last_subtotal(lock_row.owner, bucket);
   select (coalesce(v_last.balance, 0) + coalesce(sum(e.amount), 0))::bigint, count(*),
          max(e.created_at) filter (where e.entry_id = next_id - 1),
          lock_row.owner, stored_account.bucket, next_id, 0::bigint, false,
-         exists (select from weir_private.credit_defaults)
+         exists (select from weir_private.default_guards())
   into v_account.balance, v_account.uncovered, v_account.at, v_account.owner,
        v_account.bucket, v_account.next_id, v_account.minimum_balance, v_account.allow_overdraft,
        v_has_defaults

@@ -148,36 +148,44 @@ comment on function weir.cancel_allowance is
 'Stops the renewals, and says whether there was an allowance. This period''s credit stays until the
 period ends.';
 
--- The allowance as it is now, and what is left of it: its last due step, or else as it is stored.
-create function weir_private.allowance_now(allowance weir_private.credit_allowances)
-returns setof weir_private.renewal
-language plpgsql rows 1 stable security definer set search_path = pg_catalog, pg_temp
+-- A row of credit_allowances as it is now: after its last due step, or else as it is stored. It is
+-- taken as a record, since Citus refuses a table whose views pass its row type to a function.
+create function weir_private.allowance_now(stored record)
+returns table (
+  amount bigint, period_start timestamptz, period_end timestamptz, used bigint, remaining bigint,
+  rollover bigint
+) language plpgsql rows 1 stable security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
+  v_allowance weir_private.credit_allowances := stored;
   v_step weir_private.renewal;
-  v_last weir_private.renewal;
 begin
-  v_last.allowance := allowance;
-  select coalesce(sum(g.remaining), 0) into v_last.remaining from weir_private.credit_grants g
-  where g.owner = allowance.owner and g.grant_id = allowance.grant_id;
-
-  for v_step in select * from weir_private.due_renewals(allowance, weir_private.now()) loop
-    v_last := v_step;
+  select coalesce(sum(g.remaining), 0) into remaining from weir_private.credit_grants g
+  where g.owner = v_allowance.owner and g.grant_id = v_allowance.grant_id;
+  for v_step in select * from weir_private.due_renewals(v_allowance, weir_private.now()) loop
+    v_allowance := v_step.allowance;
+    remaining := v_step.remaining;
   end loop;
-  return next v_last;
+
+  amount := v_allowance.period_amount;
+  period_start := v_allowance.period_start;
+  period_end := v_allowance.period_end;
+  used := v_allowance.used_earlier + v_allowance.granted - remaining;
+  rollover := v_allowance.rollover;
+  return next;
 end
 $$;
 
+-- The function is in a select list, since Citus runs none in FROM on several shards.
 create view weir.credit_allowances as
 select
-  a.owner, a.bucket, (n.allowance).period_amount as amount, a.every, (n.allowance).period_start,
-  (n.allowance).period_end,
-  (n.allowance).used_earlier + (n.allowance).granted - n.remaining as used, n.remaining,
-  (n.allowance).rollover, a.rollover_max, a.amount as next_amount, a.anchor, a.time_zone
-from weir_private.credit_allowances as a
-cross join lateral weir_private.allowance_now(a) as n
-where not a.cancelled;
+  owner, bucket, (n).amount, every, (n).period_start, (n).period_end, (n).used, (n).remaining,
+  (n).rollover, rollover_max, amount as next_amount, anchor, time_zone
+from (
+  select a.*, weir_private.allowance_now(a) as n from weir_private.credit_allowances as a
+  where not a.cancelled
+) as allowances;
 
 comment on view weir.credit_allowances is
 'Each allowance in its current period. `remaining` includes `rollover`, and what holds have

@@ -13,7 +13,7 @@ declare
 begin
   select ledger.balance, (select o.due_at from weir_private.credit_owners o where o.owner = v_owner)
   into v_balance, v_due_at
-  from weir_private.ledger_sum(v_owner, v_bucket, coalesce(as_of, 'infinity')) ledger;
+  from weir_private.ledger_sum(v_owner, v_bucket, as_of) ledger;
 
   if v_due_at <= v_at then
     return v_balance + weir_private.due_change(v_owner, v_bucket, v_at);
@@ -41,21 +41,47 @@ comment on function weir.credit_available is 'A bucket''s balance less its open 
 
 -- Hops through the index from one bucket to the next, without reading their entries.
 create function weir.credit_buckets(owner text) returns setof text
-language sql stable security definer set search_path = pg_catalog, pg_temp
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
-  with recursive hops (owner, bucket) as (
-    select weir_private.valid_key('owner', owner) collate "C", '' collate "C"
-    union all
-    select hops.owner,
-           (select e.bucket from weir_private.credit_entries e
-            where e.owner = hops.owner and e.bucket > hops.bucket order by e.bucket limit 1)
-    from hops where hops.bucket is not null
-  )
-  select bucket from hops where bucket <> ''
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_bucket text collate "C" := '';
+begin
+  loop
+    select e.bucket into v_bucket from weir_private.credit_entries e
+    where e.owner = v_owner and e.bucket > v_bucket order by e.bucket limit 1;
+    exit when not found;
+    return next v_bucket;
+  end loop;
+end
 $$;
 
 comment on function weir.credit_buckets is 'The buckets in which an owner has entries, in order.';
+
+create function weir.credit_accounts(
+  after_owner text default '', after_bucket text default '', max_accounts integer default 100
+) returns table (owner text, bucket text)
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  owner := coalesce(after_owner, '');
+  bucket := coalesce(after_bucket, '');
+  for place in 1 .. weir_private.valid_number('max_accounts', coalesce(max_accounts, 100), 1, 10000)
+  loop
+    select e.owner, e.bucket into owner, bucket from weir_private.credit_entries e
+    where (e.owner, e.bucket) > (credit_accounts.owner, credit_accounts.bucket)
+    order by e.owner, e.bucket limit 1;
+    exit when not found;
+    return next;
+  end loop;
+end
+$$;
+
+comment on function weir.credit_accounts is
+'A page of the owners and buckets that have entries, in order. For the next page, pass the last row.
+It does not read the entries.';
 
 create function weir.credit_total(
   owner text, buckets text[] default null, as_of timestamptz default null

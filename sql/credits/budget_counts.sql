@@ -75,8 +75,8 @@ declare
 begin
   foreach v_path in array paths loop
     update weir_private.credit_budgets b
-    set used = weir_private.budget_used(b, account.at) + amount,
-        period_end = weir_private.budget_period_end(b, account.at)
+    set used = weir_private.budget_used(row(b.*), account.at) + amount,
+        period_end = weir_private.budget_period_end(row(b.*), account.at)
     where b.owner = account.owner and b.bucket = account.bucket and b.path = v_path;
     if weir_private.has_rule(account.rules, 'budget_watches') then
       perform weir_private.check_budget_watches(account.owner, account.bucket, v_path);

@@ -13,17 +13,17 @@ declare
   v_watch record;
 begin
   for v_watch in
-    update weir_private.budget_watches w set reached_until = weir_private.reached_until(b, w.share)
+    update weir_private.budget_watches w
+    set reached_until = weir_private.reached_until(row(b.*), w.share)
     from weir_private.credit_budgets b
     where w.owner = check_budget_watches.owner and w.bucket = check_budget_watches.bucket
-      and w.path = check_budget_watches.path
-      and (b.owner, b.bucket, b.path, b.every, b.months)
-        = (w.owner, w.bucket, w.path, w.every, w.months)
-      and w.reached_until is distinct from weir_private.reached_until(b, w.share)
+      and w.path = check_budget_watches.path and b.owner = check_budget_watches.owner
+      and (b.bucket, b.path, b.every, b.months) = (w.bucket, w.path, w.every, w.months)
+      and w.reached_until is distinct from weir_private.reached_until(row(b.*), w.share)
     returning w.job, w.share, w.reached_until, b.spender, b.every, b.max, b.used
   loop
     continue when v_watch.reached_until is null;
-    perform weir.enqueue_job(v_watch.job collate "default", jsonb_build_object(
+    perform weir_private.enqueue_for_watch(v_watch.job, jsonb_build_object(
       'owner', owner, 'bucket', bucket, 'spender', v_watch.spender,
       'every', weir_private.duration_text(v_watch.every), 'share', v_watch.share,
       'max', v_watch.max, 'used', v_watch.used,
@@ -136,11 +136,12 @@ comment on function weir.unwatch_budget is 'Removes one watch, and says whether 
 create view weir.budget_watches as
 select
   w.owner, w.bucket, b.spender, w.every, w.share, w.job,
-  coalesce(w.reached_until = n.period_end, false) as is_reached
+  coalesce(w.reached_until = b.period_end and b.period_end > weir_private.now(), false)
+    as is_reached
 from weir_private.budget_watches as w
 inner join weir_private.credit_budgets as b
-  on (w.owner, w.bucket, w.path, w.every, w.months) = (b.owner, b.bucket, b.path, b.every, b.months)
-cross join lateral weir_private.budget_now(b) as n;
+  on (w.owner, w.bucket, w.path, w.every, w.months)
+    = (b.owner, b.bucket, b.path, b.every, b.months);
 
 comment on view weir.budget_watches is
 'Each watch on a budget. While `is_reached`, it enqueues nothing more.';

@@ -55,19 +55,22 @@ begin
     weir_private.calendar_anchor(v_new.time_zone)));
   v_new.period_end :=
     weir_private.period_edge(v_new.anchor, v_new.every, v_new.time_zone, v_account.at, 1);
+  v_new.path := weir_private.path_of(v_new.spender);
+  v_new.months := weir_private.months_in(v_new.every);
+  v_new.max := weir_private.valid_number('max', set_budget.max, 0, 1000000000000000000);
+  v_new.used := case
+    when (v_new.anchor, v_new.time_zone, v_new.period_end, v_new.every::text)
+       = (v_old.anchor, v_old.time_zone, v_old.period_end, v_old.every::text) then v_old.used
+    else weir_private.checked_bigint(weir_private.spent_under(v_new))
+  end;
 
   insert into weir_private.credit_budgets (
     owner, bucket, path, spender, every, months, anchor, time_zone, period_end, max, used)
   values (
-    v_new.owner, v_new.bucket, weir_private.path_of(v_new.spender), v_new.spender, v_new.every,
-    weir_private.months_in(v_new.every), v_new.anchor, v_new.time_zone, v_new.period_end,
-    weir_private.valid_number('max', set_budget.max, 0, 1000000000000000000),
-    case when (v_new.anchor, v_new.time_zone, v_new.period_end, v_new.every::text)
-              = (v_old.anchor, v_old.time_zone, v_old.period_end, v_old.every::text) then v_old.used
-         else weir_private.checked_bigint(weir_private.spent_under(v_new)) end);
+    v_new.owner, v_new.bucket, v_new.path, v_new.spender, v_new.every, v_new.months, v_new.anchor,
+    v_new.time_zone, v_new.period_end, v_new.max, v_new.used);
   perform weir_private.note_rule(v_new.owner, v_new.bucket, 'budgets', true);
-  perform weir_private.check_budget_watches(
-    v_new.owner, v_new.bucket, weir_private.path_of(v_new.spender));
+  perform weir_private.check_budget_watches(v_new.owner, v_new.bucket, v_new.path);
 end
 $$;
 
@@ -99,29 +102,30 @@ $$;
 
 comment on function weir.remove_budget is 'Removes one budget, and says whether it was there.';
 
-create function weir_private.budget_now(budget weir_private.credit_budgets)
+-- A row of credit_budgets as it is now. It is taken as a record, as in allowance_now.
+create function weir_private.budget_now(stored record)
 returns table (used bigint, held bigint, period_start timestamptz, period_end timestamptz)
 language plpgsql rows 1 stable security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
+  v_budget weir_private.credit_budgets := stored;
   v_now timestamptz := weir_private.now();
 begin
-  used := weir_private.budget_used(budget, v_now);
-  held := weir_private.held_by(budget.owner, budget.bucket, budget.spender, v_now);
-  period_end := weir_private.budget_period_end(budget, v_now);
+  used := weir_private.budget_used(v_budget, v_now);
+  held := weir_private.held_by(v_budget.owner, v_budget.bucket, v_budget.spender, v_now);
+  period_end := weir_private.budget_period_end(v_budget, v_now);
   period_start :=
-    weir_private.period_edge(budget.anchor, budget.every, budget.time_zone, period_end, -1);
+    weir_private.period_edge(v_budget.anchor, v_budget.every, v_budget.time_zone, period_end, -1);
   return next;
 end
 $$;
 
 create view weir.credit_budgets as
 select
-  b.owner, b.bucket, b.spender, b.every, b.max, n.used, n.held, n.period_start, n.period_end,
-  b.anchor, b.time_zone
-from weir_private.credit_budgets as b
-cross join lateral weir_private.budget_now(b) as n;
+  owner, bucket, spender, every, max, (n).used, (n).held, (n).period_start, (n).period_end, anchor,
+  time_zone
+from (select b.*, weir_private.budget_now(b) as n from weir_private.credit_budgets as b) as budgets;
 
 comment on view weir.credit_budgets is
 'Each budget in its current period. It has room for `max` less `used` and `held`.';

@@ -55,7 +55,7 @@ begin
                  where g.owner = hold.owner and g.live and g.expires_at <= account.at)
       or exists (select from weir_private.credit_allowances a
                  where a.owner = hold.owner and a.bucket = hold.bucket
-                   and weir_private.excess(a) > 0)
+                   and weir_private.excess(row(a.*)) > 0)
   into v_may_lose_some;
 
   if amount > 0 then

@@ -7,7 +7,7 @@ begin
   at := least(at, '9999-12-31 00:00+00');
   return (
     select coalesce(sum(r.change), 0)
-    from weir_private.credit_allowances a, weir_private.due_renewals(a, due_change.at) r
+    from weir_private.credit_allowances a, weir_private.due_renewals(row(a.*), due_change.at) r
     where a.owner = due_change.owner and a.bucket = due_change.bucket and not a.cancelled
   ) - (
     select coalesce(sum(d.amount), 0) from weir_private.due_expiries(owner, at) d
@@ -29,7 +29,8 @@ begin
     'infinity',
     (select min(a.period_end) from weir_private.credit_allowances a
      where a.owner = next_credit_event.owner and not a.cancelled),
-    (select min(p.held_until) from weir_private.credit_allowances a, weir_private.held_excess(a) p
+    (select min(p.held_until)
+     from weir_private.credit_allowances a, weir_private.held_excess(row(a.*)) p
      where a.owner = next_credit_event.owner and not a.cancelled and p.held_until > at),
     (select g.expires_at from weir_private.credit_grants g
      where g.owner = next_credit_event.owner and g.live and g.expires_at > at
@@ -64,7 +65,8 @@ begin
     select a.bucket, (r.step).at, null, null, r.place, r.step
     from weir_private.credit_allowances a, lateral (
       select step, row_number() over ()
-      from weir_private.due_renewals(a, catch_up.at, each_change => true) step) r (step, place)
+      from weir_private.due_renewals(row(a.*), catch_up.at, each_change => true) step
+    ) r (step, place)
     where a.owner = catch_up.owner and not a.cancelled and renews
     order by at, bucket, grant_id, place
   loop

@@ -5,8 +5,16 @@ create table weir_private.credit_currencies (
   scale integer not null constraint scale_fits_bigint check (scale between 0 and 18)
 );
 
+-- For the view, as read_defaults is.
+create function weir_private.read_currencies()
+returns table (bucket text, currency text, scale integer)
+language sql stable security definer set search_path = pg_catalog, pg_temp as $$
+  select c.bucket, c.currency, c.scale from weir_private.credit_currencies c
+$$;
+
 create view weir.money_buckets as
-select bucket, currency, scale from weir_private.credit_currencies;
+select bucket collate "C" as bucket, currency collate "C" as currency, scale
+from weir_private.read_currencies();
 
 comment on view weir.money_buckets is 'What weir.configure_money has set.';
 
@@ -25,10 +33,10 @@ begin
 
   -- The delete waits for money calls in progress, and fails those that have an older snapshot.
   delete from weir_private.credit_currencies c where c.bucket = v_new.bucket;
-  if exists (select from weir_private.credit_entries e where e.bucket = v_new.bucket)
-     or exists (select from weir_private.credit_holds h where h.bucket = v_new.bucket)
-     or exists (select from weir_private.credit_allowances a where a.bucket = v_new.bucket)
-     or exists (select from weir_private.credit_budgets b where b.bucket = v_new.bucket) then
+  if exists (select 1 from weir_private.credit_entries e where e.bucket = v_new.bucket)
+     or exists (select 1 from weir_private.credit_holds h where h.bucket = v_new.bucket)
+     or exists (select 1 from weir_private.credit_allowances a where a.bucket = v_new.bucket)
+     or exists (select 1 from weir_private.credit_budgets b where b.bucket = v_new.bucket) then
     perform weir_private.bad_argument(
       'currency_fixed',
       format('bucket %s has amounts in it, so its currency and scale are fixed',
@@ -42,6 +50,14 @@ $$;
 comment on function weir.configure_money is
 'Gives a bucket, for all owners, a currency and a number of decimals. They are fixed once the bucket
 has entries, holds, allowances or budgets.';
+
+-- Keeps the bucket's scale from changing before an amount is written.
+create function weir_private.lock_currency(bucket text) returns void
+language plpgsql as $$
+begin
+  perform from weir_private.credit_currencies c where c.bucket = lock_currency.bucket for key share;
+end
+$$;
 
 -- The value of 1 in the bucket's ledger, such as 0.01. Raises unless it holds this currency.
 create function weir_private.minor_unit(bucket text, currency text) returns numeric
@@ -95,9 +111,8 @@ language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
   v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
 begin
-  -- The lock keeps the scale from changing before the amount is written.
   if not current_setting('transaction_read_only')::boolean then
-    perform from weir_private.credit_currencies c where c.bucket = v_bucket for key share;
+    perform weir_private.lock_currency(v_bucket);
   end if;
   return weir_private.in_minor_units(amount, weir_private.minor_unit(v_bucket, currency));
 end

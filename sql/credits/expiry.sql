@@ -16,7 +16,8 @@ returns table (
         select g.expires_at, 0
         union all
         select p.held_until, sum(p.amount) from weir_private.credit_pins p
-        where p.owner = g.owner and p.grant_id = g.grant_id and p.held_until > g.expires_at
+        where p.owner = due_expiries.owner and p.grant_id = g.grant_id
+          and p.held_until > g.expires_at
         group by p.held_until
       ) ends (instant, freed)
     ) shrinking

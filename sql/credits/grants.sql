@@ -9,7 +9,7 @@ language sql stable as $$
   from weir_private.credit_grants g
   cross join lateral (
     select coalesce(sum(p.amount), 0) as total from weir_private.credit_pins p
-    where p.owner = g.owner and p.grant_id = g.grant_id and p.held_until > at
+    where p.owner = live_grants.owner and p.grant_id = g.grant_id and p.held_until > at
   ) reserved
   where g.owner = live_grants.owner and g.bucket = live_grants.bucket and g.live
 $$;

@@ -34,12 +34,12 @@ $$;
 -- Tells later calls whether this bucket has holds, settings, an allowance, budgets or watches.
 create function weir_private.note_rule(owner text, bucket text, rule text, applies boolean)
 returns void language plpgsql as $$
+declare
+  v_added jsonb := case when applies then jsonb_build_array(rule) else '[]' end;
 begin
   update weir_private.credit_owners o
-  set rules = coalesce(o.rules, '{}') || jsonb_build_object(bucket, case
-    when applies then coalesce(o.rules -> bucket, '[]') || to_jsonb(rule)
-    else (o.rules -> bucket) - rule
-  end)
+  set rules = jsonb_set(
+    coalesce(o.rules, '{}'), array[bucket], (coalesce(o.rules -> bucket, '[]') - rule) || v_added)
   where o.owner = note_rule.owner and weir_private.has_rule(o.rules -> bucket, rule) <> applies;
 end
 $$;

@@ -27,8 +27,7 @@ declare
   v_minor weir.credit_result;
   v_result weir.money_result;
 begin
-  -- Keeps the scale from changing under this call.
-  perform from weir_private.credit_currencies c where c.bucket = v_bucket for key share;
+  perform weir_private.lock_currency(v_bucket);
   v_unit := weir_private.minor_unit(v_bucket, currency);
 
   v_minor := weir_private.change_credits(

@@ -31,7 +31,7 @@ begin
           and (d.entry_id = deduction_id or not d.covers_debt)
         offset 0  -- keeps the planner from reading all the owner's draws
       ) d
-      join weir_private.credit_grants g on g.owner = d.owner and g.grant_id = d.grant_id
+      join weir_private.credit_grants g on g.owner = account.owner and g.grant_id = d.grant_id
       group by g.expires_at, d.grant_id
       having sum(d.amount) < 0
     ) paid

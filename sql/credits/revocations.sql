@@ -13,7 +13,7 @@ begin
     (select n.remaining from weir_private.credit_allowances a, weir_private.allowance_now(a) n
      where a.owner = left_of_addition.owner and a.grant_id = entry_id and not a.cancelled),
     (select g.remaining - (select coalesce(sum(d.amount), 0)
-                           from weir_private.due_expiries(g.owner, v_now) d
+                           from weir_private.due_expiries(left_of_addition.owner, v_now) d
                            where d.grant_id = g.grant_id)
      from weir_private.credit_grants g
      where g.owner = left_of_addition.owner and g.grant_id = left_of_addition.entry_id),
@@ -24,33 +24,37 @@ begin
 end
 $$;
 
+-- When a grant expires. An allowance's stands for the current period, as in left_of_addition.
+create function weir_private.expiry_of_grant(owner text, grant_id bigint) returns timestamptz
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  return coalesce(
+    (select n.period_end from weir_private.credit_allowances a, weir_private.allowance_now(a) n
+     where a.owner = expiry_of_grant.owner and a.grant_id = expiry_of_grant.grant_id
+       and not a.cancelled),
+    (select g.expires_at from weir_private.credit_grants g
+     where g.owner = expiry_of_grant.owner and g.grant_id = expiry_of_grant.grant_id));
+end
+$$;
+
 -- `lasting` is an addition's size, less what was revoked, if it does not expire.
 create view weir_private.additions as
 select
   e.owner, e.entry_id, e.bucket, e.amount, e.description, e.metadata, e.created_at, e.expires_at,
-  case when e.expires_at is null then e.amount + (
-    select coalesce(sum(r.amount), 0) from weir_private.credit_entries as r
-    where r.owner = e.owner and r.refers_to = e.entry_id and r.kind = 'revoke'
-  ) else 0 end as lasting
+  case when e.expires_at is null then e.amount + coalesce(sum(r.amount), 0) else 0 end as lasting
 from weir_private.credit_entries as e
-where e.amount > 0 and e.kind <> 'refund' and (e.kind <> 'allowance' or e.refers_to is null);
+left join weir_private.credit_entries as r
+  on e.owner = r.owner and e.entry_id = r.refers_to and r.kind = 'revoke'
+where e.amount > 0 and e.kind <> 'refund' and (e.kind <> 'allowance' or e.refers_to is null)
+group by
+  e.owner, e.entry_id, e.bucket, e.amount, e.description, e.metadata, e.created_at, e.expires_at;
 
 create view weir.credit_grants as
 select
   owner, entry_id, bucket, amount,
   weir_private.left_of_addition(owner, bucket, entry_id, lasting, newer) as remaining,
-  coalesce(
-    (
-      select (n.allowance).period_end
-      from weir_private.credit_allowances as a
-      cross join lateral weir_private.allowance_now(a) as n
-      where a.owner = ranked.owner and a.grant_id = ranked.entry_id and not a.cancelled
-    ),
-    (
-      select g.expires_at from weir_private.credit_grants as g
-      where g.owner = ranked.owner and g.grant_id = ranked.entry_id
-    )
-  ) as expires_at,
+  case when expires_at is not null then weir_private.expiry_of_grant(owner, entry_id) end
+    as expires_at,
   description, metadata, created_at
 from (
   select *, sum(lasting) over (partition by owner, bucket order by entry_id desc) - lasting as newer
@@ -72,6 +76,8 @@ declare
   v_addition weir_private.credit_entries := weir_private.find_entry(v_owner, entry_id);
   v_request jsonb := weir_private.credit_request('revoke', null, amount, entry_id::text);
   v_account weir_private.account;
+  v_lasting numeric;
+  v_newer numeric;
   v_left bigint;
   v_result weir.credit_result;
 begin
@@ -85,16 +91,17 @@ begin
     return;
   end if;
 
-  select weir_private.left_of_addition(a.owner, a.bucket, a.entry_id, a.lasting, (
-           select coalesce(sum(n.lasting), 0) from weir_private.additions n
-           where a.lasting > 0 and n.owner = a.owner and n.bucket = a.bucket
-             and n.entry_id > a.entry_id))
-  into v_left
-  from weir_private.additions a where a.owner = v_owner and a.entry_id = v_addition.entry_id;
+  select a.lasting into v_lasting from weir_private.additions a
+  where a.owner = v_owner and a.entry_id = v_addition.entry_id;
   if not found then
     perform weir_private.bad_argument(
       'not_an_addition', format('entry %s is not an addition, so it cannot be revoked', entry_id));
-  elsif amount > v_left then
+  end if;
+  select coalesce(sum(n.lasting), 0) into v_newer from weir_private.additions n
+  where v_lasting > 0 and n.owner = v_owner and n.bucket = v_addition.bucket
+    and n.entry_id > v_addition.entry_id;
+  v_left := weir_private.left_of_addition(v_owner, v_addition.bucket, entry_id, v_lasting, v_newer);
+  if amount > v_left then
     perform weir_private.bad_argument(
       'revocation_too_large', format('only %s is left of entry %s', v_left, entry_id),
       jsonb_build_object('remaining', v_left));

@@ -1,3 +1,7 @@
+-- The settings that belong to no owner.
+create function weir_private.default_guards() returns setof weir_private.credit_defaults
+language sql stable as $$ select * from weir_private.credit_defaults $$;
+
 -- The guard's settings for one bucket of one owner, as one row. The most specific setting wins.
 create function weir_private.guard_of(owner text, bucket text)
 returns table (minimum_balance bigint, allow_overdraft boolean) language sql stable as $$
@@ -27,21 +31,21 @@ begin
   end if;
 
   if owner is null then
+    bucket := case when bucket is null then '' else weir_private.valid_name('bucket', bucket) end;
     insert into weir_private.credit_defaults as s (bucket, minimum_balance, allow_overdraft)
-    values (case when bucket is null then '' else weir_private.valid_name('bucket', bucket) end,
-            minimum_balance, allow_overdraft)
+    values (bucket, minimum_balance, allow_overdraft)
     on conflict on constraint credit_defaults_pkey do update set
       minimum_balance =
         coalesce(excluded.minimum_balance, case when v_keep_minimum then s.minimum_balance end),
       allow_overdraft =
         coalesce(excluded.allow_overdraft, case when v_keep_overdraft then s.allow_overdraft end);
   else
+    bucket := weir_private.bucket_or_default(bucket);
     perform weir_private.lock_owner(weir_private.valid_key('owner', owner) collate "C");
-    perform weir_private.note_rule(
-      owner collate "C", weir_private.bucket_or_default(bucket), 'settings', true);
+    perform weir_private.note_rule(owner collate "C", bucket, 'settings', true);
     insert into weir_private.credit_owner_settings as s
       (owner, bucket, minimum_balance, allow_overdraft)
-    values (owner, weir_private.bucket_or_default(bucket), minimum_balance, allow_overdraft)
+    values (owner, bucket, minimum_balance, allow_overdraft)
     on conflict on constraint credit_owner_settings_pkey do update set
       minimum_balance =
         coalesce(excluded.minimum_balance, case when v_keep_minimum then s.minimum_balance end),
@@ -69,9 +73,16 @@ comment on function weir.set_minimum_balance is
 'Sets how low one owner''s bucket may go; a negative minimum is a line of credit. Null removes it,
 so that the bucket''s or everyone''s applies again.';
 
+-- For the view. Citus reads a table that every node has with the rights of the role that asked.
+create function weir_private.read_defaults()
+returns table (bucket text, minimum_balance bigint, allow_overdraft boolean)
+language sql stable security definer set search_path = pg_catalog, pg_temp as $$
+  select d.bucket, d.minimum_balance, d.allow_overdraft from weir_private.credit_defaults d
+$$;
+
 create view weir.credit_settings as
-select null as owner, nullif(bucket, '') as bucket, minimum_balance, allow_overdraft
-from weir_private.credit_defaults
+select null as owner, nullif(bucket collate "C", '') as bucket, minimum_balance, allow_overdraft
+from weir_private.read_defaults()
 where minimum_balance is not null or allow_overdraft is not null
 union all
 select owner, bucket, minimum_balance, allow_overdraft

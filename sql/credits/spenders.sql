@@ -80,7 +80,7 @@ returns table (created_at timestamptz, spender text[], metadata jsonb, amount nu
 language sql stable as $$
   select e.created_at, e.spender, e.metadata, -e.amount::numeric - (
     select coalesce(sum(r.amount), 0) from weir_private.credit_entries r
-    where r.owner = e.owner and r.refers_to = e.entry_id and r.kind = 'refund')
+    where r.owner = spending.owner and r.refers_to = e.entry_id and r.kind = 'refund')
   from weir_private.credit_entries e
   where e.owner = spending.owner and e.bucket = spending.bucket
     and e.created_at >= since and e.created_at < until

@@ -6,7 +6,8 @@ create type weir.statement_line as (
   kind text,
   description text,
   metadata jsonb,
-  created_at timestamptz
+  created_at timestamptz,
+  spender text[]
 );
 
 comment on type weir.statement_line is 'An entry, with the balance that it left.';
@@ -49,7 +50,7 @@ begin
   )
   select p.entry_id, p.bucket collate "default", p.amount,
          (opening.balance + sum(p.amount) over (order by p.entry_id))::bigint,
-         p.kind, p.description, p.metadata, p.created_at
+         p.kind, p.description, p.metadata, p.created_at, p.spender collate "default"
   from page p, opening
   order by case when newest_first then -p.entry_id else p.entry_id end;
 end

@@ -1,33 +1,56 @@
--- The grants that have lost credit by `at` that no entry records yet.
-create function weir_private.expired_grants(at timestamptz) returns setof weir_private.credit_grants
-language sql stable as $$
-  select * from weir_private.credit_grants g
-  where g.live and not g.renews and g.expires_at <= at
+-- The sweep records what no write of the owner's has: expiries, and renewals that a watch waits
+-- for.
+
+-- An owner, other than those `passed`, who has something of either kind due by `at`; else null.
+create function weir_private.next_owner_due(at timestamptz, passed text[] default '{}')
+returns text language plpgsql stable as $$
+declare
+  v_owner text;
+begin
+  select g.owner into v_owner from weir_private.credit_grants g
+  where g.live and not g.renews and g.expires_at <= at and g.owner <> all (passed)
     and g.remaining > (
       select coalesce(sum(p.amount), 0) from weir_private.credit_pins p
       where p.owner = g.owner and p.grant_id = g.grant_id and p.held_until > at)
+  order by g.expires_at limit 1;
+  if not found then
+    select w.owner into v_owner from weir_private.credit_watches w
+    where w.due_at <= at and w.owner <> all (passed) order by w.due_at limit 1;
+  end if;
+  return v_owner;
+end
 $$;
 
--- Records the expiries of one owner, and says whether it found one. One owner at a time, so that
--- the sweep never holds two locks. Owners who are busy are left to their own next write.
-create function weir_private.sweep_credits(at timestamptz) returns boolean
+-- Records what is due, and says whether it did. An owner who is busy is left to their own write.
+create function weir_private.sweep_owner(owner text) returns boolean
 language plpgsql as $$
 declare
-  v_owner text collate "C";
+  v_now timestamptz := weir_private.now();
 begin
-  select o.owner into v_owner
-  from weir_private.expired_grants(at) g
-  join weir_private.credit_owners o on o.owner = g.owner
-  order by g.expires_at
-  limit 1
-  for no key update of o skip locked;
-
+  perform from weir_private.credit_owners o
+  where o.owner = sweep_owner.owner and o.due_at <= v_now for no key update skip locked;
   if not found then
     return false;
   end if;
-  perform weir_private.lock_owner(v_owner, ids => 0);
-  perform weir_private.catch_up(v_owner, at);
-  delete from weir_private.credit_pins p where p.owner = v_owner and p.held_until <= at;
+  perform weir_private.catch_up(owner, v_now);
+  delete from weir_private.credit_pins p
+  where p.owner = sweep_owner.owner and p.held_until <= v_now;
   return true;
+end
+$$;
+
+-- Sweeps one owner, so that it never holds two locks, and says whether it found one.
+create function weir_private.sweep_credits(at timestamptz) returns boolean
+language plpgsql as $$
+declare
+  v_passed text[] := array[]::text[];
+  v_owner text collate "C";
+begin
+  loop
+    v_owner := weir_private.next_owner_due(at, v_passed);
+    exit when v_owner is null or weir_private.sweep_owner(v_owner);
+    v_passed := v_passed || v_owner;
+  end loop;
+  return v_owner is not null;
 end
 $$;

@@ -10,165 +10,188 @@ create type weir.credit_problem as (
 comment on type weir.credit_problem is
 '`expected` follows from the ledger, and `actual` is stored. `entry_id` may be a hold''s id.';
 
+create function weir_private.first_expiry(owner text) returns timestamptz
+language sql stable as $$
+  select min(d.expired_at) from weir_private.due_expiries(first_expiry.owner, 'infinity') d
+$$;
+
 -- One branch for each thing that is derived from the ledger. A filter on owner reaches them all.
-create view weir_private.credit_problems (owner, bucket, problem, entry_id, expected, actual) as
-select s.owner, s.bucket, 'subtotal', s.entry_id, s.expected, s.balance
-from (
-  select
-    owner, bucket, entry_id, max(balance) as balance,
-    sum(sum(amount)) over (partition by owner, bucket order by created_at, entry_id) as expected
+create function weir_private.ledger_problems(of_owner text) returns setof weir.credit_problem
+language sql stable as $$
+  select owner collate "default", bucket collate "default", problem, entry_id, expected::numeric,
+         actual::numeric
   from (
-    select owner, bucket, created_at, entry_id, amount, null as balance
-    from weir_private.credit_entries
-    union all
-    select owner, bucket, created_at, entry_id, null as amount, balance
-    from weir_private.credit_subtotals
-  ) as merged
-  group by owner, bucket, created_at, entry_id
-) as s
-where s.balance is not null and s.balance is distinct from s.expected
+  select s.owner, s.bucket, 'subtotal', s.entry_id, s.expected, s.balance
+  from (
+    select
+      owner, bucket, entry_id, max(balance) as balance,
+      sum(sum(amount)) over (partition by owner, bucket order by created_at, entry_id) as expected
+    from (
+      select owner, bucket, created_at, entry_id, amount, null as balance
+      from weir_private.credit_entries
+      union all
+      select owner, bucket, created_at, entry_id, null as amount, balance
+      from weir_private.credit_subtotals
+    ) as merged
+    group by owner, bucket, created_at, entry_id
+  ) as s
+  where s.balance is not null and s.balance is distinct from s.expected
 
-union all
-select e.owner, null, 'version', max(e.entry_id), max(e.entry_id), o.version
-from weir_private.credit_entries as e
-left join weir_private.credit_owners as o on e.owner = o.owner
-group by e.owner, o.version
-having coalesce(o.version, 0) < max(e.entry_id)
+  union all
+  select e.owner, null, 'version', max(e.entry_id), max(e.entry_id), o.version
+  from weir_private.credit_entries as e
+  left join weir_private.credit_owners as o on e.owner = o.owner
+  group by e.owner, o.version
+  having coalesce(o.version, 0) < max(e.entry_id)
 
-union all
-select extras.owner, extras.bucket, 'extras_in', null, 1, 0
-from (select distinct owner, bucket from weir_private.credit_grants) as extras
-left join weir_private.credit_owners as o on extras.owner = o.owner
-where (extras.bucket = any (o.extras_in)) is not true
+  union all
+  select extras.owner, extras.bucket, 'extras_in', null, 1, 0
+  from (select distinct owner, bucket from weir_private.credit_grants) as extras
+  left join weir_private.credit_owners as o on extras.owner = o.owner
+  where (extras.bucket = any (o.extras_in)) is not true
 
-union all
-select kept.owner, kept.bucket, 'rules', null, 1, 0
-from (
-  select owner, bucket, 'settings' as rule from weir_private.credit_owner_settings
-  union
-  select owner, bucket, 'holds' as rule from weir_private.credit_holds
-  where captured is null
-  union
-  select owner, bucket, 'budgets' as rule from weir_private.credit_budgets
-  union
-  select owner, bucket, 'allowance' as rule from weir_private.credit_allowances
-  where not cancelled
-) as kept
-left join weir_private.credit_owners as o on kept.owner = o.owner
-where not weir_private.has_rule(o.rules -> kept.bucket, kept.rule)
+  union all
+  select kept.owner, kept.bucket, 'rules', null, 1, 0
+  from (
+    select owner, bucket, 'settings' as rule from weir_private.credit_owner_settings
+    union
+    select owner, bucket, 'holds' as rule from weir_private.credit_holds
+    where captured is null
+    union
+    select owner, bucket, 'budgets' as rule from weir_private.credit_budgets
+    union
+    select owner, bucket, 'allowance' as rule from weir_private.credit_allowances
+    where not cancelled
+  ) as kept
+  left join weir_private.credit_owners as o on kept.owner = o.owner
+  where not weir_private.has_rule(o.rules -> kept.bucket, kept.rule)
 
-union all
-select o.owner, null, 'due_at', null, null, null
-from weir_private.credit_owners as o
-where o.due_at > weir_private.next_credit_event(o.owner, weir_private.now())
-  or o.due_at > (select min(d.expired_at) from weir_private.due_expiries(o.owner, 'infinity') as d)
+  union all
+  select o.owner, null, 'due_at', null, null, null
+  from weir_private.credit_owners as o
+  where o.due_at > weir_private.next_credit_event(o.owner, weir_private.now())
+    or o.due_at > weir_private.first_expiry(o.owner)
 
-union all
-select b.owner, b.bucket, 'budget_used', null, spent.total, b.used
-from weir_private.credit_budgets as b
-cross join lateral weir_private.spent_under(b) as spent (total)
-where spent.total <> b.used
+  union all
+  select b.owner, b.bucket, 'budget_used', null, weir_private.spent_under(row(b.*)), b.used
+  from weir_private.credit_budgets as b
+  where weir_private.spent_under(row(b.*)) <> b.used
 
-union all
-select a.owner, a.bucket, 'allowance_granted', a.grant_id, funded.total, a.granted
-from weir_private.credit_allowances as a
-cross join lateral (
-  select coalesce(sum(e.amount), 0) as total from weir_private.credit_entries as e
-  where e.owner = a.owner and e.kind = 'allowance' and a.grant_id in (e.entry_id, e.refers_to)
-) as funded
-where funded.total <> a.granted
+  union all
+  select a.owner, a.bucket, 'allowance_granted', a.grant_id, funded.total, a.granted
+  from weir_private.credit_allowances as a
+  cross join lateral (
+    select coalesce(sum(e.amount), 0) as total from weir_private.credit_entries as e
+    where e.owner = a.owner and e.kind = 'allowance' and a.grant_id in (e.entry_id, e.refers_to)
+  ) as funded
+  where funded.total <> a.granted
 
-union all
-select a.owner, a.bucket, 'allowance_period', a.grant_id, null, null
-from weir_private.credit_allowances as a
-inner join weir_private.credit_grants as g on a.owner = g.owner and a.grant_id = g.grant_id
-where g.expires_at <> a.period_end or g.renews = a.cancelled or not g.from_allowance
+  union all
+  select a.owner, a.bucket, 'allowance_period', a.grant_id, null, null
+  from weir_private.credit_allowances as a
+  inner join weir_private.credit_grants as g on a.owner = g.owner and a.grant_id = g.grant_id
+  where g.expires_at <> a.period_end or g.renews = a.cancelled or not g.from_allowance
 
-union all
-select g.owner, g.bucket, 'grant_without_allowance', g.grant_id, null, g.remaining
-from weir_private.credit_grants as g
-left join weir_private.credit_allowances as a on g.owner = a.owner and g.grant_id = a.grant_id
-where g.renews and a.owner is null
+  union all
+  select g.owner, g.bucket, 'grant_without_allowance', g.grant_id, null, g.remaining
+  from weir_private.credit_grants as g
+  left join weir_private.credit_allowances as a on g.owner = a.owner and g.grant_id = a.grant_id
+  where g.renews and a.owner is null
 
-union all
-select e.owner, e.bucket, 'grant_remaining', e.entry_id, coalesce(d.total, 0), g.remaining
-from weir_private.credit_entries as e
-left join weir_private.credit_grants as g
-  on e.owner = g.owner and e.entry_id = g.grant_id
-    and e.bucket = g.bucket and (e.expires_at = g.expires_at or g.from_allowance)
-left join (
-  select owner, grant_id, sum(amount) as total from weir_private.credit_draws
-  group by owner, grant_id
-) as d on e.owner = d.owner and e.entry_id = d.grant_id
-where e.expires_at is not null and g.remaining is distinct from coalesce(d.total, 0)
+  union all
+  select e.owner, e.bucket, 'grant_remaining', e.entry_id, coalesce(d.total, 0), g.remaining
+  from weir_private.credit_entries as e
+  left join weir_private.credit_grants as g
+    on e.owner = g.owner and e.entry_id = g.grant_id
+      and e.bucket = g.bucket and (e.expires_at = g.expires_at or g.from_allowance)
+  left join (
+    select owner, grant_id, sum(amount) as total from weir_private.credit_draws
+    group by owner, grant_id
+  ) as d on e.owner = d.owner and e.entry_id = d.grant_id
+  where e.expires_at is not null and g.remaining is distinct from coalesce(d.total, 0)
 
-union all
-select g.owner, g.bucket, 'grant_without_entry', g.grant_id, null, g.remaining
-from weir_private.credit_grants as g
-left join weir_private.credit_entries as e on g.owner = e.owner and g.grant_id = e.entry_id
-where e.expires_at is null
+  union all
+  select g.owner, g.bucket, 'grant_without_entry', g.grant_id, null, g.remaining
+  from weir_private.credit_grants as g
+  left join weir_private.credit_entries as e on g.owner = e.owner and g.grant_id = e.entry_id
+  where e.expires_at is null
 
-union all
-select g.owner, g.bucket, 'grants_exceed_balance', null, ledger.balance, g.total
-from (
-  select owner, bucket, sum(remaining) as total from weir_private.credit_grants
-  group by owner, bucket
-) as g
-cross join lateral (
-  select sum(e.amount) as balance from weir_private.credit_entries as e
-  where e.owner = g.owner and e.bucket = g.bucket
-) as ledger
-where g.total > greatest(ledger.balance, 0)
+  union all
+  select g.owner, g.bucket, 'grants_exceed_balance', null, ledger.balance, g.total
+  from (
+    select owner, bucket, sum(remaining) as total from weir_private.credit_grants
+    group by owner, bucket
+  ) as g
+  cross join lateral (
+    select sum(e.amount) as balance from weir_private.credit_entries as e
+    where e.owner = g.owner and e.bucket = g.bucket
+  ) as ledger
+  where g.total > greatest(ledger.balance, 0)
 
-union all
-select d.owner, e.bucket, 'draws', d.entry_id, e.amount, sum(d.amount)
-from weir_private.credit_draws as d
-left join weir_private.credit_entries as e on d.owner = e.owner and d.entry_id = e.entry_id
-group by d.owner, d.entry_id, e.bucket, e.amount, e.kind
-having e.amount is null
-  or sum(d.amount) not between least(e.amount, 0) and greatest(e.amount, 0)
-  or (e.kind in ('expiry', 'revoke') and sum(d.amount) <> e.amount)
+  union all
+  select d.owner, e.bucket, 'draws', d.entry_id, e.amount, sum(d.amount)
+  from weir_private.credit_draws as d
+  left join weir_private.credit_entries as e on d.owner = e.owner and d.entry_id = e.entry_id
+  group by d.owner, d.entry_id, e.bucket, e.amount, e.kind
+  having e.amount is null
+    or sum(d.amount) not between least(e.amount, 0) and greatest(e.amount, 0)
+    or (e.kind in ('expiry', 'revoke') and sum(d.amount) <> e.amount)
 
-union all
-select h.owner, h.bucket, 'hold_capture', h.hold_id, -e.amount, h.captured
-from weir_private.credit_holds as h
-left join weir_private.credit_entries as e
-  on h.owner = e.owner and h.hold_id = e.refers_to and e.kind = 'capture'
-where coalesce(h.captured, 0) <> coalesce(-e.amount, 0)
+  union all
+  select h.owner, h.bucket, 'hold_capture', h.hold_id, -e.amount, h.captured
+  from weir_private.credit_holds as h
+  left join weir_private.credit_entries as e
+    on h.owner = e.owner and h.hold_id = e.refers_to and e.kind = 'capture'
+  where coalesce(h.captured, 0) <> coalesce(-e.amount, 0)
 
-union all
-select p.owner, h.bucket, 'hold_pins', p.hold_id, h.amount, sum(p.amount)
-from weir_private.credit_pins as p
-left join weir_private.credit_holds as h
-  on p.owner = h.owner and p.hold_id = h.hold_id
-    and p.held_until = h.expires_at and h.captured is null
-group by p.owner, p.hold_id, h.bucket, h.amount
-having sum(p.amount) > coalesce(h.amount, 0)
+  union all
+  select p.owner, h.bucket, 'hold_pins', p.hold_id, h.amount, sum(p.amount)
+  from weir_private.credit_pins as p
+  left join weir_private.credit_holds as h
+    on p.owner = h.owner and p.hold_id = h.hold_id
+      and p.held_until = h.expires_at and h.captured is null
+  group by p.owner, p.hold_id, h.bucket, h.amount
+  having sum(p.amount) > coalesce(h.amount, 0)
 
-union all
-select e.owner, e.bucket, 'refunds_exceed_deduction', e.entry_id, -e.amount::numeric, sum(r.amount)
-from weir_private.credit_entries as r
-inner join weir_private.credit_entries as e on r.owner = e.owner and r.refers_to = e.entry_id
-where r.kind = 'refund'
-group by e.owner, e.entry_id
-having sum(r.amount) + e.amount > 0
+  union all
+  select e.owner, e.bucket, 'refunds_exceed_deduction', e.entry_id, -e.amount::numeric,
+         sum(r.amount)
+  from weir_private.credit_entries as r
+  inner join weir_private.credit_entries as e on r.owner = e.owner and r.refers_to = e.entry_id
+  where r.kind = 'refund'
+  group by e.owner, e.entry_id
+  having sum(r.amount) + e.amount > 0
 
-union all
-select e.owner, e.bucket, 'transfer', e.entry_id, -e.amount, other.amount
-from weir_private.credit_entries as e
-left join weir_private.credit_entries as other
-  on e.other_owner = other.owner and e.refers_to = other.entry_id and e.entry_id = other.refers_to
-where e.kind = 'transfer' and other.amount is distinct from -e.amount
+  union all
+  select
+    r.owner, e.bucket, 'idempotency_result', (r.result ->> 'entry_id')::bigint, e.amount,
+    (r.result ->> 'requested')::numeric
+  from weir_private.credit_requests as r
+  left join weir_private.credit_entries as e
+    on r.owner = e.owner and (r.result ->> 'entry_id')::bigint = e.entry_id
+  where r.result ->> 'entry_id' is not null
+    and e.amount is distinct from (r.result ->> 'requested')::bigint
+  ) found (owner, bucket, problem, entry_id, expected, actual)
+  where of_owner is null or owner = of_owner
+$$;
 
-union all
-select
-  r.owner, e.bucket, 'idempotency_result', (r.result ->> 'entry_id')::bigint, e.amount,
-  (r.result ->> 'requested')::numeric
-from weir_private.credit_requests as r
-left join weir_private.credit_entries as e
-  on r.owner = e.owner and (r.result ->> 'entry_id')::bigint = e.entry_id
-where r.result ->> 'entry_id' is not null
-  and e.amount is distinct from (r.result ->> 'requested')::bigint;
+-- The transfers, of one owner or of all, that the other owner's ledger does not mirror.
+create function weir_private.transfer_problems(of_owner text) returns setof weir.credit_problem
+language sql stable as $$
+  with own as materialized (
+    select e.owner, e.bucket, e.entry_id, e.amount, e.other_owner, e.refers_to
+    from weir_private.credit_entries e
+    where e.kind = 'transfer' and (of_owner is null or e.owner = of_owner)
+  ), mirrors as materialized (
+    select own.owner, own.entry_id, other.amount
+    from own join weir_private.credit_entries other
+      on (other.owner, other.entry_id, other.refers_to)
+       = (own.other_owner, own.refers_to, own.entry_id)
+  )
+  select own.owner, own.bucket, 'transfer', own.entry_id, -own.amount::numeric, m.amount::numeric
+  from own left join mirrors m on (m.owner, m.entry_id) = (own.owner, own.entry_id)
+  where m.amount is distinct from -own.amount
+$$;
 
 create function weir.verify_credits(owner text default null) returns setof weir.credit_problem
 language plpgsql stable security definer set search_path = pg_catalog, pg_temp
@@ -176,8 +199,8 @@ set plan_cache_mode = force_custom_plan set jit = off as $$
 declare
   v_owner text collate "C" := owner;
 begin
-  return query
-  select * from weir_private.credit_problems p where v_owner is null or p.owner = v_owner;
+  return query select * from weir_private.ledger_problems(v_owner);
+  return query select * from weir_private.transfer_problems(v_owner);
 end
 $$;
 

@@ -7,6 +7,14 @@ create function weir_private.may_be_offset(kind text) returns boolean
 language sql immutable
 return kind in ('expiry', 'allowance', 'refund');
 
+-- The ledger's one way to the queue, which on Citus is on another node.
+create function weir_private.enqueue_for_watch(job text, args jsonb) returns void
+language plpgsql as $$
+begin
+  perform weir.enqueue_job(job collate "default", args);
+end
+$$;
+
 -- Notes which side of each mark the balance is on, and enqueues a job for each that it fell below.
 create function weir_private.check_watches(owner text, bucket text, balance bigint, at timestamptz)
 returns void language plpgsql as $$
@@ -20,7 +28,7 @@ begin
     returning w.*
   loop
     continue when not v_watch.is_below;
-    perform weir.enqueue_job(v_watch.job collate "default", jsonb_build_object(
+    perform weir_private.enqueue_for_watch(v_watch.job, jsonb_build_object(
       'owner', owner, 'bucket', bucket, 'below', v_watch.below, 'balance', balance,
       'at', weir_private.utc_text(at)));
   end loop;
@@ -73,28 +81,6 @@ begin
 end
 $$;
 
--- Records the renewal of one watched owner who is not busy, and says whether it found one.
-create function weir_private.sweep_watches(at timestamptz) returns boolean
-language plpgsql as $$
-declare
-  v_owner text collate "C";
-begin
-  select o.owner into v_owner
-  from weir_private.credit_watches w
-  join weir_private.credit_owners o on o.owner = w.owner
-  where w.due_at <= at
-  order by w.due_at
-  limit 1
-  for no key update of o skip locked;
-
-  if not found then
-    return false;
-  end if;
-  perform weir_private.catch_up(v_owner, at);
-  return true;
-end
-$$;
-
 create function weir.watch_credits(
   owner text, below bigint, job text, bucket text default 'default'
 ) returns void
@@ -105,11 +91,10 @@ declare
   v_account weir_private.account := weir_private.open_account(
     weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
 begin
+  below := weir_private.valid_number('below', below, -9223372036854775808);
+  job := weir_private.valid_name('job', job);
   insert into weir_private.credit_watches (owner, bucket, below, job, is_below)
-  values (
-    v_account.owner, v_account.bucket,
-    weir_private.valid_number('below', below, -9223372036854775808),
-    weir_private.valid_name('job', job), v_account.balance < below)
+  values (v_account.owner, v_account.bucket, below, job, v_account.balance < below)
   on conflict do nothing;
   perform weir_private.note_rule(v_account.owner, v_account.bucket, 'watches', true);
   perform weir_private.schedule_watches(v_account.owner, v_account.bucket);

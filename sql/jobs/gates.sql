@@ -17,7 +17,8 @@ begin
       weir.parse_duration(waits_for ->> 'per')) r;
   elsif waits_for ? 'lease' then
     select l.room, l.retry_at into room, retry_at from weir_private.lease_room(
-      waits_for ->> 'lease', coalesce(weir_private.whole_number(waits_for, 'slots'), 1), at) l;
+      waits_for ->> 'lease', coalesce(weir_private.whole_number(waits_for, 'slots'), 1),
+      weir_private.now_for(waits_for ->> 'lease')) l;
   elsif waits_for ? 'breaker' then
     select case when b.ok then 1000 else 0 end, b.retry_at into room, retry_at
     from weir.check_breaker(

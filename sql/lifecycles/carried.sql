@@ -5,20 +5,20 @@
 
 -- The first step of an item is as the batch found it, and the last as it is now. Steps are inserted
 -- and never updated. The batch deletes them, so none is ever committed.
-create table weir_private.carried (
+create table weir_private.batch_items (
   in_transaction xid8 not null,
   key text collate "C" not null,  -- an owner, or a rate key
   per interval not null,          -- zero for an owner
   step bigint generated always as identity,
   item jsonb not null,
-  constraint carried_pkey primary key (in_transaction, key, per, step)
+  constraint batch_items_pkey primary key (in_transaction, key, per, step)
 );
 
 -- Makes this the present value of an account or a window.
 create function weir_private.carry(key text, per interval, item jsonb) returns void
 language plpgsql as $$
 begin
-  insert into weir_private.carried (in_transaction, key, per, item)
+  insert into weir_private.batch_items (in_transaction, key, per, item)
   values (pg_current_xact_id(), key, per, item);
 end
 $$;
@@ -30,7 +30,7 @@ declare
   v_transaction xid8 := pg_current_xact_id_if_assigned();
 begin
   return (
-    select c.item from weir_private.carried c
+    select c.item from weir_private.batch_items c
     where c.in_transaction = v_transaction and c.key = carried_item.key and c.per = carried_item.per
     order by c.step desc limit 1);
 end
@@ -64,9 +64,8 @@ $$;
 
 -- Like spend_all, or unless it `spends` like peek_rate_limits, where a batch may carry some of the
 -- windows.
-create function weir_private.judge_batch_hits(
-  rates weir_private.rate_limit[], spends boolean, at timestamptz
-) returns weir.rate_result language plpgsql as $$
+create function weir_private.judge_batch_hits(rates weir_private.rate_limit[], spends boolean)
+returns weir.rate_result language plpgsql as $$
 declare
   v_rate weir_private.rate_limit;
   v_stored weir_private.rate_limit[] := array[]::weir_private.rate_limit[];
@@ -75,21 +74,23 @@ declare
   v_spent weir_private.rate_buckets[] := array[]::weir_private.rate_buckets[];
   v_results weir.rate_result[];
   v_verdict weir.rate_result;
+  v_now timestamptz;
 begin
   foreach v_rate in array weir_private.merged_rate_limits(rates) loop
     v_window := jsonb_populate_record(v_blank, weir_private.carried_item(v_rate.key, v_rate.per));
     if v_window.key is null then
       v_stored := v_stored || v_rate;
     else
-      v_verdict := weir_private.judge_hits(v_window, v_rate.max_hits, v_rate.cost, at);
+      v_now := weir_private.now_for(v_rate.key);
+      v_verdict := weir_private.judge_hits(v_window, v_rate.max_hits, v_rate.cost, v_now);
       v_results := v_results || v_verdict;
-      v_spent := v_spent || weir_private.with_hits(v_window, v_rate.cost, at);
+      v_spent := v_spent || weir_private.with_hits(v_window, v_rate.cost, v_now);
       spends := spends and v_verdict.ok;
     end if;
   end loop;
   if cardinality(v_stored) > 0 then
     v_results := v_results || case when spends then weir_private.spend_all(v_stored)
-                                   else weir_private.peek_rate_limits(v_stored, at) end;
+                                   else weir_private.peek_rate_limits(v_stored) end;
   end if;
 
   v_verdict := weir_private.combined(v_results);
@@ -135,7 +136,7 @@ begin
   if v_window is distinct from jsonb_populate_record(v_window, opened) then
     perform weir_private.reject_disturbed_batch(v_rate.key);
   end if;
-  perform weir_private.save_window(v_rate, jsonb_populate_record(v_window, latest));
+  perform weir_private.save_window(jsonb_populate_record(v_window, latest));
 end
 $$;
 
@@ -148,7 +149,7 @@ declare
 begin
   for v_item in
     select c.per, c.item as opened, weir_private.carried_item(c.key, c.per) as latest
-    from (select distinct on (key, per) * from weir_private.carried
+    from (select distinct on (key, per) * from weir_private.batch_items
           where in_transaction = v_transaction order by key, per, step) c
   loop
     if v_item.per = interval '0' then
@@ -157,6 +158,6 @@ begin
       perform weir_private.store_window(v_item.opened, v_item.latest);
     end if;
   end loop;
-  delete from weir_private.carried c where c.in_transaction = v_transaction;
+  delete from weir_private.batch_items c where c.in_transaction = v_transaction;
 end
 $$;

@@ -67,8 +67,9 @@ set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bit
 set jit = off as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
+  v_now timestamptz := weir_private.now();
 begin
-  delete from weir_private.breakers b where b.key = v_key and b.decays_at > weir_private.now();
+  delete from weir_private.breakers b where b.key = v_key and b.decays_at > v_now;
   return found;
 end
 $$;

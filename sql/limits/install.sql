@@ -3,7 +3,6 @@
 \ir rate_limits.sql
 \ir rate_limit_sets.sql
 \ir rate_limit_batches.sql
-\ir window_writes.sql
 \ir leases.sql
 \ir breakers.sql
 \ir sweep.sql

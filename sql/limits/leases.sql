@@ -159,11 +159,11 @@ set jit = off as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
   v_token bigint := weir_private.valid_number('token', token, -9223372036854775808);
-  v_was_held boolean;
+  v_expires_at timestamptz;
 begin
   delete from weir_private.lease_holders h where h.key = v_key and h.token = v_token
-  returning h.expires_at > weir_private.now() into v_was_held;
-  return coalesce(v_was_held, false);
+  returning h.expires_at into v_expires_at;
+  return found and v_expires_at > weir_private.now();
 end
 $$;
 
@@ -171,13 +171,16 @@ comment on function weir.release_lease is
 'Frees a slot. Returns false if the lease had lapsed or been released.';
 
 create function weir.break_lease(key text) returns bigint
-language sql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+  v_ends timestamptz[];
+begin
   with broken as (
-    delete from weir_private.lease_holders h
-    where h.key = weir_private.valid_key('key', break_lease.key) collate "C"
-    returning h.expires_at
-  )
-  select count(*) from broken where expires_at > weir_private.now()
+    delete from weir_private.lease_holders h where h.key = v_key returning h.expires_at)
+  select array_agg(expires_at) into v_ends from broken;
+  return (select count(*) from unnest(v_ends) ends_at where ends_at > weir_private.now());
+end
 $$;
 
 comment on function weir.break_lease is

@@ -46,20 +46,28 @@ exception when lock_not_available then
 end
 $$;
 
--- Locks and returns those of the windows that exist and that nobody else has locked, with a null
--- in the place of each other one.
-create function weir_private.lock_free_windows(rates weir_private.rate_limit[])
-returns weir_private.rate_buckets[] language plpgsql as $$
+-- Locks and returns a window, unless it does not exist or someone else has locked it.
+create function weir_private.lock_free_window(rate weir_private.rate_limit)
+returns weir_private.rate_buckets language plpgsql as $$
+declare
+  v_window weir_private.rate_buckets;
 begin
-  return array(
-    select (select b from weir_private.rate_buckets b
-            where b.key = r.key and b.per = r.per for no key update skip locked)
-    from unnest(rates) r);
+  select * into v_window from weir_private.rate_buckets b
+  where b.key = rate.key and b.per = rate.per for no key update skip locked;
+  return v_window;
+end
+$$;
+
+create function weir_private.window_exists(rate weir_private.rate_limit) returns boolean
+language plpgsql stable as $$
+begin
+  perform from weir_private.rate_buckets b where b.key = rate.key and b.per = rate.per;
+  return found;
 end
 $$;
 
 -- Locks and returns the windows in the order given, and creates those that are new. With
--- `skip_locked`, one that someone else has locked is null.
+-- `skip_locked`, one that someone else has locked has a null key.
 create function weir_private.lock_windows(rates weir_private.rate_limit[], skip_locked boolean)
 returns weir_private.rate_buckets[] language plpgsql as $$
 declare
@@ -68,15 +76,13 @@ begin
   if skip_locked is not true then
     return array(select weir_private.lock_bucket(rate) from unnest(rates) rate);
   end if;
-  v_windows := weir_private.lock_free_windows(rates);
-  if num_nulls(variadic v_windows) = 0 then
+  v_windows := array(select weir_private.lock_free_window(rate) from unnest(rates) rate);
+  if not exists (select from unnest(v_windows) w where w.key is null) then
     return v_windows;
   end if;
   perform weir_private.create_free_windows(array(
-    select r from unnest(rates) r
-    where (select true from weir_private.rate_buckets b
-           where b.key = r.key and b.per = r.per) is null));
-  return weir_private.lock_free_windows(rates);
+    select rate from unnest(rates) rate where not weir_private.window_exists(rate)));
+  return array(select weir_private.lock_free_window(rate) from unnest(rates) rate);
 end
 $$;
 
@@ -94,6 +100,7 @@ declare
   v_window weir_private.rate_buckets;
   v_spent weir_private.rate_buckets[];
   v_result weir.rate_result;
+  v_times timestamptz[];
   v_now timestamptz;
 begin
   select array_agg(v_rates[h.place] order by h.rank) filter (where h.is_first),
@@ -104,7 +111,7 @@ begin
         from unnest(v_rates) with ordinality r
         window by_window as (order by r.key, r.per)) h;
   v_windows := weir_private.lock_windows(v_firsts, skip_locked);
-  v_now := weir_private.now();
+  v_times := array(select weir_private.now_for(rate.key) from unnest(v_firsts) rate);
 
   for place in 1 .. cardinality(v_rates) loop
     v_rate := v_rates[place];
@@ -113,6 +120,7 @@ begin
       return next null;
       continue;
     end if;
+    v_now := v_times[v_ranks[place]];
     v_result := weir_private.judge_hits(v_window, v_rate.max_hits, v_rate.cost, v_now);
     if v_result.ok then
       v_window := weir_private.with_hits(v_window, v_rate.cost, v_now);
@@ -124,11 +132,7 @@ begin
     return next to_json(v_result);
   end loop;
 
-  -- Every row exists. An upsert finds each by its key, where a join might read the whole table.
-  insert into weir_private.rate_buckets (key, per, sweep_at, hits, ends)
-  select w.key, w.per, w.sweep_at, w.hits, w.ends from unnest(v_spent) w where w.key is not null
-  on conflict on constraint rate_buckets_pkey do update
-    set hits = excluded.hits, ends = excluded.ends;
+  perform weir_private.save_window(w) from unnest(v_spent) w where w.key is not null;
 end
 $$;
 

@@ -24,10 +24,10 @@ language sql immutable as $$
 $$;
 
 -- Whether every cost would fit. Takes no lock and writes nothing.
-create function weir_private.peek_rate_limits(rates weir_private.rate_limit[], at timestamptz)
+create function weir_private.peek_rate_limits(rates weir_private.rate_limit[])
 returns weir.rate_result language sql stable as $$
   select weir_private.combined(array(
-    select weir_private.peek_rate_limit(rate, at)
+    select weir_private.peek_rate_limit(rate)
     from unnest(weir_private.merged_rate_limits(rates)) rate))
 $$;
 
@@ -38,23 +38,24 @@ declare
   v_windows weir_private.rate_buckets[];
   v_results weir.rate_result[];
   v_verdict weir.rate_result;
-  v_now timestamptz;
+  v_times timestamptz[];
 begin
   rates := weir_private.merged_rate_limits(rates);
   for i in 1 .. cardinality(rates) loop
     v_windows[i] := weir_private.lock_bucket(rates[i]);
   end loop;
-  v_now := weir_private.now();
 
   for i in 1 .. cardinality(rates) loop
-    v_results[i] := weir_private.judge_hits(v_windows[i], rates[i].max_hits, rates[i].cost, v_now);
+    v_times[i] := weir_private.now_for(rates[i].key);
+    v_results[i] :=
+      weir_private.judge_hits(v_windows[i], rates[i].max_hits, rates[i].cost, v_times[i]);
   end loop;
   v_verdict := weir_private.combined(v_results);
   if not v_verdict.ok then
     return v_verdict;
   end if;
   for i in 1 .. cardinality(rates) loop
-    v_results[i] := weir_private.spend_from(v_windows[i], rates[i], v_now);
+    v_results[i] := weir_private.spend_from(v_windows[i], rates[i], v_times[i]);
   end loop;
   return weir_private.combined(v_results);
 end

@@ -32,14 +32,22 @@ begin
   where b.key = rate.key and b.per = rate.per for no key update;
 
   if not found then
+    v_window.sweep_at := weir_private.add_utc(weir_private.now(), rate.per);
     insert into weir_private.rate_buckets as b (key, per, sweep_at, hits, ends, generation)
-    values (
-      rate.key, rate.per, weir_private.add_utc(weir_private.now(), rate.per), '{}', '{}',
-      gen_random_uuid())
+    values (rate.key, rate.per, v_window.sweep_at, '{}', '{}', gen_random_uuid())
     on conflict on constraint rate_buckets_pkey do update set hits = b.hits
     returning * into v_window;
   end if;
   return v_window;
+end
+$$;
+
+-- Stores the hits of a window that the caller has locked.
+create function weir_private.save_window(recent weir_private.rate_buckets) returns void
+language plpgsql as $$
+begin
+  update weir_private.rate_buckets b set hits = recent.hits, ends = recent.ends
+  where b.key = recent.key and b.per = recent.per;
 end
 $$;
 
@@ -89,14 +97,13 @@ begin
   else
     return;
   end if;
-  update weir_private.rate_buckets b set hits = v_window.hits, ends = v_window.ends
-  where b.key = rate.key and b.per = rate.per;
+  perform weir_private.save_window(v_window);
 end
 $$;
 
 -- Whether the cost would fit. Takes no lock and writes nothing.
-create function weir_private.peek_rate_limit(rate weir_private.rate_limit, at timestamptz)
-returns weir.rate_result language plpgsql stable as $$
+create function weir_private.peek_rate_limit(rate weir_private.rate_limit) returns weir.rate_result
+language plpgsql stable as $$
 declare
   v_window weir_private.rate_buckets;
 begin
@@ -107,7 +114,7 @@ begin
     v_window.per := rate.per;
     v_window.ends := '{}';
   end if;
-  return weir_private.judge_hits(v_window, rate.max_hits, rate.cost, at);
+  return weir_private.judge_hits(v_window, rate.max_hits, rate.cost, weir_private.now());
 end
 $$;
 
@@ -176,8 +183,7 @@ language plpgsql stable security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 begin
-  return weir_private.peek_rate_limit(
-    weir_private.valid_rate_limit(key, max_hits, per, cost), weir_private.now());
+  return weir_private.peek_rate_limit(weir_private.valid_rate_limit(key, max_hits, per, cost));
 end
 $$;
 
@@ -190,8 +196,9 @@ set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bit
 set jit = off as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
+  v_generation uuid := gen_random_uuid();
 begin
-  update weir_private.rate_buckets b set hits = '{}', ends = '{}', generation = gen_random_uuid()
+  update weir_private.rate_buckets b set hits = '{}', ends = '{}', generation = v_generation
   where b.key = v_key and b.per = coalesce(reset_rate_limit.per, b.per) and b.hits <> '{}';
   return found;
 end
@@ -199,6 +206,27 @@ $$;
 
 comment on function weir.reset_rate_limit is
 'Forgets a key''s hits, for one `per` or for all. Returns whether it had any.';
+
+-- Gives windows new keys. `starts` maps how keys start to how they shall. Any other window whose
+-- key has one of the new starts is deleted.
+create function weir_private.move_windows(starts jsonb) returns void
+language plpgsql as $$
+declare
+  v_starts text[] := array(select unnest(array[key, value]) from jsonb_each_text(starts));
+  v_windows weir_private.rate_buckets[];
+  v_window weir_private.rate_buckets;
+begin
+  for v_window in
+    delete from weir_private.rate_buckets b where b.key ^@ any (v_starts) returning b.*
+  loop
+    v_windows := array_append(v_windows, v_window);
+  end loop;
+  insert into weir_private.rate_buckets (key, per, sweep_at, hits, ends, generation)
+  select s.value || substr(w.key, length(s.key) + 1), w.per, w.sweep_at, w.hits, w.ends,
+         w.generation
+  from unnest(v_windows) w join jsonb_each_text(starts) s on starts_with(w.key, s.key);
+end
+$$;
 
 create view weir.rate_limits as
 select b.key, b.per, sum(slice.hits)::bigint as hits, max(slice.ends_at) as reset_at

@@ -29,6 +29,14 @@ language sql stable as $$
   from weir_private.jobs j where j.phase = 'buried' group by j.queue, j.job
 $$;
 
+create function weir_private.count_open_holds(at timestamptz) returns bigint
+language sql stable as $$
+  select count(*) from weir_private.credit_holds where captured is null and expires_at > at
+$$;
+
+create function weir_private.count_failing_breakers() returns bigint
+language sql as $$ select count(*) from weir.breakers $$;
+
 -- The rows of weir.gauges. It is a function because a view cannot carry planner settings.
 create function weir_private.read_gauges()
 returns table (name text, labels jsonb, value double precision)
@@ -59,16 +67,15 @@ set jit = off as $$
   select 'overdue_periodic_jobs', '{}', count(*) from weir_private.periodic_jobs
   where next_tick_at <= (select at from clock)
   union all
-  select 'open_holds', '{}', count(*) from weir_private.credit_holds
-  where captured is null and expires_at > (select at from clock)
+  select 'open_holds', '{}', weir_private.count_open_holds((select at from clock))
   union all
-  select 'failing_breakers', '{}', count(*) from weir.breakers
+  select 'failing_breakers', '{}', weir_private.count_failing_breakers()
   union all
   -- A breaker's threshold is its caller's. The database knows it only from the jobs that wait.
-  select 'open_breakers', '{}', count(distinct b.key)
+  select 'open_breakers', '{}', count(distinct g.waits_for ->> 'breaker')
   from weir_private.job_gates g
-  join weir.breakers b on b.key = g.waits_for ->> 'breaker'
-  where b.failures >= (g.waits_for ->> 'max_failures')::numeric
+  where case when g.waits_for ? 'breaker'
+    then (weir_private.room_at_gate(g.waits_for, (select at from clock))).room = 0 end
 $$;
 
 create view weir.gauges as

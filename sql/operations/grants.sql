@@ -2,7 +2,7 @@
 create view weir_private.granted as
 with schemas as (
   select oid, nspname, nspowner, nspacl from pg_namespace
-  where nspname in ('weir', 'weir_caller', 'weir_private')
+  where nspname in ('weir', 'weir_caller', 'weir_private', 'weir_node')
 ),
 
 objects (object, owner, acl) as (
@@ -45,6 +45,10 @@ begin
 end
 $$;
 
+-- What every level also needs on Citus. `pgweir distribute` gives it a body.
+create function weir_private.node_privileges() returns setof text
+language plpgsql stable as $$ begin return; end $$;
+
 -- A level's public functions and views, and the private functions that these call with the caller's
 -- rights. Such calls are bound when the function or view is created, so the role needs EXECUTE on
 -- them but no USAGE on weir_private: it can run them only as we composed them, and never name one.
@@ -81,6 +85,8 @@ language sql stable as $$
   union all
   select 'execute on routine ' || oid::regprocedure from reached
   where catalog = 'pg_proc'::regclass
+  union all
+  select * from weir_private.node_privileges()
 $$;
 
 -- Grants each role what its level allows, and removes every other grant. `levels` maps the names of

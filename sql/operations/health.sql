@@ -9,6 +9,17 @@ create type weir.health_finding as (
 comment on type weir.health_finding is
 '`severity` is problem if a limit may not hold or work is not getting done, and else warning.';
 
+-- On Citus this asks every worker. One that is down is left to node_findings to report.
+create function weir_private.keys_wait_for_sweep(overdue timestamptz) returns boolean
+language plpgsql as $$
+begin
+  return exists (select from weir_private.limits_due(overdue))
+    or weir_private.next_owner_due(overdue) is not null;
+exception when connection_failure then
+  return false;
+end
+$$;
+
 -- Schedules and upkeep that were due before `overdue`, and schedules that have failed.
 create function weir_private.sweep_findings(overdue timestamptz) returns setof weir.health_finding
 language sql as $$
@@ -19,11 +30,8 @@ language sql as $$
   where due_at < overdue and due_at < 'infinity' and attached group by lifecycle
   union all
   select 'sweep', 'warning', 'stalled: expired grants, lapsed limits or old jobs wait for it'
-  where exists (select from weir_private.rate_buckets where sweep_at < overdue)
+  where weir_private.keys_wait_for_sweep(overdue)
      or exists (select from weir_private.tickets where sweep_at < overdue)
-     or exists (select from weir_private.lease_keys where sweep_at < overdue)
-     or exists (select from weir_private.breakers where sweep_at < overdue)
-     or exists (select from weir_private.expired_grants(overdue))
      or exists (select from weir_private.old_jobs(overdue))
   union all
   select 'sweep', 'warning',
@@ -147,6 +155,10 @@ language sql as $$
   where waiter.datname = current_database()
 $$;
 
+-- What is wrong on the workers of a Citus cluster. `pgweir distribute` gives it a body.
+create function weir_private.node_findings(overdue timestamptz) returns setof weir.health_finding
+language plpgsql as $$ begin return; end $$;
+
 create function weir.check_health(patience interval default '5 minutes')
 returns setof weir.health_finding
 language sql security definer set search_path = pg_catalog, pg_temp
@@ -162,9 +174,11 @@ set plan_cache_mode = force_custom_plan set jit = off as $$
          union all select * from weir_private.index_findings()
          union all select * from weir_private.grant_findings()
          union all select * from weir_private.lock_findings()
+         union all select * from weir_private.node_findings(overdue)
        ) f
 $$;
 
 comment on function weir.check_health is
 'A row for each thing that needs a look: a stalled sweep or queue, idle triggers, missing quota
-indexes, unsafe grants, and blocked processes. Work is stalled once it is `patience` overdue.';
+indexes, unsafe grants, blocked processes, and Citus workers that are out of step. Work is stalled
+once it is `patience` overdue.';

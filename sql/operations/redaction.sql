@@ -26,6 +26,47 @@ begin
 end
 $$;
 
+-- Blanks the notes of an owner's entries, and returns how many had any. With `entry_ids` it is only
+-- those. It opens the trigger itself, since on Citus the entries are on another node.
+create function weir_private.redact_entries(owner text, entry_ids bigint[] default null)
+returns bigint language plpgsql as $$
+declare
+  v_count bigint;
+begin
+  insert into weir_private.redacting (in_transaction) values (pg_current_xact_id())
+  on conflict do nothing;
+  update weir_private.credit_entries e set description = null, metadata = null
+  where e.owner = redact_entries.owner and num_nonnulls(e.description, e.metadata) > 0
+    and (entry_ids is null or e.entry_id = any (entry_ids));
+  get diagnostics v_count = row_count;
+  delete from weir_private.redacting r where r.in_transaction = pg_current_xact_id();
+  return v_count;
+end
+$$;
+
+-- Blanks the notes of an owner's holds and entries, and of the other sides of their transfers.
+create function weir_private.redact_ledger(of_owner text) returns bigint
+language plpgsql as $$
+declare
+  v_count bigint;
+  v_other record;
+begin
+  perform weir_private.lock_owner(of_owner, ids => 0);
+  update weir_private.credit_holds h set description = null, metadata = null
+  where h.owner = of_owner and num_nonnulls(h.description, h.metadata) > 0;
+  get diagnostics v_count = row_count;
+
+  for v_other in
+    select e.other_owner as owner, array_agg(e.refers_to) as entry_ids
+    from weir_private.credit_entries e
+    where e.owner = of_owner and e.kind = 'transfer' group by e.other_owner
+  loop
+    v_count := v_count + weir_private.redact_entries(v_other.owner collate "C", v_other.entry_ids);
+  end loop;
+  return v_count + weir_private.redact_entries(of_owner);
+end
+$$;
+
 create function weir.redact_credits(owner text) returns bigint
 language plpgsql set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_custom_plan set jit = off as $$
@@ -39,27 +80,8 @@ begin
   update weir_private.tickets t set description = null, metadata = null
   where num_nonnulls(t.description, t.metadata) > 0 and t.request #>> '{credits,owner}' = v_owner;
   get diagnostics v_count = row_count;
-
-  perform weir_private.lock_owner(v_owner, ids => 0);
-  with entries as (
-    update weir_private.credit_entries e set description = null, metadata = null
-    where e.owner = v_owner and num_nonnulls(e.description, e.metadata) > 0
-    returning 1
-  ), other_sides as (
-    update weir_private.credit_entries e set description = null, metadata = null
-    from weir_private.credit_entries own
-    where own.owner = v_owner and own.kind = 'transfer'
-      and e.owner = own.other_owner and e.entry_id = own.refers_to
-      and num_nonnulls(e.description, e.metadata) > 0
-    returning 1
-  ), holds as (
-    update weir_private.credit_holds h set description = null, metadata = null
-    where h.owner = v_owner and num_nonnulls(h.description, h.metadata) > 0
-    returning 1
-  )
-  select v_count + count(*) into v_count
-  from (table entries union all table other_sides union all table holds) changed;
-  return weir_private.end_redaction(v_count, owner => v_owner);
+  return weir_private.end_redaction(
+    v_count + weir_private.redact_ledger(v_owner), owner => v_owner);
 end
 $$;
 

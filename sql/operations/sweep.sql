@@ -7,12 +7,9 @@ declare
   v_now timestamptz := weir_private.now();
 begin
   return weir_private.sweep_credits(v_now)
-    or weir_private.sweep_watches(v_now)
     or weir_private.sweep_jobs(v_now) > 0
-    or weir_private.sweep_rate_buckets(v_now) > 0
-    or weir_private.sweep_leases(v_now) > 0
+    or weir_private.sweep_limits(v_now)
     or weir_private.sweep_tickets(v_now) > 0
-    or weir_private.sweep_breakers(v_now) > 0
     or weir_private.sweep_imports() > 0
     or weir_private.sweep_triggers()
     or weir_private.sweep_adoption(v_now);

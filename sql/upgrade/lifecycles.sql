@@ -47,13 +47,13 @@ create table weir_private.quota_bounds (
   constraint quota_bounds_pkey primary key (in_transaction, quota_id, scope_hash, step)
 );
 
-create table weir_private.carried (
+create table weir_private.batch_items (
   in_transaction xid8 not null,
   key text collate "C" not null,
   per interval not null,
   step bigint generated always as identity,
   item jsonb not null,
-  constraint carried_pkey primary key (in_transaction, key, per, step)
+  constraint batch_items_pkey primary key (in_transaction, key, per, step)
 );
 
 alter table weir_private.states

@@ -21,6 +21,5 @@ def test_the_tables_refuse_what_no_function_should_write(db, constraint):
     db.call("add_credits", "u", 100, expires_at="2999-01-01Z")
     db.call("hold_credits", "u", 10)
     db.run("set search_path = weir_private")
-    with pytest.raises(psycopg.errors.CheckViolation) as caught:
+    with pytest.raises(psycopg.errors.CheckViolation, match=f'constraint "{constraint}'):
         db.run(BREACHES[constraint])
-    assert caught.value.diag.constraint_name == constraint

@@ -31,6 +31,7 @@ def test_damage_to_anything_derived_is_found(db, damage, problem):
     db.call("transfer_credits", "u", "v", 1)
 
     with db.transaction(force_rollback=True):
+        db.run("set local citus.propagate_set_commands = 'local'")
         db.run("set local session_replication_role = replica; set local search_path = weir_private")
         db.run(damage)
         assert problem in {row.problem for row in db.call_rows("verify_credits", "u")}
@@ -41,15 +42,15 @@ def test_damage_to_anything_derived_is_found(db, damage, problem):
     ("damage", "problem"),
     [
         ("update credit_budgets set used = used + 1", "budget_used"),
-        ("update credit_budgets set period_end = period_end + every", "budget_used"),
+        ("update credit_budgets set period_end = '2021-03-01Z'", "budget_used"),
         ("update credit_allowances set granted = granted + 1", "allowance_granted"),
-        ("update credit_allowances set period_end = period_end + every", "allowance_period"),
+        ("update credit_allowances set period_end = '2021-03-01Z'", "allowance_period"),
         ("update credit_grants set renews = false", "allowance_period"),
         ("delete from credit_allowances", "grant_without_allowance"),
         ('update credit_owners set rules = \'{"default": ["allowance"]}\'', "rules"),
         ('update credit_owners set rules = \'{"default": ["budgets"]}\'', "rules"),
         ("update credit_owners set due_at = 'infinity'", "due_at"),
-        ("update credit_owners set due_at = due_at + '2 hours'", "due_at"),  # misses an expiry
+        ("update credit_owners set due_at = '2021-01-01 03:00Z'", "due_at"),  # misses an expiry
     ],
 )
 def test_damage_to_a_plan_is_found(db, weir_clock, damage, problem):

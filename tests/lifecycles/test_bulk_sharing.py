@@ -38,7 +38,7 @@ def assert_as_single_calls(listings, keys, transition):
     results = batch(db, keys, transition)
     assert [result.denials for result in results] == [result.denials for result in singly]
     assert [db.rows(query) for query in BOOKS] == books
-    assert db.value("select count(*) from weir_private.carried") == 0
+    assert db.value("select count(*) from weir_private.batch_items") == 0
     return {code for result in results for code in codes(result)}
 
 

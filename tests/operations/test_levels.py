@@ -21,6 +21,7 @@ FIRST_ALLOWED = {
         "check_rate_limit": ["k", 1, "1h"],
         "check_rollback": SUBJECT,
         "check_transition": [*SUBJECT, "close"],
+        "credit_accounts": [],
         "credit_available": ["u"],
         "credit_balance": ["u"],
         "credit_buckets": ["u"],

@@ -10,11 +10,7 @@ from pgweir.db.group import E, operation
 from pgweir.db.keys import Key
 from pgweir.denials import with_denials
 
-_STATEMENT = """
-    select line.*, (
-      select entry.spender from weir.credit_entries as entry
-      where entry.owner = $1 and entry.entry_id = line.entry_id) as spender
-    from weir.credit_statement($1, $2, $3, $4, $5) as line"""
+_STATEMENT = "select * from weir.credit_statement($1, $2, $3, $4, $5)"
 _GRANTS = "select * from weir.credit_grants where owner = $1 and bucket = $2 order by entry_id"
 
 

@@ -86,26 +86,14 @@ begin
 end
 $$;
 
--- Moves the hits of renamed transitions to their new keys. They go by way of a spare prefix, since
--- in a swap each new key is still taken.
+-- Moves the hits of renamed transitions to their new keys.
 create function weir_private.rename_in_rate_keys(lifecycle text, names jsonb) returns void
-language plpgsql as $$
-declare
-  v_spare text := gen_random_uuid()::text;
-  v_starts jsonb;
-begin
+language sql as $$
   -- The last three parts of these keys are empty.
-  select jsonb_object_agg(left(weir_private.rate_key(lifecycle, key, '', '', ''), -2),
-                          left(weir_private.rate_key(lifecycle, value, '', '', ''), -2))
-  into v_starts from jsonb_each_text(names);
-  update weir_private.rate_buckets b
-  set key = v_spare || s.value || substr(b.key, length(s.key) + 1)
-  from jsonb_each_text(v_starts) s where starts_with(b.key, s.key);
-  delete from weir_private.rate_buckets b
-  using jsonb_each_text(v_starts) s where starts_with(b.key, s.value);
-  update weir_private.rate_buckets b set key = substr(b.key, length(v_spare) + 1)
-  where starts_with(b.key, v_spare);
-end
+  select weir_private.move_windows(jsonb_object_agg(
+    left(weir_private.rate_key(lifecycle, key, '', '', ''), -2),
+    left(weir_private.rate_key(lifecycle, value, '', '', ''), -2)))
+  from jsonb_each_text(names)
 $$;
 
 -- An object with the names under these keys replaced by their new ones.

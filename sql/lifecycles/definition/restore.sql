@@ -6,14 +6,14 @@
 create function weir_private.keep_definition(lifecycle weir_private.lifecycles) returns void
 language plpgsql as $$
 begin
-  execute format(
+  perform weir_private.execute_here(format(
     'create or replace function weir_private.%1$I() returns jsonb language sql return %2$L::jsonb; '
     'revoke all on function weir_private.%1$I() from public',
     weir_private.generated_name(lifecycle, 'definition'),
     jsonb_build_object(
       'lifecycle', lifecycle.lifecycle, 'definition', lifecycle.definition,
       'number', lifecycle.number, 'revision', lifecycle.revision,
-      'search_path', lifecycle.search_path, 'table_sql', lifecycle.table_sql));
+      'search_path', lifecycle.search_path, 'table_sql', lifecycle.table_sql)));
 end
 $$;
 

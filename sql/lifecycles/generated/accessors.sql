@@ -110,12 +110,12 @@ declare
   v_from text := rpad(format(v_marker, 'from here on', section), 90, '=');
   v_to text := rpad(format(v_marker, 'up to here', section), 90, '=');
 begin
-  execute format(
+  perform weir_private.execute_here(format(
     '%s as %L', split_part(pg_get_functiondef(accessor), E'\nAS $', 1),
     concat(split_part(v_body, v_from, 1), v_from,
            (select string_agg(b.code, '' order by b.lifecycle) from weir_private.accessor_branches b
             where b.section = write_section.section),
-           E'\n', v_to, split_part(v_body, v_to, 2)));
+           E'\n', v_to, split_part(v_body, v_to, 2))));
 end
 $$;
 

@@ -16,13 +16,25 @@ language sql immutable as $$
   select unnest('{fit,record,quota_row,quota_insert,quota_update}'::text[])
 $$;
 
+-- Runs DDL on this server alone. Citus would send it to workers that lack the user's table.
+create function weir_private.execute_here(statement text) returns void
+language plpgsql as $$
+declare
+  v_propagation text := current_setting('citus.enable_ddl_propagation', true);
+begin
+  perform set_config('citus.enable_ddl_propagation', 'off', true);
+  execute statement;
+  perform set_config('citus.enable_ddl_propagation', v_propagation, true);
+end
+$$;
+
 -- Makes a PL/pgSQL function that PUBLIC may not execute. `options` are its further clauses.
 create function weir_private.generate_function(name text, parameters text, options text, body text)
 returns void language plpgsql as $$
 begin
-  execute format(
+  perform weir_private.execute_here(format(
     'create or replace function weir_private.%1$I(%2$s) %3$s language plpgsql as %4$L; '
-    'revoke all on function weir_private.%1$I from public', name, parameters, options, body);
+    'revoke all on function weir_private.%1$I from public', name, parameters, options, body));
 end
 $$;
 

@@ -9,8 +9,7 @@ create type weir_private.charge as (
 
 -- Works out the charge, and whether its owner can pay. Locks the account unless it is a dry run.
 create function weir_private.check_cost(
-  subject weir_private.subject, rule weir_private.transitions, facts weir_private.facts,
-  at timestamptz
+  subject weir_private.subject, rule weir_private.transitions, facts weir_private.facts
 ) returns weir_private.charge language plpgsql as $$
 declare
   v_charge weir_private.charge;
@@ -31,8 +30,8 @@ begin
   facts.cost_owner := weir_private.valid_key('owner', facts.cost_owner);
 
   v_charge.account := case
-    when not subject.is_locked
-      then weir_private.view_account(facts.cost_owner, rule.cost_bucket, at)
+    when not subject.is_locked then weir_private.view_account(
+      facts.cost_owner, rule.cost_bucket, weir_private.now_for(facts.cost_owner))
     when weir_private.may_be_in_batch()
       then weir_private.batch_account(facts.cost_owner, rule.cost_bucket, v_charge.amount)
     else weir_private.open_account(facts.cost_owner, rule.cost_bucket)

@@ -70,7 +70,7 @@ begin
       subject.lifecycle, subject.subject, rule.to_state, facts.full_quotas, request.caller);
   end if;
   if rule.cost_amount is not null then
-    v_charge := weir_private.check_cost(subject, rule, facts, at);
+    v_charge := weir_private.check_cost(subject, rule, facts);
     v_denials := v_denials || v_charge.denials;
   end if;
   if rule.rate_limits is not null and not request.system then

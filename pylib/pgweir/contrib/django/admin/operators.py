@@ -21,22 +21,13 @@ def _starts(column: str) -> str:
     return f"{column} >= {prefix} and {column} < {prefix} || chr(1114111)"
 
 
-# The query hops through the index from one account to the next, without reading their entries.
 _BALANCES = Listing(
     "balances",
-    f"""with recursive accounts as (
-          (select owner, bucket from weir.credit_entries
-           where (owner, bucket) > (coalesce(%(after_owner)s::text, %(owner)s::text, ''),
-                                    coalesce(%(after_bucket)s::text, ''))
-           order by owner, bucket limit 1)
-          union all
-          select e.owner, e.bucket from accounts a, lateral (
-            select owner, bucket from weir.credit_entries
-            where (owner, bucket) > (a.owner, a.bucket) order by owner, bucket limit 1) e)
-        select owner, bucket, currency, scale, weir.credit_balance(owner, bucket) as balance,
+    f"""select owner, bucket, currency, scale, weir.credit_balance(owner, bucket) as balance,
                weir.credit_available(owner, bucket) as available
-        from (select * from accounts limit %(size)s) page
-        left join weir.money_buckets using (bucket)
+        from (select owner collate "C", bucket collate "C" from weir.credit_accounts(
+          coalesce(%(after_owner)s::text, %(owner)s::text), %(after_bucket)s::text, %(size)s::int)
+        ) page left join weir.money_buckets using (bucket)
         where {_starts("owner")} order by owner, bucket""",
     columns=("owner", "bucket", "balance", "available"),
     key=("owner", "bucket"),
@@ -60,14 +51,16 @@ _STATEMENT = Listing(
 )
 _BUDGETS = Listing(
     "budgets",
-    f"""select owner, bucket, spender, every::text, max, used, held, period_end, currency, scale,
-               place
-        from weir.credit_budgets left join weir.money_buckets using (bucket),
-             concat(spender, every) place
-        where {_starts("owner")} and owner >= coalesce(%(after_owner)s::text, '')
-          and (%(after_owner)s::text is null or (owner, bucket, place)
-               > (%(after_owner)s::text, %(after_bucket)s::text, %(after_place)s::text))
-        order by owner, bucket, place limit %(size)s""",
+    f"""with page as materialized (
+          select owner, bucket, spender, every::text, max, used, held, period_end,
+                 concat(spender, every) as place
+          from weir.credit_budgets
+          where {_starts("owner")} and owner >= coalesce(%(after_owner)s::text, '')
+            and (%(after_owner)s::text is null or (owner, bucket, concat(spender, every))
+                 > (%(after_owner)s::text, %(after_bucket)s::text, %(after_place)s::text))
+          order by owner, bucket, place limit %(size)s)
+        select * from page left join weir.money_buckets using (bucket)
+        order by owner, bucket, place""",
     columns=("owner", "bucket", "spender", "every", "period_end", "used", "held", "max"),
     key=("owner", "bucket", "place"),
     filters={"owner": text("Owner starts with")},
