@@ -16,7 +16,7 @@ lint: .venv/.dev postgres
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/sqlfluff lint sql pylib/pgweir/demo stress
+	$(BIN)/sqlfluff lint sql pylib/pgweir/citus pylib/pgweir/demo stress
 	$(BIN)/python -m scripts.check_plpgsql
 
 bench: .venv/.bench postgres

@@ -1,4 +1,4 @@
 import pytest
 
 pytest.register_assert_rewrite("tests.listings", "tests.support")
-pytest_plugins = ["pgweir.testing", "tests.fixtures"]
+pytest_plugins = ["pgweir.testing", "tests.fixtures", "tests.citus.support"]

@@ -109,6 +109,16 @@ def wait_until(condition, seconds=120):
     return result
 
 
+def waiters_for(db, holder):
+    """How many wait for the locks of the connection `holder`, here or on a worker of Citus."""
+    query = "select count(*) from pg_stat_activity where %s = any (pg_blocking_pids(pid))"
+    if db.value("select to_regclass('citus_lock_waits')"):
+        query = """select count(*) from citus_internal.global_blocked_processes()
+                   where blocking_global_pid
+                     = citus_calculate_gpid(citus_coordinator_nodeid(), %s)"""
+    return db.value(query, holder.info.backend_pid)
+
+
 def collide(dsn, first, second, isolation=None):
     """Makes the worst interleaving happen, where `race` only makes it likely.
 
@@ -119,12 +129,12 @@ def collide(dsn, first, second, isolation=None):
         ThreadPoolExecutor(1) as pool,
         Db.open(dsn, isolation) as rival,
         Db.open(dsn, isolation) as holder,
+        Db.open(dsn) as watcher,
     ):
         with holder.transaction():
             first_result = first(holder)
             waiter = pool.submit(second, rival)
-            blockers = "select pg_blocking_pids(%s)", rival.info.backend_pid
-            wait_until(lambda: waiter.done() or holder.value(*blockers))
+            wait_until(lambda: waiter.done() or waiters_for(watcher, holder))
             assert not waiter.done(), f"the rival did not wait, and got {waiter.result()}"
         if waiter.exception() and is_conflict(waiter.exception()):
             return first_result, second(rival)

@@ -38,10 +38,7 @@ def steps_of(page):
             yield f"_{language}({text!r})"
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if any(steps_of(page))], ids=lambda p: p.name
-)
-def test_the_examples_run(page, weir_cluster, weir_dsn, tmp_path):
+def run_examples(page, weir_cluster, weir_dsn, tmp_path):
     (tmp_path / "page.py").write_text("\n".join([PRELUDE, *steps_of(page)]))
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     subprocess.run(
@@ -50,6 +47,14 @@ def test_the_examples_run(page, weir_cluster, weir_dsn, tmp_path):
         env={**os.environ, "PGWEIR_DSN": weir_dsn, "PATH": path},
         check=True,
     )
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if any(steps_of(p)) and p.stem != "scaling"], ids=lambda p: p.name
+)
+def test_the_examples_run(page, weir_cluster, weir_dsn, tmp_path):
+    """Those of the scaling page need Citus, and run in tests/citus."""
+    run_examples(page, weir_cluster, weir_dsn, tmp_path)
 
 
 def test_the_python_examples_pass_mypy(tmp_path):

@@ -1,14 +1,17 @@
-"""Installing and upgrading the schema, from the migrations that ship with the package."""
+"""Installing, upgrading and distributing the schema, from the SQL that ships with the package."""
 
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import psycopg
 
 from pgweir.db.dsn import connect
-from pgweir.errors import WeirError
+from pgweir.errors import SchemaMissing, WeirError
 from pgweir.text import printable
 
 MIGRATIONS = Path(__file__).parent / "migrations"
@@ -18,6 +21,15 @@ _LOCK = f"pg_catalog.pg_advisory_xact_lock({int.from_bytes(b'pgweir')})"
 _IS_INSTALLED = """exists (
     select from pg_catalog.pg_proc p join pg_catalog.pg_namespace n on n.oid = p.pronamespace
     where n.nspname = 'weir' and p.proname = 'schema_version')"""
+_IS_DISTRIBUTED = "pg_catalog.to_regclass('weir_node.routes') is not null"
+# Citus would send each new object to its workers at once, and cannot send those of lifecycles. And
+# it can change distributed tables and functions together only over one connection to each worker.
+_CITUS_SETTINGS = f"""do $citus$ begin
+  set local citus.create_object_propagation = deferred;
+  if {_IS_DISTRIBUTED} then set local citus.multi_shard_modify_mode = sequential; end if;
+end $citus$;"""
+# `distribute` runs these in one transaction, and so does each later upgrade. All can run again.
+_DISTRIBUTION = ("role", "tables", "routing", "plan", "code", "levels", "health", "apply")
 # Format 1 kept its version in a row, which a schema-only restore leaves out.
 _VERSION = "coalesce(weir.schema_version(), 1)"
 
@@ -32,13 +44,27 @@ def latest_version() -> int:
     return max(_migration_files())
 
 
+def _citus_sql(*names: str) -> str:
+    folder = Path(__file__).parent / "citus"
+    return "\n".join((folder / f"{name}.sql").read_text(encoding="utf-8") for name in names)
+
+
+def _adapt_again() -> str:
+    """PL/pgSQL for the end of an upgrade, whose new code a distributed database must adapt."""
+    return f"""if {_IS_DISTRIBUTED} then
+    execute $citus${_citus_sql(*_DISTRIBUTION)}$citus$;
+  end if;"""
+
+
 def migration_sql(after_version: int = 0) -> str:
     """The SQL that takes a schema at that version to the latest. Run it in one transaction."""
-    return "\n".join(
+    steps = [
         path.read_text(encoding="utf-8")
         for version, path in _migration_files().items()
         if version > after_version
-    )
+    ]
+    last = f"do $pgweir$ begin {_adapt_again()} end $pgweir$;"
+    return "\n".join([_CITUS_SETTINGS, *steps, last] if steps else [])
 
 
 def install_sql() -> str:
@@ -56,13 +82,16 @@ declare
   v_version integer := 0;
   v_detail text;
 begin
+  {_CITUS_SETTINGS}
   perform {_LOCK};
   if {_IS_INSTALLED} then
     v_version := {_VERSION};
   end if;
 {steps}  if v_version = {latest_version()} then
     perform weir_private.restore_lifecycles();
+    return;
   end if;
+  {_adapt_again()}
 exception when others then  -- raised anew, or its context would quote a whole migration
   get stacked diagnostics v_detail = pg_exception_detail;
   raise exception using errcode = sqlstate, message = sqlerrm, detail = v_detail;
@@ -77,17 +106,42 @@ def migrate(dsn: str = "") -> list[str]:
     pooler, twice, or from several processes at once, and safe to kill. Raises WeirError, and
     changes nothing, if it cannot get its locks or an object of yours is in the way.
     """
+    with _connect(dsn) as connection, connection.transaction():
+        version = _lock_schema(connection)
+        _execute(connection, install_sql())
+    return [path.stem for number, path in _migration_files().items() if number > version]
+
+
+def distribute(dsn: str = "") -> None:
+    """Spreads credits by owner and limits by key over the workers of a Citus cluster.
+
+    The rows move in one transaction, which calls wait for. It is safe to run again, and to kill.
+    Raises WeirError, and changes nothing, if the cluster is not ready or it cannot get its locks.
+    """
+    with _connect(dsn) as connection:
+        for script in (_citus_sql("role", "checks"), _citus_sql(*_DISTRIBUTION)):
+            with connection.transaction():
+                if _lock_schema(connection) != latest_version():
+                    raise SchemaMissing("pgweir's schema is not up to date; run `pgweir migrate`")
+                _execute(connection, script)
+        _execute(connection, "select weir_node.prepare_workers()")
+
+
+@contextmanager
+def _connect(dsn: str) -> Iterator[psycopg.Connection[Any]]:
     with connect(dsn, prepare_threshold=None, row_factory=psycopg.rows.scalar_row) as connection:
         if connection.info.server_version < _OLDEST_SERVER:
             raise WeirError("pgweir needs PostgreSQL 15 or newer", {"code": "server_too_old"})
         connection.add_notice_handler(_log_warning)
         connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
-        with connection.transaction():
-            connection.execute(f"select {_LOCK}")
-            is_installed = connection.execute(f"select {_IS_INSTALLED}").fetchone()
-            version = connection.execute(f"select {_VERSION}").fetchall()[0] if is_installed else 0
-            _install(connection)
-    return [path.stem for number, path in _migration_files().items() if number > version]
+        yield connection
+
+
+def _lock_schema(connection: psycopg.Connection[Any]) -> int:
+    """Waits for others who change the schema, and returns its version; 0 if it is not there."""
+    connection.execute(f"select {_LOCK}")
+    is_installed = connection.execute(f"select {_IS_INSTALLED}").fetchone()
+    return int(connection.execute(f"select {_VERSION}").fetchall()[0]) if is_installed else 0
 
 
 def _log_warning(notice: psycopg.errors.Diagnostic) -> None:
@@ -95,11 +149,11 @@ def _log_warning(notice: psycopg.errors.Diagnostic) -> None:
         logging.getLogger("pgweir").warning("%s", printable(notice.message_primary or ""))
 
 
-def _install(connection: psycopg.Connection[object]) -> None:
+def _execute(connection: psycopg.Connection[Any], script: str) -> None:
     try:
-        connection.execute(install_sql())
+        connection.execute(script.encode())
     except psycopg.Error as error:
         detail = error.diag.message_detail or ""
-        if detail.startswith('{"code"'):  # the migration's own refusal, which may have many lines
+        if detail.startswith('{"code"'):  # the script's own refusal, which may have many lines
             raise WeirError(str(error.diag.message_primary), json.loads(detail)) from error
         raise

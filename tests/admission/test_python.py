@@ -13,7 +13,7 @@ from pgweir import (
     LeaseHeld,
     Weir,
 )
-from tests.support import wait_until
+from tests.support import wait_until, waiters_for
 
 
 @pytest.fixture
@@ -155,11 +155,7 @@ def test_a_task_cancelled_while_it_is_admitted_keeps_nothing(weir, weir_dsn, con
             with (rival := connect()).transaction():
                 rival.call("deduct_credits", "org", 1)
                 task = asyncio.create_task(work(client))
-                waiting = """select count(*) from pg_stat_activity
-                             where %s = any (pg_blocking_pids(pid))"""
-                await asyncio.to_thread(
-                    wait_until, lambda: db.value(waiting, rival.info.backend_pid)
-                )
+                await asyncio.to_thread(wait_until, lambda: waiters_for(db, rival))
                 task.cancel()
             with pytest.raises(asyncio.CancelledError):
                 await task

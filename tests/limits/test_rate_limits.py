@@ -122,6 +122,7 @@ def test_two_callers_for_the_last_hit(db, weir_dsn, isolation, earlier_hits):
     assert collide(weir_dsn, last, last, isolation) == (True, False)
 
 
+@pytest.mark.one_server("adds a trigger to the ledger")
 def test_python_never_gives_a_hit_back_nor_spends_it_twice(weir, db):
     def work(tx):
         tx.rate_limit("k", 4, MINUTE).spend(), tx.rate_limit("k", 4, MINUTE).spend()
@@ -146,6 +147,7 @@ def test_python_raises_with_the_time_to_retry(weir_dsn, weir_clock):
     assert refused.value.retry_at == weir_clock.advance("1 hour")
 
 
+@pytest.mark.one_server("adds a trigger to the windows")
 @pytest.mark.parametrize(("durable", "seen"), [(True, "on"), (False, "off")])
 def test_only_a_call_that_asks_gives_up_durability(weir, db, durable, seen):
     body = "insert into public.seen values (current_setting('synchronous_commit'))"

@@ -1,0 +1,13 @@
+do $$
+begin
+  perform weir_private.lock_configuration();
+  perform weir_node.quote_bodies();
+  perform weir_node.wrap_definers();
+  set local citus.enable_ddl_propagation = on;
+  perform weir_node.hand_over();
+  perform weir_node.spread();
+  perform weir_node.adapt_code();
+  perform weir_node.share_levels();
+  perform weir_private.fail_waiting_calls();
+end
+$$;

@@ -1,0 +1,264 @@
+"""`pgweir distribute`, and what an operator does after it."""
+
+import secrets
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+from psycopg.conninfo import make_conninfo
+
+from pgweir import SchemaMissing, Weir, WeirError, schema
+from pgweir.schema import distribute, migrate, migration_sql
+from scripts.build_migration import keep_functions_local, renew
+from scripts.check_plpgsql import PROBLEMS
+from scripts.citus_nodes import HOST, Node
+from scripts.migration.catalog import read_code
+from tests.citus.support import SETTINGS, needs_citus, on_node
+from tests.support import ROOT, Db, psql, raises, wait_until
+from tests.test_docs import run_examples
+
+pytestmark = needs_citus
+
+VIEWS = [
+    *("credit_entries", "credit_holds", "credit_draws", "credit_requests", "credit_grants"),
+    *("credit_allowances", "credit_budgets", "credit_watches", "credit_settings"),
+    *("money_buckets", "rate_limits", "leases", "breakers"),
+]
+
+
+def fill(db, key):
+    db.call("set_allowance", key, 100), db.call("set_budget", key, [], 500)
+    db.call("add_credits", key, 1000, "paid"), db.call("watch_credits", key, 1, "job")
+    db.call("deduct_credits", key, 5, idempotency_key="k"), db.call("set_minimum_balance", key, -1)
+    db.call("spend_rate_limit", key, 1, "1h"), db.call("record_failure", key, "1h")
+    needs = {"credits": {"owner": key, "amount": 9}, "leases": [{"key": key}]}
+    return db.call("admit", needs).ticket
+
+
+def contents(db):
+    return [sorted(map(str, db.rows(f"table weir.{view}"))) for view in VIEWS]
+
+
+def findings(db):
+    return [f.message for f in db.call_rows("check_health") if f.topic == "workers"]
+
+
+def test_the_data_moves_and_work_in_flight_finishes(cluster_dsn, cli):
+    migrate(cluster_dsn)
+    with Db.open(cluster_dsn) as db:
+        db.call("configure_money", "wallet", "USD", 2), db.call("configure_credits", 0)
+        tickets = {key: fill(db, key) for key in "abcdefgh"}
+        db.run("create view spent as select owner, sum(amount) from weir.credit_entries group by 1")
+        before = contents(db), sorted(db.rows("table spent"))
+
+        for _ in range(2):
+            assert cli("distribute", "--dsn", cluster_dsn).returncode == 0
+            assert migrate(cluster_dsn) == []
+            assert (contents(db), sorted(db.rows("table spent"))) == before
+        assert db.value("select pg_relation_size('weir_private.credit_entries')") == 0
+        assert len({db.call("node_of", key) for key in tickets}) == 2
+        for key, ticket in tickets.items():
+            assert db.call("deduct_credits", key, 5, idempotency_key="k").replayed
+            assert db.call("settle_admission", ticket, 7).balance == 1088
+            assert not db.call("try_spend_rate_limit", key, 1, "1h").ok
+        assert db.call_rows("verify_credits") == db.call_rows("check_health") == []
+
+
+def test_calls_go_on_while_it_runs(cluster_dsn):
+    migrate(cluster_dsn)
+    stop, done = threading.Event(), []
+
+    def work(weir, owner):
+        weir.credits(owner).add(10**6)
+        while not stop.is_set():
+            weir.credits(owner).deduct(1), weir.credits(owner).transfer("pot", 1)
+            weir.rate_limit(owner, 10**6, "1 day").spend(), weir.credits(owner).balance()
+            done.append(owner)
+        assert weir.credits(owner).balance() == 10**6 - 2 * done.count(owner)
+        assert weir.rate_limit(owner, 10**6, "1 day").check().remaining == 10**6 - done.count(owner)
+
+    with (
+        Weir(cluster_dsn, lock_timeout=timedelta(minutes=1), attempts=50) as weir,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        callers = [pool.submit(work, weir, owner) for owner in "abcd"]
+        try:
+            for _ in range(2):
+                goal = len(done) + 20
+                wait_until(lambda: len(done) > goal or any(c.done() for c in callers))  # noqa: B023
+                distribute(cluster_dsn)
+        finally:
+            stop.set()
+        assert [caller.exception() for caller in callers] == [None] * 4
+        assert weir.credits("pot").balance() == len(done)
+
+
+def test_the_installer_need_not_be_a_superuser(cluster_dsn, nodes):
+    owner, app = (f"role_{secrets.token_hex(4)}" for _ in range(2))
+    dsn = on_node(nodes[0], cluster_dsn, user=owner)
+    with Db.open(cluster_dsn) as admin:
+        admin.run(f"create role {owner} login; create role {app} login")
+        admin.run(f"grant create on database {admin.info.dbname} to {owner}")
+        psql(nodes[0], dsn, input=migration_sql().encode())
+        with pytest.raises(WeirError, match="run this as postgres"):
+            distribute(dsn)
+        distribute(cluster_dsn)
+        owners = """select distinct proowner::regrole::text from pg_proc
+                    where pronamespace::regnamespace::text ~ '^weir'"""
+        assert admin.column(owners) == [owner]
+
+    assert migrate(dsn) == []
+    with Db.open(dsn) as db, Db.open(dsn, user=app) as user:
+        db.call("grant_access", app, "manage")
+        fill(user, "u")
+        (
+            db.call("configure_money", "wallet", "USD", 2),
+            user.call("add_money", "u", 1, "USD", None, "wallet"),
+        )
+        db.call("watch_credits", "u", 1095, "job")
+        assert user.call("deduct_credits", "u", 1).balance == 1094
+        assert user.value("select count(*) from weir.jobs") == 1
+        assert db.call("redact_credits", "u") == 1
+        assert user.call_rows("check_health") == []
+
+
+def test_a_later_migration_reaches_the_workers(db, weir_dsn, near, login, tmp_path, monkeypatch):
+    """It makes every function anew, as from sql/, and changes a table and a rule."""
+    app = login("use")
+    db.call("add_credits", near, 10)
+    code = read_code(db)
+    changed = {key: replace(old, definition="") for key, old in code.items() if "function" in key}
+    script = "\n".join(keep_functions_local(renew(code | changed, code)))
+    script = script.replace("stable\nreturn 2;", "stable\nreturn 3;")
+    (path := tmp_path / "pgweir_0003_next.sql").write_text(
+        "alter table weir_private.credit_owners add column note text;"
+        + script.replace("'amount must not be zero'", "'a new rule'")
+    )
+    files = schema._migration_files() | {3: path}
+    monkeypatch.setattr(schema, "_migration_files", lambda: files)
+
+    assert migrate(weir_dsn) == ["pgweir_0003_next"]
+    assert app.call("deduct_credits", near, 1).balance == 9
+    with raises("22023") as error:
+        db.call("modify_credits", near, 0)
+    assert (error.message, findings(db)) == ("a new rule", [])
+
+
+@pytest.mark.parametrize("server", ["citus, not from a template"])
+def test_a_new_worker_is_closed_until_it_is_set_up(db, weir_dsn, login):
+    app = login("use")
+    for key in "abcdefgh":
+        fill(db, key)
+    with Node(SETTINGS) as new:
+        with Db.open(new.dsn()) as server:
+            server.run(f"create database {db.info.dbname}")
+        with Db.open(on_node(new, weir_dsn)) as server:
+            server.run("create extension citus")
+        db.run("select citus_add_node(%s, %s)", HOST, new.port)
+        db.run("select replicate_reference_tables('block_writes')")
+        db.run(
+            """select citus_move_shard_placement(
+                 get_shard_id_for_distribution_column('weir_private.credit_owners', 'a'),
+                 host, port, %s, %s, 'block_writes') from weir.node_of('a')""",
+            *(HOST, new.port),
+        )
+        assert app.call("deduct_credits", "a", 1).balance == 1094
+        with Db.open(on_node(new, weir_dsn, user=app.info.user)) as visitor:
+            with raises("42501"):
+                visitor.call("add_credits", "a", 1)
+            assert len(findings(db)) == 2
+
+            distribute(weir_dsn)
+            assert findings(db) == []
+            with raises("42501"):
+                visitor.call("add_credits", "a", 1)
+            assert visitor.call("deduct_credits", "a", 1).balance == 1093
+            assert len(app.rows("select * from weir.credit_allowances")) == 8
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ("grant execute on function weir.add_credits to public", "other rights"),
+        ("alter function weir_private.passes_guard cost 1", "other code"),
+        ("drop function weir_private.open_account", "other code"),
+        ("revoke usage on schema weir_private from public", "is not set up"),
+    ],
+)
+def test_doctor_finds_a_worker_that_differs(weir_dsn, nodes, connect_to, cli, damage, message):
+    connect_to(2, options="-c citus.enable_ddl_propagation=off").run(damage)
+    done = cli("doctor")
+    assert done.returncode == 1
+    assert f"workers: problem: worker {HOST}:{nodes[2].port} " in done.stdout
+    assert message in done.stdout
+    distribute(weir_dsn)
+    assert cli("doctor").returncode == 0
+
+
+def test_doctor_finds_a_clock_that_is_off_and_a_worker_that_is_down(db, nodes, connect_to):
+    skewed = """create or replace function weir_private.now() returns timestamptz
+                language sql return clock_timestamp() + interval '{} hour'"""
+    for node, hours in ((1, 1), (2, -1)):
+        connect_to(node, options="-c citus.enable_ddl_propagation=off").run(skewed.format(hours))
+    clocks = [message.split(" s ")[1] for message in findings(db) if "has a clock" in message]
+    assert sorted(clocks) == ["ahead of the coordinator's", "behind the coordinator's"]
+    nodes[2].stop()
+    try:
+        assert any(f"{nodes[2].port} fails" in message for message in findings(db))
+    finally:
+        nodes[2].start()
+
+
+def test_a_cluster_that_is_not_ready_is_refused(cluster_dsn, nodes):
+    with pytest.raises(SchemaMissing):
+        distribute(cluster_dsn)
+    migrate(cluster_dsn)
+    with Db.open(cluster_dsn) as db:
+        db.run(
+            "select citus_set_node_property(%s, %s, 'shouldhaveshards', true)", HOST, nodes[0].port
+        )
+        with pytest.raises(WeirError, match="the coordinator takes shards"):
+            distribute(cluster_dsn)
+        db.run("select citus_remove_node(nodename, nodeport) from pg_dist_node where groupid > 0")
+        with pytest.raises(WeirError, match="has no worker"):
+            distribute(cluster_dsn)
+        assert db.value("select to_regnamespace('weir_node')") is None
+
+
+def test_the_examples_of_the_scaling_page_run(nodes, cluster_dsn, tmp_path):
+    run_examples(ROOT / "docs" / "scaling.md", nodes[0], cluster_dsn, tmp_path)
+
+
+LIST_EVERY_PAGE = """
+import sys, django, psycopg
+from django.conf import settings
+settings.configure(INSTALLED_APPS=[
+    "django.contrib.admin", "django.contrib.auth", "django.contrib.contenttypes",
+    "pgweir.contrib.django"])
+django.setup()
+from collections import defaultdict
+from pgweir.contrib.django.admin import operators as o
+with psycopg.connect(sys.argv[1], cursor_factory=psycopg.ClientCursor) as db:
+    for listing in (o._BALANCES, o._STATEMENT, o._BUDGETS, *o._LIMITS):
+        given = defaultdict(type(None), size=3, owner="a" if listing is o._STATEMENT else None)
+        print(len(db.execute(listing.query, given).fetchall()), end=" ")
+"""
+
+
+def test_the_operators_pages_of_django_read_every_node(db, login, weir_dsn):
+    for key in "abcdefgh":
+        fill(db, key)
+    dsn = make_conninfo(weir_dsn, user=login("read").info.user)
+    rows = subprocess.check_output([sys.executable, "-c", LIST_EVERY_PAGE, dsn], text=True)
+    assert rows.split() == ["3"] * 6
+
+
+def test_plpgsql_check_passes_the_code_for_citus(db, nodes):
+    if not db.rows("select from pg_available_extensions where name = 'plpgsql_check'"):
+        pytest.skip("this PostgreSQL has no plpgsql_check")
+    db.run("create extension plpgsql_check")
+    assert db.rows(PROBLEMS) == []
