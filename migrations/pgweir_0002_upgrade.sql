@@ -1443,14 +1443,13 @@ exception when lock_not_available then
 end
 $$;
 
-create function weir_private.lock_free_window(rate weir_private.rate_limit)
-returns weir_private.rate_buckets language plpgsql as $$
-declare
-  v_window weir_private.rate_buckets;
+create function weir_private.lock_free_windows(rates weir_private.rate_limit[])
+returns weir_private.rate_buckets[] language plpgsql as $$
 begin
-  select * into v_window from weir_private.rate_buckets b
-  where b.key = rate.key and b.per = rate.per for no key update skip locked;
-  return v_window;
+  return array(
+    select (select b from weir_private.rate_buckets b
+            where b.key = r.key and b.per = r.per for no key update skip locked)
+    from unnest(rates) r);
 end
 $$;
 
@@ -1470,13 +1469,23 @@ begin
   if skip_locked is not true then
     return array(select weir_private.lock_bucket(rate) from unnest(rates) rate);
   end if;
-  v_windows := array(select weir_private.lock_free_window(rate) from unnest(rates) rate);
-  if not exists (select from unnest(v_windows) w where w.key is null) then
+  v_windows := weir_private.lock_free_windows(rates);
+  if num_nulls(variadic v_windows) = 0 then
     return v_windows;
   end if;
   perform weir_private.create_free_windows(array(
     select rate from unnest(rates) rate where not weir_private.window_exists(rate)));
-  return array(select weir_private.lock_free_window(rate) from unnest(rates) rate);
+  return weir_private.lock_free_windows(rates);
+end
+$$;
+
+create function weir_private.save_windows(windows weir_private.rate_buckets[]) returns void
+language plpgsql as $$
+begin
+  insert into weir_private.rate_buckets (key, per, sweep_at, hits, ends)
+  select w.key, w.per, w.sweep_at, w.hits, w.ends from unnest(windows) w where w.key is not null
+  on conflict on constraint rate_buckets_pkey do update
+    set hits = excluded.hits, ends = excluded.ends;
 end
 $$;
 
@@ -1526,7 +1535,7 @@ begin
     return next to_json(v_result);
   end loop;
 
-  perform weir_private.save_window(w) from unnest(v_spent) w where w.key is not null;
+  perform weir_private.save_windows(v_spent);
 end
 $$;
 

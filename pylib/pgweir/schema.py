@@ -29,7 +29,17 @@ _CITUS_SETTINGS = f"""do $citus$ begin
   if {_IS_DISTRIBUTED} then set local citus.multi_shard_modify_mode = sequential; end if;
 end $citus$;"""
 # `distribute` runs these in one transaction, and so does each later upgrade. All can run again.
-_DISTRIBUTION = ("role", "tables", "routing", "plan", "code", "levels", "health", "apply")
+_DISTRIBUTION = (
+    "role",
+    "tables",
+    "routing",
+    "plumbing",
+    "plan",
+    "code",
+    "levels",
+    "health",
+    "apply",
+)
 # Format 1 kept its version in a row, which a schema-only restore leaves out.
 _VERSION = "coalesce(weir.schema_version(), 1)"
 

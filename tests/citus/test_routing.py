@@ -64,6 +64,18 @@ def test_a_run_of_deductions_is_one_call_on_the_node(db, near, funded):
     assert sum("weir_node.answer" in command for command in sent) == 1
 
 
+def test_calls_wait_for_no_other_key_of_their_shard(db, connect, near, funded):
+    calls = [{"call": "try_deduct_credits", "owner": near, "amount": 1}] * 5
+    hits = [{"key": key, "max_hits": 9, "per": "1h"} for key in (near, "other")]
+    caller = connect(options="-c statement_timeout=30s")
+    with db.transaction():
+        for neighbour in "abcdefghijklmnop":
+            db.call("add_credits", neighbour, 1), db.call("spend_rate_limit", neighbour, 1, "1h")
+        answers = caller.call_rows("run_calls", Jsonb(calls))
+        answers += caller.call_rows("spend_rate_limit_batch", Jsonb(hits))
+    assert [answer["ok"] for (answer,) in answers] == [True] * 7
+
+
 def test_the_python_clients_work_on_a_worker(db, nodes, weir_dsn, login, near, far):
     db.call("add_credits", near, 50), db.call("add_credits", far, 50)
 

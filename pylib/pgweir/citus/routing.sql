@@ -93,44 +93,6 @@ begin
 end
 $$;
 
--- A forwarded call cannot bring a third node into its transaction, so it hands its jobs back. The
--- setting that collects them is heeded only on the installer's connections, as any role can set it.
-create or replace function weir_private.enqueue_for_watch(job text, args jsonb) returns void
-language plpgsql
-set "citus.allow_nested_distributed_execution" = on set plan_cache_mode = force_custom_plan as $$
-declare
-  v_jobs jsonb := nullif(current_setting('weir.watch_jobs', true), '')::jsonb;
-begin
-  if v_jobs is not null and session_user = current_user then
-    perform set_config(
-      'weir.watch_jobs', (v_jobs || jsonb_build_object('job', job, 'args', args))::text, true);
-  else
-    insert into weir_node.watch_jobs (job, args) values (job, args);
-  end if;
-end
-$$;
-
-create or replace function weir_node.enqueue_watch_job() returns trigger
-language plpgsql set search_path = pg_catalog, pg_temp as $$
-begin
-  perform weir.enqueue_job(new.job, new.args);
-  return null;
-end
-$$;
-
--- Citus would take this lock on the first worker, whichever node asks. This node's copy of the row
--- will do, since a change to the row must get past every copy.
-create or replace function weir_private.lock_currency(bucket text) returns void
-language plpgsql as $$
-begin
-  execute (
-    select format(
-      'select from %s where bucket = $1 for key share', shard_name(logicalrelid, shardid))
-    from pg_dist_shard where logicalrelid = 'weir_private.credit_currencies'::regclass
-  ) using bucket;
-end
-$$;
-
 create or replace function weir.node_of(key text, out host text, out port integer)
 language sql stable security definer set search_path = pg_catalog, pg_temp as $$
   select n.nodename, n.nodeport
