@@ -73,6 +73,20 @@ def test_no_setting_of_the_caller_lets_a_lock_go(db, nodes, weir_dsn, login, cal
     assert sum(race(dsn, 8, spend)) == 10
 
 
+@pytest.mark.parametrize(
+    "setting", ["enable_local_execution = off", "task_assignment_policy = 'round-robin'"]
+)
+def test_no_setting_of_the_caller_makes_a_worker_call_on(db, nodes, login, near, setting):
+    db.call("add_credits", near, 10)
+    app, log = login("use"), nodes[1].folder / "server.log"
+    start = log.stat().st_size
+    for _ in range(6):
+        with app.transaction():
+            app.run(f"set local citus.propagate_set_commands = local; set local citus.{setting}")
+            app.call("deduct_credits", near, 1)
+    assert b"issuing" not in log.read_bytes()[start:]
+
+
 @pytest.mark.parametrize("node", [1, 2])
 def test_a_level_allows_no_more_on_a_worker(db, login, connect_to, node):
     db.call("add_credits", "u", 10)

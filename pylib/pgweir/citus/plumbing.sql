@@ -1,16 +1,14 @@
 -- The helpers that Citus needs done another way. None of them decides anything.
 
--- A forwarded call cannot bring a third node into its transaction, so it hands its jobs back. The
--- setting that collects them is heeded only on the installer's connections, as any role can set it.
+-- A forwarded call cannot bring a third node into its transaction, so it hands its jobs back.
 create or replace function weir_private.enqueue_for_watch(job text, args jsonb) returns void
 language plpgsql
 set "citus.allow_nested_distributed_execution" = on set plan_cache_mode = force_custom_plan as $$
-declare
-  v_jobs jsonb := nullif(current_setting('weir.watch_jobs', true), '')::jsonb;
 begin
-  if v_jobs is not null and session_user = current_user then
-    perform set_config(
-      'weir.watch_jobs', (v_jobs || jsonb_build_object('job', job, 'args', args))::text, true);
+  if weir_node.is_answering() then
+    perform set_config('weir.watch_jobs', (
+      current_setting('weir.watch_jobs')::jsonb || jsonb_build_object('job', job, 'args', args)
+    )::text, true);
   else
     insert into weir_node.watch_jobs (job, args) values (job, args);
   end if;

@@ -47,9 +47,11 @@ end
 $$;
 
 -- The far end of `forward`. Returns the jobs that watches enqueued, and then the call's rows. The
--- planner cannot run it early on the calling node, since `reached` is known only on the shard.
+-- planner cannot run it early on the calling node, since `reached` is known only on the shard. It
+-- must open no connection, and a caller can have Citus pass on settings that would make it.
 create or replace function weir_node.answer(call text, lock_timeout text, reached bigint)
 returns text[] language plpgsql
+set "citus.enable_local_execution" = on set "citus.task_assignment_policy" = greedy
 set lock_timeout = 0 set extra_float_digits = 1 set search_path = pg_catalog, pg_temp
 set datestyle = 'ISO' set intervalstyle = 'postgres' as $$
 declare
@@ -63,6 +65,11 @@ begin
 end
 $$;
 
+-- Whether this runs within `answer`. Any role can set the setting, but not be the installer.
+create or replace function weir_node.is_answering() returns boolean
+language sql stable
+return current_setting('weir.watch_jobs', true) <> '' and session_user = current_user;
+
 -- Runs `call` on the key's node, within this transaction, and returns its rows as text.
 create or replace function weir_node.forward(key text, writes boolean, call text) returns text[]
 language plpgsql set "citus.function_opens_transaction_block" = on
@@ -71,7 +78,9 @@ declare
   v_timeout text := current_setting('lock_timeout');
   v_answer text[];
 begin
-  if not writes then
+  if weir_node.is_answering() then
+    perform weir_private.fail('40001', 'key_moved', 'the key has moved to another node; retry');
+  elsif not writes then
     select weir_node.answer(call, v_timeout, count(*)) into v_answer
     from weir_node.routes r where r.key = forward.key;
     return v_answer[2:];
