@@ -49,8 +49,8 @@ $$;
 
 comment on function weir.configure is
 'Sets the longest reason that a lifecycle call accepts, the prefix of the rate limit keys that
-transitions use, and how long the sweep leaves completed and skipped jobs. What is left out stays as
-it was. Returns the settings.';
+transitions use, and how long the sweep leaves completed, skipped and cancelled jobs. What is left
+out stays as it was. Returns the settings.';
 
 -- Returns the reason, or raises if it is longer than the setting allows.
 create function weir_private.valid_reason(reason text) returns text

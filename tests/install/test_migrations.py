@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from pgweir import SchemaMissing, Weir
-from pgweir.schema import latest_version, migrate
+from pgweir.schema import MIGRATIONS, latest_version, migrate
 from scripts.build_migration import INSTALL, MIGRATION, RELEASED, migration_text
 from tests.support import ROOT, Db, psql, schema_dump, wait_until
 
@@ -115,3 +115,9 @@ def test_a_newer_schema_keeps_serving(db, weir, weir_dsn):
     db.run("create or replace function weir.schema_version() returns integer return 99")
     assert migrate(weir_dsn) == []
     assert weir.schema_version() == 99
+
+
+def test_the_django_app_installs_again_for_each_version_since_it_came():
+    """Django runs a migration once, so a new schema version needs a new one."""
+    migrations = (MIGRATIONS.parent / "contrib" / "django" / "migrations").glob("*.py")
+    assert sum("InstallWeir()" in path.read_text() for path in migrations) == latest_version() - 1
