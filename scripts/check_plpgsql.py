@@ -15,8 +15,8 @@ select weir.define_lifecycle('{
 """
 
 # A trigger function is checked against each table that uses it. The fields of a `record`
-# parameter are unknown until it is called, so such a function cannot be checked. Newer versions also
-# warn of a function that calls a more volatile one, as ours do to raise or to read the clock.
+# parameter are unknown until it is called, so such a function cannot be checked. Newer versions
+# also warn of a function that calls a more volatile one, as ours do to raise or to read the clock.
 PROBLEMS = """
 select p.oid::regproc, c.lineno, c.level, c.message
 from pg_proc p

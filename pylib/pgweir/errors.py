@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any, ClassVar
 
 CONFLICTS = frozenset({"40001", "40P01"})
+_LOST_WORKER = ("connection to the remote node", "failure on connection marked as essential")
 
 
 class WeirError(Exception):
@@ -120,6 +121,8 @@ def from_server(
             "timed out waiting for a lock that another transaction holds; if that is your own "
             "open transaction, make this call inside it with weir.using(connection)"
         )
+    if message.startswith(_LOST_WORKER):
+        return OutcomeUnknown(f"a Citus worker was lost ({message.splitlines()[0]})")
     if sqlstate.startswith("22") and not nested:
         return InvalidArgument(message)
     if known := WeirError._by_sqlstate.get(sqlstate):

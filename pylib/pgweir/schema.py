@@ -22,24 +22,7 @@ _IS_INSTALLED = """exists (
     select from pg_catalog.pg_proc p join pg_catalog.pg_namespace n on n.oid = p.pronamespace
     where n.nspname = 'weir' and p.proname = 'schema_version')"""
 _IS_DISTRIBUTED = "pg_catalog.to_regclass('weir_node.routes') is not null"
-# Citus would send each new object to its workers at once, and cannot send those of lifecycles. And
-# it can change distributed tables and functions together only over one connection to each worker.
-_CITUS_SETTINGS = f"""do $citus$ begin
-  set local citus.create_object_propagation = deferred;
-  if {_IS_DISTRIBUTED} then set local citus.multi_shard_modify_mode = sequential; end if;
-end $citus$;"""
-# `distribute` runs these in one transaction, and so does each later upgrade. All can run again.
-_DISTRIBUTION = (
-    "role",
-    "tables",
-    "routing",
-    "plumbing",
-    "plan",
-    "code",
-    "levels",
-    "health",
-    "apply",
-)
+_CITUS_CODE = ("originals", "tables", "routing", "plumbing", "plan", "code", "levels", "health")
 # Format 1 kept its version in a row, which a schema-only restore leaves out.
 _VERSION = "coalesce(weir.schema_version(), 1)"
 
@@ -62,7 +45,7 @@ def _citus_sql(*names: str) -> str:
 def _adapt_again() -> str:
     """PL/pgSQL for the end of an upgrade, whose new code a distributed database must adapt."""
     return f"""if {_IS_DISTRIBUTED} then
-    execute $citus${_citus_sql(*_DISTRIBUTION)}$citus$;
+    execute $citus${_citus_sql("role", *_CITUS_CODE, "apply")}$citus$;
   end if;"""
 
 
@@ -74,13 +57,14 @@ def migration_sql(after_version: int = 0) -> str:
         if version > after_version
     ]
     last = f"do $pgweir$ begin {_adapt_again()} end $pgweir$;"
-    return "\n".join([_CITUS_SETTINGS, *steps, last] if steps else [])
+    return "\n".join([_citus_sql("before"), *steps, last] if steps else [])
 
 
 def install_sql() -> str:
     """One statement that applies whichever migrations the database lacks, one caller at a time.
 
-    It also gives back the lifecycles that a schema-only restore has left without their rows.
+    It also gives back the lifecycles that a schema-only restore has left without their rows,
+    and makes a database that was dumped from Citus a plain one.
     """
     steps = "".join(
         f"  if v_version < {version} then "
@@ -92,9 +76,8 @@ declare
   v_version integer := 0;
   v_detail text;
 begin
-  {_CITUS_SETTINGS}
   perform {_LOCK};
-  if {_IS_INSTALLED} then
+{_citus_sql("before")}  if {_IS_INSTALLED} then
     v_version := {_VERSION};
   end if;
 {steps}  if v_version = {latest_version()} then
@@ -129,11 +112,19 @@ def distribute(dsn: str = "") -> None:
     Raises WeirError, and changes nothing, if the cluster is not ready or it cannot get its locks.
     """
     with _connect(dsn) as connection:
-        for script in (_citus_sql("role", "checks"), _citus_sql(*_DISTRIBUTION)):
+        with connection.transaction():
+            if _lock_schema(connection) != latest_version():
+                raise SchemaMissing("pgweir's schema is not up to date; run `pgweir migrate`")
+            _execute(connection, _citus_sql("before", "role", "checks"))
+            if not connection.execute(f"select {_IS_DISTRIBUTED}").fetchone():
+                _execute(connection, _citus_sql(*_CITUS_CODE, "prepare"))
+        try:
             with connection.transaction():
-                if _lock_schema(connection) != latest_version():
-                    raise SchemaMissing("pgweir's schema is not up to date; run `pgweir migrate`")
-                _execute(connection, script)
+                _lock_schema(connection)
+                _execute(connection, _citus_sql(*_CITUS_CODE, "apply"))
+        except WeirError:
+            migrate(dsn)  # which undoes the first step
+            raise
         _execute(connection, "select weir_node.prepare_workers()")
 
 

@@ -37,3 +37,4 @@
 \ir money.sql
 \ir sweep.sql
 \ir verify.sql
+\ir lookups.sql

@@ -15,6 +15,7 @@ from (values
     'credit_grants', 'credit_holds', 'credit_settings', 'credit_statement', 'credit_total',
     'credit_allowances', 'credit_budgets', 'money_balance', 'money_buckets', 'verify_credits',
     'credit_draws', 'credit_requests', 'credit_usage', 'credit_watches', 'budget_watches',
+    'find_allowance', 'find_request', 'list_budgets', 'list_draws', 'list_grants',
     'credit_accounts', 'id_in_bucket', 'in_currency', 'to_minor_units',
     'breakers', 'check_admission', 'check_breaker', 'check_rate_limit', 'leases', 'rate_limits',
     'jobs', 'queues',

@@ -19,6 +19,7 @@ needs_citus = pytest.mark.skipif(not has_citus(), reason="this PostgreSQL has no
 SETTINGS = {
     "fsync": "off",
     "full_page_writes": "off",
+    "wal_level": "logical",
     "max_connections": "400",
     "citus.shard_count": "4",
     "citus.log_remote_commands": "on",

@@ -11,13 +11,14 @@ from datetime import timedelta
 import pytest
 from psycopg.conninfo import make_conninfo
 
-from pgweir import SchemaMissing, Weir, WeirError, schema
+from pgweir import OutcomeUnknown, SchemaMissing, Weir, WeirError, schema
 from pgweir.schema import distribute, migrate, migration_sql
 from scripts.build_migration import keep_functions_local, renew
 from scripts.check_plpgsql import PROBLEMS
 from scripts.citus_nodes import HOST, Node
 from scripts.migration.catalog import read_code
 from tests.citus.support import SETTINGS, needs_citus, on_node
+from tests.listings import Listings
 from tests.support import ROOT, Db, psql, raises, wait_until
 from tests.test_docs import run_examples
 
@@ -53,6 +54,7 @@ def test_the_data_moves_and_work_in_flight_finishes(cluster_dsn, cli):
         db.call("configure_money", "wallet", "USD", 2), db.call("configure_credits", 0)
         tickets = {key: fill(db, key) for key in "abcdefgh"}
         db.run("create view spent as select owner, sum(amount) from weir.credit_entries group by 1")
+        db.run("analyze")
         before = contents(db), sorted(db.rows("table spent"))
 
         for _ in range(2):
@@ -77,6 +79,7 @@ def test_calls_go_on_while_it_runs(cluster_dsn):
         while not stop.is_set():
             weir.credits(owner).deduct(1), weir.credits(owner).transfer("pot", 1)
             weir.rate_limit(owner, 10**6, "1 day").spend(), weir.credits(owner).balance()
+            weir.credits(owner).available(), weir.credits(owner).grants()
             done.append(owner)
         assert weir.credits(owner).balance() == 10**6 - 2 * done.count(owner)
         assert weir.rate_limit(owner, 10**6, "1 day").check().remaining == 10**6 - done.count(owner)
@@ -91,6 +94,7 @@ def test_calls_go_on_while_it_runs(cluster_dsn):
                 goal = len(done) + 20
                 wait_until(lambda: len(done) > goal or any(c.done() for c in callers))  # noqa: B023
                 distribute(cluster_dsn)
+                assert [f for f in weir.check_health() if f.topic == "workers"] == []
         finally:
             stop.set()
         assert [caller.exception() for caller in callers] == [None] * 4
@@ -163,7 +167,7 @@ def test_a_new_worker_is_closed_until_it_is_set_up(db, weir_dsn, login):
         db.run(
             """select citus_move_shard_placement(
                  get_shard_id_for_distribution_column('weir_private.credit_owners', 'a'),
-                 host, port, %s, %s, 'block_writes') from weir.node_of('a')""",
+                 host, port, %s, %s) from weir.node_of('a')""",
             *(HOST, new.port),
         )
         assert app.call("deduct_credits", "a", 1).balance == 1094
@@ -199,7 +203,7 @@ def test_doctor_finds_a_worker_that_differs(weir_dsn, nodes, connect_to, cli, da
     assert cli("doctor").returncode == 0
 
 
-def test_doctor_finds_a_clock_that_is_off_and_a_worker_that_is_down(db, nodes, connect_to):
+def test_a_clock_that_is_off_and_a_worker_that_is_down(db, weir_dsn, nodes, far, connect_to):
     skewed = """create or replace function weir_private.now() returns timestamptz
                 language sql return clock_timestamp() + interval '{} hour'"""
     for node, hours in ((1, 1), (2, -1)):
@@ -209,8 +213,59 @@ def test_doctor_finds_a_clock_that_is_off_and_a_worker_that_is_down(db, nodes, c
     nodes[2].stop()
     try:
         assert any(f"{nodes[2].port} fails" in message for message in findings(db))
+        with Weir(weir_dsn) as weir, pytest.raises(OutcomeUnknown):
+            weir.credits(far).add(1)
     finally:
         nodes[2].start()
+
+
+def test_a_reader_that_waits_for_the_move_gets_its_answer(cluster_dsn):
+    migrate(cluster_dsn)
+    with Db.open(cluster_dsn) as db, Db.open(cluster_dsn) as reader, ThreadPoolExecutor(1) as pool:
+        fill(db, "u")
+        moving = pool.submit(distribute, cluster_dsn)
+        locks = """select count(*) from pg_locks where granted and mode = 'AccessExclusiveLock'
+                   and relation = 'weir_private.credit_entries'::regclass"""
+        wait_until(lambda: moving.done() or db.value(locks))
+        assert reader.call("credit_balance", "u") == 1095
+        moving.result()
+
+
+def test_it_changes_no_code_if_it_cannot_get_its_locks(cluster_dsn):
+    migrate(cluster_dsn)
+    with Db.open(cluster_dsn) as db:
+        before = read_code(db)
+        with db.transaction():
+            db.call("add_credits", "u", 1)
+            with pytest.raises(WeirError, match="keeps pgweir's tables in use"):
+                distribute(cluster_dsn)
+        assert read_code(db) == before
+
+
+@pytest.mark.parametrize("into", ["a new cluster", "one server"])
+def test_a_dump_restores(db, weir_dsn, nodes, cluster_dsn, listings, tmp_path, request, into):
+    listings.define(publish={"costs": {"amount": 5, "owner": {"column": "user_id"}}})
+    listings.add(1), fill(db, "1"), fill(db, "2")
+    dsn = cluster_dsn if into == "a new cluster" else request.getfixturevalue("empty_dsn")
+    dump, tools = tmp_path / "dump", nodes[0].binaries
+    subprocess.run([tools / "pg_dump", "-Fc", f"-f{dump}", weir_dsn], check=True)
+    local = make_conninfo(dsn, options="-c citus.enable_ddl_propagation=off")
+    subprocess.run([tools / "pg_restore", f"-d{local}", dump], capture_output=True)
+    (distribute if into == "a new cluster" else migrate)(dsn)
+
+    with Db.open(dsn) as restored:
+        assert contents(restored) == contents(db)
+        assert Listings(restored).apply(1, "publish").ok
+        assert restored.call("deduct_credits", "1", 1).balance == 1089
+        assert restored.call_rows("check_health") == restored.call_rows("verify_credits") == []
+        if into == "one server":
+            assert not any("weir_node." in str(c.definition) for c in read_code(restored).values())
+
+
+def test_a_worker_says_that_it_is_one(nodes, weir_dsn):
+    for command in (migrate, distribute):
+        with pytest.raises(WeirError, match="this is a worker"):
+            command(on_node(nodes[1], weir_dsn))
 
 
 def test_a_cluster_that_is_not_ready_is_refused(cluster_dsn, nodes):

@@ -4,9 +4,10 @@ import asyncio
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from psycopg.conninfo import make_conninfo
 from psycopg.types.json import Jsonb
 
-from pgweir import AsyncWeir, InsufficientCredits, RateLimitExceeded
+from pgweir import AsyncWeir, InsufficientCredits, RateLimitExceeded, Weir
 from tests.citus.support import needs_citus, on_node, remote_commands
 from tests.support import raises
 
@@ -151,3 +152,17 @@ def test_a_redaction_reaches_both_nodes_and_the_ledger_stays_append_only(db, nea
     for rewrite in ("update {} set description = null", "delete from {}", "truncate {}"):
         with raises("WR106", "append_only"):
             db.run(rewrite.format("weir_private.credit_entries"))
+
+
+def test_python_reads_its_own_writes_within_a_transaction(db, weir_dsn, login, near):
+    db.call("set_allowance", near, 100), db.call("set_budget", near, [], 50)
+
+    def work(tx):
+        credits = tx.credits(near)
+        entry_id = credits.deduct(7, idempotency_key="k").entry_id
+        assert credits.allowance().used == credits.budgets()[0].used == 7
+        assert credits.grants()[0].remaining == credits.statement()[-1].balance == 93
+        assert (credits.find("k").entry_id, credits.draws(entry_id)[0].amount) == (entry_id, -7)
+
+    with Weir(make_conninfo(weir_dsn, user=login("use").info.user)) as weir:
+        weir.run(work)

@@ -9,7 +9,7 @@ from pgweir.schema import MIGRATIONS, distribute
 @pytest.fixture
 def plan(db):
     db.run("create schema weir_node; set check_function_bodies = off")
-    for name in ("tables", "routing", "plumbing", "plan"):
+    for name in ("originals", "tables", "routing", "plumbing", "plan"):
         db.run((MIGRATIONS.parent / "citus" / f"{name}.sql").read_text())
     db.run("create temp table plan as select * from weir_node.functions")
     return db

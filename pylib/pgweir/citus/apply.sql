@@ -1,3 +1,4 @@
+-- The last step: moves the tables that are still local, and routes calls to them.
 do $$
 begin
   perform weir_private.lock_configuration();
@@ -6,7 +7,8 @@ begin
   set local citus.enable_ddl_propagation = on;
   perform weir_node.hand_over();
   perform weir_node.spread();
-  perform weir_node.adapt_code();
+  perform weir_node.send_types();
+  perform weir_node.adapt_code(routes => true);
   perform weir_node.share_levels();
   perform weir_private.fail_waiting_calls();
 end

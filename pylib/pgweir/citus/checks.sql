@@ -5,8 +5,6 @@ begin
   if not exists (select from pg_catalog.pg_extension where extname = 'citus') then
     perform weir_private.fail(
       '55000', 'citus_not_ready', 'this database has no Citus; run `create extension citus`');
-  elsif exists (select from pg_dist_local_group where groupid <> 0) then
-    perform weir_private.fail('55000', 'citus_not_ready', 'this is a worker; use the coordinator');
   elsif not exists (select from pg_dist_node where groupid = 0) then
     perform weir_private.fail(
       '55000', 'citus_not_ready',

@@ -103,33 +103,52 @@ begin
 end
 $$;
 
--- Citus sends a type to the workers only once some signature has it.
-create or replace function weir_node.send_type(name text) returns void
+-- Citus sends a type or a view to the workers only once some signature has it, and overlooks the
+-- types that a type has arrays of.
+create or replace function weir_node.send_type(type regtype) returns void
 language plpgsql as $$
 begin
+  perform weir_node.send_type(element.oid)
+  from pg_type t join pg_attribute a on a.attrelid = t.typrelid
+  join pg_type element on a.atttypid in (element.oid, element.typarray) and element.typtype = 'c'
+  where t.oid = type;
   execute format(
     'create function weir_node.has_type(%1$s) returns void language plpgsql as ''begin end'';'
-    'drop function weir_node.has_type(%1$s)', name);
+    'drop function weir_node.has_type(%1$s)', type);
 end
 $$;
 
--- Adapts every function, and sends the workers theirs.
-create or replace function weir_node.adapt_code() returns void
-language plpgsql set search_path = pg_catalog, pg_temp set check_function_bodies = off
-set "citus.enable_ddl_propagation" = on as $$
+create or replace function weir_node.send_types() returns void
+language plpgsql set search_path = pg_catalog, pg_temp set check_function_bodies = off as $$
 declare
-  v_plans weir_node.functions[] := array(select f from weir_node.functions f);
+  v_named text[] := 'weir.money_buckets'::text || array(
+    select unnest(f.mentions) from weir_node.functions f where f.on_workers);
+  v_name text;
+begin
+  foreach v_name in array array(
+    select o.name from weir_node.objects o
+    where o.kind in ('c', 'v') and o.name = any (v_named) order by o.kind, o.name
+  ) loop
+    perform weir_node.send_type(v_name::regtype);
+  end loop;
+end
+$$;
+
+-- Adapts every function. With `routes`, it also routes them, and sends the workers theirs.
+create or replace function weir_node.adapt_code(routes boolean) returns void
+language plpgsql set search_path = pg_catalog, pg_temp set check_function_bodies = off
+set "citus.enable_ddl_propagation" = off as $$
+declare
   v_plan weir_node.functions;
 begin
-  foreach v_plan in array v_plans loop
+  foreach v_plan in array array(select f from weir_node.functions f order by f.name) loop
+    if not routes then
+      v_plan.route_by := null;
+      v_plan.on_workers := false;
+    end if;
     continue when not (v_plan.on_workers or v_plan.names_spread);
     perform set_config('citus.enable_ddl_propagation', v_plan.on_workers::text, true);
     execute weir_node.adapted(v_plan);
   end loop;
-
-  set local citus.enable_ddl_propagation = on;
-  perform weir_node.send_type(o.name) from weir_node.objects o
-  where o.kind in ('c', 'v')
-    and o.name in (select unnest(p.mentions) from unnest(v_plans) p where p.on_workers);
 end
 $$;

@@ -11,7 +11,7 @@ begin
       select p.oid::regprocedure::text, pronamespace, pg_get_functiondef(p.oid),
              coalesce(proacl, acldefault('f', proowner))
       from pg_proc p join pg_dist_object d on (d.classid, d.objid) = (p.tableoid, p.oid)
-      where prokind = 'f'
+      where prokind = 'f' and proname !~ '^_weir_'  -- a lifecycle's never run on a worker
       union all
       select c.oid::regclass::text, relnamespace, coalesce(pg_get_viewdef(c.oid), ''),
              coalesce(relacl, acldefault('r', relowner))

@@ -18,9 +18,12 @@ create or replace view weir_node.objects as
 select * from (
   select
     p.pronamespace::regnamespace || '.' || p.proname as name, 'f'::"char" as kind, p.oid,
-    weir_node.names_in(body || pg_get_function_arguments(p.oid)) as mentions,
+    weir_node.names_in(concat(
+      body, pg_get_function_arguments(p.oid), ' ', pg_get_function_result(p.oid)
+    )) as mentions,
     weir_node.names_in(case when p.provolatile <> 'i' then body end) as may_read
   from pg_proc as p, weir_node.body_of(p) as body
+  where p.pronamespace::regnamespace::text ~ '^weir' and p.proname <> 'originals'
   union all
   select c.relnamespace::regnamespace || '.' || c.relname, c.relkind, c.oid,
     named as mentions, named as may_read
@@ -106,12 +109,12 @@ declare
             and name <> all (v_tables || 'weir_private.redacting'::text)),
     except_via => '{weir_private.run_call, weir_private.lock_for_calls}');
   v_keyed text[] := 'weir_private.now_for'::text || array(
-    select unnest(weir_node.users_of(
-      array(select name from weir_node.objects where may_read && v_tables)))
+    select unnest(weir_node.users_of(array(
+      select name from weir_node.objects where may_read && v_tables and name !~ '^weir_node')))
     except select unnest(v_need_coordinator));
   v_on_workers text[] := weir_node.used_by(v_keyed || array[
     'weir.node_of', 'weir.schema_version', 'weir_node.forward', 'weir_node.is_elsewhere',
-    'weir_node.survey'
+    'weir_node.survey', 'weir_private.reject_old_call'
   ], excepted => v_need_coordinator);
   v_routable text[] := weir_node.routable(v_keyed, v_spread);
   v_called_anywhere text[] := array(

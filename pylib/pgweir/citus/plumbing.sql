@@ -1,4 +1,5 @@
--- The helpers that Citus needs done another way. None of them decides anything.
+-- The helpers that Citus needs done another way. None of them decides anything. The comment
+-- "for Citus" in a body tells keep_originals that it is not the original.
 
 -- A forwarded call cannot bring a third node into its transaction, so it hands its jobs back.
 create or replace function weir_private.enqueue_for_watch(job text, args jsonb) returns void
@@ -23,23 +24,33 @@ begin
 end
 $$;
 
+do $$
+begin
+  if not weir_node.is_in_citus('weir_node.watch_jobs') then
+    create or replace trigger enqueue before insert on weir_node.watch_jobs
+    for each row execute function weir_node.enqueue_watch_job();
+  end if;
+end
+$$;
+
 -- Citus would take this lock on the first worker, whichever node asks. This node's copy of the row
 -- will do, since a change to the row must get past every copy.
 create or replace function weir_private.lock_currency(bucket text) returns void
 language plpgsql as $$
+declare  -- for Citus
+  v_table regclass := 'weir_private.credit_currencies'::regclass;
+  v_copy text := (
+    select shard_name(logicalrelid, shardid) from pg_dist_shard where logicalrelid = v_table);
 begin
-  execute (
-    select format(
-      'select from %s where bucket = $1 for key share', shard_name(logicalrelid, shardid))
-    from pg_dist_shard where logicalrelid = 'weir_private.credit_currencies'::regclass
-  ) using bucket;
+  execute format('select from %s where bucket = $1 for key share', coalesce(v_copy, v_table::text))
+  using bucket;
 end
 $$;
 
 -- Citus locks rows in one shard at a time, so each window is asked for on its node.
 create or replace function weir_private.lock_free_window(rate weir_private.rate_limit)
 returns setof weir_private.rate_buckets language plpgsql as $$
-begin
+begin  -- for Citus
   return query select * from weir_private.rate_buckets b
   where b.key = rate.key and b.per = rate.per for no key update skip locked;
 end
@@ -47,7 +58,7 @@ $$;
 
 create or replace function weir_private.lock_free_windows(rates weir_private.rate_limit[])
 returns weir_private.rate_buckets[] language plpgsql as $$
-begin
+begin  -- for Citus
   return array(select (select weir_private.lock_free_window(rate)) from unnest(rates) rate);
 end
 $$;
@@ -55,7 +66,7 @@ $$;
 -- One statement for all the windows would lock whole shards.
 create or replace function weir_private.save_windows(windows weir_private.rate_buckets[])
 returns void language plpgsql as $$
-begin
+begin  -- for Citus
   perform weir_private.save_window(w) from unnest(windows) w where w.key is not null;
 end
 $$;

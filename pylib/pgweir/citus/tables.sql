@@ -1,12 +1,8 @@
 -- Spreads the credit and limit tables.
 
--- What follows is made on the coordinator. adapt_code then sends the workers their part.
-set local "citus.multi_shard_modify_mode" = sequential;
-set local "citus.enable_ddl_propagation" = off;
-
 -- Both tables stay empty. A query on `routes` goes to its key's node, and every distributed table
 -- is colocated with it. A write to `watch_jobs` goes to the coordinator.
-create table if not exists weir_node.routes (key text collate "C");
+create table if not exists weir_node.routes (key text collate "C" primary key);
 create table if not exists weir_node.watch_jobs (job text, args jsonb);
 
 -- The tables that leave the coordinator, in the order that calls lock them. One with no column to
@@ -21,11 +17,6 @@ from unnest(array[
 ]) with ordinality as t (name, place)
 left join pg_attribute as a
   on a.attrelid = ('weir_private.' || t.name)::regclass and a.attname in ('owner', 'key');
-
-create or replace function weir_node.is_in_citus(relation regclass) returns boolean
-language sql stable as $$
-  select exists (select from pg_dist_partition where logicalrelid = relation)
-$$;
 
 -- Citus leaves the rows that it has copied on the coordinator, where no redaction would reach them.
 create or replace function weir_node.drop_local_rows(relation regclass) returns void
@@ -72,8 +63,6 @@ begin
   end if;
   if not weir_node.is_in_citus('weir_node.routes') then
     perform create_distributed_table('weir_node.routes', 'key', colocate_with => 'none');
-    create trigger enqueue before insert on weir_node.watch_jobs
-    for each row execute function weir_node.enqueue_watch_job();
     perform citus_add_local_table_to_metadata('weir_node.watch_jobs');
   end if;
 

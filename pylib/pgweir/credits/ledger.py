@@ -11,7 +11,7 @@ from pgweir.db.keys import Key
 from pgweir.denials import with_denials
 
 _STATEMENT = "select * from weir.credit_statement($1, $2, $3, $4, $5)"
-_GRANTS = "select * from weir.credit_grants where owner = $1 and bucket = $2 order by entry_id"
+_GRANTS = "select * from weir.list_grants($1, $2) order by entry_id"
 
 
 class Ledger(Scope[E, N]):

@@ -17,9 +17,9 @@ OnChange = Literal["keep_usage", "next_period", "reset"]
 # An interval's own text depends on the session's IntervalStyle, so it is read part by part.
 _PARTS = "year", "month", "day", "hour", "minute", "second"
 _EVERY_PARTS = f"array[{', '.join(f'extract({part} from every)' for part in _PARTS)}]"
-_OF_BUCKET = f"select *, {_EVERY_PARTS} as every_parts from {{}} where owner = $1 and bucket = $2"
-_ALLOWANCE = _OF_BUCKET.format("weir.credit_allowances")
-_BUDGETS = _OF_BUCKET.format("weir.credit_budgets") + " order by spender, every"
+_OF_BUCKET = f"select *, {_EVERY_PARTS} as every_parts from {{}}($1, $2)"
+_ALLOWANCE = _OF_BUCKET.format("weir.find_allowance")
+_BUDGETS = _OF_BUCKET.format("weir.list_budgets") + " order by spender, every"
 
 
 @dataclass(frozen=True, slots=True)

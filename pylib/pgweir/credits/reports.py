@@ -11,10 +11,8 @@ from pgweir.db.group import E, operation
 from pgweir.db.keys import Key
 from pgweir.db.values import Duration, Literal, text
 
-_DRAWS = """
-    select * from weir.credit_draws where owner = $1 and bucket = $2 and entry_id = $3
-    order by expires_at, grant_id"""
-_REQUEST = "select * from weir.credit_requests where owner = $1 and idempotency_key = $2"
+_DRAWS = "select * from weir.list_draws($1, $3) where bucket = $2 order by expires_at, grant_id"
+_REQUEST = "select * from weir.find_request($1, $2)"
 
 
 @dataclass(frozen=True, slots=True)
