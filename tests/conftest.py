@@ -10,26 +10,26 @@ DISTRIBUTED = {"admission", "calls", "credits", "limits"}
 
 def pytest_generate_tests(metafunc):
     test = metafunc.definition
-    if test.path.parent.name in DISTRIBUTED and "server" in metafunc.fixturenames:
+    if test.path.parent.name in DISTRIBUTED and "topology" in metafunc.fixturenames:
         citus = (
             []
             if test.get_closest_marker("one_server")
             else [pytest.param("citus", marks=needs_citus)]
         )
-        metafunc.parametrize("server", ["plain", *citus])
+        metafunc.parametrize("topology", ["plain", *citus])
 
 
 @pytest.fixture
-def server(request):
+def topology(request):
     return "citus" if request.path.parent.name == "citus" else "plain"
 
 
 @pytest.fixture
-def weir_dsn(request, server):
-    if server == "plain":
+def weir_dsn(request, topology):
+    if topology == "plain":
         yield request.getfixturevalue("weir_dsn")
         return
-    if server == "citus, not from a template":  # which no node can be added to
+    if topology == "citus, not from a template":  # which no node can be added to
         migrate(dsn := request.getfixturevalue("cluster_dsn"))
         distribute(dsn)
         yield dsn
@@ -40,8 +40,8 @@ def weir_dsn(request, server):
 
 
 @pytest.fixture
-def weir_clock(request, server, weir_dsn):
-    if server == "plain":
+def weir_clock(request, topology, weir_dsn):
+    if topology == "plain":
         yield request.getfixturevalue("weir_clock")
         return
     with NodesClock(request.getfixturevalue("nodes"), weir_dsn) as clock:

@@ -152,7 +152,7 @@ def test_a_later_migration_reaches_the_workers(db, weir_dsn, near, login, tmp_pa
     assert (error.message, findings(db)) == ("a new rule", [])
 
 
-@pytest.mark.parametrize("server", ["citus, not from a template"])
+@pytest.mark.parametrize("topology", ["citus, not from a template"])
 def test_a_new_worker_is_closed_until_it_is_set_up(db, weir_dsn, login):
     app = login("use")
     for key in "abcdefgh":
