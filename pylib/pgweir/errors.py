@@ -114,7 +114,8 @@ def from_server(
     nested = context is not None and "PL/pgSQL" in context
     if sqlstate in ("3F000", "42883", "42P01") and not nested:
         return SchemaMissing(
-            f"pgweir's schema is missing or out of date ({message}); run `pgweir migrate`"
+            f"pgweir's schema is missing or out of date ({message}); run `pgweir migrate`, "
+            "or if this is a Citus worker, use the coordinator"
         )
     if sqlstate == LockTimeout.sqlstate:
         return LockTimeout(

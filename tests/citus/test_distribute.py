@@ -262,10 +262,11 @@ def test_a_dump_restores(db, weir_dsn, nodes, cluster_dsn, listings, tmp_path, r
             assert not any("weir_node." in str(c.definition) for c in read_code(restored).values())
 
 
-def test_a_worker_says_that_it_is_one(nodes, weir_dsn):
-    for command in (migrate, distribute):
-        with pytest.raises(WeirError, match="this is a worker"):
-            command(on_node(nodes[1], weir_dsn))
+@pytest.mark.parametrize("command", ["migrate", "distribute", "doctor", "sweep"])
+def test_a_command_on_a_worker_points_to_the_coordinator(nodes, weir_dsn, cli, command):
+    done = cli(command, "--dsn", on_node(nodes[1], weir_dsn))
+    assert done.returncode != 0
+    assert "use the coordinator" in done.stderr
 
 
 def test_a_cluster_that_is_not_ready_is_refused(cluster_dsn, nodes):
