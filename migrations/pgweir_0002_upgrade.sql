@@ -4054,6 +4054,158 @@ $$;
 comment on function weir.check_deduction is
 'What weir.try_deduct_credits would answer now. Takes no lock and writes nothing.';
 
+create function weir_private.read_currencies()
+returns table (bucket text, currency text, scale integer)
+language sql stable security definer set search_path = pg_catalog, pg_temp as $$
+  select c.bucket, c.currency, c.scale from weir_private.credit_currencies c
+$$;
+
+set local citus.enable_ddl_propagation = on;
+
+create or replace view weir.money_buckets as
+select bucket collate "C" as bucket, currency collate "C" as currency, scale
+from weir_private.read_currencies();
+
+set local citus.enable_ddl_propagation = off;
+
+create or replace function weir.configure_money(bucket text, currency text, scale integer) returns void
+language plpgsql set search_path = pg_catalog, pg_temp as $$
+declare
+  v_new weir_private.credit_currencies;
+begin
+  v_new.bucket := weir_private.valid_name('bucket', bucket);
+  v_new.currency := weir_private.valid_name('currency', currency);
+  v_new.scale := weir_private.valid_number('scale', scale, 0, 18)::integer;
+  if exists (select from weir_private.credit_currencies c where c = v_new) then
+    return;
+  end if;
+  perform weir_private.require_read_committed('setting a currency');
+
+  -- The delete waits for money calls in progress, and fails those that have an older snapshot.
+  delete from weir_private.credit_currencies c where c.bucket = v_new.bucket;
+  if exists (select 1 from weir_private.credit_entries e where e.bucket = v_new.bucket)
+     or exists (select 1 from weir_private.credit_holds h where h.bucket = v_new.bucket)
+     or exists (select 1 from weir_private.credit_allowances a where a.bucket = v_new.bucket)
+     or exists (select 1 from weir_private.credit_budgets b where b.bucket = v_new.bucket) then
+    perform weir_private.bad_argument(
+      'currency_fixed',
+      format('bucket %s has amounts in it, so its currency and scale are fixed',
+             weir_private.quoted(bucket)));
+  end if;
+  insert into weir_private.credit_currencies (bucket, currency, scale)
+  values (v_new.bucket, v_new.currency, v_new.scale);
+end
+$$;
+
+comment on function weir.configure_money is
+'Gives a bucket, for all owners, a currency and a number of decimals. They are fixed once the bucket
+has entries, holds, allowances or budgets.';
+
+create function weir_private.lock_currency(bucket text) returns void
+language plpgsql as $$
+begin
+  perform from weir_private.credit_currencies c where c.bucket = lock_currency.bucket for key share;
+end
+$$;
+
+create function weir_private.amount_text(bucket text, amount numeric) returns text
+language plpgsql stable as $$
+declare
+  v_currency text;
+begin
+  select c.currency into v_currency from weir_private.credit_currencies c
+  where c.bucket = amount_text.bucket;
+  if not found then
+    return amount::text;
+  end if;
+  return format('%s %s', amount * weir_private.minor_unit(bucket, v_currency), v_currency);
+end
+$$;
+
+create function weir_private.denials_in_units(denials jsonb, unit numeric) returns jsonb
+language sql stable as $$
+  select coalesce(jsonb_agg(weir_private.with_message(denial || (
+    select jsonb_object_agg(key, value::numeric * unit) from jsonb_each(denial)
+    where jsonb_typeof(value) = 'number')) order by place), '[]')
+  from jsonb_array_elements(denials) with ordinality d (denial, place)
+$$;
+
+create function weir.to_minor_units(amount numeric, currency text, bucket text default 'default')
+returns bigint
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
+begin
+  if not current_setting('transaction_read_only')::boolean then
+    perform weir_private.lock_currency(v_bucket);
+  end if;
+  return weir_private.in_minor_units(amount, weir_private.minor_unit(v_bucket, currency));
+end
+$$;
+
+comment on function weir.to_minor_units is
+'An amount of money as the bucket''s ledger counts it, for any credit function to take: 1.50 is 150
+at a scale of 2. Raises if the bucket holds another currency, or the amount would need rounding.';
+
+create function weir.in_currency(answer jsonb, currency text, bucket text default 'default')
+returns jsonb
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_unit numeric :=
+    weir_private.minor_unit(weir_private.bucket_or_default(bucket) collate "C", currency);
+begin
+  if jsonb_typeof(answer) = 'number' then
+    return to_jsonb(answer::numeric * v_unit);
+  elsif jsonb_typeof(answer) is distinct from 'object' then
+    return answer;
+  end if;
+
+  if answer -> 'denials' <> '[]' and jsonb_typeof(answer -> 'denials') = 'array' then
+    answer := jsonb_set(
+      answer, '{denials}', weir_private.denials_in_units(answer -> 'denials', v_unit));
+  end if;
+  return answer || (
+    select coalesce(jsonb_object_agg(name, (answer -> name)::numeric * v_unit), '{}')
+    from unnest(array[
+      'amount', 'available', 'balance', 'below', 'captured', 'held', 'max', 'minimum_balance',
+      'next_amount', 'remaining', 'requested', 'rollover', 'rollover_max', 'unpaid', 'used']) name
+    where jsonb_typeof(answer -> name) = 'number');
+end
+$$;
+
+comment on function weir.in_currency is
+'A credit function''s answer, or a row of a credit view, as JSON in whole currency units. It
+converts the amounts and the denials, and leaves ids and metadata alone.';
+
+create function weir.id_in_bucket(owner text, id bigint, bucket text default 'default')
+returns bigint
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_wanted text collate "C" := weir_private.bucket_or_default(bucket);
+  v_actual text collate "C";
+begin
+  select e.bucket into v_actual from weir_private.credit_entries e
+  where e.owner = v_owner and e.entry_id = id
+  union all
+  select h.bucket from weir_private.credit_holds h where h.owner = v_owner and h.hold_id = id;
+
+  if v_actual <> v_wanted then
+    perform weir_private.bad_argument(
+      'wrong_bucket',
+      format('entry or hold %s is in bucket %s, not %s', id, weir_private.quoted(v_actual),
+             weir_private.quoted(v_wanted)));
+  end if;
+  return id;
+end
+$$;
+
+comment on function weir.id_in_bucket is
+'Returns the id of an entry or a hold, or raises if it is in another of the owner''s buckets, where
+an amount from weir.to_minor_units would mean something else.';
+
 create function weir_private.credit_request(
   operation text, bucket text, amount bigint, target text default null, spender text[] default null
 ) returns jsonb language sql stable
@@ -4800,6 +4952,17 @@ begin
   perform weir_private.lock_owner(weir_private.valid_key('owner', owner), ids => 0);
   return weir_private.find_hold(owner, hold_id);
 end
+$$;
+
+create or replace function weir_private.reject_settled(hold weir_private.credit_holds) returns void
+language sql as $$
+  select weir_private.bad_argument(
+    'hold_settled',
+    format('hold %s was already %s', hold.hold_id, case hold.captured
+      when 0 then 'released'
+      else 'captured for ' || weir_private.amount_text(hold.bucket, hold.captured)
+    end),
+    jsonb_build_object('hold_id', hold.hold_id, 'captured', hold.captured))
 $$;
 
 create function weir_private.prolong_hold(
@@ -5673,7 +5836,9 @@ begin
   amount := coalesce(amount, v_refundable);
   if amount not between 1 and v_refundable then
     perform weir_private.bad_argument(
-      'refund_too_large', format('entry %s has %s left to refund', entry_id, v_refundable),
+      'refund_too_large',
+      format('entry %s has %s left to refund', entry_id,
+             weir_private.amount_text(v_account.bucket, v_refundable)),
       jsonb_build_object('refundable', v_refundable));
   end if;
 
@@ -5796,7 +5961,9 @@ begin
   v_left := weir_private.left_of_addition(v_owner, v_addition.bucket, entry_id, v_lasting, v_newer);
   if amount > v_left then
     perform weir_private.bad_argument(
-      'revocation_too_large', format('only %s is left of entry %s', v_left, entry_id),
+      'revocation_too_large',
+      format('only %s is left of entry %s', weir_private.amount_text(v_account.bucket, v_left),
+             entry_id),
       jsonb_build_object('remaining', v_left));
   end if;
 
@@ -6160,144 +6327,6 @@ comment on function weir.modify_credits_batch is
 'Applies up to 10,000 changes as if in the order given, and returns a row for each. A change is an
 object with the arguments of weir.modify_credits. A refused change has `ok` false, and the others go
 ahead; with `atomic`, it is raised and none does.';
-
-create function weir_private.read_currencies()
-returns table (bucket text, currency text, scale integer)
-language sql stable security definer set search_path = pg_catalog, pg_temp as $$
-  select c.bucket, c.currency, c.scale from weir_private.credit_currencies c
-$$;
-
-set local citus.enable_ddl_propagation = on;
-
-create or replace view weir.money_buckets as
-select bucket collate "C" as bucket, currency collate "C" as currency, scale
-from weir_private.read_currencies();
-
-set local citus.enable_ddl_propagation = off;
-
-create or replace function weir.configure_money(bucket text, currency text, scale integer) returns void
-language plpgsql set search_path = pg_catalog, pg_temp as $$
-declare
-  v_new weir_private.credit_currencies;
-begin
-  v_new.bucket := weir_private.valid_name('bucket', bucket);
-  v_new.currency := weir_private.valid_name('currency', currency);
-  v_new.scale := weir_private.valid_number('scale', scale, 0, 18)::integer;
-  if exists (select from weir_private.credit_currencies c where c = v_new) then
-    return;
-  end if;
-  perform weir_private.require_read_committed('setting a currency');
-
-  -- The delete waits for money calls in progress, and fails those that have an older snapshot.
-  delete from weir_private.credit_currencies c where c.bucket = v_new.bucket;
-  if exists (select 1 from weir_private.credit_entries e where e.bucket = v_new.bucket)
-     or exists (select 1 from weir_private.credit_holds h where h.bucket = v_new.bucket)
-     or exists (select 1 from weir_private.credit_allowances a where a.bucket = v_new.bucket)
-     or exists (select 1 from weir_private.credit_budgets b where b.bucket = v_new.bucket) then
-    perform weir_private.bad_argument(
-      'currency_fixed',
-      format('bucket %s has amounts in it, so its currency and scale are fixed',
-             weir_private.quoted(bucket)));
-  end if;
-  insert into weir_private.credit_currencies (bucket, currency, scale)
-  values (v_new.bucket, v_new.currency, v_new.scale);
-end
-$$;
-
-comment on function weir.configure_money is
-'Gives a bucket, for all owners, a currency and a number of decimals. They are fixed once the bucket
-has entries, holds, allowances or budgets.';
-
-create function weir_private.lock_currency(bucket text) returns void
-language plpgsql as $$
-begin
-  perform from weir_private.credit_currencies c where c.bucket = lock_currency.bucket for key share;
-end
-$$;
-
-create function weir_private.denials_in_units(denials jsonb, unit numeric) returns jsonb
-language sql stable as $$
-  select coalesce(jsonb_agg(weir_private.with_message(denial || (
-    select jsonb_object_agg(key, value::numeric * unit) from jsonb_each(denial)
-    where jsonb_typeof(value) = 'number')) order by place), '[]')
-  from jsonb_array_elements(denials) with ordinality d (denial, place)
-$$;
-
-create function weir.to_minor_units(amount numeric, currency text, bucket text default 'default')
-returns bigint
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
-declare
-  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
-begin
-  if not current_setting('transaction_read_only')::boolean then
-    perform weir_private.lock_currency(v_bucket);
-  end if;
-  return weir_private.in_minor_units(amount, weir_private.minor_unit(v_bucket, currency));
-end
-$$;
-
-comment on function weir.to_minor_units is
-'An amount of money as the bucket''s ledger counts it, for any credit function to take: 1.50 is 150
-at a scale of 2. Raises if the bucket holds another currency, or the amount would need rounding.';
-
-create function weir.in_currency(answer jsonb, currency text, bucket text default 'default')
-returns jsonb
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
-declare
-  v_unit numeric :=
-    weir_private.minor_unit(weir_private.bucket_or_default(bucket) collate "C", currency);
-begin
-  if jsonb_typeof(answer) = 'number' then
-    return to_jsonb(answer::numeric * v_unit);
-  elsif jsonb_typeof(answer) is distinct from 'object' then
-    return answer;
-  end if;
-
-  if answer -> 'denials' <> '[]' and jsonb_typeof(answer -> 'denials') = 'array' then
-    answer := jsonb_set(
-      answer, '{denials}', weir_private.denials_in_units(answer -> 'denials', v_unit));
-  end if;
-  return answer || (
-    select coalesce(jsonb_object_agg(name, (answer -> name)::numeric * v_unit), '{}')
-    from unnest(array[
-      'amount', 'available', 'balance', 'below', 'captured', 'held', 'max', 'minimum_balance',
-      'next_amount', 'remaining', 'requested', 'rollover', 'rollover_max', 'unpaid', 'used']) name
-    where jsonb_typeof(answer -> name) = 'number');
-end
-$$;
-
-comment on function weir.in_currency is
-'A credit function''s answer, or a row of a credit view, as JSON in whole currency units. It
-converts the amounts and the denials, and leaves ids and metadata alone.';
-
-create function weir.id_in_bucket(owner text, id bigint, bucket text default 'default')
-returns bigint
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-declare
-  v_owner text collate "C" := weir_private.valid_key('owner', owner);
-  v_wanted text collate "C" := weir_private.bucket_or_default(bucket);
-  v_actual text collate "C";
-begin
-  select e.bucket into v_actual from weir_private.credit_entries e
-  where e.owner = v_owner and e.entry_id = id
-  union all
-  select h.bucket from weir_private.credit_holds h where h.owner = v_owner and h.hold_id = id;
-
-  if v_actual <> v_wanted then
-    perform weir_private.bad_argument(
-      'wrong_bucket',
-      format('entry or hold %s is in bucket %s, not %s', id, weir_private.quoted(v_actual),
-             weir_private.quoted(v_wanted)));
-  end if;
-  return id;
-end
-$$;
-
-comment on function weir.id_in_bucket is
-'Returns the id of an entry or a hold, or raises if it is in another of the owner''s buckets, where
-an amount from weir.to_minor_units would mean something else.';
 
 set local citus.enable_ddl_propagation = on;
 

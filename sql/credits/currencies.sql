@@ -96,6 +96,21 @@ begin
 end
 $$;
 
+-- A ledger amount for a message: 150, or in a money bucket, 1.50 USD.
+create function weir_private.amount_text(bucket text, amount numeric) returns text
+language plpgsql stable as $$
+declare
+  v_currency text;
+begin
+  select c.currency into v_currency from weir_private.credit_currencies c
+  where c.bucket = amount_text.bucket;
+  if not found then
+    return amount::text;
+  end if;
+  return format('%s %s', amount * weir_private.minor_unit(bucket, v_currency), v_currency);
+end
+$$;
+
 -- The denials with their figures, and so their messages, in whole currency units.
 create function weir_private.denials_in_units(denials jsonb, unit numeric) returns jsonb
 language sql stable as $$

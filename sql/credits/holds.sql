@@ -187,8 +187,10 @@ create function weir_private.reject_settled(hold weir_private.credit_holds) retu
 language sql as $$
   select weir_private.bad_argument(
     'hold_settled',
-    format('hold %s was already %s', hold.hold_id,
-           case hold.captured when 0 then 'released' else 'captured for ' || hold.captured end),
+    format('hold %s was already %s', hold.hold_id, case hold.captured
+      when 0 then 'released'
+      else 'captured for ' || weir_private.amount_text(hold.bucket, hold.captured)
+    end),
     jsonb_build_object('hold_id', hold.hold_id, 'captured', hold.captured))
 $$;
 

@@ -15,6 +15,7 @@
 \ir renewals.sql
 \ir catch_up.sql
 \ir guard.sql
+\ir currencies.sql
 \ir idempotency.sql
 \ir changes.sql
 \ir changes_api.sql
@@ -33,7 +34,6 @@
 \ir transfers.sql
 \ir batch_changes.sql
 \ir batches.sql
-\ir currencies.sql
 \ir money.sql
 \ir sweep.sql
 \ir verify.sql

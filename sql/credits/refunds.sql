@@ -76,7 +76,9 @@ begin
   amount := coalesce(amount, v_refundable);
   if amount not between 1 and v_refundable then
     perform weir_private.bad_argument(
-      'refund_too_large', format('entry %s has %s left to refund', entry_id, v_refundable),
+      'refund_too_large',
+      format('entry %s has %s left to refund', entry_id,
+             weir_private.amount_text(v_account.bucket, v_refundable)),
       jsonb_build_object('refundable', v_refundable));
   end if;
 

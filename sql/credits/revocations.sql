@@ -103,7 +103,9 @@ begin
   v_left := weir_private.left_of_addition(v_owner, v_addition.bucket, entry_id, v_lasting, v_newer);
   if amount > v_left then
     perform weir_private.bad_argument(
-      'revocation_too_large', format('only %s is left of entry %s', v_left, entry_id),
+      'revocation_too_large',
+      format('only %s is left of entry %s', weir_private.amount_text(v_account.bucket, v_left),
+             entry_id),
       jsonb_build_object('remaining', v_left));
   end if;
 

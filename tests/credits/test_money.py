@@ -48,6 +48,20 @@ def test_a_refusal_speaks_in_whole_units(db, weir):
         weir.money("u", "USD").add(0.93)
 
 
+def test_an_error_states_its_amount_in_the_currency(weir):
+    wallet = weir.money("u", "USD")
+    addition = wallet.add(Decimal("10.00"))
+    hold_id = wallet.hold(Decimal("3.00")).hold_id
+    capture = wallet.capture(hold_id, Decimal("1.50"))
+    for message, call in {
+        "has 1.50 USD left": lambda: wallet.refund(capture.entry_id, Decimal("2.00")),
+        "only 8.50 USD is left": lambda: wallet.revoke(addition.entry_id, Decimal("9.00")),
+        "captured for 1.50 USD": lambda: wallet.capture(hold_id, Decimal("2.00")),
+    }.items():
+        with pytest.raises(InvalidArgument, match=message):
+            call()
+
+
 def test_the_scale_is_fixed_by_an_entry_that_is_still_in_flight(db, weir_dsn):
     with raises("22023", "currency_fixed"):
         collide(
