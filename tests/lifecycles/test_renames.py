@@ -62,6 +62,9 @@ def test_everything_follows_and_goes_back(listings, db, names, column):
     replay = listings.apply(1, now("publish"), actor="ann", idempotency_key="k")
     assert (replay.replayed, replay.to_state) == (True, now("active"))
     assert listings.undo(1) == []
+    assert db.call_rows("subject_history", "listing", "1")[0].payload["transitions"] == [
+        now("bump")
+    ]
     assert listings.attempt(1, now("bump")) == []
 
     back = renamed({}, RULES)

@@ -113,7 +113,9 @@ begin
   values (
     subject.lifecycle, subject.subject, 'rollback', moves[1].transition, subject.state,
     v_record.state, v_record.version, request.actor, request.reason, request.system, at,
-    jsonb_build_object('undone', array(select m.history_id from unnest(moves) m)))
+    jsonb_build_object(
+      'undone', array(select m.history_id from unnest(moves) m),
+      'transitions', array(select m.transition from unnest(moves) m)))
   returning history_id into v_history_id;
 
   v_result := weir_private.new_result(

@@ -95,6 +95,24 @@ class Models(TestCase):
         self.assertEqual(advert.subject().history()[0].actor, f"auth.user:{self.user.pk}")
         self.assertTrue(self.make(status="live").apply_transition("end", system=True))
 
+    def test_a_rollback_needs_the_permission_of_each_move_that_it_undoes(self):
+        moderator = User.objects.create(username="bo", is_superuser=True)
+        advert, heard = self.make(), self.listen(signals.post_rollback)
+        created = advert.subject().history()[0].history_id
+        advert.apply_transition("show", user=self.user)
+        advert.apply_transition("end", user=moderator)
+        for options in ({}, {"user": self.user}, {"user": self.user, "to_history_id": created}):
+            with self.assertRaises(pgweir.RollbackDenied) as caught:
+                advert.rollback_transition(**options)
+            self.assertEqual(caught.exception.codes, ["permission_denied"])
+        self.assertEqual((advert.status, Advert.objects.get().status), ("ended", "ended"))
+        self.assertEqual((len(advert.subject().history()), heard), (3, []))
+
+        self.assertEqual(advert.rollback_transition(user=moderator).to_state, "live")
+        advert.apply_transition("end", user=moderator)
+        self.assertEqual(advert.rollback_transition(system=True).to_state, "live")
+        self.assertEqual(advert.rollback_transition(user=self.user).to_state, "draft")
+
     async def test_async_forms(self):
         advert = await Advert.objects.acreate(seller=self.user, title="a")
         self.assertEqual(await Advert.objects.abuttons(), {advert.pk: await advert.abuttons()})

@@ -26,8 +26,7 @@ class ModelTransition(Transition):
 
     def denials(self, row: Any, state: str, user: Any, system: bool) -> Iterator[Denial]:
         """What these rules have against moving a row that is in this state."""
-        if not system and not self._permits(row, user):
-            yield _denial("permission_denied", "you do not have permission to do this")
+        yield from self.permission_denials(row, user, system)
         # From any other state the database denies the call, or replays it.
         if state in self.from_ if self.from_ != "*" else state != self.to:
             for condition in self.conditions:
@@ -35,6 +34,11 @@ class ModelTransition(Transition):
                     name = getattr(condition, "__name__", type(condition).__name__)
                     message = f"the condition {name!r} is not met"
                     yield _denial("condition_failed", message, condition=name)
+
+    def permission_denials(self, row: Any, user: Any, system: bool) -> Iterator[Denial]:
+        """What the permission has against this user making the move, or undoing it."""
+        if not system and not self._permits(row, user):
+            yield _denial("permission_denied", "you do not have permission to do this")
 
     def _permits(self, row: Any, user: Any) -> bool:
         if self.permission is None or user is None:

@@ -126,7 +126,7 @@ class LifecycleMixin(models.Model):
     ) -> TransitionResult:
         """Undoes the row's last transition and reloads the instance, or raises RollbackDenied.
 
-        `user` is the default `actor`. No permission or condition is asked.
+        `user` needs the permission of each transition that is undone, and is the default `actor`.
         """
         mover = self._mover(lifecycle, user)
         options.setdefault("actor", mover.actor)
@@ -134,6 +134,8 @@ class LifecycleMixin(models.Model):
         with transaction.atomic(using=mover.alias):
             old = mover.stored([key], lock=True).get(key)
             result = mover.lifecycle.subject(key).rollback(**options)
+            if result.history_id and not result.replayed:
+                mover.permit_rollback(key, result.history_id, options.get("system", False))
             self._finish(mover, old, None, result, None)
         return result
 

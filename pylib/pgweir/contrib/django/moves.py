@@ -11,6 +11,7 @@ from pgweir.contrib.django.lookup import declarations
 from pgweir.db.keys import subject_text
 from pgweir.denials import Denial
 from pgweir.lifecycles.results import (
+    RollbackDenied,
     SubjectResult,
     TransitionDenied,
     TransitionOption,
@@ -47,20 +48,23 @@ class Mover:
 
     def denials(self, row: Any, transition: str, system: bool = False) -> list[Denial]:
         """What the transition's permission and conditions have against it."""
-        declared = declarations(self.model).get(self.name)
-        rules = declared.definition.transitions.get(transition) if declared else None
-        if not isinstance(rules, ModelTransition):
-            return []
-        return list(rules.denials(row, self.state_of(row), self.user, system))
+        rules = self._rules(transition)
+        return list(rules.denials(row, self.state_of(row), self.user, system)) if rules else []
+
+    def permit_rollback(self, key: str, history_id: int, system: bool) -> None:
+        """Raises RollbackDenied unless the user may make each move that was just undone."""
+        # Only the database knows which moves those are, so this is asked before the commit.
+        [rollback] = self.lifecycle.subject(key).history(before=history_id + 1, limit=1)
+        row = self.stored([key])[key]
+        for rules in filter(None, map(self._rules, rollback.payload["transitions"])):
+            if denials := list(rules.permission_denials(row, self.user, system)):
+                raise RollbackDenied(*self._explain(row, "roll back", denials))
 
     def refusal(
         self, row: Any, transition: str, denials: list[Denial], **more: int
     ) -> TransitionDenied:
         """The exception for these denials, with the details that the database would give."""
-        subject, causes = self.subject_of(row), "; ".join(denial.message for denial in denials)
-        details = {"ok": False, "subject": subject, "denials": [d.details for d in denials], **more}
-        message = f"cannot apply {transition!r} to {self.name} {subject!r}: {causes}"
-        return TransitionDenied(message, details)
+        return TransitionDenied(*self._explain(row, f"apply {transition!r} to", denials, **more))
 
     def refused(self, row: Any, transition: str, denials: list[Denial]) -> SubjectResult:
         """The result of a row that these denials kept out of a batch."""
@@ -108,6 +112,18 @@ class Mover:
             self._send(signals.post_rollback, row, **move)
         else:
             self._send(signals.post_transition, row, name=transition, **move)
+
+    def _rules(self, transition: str) -> ModelTransition | None:
+        declared = declarations(self.model).get(self.name)
+        rules = declared.definition.transitions.get(transition) if declared else None
+        return rules if isinstance(rules, ModelTransition) else None
+
+    def _explain(
+        self, row: Any, action: str, denials: list[Denial], **more: int
+    ) -> tuple[str, dict[str, Any]]:
+        subject, causes = self.subject_of(row), "; ".join(denial.message for denial in denials)
+        details = {"ok": False, "subject": subject, "denials": [d.details for d in denials], **more}
+        return f"cannot {action} {self.name} {subject!r}: {causes}", details
 
     def _send(self, signal: Any, row: Any, **move: object) -> None:
         signal.send(self.model, instance=row, lifecycle=self.name, user=self.user, **move)
