@@ -757,6 +757,25 @@ begin
 end
 $$;
 
+create or replace function weir_private.reject_number(argument text, value numeric, low bigint, high bigint)
+returns bigint language plpgsql immutable as $$
+begin
+  if value is null then
+    perform weir_private.reject_null(argument);
+  end if;
+  perform weir_private.bad_argument(
+    'invalid_' || argument,
+    argument || case  -- the first two name no figure, which for money would be in minor units
+      when value < low and low = 0 then ' must not be negative'
+      when value < low and low = 1 then ' must be positive'
+      when value < low then format(' must be at least %s, not %s', low, value)
+      else format(' must be at most %s, not %s', high, value)
+    end,
+    jsonb_build_object('argument', argument));
+  return null;
+end
+$$;
+
 create function weir_private.is_spelt_out(value text) returns boolean
 language plpgsql immutable as $$
 declare
@@ -947,6 +966,21 @@ begin
     'WR106', 'append_only', format('%s is append-only: %s is not allowed', v_table, tg_op),
     jsonb_build_object('table', v_table, 'operation', tg_op));
   return null;
+end
+$$;
+
+create or replace function weir_private.require_same_request(idempotency_key text, first jsonb, repeat jsonb)
+returns void language plpgsql as $$
+begin
+  if first <> repeat then
+    perform weir_private.fail(
+      'WR101', 'idempotency_conflict',
+      format('idempotency key %s was first used for a request that differs in: %s',
+             weir_private.quoted(idempotency_key),
+             (select string_agg(key, ', ' order by key) from jsonb_object_keys(first || repeat) key
+              where first -> key is distinct from repeat -> key)),
+      jsonb_build_object('idempotency_key', idempotency_key, 'first', first, 'repeat', repeat));
+  end if;
 end
 $$;
 
@@ -3925,21 +3959,31 @@ end
 $$;
 
 create function weir_private.with_message(denial jsonb) returns jsonb
-language sql stable
-return denial || jsonb_build_object('message', case denial ->> 'code'
-  when 'insufficient_credits' then format(
-    'insufficient credits for %s in bucket %s: tried to take %s, but %s is available%s%s',
-    weir_private.quoted(denial ->> 'owner'), weir_private.quoted(denial ->> 'bucket'),
-    -(denial -> 'requested')::numeric, denial -> 'available',
-    ' and the minimum is ' || nullif((denial -> 'minimum_balance')::numeric, 0),
-    '; another ' || (denial ->> 'expiring') || ' cannot be transferred, because it expires')
-  else format(
-    'budget exceeded for %s%s in bucket %s: tried to take %s, but %s of %s per %s is used%s',
-    weir_private.quoted(denial ->> 'owner'), ', spender ' || nullif(denial ->> 'spender', '[]'),
-    weir_private.quoted(denial ->> 'bucket'), -(denial -> 'requested')::numeric, denial -> 'used',
-    denial -> 'max', denial ->> 'every',
-    ' and ' || nullif((denial -> 'held')::numeric, 0) || ' is held')
-end);
+language plpgsql stable as $$
+declare
+  v_bucket text collate "C" := denial ->> 'bucket';
+  v_place text := format(
+    '%s%s in bucket %s: tried to take %s', weir_private.quoted(denial ->> 'owner'),
+    ', spender ' || nullif(denial ->> 'spender', '[]'), weir_private.quoted(v_bucket),
+    weir_private.amount_text(v_bucket, -(denial -> 'requested')::numeric));
+begin
+  return denial || jsonb_build_object('message', case denial ->> 'code'
+    when 'insufficient_credits' then format(
+      'insufficient credits for %s, but %s is available%s%s', v_place,
+      weir_private.amount_text(v_bucket, (denial -> 'available')::numeric),
+      ' and the minimum is '
+        || weir_private.amount_text(v_bucket, nullif((denial -> 'minimum_balance')::numeric, 0)),
+      '; another ' || weir_private.amount_text(v_bucket, (denial -> 'expiring')::numeric)
+        || ' cannot be transferred, because it expires')
+    else format(
+      'budget exceeded for %s, but %s of %s per %s is used%s', v_place,
+      weir_private.amount_text(v_bucket, (denial -> 'used')::numeric),
+      weir_private.amount_text(v_bucket, (denial -> 'max')::numeric), denial ->> 'every',
+      ' and ' || weir_private.amount_text(v_bucket, nullif((denial -> 'held')::numeric, 0))
+        || ' is held')
+  end);
+end
+$$;
 
 create function weir_private.affordable_at(account weir_private.account, change bigint)
 returns timestamptz language plpgsql stable as $$
@@ -4113,9 +4157,11 @@ language plpgsql stable as $$
 declare
   v_currency text;
 begin
-  select c.currency into v_currency from weir_private.credit_currencies c
-  where c.bucket = amount_text.bucket;
-  if not found then
+  if amount is not null then
+    select c.currency into v_currency from weir_private.credit_currencies c
+    where c.bucket = amount_text.bucket;
+  end if;
+  if v_currency is null then
     return amount::text;
   end if;
   return format('%s %s', amount * weir_private.minor_unit(bucket, v_currency), v_currency);
@@ -4124,9 +4170,9 @@ $$;
 
 create function weir_private.denials_in_units(denials jsonb, unit numeric) returns jsonb
 language sql stable as $$
-  select coalesce(jsonb_agg(weir_private.with_message(denial || (
+  select coalesce(jsonb_agg(denial || (
     select jsonb_object_agg(key, value::numeric * unit) from jsonb_each(denial)
-    where jsonb_typeof(value) = 'number')) order by place), '[]')
+    where jsonb_typeof(value) = 'number') order by place), '[]')
   from jsonb_array_elements(denials) with ordinality d (denial, place)
 $$;
 
@@ -10685,6 +10731,7 @@ create function weir_private.no_way_back(
 ) returns jsonb language plpgsql as $$
 declare
   v_move weir_private.history;
+  v_rule weir_private.transitions;
 begin
   if moves is null then
     return weir_private.denial('nothing_to_roll_back', 'there is no move to undo');
@@ -10699,7 +10746,11 @@ begin
       return weir_private.denial(
         'not_a_transition', format('its %s cannot be undone', replace(v_move.kind, '_', ' ')),
         jsonb_build_object('kind', v_move.kind, 'history_id', v_move.history_id));
-    elsif (weir_private.find_transition(record.lifecycle, v_move.transition)).transition is null
+    end if;
+    -- A transition that shares neither end with the move has only taken over its name.
+    v_rule := weir_private.find_transition(record.lifecycle, v_move.transition);
+    if (v_move.from_state = any (v_rule.from_states) or v_move.to_state = v_rule.to_state)
+         is not true
        or (weir_private.find_state(record.lifecycle, v_move.from_state)).state is null then
       return weir_private.denial('unknown_transition', format(
         'the definition no longer has %s from %s',

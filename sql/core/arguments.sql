@@ -111,8 +111,12 @@ begin
   end if;
   perform weir_private.bad_argument(
     'invalid_' || argument,
-    format('%s must be %s, not %s', argument,
-           case when value < low then 'at least ' || low else 'at most ' || high end, value),
+    argument || case  -- the first two name no figure, which for money would be in minor units
+      when value < low and low = 0 then ' must not be negative'
+      when value < low and low = 1 then ' must be positive'
+      when value < low then format(' must be at least %s, not %s', low, value)
+      else format(' must be at most %s, not %s', high, value)
+    end,
     jsonb_build_object('argument', argument));
   return null;
 end

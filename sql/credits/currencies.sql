@@ -102,21 +102,23 @@ language plpgsql stable as $$
 declare
   v_currency text;
 begin
-  select c.currency into v_currency from weir_private.credit_currencies c
-  where c.bucket = amount_text.bucket;
-  if not found then
+  if amount is not null then
+    select c.currency into v_currency from weir_private.credit_currencies c
+    where c.bucket = amount_text.bucket;
+  end if;
+  if v_currency is null then
     return amount::text;
   end if;
   return format('%s %s', amount * weir_private.minor_unit(bucket, v_currency), v_currency);
 end
 $$;
 
--- The denials with their figures, and so their messages, in whole currency units.
+-- The denials with their figures in whole currency units.
 create function weir_private.denials_in_units(denials jsonb, unit numeric) returns jsonb
 language sql stable as $$
-  select coalesce(jsonb_agg(weir_private.with_message(denial || (
+  select coalesce(jsonb_agg(denial || (
     select jsonb_object_agg(key, value::numeric * unit) from jsonb_each(denial)
-    where jsonb_typeof(value) = 'number')) order by place), '[]')
+    where jsonb_typeof(value) = 'number') order by place), '[]')
   from jsonb_array_elements(denials) with ordinality d (denial, place)
 $$;
 

@@ -8,23 +8,33 @@ return change >= 0
   or coalesce(allow_overdraft, (account).allow_overdraft)
   or (account).available::numeric + change >= (account).minimum_balance;
 
--- The denial with a sentence made from its figures, which may be in whole currency units.
+-- The denial with a sentence made from its figures.
 create function weir_private.with_message(denial jsonb) returns jsonb
-language sql stable
-return denial || jsonb_build_object('message', case denial ->> 'code'
-  when 'insufficient_credits' then format(
-    'insufficient credits for %s in bucket %s: tried to take %s, but %s is available%s%s',
-    weir_private.quoted(denial ->> 'owner'), weir_private.quoted(denial ->> 'bucket'),
-    -(denial -> 'requested')::numeric, denial -> 'available',
-    ' and the minimum is ' || nullif((denial -> 'minimum_balance')::numeric, 0),
-    '; another ' || (denial ->> 'expiring') || ' cannot be transferred, because it expires')
-  else format(
-    'budget exceeded for %s%s in bucket %s: tried to take %s, but %s of %s per %s is used%s',
-    weir_private.quoted(denial ->> 'owner'), ', spender ' || nullif(denial ->> 'spender', '[]'),
-    weir_private.quoted(denial ->> 'bucket'), -(denial -> 'requested')::numeric, denial -> 'used',
-    denial -> 'max', denial ->> 'every',
-    ' and ' || nullif((denial -> 'held')::numeric, 0) || ' is held')
-end);
+language plpgsql stable as $$
+declare
+  v_bucket text collate "C" := denial ->> 'bucket';
+  v_place text := format(
+    '%s%s in bucket %s: tried to take %s', weir_private.quoted(denial ->> 'owner'),
+    ', spender ' || nullif(denial ->> 'spender', '[]'), weir_private.quoted(v_bucket),
+    weir_private.amount_text(v_bucket, -(denial -> 'requested')::numeric));
+begin
+  return denial || jsonb_build_object('message', case denial ->> 'code'
+    when 'insufficient_credits' then format(
+      'insufficient credits for %s, but %s is available%s%s', v_place,
+      weir_private.amount_text(v_bucket, (denial -> 'available')::numeric),
+      ' and the minimum is '
+        || weir_private.amount_text(v_bucket, nullif((denial -> 'minimum_balance')::numeric, 0)),
+      '; another ' || weir_private.amount_text(v_bucket, (denial -> 'expiring')::numeric)
+        || ' cannot be transferred, because it expires')
+    else format(
+      'budget exceeded for %s, but %s of %s per %s is used%s', v_place,
+      weir_private.amount_text(v_bucket, (denial -> 'used')::numeric),
+      weir_private.amount_text(v_bucket, (denial -> 'max')::numeric), denial ->> 'every',
+      ' and ' || weir_private.amount_text(v_bucket, nullif((denial -> 'held')::numeric, 0))
+        || ' is held')
+  end);
+end
+$$;
 
 -- The next renewal of the account's allowance, if the change would pass the guard after it.
 create function weir_private.affordable_at(account weir_private.account, change bigint)

@@ -2,7 +2,7 @@ from decimal import Decimal
 
 import pytest
 
-from pgweir import InsufficientCredits, InvalidArgument
+from pgweir import InsufficientCredits, InvalidArgument, WeirError
 from tests.support import collide, raises
 
 
@@ -50,16 +50,28 @@ def test_a_refusal_speaks_in_whole_units(db, weir):
 
 def test_an_error_states_its_amount_in_the_currency(weir):
     wallet = weir.money("u", "USD")
-    addition = wallet.add(Decimal("10.00"))
+    addition = wallet.add(Decimal("10.00"), idempotency_key="k")
+    wallet.set_budget(["ann"], Decimal("1.00"))
     hold_id = wallet.hold(Decimal("3.00")).hold_id
     capture = wallet.capture(hold_id, Decimal("1.50"))
     for message, call in {
         "has 1.50 USD left": lambda: wallet.refund(capture.entry_id, Decimal("2.00")),
         "only 8.50 USD is left": lambda: wallet.revoke(addition.entry_id, Decimal("9.00")),
         "captured for 1.50 USD": lambda: wallet.capture(hold_id, Decimal("2.00")),
+        "must be positive$": lambda: wallet.deduct(Decimal("-1.50")),
+        "must not be negative$": lambda: wallet.set_budget([], Decimal("-1.50")),
+        "differs in: amount$": lambda: wallet.add(Decimal("1.25"), idempotency_key="k"),
+        "take 30.50 USD, but 8.50 USD": lambda: weir.credits("u").deduct(3050),
+        "take 2.00 USD, but 0.00 USD of 1.00 USD": lambda: wallet.deduct(2, spender=["ann"]),
     }.items():
-        with pytest.raises(InvalidArgument, match=message):
+        with pytest.raises(WeirError, match=message):
             call()
+
+
+def test_a_tiny_amount_is_written_out(weir):
+    weir.configure_money("nano", "USD", scale=9)
+    with pytest.raises(InsufficientCredits, match=r"take 0\.000000450 USD"):
+        weir.money("u", "USD", "nano").deduct(Decimal("0.00000045"))
 
 
 def test_the_scale_is_fixed_by_an_entry_that_is_still_in_flight(db, weir_dsn):

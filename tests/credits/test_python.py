@@ -76,7 +76,7 @@ def test_the_first_to_speak_decides_overdraft(
 
 def test_batches(weir):
     changes = [Change("a", 10, metadata={"n": 1.5}), Change("b", -1)]
-    with pytest.raises(InsufficientCredits, match=r"change 2: .*'b'"):
+    with pytest.raises(InsufficientCredits, match=r'change 2: .*"b"'):
         weir.modify_credits_batch(changes, atomic=True)
     assert [result.ok for result in weir.modify_credits_batch(changes)] == [True, False]
     assert weir.credits("a").statement()[0].metadata == {"n": 1.5}

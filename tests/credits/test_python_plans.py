@@ -25,6 +25,11 @@ def bucket(weir, unit):
     return weir.money("org", "USD", "api")
 
 
+def said(amount, unit):
+    """The amount as a message gives it."""
+    return f"{amount}" if unit == 1 else f"{amount * unit} USD"
+
+
 def test_an_allowance_is_set_read_and_cancelled(bucket, unit):
     assert bucket.allowance() is None
     bucket.set_allowance(50 * unit, rollover_max=20 * unit, time_zone="Europe/Berlin")
@@ -65,7 +70,8 @@ def test_every_spend_meets_the_budgets(bucket, unit, verb):
     bucket.set_budget(KEY[:1], 100 * unit)
     bucket.set_budget(KEY, 30 * unit, timedelta(days=1))
     spend(25 * unit)
-    with pytest.raises(BudgetExceeded, match=f"take {10 * unit}, but .* of {30 * unit}") as caught:
+    message = f"take {said(10, unit)}, but .* of {said(30, unit)}"
+    with pytest.raises(BudgetExceeded, match=message) as caught:
         spend(10 * unit)
     error, (team, key) = pickle.loads(pickle.dumps(caught.value)), bucket.budgets()
     assert (error.spender, error.max, error.used + error.held) == (KEY, 30 * unit, 25 * unit)
@@ -216,7 +222,9 @@ def test_the_async_client_has_the_same_calls(weir_dsn):
 
 def test_refusals_name_their_cause(bucket, unit):
     bucket.set_allowance(50 * unit)
-    with pytest.raises(InsufficientCredits, match=f"another {50 * unit} cannot be transferred"):
+    with pytest.raises(
+        InsufficientCredits, match=f"another {said(50, unit)} cannot be transferred"
+    ):
         bucket.transfer("other", 10 * unit)
     bucket.set_budget([], 5 * unit)
     with pytest.raises(BudgetExceeded, match="per 1 month is used"):

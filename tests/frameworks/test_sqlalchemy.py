@@ -62,7 +62,7 @@ def test_commit_rollback_and_savepoints(weir, weir_dsn, kind):
         savepoint.rollback()
         with pytest.raises(InsufficientCredits):
             credits.deduct(100)
-        with pytest.raises(InvalidArgument, match="at least 1"), target.begin_nested():
+        with pytest.raises(InvalidArgument, match="must be positive"), target.begin_nested():
             credits.deduct(-1)
         assert weir.credits("u").balance() == 1
         target.commit()

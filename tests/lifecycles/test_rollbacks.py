@@ -168,6 +168,22 @@ def test_what_cannot_be_undone(listings, db, weir_clock):
     assert listings.undo(4) == ["nothing_to_roll_back"]
 
 
+@pytest.mark.parametrize(
+    ("edit", "denials"),
+    [
+        ({"from": ["expired"]}, []),
+        ({"to": "expired"}, []),
+        ({"from": ["expired"], "to": "archived"}, ["unknown_transition"]),
+    ],
+)
+def test_another_transition_by_the_same_name_undoes_nothing(listings, edit, denials):
+    listings.define()
+    listings.add(1)
+    listings.apply(1, "publish", "close")
+    listings.define(close=edit)
+    assert listings.undo(1) == denials
+
+
 def test_a_repeated_key_undoes_only_once(listings):
     listings.define()
     listings.add(1)

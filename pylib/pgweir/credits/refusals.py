@@ -78,15 +78,6 @@ def require_ok(row: dict[str, Any], owner: str, bucket: str) -> dict[str, Any]:
         return row
     place = f"change {row['position']}: " if "position" in row else ""
     details = {**row, "owner": owner, "bucket": bucket}
-    for denial in row["denials"]:
-        if denial["code"] == BudgetExceeded.code:
-            raise BudgetExceeded(place + denial["message"], denial | details)
-        if "expiring" in denial:
-            raise InsufficientCredits(place + denial["message"], denial | details)
-    message = (
-        f"insufficient credits for {owner!r} in bucket {bucket!r}: "
-        f"tried to take {-row['requested']}, but {row['available']} is available"
-    )
-    if row["minimum_balance"]:
-        message += f" and the minimum is {row['minimum_balance']}"
-    raise InsufficientCredits(place + message, details)
+    denial = row["denials"][0]
+    kind = BudgetExceeded if denial["code"] == BudgetExceeded.code else InsufficientCredits
+    raise kind(place + denial["message"], denial | details)

@@ -39,6 +39,7 @@ create function weir_private.no_way_back(
 ) returns jsonb language plpgsql as $$
 declare
   v_move weir_private.history;
+  v_rule weir_private.transitions;
 begin
   if moves is null then
     return weir_private.denial('nothing_to_roll_back', 'there is no move to undo');
@@ -53,7 +54,11 @@ begin
       return weir_private.denial(
         'not_a_transition', format('its %s cannot be undone', replace(v_move.kind, '_', ' ')),
         jsonb_build_object('kind', v_move.kind, 'history_id', v_move.history_id));
-    elsif (weir_private.find_transition(record.lifecycle, v_move.transition)).transition is null
+    end if;
+    -- A transition that shares neither end with the move has only taken over its name.
+    v_rule := weir_private.find_transition(record.lifecycle, v_move.transition);
+    if (v_move.from_state = any (v_rule.from_states) or v_move.to_state = v_rule.to_state)
+         is not true
        or (weir_private.find_state(record.lifecycle, v_move.from_state)).state is null then
       return weir_private.denial('unknown_transition', format(
         'the definition no longer has %s from %s',

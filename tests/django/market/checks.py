@@ -3,7 +3,7 @@
 import pickle
 import tempfile
 from datetime import timedelta
-from unittest import skipUnless
+from unittest import mock, skipUnless
 
 import django
 from django.contrib.auth.models import AnonymousUser, Permission, User
@@ -16,6 +16,7 @@ from django.utils import timezone
 import pgweir
 from market.models import Advert, CarAdvert, Note
 from pgweir.contrib.django import get_weir, signals
+from pgweir.contrib.django.models import ModelTransition
 
 
 def codes(result):
@@ -112,6 +113,51 @@ class Models(TestCase):
         advert.apply_transition("end", user=moderator)
         self.assertEqual(advert.rollback_transition(system=True).to_state, "live")
         self.assertEqual(advert.rollback_transition(user=self.user).to_state, "draft")
+
+    def declare(self, **transitions):
+        """Gives the model other rules than those that the database was migrated with."""
+        self.enterContext(mock.patch.dict(Advert.lifecycles[0].transitions, transitions))
+
+    def test_each_permission_sees_the_row_before_its_own_move(self):
+        seen = []
+
+        def note(advert, user):
+            seen.append(advert.status)
+            return True
+
+        advert = self.make()
+        created = advert.subject().history()[0].history_id
+        self.declare(
+            show=ModelTransition(["draft"], "live", permission=note),
+            end=ModelTransition(["live"], "ended", permission=note),
+        )
+        for transition in ("show", "end"):
+            advert.subject().apply(transition)
+        advert.rollback_transition(user=self.user, to_history_id=created)
+        self.assertEqual(seen, ["live", "draft"])
+        self.assertEqual([h.kind for h in advert.subject().history()].count("rollback"), 1)
+
+    def test_a_transition_that_only_the_database_knows_is_denied(self):
+        live, ended = self.make(status="live"), self.make(status="live")
+        ended.subject().apply("end")
+        self.declare()
+        del Advert.lifecycles[0].transitions["end"]
+        for call in (lambda: live.apply_transition("end"), ended.rollback_transition):
+            with self.assertRaises(pgweir.Denied) as caught:
+                call()
+            self.assertEqual(caught.exception.codes, ["unknown_transition"])
+
+    def test_a_receiver_that_raises_leaves_the_instance_as_it_was(self):
+        def refuse(**_):
+            raise RuntimeError
+
+        advert = self.make()
+        signals.post_transition.connect(refuse, Advert)
+        self.addCleanup(signals.post_transition.disconnect, refuse, Advert)
+        with self.assertRaises(RuntimeError):
+            advert.apply_transition("show", changes={"title": "changed"})
+        advert.save()
+        self.assertEqual((advert.status, Advert.objects.get().title), ("draft", "bike"))
 
     async def test_async_forms(self):
         advert = await Advert.objects.acreate(seller=self.user, title="a")

@@ -24,21 +24,20 @@ class ModelTransition(Transition):
     conditions: Sequence[Callable[[Any], object]] = ()
     """Functions `f(instance)` that must all return something true."""
 
-    def denials(self, row: Any, state: str, user: Any, system: bool) -> Iterator[Denial]:
-        """What these rules have against moving a row that is in this state."""
-        yield from self.permission_denials(row, user, system)
+    def permission_denials(self, row: Any, user: Any) -> Iterator[Denial]:
+        """What the permission has against this user making the move, or undoing it."""
+        if not self._permits(row, user):
+            yield denial("permission_denied", "you do not have permission to do this")
+
+    def condition_denials(self, row: Any, state: str) -> Iterator[Denial]:
+        """What the conditions have against moving a row that is in this state."""
         # From any other state the database denies the call, or replays it.
         if state in self.from_ if self.from_ != "*" else state != self.to:
             for condition in self.conditions:
                 if not condition(row):
                     name = getattr(condition, "__name__", type(condition).__name__)
                     message = f"the condition {name!r} is not met"
-                    yield _denial("condition_failed", message, condition=name)
-
-    def permission_denials(self, row: Any, user: Any, system: bool) -> Iterator[Denial]:
-        """What the permission has against this user making the move, or undoing it."""
-        if not system and not self._permits(row, user):
-            yield _denial("permission_denied", "you do not have permission to do this")
+                    yield denial("condition_failed", message, condition=name)
 
     def _permits(self, row: Any, user: Any) -> bool:
         if self.permission is None or user is None:
@@ -136,5 +135,6 @@ def _without_python(transition: Transition) -> Transition:
     return plain
 
 
-def _denial(code: str, message: str, **figures: str) -> Denial:
+def denial(code: str, message: str, **figures: str) -> Denial:
+    """A denial that waiting would not lift, in the form that the database gives."""
     return Denial(code, message, None, {"code": code, "message": message, **figures})

@@ -16,6 +16,7 @@ from pgweir.contrib.django.lookup import attached, declarations, definitions_by_
 from pgweir.contrib.django.moves import Mover
 from pgweir.contrib.django.querysets import LifecycleQuerySet
 from pgweir.contrib.django.refusals import translate_errors, validate_state, validate_write
+from pgweir.contrib.django.rollbacks import roll_back
 from pgweir.db.executor import Executor
 from pgweir.lifecycles.definition import Definition
 from pgweir.lifecycles.results import TransitionOption, TransitionResult
@@ -133,9 +134,7 @@ class LifecycleMixin(models.Model):
         key = mover.subject_of(self)
         with transaction.atomic(using=mover.alias):
             old = mover.stored([key], lock=True).get(key)
-            result = mover.lifecycle.subject(key).rollback(**options)
-            if result.history_id and not result.replayed:
-                mover.permit_rollback(key, result.history_id, options.get("system", False))
+            result = roll_back(mover, key, options)
             self._finish(mover, old, None, result, None)
         return result
 
@@ -174,9 +173,14 @@ class LifecycleMixin(models.Model):
             for field in self._meta.concrete_fields
             if field.column not in written and self._is_edited(field.attname, old)
         }
+        before = dict(self.__dict__)
         self._reload(mover.alias, kept)
-        if not result.replayed:
-            mover.after(self, transition, result)
+        try:
+            if not result.replayed:
+                mover.after(self, transition, result)
+        except BaseException:  # undoes the move, so a later save() must not write any of it
+            self.__dict__ = before
+            raise
 
     def _reload(self, alias: str, kept: Mapping[str, Any]) -> None:
         # A protected field of django-fsm takes a value only while the instance has none.

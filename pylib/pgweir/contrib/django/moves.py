@@ -6,12 +6,11 @@ from typing import Any
 
 from pgweir.contrib.django import signals
 from pgweir.contrib.django.connection import get_weir
-from pgweir.contrib.django.definitions import ModelTransition, field_of
+from pgweir.contrib.django.definitions import ModelTransition, denial, field_of
 from pgweir.contrib.django.lookup import declarations
 from pgweir.db.keys import subject_text
 from pgweir.denials import Denial
 from pgweir.lifecycles.results import (
-    RollbackDenied,
     SubjectResult,
     TransitionDenied,
     TransitionOption,
@@ -29,6 +28,8 @@ class Mover:
         self.key: str = field_of(model, self.definition["key"]).attname
         self.lifecycle = get_weir(alias).lifecycle(self.name)
         self.actor = user if getattr(user, "pk", None) is not None else None
+        declaration = declarations(model).get(self.name)
+        self._declared = declaration.definition.transitions if declaration else None
 
     def subject_of(self, row: Any) -> str:
         """The row's key, as text."""
@@ -46,25 +47,43 @@ class Mover:
             rows = rows.select_for_update(no_key=True)
         return {self.subject_of(row): row for row in rows}
 
-    def denials(self, row: Any, transition: str, system: bool = False) -> list[Denial]:
+    def denials(
+        self, row: Any, transition: str, system: bool = False, *, conditions: bool = True
+    ) -> list[Denial]:
         """What the transition's permission and conditions have against it."""
-        rules = self._rules(transition)
-        return list(rules.denials(row, self.state_of(row), self.user, system)) if rules else []
+        if self._declared is None:
+            return []
+        rules = self._declared.get(transition)
+        # During a deploy the database may know it all the same, under rules that this code lacks.
+        if rules is None:
+            return [denial("unknown_transition", f"there is no transition {transition!r}")]
+        if not isinstance(rules, ModelTransition):
+            return []
+        return [
+            *(() if system else rules.permission_denials(row, self.user)),
+            *(rules.condition_denials(row, self.state_of(row)) if conditions else ()),
+        ]
 
-    def permit_rollback(self, key: str, history_id: int, system: bool) -> None:
-        """Raises RollbackDenied unless the user may make each move that was just undone."""
-        # Only the database knows which moves those are, so this is asked before the commit.
-        [rollback] = self.lifecycle.subject(key).history(before=history_id + 1, limit=1)
-        row = self.stored([key])[key]
-        for rules in filter(None, map(self._rules, rollback.payload["transitions"])):
-            if denials := list(rules.permission_denials(row, self.user, system)):
-                raise RollbackDenied(*self._explain(row, "roll back", denials))
+    def restricts(self, transition: str) -> bool:
+        """Whether the model may keep some user from making this move."""
+        if self._declared is None:
+            return False
+        rules = self._declared.get(transition)
+        return rules is None or getattr(rules, "permission", None) is not None
+
+    def explain(
+        self, row: Any, action: str, denials: list[Denial], **more: int
+    ) -> tuple[str, dict[str, Any]]:
+        """The message and the details of a refusal, as the database would give them."""
+        subject, causes = self.subject_of(row), "; ".join(each.message for each in denials)
+        details = {"ok": False, "subject": subject, "denials": [d.details for d in denials], **more}
+        return f"cannot {action} {self.name} {subject!r}: {causes}", details
 
     def refusal(
         self, row: Any, transition: str, denials: list[Denial], **more: int
     ) -> TransitionDenied:
-        """The exception for these denials, with the details that the database would give."""
-        return TransitionDenied(*self._explain(row, f"apply {transition!r} to", denials, **more))
+        """The exception for these denials."""
+        return TransitionDenied(*self.explain(row, f"apply {transition!r} to", denials, **more))
 
     def refused(self, row: Any, transition: str, denials: list[Denial]) -> SubjectResult:
         """The result of a row that these denials kept out of a batch."""
@@ -112,18 +131,6 @@ class Mover:
             self._send(signals.post_rollback, row, **move)
         else:
             self._send(signals.post_transition, row, name=transition, **move)
-
-    def _rules(self, transition: str) -> ModelTransition | None:
-        declared = declarations(self.model).get(self.name)
-        rules = declared.definition.transitions.get(transition) if declared else None
-        return rules if isinstance(rules, ModelTransition) else None
-
-    def _explain(
-        self, row: Any, action: str, denials: list[Denial], **more: int
-    ) -> tuple[str, dict[str, Any]]:
-        subject, causes = self.subject_of(row), "; ".join(denial.message for denial in denials)
-        details = {"ok": False, "subject": subject, "denials": [d.details for d in denials], **more}
-        return f"cannot {action} {self.name} {subject!r}: {causes}", details
 
     def _send(self, signal: Any, row: Any, **move: object) -> None:
         signal.send(self.model, instance=row, lifecycle=self.name, user=self.user, **move)
