@@ -1408,6 +1408,46 @@ begin
 end
 $$;
 
+create function weir_private.parse_hits(argument text, item text, hits jsonb)
+returns weir_private.rate_limit[] language plpgsql as $$
+declare
+  v_count integer := jsonb_array_length(weir_private.valid_batch(argument, hits));
+  v_item jsonb;
+  v_terms jsonb;
+  v_rate weir_private.rate_limit;
+  v_rates weir_private.rate_limit[] := array[]::weir_private.rate_limit[];
+  v_detail text;
+begin
+  for place in 1 .. v_count loop
+    v_item := hits -> (place - 1);
+    if (case when jsonb_typeof(v_item) = 'object' then v_item - 'key' = v_terms end) then
+      v_rate.key := weir_private.valid_key('key', v_item ->> 'key');
+    else
+      v_rate := weir_private.parse_rate_limit(v_item);
+      v_terms := v_item - 'key';
+    end if;
+    v_rates[place] := v_rate;
+  end loop;
+  return v_rates;
+exception when data_exception then
+  get stacked diagnostics v_detail = pg_exception_detail;
+  perform weir_private.fail_at(
+    item, case when v_item is not null then cardinality(v_rates) + 1 end, sqlstate, sqlerrm,
+    v_detail);
+  return null;
+end
+$$;
+
+create or replace function weir_private.parse_rate_limits(limits jsonb) returns weir_private.rate_limit[]
+language plpgsql as $$
+begin
+  if limits = '[]' then
+    perform weir_private.bad_argument('invalid_batch', 'limits must not be empty');
+  end if;
+  return weir_private.parse_hits('limits', 'limit', limits);
+end
+$$;
+
 create function weir.try_spend_rate_limits(limits jsonb) returns setof weir.rate_result
 language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
@@ -1434,36 +1474,6 @@ comment on function weir.spend_rate_limits is
 'Spends from all the limits, or raises WR004 and spends from none. Each is an object with `key`,
 `max_hits`, `per` and optionally `cost`. The result is that of the limit that refuses for longest,
 or if none refuses, of the one with the least room.';
-
-create function weir_private.parse_hits(hits jsonb) returns weir_private.rate_limit[]
-language plpgsql as $$
-declare
-  v_count integer := jsonb_array_length(weir_private.valid_batch('hits', hits));
-  v_item jsonb;
-  v_terms jsonb;
-  v_rate weir_private.rate_limit;
-  v_rates weir_private.rate_limit[] := array[]::weir_private.rate_limit[];
-  v_detail text;
-begin
-  for place in 1 .. v_count loop
-    v_item := hits -> (place - 1);
-    if (case when jsonb_typeof(v_item) = 'object' then v_item - 'key' = v_terms end) then
-      v_rate.key := weir_private.valid_key('key', v_item ->> 'key');
-    else
-      v_rate := weir_private.parse_rate_limit(v_item);
-      v_terms := v_item - 'key';
-    end if;
-    v_rates[place] := v_rate;
-  end loop;
-  return v_rates;
-exception when data_exception then
-  get stacked diagnostics v_detail = pg_exception_detail;
-  perform weir_private.fail_at(
-    'hit', case when v_item is not null then cardinality(v_rates) + 1 end, sqlstate, sqlerrm,
-    v_detail);
-  return null;
-end
-$$;
 
 create function weir_private.create_free_windows(rates weir_private.rate_limit[]) returns void
 language plpgsql set lock_timeout = '2ms' as $$
@@ -1529,7 +1539,7 @@ language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
-  v_rates weir_private.rate_limit[] := weir_private.parse_hits(hits);
+  v_rates weir_private.rate_limit[] := weir_private.parse_hits('hits', 'hit', hits);
   v_rate weir_private.rate_limit;
   v_firsts weir_private.rate_limit[];  -- one hit of each window, in lock order
   v_ranks integer[];                   -- for each hit, the place of its window in that order
@@ -2975,13 +2985,13 @@ $$;
 
 create function weir_private.ledger_sum(
   owner text, bucket text, until_time timestamptz default null, until_id bigint default null
-) returns table (balance bigint, uncovered bigint)
+) returns table (balance bigint)
 language sql stable as $$
-  select (coalesce(s.balance, 0) + coalesce(tail.total, 0))::bigint, tail.entries
+  select (coalesce(s.balance, 0) + coalesce(tail.total, 0))::bigint
   from (select) nothing
   left join weir_private.last_subtotal(owner, bucket, until_time, until_id) s on true
   cross join lateral (
-    select sum(e.amount) as total, count(*) as entries
+    select sum(e.amount) as total
     from weir_private.entries_after(
       ledger_sum.owner, ledger_sum.bucket, s.created_at, s.entry_id, until_time, until_id) e
   ) tail
@@ -3958,146 +3968,6 @@ begin
 end
 $$;
 
-create function weir_private.with_message(denial jsonb) returns jsonb
-language plpgsql stable as $$
-declare
-  v_bucket text collate "C" := denial ->> 'bucket';
-  v_place text := format(
-    '%s%s in bucket %s: tried to take %s', weir_private.quoted(denial ->> 'owner'),
-    ', spender ' || nullif(denial ->> 'spender', '[]'), weir_private.quoted(v_bucket),
-    weir_private.amount_text(v_bucket, -(denial -> 'requested')::numeric));
-begin
-  return denial || jsonb_build_object('message', case denial ->> 'code'
-    when 'insufficient_credits' then format(
-      'insufficient credits for %s, but %s is available%s%s', v_place,
-      weir_private.amount_text(v_bucket, (denial -> 'available')::numeric),
-      ' and the minimum is '
-        || weir_private.amount_text(v_bucket, nullif((denial -> 'minimum_balance')::numeric, 0)),
-      '; another ' || weir_private.amount_text(v_bucket, (denial -> 'expiring')::numeric)
-        || ' cannot be transferred, because it expires')
-    else format(
-      'budget exceeded for %s, but %s of %s per %s is used%s', v_place,
-      weir_private.amount_text(v_bucket, (denial -> 'used')::numeric),
-      weir_private.amount_text(v_bucket, (denial -> 'max')::numeric), denial ->> 'every',
-      ' and ' || weir_private.amount_text(v_bucket, nullif((denial -> 'held')::numeric, 0))
-        || ' is held')
-  end);
-end
-$$;
-
-create function weir_private.affordable_at(account weir_private.account, change bigint)
-returns timestamptz language plpgsql stable as $$
-declare
-  v_renewal timestamptz;
-begin
-  select greatest(
-    a.period_end, case when a.period_end <= account.at then
-      weir_private.period_edge(a.anchor, a.every, a.time_zone, account.at, 1) end)
-  into v_renewal from weir_private.credit_allowances a
-  where a.owner = account.owner and a.bucket = account.bucket and not a.cancelled;
-
-  if found then
-    account := weir_private.view_account(account.owner, account.bucket, v_renewal);
-    return case when weir_private.passes_guard(account, change, false) then v_renewal end;
-  end if;
-  return null;
-end
-$$;
-
-create function weir_private.shortfall(account weir_private.account, kind text, change bigint)
-returns jsonb language plpgsql stable as $$
-begin
-  return weir_private.with_message(jsonb_strip_nulls(jsonb_build_object(
-    'code', 'insufficient_credits', 'owner', account.owner, 'bucket', account.bucket,
-    'requested', change, 'available', account.available, 'minimum_balance', account.minimum_balance,
-    'retry_at', case when kind <> 'transfer' and weir_private.has_rule(account.rules, 'allowance')
-      then weir_private.utc_text(weir_private.affordable_at(account, change)) end)));
-end
-$$;
-
-create function weir_private.list_denials(
-  account weir_private.account, kind text, change bigint, allow_overdraft boolean, spender text[],
-  except_hold bigint
-) returns jsonb language plpgsql stable as $$
-declare
-  v_denials jsonb := '[]'::jsonb;
-begin
-  if weir_private.has_rule(account.rules, 'budgets') and weir_private.is_spending(kind, change) then
-    v_denials := weir_private.budget_denials(account, -change::numeric, spender, except_hold);
-  end if;
-  if not weir_private.passes_guard(account, change, allow_overdraft) then
-    v_denials := v_denials || weir_private.shortfall(account, kind, change);
-  end if;
-  return nullif(v_denials, '[]');
-end
-$$;
-
-create function weir_private.denials_of(
-  account weir_private.account, kind text, change bigint, allow_overdraft boolean, spender text[],
-  except_hold bigint default null
-) returns jsonb language sql stable
-return case
-  when weir_private.has_rule((account).rules, 'budgets')
-    or not weir_private.passes_guard(account, change, allow_overdraft)
-  then weir_private.list_denials(account, kind, change, allow_overdraft, spender, except_hold)
-end;
-
-create or replace function weir_private.credit_accepted(
-  account weir_private.account, change bigint, entry_id bigint
-) returns weir.credit_result language sql immutable
-return weir_private.new_credit_result(
-  ok => true, entry_id => entry_id, requested => change, available => (account).available,
-  minimum_balance => (account).minimum_balance,
-  balance => weir_private.checked_sum((account).balance, change));
-
-create function weir_private.raise_denials(denials jsonb) returns void
-language sql as $$
-  select weir_private.refuse(
-    case denials -> 0 ->> 'code' when 'budget_exceeded' then 'WR006' else 'WR001' end,
-    denials -> 0 || jsonb_build_object(
-      'denials', denials, 'retry_at', weir_private.utc_text(weir_private.lifted_at(denials))))
-$$;
-
-create function weir_private.refuse_change(
-  account weir_private.account, change bigint, denials jsonb, raising boolean
-) returns weir.credit_result language plpgsql as $$
-begin
-  if raising then
-    perform weir_private.raise_denials(denials);
-  end if;
-  return weir_private.new_credit_result(
-    ok => false, entry_id => null, requested => change, available => account.available,
-    minimum_balance => account.minimum_balance, balance => account.balance, denials => denials,
-    retry_at => weir_private.lifted_at(denials));
-end
-$$;
-
-create function weir.check_deduction(
-  owner text, amount bigint, bucket text default 'default', allow_overdraft boolean default null,
-  spender text[] default null
-) returns weir.credit_result
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-declare
-  v_change bigint := -weir_private.valid_number('amount', amount, 1);
-  v_account weir_private.account := weir_private.view_account(
-    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket),
-    weir_private.now());
-  v_spender text[] := weir_private.valid_spender(spender);
-  v_denials jsonb :=
-    weir_private.denials_of(v_account, 'deduct' collate "C", v_change, allow_overdraft, v_spender);
-begin
-  if v_denials is null then
-    return weir_private.credit_accepted(v_account, v_change, null);
-  end if;
-  return weir_private.refuse_change(v_account, v_change, v_denials, raising => false);
-end
-$$;
-
-comment on function weir.check_deduction is
-'What weir.try_deduct_credits would answer now. Takes no lock and writes nothing.';
-
 create function weir_private.read_currencies()
 returns table (bucket text, currency text, scale integer)
 language sql stable security definer set search_path = pg_catalog, pg_temp as $$
@@ -4152,21 +4022,44 @@ begin
 end
 $$;
 
-create function weir_private.amount_text(bucket text, amount numeric) returns text
+create function weir_private.unit_of(kept weir_private.credit_currencies) returns numeric
+language sql immutable
+return ('1e-' || (kept).scale::text)::numeric;
+
+create or replace function weir_private.minor_unit(bucket text, currency text) returns numeric
 language plpgsql stable as $$
 declare
-  v_currency text;
+  v_kept weir_private.credit_currencies;
 begin
-  if amount is not null then
-    select c.currency into v_currency from weir_private.credit_currencies c
-    where c.bucket = amount_text.bucket;
+  select * into v_kept from weir_private.credit_currencies c where c.bucket = minor_unit.bucket;
+  if not found then
+    perform weir_private.bad_argument(
+      'not_a_money_bucket',
+      format('bucket %s has no currency; see weir.configure_money', weir_private.quoted(bucket)));
+  elsif v_kept.currency <> weir_private.valid_name('currency', currency) then
+    perform weir_private.bad_argument(
+      'currency_mismatch',
+      format('bucket %s holds %s, not %s', weir_private.quoted(bucket),
+             weir_private.quoted(v_kept.currency), weir_private.quoted(currency)));
   end if;
-  if v_currency is null then
-    return amount::text;
-  end if;
-  return format('%s %s', amount * weir_private.minor_unit(bucket, v_currency), v_currency);
+  return weir_private.unit_of(v_kept);
 end
 $$;
+
+create function weir_private.find_currency(bucket text) returns weir_private.credit_currencies
+language plpgsql stable as $$
+declare
+  v_kept weir_private.credit_currencies;
+begin
+  select * into v_kept from weir_private.credit_currencies c where c.bucket = find_currency.bucket;
+  return v_kept;
+end
+$$;
+
+create function weir_private.amount_text(kept weir_private.credit_currencies, amount numeric)
+returns text language sql immutable
+return coalesce(
+  (amount * weir_private.unit_of(kept))::text || ' ' || (kept).currency, amount::text);
 
 create function weir_private.denials_in_units(denials jsonb, unit numeric) returns jsonb
 language sql stable as $$
@@ -4251,6 +4144,146 @@ $$;
 comment on function weir.id_in_bucket is
 'Returns the id of an entry or a hold, or raises if it is in another of the owner''s buckets, where
 an amount from weir.to_minor_units would mean something else.';
+
+create function weir_private.with_message(denial jsonb) returns jsonb
+language plpgsql stable as $$
+declare
+  v_bucket text collate "C" := denial ->> 'bucket';
+  v_money weir_private.credit_currencies := weir_private.find_currency(v_bucket);
+  v_place text := format(
+    '%s%s in bucket %s: tried to take %s', weir_private.quoted(denial ->> 'owner'),
+    ', spender ' || nullif(denial ->> 'spender', '[]'), weir_private.quoted(v_bucket),
+    weir_private.amount_text(v_money, -(denial -> 'requested')::numeric));
+begin
+  return denial || jsonb_build_object('message', case denial ->> 'code'
+    when 'insufficient_credits' then format(
+      'insufficient credits for %s, but %s is available%s%s', v_place,
+      weir_private.amount_text(v_money, (denial -> 'available')::numeric),
+      ' and the minimum is '
+        || weir_private.amount_text(v_money, nullif((denial -> 'minimum_balance')::numeric, 0)),
+      '; another ' || weir_private.amount_text(v_money, (denial -> 'expiring')::numeric)
+        || ' cannot be transferred, because it expires')
+    else format(
+      'budget exceeded for %s, but %s of %s per %s is used%s', v_place,
+      weir_private.amount_text(v_money, (denial -> 'used')::numeric),
+      weir_private.amount_text(v_money, (denial -> 'max')::numeric), denial ->> 'every',
+      ' and ' || weir_private.amount_text(v_money, nullif((denial -> 'held')::numeric, 0))
+        || ' is held')
+  end);
+end
+$$;
+
+create function weir_private.affordable_at(account weir_private.account, change bigint)
+returns timestamptz language plpgsql stable as $$
+declare
+  v_renewal timestamptz;
+begin
+  select greatest(
+    a.period_end, case when a.period_end <= account.at then
+      weir_private.period_edge(a.anchor, a.every, a.time_zone, account.at, 1) end)
+  into v_renewal from weir_private.credit_allowances a
+  where a.owner = account.owner and a.bucket = account.bucket and not a.cancelled;
+
+  if found then
+    account := weir_private.view_account(account.owner, account.bucket, v_renewal);
+    return case when weir_private.passes_guard(account, change, false) then v_renewal end;
+  end if;
+  return null;
+end
+$$;
+
+create function weir_private.shortfall(account weir_private.account, kind text, change bigint)
+returns jsonb language plpgsql stable as $$
+begin
+  return weir_private.with_message(jsonb_strip_nulls(jsonb_build_object(
+    'code', 'insufficient_credits', 'owner', account.owner, 'bucket', account.bucket,
+    'requested', change, 'available', account.available, 'minimum_balance', account.minimum_balance,
+    'retry_at', case when kind <> 'transfer' and weir_private.has_rule(account.rules, 'allowance')
+      then weir_private.utc_text(weir_private.affordable_at(account, change)) end)));
+end
+$$;
+
+create function weir_private.list_denials(
+  account weir_private.account, kind text, change bigint, allow_overdraft boolean, spender text[],
+  except_hold bigint
+) returns jsonb language plpgsql stable as $$
+declare
+  v_denials jsonb := '[]'::jsonb;
+begin
+  if weir_private.has_rule(account.rules, 'budgets') and weir_private.is_spending(kind, change) then
+    v_denials := weir_private.budget_denials(account, -change::numeric, spender, except_hold);
+  end if;
+  if not weir_private.passes_guard(account, change, allow_overdraft) then
+    v_denials := v_denials || weir_private.shortfall(account, kind, change);
+  end if;
+  return nullif(v_denials, '[]');
+end
+$$;
+
+create function weir_private.denials_of(
+  account weir_private.account, kind text, change bigint, allow_overdraft boolean, spender text[]
+) returns jsonb language sql stable
+return case
+  when weir_private.has_rule((account).rules, 'budgets')
+    or not weir_private.passes_guard(account, change, allow_overdraft)
+  then weir_private.list_denials(account, kind, change, allow_overdraft, spender, null)
+end;
+
+create or replace function weir_private.credit_accepted(
+  account weir_private.account, change bigint, entry_id bigint
+) returns weir.credit_result language sql immutable
+return weir_private.new_credit_result(
+  ok => true, entry_id => entry_id, requested => change, available => (account).available,
+  minimum_balance => (account).minimum_balance,
+  balance => weir_private.checked_sum((account).balance, change));
+
+create function weir_private.raise_denials(denials jsonb) returns void
+language sql as $$
+  select weir_private.refuse(
+    case denials -> 0 ->> 'code' when 'budget_exceeded' then 'WR006' else 'WR001' end,
+    denials -> 0 || jsonb_build_object(
+      'denials', denials, 'retry_at', weir_private.utc_text(weir_private.lifted_at(denials))))
+$$;
+
+create function weir_private.refuse_change(
+  account weir_private.account, change bigint, denials jsonb, raising boolean
+) returns weir.credit_result language plpgsql as $$
+begin
+  if raising then
+    perform weir_private.raise_denials(denials);
+  end if;
+  return weir_private.new_credit_result(
+    ok => false, entry_id => null, requested => change, available => account.available,
+    minimum_balance => account.minimum_balance, balance => account.balance, denials => denials,
+    retry_at => weir_private.lifted_at(denials));
+end
+$$;
+
+create function weir.check_deduction(
+  owner text, amount bigint, bucket text default 'default', allow_overdraft boolean default null,
+  spender text[] default null
+) returns weir.credit_result
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_change bigint := -weir_private.valid_number('amount', amount, 1);
+  v_account weir_private.account := weir_private.view_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket),
+    weir_private.now());
+  v_spender text[] := weir_private.valid_spender(spender);
+  v_denials jsonb :=
+    weir_private.denials_of(v_account, 'deduct' collate "C", v_change, allow_overdraft, v_spender);
+begin
+  if v_denials is null then
+    return weir_private.credit_accepted(v_account, v_change, null);
+  end if;
+  return weir_private.refuse_change(v_account, v_change, v_denials, raising => false);
+end
+$$;
+
+comment on function weir.check_deduction is
+'What weir.try_deduct_credits would answer now. Takes no lock and writes nothing.';
 
 create function weir_private.credit_request(
   operation text, bucket text, amount bigint, target text default null, spender text[] default null
@@ -5006,7 +5039,8 @@ language sql as $$
     'hold_settled',
     format('hold %s was already %s', hold.hold_id, case hold.captured
       when 0 then 'released'
-      else 'captured for ' || weir_private.amount_text(hold.bucket, hold.captured)
+      else 'captured for '
+        || weir_private.amount_text(weir_private.find_currency(hold.bucket), hold.captured)
     end),
     jsonb_build_object('hold_id', hold.hold_id, 'captured', hold.captured))
 $$;
@@ -5884,7 +5918,7 @@ begin
     perform weir_private.bad_argument(
       'refund_too_large',
       format('entry %s has %s left to refund', entry_id,
-             weir_private.amount_text(v_account.bucket, v_refundable)),
+             weir_private.amount_text(weir_private.find_currency(v_account.bucket), v_refundable)),
       jsonb_build_object('refundable', v_refundable));
   end if;
 
@@ -6008,7 +6042,8 @@ begin
   if amount > v_left then
     perform weir_private.bad_argument(
       'revocation_too_large',
-      format('only %s is left of entry %s', weir_private.amount_text(v_account.bucket, v_left),
+      format('only %s is left of entry %s',
+             weir_private.amount_text(weir_private.find_currency(v_account.bucket), v_left),
              entry_id),
       jsonb_build_object('remaining', v_left));
   end if;
@@ -7480,7 +7515,7 @@ begin
     v_rate.cost := (v_hit ->> 'cost')::bigint;
     continue when costs[i] = v_rate.cost;
     v_rate.key := v_hit ->> 'key';
-    v_rate.per := weir.parse_duration(v_hit ->> 'per');
+    v_rate.per := (v_hit ->> 'per')::interval;
     perform weir_private.correct_hits(
       v_rate, costs[i] - v_rate.cost, (v_hit ->> 'ends_at')::timestamptz,
       (v_hit ->> 'generation')::uuid);
@@ -8555,8 +8590,7 @@ returns table (parameter text, value text, code text) language sql stable as $$
       weir_private.fact_sql('guard_codes', 'array[' || array_to_string(t.guards, ', ') || ']'),
       weir_private.fact_sql('cost_amount', t.cost_amount),
       weir_private.fact_sql(
-        'cost_owner', case when t.cost_amount is not null then
-          format('case when facts.cost_amount <> 0 then %s end', t.cost_owner) end),
+        'cost_owner', 'case when facts.cost_amount <> 0 then ' || t.cost_owner || ' end'),
       weir_private.fact_sql(
         'cost_spender', 'case when facts.cost_amount <> 0 then array['
           || array_to_string(t.cost_spender, ', ') || '] end'))
@@ -9569,7 +9603,8 @@ returns text[] language sql stable as $$
   select array(
     select a.attname::text from pg_attribute a
     where a.attrelid = to_regclass(lifecycle.table_sql) and a.attnum > 0 and not a.attisdropped
-      and not has_column_privilege(viewer, a.attrelid, a.attnum, 'select'))
+      and not has_column_privilege(viewer, a.attrelid, a.attnum, 'select')
+    order by a.attnum)
 $$;
 
 create function weir_private.max_is_among(quota weir_private.quota, columns text[]) returns boolean
@@ -10115,10 +10150,8 @@ begin
      or not has_column_privilege(caller, v_table, v_lifecycle.state_column, 'update') then
     return '[]'::jsonb;
   end if;
-  select array_agg(a.attname::text order by a.attnum) into v_columns from pg_attribute a
-  where a.attrelid = v_table and a.attnum > 0
-    and not has_column_privilege(caller, v_table, a.attnum, 'select');
-  if v_columns is null then
+  v_columns := weir_private.hidden_columns(v_lifecycle, caller);
+  if v_columns = '{}' then
     return '[]'::jsonb;
   end if;
   return weir_private.denial(
@@ -10245,7 +10278,7 @@ declare
   v_result weir.hits_result;
 begin
   perform weir_private.valid_number('version', version, 0),
-          weir_private.valid_key('actor', coalesce(actor, '-'));
+          weir_private.check_audit(actor, null);
   if v_rule.rate_limits is not null then
     v_spent := weir_private.spend_all(weir_private.rates_of(v_rule, actor, v_subject));
   end if;
@@ -11239,7 +11272,7 @@ begin
         lifecycle => s.lifecycle, transition => rule.transition, from_state => s.state,
         to_state => rule.to_state, actor => request.actor, reason => request.reason,
         payload => request.payload, system => request.system, at => weir_private.now())) facts
-    where length(facts.cost_owner) between 1 and 250
+    where weir_private.is_key(facts.cost_owner)
     group by 1 order by 1
   loop
     if carries and v_is_shared then
@@ -11380,6 +11413,12 @@ begin
   perform weir_private.require_manage(request.caller, 'make a system call') where request.system;
   perform weir_private.store_carried();  -- in case this batch runs inside another
 
+  v_batch.spellings := (
+    select jsonb_object_agg(g.subject, seen.subject)
+    from (select unnest(given) collate "C" except select s.subject from unnest(subjects) s)
+           g (subject),
+         weir_private.lock_subject(lifecycle, g.subject, locks => false) seen
+    where seen.subject <> g.subject);
   v_batch.runs_user_code := v_rule.has_hooks or weir_private.has_user_triggers(v_lifecycle);
   v_carries := not (v_batch.runs_user_code or weir_private.asks_user_code(v_lifecycle, v_rule));
   subjects := array(select s from unnest(subjects) s where s.state = any (v_rule.from_states));
@@ -11394,12 +11433,6 @@ begin
 
   v_batch.lifecycle := v_lifecycle.lifecycle;
   v_batch.request := request;
-  v_batch.spellings := (
-    select jsonb_object_agg(g.subject, seen.subject)
-    from (select unnest(given) collate "C" except select s.subject from unnest(subjects) s)
-           g (subject),
-         weir_private.lock_subject(lifecycle, g.subject, locks => false) seen
-    where seen.subject <> g.subject);
   return v_batch;
 end
 $$;
@@ -11583,7 +11616,7 @@ create function weir_private.valid_page(lifecycle text, subjects text[]) returns
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 begin
   perform weir_private.attached_lifecycle(lifecycle),
-          weir_private.valid_batch('subjects', to_jsonb(array(select unnest(subjects))));
+          weir_private.check_batch_size('subjects', cardinality(subjects));
   perform weir_private.reject_null('subjects') where subjects is null;
   perform weir_private.valid_key('subject', subject) from unnest(subjects) subject;
   return subjects;
@@ -11621,9 +11654,10 @@ begin
   perform weir_private.check_audit(request.actor, null);
   return query
   select given.subject, o.transition, o.to_state, o.ok, o.denials, o.retry_at
-  from unnest(subjects) with ordinality given (subject, place),
-       weir_private.list_options(page[given.place], request) with ordinality o
-  where page[given.place].state is not null
+  from (select unnest(subjects), unnest(page), generate_series(1, cardinality(page)))
+         given (subject, seen, place),
+       weir_private.list_options(given.seen, request) with ordinality o
+  where (given.seen).state is not null
   order by given.place, o.ordinality;
 end
 $$;
@@ -12350,9 +12384,10 @@ returns setof weir.page_status
 language sql security definer set search_path = pg_catalog, pg_temp as $$
   select given.subject, s.state, s.entered_at, s.version, s.frozen, s.frozen_until, s.frozen_reason,
          s.expires_at
-  from unnest(subjects) with ordinality given (subject, place),
-       weir_private.status_of(page[given.place]) s
-  where page[given.place].state is not null
+  from (select unnest(subjects), unnest(page), generate_series(1, cardinality(page)))
+         given (subject, seen, place),
+       weir_private.status_of(given.seen) s
+  where (given.seen).state is not null
   order by given.place
 $$;
 
@@ -13177,9 +13212,8 @@ end || '::pg_catalog.' || type;
 
 create function weir_private.prefixed_sql(draft weir_private.draft, source jsonb) returns text
 language sql stable
-return format(
-  'pg_catalog.textcat(%L, %s)', coalesce(source ->> 'prefix', ''),
-  weir_private.source_sql(draft, source, 'text'));
+return format('pg_catalog.textcat(%L, ', coalesce(source ->> 'prefix', ''))
+  || weir_private.source_sql(draft, source, 'text') || ')';
 
 create function weir_private.source_type(draft weir_private.draft, source jsonb) returns regtype
 language sql stable as $$

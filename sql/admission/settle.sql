@@ -94,7 +94,7 @@ begin
     v_rate.cost := (v_hit ->> 'cost')::bigint;
     continue when costs[i] = v_rate.cost;
     v_rate.key := v_hit ->> 'key';
-    v_rate.per := weir.parse_duration(v_hit ->> 'per');
+    v_rate.per := (v_hit ->> 'per')::interval;
     perform weir_private.correct_hits(
       v_rate, costs[i] - v_rate.cost, (v_hit ->> 'ends_at')::timestamptz,
       (v_hit ->> 'generation')::uuid);

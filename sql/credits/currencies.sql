@@ -59,7 +59,12 @@ begin
 end
 $$;
 
--- The value of 1 in the bucket's ledger, such as 0.01. Raises unless it holds this currency.
+-- The value of 1 in a money bucket's ledger, such as 0.01.
+create function weir_private.unit_of(kept weir_private.credit_currencies) returns numeric
+language sql immutable
+return ('1e-' || (kept).scale::text)::numeric;
+
+-- The same, by the bucket's name. Raises unless it holds this currency.
 create function weir_private.minor_unit(bucket text, currency text) returns numeric
 language plpgsql stable as $$
 declare
@@ -76,7 +81,7 @@ begin
       format('bucket %s holds %s, not %s', weir_private.quoted(bucket),
              weir_private.quoted(v_kept.currency), weir_private.quoted(currency)));
   end if;
-  return ('1e-' || v_kept.scale)::numeric;
+  return weir_private.unit_of(v_kept);
 end
 $$;
 
@@ -96,22 +101,22 @@ begin
 end
 $$;
 
--- A ledger amount for a message: 150, or in a money bucket, 1.50 USD.
-create function weir_private.amount_text(bucket text, amount numeric) returns text
+-- A bucket's currency; all null if it holds plain credits.
+create function weir_private.find_currency(bucket text) returns weir_private.credit_currencies
 language plpgsql stable as $$
 declare
-  v_currency text;
+  v_kept weir_private.credit_currencies;
 begin
-  if amount is not null then
-    select c.currency into v_currency from weir_private.credit_currencies c
-    where c.bucket = amount_text.bucket;
-  end if;
-  if v_currency is null then
-    return amount::text;
-  end if;
-  return format('%s %s', amount * weir_private.minor_unit(bucket, v_currency), v_currency);
+  select * into v_kept from weir_private.credit_currencies c where c.bucket = find_currency.bucket;
+  return v_kept;
 end
 $$;
+
+-- A ledger amount for a message: 150, or in a money bucket, 1.50 USD.
+create function weir_private.amount_text(kept weir_private.credit_currencies, amount numeric)
+returns text language sql immutable
+return coalesce(
+  (amount * weir_private.unit_of(kept))::text || ' ' || (kept).currency, amount::text);
 
 -- The denials with their figures in whole currency units.
 create function weir_private.denials_in_units(denials jsonb, unit numeric) returns jsonb

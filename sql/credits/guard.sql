@@ -13,24 +13,25 @@ create function weir_private.with_message(denial jsonb) returns jsonb
 language plpgsql stable as $$
 declare
   v_bucket text collate "C" := denial ->> 'bucket';
+  v_money weir_private.credit_currencies := weir_private.find_currency(v_bucket);
   v_place text := format(
     '%s%s in bucket %s: tried to take %s', weir_private.quoted(denial ->> 'owner'),
     ', spender ' || nullif(denial ->> 'spender', '[]'), weir_private.quoted(v_bucket),
-    weir_private.amount_text(v_bucket, -(denial -> 'requested')::numeric));
+    weir_private.amount_text(v_money, -(denial -> 'requested')::numeric));
 begin
   return denial || jsonb_build_object('message', case denial ->> 'code'
     when 'insufficient_credits' then format(
       'insufficient credits for %s, but %s is available%s%s', v_place,
-      weir_private.amount_text(v_bucket, (denial -> 'available')::numeric),
+      weir_private.amount_text(v_money, (denial -> 'available')::numeric),
       ' and the minimum is '
-        || weir_private.amount_text(v_bucket, nullif((denial -> 'minimum_balance')::numeric, 0)),
-      '; another ' || weir_private.amount_text(v_bucket, (denial -> 'expiring')::numeric)
+        || weir_private.amount_text(v_money, nullif((denial -> 'minimum_balance')::numeric, 0)),
+      '; another ' || weir_private.amount_text(v_money, (denial -> 'expiring')::numeric)
         || ' cannot be transferred, because it expires')
     else format(
       'budget exceeded for %s, but %s of %s per %s is used%s', v_place,
-      weir_private.amount_text(v_bucket, (denial -> 'used')::numeric),
-      weir_private.amount_text(v_bucket, (denial -> 'max')::numeric), denial ->> 'every',
-      ' and ' || weir_private.amount_text(v_bucket, nullif((denial -> 'held')::numeric, 0))
+      weir_private.amount_text(v_money, (denial -> 'used')::numeric),
+      weir_private.amount_text(v_money, (denial -> 'max')::numeric), denial ->> 'every',
+      ' and ' || weir_private.amount_text(v_money, nullif((denial -> 'held')::numeric, 0))
         || ' is held')
   end);
 end
@@ -68,7 +69,7 @@ begin
 end
 $$;
 
--- The slow path of denials_of.
+-- The slow path of denials_of. `except_hold` is the hold that the change would settle.
 create function weir_private.list_denials(
   account weir_private.account, kind text, change bigint, allow_overdraft boolean, spender text[],
   except_hold bigint
@@ -87,15 +88,13 @@ end
 $$;
 
 -- Every reason why the account may not take this signed change, budgets first; null if it may.
--- `except_hold` is the hold that the change would settle.
 create function weir_private.denials_of(
-  account weir_private.account, kind text, change bigint, allow_overdraft boolean, spender text[],
-  except_hold bigint default null
+  account weir_private.account, kind text, change bigint, allow_overdraft boolean, spender text[]
 ) returns jsonb language sql stable
 return case
   when weir_private.has_rule((account).rules, 'budgets')
     or not weir_private.passes_guard(account, change, allow_overdraft)
-  then weir_private.list_denials(account, kind, change, allow_overdraft, spender, except_hold)
+  then weir_private.list_denials(account, kind, change, allow_overdraft, spender, null)
 end;
 
 -- The result of a change that was allowed, given the account before it.

@@ -189,7 +189,8 @@ language sql as $$
     'hold_settled',
     format('hold %s was already %s', hold.hold_id, case hold.captured
       when 0 then 'released'
-      else 'captured for ' || weir_private.amount_text(hold.bucket, hold.captured)
+      else 'captured for '
+        || weir_private.amount_text(weir_private.find_currency(hold.bucket), hold.captured)
     end),
     jsonb_build_object('hold_id', hold.hold_id, 'captured', hold.captured))
 $$;

@@ -14,8 +14,8 @@
 \ir entries.sql
 \ir renewals.sql
 \ir catch_up.sql
-\ir guard.sql
 \ir currencies.sql
+\ir guard.sql
 \ir idempotency.sql
 \ir changes.sql
 \ir changes_api.sql

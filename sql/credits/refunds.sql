@@ -78,7 +78,7 @@ begin
     perform weir_private.bad_argument(
       'refund_too_large',
       format('entry %s has %s left to refund', entry_id,
-             weir_private.amount_text(v_account.bucket, v_refundable)),
+             weir_private.amount_text(weir_private.find_currency(v_account.bucket), v_refundable)),
       jsonb_build_object('refundable', v_refundable));
   end if;
 

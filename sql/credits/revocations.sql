@@ -104,7 +104,8 @@ begin
   if amount > v_left then
     perform weir_private.bad_argument(
       'revocation_too_large',
-      format('only %s is left of entry %s', weir_private.amount_text(v_account.bucket, v_left),
+      format('only %s is left of entry %s',
+             weir_private.amount_text(weir_private.find_currency(v_account.bucket), v_left),
              entry_id),
       jsonb_build_object('remaining', v_left));
   end if;

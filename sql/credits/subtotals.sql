@@ -35,16 +35,16 @@ create function weir_private.entries_after(
     and weir_private.is_up_to(e.created_at, e.entry_id, until_time, until_id)
 $$;
 
--- The sum of a bucket's entries up to a place, and how many of them no subtotal covers.
+-- The sum of a bucket's entries up to a place.
 create function weir_private.ledger_sum(
   owner text, bucket text, until_time timestamptz default null, until_id bigint default null
-) returns table (balance bigint, uncovered bigint)
+) returns table (balance bigint)
 language sql stable as $$
-  select (coalesce(s.balance, 0) + coalesce(tail.total, 0))::bigint, tail.entries
+  select (coalesce(s.balance, 0) + coalesce(tail.total, 0))::bigint
   from (select) nothing
   left join weir_private.last_subtotal(owner, bucket, until_time, until_id) s on true
   cross join lateral (
-    select sum(e.amount) as total, count(*) as entries
+    select sum(e.amount) as total
     from weir_private.entries_after(
       ledger_sum.owner, ledger_sum.bucket, s.created_at, s.entry_id, until_time, until_id) e
   ) tail

@@ -75,6 +75,12 @@ begin
   perform weir_private.require_manage(request.caller, 'make a system call') where request.system;
   perform weir_private.store_carried();  -- in case this batch runs inside another
 
+  v_batch.spellings := (
+    select jsonb_object_agg(g.subject, seen.subject)
+    from (select unnest(given) collate "C" except select s.subject from unnest(subjects) s)
+           g (subject),
+         weir_private.lock_subject(lifecycle, g.subject, locks => false) seen
+    where seen.subject <> g.subject);
   v_batch.runs_user_code := v_rule.has_hooks or weir_private.has_user_triggers(v_lifecycle);
   v_carries := not (v_batch.runs_user_code or weir_private.asks_user_code(v_lifecycle, v_rule));
   subjects := array(select s from unnest(subjects) s where s.state = any (v_rule.from_states));
@@ -89,12 +95,6 @@ begin
 
   v_batch.lifecycle := v_lifecycle.lifecycle;
   v_batch.request := request;
-  v_batch.spellings := (
-    select jsonb_object_agg(g.subject, seen.subject)
-    from (select unnest(given) collate "C" except select s.subject from unnest(subjects) s)
-           g (subject),
-         weir_private.lock_subject(lifecycle, g.subject, locks => false) seen
-    where seen.subject <> g.subject);
   return v_batch;
 end
 $$;

@@ -59,7 +59,7 @@ begin
         lifecycle => s.lifecycle, transition => rule.transition, from_state => s.state,
         to_state => rule.to_state, actor => request.actor, reason => request.reason,
         payload => request.payload, system => request.system, at => weir_private.now())) facts
-    where length(facts.cost_owner) between 1 and 250
+    where weir_private.is_key(facts.cost_owner)
     group by 1 order by 1
   loop
     if carries and v_is_shared then

@@ -53,7 +53,7 @@ create function weir_private.valid_page(lifecycle text, subjects text[]) returns
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 begin
   perform weir_private.attached_lifecycle(lifecycle),
-          weir_private.valid_batch('subjects', to_jsonb(array(select unnest(subjects))));
+          weir_private.check_batch_size('subjects', cardinality(subjects));
   perform weir_private.reject_null('subjects') where subjects is null;
   perform weir_private.valid_key('subject', subject) from unnest(subjects) subject;
   return subjects;
@@ -89,9 +89,10 @@ begin
   perform weir_private.check_audit(request.actor, null);
   return query
   select given.subject, o.transition, o.to_state, o.ok, o.denials, o.retry_at
-  from unnest(subjects) with ordinality given (subject, place),
-       weir_private.list_options(page[given.place], request) with ordinality o
-  where page[given.place].state is not null
+  from (select unnest(subjects), unnest(page), generate_series(1, cardinality(page)))
+         given (subject, seen, place),
+       weir_private.list_options(given.seen, request) with ordinality o
+  where (given.seen).state is not null
   order by given.place, o.ordinality;
 end
 $$;

@@ -67,7 +67,8 @@ returns text[] language sql stable as $$
   select array(
     select a.attname::text from pg_attribute a
     where a.attrelid = to_regclass(lifecycle.table_sql) and a.attnum > 0 and not a.attisdropped
-      and not has_column_privilege(viewer, a.attrelid, a.attnum, 'select'))
+      and not has_column_privilege(viewer, a.attrelid, a.attnum, 'select')
+    order by a.attnum)
 $$;
 
 -- Whether the quota's max is the value of one of these columns.

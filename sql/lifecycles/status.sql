@@ -61,9 +61,10 @@ returns setof weir.page_status
 language sql security definer set search_path = pg_catalog, pg_temp as $$
   select given.subject, s.state, s.entered_at, s.version, s.frozen, s.frozen_until, s.frozen_reason,
          s.expires_at
-  from unnest(subjects) with ordinality given (subject, place),
-       weir_private.status_of(page[given.place]) s
-  where page[given.place].state is not null
+  from (select unnest(subjects), unnest(page), generate_series(1, cardinality(page)))
+         given (subject, seen, place),
+       weir_private.status_of(given.seen) s
+  where (given.seen).state is not null
   order by given.place
 $$;
 

@@ -1,37 +1,5 @@
 -- Many hits at once, each judged by itself, with one read and one write of each window.
 
--- A JSON batch as valid requests. An error names the hit's position. Hits often differ in their key
--- alone, and then the rest is read only once.
-create function weir_private.parse_hits(hits jsonb) returns weir_private.rate_limit[]
-language plpgsql as $$
-declare
-  v_count integer := jsonb_array_length(weir_private.valid_batch('hits', hits));
-  v_item jsonb;
-  v_terms jsonb;
-  v_rate weir_private.rate_limit;
-  v_rates weir_private.rate_limit[] := array[]::weir_private.rate_limit[];
-  v_detail text;
-begin
-  for place in 1 .. v_count loop
-    v_item := hits -> (place - 1);
-    if (case when jsonb_typeof(v_item) = 'object' then v_item - 'key' = v_terms end) then
-      v_rate.key := weir_private.valid_key('key', v_item ->> 'key');
-    else
-      v_rate := weir_private.parse_rate_limit(v_item);
-      v_terms := v_item - 'key';
-    end if;
-    v_rates[place] := v_rate;
-  end loop;
-  return v_rates;
-exception when data_exception then
-  get stacked diagnostics v_detail = pg_exception_detail;
-  perform weir_private.fail_at(
-    'hit', case when v_item is not null then cardinality(v_rates) + 1 end, sqlstate, sqlerrm,
-    v_detail);
-  return null;
-end
-$$;
-
 -- Creates and locks the windows, but for those that an open transaction is creating too. An insert
 -- cannot skip those, so it gives up after a moment, and each half is then tried by itself.
 create function weir_private.create_free_windows(rates weir_private.rate_limit[]) returns void
@@ -104,7 +72,7 @@ language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
-  v_rates weir_private.rate_limit[] := weir_private.parse_hits(hits);
+  v_rates weir_private.rate_limit[] := weir_private.parse_hits('hits', 'hit', hits);
   v_rate weir_private.rate_limit;
   v_firsts weir_private.rate_limit[];  -- one hit of each window, in lock order
   v_ranks integer[];                   -- for each hit, the place of its window in that order

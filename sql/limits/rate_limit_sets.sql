@@ -72,27 +72,46 @@ begin
 end
 $$;
 
--- A JSON batch as valid requests. An error names the item's position.
-create function weir_private.parse_rate_limits(limits jsonb) returns weir_private.rate_limit[]
-language plpgsql as $$
+-- A JSON batch as valid requests. An error names the `argument`, or the `item` and its position.
+-- Hits often differ in their key alone, and then the rest is read only once.
+create function weir_private.parse_hits(argument text, item text, hits jsonb)
+returns weir_private.rate_limit[] language plpgsql as $$
 declare
-  v_count integer := jsonb_array_length(weir_private.valid_batch('limits', limits));
-  v_rates weir_private.rate_limit[];
-  v_place integer;
+  v_count integer := jsonb_array_length(weir_private.valid_batch(argument, hits));
+  v_item jsonb;
+  v_terms jsonb;
+  v_rate weir_private.rate_limit;
+  v_rates weir_private.rate_limit[] := array[]::weir_private.rate_limit[];
   v_detail text;
 begin
-  if v_count = 0 then
-    perform weir_private.bad_argument('invalid_batch', 'limits must not be empty');
-  end if;
   for place in 1 .. v_count loop
-    v_place := place;
-    v_rates[place] := weir_private.parse_rate_limit(limits -> (place - 1));
+    v_item := hits -> (place - 1);
+    if (case when jsonb_typeof(v_item) = 'object' then v_item - 'key' = v_terms end) then
+      v_rate.key := weir_private.valid_key('key', v_item ->> 'key');
+    else
+      v_rate := weir_private.parse_rate_limit(v_item);
+      v_terms := v_item - 'key';
+    end if;
+    v_rates[place] := v_rate;
   end loop;
   return v_rates;
 exception when data_exception then
   get stacked diagnostics v_detail = pg_exception_detail;
-  perform weir_private.fail_at('limit', v_place, sqlstate, sqlerrm, v_detail);
+  perform weir_private.fail_at(
+    item, case when v_item is not null then cardinality(v_rates) + 1 end, sqlstate, sqlerrm,
+    v_detail);
   return null;
+end
+$$;
+
+-- The limits of one decision, of which there must be some.
+create function weir_private.parse_rate_limits(limits jsonb) returns weir_private.rate_limit[]
+language plpgsql as $$
+begin
+  if limits = '[]' then
+    perform weir_private.bad_argument('invalid_batch', 'limits must not be empty');
+  end if;
+  return weir_private.parse_hits('limits', 'limit', limits);
 end
 $$;
 

@@ -20,9 +20,8 @@ end || '::pg_catalog.' || type;
 -- A cost's owner, or a key of its spender, as an expression. It is null if the source is.
 create function weir_private.prefixed_sql(draft weir_private.draft, source jsonb) returns text
 language sql stable
-return format(
-  'pg_catalog.textcat(%L, %s)', coalesce(source ->> 'prefix', ''),
-  weir_private.source_sql(draft, source, 'text'));
+return format('pg_catalog.textcat(%L, ', coalesce(source ->> 'prefix', ''))
+  || weir_private.source_sql(draft, source, 'text') || ')';
 
 -- The type of a {"column": ...} or {"function": ...}; null for anything else.
 create function weir_private.source_type(draft weir_private.draft, source jsonb) returns regtype

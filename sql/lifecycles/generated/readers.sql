@@ -22,8 +22,7 @@ returns table (parameter text, value text, code text) language sql stable as $$
       weir_private.fact_sql('guard_codes', 'array[' || array_to_string(t.guards, ', ') || ']'),
       weir_private.fact_sql('cost_amount', t.cost_amount),
       weir_private.fact_sql(
-        'cost_owner', case when t.cost_amount is not null then
-          format('case when facts.cost_amount <> 0 then %s end', t.cost_owner) end),
+        'cost_owner', 'case when facts.cost_amount <> 0 then ' || t.cost_owner || ' end'),
       weir_private.fact_sql(
         'cost_spender', 'case when facts.cost_amount <> 0 then array['
           || array_to_string(t.cost_spender, ', ') || '] end'))

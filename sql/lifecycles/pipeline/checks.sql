@@ -170,10 +170,8 @@ begin
      or not has_column_privilege(caller, v_table, v_lifecycle.state_column, 'update') then
     return '[]'::jsonb;
   end if;
-  select array_agg(a.attname::text order by a.attnum) into v_columns from pg_attribute a
-  where a.attrelid = v_table and a.attnum > 0
-    and not has_column_privilege(caller, v_table, a.attnum, 'select');
-  if v_columns is null then
+  v_columns := weir_private.hidden_columns(v_lifecycle, caller);
+  if v_columns = '{}' then
     return '[]'::jsonb;
   end if;
   return weir_private.denial(

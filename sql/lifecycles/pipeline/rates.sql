@@ -138,7 +138,7 @@ declare
   v_result weir.hits_result;
 begin
   perform weir_private.valid_number('version', version, 0),
-          weir_private.valid_key('actor', coalesce(actor, '-'));
+          weir_private.check_audit(actor, null);
   if v_rule.rate_limits is not null then
     v_spent := weir_private.spend_all(weir_private.rates_of(v_rule, actor, v_subject));
   end if;
