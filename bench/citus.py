@@ -6,9 +6,9 @@ from itertools import cycle, islice
 from typing import Any
 
 import click
-import psutil
 import psycopg
 
+from bench.release import postmaster
 from pgweir.cli.output import print_table
 from pgweir.cluster import Cluster
 from pgweir.db.dsn import connect
@@ -33,7 +33,7 @@ _CALLS = {
 
 
 def _cpu_seconds(node: Cluster) -> float:
-    server = psutil.Process(int((node.data / "postmaster.pid").read_text().split()[0]))
+    server = postmaster(node)
     return float(sum(sum(process.cpu_times()[:4]) for process in [server, *server.children()]))
 
 

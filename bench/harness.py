@@ -71,6 +71,10 @@ class Bench:
     def set_default(self, name: str, value: str) -> None:
         self.run(f"alter database {self.db.info.dbname} set {name} = '{value}'")
 
+    def discard_jobs(self) -> None:
+        """For runs without a worker, since a job that is left over would count as a fault."""
+        self.run("delete from weir_private.jobs")
+
     def pgbench(
         self, script: str, clients: int | None = None, latencies: bool = False, **variables: object
     ) -> Load:

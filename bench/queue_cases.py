@@ -32,8 +32,7 @@ def slow_commit(bench: Bench) -> Sides:
         lambda: bench.pgbench("enqueue", CLIENTS).per_second,
         lambda: bench.pgbench("enqueue_floor", CLIENTS).per_second,
     )
-    # No worker runs here, and a job that is left over would count as a fault.
-    bench.run("delete from weir_private.jobs")
+    bench.discard_jobs()
 
 
 @contextmanager

@@ -24,6 +24,11 @@ class Run:
     cpu_microseconds: float
 
 
+def postmaster(cluster: Cluster) -> psutil.Process:
+    """The parent of all the server's processes."""
+    return psutil.Process(int((cluster.data / "postmaster.pid").read_text().split()[0]))
+
+
 def _cpu_of_ended_backends(server: psutil.Process) -> float:
     """In seconds. Linux adds a child's time to its parent's figures once the child has ended."""
     times = server.cpu_times()
@@ -53,7 +58,7 @@ def _median(runs: list[Run]) -> Run:
 
 
 def _compare(cluster: Cluster, options: Options, workload: Workload) -> None:
-    server = psutil.Process(int((cluster.data / "postmaster.pid").read_text().split()[0]))
+    server = postmaster(cluster)
     with released_bench(options) as old, new_bench(options, durable=False) as new:
         old_variables, new_variables = workload.prepare(old), workload.prepare(new)
         released, current = [], []
@@ -62,7 +67,7 @@ def _compare(cluster: Cluster, options: Options, workload: Workload) -> None:
             current.append(_run(server, new, workload, new_variables))
             click.echo(f"{workload.name} {number}: {_describe(released[-1], current[-1])}")
         click.echo(f"{workload.name} median: {_describe(_median(released), _median(current))}")
-        new.run("delete from weir_private.jobs")  # no worker runs here
+        new.discard_jobs()
 
 
 @click.command(context_settings={"show_default": True})

@@ -32,8 +32,7 @@ def beside_release(workload: Workload, bench: Bench) -> Sides:
         theirs()
         old.run("analyze")
         yield ours, theirs
-    # No worker runs here, and a job that is left over would count as a fault.
-    bench.run("delete from weir_private.jobs")
+    bench.discard_jobs()
 
 
 @contextmanager
@@ -109,8 +108,7 @@ def pair(workload: Workload, bench: Bench) -> Sides:
         _script(bench, workload.script, workload.calls, **workload.prepare(bench)),
         _script(bench, "pair_floor", 2, **closed_listings(bench, "floor_listings")),
     )
-    # No worker runs here, and a job that is left over would count as a fault.
-    bench.run("delete from weir_private.jobs")
+    bench.discard_jobs()
 
 
 @contextmanager

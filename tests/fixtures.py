@@ -6,7 +6,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from pgweir import Jobs
 from pgweir.testing import new_database
+from scripts.build_migration import RELEASED
 from tests.listings import TABLE, Listings
 from tests.support import ROOT, Db
 
@@ -59,6 +61,28 @@ def cli(weir_dsn):
         )
 
     return run
+
+
+@pytest.fixture
+def jobs(weir_dsn):
+    registry = Jobs(weir_dsn)
+    yield registry
+    registry.close()
+
+
+@pytest.fixture(scope="session")
+def format_1_template(weir_cluster):
+    with new_database(weir_cluster) as name:
+        with Db.open(weir_cluster.dsn(name)) as db:
+            db.run(RELEASED[0].read_text())
+        yield name
+
+
+@pytest.fixture
+def old_dsn(weir_cluster, format_1_template):
+    """A database at format 1."""
+    with new_database(weir_cluster, format_1_template) as name:
+        yield weir_cluster.dsn(name)
 
 
 @pytest.fixture

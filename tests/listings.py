@@ -48,6 +48,14 @@ def quota(limit, *scope, **options):
     return {"quotas": [{"max": limit, "scope": list(scope), **options}]}
 
 
+def limit(max_hits, scope="actor", per="1 hour"):
+    return {"max_hits": max_hits, "per": per, "scope": scope}
+
+
+def problems(db):
+    return [row.message for row in db.call_rows("check_health") if row.severity == "problem"]
+
+
 def codes(result):
     return [denial["code"] for denial in result.denials]
 

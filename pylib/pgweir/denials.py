@@ -24,8 +24,10 @@ class Denial:
 
 
 def denials_in(row: dict[str, Any]) -> list[Denial]:
+    """The denials of a result's row, or of an error's details."""
     return [build(Denial, {"retry_at": None, **d, "details": d}) for d in row.get("denials", ())]
 
 
 def with_denials(kind: type[T], row: dict[str, Any]) -> T:
+    """Builds a result from its row, with its denials as objects."""
     return build(kind, {**row, "denials": denials_in(row)})

@@ -4,26 +4,9 @@ import sys
 
 import pytest
 
-from pgweir.testing import new_database
-from scripts.build_migration import RELEASED
 from tests.support import ROOT, Db
 
 RELEASE = "d11cf4a"
-
-
-@pytest.fixture(scope="session")
-def format_1_template(weir_cluster):
-    with new_database(weir_cluster) as name:
-        with Db.open(weir_cluster.dsn(name)) as db:
-            db.run(RELEASED[0].read_text())
-        yield name
-
-
-@pytest.fixture
-def old_dsn(weir_cluster, format_1_template):
-    """A database at format 1."""
-    with new_database(weir_cluster, format_1_template) as name:
-        yield weir_cluster.dsn(name)
 
 
 @pytest.fixture

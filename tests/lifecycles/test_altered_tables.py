@@ -5,7 +5,7 @@ import json
 import pytest
 from psycopg.types.json import Jsonb
 
-from tests.listings import Listings, definition, quota
+from tests.listings import Listings, definition, problems, quota
 from tests.support import raises
 
 RULES = definition(
@@ -17,10 +17,6 @@ RULES = definition(
 
 def renamed(old, new):
     return json.loads(json.dumps(RULES).replace(f'"{old}"', f'"{new}"'))
-
-
-def problems(db):
-    return [row.message for row in db.call_rows("check_health") if row.severity == "problem"]
 
 
 def swap(first, second):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.listings import codes, quota
+from tests.listings import codes, limit, quota
 from tests.support import raises
 
 OWNER = {"column": "user_id", "prefix": "user:"}
@@ -18,10 +18,6 @@ BOOKS = [
     "select job from weir.jobs order by 1",
     "select * from weir.verify_credits()",
 ]
-
-
-def limit(max_hits, scope="actor", per="1 hour"):
-    return {"max_hits": max_hits, "per": per, "scope": scope}
 
 
 def batch(db, keys, transition="publish", **options):

@@ -8,12 +8,8 @@ import pytest
 from pgweir import AsyncWeir, LockTimeout, TransitionDenied, Weir
 from pgweir.db.links import PsycopgLink
 from pgweir.db.owned import Owned
-from tests.listings import Listings, codes
+from tests.listings import Listings, codes, limit
 from tests.support import every_isolation, fail_first, race, raises
-
-
-def limit(max_hits, scope="actor", per="1 hour"):
-    return {"max_hits": max_hits, "per": per, "scope": scope}
 
 
 def hits(db):

@@ -6,7 +6,8 @@ from datetime import timedelta
 import pytest
 
 from scripts.build_migration import MIGRATION, RELEASED
-from tests.listings import TABLE, Listings, quota
+from tests import support
+from tests.listings import TABLE, Listings, problems, quota
 from tests.support import Db, raises, schema_dump
 
 RULES = {
@@ -17,11 +18,7 @@ RULES = {
 
 @pytest.fixture
 def psql(weir_cluster, empty_dsn):
-    def run(script):
-        command = [weir_cluster.binaries / "psql", "-qX1", "-vON_ERROR_STOP=1", "-f-", empty_dsn]
-        subprocess.run(command, input=script, text=True, check=True, stdout=subprocess.DEVNULL)
-
-    return run
+    return lambda script: support.psql(weir_cluster, empty_dsn, input=script.encode())
 
 
 @pytest.fixture
@@ -43,10 +40,6 @@ def restored(listings, other, psql, weir_cluster, weir_dsn):
 def format_1(other, psql):
     psql(RELEASED[0].read_text() + TABLE)
     return other
-
-
-def problems(db):
-    return [row.message for row in db.call_rows("check_health") if row.severity == "problem"]
 
 
 def assert_enforced(listings):

@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from psycopg.types.json import Jsonb
 from sqlalchemy import create_engine
 
-from pgweir import AsyncWeir, Jobs, LockTimeout, Refused, Weir, WithoutOverlapping
+from pgweir import AsyncWeir, LockTimeout, Refused, Weir, WithoutOverlapping
 from pgweir.contrib import otel
 from pgweir.testing.jobs import run_due_jobs
 from tests.support import ROOT
@@ -45,13 +45,6 @@ class Seen:
 def seen():
     yield Seen()
     otel.uninstrument()
-
-
-@pytest.fixture
-def jobs(weir_dsn):
-    registry = Jobs(weir_dsn)
-    yield registry
-    registry.close()
 
 
 def test_a_run_continues_the_trace_of_its_enqueue(seen, jobs, db):

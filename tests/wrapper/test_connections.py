@@ -26,13 +26,6 @@ def greet(name):
     pass
 
 
-@pytest.fixture
-def old_dsn(empty_dsn):
-    with Db.open(empty_dsn) as db, db.transaction():
-        db.execute((ROOT / "migrations" / "pgweir_0001_install.sql").read_text())
-    return empty_dsn
-
-
 def limit(client):
     return client.rate_limit("k", 10, "1 hour")
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pgweir.db.call import Rows, build, scalars
+from pgweir.db.call import Rows, scalars
 from pgweir.db.keys import Key
-from pgweir.denials import denials_in
+from pgweir.denials import with_denials
 from pgweir.lifecycles.results import SubjectResult, TransitionDenied
 from pgweir.lifecycles.subject import Audit
 
@@ -32,4 +32,4 @@ def batch_results(rows: Rows, lifecycle: str, transition: str, atomic: bool) -> 
             action = f"apply {transition!r} to {lifecycle} {row['subject']!r}"
             message = f"subject {position}: cannot {action}: {causes}"
             raise TransitionDenied(message, row | {"position": position})
-    return [build(SubjectResult, row | {"denials": denials_in(row)}) for row in results]
+    return [with_denials(SubjectResult, row) for row in results]

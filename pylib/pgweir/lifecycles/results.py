@@ -2,12 +2,10 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any
 
 from pgweir.denials import Denial, denials_in
 from pgweir.errors import Refused, WeirError
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)

@@ -133,7 +133,8 @@ class Subject(CallGroup[E]):
             lambda rows: [with_denials(TransitionOption, row) for row in scalars(rows)],
             self.lifecycle,
             self.key,
-            **_for_sql({"actor": actor, "system": system}, MoveOptions),
+            actor=actor,
+            system=system,
         )
 
     @operation
@@ -175,8 +176,7 @@ class Subject(CallGroup[E]):
     @operation
     def unfreeze(self, *, actor: Key | None = None) -> Call[bool]:
         """Lifts the freeze, and returns whether there was one."""
-        named = _for_sql({"actor": actor}, Audit)
-        return call("unfreeze_subject", scalar, self.lifecycle, self.key, **named)
+        return call("unfreeze_subject", scalar, self.lifecycle, self.key, actor=actor)
 
     @operation
     def set_expiry(self, expires_at: datetime | None, **audit: Unpack[Audit]) -> Call[None]:

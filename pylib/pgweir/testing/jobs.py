@@ -11,8 +11,8 @@ from pgweir.db.values import document
 from pgweir.jobs.periodic import Ticks
 from pgweir.worker import outcomes
 from pgweir.worker.outcomes import Claim, Outcome
+from pgweir.worker.settings import Settings
 
-_TIMEOUT_SECONDS = 300
 _MOST_RUNS = 10_000
 
 
@@ -69,7 +69,7 @@ class _InlineWorker:
                 return
             (claim,) = claims
             self._fence = {"job_id": claim["job_id"], "claim": claim["claim"]}
-            yield claim | {"timeout": registered[claim["job"]].timeout or _TIMEOUT_SECONDS}
+            yield claim | {"timeout": registered[claim["job"]].timeout or Settings.timeout}
         raise RuntimeError(f"jobs are still due after {_MOST_RUNS} runs; does one enqueue itself?")
 
     def _tick(self) -> None:

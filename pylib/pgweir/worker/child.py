@@ -10,7 +10,6 @@ import socket
 import sys
 from collections.abc import Coroutine
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -22,8 +21,6 @@ from pgweir.worker.runs import CANCELLED
 from pgweir.worker.settings import Settings
 
 T = TypeVar("T")
-
-_UNKNOWN_JOB_DELAY = timedelta(seconds=5)
 
 
 class Child:
@@ -60,7 +57,7 @@ class Child:
         while assignments := inbox.get():
             (assignment,) = assignments
             if not (pipeline := self._runnable.get(assignment.claim["job"])):
-                outcome = _left_to_others()
+                outcome = outcomes.left_to_others()
             elif pipeline.is_async:
                 outcome = self._complete(self._run_async(assignment))
             else:
@@ -80,7 +77,7 @@ class Child:
 
         async def run(assignment: Assignment) -> None:
             is_known = assignment.claim["job"] in self._runnable
-            outcome = await self._run_async(assignment) if is_known else _left_to_others()
+            outcome = await self._run_async(assignment) if is_known else outcomes.left_to_others()
             if not ended:
                 self._loop.call_soon(flush)  # One message serves all that end in this turn.
             ended.append((assignment.claim["job_id"], outcome))
@@ -130,15 +127,6 @@ class Child:
 
     def _is_too_big(self) -> bool:
         return self._max_memory is not None and processes.peak_megabytes() > self._max_memory
-
-
-def _left_to_others() -> Outcome:
-    """Puts back, with its attempt, a job that was claimed for a child with other code."""
-    return {
-        "outcome": "deferred",
-        "reason": "the job has changed or is gone in the code that this worker's child imported",
-        "run_at": (datetime.now(UTC) + _UNKNOWN_JOB_DELAY).isoformat(),
-    }
 
 
 def _unless_cancelled(assignment: Assignment, outcome: Outcome) -> Outcome:

@@ -147,6 +147,12 @@ def _is_final(registered: Job[..., Any], job: JobContext, error: BaseException) 
         return False
 
 
+def left_to_others() -> Outcome:
+    """Puts back, with its attempt, a job that was claimed for a child with other code."""
+    reason = "the job has changed or is gone in the code that this worker's child imported"
+    return {"outcome": "deferred", "reason": reason, "run_at": _in_seconds(5)}
+
+
 def _deferred(error: BaseException, **until: Any) -> Outcome:
     return {"outcome": "deferred", "reason": _storable(str(error)), **until}
 
