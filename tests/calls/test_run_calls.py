@@ -174,6 +174,27 @@ def test_racing_batches_never_overspend(db, weir_dsn, isolation):
     assert db.call_rows("verify_credits") == []
 
 
+@every_isolation
+@pytest.mark.parametrize("kind", ["holds", "admissions"])
+def test_racing_batches_reserve_and_pay_once(db, weir_dsn, isolation, kind):
+    db.call("set_allowance", "u", 50)
+    call = deduct(2) | {"call": "try_hold_credits"} if kind == "holds" else admit("u", "k")
+    batches = race(weir_dsn, 8, lambda racer, _: run(racer, [call] * 6), isolation)
+    endings = [
+        {"call": "try_capture_hold", "owner": "u", "hold_id": answer["hold_id"], "amount": 1}
+        if kind == "holds"
+        else {"call": "settle_admission", "ticket": answer["ticket"], "credits": 1}
+        for answers in batches
+        for answer in answers
+        if answer["ok"]
+    ]
+    assert len(endings) == 25
+    batches = race(weir_dsn, 4, lambda racer, _: run(racer, endings), isolation)
+    assert sum(not answer["replayed"] for answers in batches for answer in answers) == 25
+    assert db.call("credit_balance", "u") == db.call("credit_available", "u") == 25
+    assert db.call_rows("verify_credits") == []
+
+
 @pytest.mark.parametrize(
     "call",
     [

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.listings import codes, limit, quota
-from tests.support import raises
+from tests.support import collide, every_isolation, raises
 
 OWNER = {"column": "user_id", "prefix": "user:"}
 KEY = "(select key from weir.rate_limits where key ~ ':actor:')"
@@ -158,3 +158,32 @@ def test_the_pages_for_a_subject_do_not_grow_with_the_batch(listings, db, rules)
 
     small = pages_each(500)
     assert pages_each(2000) < 1.2 * small
+
+
+ROOM_FOR_FIVE = {
+    "quota": {"active": quota(5, "user_id")},
+    "credits": {"publish": {"costs": {"amount": 2, "owner": OWNER}}},
+    "rate": {"publish": {"rate_limits": [limit(5)]}},
+}
+
+
+@every_isolation
+@pytest.mark.parametrize("part", ROOM_FOR_FIVE)
+@pytest.mark.parametrize("taken", [3, 4])
+def test_two_batches_share_the_last_room(
+    listings, db, weir_dsn, weir_clock, isolation, part, taken
+):
+    listings.define(**ROOM_FOR_FIVE[part])
+    listings.add(*range(8))
+    db.call("add_credits", "user:1", 10)
+    # The lock rows exist beforehand, so that the rival waits for them and not for an insert.
+    listings.apply(0, "publish", actor="a")
+    keys = range(1, taken + 1)
+    first, second = collide(
+        weir_dsn, lambda db: batch(db, keys), lambda db: batch(db, [5, 6, 7]), isolation
+    )
+    assert all(row.ok for row in first)
+    assert [row.ok for row in second] == [taken == 3, False, False]
+    assert listings.states().count("active") == 5
+    assert db.call("credit_balance", "user:1") == (0 if part == "credits" else 10)
+    assert db.call_rows("verify_credits") == []

@@ -14,7 +14,7 @@ import pytest
 import pgweir
 from pgweir.db import lines
 from pgweir.db.options import Options
-from tests.support import wait_until
+from tests.support import every_isolation, wait_until
 
 pytestmark = pytest.mark.anyio
 BLOCKED = "from pg_stat_activity where datname = current_database() and wait_event_type = 'Lock'"
@@ -298,3 +298,14 @@ def test_a_forked_child_does_not_wait_in_its_parents_line(weir_dsn, db, locked):
         child.join()
         parent.result()
         assert weir.credits("a").balance() == 98
+
+
+@every_isolation
+async def test_two_clients_that_gather_never_overspend(db, client, isolation):
+    db.run(f"alter database {db.info.dbname} set default_transaction_isolation = '{isolation}'")
+    db.call("set_allowance", "a", 50)
+    async with client(attempts=500) as one, client(attempts=500) as other:
+        answers = await outcomes(each.call(deduct(1)) for each in [one, other] * 40)
+    assert sum(isinstance(answer, pgweir.InsufficientCredits) for answer in answers) == 30
+    assert sum(isinstance(answer, pgweir.CreditResult) for answer in answers) == 50
+    assert (db.call("credit_balance", "a"), db.call_rows("verify_credits")) == (0, [])
