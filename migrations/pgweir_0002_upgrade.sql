@@ -2794,7 +2794,8 @@ begin
   v_new.time_zone := weir_private.valid_key('time_zone', coalesce(item ->> 'time_zone', 'UTC'));
   v_new.job := item -> 'job';
   v_new.seen_at := at;
-  perform weir_private.valid_job(weir_private.parse_job(v_new.job), at);
+  perform weir_private.valid_job(weir_private.parse_job(v_new.job), at),
+          weir_private.valid_on_duplicate(v_new.job ->> 'on_duplicate', v_new.job ->> 'dedupe_key');
   return v_new;
 end
 $$;
@@ -6679,6 +6680,10 @@ language sql stable as $$
     union
     select owner, bucket, 'allowance' as rule from weir_private.credit_allowances
     where not cancelled
+    union
+    select owner, bucket, 'watches' as rule from weir_private.credit_watches
+    union
+    select owner, bucket, 'budget_watches' as rule from weir_private.budget_watches
   ) as kept
   left join weir_private.credit_owners as o on kept.owner = o.owner
   where not weir_private.has_rule(o.rules -> kept.bucket, kept.rule)
@@ -6825,9 +6830,10 @@ returns setof weir.credit_allowances
 language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
 begin
   return query select * from weir.credit_allowances v
-  where v.owner = v_owner and v.bucket = coalesce(find_allowance.bucket, 'default');
+  where v.owner = v_owner and v.bucket = v_bucket;
 end
 $$;
 
@@ -6838,9 +6844,10 @@ returns setof weir.credit_budgets
 language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
 begin
   return query select * from weir.credit_budgets v
-  where v.owner = v_owner and v.bucket = coalesce(list_budgets.bucket, 'default');
+  where v.owner = v_owner and v.bucket = v_bucket;
 end
 $$;
 
@@ -6851,9 +6858,10 @@ returns setof weir.credit_grants
 language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
 begin
   return query select * from weir.credit_grants v
-  where v.owner = v_owner and v.bucket = coalesce(list_grants.bucket, 'default');
+  where v.owner = v_owner and v.bucket = v_bucket;
 end
 $$;
 

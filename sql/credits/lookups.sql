@@ -6,9 +6,10 @@ returns setof weir.credit_allowances
 language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
 begin
   return query select * from weir.credit_allowances v
-  where v.owner = v_owner and v.bucket = coalesce(find_allowance.bucket, 'default');
+  where v.owner = v_owner and v.bucket = v_bucket;
 end
 $$;
 
@@ -19,9 +20,10 @@ returns setof weir.credit_budgets
 language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
 begin
   return query select * from weir.credit_budgets v
-  where v.owner = v_owner and v.bucket = coalesce(list_budgets.bucket, 'default');
+  where v.owner = v_owner and v.bucket = v_bucket;
 end
 $$;
 
@@ -32,9 +34,10 @@ returns setof weir.credit_grants
 language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
 begin
   return query select * from weir.credit_grants v
-  where v.owner = v_owner and v.bucket = coalesce(list_grants.bucket, 'default');
+  where v.owner = v_owner and v.bucket = v_bucket;
 end
 $$;
 

@@ -62,6 +62,10 @@ language sql stable as $$
     union
     select owner, bucket, 'allowance' as rule from weir_private.credit_allowances
     where not cancelled
+    union
+    select owner, bucket, 'watches' as rule from weir_private.credit_watches
+    union
+    select owner, bucket, 'budget_watches' as rule from weir_private.budget_watches
   ) as kept
   left join weir_private.credit_owners as o on kept.owner = o.owner
   where not weir_private.has_rule(o.rules -> kept.bucket, kept.rule)

@@ -45,7 +45,8 @@ begin
   v_new.time_zone := weir_private.valid_key('time_zone', coalesce(item ->> 'time_zone', 'UTC'));
   v_new.job := item -> 'job';
   v_new.seen_at := at;
-  perform weir_private.valid_job(weir_private.parse_job(v_new.job), at);
+  perform weir_private.valid_job(weir_private.parse_job(v_new.job), at),
+          weir_private.valid_on_duplicate(v_new.job ->> 'on_duplicate', v_new.job ->> 'dedupe_key');
   return v_new;
 end
 $$;

@@ -205,3 +205,18 @@ def test_a_ticket_takes_new_notes_but_none_that_would_stop_the_charge(weir):
         with pytest.raises(TypeError):
             ticket.metadata["c"] = 1
     assert last_notes(weir) == ("chat ended", {"a": 1, "b": 0.5})
+
+
+def test_a_spender_is_read_as_in_a_deduction(weir):
+    credits = weir.credits("org")
+    credits.set_budget([7], 10)
+    assert [d.code for d in weir.try_admit(credits, 50, spender=[7]).denials] == ["budget_exceeded"]
+    for unordered in ({"7", "key"}, {"7": "key"}, "7"):
+        with pytest.raises(InvalidArgument, match="spender"):
+            weir.try_admit(credits, 50, spender=unordered)
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+def test_a_scopes_word_on_overdraft_is_not_ignored(weir, allowed):
+    with pytest.raises(InvalidArgument, match="allow_overdraft"):
+        weir.try_admit(weir.credits("org").allow_overdraft(allowed), 5)

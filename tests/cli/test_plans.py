@@ -19,6 +19,12 @@ def test_an_allowance_of_money(cli, weir):
     assert [cli("allowance", "cancel", "u").returncode for _ in range(2)] == [0, 1]
 
 
+def test_a_tiny_amount_is_written_out(cli, weir):
+    weir.configure_money("default", "USD", 8)
+    added = cli("credits", "add", "u", "0.0000005", "--currency", "USD")
+    assert "+0.00000050, balance 0.00000050" in added.stdout
+
+
 def test_a_budget(cli, weir):
     weir.credits("u").add(100)
     assert '["team:1", "key:9"]' in cli("budget", "set", "u", 30, *KEY).stdout

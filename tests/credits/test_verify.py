@@ -1,6 +1,9 @@
 from datetime import UTC, datetime
+from decimal import Decimal
 
 import pytest
+
+from tests.support import raises
 
 
 @pytest.mark.parametrize(
@@ -66,3 +69,24 @@ def test_damage_to_a_plan_is_found(db, weir_clock, damage, problem):
         db.run(damage)
         assert problem in {row.problem for row in db.call_rows("verify_credits", "u")}
         assert db.call_rows("verify_credits", "someone else") == []
+
+
+@pytest.mark.parametrize("rule", ["watches", "budget_watches"])
+def test_a_watch_that_deductions_would_skip_is_found(db, rule):
+    db.call("set_budget", "u", ["a"], 50)
+    db.call("watch_credits", "u", 10, "warn")
+    db.call("watch_budget", "u", ["a"], Decimal("0.8"), "warn")
+    assert db.call_rows("verify_credits") == []
+    with db.transaction(force_rollback=True):
+        db.run(
+            "update weir_private.credit_owners"
+            " set rules = jsonb_set(rules, '{default}', (rules -> 'default') - %s::text)",
+            rule,
+        )
+        assert [row.problem for row in db.call_rows("verify_credits")] == ["rules"]
+
+
+@pytest.mark.parametrize("lookup", ["find_allowance", "list_budgets", "list_grants"])
+def test_a_lookup_refuses_a_bad_bucket(db, lookup):
+    with raises("22023", "name_empty"):
+        db.call_rows(lookup, "u", "")

@@ -5,7 +5,7 @@ from psycopg.types.json import Jsonb
 
 from pgweir import InvalidArgument
 from pgweir.testing import run_due_jobs
-from tests.support import collide
+from tests.support import collide, raises
 
 HOURLY, DAILY = "0 * * * *", "0 0 * * *"
 
@@ -75,6 +75,13 @@ def test_two_workers_make_one_job(db, hourly, weir_clock, weir_dsn, isolation):
     weir_clock.set(at(1))
     collide(weir_dsn, offer, offer, isolation)
     assert db.value("select count(*) from weir.jobs") == 1
+
+
+@pytest.mark.parametrize("on_duplicate", ["bogus", "replace", "debounce"])
+def test_a_job_that_no_tick_could_enqueue_is_refused_when_declared(db, on_duplicate):
+    job = {"job": "report", "on_duplicate": on_duplicate}
+    with raises("22023", "invalid_on_duplicate"):
+        db.call_rows("declare_periodic_jobs", Jsonb([{"name": "s", "cron": HOURLY, "job": job}]))
 
 
 def test_a_worker_that_was_suspended_does_not_make_up_twice(db, hourly, weir_clock):

@@ -17,6 +17,7 @@ from pgweir.admission.results import (
 from pgweir.admission.tickets import Ticket, line_of
 from pgweir.credits.bucket import Credits
 from pgweir.credits.money import Money
+from pgweir.credits.scope import Spender, path_of
 from pgweir.db.arguments import converted
 from pgweir.db.blocks import Pending
 from pgweir.db.call import Call, Rows, call, one, repeatable, side_call
@@ -31,7 +32,7 @@ from pgweir.limits.rates import RateLimit
 class Needs(TypedDict, total=False):
     """What a request needs besides its credits."""
 
-    spender: Iterable[str] | None
+    spender: Spender | None
     """The path whose budgets the credits count towards."""
     rates: Iterable[RateLimit[Any] | tuple[RateLimit[Any], int]]
     """Rate limits, each paired with its cost if that is not 1."""
@@ -122,7 +123,10 @@ class AdmissionCalls(CallGroup[E]):
         amount: Decimal | int = 0,
         **options: Unpack[TicketOptions],
     ) -> Call[Admission]:
-        """As `admit`, but a refusal is a false result, and the ticket is yours to settle."""
+        """As `admit`, but a refusal is a false result, and the ticket is yours to settle.
+
+        A transaction that is retried admits again, unless the call has an `idempotency_key`.
+        """
         known_keywords(options, TicketOptions.__annotations__)
         terms = {
             name: value for name, value in options.items() if name not in Needs.__annotations__
@@ -191,7 +195,7 @@ def _request(
 
 
 def _credit_item(
-    credits: Credits[Any] | Money[Any] | None, amount: Decimal | int, spender: Iterable[str] | None
+    credits: Credits[Any] | Money[Any] | None, amount: Decimal | int, spender: Spender | None
 ) -> dict[str, object] | None:
     if credits is None:
         if amount or spender:
@@ -199,13 +203,15 @@ def _credit_item(
         return None
     if not isinstance(credits, Credits | Money):
         raise wrong_type("credits", "the result of weir.credits() or weir.money()", credits)
+    if credits._overdraft is not None:
+        raise unfit("credits", "cannot come from allow_overdraft(); admission follows the settings")
     currency = credits.currency if isinstance(credits, Money) else None
     return {
         "owner": credits.owner,
         "bucket": credits.bucket,
         "amount": converted("amount", amount) if currency else whole("amount", amount),  # type: ignore[arg-type]
         "currency": currency,
-        "spender": converted("spender", spender),
+        "spender": path_of(spender),
     }
 
 

@@ -29,7 +29,7 @@ end
 $$;
 
 -- Calls queue behind a lock that is asked for, so each try is short, and gives all its locks back
--- if it fails. The tries last about twelve seconds in all.
+-- if it fails. The tries last about ten seconds in all.
 create or replace function weir_node.lock_tables(relations regclass[]) returns void
 language plpgsql set lock_timeout = 0 as $$
 declare
@@ -41,6 +41,7 @@ begin
       execute 'lock table ' || array_to_string(relations, ', ');
       return;
     exception when lock_not_available or deadlock_detected then
+      exit when v_wait_ms = 3200;
       perform pg_sleep(v_wait_ms / 1000.0);
     end;
   end loop;

@@ -116,6 +116,13 @@ class Operators(Case):
         self.assertEqual(self.weir.get_job(job_id).status, "pending")
         self.assertEqual(LogEntry.objects.count(), 2)
 
+    def test_a_long_traceback_is_summed_up_by_its_error(self):
+        sql("select weir.enqueue_job('charge')")
+        error = 'File "app.py"\n' * 300 + "ValueError: declined\n"
+        sql(f"""update weir_private.jobs
+                set errors = jsonb_build_array(jsonb_build_object('error', '{error}'))""")
+        self.shows(self.get("job"), "<summary>ValueError: declined</summary>")
+
     def test_an_action_needs_the_csrf_token(self):
         self.client = Client(enforce_csrf_checks=True)
         self.client.force_login(self.root)

@@ -2,6 +2,7 @@ import json
 import sys
 from collections.abc import Callable
 from datetime import datetime
+from decimal import Decimal
 from functools import wraps
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -106,7 +107,7 @@ def write_command(write: Callable[..., CreditResult[Any]]) -> click.Command:
             print_json(result)
         else:
             repeat = " (a repeat; nothing was written)" if result.replayed else ""
-            change = f"{result.requested:+}, balance {result.balance}"
+            change = f"{Decimal(result.requested):+f}, balance {Decimal(result.balance):f}"
             say(f"{bucket.owner} {bucket.bucket}: {change}{repeat}")
 
     return run

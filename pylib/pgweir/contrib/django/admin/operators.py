@@ -69,7 +69,7 @@ _BUDGETS = Listing(
 _JOBS = Listing(
     "jobs",
     """select job_id, job, queue, status, attempts, run_at, left(args::text, 200) as args,
-              left(coalesce(last_error, reason), 2000) as last_error
+              right(coalesce(last_error, reason), 2000) as last_error
        from weir.jobs
        where job_id < coalesce(%(after_job_id)s::bigint, 9223372036854775807)
          and (%(job_id)s::bigint is null or job_id = %(job_id)s::bigint)
