@@ -19,7 +19,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from pgweir.cluster import find_binaries, scratch_database
 from pgweir.db.dsn import connect
-from pgweir.schema import MIGRATIONS
+from pgweir.schema.scripts import step_files
 
 Side = Callable[[], float]
 """Runs once, and returns operations a second."""
@@ -147,7 +147,7 @@ def released_bench(options: Options) -> Iterator[Bench]:
         server.execute(f"create database {name}".encode())
         try:
             with connect(dsn) as db:
-                db.execute((MIGRATIONS / "pgweir_0001_install.sql").read_bytes())
+                db.execute(step_files()[1].read_bytes())
                 yield Bench(options, dsn, db)
         finally:
             server.execute(f"drop database {name} with (force)".encode())

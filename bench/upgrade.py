@@ -4,7 +4,8 @@ import time
 
 from pgweir.cluster import Cluster
 from pgweir.db.dsn import connect
-from pgweir.schema import MIGRATIONS, migrate
+from pgweir.schema import migrate
+from pgweir.schema.scripts import step_files
 
 ENTRIES = """
     select count(*) from weir.modify_credits_batch((
@@ -19,7 +20,7 @@ FINISHED_JOBS = """
 
 def seconds_to_upgrade(batch: str, batches: int) -> float:
     with Cluster() as cluster, connect(cluster.dsn()) as db:
-        db.execute(min(MIGRATIONS.glob("*.sql")).read_bytes())
+        db.execute(step_files()[1].read_bytes())
         for _ in range(batches):
             db.execute(batch.encode())
         start = time.perf_counter()

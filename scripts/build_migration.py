@@ -1,12 +1,11 @@
 """Writes the unreleased migration: sql/upgrade/, around the difference between two databases.
 
 One database has the released migrations, and the other is built from sql/. Code that can change in
-place does, so users' views on it stay. The rest moves to the schema weir_retired, which frees its
-names without touching what depends on it, and is dropped once the new code is there.
+place does, so users' views on it stay. The rest moves to a schema for retired code, which frees its
+names without touching what depends on it. sql/operations/old_calls.sql takes it from there.
 """
 
 import re
-import subprocess
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
@@ -16,14 +15,15 @@ import psycopg
 
 from pgweir.cluster import Cluster
 from pgweir.db.dsn import connect
+from pgweir.schema.scripts import expand, latest_version, step_files
 from scripts.migration.catalog import Code, read_code
-from scripts.migration.source import code_statements, expand
+from scripts.migration.locks import altered_by, written_by
+from scripts.migration.source import code_statements
 
 ROOT = Path(__file__).parent.parent
-INSTALL = ROOT / "sql" / "install.sql"
-UPGRADE = ROOT / "sql" / "upgrade"
-MIGRATION = ROOT / "migrations" / "pgweir_0002_upgrade.sql"
-RELEASED = [path for path in sorted(MIGRATION.parent.glob("*.sql")) if path != MIGRATION]
+SQL = ROOT / "sql"
+*RELEASED, MIGRATION = step_files().values()
+RETIRED = f"weir_retired_{latest_version()}"
 HEADER = "-- Upgrades pgweir. Made from sql/ by `make generated`; do not edit.\n"
 _ROUTINE = re.compile(r"(create|create or replace|comment on) (function|procedure) ")
 
@@ -31,7 +31,7 @@ _ROUTINE = re.compile(r"(create|create or replace|comment on) (function|procedur
 def retire(db: psycopg.Connection[Any], wanted: dict[str, Code]) -> Iterator[str]:
     """Retires what is gone or cannot change in place, and then what has that in its signature."""
     while statements := [
-        f"alter {key} set schema weir_retired;"
+        f"alter {key} set schema {RETIRED};"
         for key, code in sorted(read_code(db).items())
         if key not in wanted or not code.can_become(wanted[key])
     ]:
@@ -41,7 +41,7 @@ def retire(db: psycopg.Connection[Any], wanted: dict[str, Code]) -> Iterator[str
 
 def renew(present: dict[str, Code], wanted: dict[str, Code]) -> Iterator[str]:
     """The statements of sql/, in their order, for the code that is missing or differs."""
-    for verb, key, statement in code_statements(expand(INSTALL)):
+    for verb, key, statement in code_statements(expand(SQL / "install.sql")):
         old, new = present.get(key), wanted[key]
         if old is None:
             yield statement
@@ -51,7 +51,7 @@ def renew(present: dict[str, Code], wanted: dict[str, Code]) -> Iterator[str]:
         elif key.startswith("type"):
             for column in new.interface[len(old.interface) :]:
                 yield f"alter {key} add attribute {column};"
-        elif (old.interface, old.definition) != (new.interface, new.definition):
+        elif old.differs_from(new):
             yield statement.replace("create", "create or replace", 1)
 
 
@@ -65,29 +65,47 @@ def keep_functions_local(statements: Iterable[str]) -> Iterator[str]:
             yield "set local citus.enable_ddl_propagation = on;"
 
 
+def steps(released: psycopg.Connection[Any], wanted: dict[str, Code]) -> str:
+    """The statements that take the released schema to the wanted one."""
+    before = f"create schema {RETIRED};\n\n" + expand(SQL / "upgrade" / "before.sql")
+    with released.transaction(force_rollback=True):
+        released.execute(before.encode())
+        retired = list(retire(released, wanted))
+        renewed = keep_functions_local(renew(read_code(released), wanted))
+        return "\n\n".join([before, *retired, *renewed, expand(SQL / "upgrade" / "after.sql")])
+
+
+def lock_lines(released: psycopg.Connection[Any], wanted: dict[str, Code], script: str) -> str:
+    """The lines that declare the script's locks, which are taken before any step runs."""
+    old = read_code(released)
+    changed = {key for key in old if key not in wanted or old[key].differs_from(wanted[key])}
+    modes = dict.fromkeys(written_by(changed, old), "exclusive") | altered_by(released, script)
+    created = re.findall(r"^create \w+ ([\w.]+)", expand(SQL / "lifecycles" / "install.sql"), re.M)
+    if set(created) & {*modes, *(key.split()[1] for key in changed)}:
+        modes["governed tables"] = "exclusive"
+    return "".join(f"-- Locks {name} in {mode} mode.\n" for name, mode in sorted(modes.items()))
+
+
 def database(cluster: Cluster, name: str, *scripts: Path) -> psycopg.Connection[Any]:
-    """A connection to a new database, in which psql has run the scripts."""
+    """A connection to a new database, in which the scripts have run."""
     with connect(cluster.dsn()) as server:
         server.execute(f"create database {name}".encode())
-    files = [f"--file={script}" for script in scripts]
-    psql = [str(cluster.binaries / "psql"), "-qX1", "-vON_ERROR_STOP=1", *files, cluster.dsn(name)]
-    subprocess.run(psql, check=True, stdout=subprocess.DEVNULL)
-    return connect(cluster.dsn(name))
+    db = connect(cluster.dsn(name))
+    for script in scripts:
+        db.execute(expand(script).encode())
+    return db
 
 
 def migration_text() -> str:
     """The whole migration, worked out on a private server."""
-    before, after = expand(UPGRADE / "before.sql"), expand(UPGRADE / "after.sql")
     with (
         Cluster({"fsync": "off"}) as cluster,
-        database(cluster, "current", INSTALL) as current,
+        database(cluster, "current", SQL / "install.sql") as current,
         database(cluster, "released", *RELEASED) as released,
     ):
         wanted = read_code(current)
-        released.execute(before.encode())
-        retired = list(retire(released, wanted))
-        renewed = keep_functions_local(renew(read_code(released), wanted))
-        return "\n\n".join([HEADER, before, *retired, *renewed, after])
+        script = steps(released, wanted)
+        return f"{HEADER}{lock_lines(released, wanted, script)}\n{script}"
 
 
 if __name__ == "__main__":

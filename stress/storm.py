@@ -13,7 +13,8 @@ import click
 
 from pgweir import WeirError
 from pgweir.db.dsn import connect
-from pgweir.schema import MIGRATIONS, migrate
+from pgweir.schema import migrate
+from pgweir.schema.scripts import step_files
 from stress.broken_locks import break_lock
 from stress.clients import old, tasks, threads
 from stress.journal import Counts
@@ -60,7 +61,7 @@ class Storm(ExitStack):
 
     def begin_on_format_1(self) -> None:
         """Installs the first migration alone, and starts the clients that were written for it."""
-        self._run((MIGRATIONS / "pgweir_0001_install.sql").read_bytes())
+        self._run(step_files()[1].read_bytes())
         self._run((_HERE / "schema.sql").read_bytes())
         self._start(self._clients, self._client("old"), self._servers.dsn())
 

@@ -3,6 +3,7 @@ import secrets
 import subprocess
 import sys
 from contextlib import ExitStack
+from functools import cache
 
 import pytest
 
@@ -71,18 +72,37 @@ def jobs(weir_dsn):
 
 
 @pytest.fixture(scope="session")
-def format_1_template(weir_cluster):
-    with new_database(weir_cluster) as name:
+def format_template(weir_cluster):
+    """Gives the name of a database at a released format, which the role `installer` installed."""
+    with Db.open(weir_cluster.dsn()) as server:
+        server.run("create role installer login")
+
+    @cache
+    def template(version):
+        name = stack.enter_context(new_database(weir_cluster))
         with Db.open(weir_cluster.dsn(name)) as db:
-            db.run(RELEASED[0].read_text())
-        yield name
+            db.run(f"alter database {name} owner to installer; set role installer")
+            for path in RELEASED[:version]:
+                db.run(path.read_text())
+        return name
+
+    with ExitStack() as stack:
+        yield template
 
 
 @pytest.fixture
-def old_dsn(weir_cluster, format_1_template):
-    """A database at format 1."""
-    with new_database(weir_cluster, format_1_template) as name:
-        yield weir_cluster.dsn(name)
+def old_format():
+    """The last released format. A test may override or parametrize it."""
+    return len(RELEASED)
+
+
+@pytest.fixture
+def old_dsn(weir_cluster, format_template, old_format):
+    """A database at `old_format`, for its installing role, which is no superuser."""
+    with new_database(weir_cluster, format_template(old_format)) as name:
+        with Db.open(weir_cluster.dsn()) as server:
+            server.run(f"alter database {name} owner to installer")
+        yield weir_cluster.dsn(name, "installer")
 
 
 @pytest.fixture

@@ -168,7 +168,8 @@ def psql(cluster, dsn, *arguments, **options):
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL, **options)
 
 
-def schema_dump(cluster, dsn):
-    command = [cluster.binaries / "pg_dump", "--schema-only", dsn]
+def schema_dump(cluster, dsn, *options):
+    """All but yoyo's own tables, which other tools do not make."""
+    command = [cluster.binaries / "pg_dump", "-s", "-Nweir_migrations", *options, dsn]
     lines = subprocess.check_output(command, text=True).splitlines()
     return [line for line in lines if not line.startswith(("\\restrict", "\\unrestrict"))]

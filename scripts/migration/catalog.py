@@ -15,6 +15,10 @@ class Code:
     definition: str | None
     comment: str | None
 
+    def differs_from(self, new: "Code") -> bool:
+        """Whether it works differently, whatever its comment says."""
+        return (self.interface, self.definition) != (new.interface, new.definition)
+
     def can_become(self, new: "Code") -> bool:
         """Whether PostgreSQL can change it in place, which lets it add columns at the end only."""
         return new.interface[: len(self.interface)] == self.interface

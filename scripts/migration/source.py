@@ -2,19 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
-_INCLUDE = re.compile(r"^\\ir (\S+)$", re.MULTILINE)
 _TOKEN = re.compile(r"--.*|'[^']*'|\"[^\"]*\"|(\$\w*\$)(?s:.*?)\1|;")
 _CODE = re.compile(
     r"^(create|comment on) (function|procedure|view|type) (\w+\.\w+)\b(?! as enum)", re.MULTILINE
 )
-
-
-def expand(script: Path) -> str:
-    """A script's text, with each of psql's include lines replaced by the file that it names."""
-    text = script.read_text(encoding="utf-8")
-    return _INCLUDE.sub(lambda include: expand(script.parent / include[1]), text)
 
 
 def statements(script: str) -> Iterator[str]:

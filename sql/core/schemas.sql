@@ -14,6 +14,6 @@ comment on schema weir_caller is 'pgweir: the part of each write that has its ca
 -- A constant, not a row, so that a schema-only dump has it.
 create function weir.schema_version() returns integer
 language sql stable
-return 2;
+return 3;
 
 comment on function weir.schema_version is 'The number of the last migration applied.';

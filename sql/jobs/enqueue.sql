@@ -30,7 +30,7 @@ end
 $$;
 
 -- The phase of a waiting job that is due at `run_at`.
-create function weir_private.phase_at(run_at timestamptz, at timestamptz)
+create function weir_private.waiting_phase(run_at timestamptz, at timestamptz)
 returns weir_private.job_phase language sql immutable
 return case when run_at <= at then 'ready'::weir_private.job_phase else 'scheduled' end;
 
@@ -91,7 +91,7 @@ begin
       run_at = new.run_at, priority = greatest(j.priority, new.priority),
       replaced_at = v_twin.replaced_at,
       phase = case when j.phase = 'parked' and j.limit_key = v_twin.limit_key then j.phase
-                   else weir_private.phase_at(new.run_at, at) end
+                   else weir_private.waiting_phase(new.run_at, at) end
   where j.job_id = v_twin.job_id;
   return v_twin.job_id;
 end
@@ -129,7 +129,7 @@ begin
       created_at, replaced_at, traceparent)
     values (
       new.job, new.args, new.queue, new.priority, new.run_at, new.max_attempts,
-      new.backoff, new.dedupe_key, new.limit_key, weir_private.phase_at(new.run_at, at), at,
+      new.backoff, new.dedupe_key, new.limit_key, weir_private.waiting_phase(new.run_at, at), at,
       case when on_duplicate <> 'keep' then at end, weir_private.traceparent())
     on conflict (dedupe_key, job) where dedupe_key is not null and phase <= 'ready' and claim = 0
       do nothing

@@ -86,7 +86,7 @@ begin
   update weir_private.jobs j
   set phase = case when job.phase <> 'running' then job.phase
                    when ending.waits_for is not null then 'parked'
-                   else weir_private.phase_at(job.run_at, at) end,
+                   else weir_private.waiting_phase(job.run_at, at) end,
       finished_at = case when job.phase <> 'running' then at end,
       run_at = weir_private.valid_instant('run_at', job.run_at),
       attempts = job.attempts, errors = job.errors, reason = left(ending.reason, 1000),

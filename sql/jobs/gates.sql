@@ -77,7 +77,7 @@ declare
   v_limit record := weir_private.room_at_gate(gate.waits_for, at);
   v_ids bigint[] := weir_private.lock_jobs_at_gate(gate, 'parked', least(v_limit.room, max_jobs));
 begin
-  update weir_private.jobs j set phase = weir_private.phase_at(j.run_at, at)
+  update weir_private.jobs j set phase = weir_private.waiting_phase(j.run_at, at)
   where j.job_id = any (v_ids);
 
   -- The pause gives the jobs just let out time to take the room that was counted for them.

@@ -6,6 +6,7 @@ set jit = off as $$
 declare
   v_now timestamptz := weir_private.now();
 begin
+  perform weir_private.drop_leftovers();
   return weir_private.sweep_credits(v_now)
     or weir_private.sweep_jobs(v_now) > 0
     or weir_private.sweep_limits(v_now)

@@ -5,20 +5,20 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from datetime import timedelta
 
 import pytest
 from psycopg.conninfo import make_conninfo
 
-from pgweir import OutcomeUnknown, SchemaMissing, Weir, WeirError, schema
-from pgweir.schema import distribute, migrate, migration_sql
-from scripts.build_migration import keep_functions_local, renew
+from pgweir import OutcomeUnknown, SchemaMissing, Weir, WeirError
+from pgweir.schema import distribute, install_sql, migrate
 from scripts.check_plpgsql import PROBLEMS
 from scripts.citus_nodes import HOST, Node
 from scripts.migration.catalog import read_code
 from tests.citus.support import SETTINGS, needs_citus, on_node
-from tests.listings import Listings
+from tests.install.load import traffic
+from tests.install.releases import every_format
+from tests.listings import Listings, problems
 from tests.support import ROOT, Db, psql, raises, wait_until
 from tests.test_docs import run_examples
 
@@ -107,7 +107,7 @@ def test_the_installer_need_not_be_a_superuser(cluster_dsn, nodes):
     with Db.open(cluster_dsn) as admin:
         admin.run(f"create role {owner} login; create role {app} login")
         admin.run(f"grant create on database {admin.info.dbname} to {owner}")
-        psql(nodes[0], dsn, input=migration_sql().encode())
+        psql(nodes[0], dsn, input=install_sql().encode())
         with pytest.raises(WeirError, match="run this as postgres"):
             distribute(dsn)
         distribute(cluster_dsn)
@@ -130,26 +130,22 @@ def test_the_installer_need_not_be_a_superuser(cluster_dsn, nodes):
         assert user.call_rows("check_health") == []
 
 
-def test_a_later_migration_reaches_the_workers(db, weir_dsn, near, login, tmp_path, monkeypatch):
-    """It makes every function anew, as from sql/, and changes a table and a rule."""
-    app = login("use")
-    db.call("add_credits", near, 10)
-    code = read_code(db)
-    changed = {key: replace(old, definition="") for key, old in code.items() if "function" in key}
-    script = "\n".join(keep_functions_local(renew(code | changed, code)))
-    script = script.replace("stable\nreturn 2;", "stable\nreturn 3;")
-    (path := tmp_path / "pgweir_0003_next.sql").write_text(
-        "alter table weir_private.credit_owners add column note text;"
-        + script.replace("'amount must not be zero'", "'a new rule'")
-    )
-    files = schema._migration_files() | {3: path}
-    monkeypatch.setattr(schema, "_migration_files", lambda: files)
-
-    assert migrate(weir_dsn) == ["pgweir_0003_next"]
-    assert app.call("deduct_credits", near, 1).balance == 9
-    with raises("22023") as error:
-        db.call("modify_credits", near, 0)
-    assert (error.message, findings(db)) == ("a new rule", [])
+@every_format
+def test_a_database_that_a_release_installed_upgrades_under_traffic(
+    cluster_dsn, old_format, old_python
+):
+    """Format 2 and later are distributed first, by their own package."""
+    for command in ["migrate", "distribute"][:old_format]:
+        assert old_python(cluster_dsn, "-m", "pgweir", command).wait() == 0
+    with Db.open(cluster_dsn) as db:
+        with traffic(db, cluster_dsn, old_format, old_python):
+            assert migrate(cluster_dsn)
+        code = read_code(db)
+        if old_format > 1:
+            old_python(cluster_dsn, "-m", "pgweir", "migrate").wait()
+        assert read_code(db) == code
+        assert db.rows("select from weir_private.retired_schemas") == []
+        assert problems(db) == db.call_rows("verify_credits") == []
 
 
 @pytest.mark.parametrize("topology", ["citus, not from a template"])

@@ -5,10 +5,10 @@ import re
 import pytest
 
 from pgweir.schema import MIGRATIONS
-from scripts.build_migration import INSTALL
+from scripts.build_migration import SQL
 
 OURS = "pronamespace::regnamespace::text in ('weir', 'weir_caller', 'weir_private')"
-SOURCES = sorted(INSTALL.parent.rglob("*.sql"))
+SOURCES = sorted(SQL.rglob("*.sql"))
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def test_planner_settings_follow_a_stated_pattern(db):
     assert [name for name, used in settings if set(used) not in patterns] == []
 
 
-@pytest.mark.parametrize("path", SOURCES, ids=lambda path: str(path.relative_to(INSTALL.parent)))
+@pytest.mark.parametrize("path", SOURCES, ids=lambda path: str(path.relative_to(SQL)))
 def test_rows_are_built_by_column_name(path, row_types):
     code = re.sub(r"--.*", "", path.read_text())
     code = re.sub(r"create function weir_private.new_\w+\([^;]*\nreturn row\([^;]*;", "", code)
@@ -110,7 +110,7 @@ def test_every_definer_pins_its_search_path(db):
 def test_only_the_clock_reads_the_time(db):
     assert db.column(rf"""
         select proname from pg_proc
-        where {OURS} and proname <> 'fail_waiting_calls'
+        where {OURS} and proname not in ('turn_away_waiting_calls', 'restore_clock')
           and prosrc || coalesce(pg_get_function_sqlbody(oid), '')
           ~* '(clock|statement|transaction|current)_timestamp|[^.]\mnow\(\)'""") == ["now"]
 
@@ -134,9 +134,10 @@ def test_no_table_has_a_column_that_pg_upgrade_refuses(db):
 
 
 def test_function_bodies_keep_the_line_length_that_sqlfluff_cannot_see():
+    scripts = [p for name in ("citus", "schema") for p in (MIGRATIONS.parent / name).glob("*.sql")]
     assert not [
         f"{path.name}:{number}"
-        for path in [*SOURCES, *(MIGRATIONS.parent / "citus").glob("*.sql")]
+        for path in [*SOURCES, *scripts]
         for number, line in enumerate(path.read_text().splitlines(), start=1)
         if len(line) > 100
     ]

@@ -1,12 +1,9 @@
-import os
-import subprocess
-import sys
+import secrets
 
 import pytest
+from psycopg.conninfo import conninfo_to_dict
 
-from tests.support import ROOT, Db
-
-RELEASE = "d11cf4a"
+from tests.support import Db
 
 
 @pytest.fixture
@@ -15,15 +12,18 @@ def old_db(old_dsn):
         yield db
 
 
-@pytest.fixture(scope="session")
-def old_python(tmp_path_factory):
-    """Starts Python with the package that was released with format 1."""
-    folder = tmp_path_factory.mktemp("released")
-    archive = subprocess.check_output(["git", "archive", RELEASE, "pylib", "migrations"], cwd=ROOT)
-    subprocess.run(["tar", "-xC", folder], input=archive, check=True)
+@pytest.fixture
+def new_login(weir_cluster, old_dsn):
+    """Makes a role with these options, and returns its DSN for the old database."""
 
-    def start(dsn, *arguments, **options):
-        environment = {**os.environ, "PYTHONPATH": str(folder / "pylib"), "PGWEIR_DSN": dsn}
-        return subprocess.Popen([sys.executable, *arguments], env=environment, text=True, **options)
+    def create(options=""):
+        role = f"role_{secrets.token_hex(4)}"
+        with Db.open(weir_cluster.dsn()) as server:
+            server.run(f"create role {role} login {options}")
+        return weir_cluster.dsn(conninfo_to_dict(old_dsn)["dbname"], role)
 
-    return start
+    return create
+
+
+def role_of(dsn):
+    return conninfo_to_dict(dsn)["user"]

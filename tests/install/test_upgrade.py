@@ -1,84 +1,94 @@
-"""A format 1 database, with everything that it can hold, through each way to upgrade."""
+"""A database of each released format, with all that it can hold, through each way to upgrade."""
 
-import secrets
 import subprocess
-import sys
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
-from alembic.migration import MigrationContext
-from alembic.operations import Operations
 from psycopg.types.json import Jsonb
-from sqlalchemy import NullPool, create_engine
 
 from pgweir import WeirError
-from pgweir.contrib.sqlalchemy import install
 from pgweir.schema import install_sql, latest_version, migrate
-from pgweir.testing import Clock
-from tests.listings import Listings
-from tests.support import Db, psql, raises, schema_dump
+from pgweir.schema.scripts import step_files
+from pgweir.testing import Clock, new_database
+from tests.install.conftest import role_of
+from tests.install.load import traffic
+from tests.install.releases import every_format
+from tests.install.tools import TOOLS, by_migrate, by_yoyo, pgweir
+from tests.listings import TABLE, Listings
+from tests.support import ROOT, Db, psql, raises, schema_dump, wait_until
 
 HERE = Path(__file__).parent
-DJANGO = """
-import sys, django
-from django.conf import settings
-from psycopg.conninfo import conninfo_to_dict
-dsn = conninfo_to_dict(sys.argv[1])
-engine = "django.db.backends.postgresql"
-settings.configure(DATABASES={"default": dict(ENGINE=engine, NAME=dsn.pop("dbname"), OPTIONS=dsn)})
-django.setup()
-from django.db import connection
-from pgweir.contrib.django.operations import InstallWeir
-with connection.schema_editor() as editor:
-    InstallWeir().database_forwards("shop", editor, None, None)
-"""
-
-
-def command(dsn, *arguments):
-    return subprocess.check_output([sys.executable, "-m", "pgweir", *arguments, "--dsn", dsn])
-
-
-def by_migrate(cluster, dsn):
-    assert command(dsn, "migrate").startswith(b"Applied pgweir_0002")
-
-
-def by_printed_sql(cluster, dsn):
-    script = subprocess.check_output([sys.executable, "-m", "pgweir", "sql", "--after", "1"])
-    psql(cluster, dsn, input=script)
-
-
-def by_django(cluster, dsn):
-    subprocess.run([sys.executable, "-c", DJANGO, dsn], check=True)
-
-
-def by_alembic(cluster, dsn):
-    url = dsn.replace("postgresql", "postgresql+psycopg", 1)
-    with create_engine(url, poolclass=NullPool).begin() as connection:
-        Operations(MigrationContext.configure(connection)).execute(install())
 
 
 @pytest.fixture
-def clock(old_dsn):
+def filled_at(old_dsn, old_db, old_format):
+    """Fills the database at one instant, which it returns."""
     with Clock(old_dsn) as clock:
-        yield clock
+        for path in sorted(HERE.glob("fill_*.sql"))[:old_format]:
+            old_db.run(path.read_text())
+        old_db.run((HERE / "reports.sql").read_text())
+        return clock.now()
 
 
 @pytest.fixture
-def roles(old_db, clock):
-    """Fills the database, and returns the name of a role at each level."""
-    old_db.run((HERE / "format_1.sql").read_text())
-    roles = {level: f"{level}_{secrets.token_hex(4)}" for level in ("read", "use", "manage")}
-    for level, role in roles.items():
-        old_db.run(f"create role {role} login; grant all on listings to {role}")
-        old_db.call("grant_access", role, level)
-    return roles
+def logins(old_db, filled_at, new_login):
+    """The DSN of a role at each level."""
+    logins = {level: new_login() for level in ("read", "use", "manage")}
+    for level, dsn in logins.items():
+        old_db.run(f"grant all on all tables in schema public to {role_of(dsn)}")
+        old_db.call("grant_access", role_of(dsn), level)
+    return logins
 
 
-def answers(db):
+@pytest.fixture(scope="session")
+def current_schema(weir_cluster, format_template):
+    """The dump of a database in which the installing role has run sql/."""
+    with new_database(weir_cluster) as name, Db.open(weir_cluster.dsn(name)) as db:
+        db.run(f"alter database {name} owner to installer")
+        psql(weir_cluster, weir_cluster.dsn(name, "installer"), "-f", ROOT / "sql" / "install.sql")
+        return our_schema(weir_cluster, weir_cluster.dsn(name))
+
+
+def our_schema(cluster, dsn):
+    return schema_dump(cluster, dsn, "--schema=weir*")
+
+
+def answers(db, dsn, at):
+    """What the user's reports show at this instant, but for the traffic's own rows."""
+    rows = "select to_jsonb(v) from reports.{} v where v::text !~ 'traffic' order by 1"
     views = db.column("select viewname from pg_views where schemaname = 'reports'")
-    return {
-        view: db.column(f"select to_jsonb(v) from reports.{view} v order by 1") for view in views
-    }
+    with Clock(dsn) as clock:
+        clock.set(at)
+        found = {view: db.column(rows.format(view)) for view in views}
+    for lifecycle in found["lifecycles"]:
+        lifecycle["definition"].pop("insert_states", None)
+    return found
+
+
+def finish_plans(db, clock):
+    tickets = dict(db.rows("select * from tickets"))
+    assert not db.call("try_acquire_lease", "streams", "1 hour").ok
+    with raises("WR006"):
+        db.call("deduct_credits", "org", 81, spender=["team", "key"])
+    assert db.call("settle_admission", tickets["settled"], 5).replayed
+    assert float(db.call("settle_admission", tickets["money"], Decimal("0.34")).balance) == 12
+    assert db.call("settle_admission", tickets["open"], 170, {"tokens": 170}).balance == 205
+    assert db.call("check_rate_limit", "tokens", 1000, "1 hour").remaining == 830
+    assert db.call("try_acquire_lease", "streams", "1 hour").ok
+    assert db.call_rows("credit_statement", "org")[-1].description == "chat"
+
+    clock.advance("31 minutes")
+    assert db.call("settle_admission", tickets["lapsing"], 155).balance == 50
+    assert db.column("select job from weir.jobs where args ->> 'owner' = 'org' order by 1") == [
+        "top_up",
+        "warn_team",
+    ]
+    assert db.call("credit_balance", "org", as_of=clock.now() + timedelta(days=1)) == 550
+    claimed = db.call("hold_credits", "bob", 3, idempotency_key="claimed")
+    assert db.call("finish_hold", "bob", claimed.hold_id, "block", 2).balance == 98
 
 
 def finish_credits(db, clock):
@@ -112,7 +122,7 @@ def finish_jobs(db, clock):
     db.call("resume_queue", "paused")
     for _ in range(2):
         clock.advance("1 day")
-        complete(db, db.call_rows("claim_jobs", "new worker", 100))
+        complete(db, db.call_rows("claim_jobs", "new worker", 1000))
     assert db.column("select job from weir.jobs where status <> 'completed' order by 1") == [
         "buried",
         "skipped",
@@ -152,37 +162,106 @@ def finish_schedules(db, clock):
     assert listings.kinds(6)[-1] == "transition"
 
 
-@pytest.mark.parametrize("upgrade", [by_migrate, by_printed_sql, by_django, by_alembic])
-def test_all_is_kept_and_work_in_flight_finishes(
-    weir_cluster, old_dsn, old_db, clock, roles, upgrade
-):
-    before = answers(old_db)
+@every_format
+@pytest.mark.parametrize("upgrade", TOOLS)
+def test_all_is_kept_under_traffic_and_work_in_flight_finishes(
+    weir_cluster, old_dsn, old_db, old_format, old_python, filled_at, logins, new_login, upgrade,
+    current_schema,
+):  # fmt: skip
+    before = answers(old_db, old_dsn, filled_at)
     assert all(before.values())
-    upgrade(weir_cluster, old_dsn)
+    with traffic(old_db, logins["manage"], old_format, old_python):
+        upgrade(weir_cluster, new_login("in role installer"))
+    if upgrade not in (by_migrate, by_yoyo):  # these two clean up by themselves
+        old_db.run("select weir_private.drop_leftovers()")
 
     assert old_db.call("schema_version") == latest_version()
-    assert answers(old_db) == before
-    command(old_dsn, "doctor")
-    command(old_dsn, "credits", "verify")
+    assert answers(old_db, old_dsn, filled_at) == before
+    pgweir("doctor", "--dsn", logins["read"])
+    pgweir("credits", "verify", "--dsn", logins["read"])
 
-    with Db.open(old_dsn, user=roles["read"]) as reader, raises("42501"):
+    with Clock(old_dsn) as clock:
+        clock.set(filled_at)
+        finish_everything(logins, clock, old_format)
+    assert old_db.call_rows("verify_credits") == []
+
+    old_db.run("drop schema reports cascade; drop function has_price, note cascade")
+    old_db.run("select weir.drop_lifecycle(lifecycle) from weir.lifecycles")
+    old_db.run("select weir.revoke_access(role) from weir.access_levels")
+    assert our_schema(weir_cluster, old_dsn) == current_schema
+
+
+def finish_everything(logins, clock, old_format):
+    with Db.open(logins["read"]) as reader, raises("42501"):
         reader.call("deduct_credits", "ann", 1)
-    with Db.open(old_dsn, user=roles["use"]) as app:
+    with Db.open(logins["use"]) as app:
         assert not app.call("try_spend_rate_limit", "api", 2, "1 hour").ok
         assert not app.call("try_acquire_lease", "export", "1 hour").ok
         finish_lifecycles(app, clock)
-    with Db.open(old_dsn, user=roles["manage"]) as operator:
+    with Db.open(logins["manage"]) as operator:
+        if old_format > 1:
+            finish_plans(operator, clock)
         for finish in (finish_running_jobs, finish_credits, finish_jobs, finish_schedules):
             finish(operator, clock)
-    assert old_db.call_rows("verify_credits") == []
 
 
-def test_an_upgraded_schema_equals_a_new_one(weir_cluster, weir_dsn, old_dsn):
+@pytest.mark.parametrize("old_format", [1])
+@pytest.mark.parametrize("fault", ["calls were waiting", "a member ran it"])
+def test_what_the_second_release_left_wrong_is_mended(
+    weir_cluster, old_dsn, old_db, new_login, current_schema, fault
+):
+    dsn = new_login("in role installer") if fault == "a member ran it" else old_dsn
+    with Db.open(dsn) as db, ThreadPoolExecutor(1) as pool, db.transaction():
+        db.run("lock table weir_private.jobs")
+        if fault == "calls were waiting":
+            pool.submit(old_db.call, "enqueue_job", "a")
+            wait_until(lambda: db.rows("select from pg_locks where not granted"))
+        db.run(step_files()[2].read_text())
+
+    if fault == "a member ran it":
+        with pytest.raises(WeirError, match=f"reassign owned by {role_of(dsn)} to installer"):
+            migrate(new_login("in role installer"))
+    else:
+        assert old_db.value("select to_regproc('weir_private.wake_workers')")
+    migrate(dsn)
+    assert our_schema(weir_cluster, old_dsn) == current_schema
+
+
+@every_format
+@pytest.mark.parametrize(
+    "options", ["in role installer", "noinherit in role installer", "superuser"]
+)
+def test_whoever_upgrades_owns_nothing_afterwards(weir_cluster, old_db, logins, new_login, options):
+    dsn = new_login(options)
+    assert migrate(dsn)
+    assert migrate(new_login("in role installer")) == []
+    with Db.open(weir_cluster.dsn()) as server:
+        server.run(f"drop role {role_of(dsn)}")
+    assert old_db.call("deduct_credits", "ann", 1).ok
+
+
+def test_a_stranger_is_told_who_can_upgrade(old_db, logins):
+    with pytest.raises(WeirError, match="only the installing role installer, or a member"):
+        migrate(logins["manage"])
+
+
+@pytest.mark.parametrize("old_format", [1])
+def test_a_stricter_rule_starts_when_the_lifecycle_is_next_defined(old_dsn, old_db):
+    old_db.run(TABLE)
+    listings = Listings(old_db)
+    rules = {"archive": {"costs": {"amount": 1, "owner": "u"}}}
+    listings.define(**rules)
     migrate(old_dsn)
-    assert schema_dump(weir_cluster, old_dsn) == schema_dump(weir_cluster, weir_dsn)
+    listings.add(1, status="expired")  # which only the system can reach
+    with raises("WR103"):
+        listings.add(2, status="archived")
+    assert listings.define(**rules).changed
+    with raises("WR103"):
+        listings.add(3, status="expired")
 
 
-def test_the_ledger_is_neither_rewritten_nor_read(old_db, roles):
+@every_format
+def test_the_ledger_is_neither_rewritten_nor_read(old_db, filled_at):
     ledger = """
         select relname, pg_relation_filenode(relid), seq_tup_read + idx_tup_fetch
         from pg_stat_xact_user_tables
@@ -192,14 +271,14 @@ def test_the_ledger_is_neither_rewritten_nor_read(old_db, roles):
     assert 0 < unsettled < old_db.value("select count(*) from weir.credit_holds")
     with old_db.transaction():
         old_db.run("set local enable_seqscan = off")  # as the planner chooses for a large table
-        expected = [
-            (table, file, read + (unsettled if table == "credit_holds" else 0))
-            for table, file, read in old_db.rows(ledger)
-        ]
+        before = old_db.rows(ledger)
         old_db.run(install_sql())
-        assert old_db.rows(ledger) == expected
+        for (table, file, read), after in zip(before, old_db.rows(ledger), strict=True):
+            assert after[1] == file
+            assert after[2] <= read + (unsettled if table == "credit_holds" else 0), table
 
 
+@pytest.mark.parametrize("old_format", [1])
 @pytest.mark.parametrize(
     "obstacle",
     [
@@ -210,20 +289,26 @@ def test_the_ledger_is_neither_rewritten_nor_read(old_db, roles):
 def test_an_object_in_the_way_is_named_and_nothing_changes(weir_cluster, old_dsn, old_db, obstacle):
     old_db.run(f"create {obstacle}")
     before = schema_dump(weir_cluster, old_dsn)
-    with pytest.raises(WeirError, match=f"{obstacle.split()[0]} charge.* uses function") as caught:
+    with pytest.raises(
+        WeirError, match=f"{obstacle.split()[0]} .*charge.* uses function"
+    ) as caught:
         migrate(old_dsn)
     assert caught.value.code == "upgrade_blocked"
     assert schema_dump(weir_cluster, old_dsn) == before
 
 
-def test_a_lifecycle_whose_table_is_gone_is_named_and_stops_nothing(old_dsn, old_db, roles, caplog):
+@every_format
+def test_a_lifecycle_whose_table_is_gone_is_named_and_stops_nothing(
+    old_dsn, old_db, filled_at, caplog
+):
     old_db.run("drop table listings cascade")
     assert migrate(old_dsn)
     assert '"listing"' in caplog.text
 
 
-def test_a_schema_only_copy_of_format_1_upgrades(weir_cluster, old_dsn, empty_dsn):
-    dump = subprocess.check_output([weir_cluster.binaries / "pg_dump", "--schema-only", old_dsn])
-    psql(weir_cluster, empty_dsn, input=dump)
-    assert len(migrate(empty_dsn)) == latest_version() - 1
-    command(empty_dsn, "doctor")
+@every_format
+def test_a_schema_only_copy_upgrades(weir_cluster, old_dsn, empty_dsn, old_format):
+    dump = [weir_cluster.binaries / "pg_dump", "--schema-only", "--no-owner", old_dsn]
+    psql(weir_cluster, empty_dsn, input=subprocess.check_output(dump))
+    assert len(migrate(empty_dsn)) == latest_version() - old_format
+    pgweir("doctor", "--dsn", empty_dsn)

@@ -11,6 +11,7 @@ from tests.listings import TABLE, Listings
 DAY = timedelta(days=1)
 
 
+@pytest.mark.parametrize("old_format", [1])
 @pytest.mark.parametrize("history", ["kept", "pruned"])
 def test_overrides_stay_and_edited_columns_are_followed(old_dsn, old_db, history):
     old_db.run(TABLE)

@@ -5,7 +5,8 @@ from datetime import timedelta
 
 import pytest
 
-from scripts.build_migration import MIGRATION, RELEASED
+from pgweir.schema import install_sql
+from scripts.build_migration import RELEASED
 from tests import support
 from tests.listings import TABLE, Listings, problems, quota
 from tests.support import Db, raises, schema_dump
@@ -76,7 +77,7 @@ def test_defining_again_restores_too(restored):
 def test_a_new_lifecycle_does_not_take_the_place_of_a_lost_one(restored):
     restored.db.run("create table others (like listings including all)")
     restored.define(name="other", table="others")
-    restored.db.run("select weir_private.recompile_lifecycles(); insert into others values (1)")
+    restored.db.run("select weir_private.finish_upgrade(true); insert into others values (1)")
     assert_enforced(restored)
     assert restored.db.call("apply_transition", "other", "1", "publish").ok
 
@@ -118,7 +119,7 @@ def test_recompiling_leaves_revisions_and_detached_lifecycles_alone(listings, db
 
 def test_an_upgrade_keeps_the_meaning_of_a_duration_that_is_now_refused(format_1, psql):
     format_1.define(active={"ttl": "1,5 hours", "expires_via": "expire"})
-    psql(MIGRATION.read_text())
+    psql(install_sql())
     # The upgrade has put the definition in the schema, so even its rows can be lost.
     format_1.db.run("truncate weir_private.lifecycles cascade")
     format_1.db.run("select weir_private.restore_lifecycles()")
@@ -133,7 +134,7 @@ def test_a_format_1_lifecycle_without_rows_is_named_and_can_be_defined_again(for
     format_1.db.run(
         "truncate weir_private.lifecycles, weir_private.receipt_secret restart identity cascade"
     )
-    psql(MIGRATION.read_text())
+    psql(install_sql())
 
     with raises("22023", "definition_lost") as error:
         format_1.add(1)
@@ -147,11 +148,11 @@ def test_the_cure_that_an_upgrade_names_works_on_format_1(format_1, psql):
     format_1.define(**RULES)
     format_1.db.run("alter table listings rename to ads")
     with raises("WR102", "invalid_definition") as error, format_1.db.transaction():
-        format_1.db.run(MIGRATION.read_text())
+        format_1.db.run(install_sql())
     assert "detach it, define it again" in error.message
     format_1.db.call("detach_lifecycle", "listing")
     format_1.define(table="ads", **RULES)
-    psql(MIGRATION.read_text())
+    psql(install_sql())
     assert problems(format_1.db) == []
 
 

@@ -5,11 +5,10 @@ begin
   perform weir_node.quote_bodies();
   perform weir_node.wrap_definers();
   set local citus.enable_ddl_propagation = on;
-  perform weir_node.hand_over();
+  perform weir_private.hand_over();
   perform weir_node.spread();
   perform weir_node.send_types();
   perform weir_node.adapt_code(routes => true);
   perform weir_node.share_levels();
-  perform weir_private.fail_waiting_calls();
 end
 $$;

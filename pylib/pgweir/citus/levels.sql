@@ -37,28 +37,6 @@ begin
 end
 $$;
 
--- Makes the installer the owner of all that is ours, so that no definer runs as a superuser.
-create or replace function weir_node.hand_over() returns void
-language plpgsql set search_path = pg_catalog, pg_temp as $$
-declare
-  v_installer regrole := (select nspowner from pg_namespace where nspname = 'weir_private');
-  v_object record;
-begin
-  for v_object in
-    select (pg_identify_object(classid, objid, 0)).* from (
-      select tableoid, oid, pronamespace, proowner from pg_proc
-      union all select tableoid, oid, relnamespace, relowner from pg_class
-      where relkind in ('r', 'v')
-      union all select tableoid, oid, typnamespace, typowner from pg_type
-      where typtype = 'e' or typrelid in (select oid from pg_class where relkind = 'c')
-    ) objects (classid, objid, namespace, owner)
-    where namespace::regnamespace::text ~ '^weir(_caller|_private|_node)?$' and owner <> v_installer
-  loop
-    execute format('alter %s %s owner to %s', v_object.type, v_object.identity, v_installer);
-  end loop;
-end
-$$;
-
 -- Sets the levels' rights on every node. Citus leaves PUBLIC's on the functions that it sends.
 create or replace function weir_node.share_levels() returns void
 language plpgsql set search_path = pg_catalog, pg_temp as $$

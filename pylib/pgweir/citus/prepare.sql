@@ -3,7 +3,7 @@
 do $$
 begin
   perform weir_private.lock_configuration();
-  perform weir_node.hand_over();
+  perform weir_private.hand_over();
   perform weir_node.adapt_code(routes => false);
   perform weir_node.share_levels();
 end

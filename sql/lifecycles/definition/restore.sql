@@ -121,8 +121,9 @@ begin
 end
 $$;
 
--- Compiles every attached lifecycle again, and restores the lost ones. Each upgrade ends with this.
--- One that cannot be compiled fails the upgrade, which would otherwise leave its table unguarded.
+-- Compiles every attached lifecycle again, for an upgrade that has changed their code. One that
+-- cannot be compiled fails the upgrade, which would otherwise leave its table unguarded. One whose
+-- table was dropped has nothing to guard.
 create function weir_private.recompile_lifecycles() returns void
 language plpgsql set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_custom_plan set jit = off as $$
@@ -132,6 +133,12 @@ declare
 begin
   perform weir_private.generate_accessors();
   for v_lifecycle in select * from weir_private.lifecycles where attached order by number loop
+    if weir_private.bound_table(v_lifecycle) is null then
+      perform weir.detach_lifecycle(v_lifecycle.lifecycle);
+      raise warning 'the table of lifecycle % is gone, so it is now detached',
+        weir_private.quoted(v_lifecycle.lifecycle);
+      continue;
+    end if;
     v_problems := weir_private.recompile(v_lifecycle);
     perform weir_private.fail('WR102', 'invalid_definition', format(
       'pgweir was not upgraded, since lifecycle %s no longer fits (%s); detach it, define it '
@@ -139,6 +146,5 @@ begin
       weir_private.quoted(v_lifecycle.lifecycle), v_problems))
     where v_problems is not null;
   end loop;
-  perform weir_private.restore_lifecycles();
 end
 $$;

@@ -122,10 +122,12 @@ $$;
 -- Writes every section anew from the stored branches.
 create function weir_private.generate_accessors() returns void
 language sql as $$
-  select weir_private.write_section(('weir_private.' || accessor)::regproc, section)
+  select weir_private.write_section(p.oid, section)
   from (values
     ('lock_subject', 'lock_subject'), ('write_subject', 'write_subject'),
     ('write_subject', 'run_hooks'), ('read_facts', 'read_facts'),
     ('try_lock_subject', 'try_lock_subject')
   ) sections (accessor, section)
+  join pg_proc p on p.proname = accessor::name and p.pronamespace = 'weir_private'::regnamespace
+  where p.prosrc ~ 'Generated from here on'  -- not a namesake that an upgrade has retired
 $$;

@@ -1,6 +1,6 @@
 import click
 
-from pgweir.schema import migration_sql
+from pgweir.schema import install_sql
 
 
 @click.command("sql")
@@ -8,8 +8,8 @@ from pgweir.schema import migration_sql
     "--after",
     type=click.IntRange(min=0),
     default=0,
-    help="Print only the migrations after this schema version.",
+    help="Leave out the migrations up to this schema version.",
 )
 def command(after: int) -> None:
-    """Print the migrations, for psql -1, Flyway or Alembic."""
-    click.echo(migration_sql(after))
+    """Print the migrations as one statement, for psql or Flyway. It is safe to run again."""
+    click.echo(install_sql(after))

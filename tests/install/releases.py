@@ -1,0 +1,40 @@
+"""The packages that were released, taken from git."""
+
+import json
+import os
+import subprocess
+import sys
+from functools import cache
+
+import pytest
+
+from scripts.release import RELEASES
+from tests.support import ROOT
+
+COMMITS = {release["format"]: release["commit"] for release in json.loads(RELEASES.read_text())}
+every_format = pytest.mark.parametrize("old_format", COMMITS)
+
+
+@pytest.fixture(scope="session")
+def released_package(tmp_path_factory):
+    @cache
+    def unpack(version):
+        folder = tmp_path_factory.mktemp("released")
+        command = ["git", "archive", COMMITS[version], "pylib", "migrations", "sql"]
+        archive = subprocess.check_output(command, cwd=ROOT)
+        subprocess.run(["tar", "-xC", folder], input=archive, check=True)
+        return folder / "pylib"
+
+    return unpack
+
+
+@pytest.fixture
+def old_python(released_package, old_format):
+    """Starts Python with the package that was released with `old_format`."""
+
+    def start(dsn, *arguments, **options):
+        path = str(released_package(old_format))
+        environment = {**os.environ, "PYTHONPATH": path, "PGWEIR_DSN": dsn}
+        return subprocess.Popen([sys.executable, *arguments], env=environment, text=True, **options)
+
+    return start
