@@ -49,5 +49,6 @@ def test_db_knows_nothing_of_frameworks_or_subjects():
     for module in (name for name in SOURCES if name.startswith("pgweir.db")):
         for name in dependencies(module):
             assert not name.startswith(("django", "sqlalchemy")), module
+            assert not name.startswith(("pgweir.compat.django", "pgweir.compat.sqlalchemy")), module
             if name.startswith("pgweir"):
-                assert name.startswith(("pgweir.db", "pgweir.errors", "pgweir.text")), module
+                assert name.split(".")[1] in ("compat", "db", "errors", "text"), module

@@ -8,13 +8,14 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from pathlib import PurePath
 from typing import Any
 
 from sqlalchemy import Connection, Engine, TextClause, text
 from sqlalchemy.exc import DBAPIError, UnboundExecutionError
 from sqlalchemy.orm import Session, scoped_session
 
+from pgweir.compat import asyncpg
+from pgweir.compat.sqlalchemy import binds_of, is_flushing
 from pgweir.db import driver
 from pgweir.db.call import Rows
 from pgweir.db.links import Link
@@ -36,7 +37,7 @@ class SqlAlchemyLink(Link):
         """The connection, with every pending edit written to it, since rules read the rows."""
         if isinstance(target := self._current(), Connection):
             return target
-        if not target._flushing:  # A flush event may make calls, and cannot start another flush.
+        if not is_flushing(target):  # A flush event may make calls, and cannot start another flush.
             target.flush()
         return _connection_of(target)
 
@@ -112,9 +113,7 @@ def _bind_of(session: Session) -> Engine | Connection:
     try:
         return session.get_bind()
     except UnboundExecutionError:
-        # SQLAlchemy 2.0 keeps `binds` private.
-        binds = vars(session).get("binds") or vars(session).get("_Session__binds", {})
-    found: set[Engine | Connection] = {b for b in binds.values() if b.dialect.name == "postgresql"}
+        found = {bind for bind in binds_of(session) if bind.dialect.name == "postgresql"}
     if len(found) != 1:
         raise InvalidArgument(
             f"this Session is bound to {len(found)} PostgreSQL databases; flush it, and pass "
@@ -126,27 +125,10 @@ def _bind_of(session: Session) -> Engine | Connection:
 def _parameters(connection: Connection) -> dict[str, str]:
     raw: Any = connection.connection.driver_connection
     if connection.dialect.driver == "asyncpg":
-        return _asyncpg_parameters(raw)
+        return asyncpg.parameters(raw)  # The engine's URL may not be the whole truth.
     if connection.dialect.driver == "psycopg2":
         return {**raw.info.dsn_parameters, "password": raw.info.password or ""}
     return driver.parameters(raw)
-
-
-def _asyncpg_parameters(raw: Any) -> dict[str, str]:
-    # The engine's URL may not be the whole truth, and asyncpg has no public way to ask.
-    address, given = raw._addr, raw._params
-    if isinstance(address, str):
-        socket = PurePath(address)
-        address = socket.parent, socket.suffix.removeprefix(".")
-    found = {
-        "host": str(address[0]),
-        "port": str(address[1]),
-        "dbname": given.database,
-        "user": given.user,
-        "password": given.password,
-        "sslmode": given.sslmode and given.sslmode.name.replace("_", "-"),
-    }
-    return {name: value for name, value in found.items() if isinstance(value, str)}
 
 
 @lru_cache(maxsize=1024)

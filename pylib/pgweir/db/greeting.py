@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 import psycopg
 
+from pgweir.compat.psycopg import number_statements_from
 from pgweir.db import driver
 from pgweir.db.call import Call, Rows
 from pgweir.db.options import Options
@@ -77,4 +78,4 @@ def name_statements_uniquely(connection: Any) -> None:
     """Gives the statements that psycopg prepares from now on names that no other client has."""
     # psycopg numbers every connection's statements from 0. With a random start, no two clients
     # share a name, so a pooler that went unnoticed causes an error and never a wrong statement.
-    connection._prepared._prepared_idx = secrets.randbits(96)
+    number_statements_from(connection, secrets.randbits(96))

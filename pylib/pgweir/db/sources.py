@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
+from pgweir.compat.psycopg_pool import configure_of, pool_of
 from pgweir.db import driver, greeting
 from pgweir.db.cancellation import finish_cancel_requests
 from pgweir.db.dsn import OWN_SETTINGS, checked, unavailable
@@ -48,7 +49,7 @@ class Source:
     @classmethod
     def like(cls, pool: Any, prepare: bool) -> Self:
         """Connections that are set up as those of the user's pool are."""
-        hooks = {"connection_class": pool.connection_class, "configure": pool._configure}
+        hooks = {"connection_class": pool.connection_class, "configure": configure_of(pool)}
         return cls(pool.conninfo, pool.kwargs, prepare=prepare, users_pool=pool, **hooks)
 
     @property
@@ -60,7 +61,7 @@ class Source:
 
     def covers(self, connection: object, parameters: Mapping[str, str]) -> bool:
         """Whether a connection with these libpq parameters is known to be to the same database."""
-        if self.users_pool and getattr(connection, "_pool", None) is self.users_pool:
+        if self.users_pool and pool_of(connection) is self.users_pool:
             return True
         if callable(self.conninfo) or callable(self.kwargs) or self.is_redirected:
             return False

@@ -7,9 +7,9 @@ from django.apps import apps
 from django.core.management.base import CommandError
 from django.core.management.commands import makemigrations, migrate
 from django.db import migrations
-from django.db.migrations.autodetector import MigrationAutodetector
 from django.db.migrations.operations.fields import FieldOperation
 
+from pgweir.compat.django import Autodetector, Changes
 from pgweir.contrib.django.definitions import Declaration, Document, map_columns
 from pgweir.contrib.django.lookup import declarations
 from pgweir.contrib.django.operations import (
@@ -19,8 +19,6 @@ from pgweir.contrib.django.operations import (
     LifecycleOperation,
     undoing_renames,
 )
-
-Changes = dict[str, list[Any]]
 
 
 def install() -> None:
@@ -33,18 +31,14 @@ def install() -> None:
             command.autodetector = joint
 
 
-class _Lifecycles(MigrationAutodetector):
-    def _detect_changes(self, convert_apps: Any = None, graph: Any = None) -> Changes:
-        changes: Changes = super()._detect_changes(convert_apps, graph)  # type: ignore[misc]
-        if graph is None:
-            return changes
+class _Lifecycles(Autodetector):
+    def add_changes(self, changes: Changes, graph: Any) -> None:
         migrated, declared = _migrated(graph), _declared(self.to_state)
         for name, last in migrated.items():
             if last.model and name not in declared:
                 _remove(changes, graph, last, last.model)
         for name, declaration in declared.items():
             _update(changes, graph, declaration, migrated.get(name))
-        return changes
 
 
 class _Last(NamedTuple):

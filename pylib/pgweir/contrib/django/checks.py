@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from django.apps import AppConfig, apps
-from django.contrib.admin.sites import all_sites
 from django.core import checks
 
+from pgweir.compat.django import admin_sites
 from pgweir.contrib.django.definitions import Document, field_named, map_columns
 from pgweir.contrib.django.lookup import declarations
 
@@ -61,7 +61,8 @@ def _admin_problems(model: Any, definition: Document) -> Iterator[Problem]:
     field = field_named(model, definition["column"])
     if not field or definition.get("direct_writes") == "log":
         return
-    for site in all_sites:
-        for shown, admin in site._registry.items():
-            if issubclass(shown, model) and field.name in (admin.list_editable or ()):
+    shown = [each for each in apps.get_models() if issubclass(each, model)]
+    for site in admin_sites():
+        for admin in map(site.get_model_admin, filter(site.is_registered, shown)):
+            if field.name in (admin.list_editable or ()):
                 yield "E005", f"refuses edits of {field.name}, which is in {admin}'s list_editable"

@@ -19,6 +19,7 @@ from django.dispatch import receiver
 from django.http import HttpRequest, HttpResponse
 
 from pgweir.client import Weir
+from pgweir.compat.django import call_on_close
 from pgweir.contrib import web
 from pgweir.contrib.django.connection import get_weir
 from pgweir.contrib.web import Demand, Refusal, RequestTicket, WhenUnavailable
@@ -118,7 +119,7 @@ class _Bill:
             then_settle = self._then_settle_async if response.is_async else self._then_settle
             response.streaming_content = then_settle(response.streaming_content)
             # This runs after the view's generator is closed, and even if it was never started.
-            response._resource_closers.append(self.settle)
+            call_on_close(response, self.settle)
         elif _in_atomic_request():
             self.is_due = True
         else:

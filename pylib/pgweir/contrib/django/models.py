@@ -1,14 +1,15 @@
 """A mixin for models whose table has a lifecycle."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, ClassVar, Unpack
 
 from asgiref.sync import sync_to_async
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connections, models, router, transaction
+from django.db import connections, router, transaction
 from django.db.backends.signals import connection_created
 
+from pgweir.compat.django_model import HookedModel, Values
 from pgweir.contrib.django import admin_models  # noqa: F401 (registers the app's models)
 from pgweir.contrib.django.connection import get_weir
 from pgweir.contrib.django.definitions import ModelDefinition, ModelTransition, governed_columns
@@ -35,7 +36,7 @@ for _connection in connections.all(initialized_only=True):
     translate_errors(_connection)
 
 
-class LifecycleMixin(models.Model):
+class LifecycleMixin(HookedModel):
     """Applies transitions, and keeps a stale instance from writing its state and stamps back."""
 
     lifecycles: ClassVar[Sequence[Definition]] = ()
@@ -225,11 +226,8 @@ class LifecycleMixin(models.Model):
         super().save_base(*args, **kwargs)
         self._note_stored(kwargs.get("update_fields"))
 
-    def _prepare_related_fields_for_save(self, operation_name: str, fields: Any = None) -> None:
-        # The bulk writes of every manager call this, and nothing else of the instance.
-        super()._prepare_related_fields_for_save(operation_name, fields)  # type: ignore[misc]
-        if operation_name in ("bulk_create", "bulk_update"):
-            self._note_stored(fields and [field.name for field in fields])
+    def _before_bulk_write(self, names: list[str] | None) -> None:
+        self._note_stored(names)
 
     def _note_stored(self, names: Collection[str] | None = None) -> None:
         self._stored: dict[str, Any] = self.__dict__.get("_stored", {}) | {
@@ -239,22 +237,16 @@ class LifecycleMixin(models.Model):
             and (names is None or field.name in names or field.attname in names)
         }
 
-    def _save_table(self, raw: bool = False, *args: Any, **kwargs: Any) -> Any:
-        save = super()._save_table  # type: ignore[misc]
-        if not raw:
-            return save(raw, *args, **kwargs)
+    def _loading_fixture(self, using: str) -> AbstractContextManager[object]:
         # A fixture's rows are in whatever state they were dumped in.
-        _model, _force_insert, _force_update, using, *_ = args
-        with self.importing(using, reason="Loaded from a fixture"):
-            return save(raw, *args, **kwargs)
+        return self.importing(using, reason="Loaded from a fixture")
 
-    def _do_update(self, base_qs: Any, using: Any, pk_val: Any, values: Any, *args: Any) -> Any:
+    def _values_to_update(self, model: Any, using: str, values: Values) -> Values:
         # A governed column is written only if it was assigned, and then the database has its say.
-        governed = governed_columns(definitions_by_table(type(self), using)[base_qs.model])
+        governed = governed_columns(definitions_by_table(type(self), using)[model])
         stored = {} if self._state.adding else self._stored
-        values = [
-            (field, model, value)
-            for field, model, value in values
+        return [
+            (field, holder, value)
+            for field, holder, value in values
             if field.column not in governed or stored.get(field.attname, ...) != value
         ]
-        return super()._do_update(base_qs, using, pk_val, values, *args)

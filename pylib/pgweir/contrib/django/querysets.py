@@ -4,9 +4,10 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from asgiref.sync import sync_to_async
-from django.db import models, router, transaction
+from django.db import models, transaction
 from django.db.models.functions import Coalesce
 
+from pgweir.compat.django import forget_rows
 from pgweir.contrib.django.definitions import field_of
 from pgweir.contrib.django.moves import Mover
 from pgweir.lifecycles.bulk import BatchOptions
@@ -42,7 +43,7 @@ class LifecycleQuerySet(_QuerySet):
         A refused row's result is false, and the others go ahead. With `atomic`, nothing changes
         and a refusal is raised as TransitionDenied.
         """
-        alias = getattr(self, "_db", None) or router.db_for_write(self.model)
+        alias = self.select_for_update().db  # the database that this queryset would write to
         mover = Mover(self.model, alias, lifecycle, user)
         options.setdefault("actor", mover.actor)
         with transaction.atomic(using=alias):
@@ -64,7 +65,7 @@ class LifecycleQuerySet(_QuerySet):
             mover.touch(moved, options.get("changes"))
             for key, row in mover.stored(moved).items():
                 mover.after(row, transition, results[key])
-        self._result_cache = None
+        forget_rows(self)
         return [results[key] for key in rows]
 
     apply_transition.alters_data = True  # type: ignore[attr-defined]

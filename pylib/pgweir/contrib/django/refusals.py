@@ -9,6 +9,7 @@ from typing import Any
 from django.core.exceptions import ValidationError
 from django.db import DatabaseError, DataError, IntegrityError, models, transaction
 
+from pgweir.compat.django import insert
 from pgweir.contrib.django.definitions import Document, field_of
 from pgweir.db import driver
 from pgweir.errors import WeirError
@@ -102,4 +103,4 @@ def _write(row: Any, rows: Any, scope: list[Any]) -> None:
     for field in fields:
         if not isinstance(field, models.FileField):  # which would store its upload
             field.pre_save(row, True)
-    rows._insert([row], fields=fields, raw=True)
+    insert(rows, row, fields)

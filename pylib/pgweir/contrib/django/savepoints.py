@@ -6,9 +6,9 @@ A second connection would leave its writes to the next test, and see none of thi
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import takewhile
 from typing import Any, TypeVar
 
+from pgweir.compat.django import savepoints_of_test
 from pgweir.db.call import Call, Dialogue, Rows
 from pgweir.db.executor import Executor
 from pgweir.db.links import PsycopgLink, send
@@ -60,11 +60,7 @@ class _Replays:
 
     def _rollbacks(self) -> set[str]:
         """The statements that would roll back a block which the test itself has open."""
-        blocks = zip(
-            self._django.atomic_blocks[::-1], self._django.savepoint_ids[::-1], strict=False
-        )
-        inner = takewhile(lambda block: not block[0]._from_testcase, blocks)
-        return {self._django.ops.savepoint_rollback_sql(name) for _, name in inner if name}
+        return set(map(self._django.ops.savepoint_rollback_sql, savepoints_of_test(self._django)))
 
     def __call__(self, execute: Callable[..., T], sql: object, *arguments: object) -> T:
         result = execute(sql, *arguments)

@@ -1,6 +1,5 @@
 """Connections of pgweir's own to a database in DATABASES, and what tests change about them."""
 
-import sys
 from typing import Any
 from weakref import WeakSet
 
@@ -8,6 +7,7 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from psycopg import sql
 from psycopg.conninfo import make_conninfo
 
+from pgweir.compat.django import is_in_test_case, is_testing
 from pgweir.db import driver
 from pgweir.db.dsn import OWN_SETTINGS
 from pgweir.db.sources import Source
@@ -55,19 +55,13 @@ class AsyncDjangoSource(DjangoSource):
             await connection.execute(statement)
 
 
-def is_testing() -> bool:
-    """Whether Django's test runner, or pytest-django, has set up the test environment."""
-    utilities = sys.modules.get("django.test.utils")
-    return hasattr(getattr(utilities, "_TestState", None), "saved_data")
-
-
 def connection_of_test_case(alias: str) -> Any:
     """The connection that holds a running TestCase's transaction, if any, from any thread."""
     if not is_testing():
         return None
     wrappers: list[Any] = [connections[alias], *_seen_in_tests]
     for wrapper in wrappers:
-        if wrapper.alias == alias and any(block._from_testcase for block in wrapper.atomic_blocks):
+        if wrapper.alias == alias and is_in_test_case(wrapper):
             return wrapper
     return None
 

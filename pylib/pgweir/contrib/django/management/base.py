@@ -56,7 +56,8 @@ class DatabaseCommand(ClickCommand):
         arguments = self.command.make_context(self.command.name, given).params
         del arguments["dsn"]
         assert self.command.callback
-        output: Any = self.stdout._out  # Django's wrapper would end each write with a newline.
+        output: Any = self.stdout
+        output.ending = ""  # Django would end each write with a newline.
         with DjangoWeir(options["database"]) as weir, redirect_stdout(output):
             try:
                 unwrap(self.command.callback)(weir, **arguments)
