@@ -1,4 +1,4 @@
-"""Runs the credit and limit tests twice: on one server, and distributed over Citus."""
+"""Chooses the quick tier, and runs the credit and limit tests on one server and on Citus."""
 
 import pytest
 
@@ -6,6 +6,27 @@ from pgweir.schema import distribute, migrate
 from tests.citus.support import NodesClock, database_on, needs_citus
 
 DISTRIBUTED = {"admission", "calls", "credits", "limits"}
+SLOW_FILES = {"test_model", "test_stress", "test_packaging", "test_live_upgrade", "test_runner"}
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
+def pytest_collection_modifyitems(items):
+    """Adds each file's first fast test to the quick tier, and puts the slow tests first.
+
+    A slow test that started last would keep one core busy while the others had nothing to do.
+    """
+    files = set()
+    for test in items:
+        if test.path.stem in SLOW_FILES:
+            test.add_marker("slow")
+        if not is_slow(test) and test.path not in files:
+            files.add(test.path)
+            test.add_marker("quick")
+    items.sort(key=is_slow, reverse=True)
+
+
+def is_slow(test):
+    return test.get_closest_marker("slow") is not None
 
 
 def pytest_generate_tests(metafunc):

@@ -3,6 +3,8 @@ import io
 import json
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 from pgweir import Change
 from pgweir.cli.statements import PAGE
 
@@ -45,6 +47,7 @@ def test_bad_input_is_an_error_without_a_traceback(cli, weir):
         assert failed.stderr.splitlines()[-1].startswith("Error: ")
 
 
+@pytest.mark.quick
 def test_usage_has_a_bar_for_each_day(cli, weir, weir_clock):
     now = datetime.now(UTC)
     days = [weir_clock.set(now - timedelta(days=3))]

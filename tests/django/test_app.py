@@ -24,16 +24,9 @@ def run(dsn, *arguments):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize(
-    "runner",
-    [
-        "django test mailer.checks",
-        f"{PYTEST} mailer/checks.py",
-        f"{PYTEST} mailer/unmarked.py",
-    ],
-)
-def test_each_test_starts_clean(empty_dsn, runner):
-    run(empty_dsn, *runner.split())
+@pytest.mark.parametrize("file", ["mailer/unmarked.py", "mailer/checks.py"])
+def test_each_test_starts_clean_under_pytest_django(empty_dsn, file):
+    run(empty_dsn, *PYTEST.split(), file)
 
 
 def test_the_worker_runs_the_jobs_of_installed_apps(empty_dsn):

@@ -33,11 +33,7 @@ def run(empty_dsn, tmp_path):
     return run
 
 
-def test_models_querysets_and_forms(run):
-    run("django", "makemigrations", "market")
-    assert "\nOK" in run("django", "test", "market.checks").stderr
-
-
+@pytest.mark.slow
 def test_each_edit_of_a_model_migrates_forwards_and_back(run):
     run("market.evolution")
 

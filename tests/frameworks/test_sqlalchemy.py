@@ -31,6 +31,8 @@ from pgweir.contrib.sqlalchemy import install
 from pgweir.schema import migrate
 from tests.support import fail_first, schema_dump, wait_until
 
+pytestmark = pytest.mark.quick
+
 
 class Base(DeclarativeBase):
     pass

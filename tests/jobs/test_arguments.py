@@ -15,6 +15,8 @@ from pydantic import BaseModel, Field, SecretStr
 from pgweir import InvalidJob, RateLimited
 from pgweir.testing import run_due_jobs
 
+pytestmark = pytest.mark.quick
+
 
 class Colour(enum.Enum):
     RED = 1

@@ -49,6 +49,7 @@ def test_one_run_makes_up_for_missed_ticks(jobs, db, weir_clock):
         ((10, 25), "30 * * * *", ["00:30", "01:30", "02:30"]),
     ],
 )
+@pytest.mark.quick
 def test_daylight_time_neither_drops_nor_doubles_a_tick(jobs, weir_clock, day, cron, expected):
     jobs.job(name="report", cron=cron, time_zone="Europe/Berlin")(lambda: None)
     ticks = []
@@ -56,6 +57,16 @@ def test_daylight_time_neither_drops_nor_doubles_a_tick(jobs, weir_clock, day, c
         now = weir_clock.set(datetime(2026, *day, tzinfo=UTC) + timedelta(minutes=minutes))
         ticks += [f"{now:%H:%M}" for _ in run_due_jobs(jobs)]
     assert ticks == expected
+
+
+@pytest.mark.quick
+def test_a_sixth_field_gives_the_seconds(jobs, weir_clock):
+    jobs.job(name="report", cron="20 * * * * *")(lambda: None)
+    runs = []
+    for seconds in (0, 19, 20, 79, 80):
+        weir_clock.set(at(0) + timedelta(seconds=seconds))
+        runs.append(len(run_due_jobs(jobs)))
+    assert runs == [0, 0, 1, 0, 1]
 
 
 def test_a_make_up_run_in_the_repeated_hour_is_not_followed_by_another(jobs, weir_clock):
@@ -106,6 +117,7 @@ def test_a_changed_schedule_keeps_the_tick_that_was_owed(db, hourly, weir_clock)
     assert [db.value("select weir.delete_periodic_job('s')") for _ in range(2)] == [True, False]
 
 
+@pytest.mark.quick
 def test_a_bad_schedule_fails_at_registration(jobs):
     for options, problem in [
         ({"cron": "61 * * * *"}, "Bad minute"),

@@ -81,6 +81,7 @@ def test_a_bad_probe_address_is_one_line(worker, tmp_path):
     assert "HOST:PORT" in line
 
 
+@pytest.mark.quick
 def test_reload_runs_the_changed_code(db, weir_dsn, tmp_path):
     def define(name):
         source = f"import pgweir\njobs = pgweir.Jobs()\njobs.job(name={name!r})(lambda: None)"

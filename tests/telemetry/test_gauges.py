@@ -2,6 +2,7 @@ import subprocess
 import sys
 from http.client import HTTPConnection
 
+import pytest
 from psycopg.types.json import Jsonb
 
 from tests.jobs.support import claim, enqueue, finish
@@ -55,6 +56,7 @@ def test_gauges_follow_the_clock_with_no_worker_or_sweep(db, weir_clock):
     assert gauge(db, "queue_age_seconds", "queue")["default"] >= 600
 
 
+@pytest.mark.quick
 def test_the_command_serves_on_loopback_and_outlives_a_fault(db, weir_dsn, cli):
     enqueue(db, "mail", [{}])
     command = [sys.executable, "-m", "pgweir", "metrics", "--port=0", "--dsn", weir_dsn]

@@ -19,6 +19,8 @@ from pgweir.contrib import otel
 from pgweir.testing.jobs import run_due_jobs
 from tests.support import ROOT
 
+pytestmark = pytest.mark.quick
+
 
 class Seen:
     def __init__(self):
