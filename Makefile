@@ -1,7 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST := .venv-lowest
 
-.PHONY: demo sandbox test lint bench stress generated postgres
+# The tests start hundreds of Python processes, which would each compile what they import.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo sandbox test quick lowest lint bench stress generated postgres
 
 demo: .venv/.base postgres
 	$(BIN)/pgweir demo
@@ -11,6 +15,13 @@ sandbox: .venv/.base postgres
 
 test: .venv/.dev postgres
 	$(BIN)/pytest -n auto $(ARGS)
+
+quick: .venv/.dev postgres
+	$(BIN)/pytest -n auto -m quick $(ARGS)
+
+# An empty PYTHONTZPATH hides the system's time zones, which not every system has.
+lowest: $(LOWEST)/.installed postgres
+	PYTHONTZPATH= $(LOWEST)/bin/pytest -n auto -m quick $(ARGS)
 
 lint: .venv/.dev postgres
 	$(BIN)/ruff check .
@@ -45,3 +56,11 @@ $(BIN)/pip:
 .venv/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	@touch $@ .venv/.base
+
+$(LOWEST)/.installed: pyproject.toml scripts/lowest_versions.py | .venv/.dev
+	rm -rf $(LOWEST)
+	$(BIN)/uv venv --quiet --python $(BIN)/python $(LOWEST)
+	$(BIN)/python -m scripts.lowest_versions > $(LOWEST)/constraints.txt
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraints $(LOWEST)/constraints.txt \
+		--editable '.[dev]'
+	@touch $@
