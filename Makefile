@@ -5,7 +5,7 @@ LOWEST := .venv-lowest
 # The tests start hundreds of Python processes, which would each compile what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo sandbox test quick lowest lint bench stress generated postgres
+.PHONY: demo sandbox test quick lowest lint bench stress generated release postgres
 
 demo: .venv/.base postgres
 	$(BIN)/pgweir demo
@@ -27,7 +27,7 @@ lint: .venv/.dev postgres
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/sqlfluff lint sql pylib/pgweir/citus pylib/pgweir/demo stress
+	$(BIN)/sqlfluff lint sql pylib/pgweir/citus pylib/pgweir/demo pylib/pgweir/schema stress
 	$(BIN)/python -m scripts.check_plpgsql
 
 bench: .venv/.bench postgres
@@ -40,6 +40,9 @@ stress: .venv/.base postgres
 generated: .venv/.base postgres
 	$(BIN)/python -m scripts.build_migration
 	$(BIN)/python -m scripts.build_reference
+
+release: .venv/.base postgres
+	$(BIN)/python -m scripts.release $(VERSION)
 
 postgres: .venv/.base
 	@$(BIN)/python -c 'from pgweir.cluster import find_binaries; find_binaries()' 2>/dev/null \

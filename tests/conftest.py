@@ -6,7 +6,14 @@ from pgweir.schema import distribute, migrate
 from tests.citus.support import NodesClock, database_on, needs_citus
 
 DISTRIBUTED = {"admission", "calls", "credits", "limits"}
-SLOW_FILES = {"test_model", "test_stress", "test_packaging", "test_live_upgrade", "test_runner"}
+SLOW_FILES = {
+    "test_release",
+    "test_model",
+    "test_stress",
+    "test_packaging",
+    "test_live_upgrade",
+    "test_runner",
+}
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks

@@ -284,7 +284,8 @@ $$;
 set local citus.enable_ddl_propagation = on;
 
 create view weir_private.retired_schemas as
-select oid, nspname, xmin as made_by from pg_namespace where nspname ~ '^weir_retired(_[0-9]+)?$';
+select oid, nspname, xmin as made_by from pg_namespace
+where nspname ~ '^weir_retired(_[0-9]+)?$';
 
 set local citus.enable_ddl_propagation = off;
 
@@ -467,11 +468,12 @@ set local citus.enable_ddl_propagation = on;
 
 create view weir_private.belongings as
 with objects (classid, objid, namespace, owner) as (
-  select tableoid, oid, oid, nspowner from pg_namespace
+  select tableoid, oid, oid as namespace, nspowner from pg_namespace
   union all
   select tableoid, oid, pronamespace, proowner from pg_proc
   union all
-  select tableoid, oid, relnamespace, relowner from pg_class where relkind in ('r', 'v', 'S')
+  select tableoid, oid, relnamespace, relowner from pg_class
+  where relkind in ('r', 'v', 'S')
   union all
   select t.tableoid, t.oid, t.typnamespace, t.typowner
   from pg_type as t left join pg_class as c on t.typrelid = c.oid

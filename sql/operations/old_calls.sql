@@ -14,7 +14,8 @@ end
 $$;
 
 create view weir_private.retired_schemas as
-select oid, nspname, xmin as made_by from pg_namespace where nspname ~ '^weir_retired(_[0-9]+)?$';
+select oid, nspname, xmin as made_by from pg_namespace
+where nspname ~ '^weir_retired(_[0-9]+)?$';
 
 -- Has the clock, which a write reads once it has its lock, fail the statements that span this
 -- instant. A plain write that waits for a governed table has run none of our code yet, so triggers

@@ -3,11 +3,12 @@
 -- Everything of ours, with the role that has it.
 create view weir_private.belongings as
 with objects (classid, objid, namespace, owner) as (
-  select tableoid, oid, oid, nspowner from pg_namespace
+  select tableoid, oid, oid as namespace, nspowner from pg_namespace
   union all
   select tableoid, oid, pronamespace, proowner from pg_proc
   union all
-  select tableoid, oid, relnamespace, relowner from pg_class where relkind in ('r', 'v', 'S')
+  select tableoid, oid, relnamespace, relowner from pg_class
+  where relkind in ('r', 'v', 'S')
   union all
   select t.tableoid, t.oid, t.typnamespace, t.typowner
   from pg_type as t left join pg_class as c on t.typrelid = c.oid

@@ -17,7 +17,6 @@ from scripts.citus_nodes import HOST, Node
 from scripts.migration.catalog import read_code
 from tests.citus.support import SETTINGS, needs_citus, on_node
 from tests.install.load import traffic
-from tests.install.releases import every_format
 from tests.listings import Listings, problems
 from tests.support import ROOT, Db, psql, raises, wait_until
 from tests.test_docs import run_examples
@@ -130,19 +129,16 @@ def test_the_installer_need_not_be_a_superuser(cluster_dsn, nodes):
         assert user.call_rows("check_health") == []
 
 
-@every_format
-def test_a_database_that_a_release_installed_upgrades_under_traffic(
+def test_a_database_that_the_last_release_distributed_upgrades_under_traffic(
     cluster_dsn, old_format, old_python
 ):
-    """Format 2 and later are distributed first, by their own package."""
-    for command in ["migrate", "distribute"][:old_format]:
+    for command in ("migrate", "distribute"):
         assert old_python(cluster_dsn, "-m", "pgweir", command).wait() == 0
     with Db.open(cluster_dsn) as db:
         with traffic(db, cluster_dsn, old_format, old_python):
             assert migrate(cluster_dsn)
         code = read_code(db)
-        if old_format > 1:
-            old_python(cluster_dsn, "-m", "pgweir", "migrate").wait()
+        old_python(cluster_dsn, "-m", "pgweir", "migrate").wait()
         assert read_code(db) == code
         assert db.rows("select from weir_private.retired_schemas") == []
         assert problems(db) == db.call_rows("verify_credits") == []

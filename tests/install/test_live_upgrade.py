@@ -17,7 +17,8 @@ from tests.support import ROOT, Db, wait_until
 from tests.test_docs import PRELUDE, steps_of
 
 TICKET = """weir.admit('{"credits": {"owner": "traffic", "amount": 1},
-    "rates": [{"key": "r", "max_hits": 999, "per": "1 day"}], "leases": [{"key": "l", "slots": 99}]}'"""
+    "rates": [{"key": "r", "max_hits": 999, "per": "1 day"}],
+    "leases": [{"key": "l", "slots": 99}]}'"""
 CALLS = {
     1: [
         "weir.deduct_credits('traffic', 1, idempotency_key => random()::text)",

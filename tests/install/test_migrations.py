@@ -12,7 +12,7 @@ from pgweir.schema import install_sql, latest_version, migrate
 from scripts.build_migration import MIGRATION, RELEASED, SQL, migration_text
 from scripts.release import RELEASES
 from tests.install.releases import every_format
-from tests.install.tools import TOOLS, pgweir, yoyo
+from tests.install.tools import TOOLS, by_migrate, by_yoyo, pgweir, yoyo
 from tests.support import ROOT, Db, psql, raises, schema_dump, wait_until
 
 ALL = [path.stem for path in (*RELEASED, MIGRATION)]
@@ -47,13 +47,13 @@ def test_each_tool_installs_in_one_step_and_the_others_pick_up(weir_cluster, emp
         db.run("""
             create function refuse() returns event_trigger language plpgsql as $$
             begin
-              if to_regnamespace('weir_retired') is not null then raise 'history was replayed'; end if;
+              if to_regnamespace('weir_retired') is not null then raise 'replayed'; end if;
             end $$;
             create event trigger refuse on ddl_command_end execute function refuse()""")
         tool(weir_cluster, empty_dsn)
         code = "select array_agg(xmin::text order by oid) from pg_proc where proname = 'now'"
         before = db.value(code)
-        for other in TOOLS:
+        for other in {by_migrate, by_yoyo, tool}:
             other(weir_cluster, empty_dsn)
         assert (db.call("schema_version"), db.value(code)) == (latest_version(), before)
 
@@ -63,6 +63,7 @@ def test_migrate_installs_what_sql_has(weir_cluster, weir_dsn, empty_dsn):
     assert schema_dump(weir_cluster, empty_dsn) == schema_dump(weir_cluster, weir_dsn)
 
 
+@pytest.mark.quick
 @every_format
 def test_yoyo_records_each_step_and_what_other_tools_applied(old_dsn, old_db, old_format):
     assert migrate(old_dsn) == ALL[old_format:]

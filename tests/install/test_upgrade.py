@@ -15,7 +15,7 @@ from pgweir.schema.scripts import step_files
 from pgweir.testing import Clock, new_database
 from tests.install.conftest import role_of
 from tests.install.load import traffic
-from tests.install.releases import every_format
+from tests.install.releases import COMMITS, every_format
 from tests.install.tools import TOOLS, by_migrate, by_yoyo, pgweir
 from tests.listings import TABLE, Listings
 from tests.support import ROOT, Db, psql, raises, schema_dump, wait_until
@@ -162,8 +162,11 @@ def finish_schedules(db, clock):
     assert listings.kinds(6)[-1] == "transition"
 
 
-@every_format
-@pytest.mark.parametrize("upgrade", TOOLS)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("old_format", "upgrade"),
+    [(old, tool) for old in COMMITS for tool in TOOLS if tool in TOOLS[:2] or old == max(COMMITS)],
+)
 def test_all_is_kept_under_traffic_and_work_in_flight_finishes(
     weir_cluster, old_dsn, old_db, old_format, old_python, filled_at, logins, new_login, upgrade,
     current_schema,

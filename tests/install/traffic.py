@@ -10,12 +10,14 @@ import os
 import sys
 import threading
 from collections import Counter
+from datetime import timedelta
 
 import psycopg
 
 import pgweir
 
-weir, stop, keys = pgweir.Weir(pool_size=30), threading.Event(), itertools.count(100)
+weir = pgweir.Weir(pool_size=30, lock_timeout=timedelta(minutes=1))
+stop, keys = threading.Event(), itertools.count(100)
 credits, posts = weir.credits("traffic"), weir.lifecycle("traffic")
 
 

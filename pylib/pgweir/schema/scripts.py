@@ -1,7 +1,7 @@
 """The SQL of an installation or upgrade, for whichever tool runs it.
 
-A run is `begin_sql`, then each `step_sql` in order, then `finish_sql`, in one transaction. The
-first notes the version that the database had, and the others do only what that version needs.
+A run is `begin_sql`, `locks_sql`, each `step_sql` in order and `finish_sql`, in one transaction.
+The first notes the version that the database had, and the others do only what that version needs.
 """
 
 import json
@@ -52,13 +52,13 @@ def install_sql(after_version: int = 0) -> str:
     With `after_version` it is shorter, and refuses a database that is older than that.
     """
     steps = [step_sql(version) for version in step_files() if version > after_version]
-    return _statement("run", "true", "\n".join([begin_sql(after_version), *steps, finish_sql()]))
+    parts = [begin_sql(after_version), locks_sql(), *steps, finish_sql()]
+    return _statement("run", "true", "\n".join(parts))
 
 
 def begin_sql(oldest_version: int = 0) -> str:
-    """Waits its turn, checks that the run can succeed, and takes the locks of all its steps."""
+    """Waits its turn, notes the version, and checks that the run can succeed."""
     latest = latest_version()
-    locks = expand(_HERE / "locks.sql").replace("$wanted$$wanted$", f"'{_wanted_locks()}'")
     return "\n".join(
         [
             f"do $$ begin perform {LOCK}; end $$;",
@@ -66,9 +66,19 @@ def begin_sql(oldest_version: int = 0) -> str:
             _when(f"< {oldest_version}", expand(_HERE / "too_old.sql")),
             _when(f"between 1 and {latest}", expand(_HERE / "role.sql")),
             _when(f"<= {latest}", citus_sql("before")),
-            _when(f"between 2 and {latest - 1}", locks),
         ]
     )
+
+
+def locks_sql() -> str:
+    """Takes the locks that the missing steps declare in their first lines."""
+    wanted = [
+        {"version": version, "relation": relation, "mode": mode}
+        for version, path in step_files().items()
+        for relation, mode in _LOCK_LINE.findall(expand(path))
+    ]
+    script = expand(_HERE / "locks.sql").replace("$wanted$[]$wanted$", f"'{json.dumps(wanted)}'")
+    return _when(f"between 2 and {latest_version() - 1}", script)  # the second takes its own
 
 
 def step_sql(version: int) -> str:
@@ -101,17 +111,6 @@ def finish_sql() -> str:
 def clean_up_sql() -> str:
     """For a transaction of its own after an upgrade: drops what old calls no longer need."""
     return expand(_HERE / "clean_up.sql")
-
-
-def _wanted_locks() -> str:
-    """The locks that the migrations declare in their first lines, as a JSON array."""
-    return json.dumps(
-        [
-            {"version": version, "relation": relation, "mode": mode}
-            for version, path in step_files().items()
-            for relation, mode in _LOCK_LINE.findall(expand(path))
-        ]
-    )
 
 
 def _when(old_version_test: str, script: str) -> str:

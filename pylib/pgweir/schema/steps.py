@@ -46,6 +46,7 @@ def apply_missing(connection: psycopg.Connection[Any], version: int) -> list[str
     backend.mark_migrations(backend.to_apply(there))
     backend.unmark_migrations(backend.to_rollback(missing))
     pending = backend.to_apply(missing)
+    connection.execute(scripts.locks_sql().encode())
     backend.apply_migrations(pending)
     return [step.id for step in pending]
 
