@@ -1,6 +1,7 @@
 \ir schemas.sql
 \ir errors.sql
 \ir clock.sql
+\ir ids.sql
 \ir arguments.sql
 \ir durations.sql
 \ir batches.sql

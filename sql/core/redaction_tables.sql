@@ -2,9 +2,12 @@
 -- since any role could set a setting.
 create table weir_private.redacting (in_transaction xid8 primary key);
 
+create sequence weir_private.redaction_ids minvalue -9223372036854775808;  -- see core/ids.sql
+alter sequence weir_private.redaction_ids restart with 1;
+
 -- The log of redactions.
 create table weir_private.redactions (
-  redaction_id bigint generated always as identity primary key,
+  redaction_id bigint primary key default weir_private.next_id('weir_private.redaction_ids'),
   redacted_at timestamptz not null,
   rows_changed bigint not null,
   redacted_by text not null,

@@ -19,9 +19,14 @@ comment on view weir.settings is 'What weir.configure has set, or else the defau
 
 -- Makes changes to settings, definitions and grants take turns, until the transaction ends.
 create function weir_private.lock_configuration() returns void
-language sql as $$
+language plpgsql as $$
+begin
+  if weir_private.grants_are_lost() then
+    perform weir_private.require_installer();
+  end if;
   insert into weir_private.settings (only_row) values (true)
-  on conflict (only_row) do update set only_row = true
+  on conflict (only_row) do update set only_row = true;
+end
 $$;
 
 create function weir.configure(

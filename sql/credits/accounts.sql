@@ -99,6 +99,9 @@ declare
   v_row weir_private.credit_owners;
   v_now timestamptz;
 begin
+  if weir_private.grants_are_lost() then
+    perform weir_private.require_installer();
+  end if;
   loop
     update weir_private.credit_owners o set version = o.version + ids
     where o.owner = open_account.owner returning * into v_row;

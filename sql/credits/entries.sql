@@ -67,6 +67,9 @@ create function weir_private.post_entry(
   grant_id bigint default null
 ) returns weir_private.account language plpgsql as $$
 begin
+  if weir_private.grants_are_lost() then
+    perform weir_private.require_installer();
+  end if;
   account.balance := account.balance + change;
   account.available := account.available + change;
   insert into weir_private.credit_entries (

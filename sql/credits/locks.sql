@@ -5,6 +5,9 @@ language plpgsql as $$
 declare
   v_version bigint;
 begin
+  if weir_private.grants_are_lost() then
+    perform weir_private.require_installer();
+  end if;
   update weir_private.credit_owners o set version = o.version + ids
   where o.owner = lock_owner.owner
   returning o.version into v_version;

@@ -49,9 +49,15 @@ begin
 end
 $$;
 
--- Folds a new job into its twin, the waiting job with its name and dedupe key, and returns the
--- twin's id, or null if there is none. The twin stays locked, which keeps workers off it until the
--- caller's changes are there for it to see.
+-- Each role has its own dedupe keys, or one could rewrite, put off or stand in for another's job.
+-- A job from before format 3 belongs to no role, and shares its key with all.
+create function weir_private.share_keys(one_role text, other_role text) returns boolean
+language sql immutable
+return (one_role = other_role) is not false;
+
+-- Folds a new job into its twin, the waiting job with its name, role and dedupe key, and returns
+-- the twin's id, or null if there is none. The twin stays locked, which keeps workers off it until
+-- the caller's changes are there for it to see.
 create function weir_private.fold_job(new weir_private.jobs, on_duplicate text, at timestamptz)
 returns bigint language plpgsql as $$
 declare
@@ -61,6 +67,7 @@ begin
   if on_duplicate = 'keep' then
     select j.job_id into v_twin.job_id from weir_private.jobs j
     where j.dedupe_key = new.dedupe_key and j.job = new.job and j.phase <= 'ready'
+      and weir_private.share_keys(j.belongs_to, new.belongs_to)
       and j.run_at <= new.run_at and j.priority >= new.priority
     limit 1 for share;
     if found then
@@ -71,6 +78,7 @@ begin
   -- A job that came back from a run may wait beside a newer twin. The newer one takes the change.
   select * into v_twin from weir_private.jobs j
   where j.dedupe_key = new.dedupe_key and j.job = new.job and j.phase <= 'ready'
+    and weir_private.share_keys(j.belongs_to, new.belongs_to)
   order by j.claim limit 1 for no key update;
   if not found then
     return null;
@@ -112,7 +120,11 @@ create function weir_private.insert_job(
 declare
   v_result weir.enqueue_result;
 begin
+  if weir_private.grants_are_lost() then
+    perform weir_private.require_installer();
+  end if;
   new := weir_private.valid_job(new, at);
+  new.belongs_to := coalesce(new.belongs_to, current_user);  -- pgweir's own are the installer's
   on_duplicate := weir_private.valid_on_duplicate(on_duplicate, new.dedupe_key);
   -- A rival may insert the same dedupe key between the look and the insert; then look again.
   loop
@@ -126,13 +138,13 @@ begin
 
     insert into weir_private.jobs as j (
       job, args, queue, priority, run_at, max_attempts, backoff, dedupe_key, limit_key, phase,
-      created_at, replaced_at, traceparent)
+      created_at, replaced_at, traceparent, belongs_to)
     values (
       new.job, new.args, new.queue, new.priority, new.run_at, new.max_attempts,
       new.backoff, new.dedupe_key, new.limit_key, weir_private.phase_at(new.run_at, at), at,
-      case when on_duplicate <> 'keep' then at end, weir_private.traceparent())
-    on conflict (dedupe_key, job) where dedupe_key is not null and phase <= 'ready' and claim = 0
-      do nothing
+      case when on_duplicate <> 'keep' then at end, weir_private.traceparent(), new.belongs_to)
+    on conflict (dedupe_key, job, belongs_to)
+      where dedupe_key is not null and phase <= 'ready' and claim = 0 do nothing
     returning j.job_id into v_result.job_id;
     if found then
       v_result.created := true;
@@ -141,6 +153,33 @@ begin
   end loop;
 end
 $$;
+
+create function weir_private.enqueue_job(
+  job text, args jsonb, queue text, priority integer, run_at timestamptz, max_attempts integer,
+  dedupe_key text, backoff interval, limit_key text, on_duplicate text, caller name
+) returns weir.enqueue_result
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_job weir_private.jobs;
+begin
+  select job, args, queue, priority, run_at, max_attempts, dedupe_key, backoff, limit_key
+  into v_job.job, v_job.args, v_job.queue, v_job.priority, v_job.run_at, v_job.max_attempts,
+       v_job.dedupe_key, v_job.backoff, v_job.limit_key;
+  v_job.belongs_to := weir_private.level_holder(caller);
+  return weir_private.insert_job(v_job, weir_private.now(), on_duplicate);
+end
+$$;
+
+-- weir.enqueue_job, with the role that called it.
+create function weir_caller.enqueue_job(
+  job text, args jsonb, queue text, priority integer, run_at timestamptz, max_attempts integer,
+  dedupe_key text, backoff interval, limit_key text, on_duplicate text
+) returns weir.enqueue_result language sql
+return weir_private.enqueue_job(
+  job, args, queue, priority, run_at, max_attempts, dedupe_key, backoff, limit_key, on_duplicate,
+  current_user);
 
 create function weir.enqueue_job(
   job text,
@@ -153,27 +192,20 @@ create function weir.enqueue_job(
   backoff interval default null,
   limit_key text default null,
   on_duplicate text default 'keep'
-) returns setof weir.enqueue_result
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-declare
-  v_job weir_private.jobs;
+) returns setof weir.enqueue_result language plpgsql rows 1 as $$
 begin
-  select job, args, queue, priority, run_at, max_attempts, dedupe_key, backoff, limit_key
-  into v_job.job, v_job.args, v_job.queue, v_job.priority, v_job.run_at, v_job.max_attempts,
-       v_job.dedupe_key, v_job.backoff, v_job.limit_key;
-  return next weir_private.insert_job(v_job, weir_private.now(), on_duplicate);
+  return next weir_caller.enqueue_job(
+    job, args, queue, priority, run_at, max_attempts, dedupe_key, backoff, limit_key, on_duplicate);
 end
 $$;
 
 comment on function weir.enqueue_job is
 'Adds a job, which workers see when the transaction commits. A higher `priority` runs first.
 `max_attempts` and `backoff` default to what the worker has for the job, or else to 3 and 2 seconds.
-`limit_key` groups jobs that the same limit would hold up; a worker fills it in if need be. If a job
-with this name and `dedupe_key` is waiting, none is added, and that one gets the higher priority.
-With an `on_duplicate` of keep it also gets the earlier time; with replace, the earlier time and the
-new arguments; with debounce, the new time and the new arguments.';
+`limit_key` groups jobs that the same limit would hold up; a worker fills it in if need be. If the
+role has a job with this name and `dedupe_key` waiting, none is added, and that one gets the higher
+priority. With an `on_duplicate` of keep it also gets the earlier time; with replace, the earlier
+time and the new arguments; with debounce, the new time and the new arguments.';
 
 -- One object of a JSON batch as a job, which valid_job has yet to check.
 create function weir_private.parse_job(item jsonb) returns weir_private.jobs
@@ -194,27 +226,33 @@ begin
 end
 $$;
 
-create function weir.enqueue_jobs(jobs jsonb) returns setof weir.enqueue_result
+create function weir_private.enqueue_jobs(jobs jsonb, caller name) returns setof weir.enqueue_result
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set timezone = 'UTC' set datestyle = 'ISO, YMD'
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
   v_now timestamptz := weir_private.now();
+  v_role text := weir_private.level_holder(caller);
   v_item jsonb;
+  v_job weir_private.jobs;
   v_place integer;
   v_detail text;
 begin
   for v_item in select * from jsonb_array_elements(weir_private.valid_batch('jobs', jobs)) loop
     v_place := coalesce(v_place, 0) + 1;
-    return next weir_private.insert_job(
-      weir_private.parse_job(v_item), v_now, v_item ->> 'on_duplicate');
+    v_job := weir_private.parse_job(v_item);
+    v_job.belongs_to := v_role;
+    return next weir_private.insert_job(v_job, v_now, v_item ->> 'on_duplicate');
   end loop;
 exception when data_exception then
   get stacked diagnostics v_detail = pg_exception_detail;
   perform weir_private.fail_at('job', v_place, sqlstate, sqlerrm, v_detail);
 end
 $$;
+
+create function weir.enqueue_jobs(jobs jsonb) returns setof weir.enqueue_result language sql
+return weir_private.enqueue_jobs(jobs, current_user);
 
 comment on function weir.enqueue_jobs is
 'Adds up to 10,000 jobs, each an object with the arguments of weir.enqueue_job. Returns a row for

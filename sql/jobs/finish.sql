@@ -39,7 +39,7 @@ begin
     select j.job_id from weir_private.jobs j
     where j.dedupe_key = old.dedupe_key and j.job = old.job and j.replaced_at is not null
       and (j.replaced_at, j.job_id) > (coalesce(old.replaced_at, old.created_at), old.job_id)
-      and not j.cancel_requested
+      and weir_private.share_keys(j.belongs_to, old.belongs_to) and not j.cancel_requested
     order by j.replaced_at desc, j.job_id desc limit 1);
 end
 $$;

@@ -15,13 +15,14 @@ create table weir_private.periodic_jobs (
 
 create view weir.periodic_jobs as
 select
-  name, job ->> 'job' as job, cron, time_zone, coalesce(job -> 'args', '{}') as args,
+  name, job ->> 'job' as job, cron, time_zone,
+  case when weir_private.can_manage(current_user) then coalesce(job -> 'args', '{}') end as args,
   next_tick_at, last_tick_at, last_job_id, seen_at
 from weir_private.periodic_jobs;
 
 comment on view weir.periodic_jobs is
 'The schedules that workers have declared. One whose `seen_at` is over a minute old has no worker,
-and does not tick.';
+and does not tick. `args` is null below the manage level.';
 
 create type weir.periodic_turn as (
   name text,

@@ -5,8 +5,11 @@ create type weir_private.job_phase as enum (
   'scheduled', 'parked', 'ready', 'running', 'completed', 'skipped', 'buried'
 );
 
+create sequence weir_private.job_ids minvalue -9223372036854775808;  -- see core/ids.sql
+alter sequence weir_private.job_ids restart with 1;
+
 create table weir_private.jobs (
-  job_id bigint generated always as identity primary key,
+  job_id bigint primary key default weir_private.next_id('weir_private.job_ids'),
   created_at timestamptz not null,
   run_at timestamptz not null,
   claimed_until timestamptz,
@@ -30,7 +33,8 @@ create table weir_private.jobs (
   progress jsonb,  -- the last that the latest run reported
   result jsonb,
   replaced_at timestamptz,  -- when a replace or debounce call last gave it its arguments
-  traceparent text  -- the W3C trace context that it was enqueued in
+  traceparent text,  -- the W3C trace context that it was enqueued in
+  belongs_to text collate "C"  -- a role; see weir_private.level_holder
 ) with (autovacuum_vacuum_scale_factor = 0.02);
 
 alter table weir_private.jobs
@@ -53,7 +57,7 @@ on weir_private.jobs (job, limit_key, queue, phase, priority desc, run_at, job_i
 where phase in ('parked', 'ready');
 
 -- Only jobs that were never claimed are unique, so one that comes back cannot collide with a twin.
-create unique index jobs_new_by_dedupe_key on weir_private.jobs (dedupe_key, job)
+create unique index jobs_new_by_dedupe_key on weir_private.jobs (dedupe_key, job, belongs_to)
 where dedupe_key is not null and phase <= 'ready' and claim = 0;
 
 create index jobs_waiting_by_dedupe_key on weir_private.jobs (dedupe_key)
@@ -82,9 +86,10 @@ create table weir_private.paused_queues (
   paused_at timestamptz not null
 );
 
+-- Whatever a job's caller or its code wrote is shown only to those who may handle the job.
 create view weir.jobs as
 select
-  j.job_id, j.job, j.args, j.queue,
+  j.job_id, j.job, case when viewer.may_see then j.args end as args, j.queue,
   case
     when j.phase <= 'ready' then 'pending'
     when j.phase = 'skipped' and j.cancel_requested then 'cancelled'
@@ -95,16 +100,28 @@ select
     select g.opens_at from weir_private.job_gates as g
     where g.job = j.job and g.limit_key = j.limit_key and g.queue = j.queue
   ) end) as run_at,
-  j.errors -> -1 ->> 'error' as last_error,
-  j.priority, j.max_attempts, j.dedupe_key, j.limit_key, j.reason, j.worker, j.claim,
-  j.claimed_until, j.created_at, j.finished_at,
-  coalesce(j.errors, '[]') as errors,
+  case when viewer.may_see then j.errors -> -1 ->> 'error' end as last_error,
+  j.priority, j.max_attempts,
+  case when viewer.may_see then j.dedupe_key end as dedupe_key,
+  case when viewer.may_see then j.limit_key end as limit_key,
+  case when viewer.may_see then j.reason end as reason,
+  j.worker, j.claim, j.claimed_until, j.created_at, j.finished_at,
+  coalesce(case when viewer.may_see then j.errors end, '[]') as errors,
   -- Clients of format 1 call each row `result`, and a column of that name would take its place.
-  j.result as return_value, j.progress, j.cancel_requested
-from weir_private.jobs as j;
+  case when viewer.may_see then j.result end as return_value,
+  case when viewer.may_see then j.progress end as progress,
+  j.cancel_requested, j.belongs_to
+from weir_private.jobs as j
+cross join lateral (
+  select
+    (select weir_private.can_manage(current_user))
+    or weir_private.may_handle(current_user, j.belongs_to) as may_see
+) as viewer;
 
 comment on view weir.jobs is
 '`status` is pending, running, completed, skipped, cancelled or buried. `reason` says why a job was
 skipped or deferred. `errors` has the last twenty. `max_attempts` is null until the first claim if
 it was left to the worker. `return_value` is a completed job''s result, and `progress` the last that
-its latest run reported. A running job with `cancel_requested` has yet to be stopped.';
+its latest run reported. A running job with `cancel_requested` has yet to be stopped. Arguments,
+keys, reasons, errors, results and progress show only to the role in `belongs_to` and to the manage
+level.';

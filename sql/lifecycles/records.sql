@@ -127,7 +127,7 @@ begin
   v_record.version := 0;
   v_record.expiry_is_set := false;
   v_record.counters := '{}'::jsonb;
-  v_record.first_history_id := nextval('weir_private.history_ids');
+  v_record.first_history_id := weir_private.next_id('weir_private.history_ids');
   v_record.head_id := v_record.first_history_id;
   return v_record;
 end
@@ -196,7 +196,8 @@ begin
     delete from weir_private.schedules s
     where s.lifecycle = record.lifecycle and s.subject = record.subject and s.ends_with_stay;
   end if;
-  record.first_history_id := coalesce(v_stale_first_id, nextval('weir_private.history_ids'));
+  record.first_history_id :=
+    coalesce(v_stale_first_id, weir_private.next_id('weir_private.history_ids'));
   record.moved_in := pg_current_xact_id();
   perform weir_private.save_record(record);
   if record.expires_at is not null or v_stale_first_id is not null then

@@ -22,10 +22,15 @@ create table weir_private.records (
   constraint records_pkey primary key (lifecycle, subject)
 ) with (fillfactor = 80);
 
-create sequence weir_private.history_ids;
+-- weir.subjects is no security barrier, so the planner shows a caller's operator the keys in these
+-- statistics. The least that still counts the subjects keeps three keys, and not two hundred.
+alter table weir_private.records alter column subject set statistics 1;
+
+create sequence weir_private.history_ids minvalue -9223372036854775808;  -- see core/ids.sql
+alter sequence weir_private.history_ids restart with 1;
 
 create table weir_private.history (
-  history_id bigint not null default nextval('weir_private.history_ids'),
+  history_id bigint not null default weir_private.next_id('weir_private.history_ids'),
   created_at timestamptz not null,
   version bigint not null,
   system boolean not null default false,
@@ -73,8 +78,11 @@ create table weir_private.transition_requests (
   primary key (lifecycle, subject, idempotency_key)
 );
 
+create sequence weir_private.schedule_ids minvalue -9223372036854775808;  -- see core/ids.sql
+alter sequence weir_private.schedule_ids restart with 1;
+
 create table weir_private.schedules (
-  schedule_id bigint generated always as identity primary key,
+  schedule_id bigint primary key default weir_private.next_id('weir_private.schedule_ids'),
   run_at timestamptz not null,
   due_at timestamptz,  -- of the next attempt; infinity while it waits for the subject
   attempts integer not null default 0,

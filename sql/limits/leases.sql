@@ -57,13 +57,15 @@ begin
 end
 $$;
 
--- Fills a slot that lease_full_until has found free.
+-- Fills a slot that lease_full_until has found free. Without `belongs_to` it is the installing
+-- role's, as are the slots of a ticket.
 create function weir_private.add_lease_holder(
-  key text, token bigint, at timestamptz, expires_at timestamptz
+  key text, token bigint, at timestamptz, expires_at timestamptz, belongs_to text default null
 ) returns void language plpgsql as $$
 begin
-  insert into weir_private.lease_holders (key, token, acquired_at, expires_at)
-  values (key, token, at, expires_at);
+  belongs_to := coalesce(belongs_to, current_user);
+  insert into weir_private.lease_holders (key, token, acquired_at, expires_at, belongs_to)
+  values (key, token, at, expires_at, belongs_to);
 end
 $$;
 
@@ -77,9 +79,14 @@ return jsonb_build_object(
   'key', key,
   'retry_at', weir_private.utc_text(retry_at));
 
--- Takes a slot if one is free, and otherwise returns a refusal. Locks the key's row either way.
-create function weir_private.take_lease(key text, ttl interval, slots integer)
-returns weir.lease_result language plpgsql as $$
+-- Takes a slot if one is free. A refusal is raised if `raising`, and is otherwise the result. Locks
+-- the key's row either way.
+create function weir_private.take_lease(
+  key text, ttl interval, slots integer, caller name, raising boolean
+) returns weir.lease_result
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
   v_ttl interval := weir_private.valid_duration('ttl', ttl);
@@ -94,19 +101,24 @@ begin
     v_result.token := v_token;
     v_result.expires_at := weir_private.add_utc(v_now, v_ttl);
     v_result.seconds_left := date_part('epoch', v_result.expires_at - v_now);
-    perform weir_private.add_lease_holder(v_key, v_token, v_now, v_result.expires_at);
+    perform weir_private.add_lease_holder(
+      v_key, v_token, v_now, v_result.expires_at, weir_private.level_holder(caller));
+  elsif raising then
+    perform weir_private.refuse('WR005', weir_private.lease_denial(v_key, v_result.retry_at));
   end if;
   return v_result;
 end
 $$;
 
+-- Both forms of weir.acquire_lease, with the role that called them.
+create function weir_caller.acquire_lease(key text, ttl interval, slots integer, raising boolean)
+returns weir.lease_result language sql
+return weir_private.take_lease(key, ttl, slots, current_user, raising);
+
 create function weir.try_acquire_lease(key text, ttl interval, slots integer default 1)
-returns setof weir.lease_result
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+returns setof weir.lease_result language plpgsql rows 1 as $$
 begin
-  return next weir_private.take_lease(key, ttl, slots);
+  return next weir_caller.acquire_lease(key, ttl, slots, raising => false);
 end
 $$;
 
@@ -114,61 +126,93 @@ comment on function weir.try_acquire_lease is
 'Like weir.acquire_lease, but returns a refusal as a row with `ok` false.';
 
 create function weir.acquire_lease(key text, ttl interval, slots integer default 1)
-returns setof weir.lease_result
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
-declare
-  v_result weir.lease_result := weir_private.take_lease(key, ttl, slots);
+returns setof weir.lease_result language plpgsql rows 1 as $$
 begin
-  if not v_result.ok then
-    perform weir_private.refuse('WR005', weir_private.lease_denial(key, v_result.retry_at));
-  end if;
-  return next v_result;
+  return next weir_caller.acquire_lease(key, ttl, slots, raising => true);
 end
 $$;
 
 comment on function weir.acquire_lease is
 'Takes one of a key''s slots for `ttl`. Raises WR005 if all are held.';
 
-create function weir.renew_lease(key text, token bigint, ttl interval) returns boolean
+-- Locks a holder's row, and returns whether it has not lapsed and is the caller's to change.
+create function weir_private.lock_own_lease(key text, token bigint, caller name) returns boolean
+language plpgsql as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+  v_token bigint := weir_private.valid_number('token', token, -9223372036854775808);
+  v_holder weir_private.lease_holders;
+begin
+  select * into v_holder from weir_private.lease_holders h
+  where h.key = v_key and h.token = v_token for update;
+  return found and v_holder.expires_at > weir_private.now()
+    and weir_private.may_handle(caller, v_holder.belongs_to);
+end
+$$;
+
+create function weir_private.renew_lease(key text, token bigint, ttl interval, caller name)
+returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
-  v_key text collate "C" := weir_private.valid_key('key', key);
-  v_token bigint := weir_private.valid_number('token', token, -9223372036854775808);
   v_ttl interval := weir_private.valid_duration('ttl', ttl);
-  v_now timestamptz;
+  v_expires_at timestamptz;
 begin
-  perform from weir_private.lease_holders h where h.key = v_key and h.token = v_token for update;
-  v_now := weir_private.now();
-  update weir_private.lease_holders h set expires_at = weir_private.add_utc(v_now, v_ttl)
-  where h.key = v_key and h.token = v_token and h.expires_at > v_now;
-  return found;
+  if not weir_private.lock_own_lease(key, token, caller) then
+    return false;
+  end if;
+  v_expires_at := weir_private.add_utc(weir_private.now(), v_ttl);
+  update weir_private.lease_holders h set expires_at = v_expires_at
+  where h.key = renew_lease.key and h.token = renew_lease.token;
+  return true;
+end
+$$;
+
+-- weir.renew_lease, with the role that called it.
+create function weir_caller.renew_lease(key text, token bigint, ttl interval)
+returns boolean language sql
+return weir_private.renew_lease(key collate "C", token, ttl, current_user);
+
+create function weir.renew_lease(key text, token bigint, ttl interval) returns boolean
+language plpgsql as $$
+begin
+  return weir_caller.renew_lease(key, token, ttl);
 end
 $$;
 
 comment on function weir.renew_lease is
-'Makes a lease last `ttl` from now. Returns false if it has lapsed or been released.';
+'Makes a lease last `ttl` from now. Returns false if it has lapsed or been released, or if it is
+another role''s and the caller lacks the manage level.';
 
-create function weir.release_lease(key text, token bigint) returns boolean
+create function weir_private.release_lease(key text, token bigint, caller name) returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
-declare
-  v_key text collate "C" := weir_private.valid_key('key', key);
-  v_token bigint := weir_private.valid_number('token', token, -9223372036854775808);
-  v_expires_at timestamptz;
 begin
-  delete from weir_private.lease_holders h where h.key = v_key and h.token = v_token
-  returning h.expires_at into v_expires_at;
-  return found and v_expires_at > weir_private.now();
+  if not weir_private.lock_own_lease(key, token, caller) then
+    return false;
+  end if;
+  delete from weir_private.lease_holders h
+  where h.key = release_lease.key and h.token = release_lease.token;
+  return true;
+end
+$$;
+
+-- weir.release_lease, with the role that called it.
+create function weir_caller.release_lease(key text, token bigint) returns boolean language sql
+return weir_private.release_lease(key collate "C", token, current_user);
+
+create function weir.release_lease(key text, token bigint) returns boolean
+language plpgsql as $$
+begin
+  return weir_caller.release_lease(key, token);
 end
 $$;
 
 comment on function weir.release_lease is
-'Frees a slot. Returns false if the lease had lapsed or been released.';
+'Frees a slot. Returns false if the lease had lapsed or been released, or if it is another role''s
+and the caller lacks the manage level.';
 
 create function weir.break_lease(key text) returns bigint
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
@@ -188,8 +232,11 @@ comment on function weir.break_lease is
 renews, so the work may overlap until then.';
 
 create view weir.leases as
-select key, token, acquired_at, expires_at
+select
+  key, case when (select weir_private.can_manage(current_user)) then token end as token,
+  acquired_at, expires_at
 from weir_private.lease_holders
 where expires_at > (select weir_private.now());
 
-comment on view weir.leases is 'The leases that are held now.';
+comment on view weir.leases is
+'The leases that are held now. `token` is null below the manage level.';

@@ -227,11 +227,3 @@ begin
   from unnest(v_windows) w join jsonb_each_text(starts) s on starts_with(w.key, s.key);
 end
 $$;
-
-create view weir.rate_limits as
-select b.key, b.per, sum(slice.hits)::bigint as hits, max(slice.ends_at) as reset_at
-from weir_private.rate_buckets as b, unnest(b.hits, b.ends) as slice (hits, ends_at)
-where slice.ends_at > (select weir_private.now())
-group by b.key, b.per;
-
-comment on view weir.rate_limits is 'The windows that have hits now.';

@@ -33,6 +33,7 @@ create table weir_private.lease_holders (
   token bigint not null,
   acquired_at timestamptz not null,
   expires_at timestamptz not null,
+  belongs_to text,  -- a role, since a token follows the clock and so is no secret
   primary key (key, token)
 ) with (fillfactor = 50);
 

@@ -76,7 +76,7 @@ language sql stable as $$
     ) body (catalog, oid)
     join pg_depend d on d.classid = body.catalog and d.objid = body.oid
   )
-  values ('usage on schema weir, weir_caller'), ('execute on routine weir_caller.require_fit')
+  values ('usage on schema weir')
   union all
   select 'execute on routine ' || l.marker from weir_private.levels l
   where l.rank <= (select rank from weir_private.levels where levels.level = privileges_of.level)
@@ -86,7 +86,11 @@ language sql stable as $$
   select 'execute on routine ' || oid::regprocedure from reached
   where catalog = 'pg_proc'::regclass
   union all
-  select * from weir_private.node_privileges()
+  select * from (
+    values ('usage on schema weir_caller'), ('execute on routine weir_caller.require_fit')
+    union all select * from weir_private.node_privileges()
+  ) for_calls
+  where level <> 'monitor'
 $$;
 
 -- Grants each role what its level allows, and removes every other grant. `levels` maps the names of
@@ -142,7 +146,7 @@ begin
   if level is null or level not in (select l.level from weir_private.levels l) then
     perform weir_private.bad_argument(
       'unknown_level',
-      format('level must be read, use or manage, not %s', weir_private.quoted(level)));
+      format('level must be monitor, read, use or manage, not %s', weir_private.quoted(level)));
   end if;
   perform weir_private.reset_access(jsonb_build_object(weir_private.valid_role(role), level));
 
@@ -159,15 +163,15 @@ end
 $$;
 
 comment on function weir.grant_access is
-'Sets a role''s level to read, use or manage; each includes the one before. Levels survive upgrades.
-Any other grant on pgweir''s objects is removed.';
+'Sets a role''s level to monitor, read, use or manage; each includes the one before. Levels survive
+upgrades. Any other grant on pgweir''s objects is removed.';
 
 create function weir.reset_access() returns void
 language sql as $$ select weir_private.reset_access() $$;
 
 comment on function weir.reset_access is
-'Makes the grants on pgweir''s objects match the roles'' levels, and removes all others. Run it
-after a restore with --no-acl, which leaves every function executable by PUBLIC.';
+'Makes the grants on pgweir''s objects match the roles'' levels, and removes all others. It takes
+away the rights that a restore with --no-acl gives to PUBLIC, as weir.grant_access also does.';
 
 create function weir.revoke_access(role text) returns void
 language sql set search_path = pg_catalog, pg_temp as $$

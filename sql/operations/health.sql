@@ -41,17 +41,20 @@ language sql as $$
 $$;
 
 -- Lifecycles that the sweep cannot work on, and adoption that has got no further since `overdue`.
--- That is a problem where rows should be expiring.
-create function weir_private.progress_findings(overdue timestamptz)
+-- That is a problem where rows should be expiring. An error may quote a row, so it is given only
+-- with `shows_errors`.
+create function weir_private.progress_findings(overdue timestamptz, shows_errors boolean)
 returns setof weir.health_finding language sql as $$
   select 'sweep', case when f.is_problem then 'problem' else 'warning' end, f.message
   from weir_private.sweep_progress p
   join weir_private.lifecycles l on l.lifecycle = p.lifecycle
   cross join lateral (select l.definition @? '$.states.*.ttl') rules (has_ttl)
   cross join lateral (
+    select case when not shows_errors then 'the manage level sees why' end) withheld (note)
+  cross join lateral (
     select p.faulty_since < overdue, format(
       'lifecycle %s is passed over, and tried again, since %s: %s',
-      l.lifecycle, weir_private.utc_text(p.faulty_since), p.fault)
+      l.lifecycle, weir_private.utc_text(p.faulty_since), coalesce(withheld.note, p.fault))
     where p.fault is not null and (p.is_passing or p.missed <> '{}' or exists (
       select from weir_private.schedules s
       where s.lifecycle = l.lifecycle and s.due_at < 'infinity'
@@ -65,7 +68,7 @@ returns setof weir.health_finding language sql as $$
     union all
     select has_ttl and p.stepped_at < overdue, format(
       'stalled: %s row(s) of lifecycle %s could not be adopted; %s', cardinality(p.missed),
-      l.lifecycle, coalesce(p.missed_error, 'they were locked'))
+      l.lifecycle, coalesce(withheld.note, p.missed_error, 'they were locked'))
     where p.missed <> '{}' and (p.missed_error is not null or p.stepped_at < overdue)
   ) f (is_problem, message)
   where l.attached
@@ -108,7 +111,7 @@ language sql as $$
   where l.attached and weir_private.misfit(l) is null
   union all
   select 'triggers', 'problem', weir_private.lost_message(lost)
-  from weir_private.lost_lifecycles() lost
+  from weir_private.lost_lifecycles() lost where not weir_private.is_subscriber()
   union all
   select 'triggers', 'warning', format('lifecycle %s is detached', lifecycle)
   from weir_private.lifecycles where not attached
@@ -142,6 +145,67 @@ language sql as $$
   from weir.access_levels a, weir_private.roles_that_could_forge(a.role) r
 $$;
 
+-- Objects of ours that are not the installing role's, as after an upgrade by one of its members,
+-- and tables with a lifecycle that it may not read.
+create function weir_private.ownership_findings() returns setof weir.health_finding
+language sql as $$
+  select 'ownership', 'problem', format(
+    '%s object(s) belong to role %s and not to the installing role, such as %s; run '
+    '`pgweir migrate`', count(*), o.owner::regrole, min(pg_describe_object(o.catalog, o.oid, 0)))
+  from (
+    select tableoid, oid, oid, nspowner from pg_namespace
+    union all select tableoid, oid, pronamespace, proowner from pg_proc
+    union all select tableoid, oid, relnamespace, relowner from pg_class where relkind <> 'i'
+    union all select tableoid, oid, typnamespace, typowner from pg_type where typtype in ('e', 'd')
+  ) o (catalog, oid, namespace, owner)
+  join pg_namespace n on n.oid = o.namespace
+  where n.nspname in ('weir', 'weir_caller', 'weir_private', 'weir_node')
+    and o.owner <> (select nspowner from pg_namespace where nspname = 'weir')
+  group by o.owner
+  union all
+  select 'ownership', 'problem', format(
+    'the installing role %s may not select from %s, the table of lifecycle %s',
+    n.nspowner::regrole, l.table_sql, l.lifecycle)
+  from weir_private.lifecycles l, pg_namespace n
+  where n.nspname = 'weir' and l.attached
+    and not has_any_column_privilege(n.nspowner, to_regclass(l.table_sql), 'select')
+$$;
+
+-- What a move has left undone, and sequences that are behind.
+create function weir_private.replication_findings() returns setof weir.health_finding
+language sql as $$
+  select 'replication', 'problem',
+         format('sequence %s would repeat ids; weir.skip_used_ids() moves it on', ids)
+  from weir_private.sequences_behind() ids
+  union all
+  select 'replication', 'warning',
+         'this database is a subscriber; send it no calls, and run no worker or sweep on it, '
+         'until the subscription is dropped'
+  where weir_private.is_subscriber()
+  union all
+  select 'replication', 'problem',
+         format('%s table(s) %s, such as %s', count(*), fault, min(relation::text))
+  from (
+    select oid::regclass from pg_class
+    where relnamespace = 'weir_private'::regnamespace and relkind = 'r'
+    union
+    select to_regclass(table_sql) from weir_private.lifecycles where attached
+  ) needed (relation), lateral (
+    -- A partitioned table may be subscribed to as a whole, or by its partitions.
+    select case when count(*) = 0 then 'are in no subscription'
+                when bool_or(srsubstate not in ('s', 'r')) then 'are not copied yet' end
+    from pg_subscription_rel
+    where srrelid = relation or srrelid in (select weir_private.descendants(relation))
+  ) state (fault)
+  where weir_private.is_subscriber() and relation is not null and fault is not null
+  group by fault
+  union all
+  select 'replication', 'problem', format(
+    'lifecycle %s was defined again after the schema was copied; run `pgweir migrate` once the '
+    'subscription is dropped', lifecycle)
+  from weir_private.stale_lifecycles()
+$$;
+
 -- Processes that wait for a lock. Their queries are left out, since the caller may have no right to
 -- read them.
 create function weir_private.lock_findings() returns setof weir.health_finding
@@ -159,7 +223,7 @@ $$;
 create function weir_private.node_findings(overdue timestamptz) returns setof weir.health_finding
 language plpgsql as $$ begin return; end $$;
 
-create function weir.check_health(patience interval default '5 minutes')
+create function weir_private.check_health(patience interval, caller name)
 returns setof weir.health_finding
 language sql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_custom_plan set jit = off as $$
@@ -168,17 +232,24 @@ set plan_cache_mode = force_custom_plan set jit = off as $$
          weir_private.now(), -weir_private.valid_duration('patience', patience)) overdue,
        lateral (
          select * from weir_private.sweep_findings(overdue)
-         union all select * from weir_private.progress_findings(overdue)
+         union all
+         select * from weir_private.progress_findings(overdue, weir_private.can_manage(caller))
          union all select * from weir_private.queue_findings(overdue)
          union all select * from weir_private.trigger_findings()
          union all select * from weir_private.index_findings()
          union all select * from weir_private.grant_findings()
+         union all select * from weir_private.ownership_findings()
+         union all select * from weir_private.replication_findings()
          union all select * from weir_private.lock_findings()
          union all select * from weir_private.node_findings(overdue)
        ) f
 $$;
 
+create function weir.check_health(patience interval default '5 minutes')
+returns setof weir.health_finding language sql
+return weir_private.check_health(patience, current_user);
+
 comment on function weir.check_health is
 'A row for each thing that needs a look: a stalled sweep or queue, idle triggers, missing quota
-indexes, unsafe grants, blocked processes, and Citus workers that are out of step. Work is stalled
-once it is `patience` overdue.';
+indexes, unsafe grants, wrong owners, an unfinished move by logical replication, blocked processes,
+and Citus workers that are out of step. Work is stalled once it is `patience` overdue.';

@@ -1,6 +1,9 @@
 \ir sweep.sql
 \ir redaction.sql
+\ir rate_keys.sql
 \ir levels.sql
 \ir grants.sql
+\ir replication.sql
+\ir replica_triggers.sql
 \ir health.sql
 \ir gauges.sql

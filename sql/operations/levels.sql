@@ -1,5 +1,6 @@
 create view weir_private.levels (level, rank, marker) as
 values
+  ('monitor', 0, 'weir_private.level_monitor()'),
   ('read', 1, 'weir_private.level_read()'),
   ('use', 2, 'weir_private.level_use()'),
   ('manage', 3, 'weir_private.level_manage()');
@@ -9,8 +10,9 @@ values
 create view weir_private.public_access as
 select unnest(added.names) as name, levels.level, levels.rank
 from (values
+  ('monitor', array['gauges', 'schema_version']),
   ('read', array[
-    'check_health', 'gauges', 'parse_duration', 'schema_version', 'settings',
+    'check_health', 'parse_duration', 'settings',
     'check_deduction', 'credit_available', 'credit_balance', 'credit_buckets', 'credit_entries',
     'credit_grants', 'credit_holds', 'credit_settings', 'credit_statement', 'credit_total',
     'credit_allowances', 'credit_budgets', 'money_balance', 'money_buckets', 'verify_credits',

@@ -2,6 +2,7 @@ import subprocess
 from datetime import timedelta
 
 import pytest
+from psycopg.types.json import Jsonb
 
 from pgweir import Weir
 from pgweir.schema import migrate
@@ -49,6 +50,49 @@ def test_everything_survives_a_dump_and_restore(
         assert restored.rows("select * from weir.access_levels") == (
             [] if options else [(role, "use")]
         )
+
+
+@pytest.mark.parametrize("options", [[], ["--schema-only"]])
+@pytest.mark.parametrize("reach", ["usage on schema weir, weir_caller", "pg_read_all_data"])
+def test_a_restore_without_grants_lets_no_stranger_make_credit(
+    weir_cluster, weir_dsn, empty_dsn, login, options, reach
+):
+    role = login(None).info.user
+    dump = [weir_cluster.binaries / "pg_dump", "--no-acl", *options, weir_dsn]
+    psql(weir_cluster, empty_dsn, input=subprocess.check_output(dump))
+
+    with Db.open(empty_dsn) as installer, Db.open(empty_dsn, user=role) as stranger:
+        installer.call("add_credits", "u", 100), installer.call("deduct_credits", "u", 10)
+        installer.run(f"grant {reach} to {role}")
+        for name, *arguments in [
+            ("add_credits", "u", 1),
+            ("set_credits", "u", 1000),
+            ("modify_credits_batch", Jsonb([{"owner": "u", "amount": 1}])),
+            ("refund_credits", "u", 2),
+            ("transfer_credits", "u", "v", 1),
+            ("set_allowance", "u", 10),
+            ("set_minimum_balance", "u", -5),
+            ("enqueue_job", "top_up"),
+            ("detach_lifecycle", "listing"),
+        ]:
+            with raises("42501", "access_denied"):
+                stranger.call(name, *arguments)
+
+        installer.run(f"revoke {reach} from {role}")
+        installer.call("grant_access", role, "manage")
+        assert stranger.call("add_credits", "u", 1).balance == 91
+
+
+def test_the_check_for_lost_grants_is_not_made_at_each_call(db):
+    db.call("add_credits", "u", 100)
+    db.run("set track_functions = 'all'")
+    for _ in range(10):  # until every plan is cached
+        db.call("deduct_credits", "u", 1)
+    calls = "select pg_stat_get_xact_function_calls('weir_private.grants_are_lost'::regproc)"
+    with db.transaction():
+        before = db.value(calls)
+        db.call("deduct_credits", "u", 1)
+        assert db.value(calls) == before
 
 
 def test_a_schema_only_restore_works_after_migrate(

@@ -7,12 +7,17 @@ from psycopg.types.json import Jsonb
 from tests.listings import Listings, definition, quota
 from tests.support import raises
 
-LEVELS = [None, "read", "use", "manage", "installer"]
+LEVELS = [None, "monitor", "read", "use", "manage", "installer"]
 SOON = "2999-01-01Z"
 SUBJECT = ["listing", "1"]
-INSTALLERS_VIEWS = {"weir.access_levels", "weir.redactions"}
+VIEWS = {
+    "weir.gauges": "monitor",
+    "weir.access_levels": "installer",
+    "weir.redactions": "installer",
+}
 TICKET = "0" * 64
 FIRST_ALLOWED = {
+    "monitor": {"schema_version": []},
     "read": {
         "check_admission": [{}],
         "check_breaker": ["k", 1],
@@ -41,7 +46,6 @@ FIRST_ALLOWED = {
         "in_currency": ["1", "USD"],
         "to_minor_units": [1, "USD"],
         "parse_duration": ["1 day"],
-        "schema_version": [],
         "subject_history": SUBJECT,
         "subject_status": SUBJECT,
         "verify_credits": [],
@@ -144,6 +148,7 @@ FIRST_ALLOWED = {
         "redact_subject": SUBJECT,
         "reset_access": [],
         "revoke_access": ["pg_signal_backend"],
+        "skip_used_ids": [],
         "validate_lifecycle": [definition()],
     },
 }
@@ -192,12 +197,12 @@ def test_each_level_may_call_exactly_its_functions(db, role, level):
 
 
 @pytest.mark.parametrize("level", LEVELS[:-1])
-def test_views_are_read_by_every_level_and_no_table_is_written(db, role, level):
+def test_each_level_reads_exactly_its_views_and_no_table_is_written(db, role, level):
     relations = """select oid::regclass::text from pg_class
                    where relnamespace = %s::regnamespace and relkind = %s"""
     for view in db.column(relations, "weir", "v"):
         allowed = is_allowed(role, lambda: role.rows(f"select * from {view}"), read_only=True)  # noqa: B023
-        assert allowed == (level is not None and view not in INSTALLERS_VIEWS), view
+        assert allowed == (LEVELS.index(level) >= LEVELS.index(VIEWS.get(view, "read"))), view
         assert not db.value(
             "select has_table_privilege(%s, %s, 'insert, update, delete')", role.info.user, view
         )

@@ -2,6 +2,7 @@ import subprocess
 import sys
 from http.client import HTTPConnection
 
+from psycopg.conninfo import make_conninfo
 from psycopg.types.json import Jsonb
 
 from tests.jobs.support import claim, enqueue, finish
@@ -76,3 +77,9 @@ def test_the_command_serves_on_loopback_and_outlives_a_fault(db, weir_dsn, cli):
         finally:
             server.terminate()
     assert server.returncode == 0
+
+
+def test_the_command_needs_only_the_monitor_level(db, login, weir_dsn, cli):
+    enqueue(db, "mail", [{}])
+    dsn = make_conninfo(weir_dsn, user=login("monitor").info.user)
+    assert "pgweir_up 1.0" in cli("metrics", "--once", "--dsn", dsn).stdout

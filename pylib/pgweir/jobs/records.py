@@ -17,6 +17,9 @@ class JobRecord:
 
     SQL can store JSON that Python cannot handle, such as a thousand nested lists. Such `args`,
     `result` or `progress` is given as `{"unparsed_json": text}`.
+
+    Arguments, keys, reasons, errors, results and progress are empty or None unless the job is your
+    role's, or you have the manage level.
     """
 
     job_id: int
@@ -71,10 +74,11 @@ COLUMNS = ", ".join(
 
 def job_records(rows: Rows) -> list[JobRecord]:
     """Decodes rows of `COLUMNS`."""
-    return [
-        build(JobRecord, row | {name: _parsed(row[name] or "null") for name in _DOCUMENTS})
-        for row in scalars(rows)
-    ]
+    return [build(JobRecord, row | _documents_of(row)) for row in scalars(rows)]
+
+
+def _documents_of(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: _parsed(row[name] or ("{}" if name == "args" else "null")) for name in _DOCUMENTS}
 
 
 def _parsed(text: str) -> Any:

@@ -7,7 +7,7 @@ from pgweir.db.call import Call, many, nothing, one, repeatable, scalar
 from pgweir.db.group import CallGroup, E, operation
 from pgweir.db.values import Duration
 
-AccessLevel = Literal["read", "use", "manage"]
+AccessLevel = Literal["monitor", "read", "use", "manage"]
 """What a database role may do. Each level includes the one before."""
 
 
@@ -77,8 +77,9 @@ class OperationCalls(CallGroup[E]):
     def grant_access(self, role: str, level: AccessLevel) -> Call[None]:
         """Sets what a database role may do. For the installing role only.
 
-        "read" allows views and checks. "use" adds deductions, holds, user transitions, limits and
-        enqueuing. "manage" adds making credit, system calls, the worker and the sweep.
+        "monitor" allows the gauges. "read" adds the other views, and checks. "use" adds deductions,
+        holds, user transitions, limits and enqueuing. "manage" adds making credit, system calls,
+        the worker and the sweep.
         """
         return repeatable("grant_access", nothing, role, level)
 

@@ -144,7 +144,7 @@ begin
   select new.lifecycle, p.kind, p.old_name, before_id, p.new_name,
          weir_private.without_renames(old.definition)
   from weir_private.pending_renames(new.definition) p,
-       nextval('weir_private.history_ids') before_id;
+       weir_private.next_id('weir_private.history_ids') before_id;
 end
 $$;
 
@@ -163,7 +163,8 @@ language sql as $$
         select from weir_private.find_column(relation, b.name)))
   )
   insert into weir_private.renames (lifecycle, kind, old_name, before_id, new_name)
-  select ($1).lifecycle, 'column', name, (select nextval('weir_private.history_ids')), new_name
+  select ($1).lifecycle, 'column', name,
+         (select weir_private.next_id('weir_private.history_ids')), new_name
   from renamed;
   select weir_private.bind_columns(lifecycle);
 $$;

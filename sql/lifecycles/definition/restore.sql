@@ -17,6 +17,37 @@ begin
 end
 $$;
 
+-- What keep_definition wrote for the lifecycle with this number; null if nothing.
+create function weir_private.kept_definition(lifecycle weir_private.lifecycles) returns jsonb
+language plpgsql stable as $$
+declare
+  v_keeper regproc :=
+    to_regproc('weir_private.' || weir_private.generated_name(lifecycle, 'definition'));
+  v_kept jsonb;
+begin
+  if v_keeper is not null then
+    execute format('select %s()', v_keeper) into v_kept;
+  end if;
+  return v_kept;
+end
+$$;
+
+-- Whether pgweir's rows come here by logical replication.
+create function weir_private.is_subscriber() returns boolean
+language sql stable as $$
+  select exists (
+    select from pg_subscription_rel r join pg_class c on c.oid = r.srrelid
+    where c.relnamespace = 'weir_private'::regnamespace)
+$$;
+
+-- The lifecycles whose code is of another revision than their rows. Logical replication brings the
+-- rows of a new definition, but not its code.
+create function weir_private.stale_lifecycles() returns setof weir_private.lifecycles
+language sql stable as $$
+  select * from weir_private.lifecycles l
+  where l.attached and (weir_private.kept_definition(l) -> 'revision')::integer <> l.revision
+$$;
+
 -- The lifecycles that have generated code but no row, each with the fields that the schema keeps.
 -- Format 1 kept only the number and, as a literal in the trigger's body, the name.
 -- pg_proc is read through the caller's snapshot, so one that is merely newer than that is not lost.
@@ -26,8 +57,6 @@ declare
   v_lost weir_private.lifecycles;
   v_number integer;
   v_name text;
-  v_keeper regproc;
-  v_kept jsonb;
 begin
   for v_number, v_name in
     select code.number, substring(p.prosrc from 'on_truncate[(]E?''((?:[^'']|'''')*)''[)]')
@@ -40,12 +69,7 @@ begin
     v_lost := null;
     v_lost.number := v_number;
     v_lost.lifecycle := replace(replace(v_name, '''''', ''''), E'\\\\', E'\\');
-    v_keeper := to_regproc('weir_private.' || weir_private.generated_name(v_lost, 'definition'));
-    if v_keeper is not null then
-      execute format('select %s()', v_keeper) into v_kept;
-      v_lost := jsonb_populate_record(v_lost, v_kept);
-    end if;
-    return next v_lost;
+    return next jsonb_populate_record(v_lost, coalesce(weir_private.kept_definition(v_lost), '{}'));
   end loop;
 end
 $$;
@@ -98,18 +122,28 @@ begin
 end
 $$;
 
--- Gives the lost lifecycles their rows back, and returns the names of those that it restored. If
+-- What restore_lifecycles can mend. A subscriber is left alone, since its rows are the publisher's.
+create function weir_private.restorable_lifecycles() returns setof weir_private.lifecycles
+language sql stable as $$
+  select * from (
+    select * from weir_private.lost_lifecycles() where definition is not null
+    union all select * from weir_private.stale_lifecycles()
+  ) l
+  where not weir_private.is_subscriber()
+$$;
+
+-- Gives lost lifecycles their rows back and stale ones their code, and returns their names. If
 -- there are none to restore, it locks and writes nothing.
 create function weir_private.restore_lifecycles() returns setof text
-language plpgsql set search_path = pg_catalog, pg_temp
+language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_custom_plan set jit = off as $$
 declare
   v_lost weir_private.lifecycles;
   v_problems text;
 begin
   perform weir_private.lock_configuration()
-  where exists (select from weir_private.lost_lifecycles() where definition is not null);
-  for v_lost in select * from weir_private.lost_lifecycles() where definition is not null loop
+  where exists (select from weir_private.restorable_lifecycles());
+  for v_lost in select * from weir_private.restorable_lifecycles() loop
     v_problems := weir_private.recompile(v_lost);
     if v_problems is null then
       return next v_lost.lifecycle;

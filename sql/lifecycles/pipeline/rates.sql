@@ -1,7 +1,7 @@
 -- Rate limits on transitions. A hit that is spent inside the call goes with the caller's ROLLBACK,
 -- so it can instead be spent on another connection, which hands over a signed receipt.
 
-create table weir_private.receipt_secret (secret bytea not null);
+create table weir_private.receipt_secret (secret bytea primary key);
 
 -- Makes the secret if there is none. Defining or restoring a lifecycle calls this under the
 -- configuration lock, since a row made at install time would not survive a schema-only restore.

@@ -5,7 +5,7 @@ from pgweir.cli.options import json_option, pass_weir
 from pgweir.cli.output import print_json, say
 from pgweir.schema import latest_version
 
-_TOPICS = ("sweep", "queue", "triggers", "indexes", "grants", "locks")
+_TOPICS = ("sweep", "queue", "triggers", "indexes", "grants", "ownership", "replication", "locks")
 
 
 @click.command("doctor")
