@@ -72,8 +72,8 @@ declare
 begin
   perform weir_private.fail(
     '42501', 'access_denied',
-    format('role %s has no level, since pgweir was restored without its grants; give it one with '
-           'weir.grant_access', weir_private.quoted(v_role)),
+    format('role %s has no level, since pgweir was restored without its grants; the installing '
+           'role must grant the levels again', weir_private.quoted(v_role)),
     jsonb_build_object('role', v_role))
   from pg_namespace where nspname = 'weir' and not pg_has_role(v_role, nspowner, 'member');
 end

@@ -102,9 +102,12 @@ def test_a_jobs_contents_show_only_to_its_role_and_to_managers(db, login, weir_d
 @pytest.mark.parametrize("level", ["read", "use"])
 def test_no_view_names_a_subject_of_a_table_that_the_role_may_not_read(db, login, listings, level):
     key = 987654321
-    listings.define(publish={"rate_limits": [limit(5, "subject")], "enqueues": ["index"]})
+    effects = {"enqueues": ["index"], "costs": {"amount": 1, "owner": "u"}}
+    listings.define(publish={"rate_limits": [limit(5, "subject")], **effects})
+    db.call("configure", rate_key_prefix="a_%\\"), db.call("add_credits", "u", 5)
     listings.add(key)
     listings.apply(key, "publish")
+    listings.undo(key), listings.apply(key, "publish")
     listings.call("schedule_transition", key, "close", FAR)
     listings.call("freeze_subject", key)
     db.call("spend_rate_limit", "plain", 5, "1 hour")
@@ -131,3 +134,11 @@ def test_the_health_check_quotes_no_row_to_a_reader(db, login, listings):
     findings = str(login("read").call_rows("check_health"))
     assert "could not be adopted" in findings
     assert "987654321" not in findings and "secret" not in findings
+
+
+def test_the_planner_has_hardly_any_keys_to_show(db, listings):
+    listings.define()
+    db.run("insert into listings (id) select generate_series(1, 500); analyze weir_private.records")
+    stats = db.row("""select n_distinct, cardinality(histogram_bounds), most_common_vals::text
+                      from pg_stats where tablename = 'records' and attname = 'subject'""")
+    assert stats == (-1, 2, None)

@@ -42,16 +42,14 @@ begin
 end
 $$;
 
--- Writes the ledger entry of a charge that check_cost has allowed.
-create function weir_private.take_charge(
-  subject weir_private.subject, rule weir_private.transitions, charge weir_private.charge
-) returns void language plpgsql as $$
+-- Writes the ledger entry of a charge that check_cost has allowed. It does not name the subject,
+-- since every reader sees the ledger; the move's history row names the entry.
+create function weir_private.take_charge(rule weir_private.transitions, charge weir_private.charge)
+returns void language plpgsql as $$
 begin
   charge.account := weir_private.post_entry(
     charge.account, 'deduct', -charge.amount, format('%s %s', rule.transition, rule.lifecycle),
-    jsonb_build_object(
-      'lifecycle', rule.lifecycle, 'subject', subject.subject, 'transition', rule.transition),
-    charge.spender);
+    jsonb_build_object('lifecycle', rule.lifecycle, 'transition', rule.transition), charge.spender);
   if (charge.account).defers then
     perform weir_private.carry_account(charge.account);
   end if;

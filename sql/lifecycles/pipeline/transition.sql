@@ -155,7 +155,7 @@ begin
       return weir_private.new_decision(weir_private.new_answer(null, true, weir_private.new_receipt(
         subject.lifecycle, subject.subject, request.transition, request.actor, v_record.version)));
     elsif request.writes and v_charge.amount is not null then
-      perform weir_private.take_charge(subject, v_rule, v_charge);
+      perform weir_private.take_charge(v_rule, v_charge);
     end if;
   end if;
   if not request.writes then
