@@ -73,6 +73,7 @@ def test_a_restore_without_grants_lets_no_stranger_make_credit(
             ("set_allowance", "u", 10),
             ("set_minimum_balance", "u", -5),
             ("enqueue_job", "top_up"),
+            ("validate_lifecycle", {}),
             ("detach_lifecycle", "listing"),
         ]:
             with raises("42501", "access_denied"):

@@ -124,6 +124,9 @@ set plan_cache_mode = force_custom_plan set jit = off as $$
 declare
   v_draft weir_private.draft := weir_private.new_draft(definition, path);
 begin
+  if weir_private.grants_are_lost() then
+    perform weir_private.require_installer();
+  end if;
   return query select 'error', p.* from weir_private.problems_of(v_draft) p;
   if not found then
     return query
