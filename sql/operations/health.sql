@@ -151,16 +151,9 @@ create function weir_private.ownership_findings() returns setof weir.health_find
 language sql as $$
   select 'ownership', 'problem', format(
     '%s object(s) belong to role %s and not to the installing role, such as %s; run '
-    '`pgweir migrate`', count(*), o.owner::regrole, min(pg_describe_object(o.catalog, o.oid, 0)))
-  from (
-    select tableoid, oid, oid, nspowner from pg_namespace
-    union all select tableoid, oid, pronamespace, proowner from pg_proc
-    union all select tableoid, oid, relnamespace, relowner from pg_class where relkind <> 'i'
-    union all select tableoid, oid, typnamespace, typowner from pg_type where typtype in ('e', 'd')
-  ) o (catalog, oid, namespace, owner)
-  join pg_namespace n on n.oid = o.namespace
-  where n.nspname in ('weir', 'weir_caller', 'weir_private', 'weir_node')
-    and o.owner <> (select nspowner from pg_namespace where nspname = 'weir')
+    '`pgweir migrate`', count(*), o.owner::regrole, min(pg_describe_object(o.classid, o.objid, 0)))
+  from weir_private.belongings o
+  where o.owner <> (select nspowner from pg_namespace where nspname = 'weir')
   group by o.owner
   union all
   select 'ownership', 'problem', format(

@@ -1,3 +1,4 @@
+\ir old_calls.sql
 \ir sweep.sql
 \ir redaction.sql
 \ir rate_keys.sql
@@ -5,5 +6,6 @@
 \ir grants.sql
 \ir replication.sql
 \ir replica_triggers.sql
+\ir upgrades.sql
 \ir health.sql
 \ir gauges.sql

@@ -33,13 +33,7 @@ def service(empty_dsn):
 def test_a_login_leaves_nothing_of_its_own_behind(service):
     with service.login(service.owner) as deploy, service.login(service.app) as web:
         Listings(deploy).define(active=quota(1, "user_id"))
-        deploy.run("delete from weir_private.accessor_branches; delete from weir_private.states")
-        deploy.run("delete from weir_private.transitions; delete from weir_private.lifecycles")
-        deploy.run(
-            "select weir_private.drop_functions(l, '{record,definition}') "
-            "from weir_private.lost_lifecycles() l"
-        )
-        assert deploy.column("select weir_private.restore_lifecycles()") == ["listing"]
+        migrate(deploy.info.dsn)
         deploy.call("grant_access", service.app, "use"), deploy.call("reset_access")
         deploy.call("configure", max_reason_length=50), deploy.call("skip_used_ids")
         job = web.call("enqueue_job", "mail", {"to": "ann"}, dedupe_key="k")
