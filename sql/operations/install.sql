@@ -1,8 +1,11 @@
 \ir old_calls.sql
 \ir sweep.sql
 \ir redaction.sql
+\ir rate_keys.sql
 \ir levels.sql
 \ir grants.sql
+\ir replication.sql
+\ir replica_triggers.sql
 \ir upgrades.sql
 \ir health.sql
 \ir gauges.sql
