@@ -112,7 +112,7 @@ def test_module_level_clients_use_the_tests_database(weir):
     assert weir.credits("u").balance() == 5
 
 
-def test_an_old_schema_is_reported_until_it_is_migrated(old_dsn):
+def test_an_old_schema_is_reported_until_it_is_migrated(old_dsn, old_format):
     with (
         Weir(old_dsn) as own,
         Weir(old_dsn, pool_size=0) as unpooled,
@@ -121,9 +121,9 @@ def test_an_old_schema_is_reported_until_it_is_migrated(old_dsn):
     ):
         clients = [own, unpooled, Weir(pool), own.using(db)]
         for client in clients:
-            assert client.schema_version() == 1
+            assert client.schema_version() == old_format
             for call in (client.credits("u").add, limit(client).spend):
-                with pytest.raises(SchemaMissing, match=r"version 1.*`pgweir migrate`"):
+                with pytest.raises(SchemaMissing, match=f"version {old_format}.*`pgweir migrate`"):
                     call(1)
         with pytest.raises(SchemaMissing):
             own.run(lambda tx: tx.credits("u").add(1))
@@ -145,9 +145,9 @@ def test_the_async_client_reports_an_old_schema(old_dsn):
     asyncio.run(main())
 
 
-def test_the_commands_report_an_old_schema(old_dsn, cli):
+def test_the_commands_report_an_old_schema(old_dsn, old_format, cli):
     doctor = cli("doctor", "--dsn", old_dsn)
-    assert (doctor.returncode, "schema: version 1" in doctor.stdout) == (1, True)
+    assert (doctor.returncode, f"schema: version {old_format}" in doctor.stdout) == (1, True)
     worker = cli("worker", "app:jobs", "--dsn", old_dsn, cwd=ROOT / "tests" / "jobs", timeout=60)
     assert worker.returncode
     assert f"needs version {latest_version()}" in worker.stderr

@@ -85,9 +85,9 @@ def step_sql(version: int) -> str:
     """One migration. The first installs the current schema, which leaves nothing for the rest."""
     if version == 1:
         return _when("= 0", expand(_HERE.parent / "sql" / "install.sql"))
-    return _when(
-        f"between 1 and {version - 1}", expand(step_files()[version]).partition(_OWN_FINISH)[0]
-    )
+    text = expand(step_files()[version])
+    text = text.partition(_OWN_FINISH)[0] if version == 2 else text
+    return _when(f"between 1 and {version - 1}", text)
 
 
 def finish_sql() -> str:
