@@ -1109,7 +1109,10 @@ declare
 begin
   perform weir_private.generate_accessors();
   for v_lifecycle in select * from weir_private.lifecycles where attached order by number loop
-    if weir_private.bound_table(v_lifecycle) is null then
+    -- Without its functions, as in an upgrade from format 1, the table may only have a new name.
+    if weir_private.bound_table(v_lifecycle) is null and to_regproc(
+      'weir_private.' || weir_private.generated_name(v_lifecycle, 'record')) is not null
+    then
       perform weir.detach_lifecycle(v_lifecycle.lifecycle);
       raise warning 'the table of lifecycle % is gone, so it is now detached',
         weir_private.quoted(v_lifecycle.lifecycle);

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -35,6 +36,7 @@ def old_python(released_package, old_format):
     def start(dsn, *arguments, **options):
         path = str(released_package(old_format))
         environment = {**os.environ, "PYTHONPATH": path, "PGWEIR_DSN": dsn}
+        environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         return subprocess.Popen([sys.executable, *arguments], env=environment, text=True, **options)
 
     return start

@@ -1,8 +1,6 @@
 """Upgrading while calls are waiting, and the released packages on the new schema."""
 
-import re
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -143,6 +141,6 @@ def test_the_released_package_runs_its_docs_on_the_new_schema(
     page = tmp_path / "page.md"
     source = f"{COMMITS[old_format]}:docs/{name}.md"
     text = subprocess.check_output(["git", "show", source], cwd=ROOT, text=True)
-    page.write_text(re.sub(r"(?m)^\$ pgweir", f"$ {sys.executable} -m pgweir", text))
+    page.write_text(text)
     (tmp_path / "page.py").write_text("\n".join([PRELUDE, *steps_of(page)]))
     assert old_python(weir_dsn, "page.py", weir_cluster.binaries / "psql", cwd=tmp_path).wait() == 0

@@ -243,6 +243,12 @@ def test_whoever_upgrades_owns_nothing_afterwards(weir_cluster, old_db, logins, 
     assert old_db.call("deduct_credits", "ann", 1).ok
 
 
+def test_a_missing_right_is_named(old_dsn, old_db):
+    old_db.run(f"revoke create on database {old_db.info.dbname} from installer")
+    with pytest.raises(WeirError, match="needs the right to CREATE on database"):
+        migrate(old_dsn)
+
+
 def test_a_stranger_is_told_who_can_upgrade(old_db, logins):
     with pytest.raises(WeirError, match="only the installing role installer, or a member"):
         migrate(logins["manage"])

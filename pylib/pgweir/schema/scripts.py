@@ -65,6 +65,7 @@ def begin_sql(oldest_version: int = 0) -> str:
             expand(_HERE / "begin.sql"),
             _when(f"< {oldest_version}", expand(_HERE / "too_old.sql")),
             _when(f"between 1 and {latest}", expand(_HERE / "role.sql")),
+            _when(f"< {latest}", expand(_HERE / "may_create.sql")),
             _when(f"<= {latest}", citus_sql("before")),
         ]
     )
