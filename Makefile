@@ -40,6 +40,7 @@ stress: .venv/.base postgres
 generated: .venv/.base postgres
 	$(BIN)/python -m scripts.build_migration
 	$(BIN)/python -m scripts.build_reference
+	$(BIN)/python -m scripts.build_catalog
 
 release: .venv/.base postgres
 	$(BIN)/python -m scripts.release $(VERSION)

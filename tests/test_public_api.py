@@ -11,7 +11,7 @@ from itertools import pairwise
 import pytest
 
 import pgweir
-from pgweir.db.call import Call, Dialogue
+from pgweir.calls.call import Call, Dialogue
 
 EXPORTS = {name: getattr(pgweir, name) for name in pgweir.__all__}
 CLASSES = [value for value in EXPORTS.values() if inspect.isclass(value)]

@@ -10,6 +10,10 @@ from pgweir.admission.results import (
     TicketTerm,
 )
 from pgweir.admission.tickets import Ticket
+from pgweir.blocks.block import Pending
+from pgweir.calls.executor import AsyncExecutor, Executor
+from pgweir.calls.keys import Key, Model
+from pgweir.calls.values import Duration
 from pgweir.client import AsyncWeir, Calls, Transaction, Weir
 from pgweir.credits.bucket import Bucket, Credits
 from pgweir.credits.calls import Change
@@ -28,12 +32,8 @@ from pgweir.credits.results import (
     TransferResult,
 )
 from pgweir.credits.scope import GuardedNotes, Notes, Spender, SpendNotes
-from pgweir.db.blocks import Pending
-from pgweir.db.executor import AsyncExecutor, Executor
-from pgweir.db.keys import Key, Model
 from pgweir.db.options import Isolation
 from pgweir.db.retries import retry
-from pgweir.db.values import Duration
 from pgweir.denials import Denial
 from pgweir.errors import (
     AccessDenied,

@@ -1,26 +1,35 @@
 """The two clients. They offer the same calls, and differ in who waits."""
 
+import math
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import timedelta
+from functools import lru_cache, partial
 from typing import Any, Self, TypeVar
 
 import psycopg
+from psycopg import sql
 from psycopg_pool import AsyncConnectionPool, ConnectionPool
 
 from pgweir.adapters import async_link_to, link_to
 from pgweir.admission.calls import AdmissionCalls
+from pgweir.calls.cancellation import despite_cancellation
+from pgweir.calls.executor import AsyncExecutor, Executor
+from pgweir.calls.group import E
+from pgweir.calls.values import flag, unfit, wrong_type
 from pgweir.credits.calls import CreditCalls
+from pgweir.db.async_owned import AsyncOwned
 from pgweir.db.async_pools import AsyncPool
-from pgweir.db.executor import AsyncExecutor, Executor
-from pgweir.db.group import E
+from pgweir.db.borrowed import AsyncBorrowed, Borrowed
 from pgweir.db.options import Isolation, Options
-from pgweir.db.owned import AsyncOwned, Owned
+from pgweir.db.owned import Lent, Owned
 from pgweir.db.pools import Pool
 from pgweir.db.retries import DEFAULT_ATTEMPTS, transaction_attempts
-from pgweir.db.sources import ApplicationDsn, Source
-from pgweir.db.values import flag, wrong_type
+from pgweir.db.sources import Database, DefaultSource, Source
 from pgweir.errors import InvalidArgument
+from pgweir.gathering.lines import Lines
+from pgweir.gathering.tasks import AsyncGathering
+from pgweir.gathering.threads import Gathering
 from pgweir.jobs.calls import JobCalls
 from pgweir.lifecycles.calls import LifecycleCalls
 from pgweir.limits.calls import LimitCalls
@@ -30,6 +39,7 @@ from pgweir.schema import latest_version
 
 T = TypeVar("T")
 _SIDE_POOL_SIZE = 4
+_SET_ROLE = sql.SQL("set role {}")
 _DEFAULT_LOCK_TIMEOUT = timedelta(seconds=10)
 
 
@@ -46,11 +56,16 @@ class Calls(
 
 
 class Transaction(Calls[E]):
-    """The same calls inside one transaction. `connection` is there for your own SQL."""
+    """The same calls inside one transaction."""
 
-    def __init__(self, executor: E, connection: Any) -> None:
+    def __init__(self, executor: E, connection: Any = None) -> None:
         super().__init__(executor)
-        self.connection = connection
+        self._connection = connection
+
+    @property
+    def connection(self) -> Any:
+        """The transaction's connection, for your own SQL."""
+        return self._executor.connection if isinstance(self._executor, Lent) else self._connection
 
 
 class Weir(Calls[Executor]):
@@ -60,33 +75,39 @@ class Weir(Calls[Executor]):
     `pgweir migrate`. One client serves a whole process, across threads and forks.
 
     Args:
-        database: A libpq string or a psycopg pool of yours. The default is PGWEIR_DSN, and then
-            the PG* variables.
+        database: A libpq string, a function that gives one or the keyword arguments of
+            `psycopg.connect` for each new connection, or a psycopg pool of yours. The default is
+            PGWEIR_DSN, and then the PG* variables.
         pool_size: The most connections to keep. With 0, each call opens one and closes it.
         attempts: How many times a transaction is tried in all, if it meets conflicts.
         lock_timeout: How long a call waits for a lock before it raises LockTimeout.
+        timeout: How long a call may take in all; by default 20 seconds more than `lock_timeout`.
         prepare: Whether to prepare statements on direct connections. Behind a pooler they never
             are.
-        gather: Whether calls that wait for the same owner or rate key are sent together, on one
-            connection. Each still gets its own result, after the commit.
+        gather: Whether concurrent calls are sent together, on one connection. Each still gets its
+            own result, after the commit.
     """
 
     def __init__(
         self,
-        database: str | ConnectionPool[Any] | None = None,
+        database: Database | Source | ConnectionPool[Any] | None = None,
         *,
         pool_size: int = 10,
         attempts: int = DEFAULT_ATTEMPTS,
         lock_timeout: timedelta = _DEFAULT_LOCK_TIMEOUT,
+        timeout: timedelta | None = None,
         prepare: bool = True,
         gather: bool = True,
     ) -> None:
-        source = _source(database, ConnectionPool, prepare)
-        options = _options(attempts, lock_timeout, prepare, gather)
-        given = database if isinstance(database, ConnectionPool) else None
-        side = Owned(Pool(source, pool_size and _SIDE_POOL_SIZE), options)
-        self._owned = Owned(Pool(source, pool_size, given), options, side)
-        super().__init__(self._owned)
+        def gathered(owned: Owned, size: int) -> Executor:
+            return Gathering(owned, _lines(options, size)) if flag("gather", gather) else owned
+
+        source = _source(database, ConnectionPool)
+        options = _options(attempts, lock_timeout, timeout, prepare)
+        side = Owned(Pool(source, options, pool_size and _SIDE_POOL_SIZE), options)
+        pool = Pool(source, options, pool_size, source.users_pool)
+        self._owned = Owned(pool, options, gathered(side, _SIDE_POOL_SIZE))
+        super().__init__(gathered(self._owned, getattr(source.users_pool, "max_size", pool_size)))
 
     def using(self, connection: object) -> Transaction[Executor]:
         """Calls inside your transaction, which pgweir never commits, rolls back or retries.
@@ -95,7 +116,17 @@ class Weir(Calls[Executor]):
         InvalidArgument for anything else. Side calls, such as rate limit hits, commit by
         themselves on a second connection to that same database.
         """
-        return Transaction(self._owned.borrow(link_to(connection), connection), connection)
+
+        def side() -> Executor:
+            source, parameters = self._owned.pool.source, link.parameters()
+            if not source.knows_address:
+                source.parameters()
+            if source.covers(connection, parameters):
+                return self._owned.side
+            return _elsewhere(self._owned.options, **parameters)
+
+        link = link_to(connection)
+        return Transaction(Borrowed(link, self._owned.options, side), connection)
 
     def run(
         self,
@@ -112,12 +143,15 @@ class Weir(Calls[Executor]):
         limit = self._owned.options.attempts if attempts is None else attempts
         with transaction_attempts(limit) as loop:
             return loop.run(
-                lambda: self._owned.transact(lambda *tx: work(Transaction(*tx)), isolation)
+                lambda: self._owned.transact(lambda inner: work(Transaction(inner)), isolation)
             )
 
     def connect(self) -> psycopg.Connection[Any]:
         """A new connection to the same database, outside the pool. It is yours to close."""
-        return self._owned.pool.connect()
+        connection = self._owned.pool.connect()
+        if role := self._owned.pool.source.role():
+            connection.execute(_SET_ROLE.format(sql.Identifier(role)))
+        return connection
 
     def close(self) -> None:
         """Closes the connections that pgweir opened. A later call opens new ones."""
@@ -139,24 +173,38 @@ class AsyncWeir(Calls[AsyncExecutor]):
 
     def __init__(
         self,
-        database: str | AsyncConnectionPool[Any] | None = None,
+        database: Database | Source | AsyncConnectionPool[Any] | None = None,
         *,
         pool_size: int = 10,
         attempts: int = DEFAULT_ATTEMPTS,
         lock_timeout: timedelta = _DEFAULT_LOCK_TIMEOUT,
+        timeout: timedelta | None = None,
         prepare: bool = True,
         gather: bool = True,
     ) -> None:
-        source = _source(database, AsyncConnectionPool, prepare)
-        options = _options(attempts, lock_timeout, prepare, gather)
-        given = database if isinstance(database, AsyncConnectionPool) else None
-        side = AsyncOwned(AsyncPool(source, pool_size and _SIDE_POOL_SIZE), options)
-        self._owned = AsyncOwned(AsyncPool(source, pool_size, given), options, side)
-        super().__init__(self._owned)
+        def gathered(owned: AsyncOwned, size: int) -> AsyncExecutor:
+            return AsyncGathering(owned, _lines(options, size)) if flag("gather", gather) else owned
+
+        source = _source(database, AsyncConnectionPool)
+        options = _options(attempts, lock_timeout, timeout, prepare)
+        side = AsyncOwned(AsyncPool(source, options, pool_size and _SIDE_POOL_SIZE), options)
+        pool = AsyncPool(source, options, pool_size, source.users_pool)
+        self._owned = AsyncOwned(pool, options, gathered(side, _SIDE_POOL_SIZE))
+        super().__init__(gathered(self._owned, getattr(source.users_pool, "max_size", pool_size)))
 
     def using(self, connection: object) -> Transaction[AsyncExecutor]:
         """As `Weir.using`, for an async connection of psycopg or SQLAlchemy, or an AsyncSession."""
-        return Transaction(self._owned.borrow(async_link_to(connection), connection), connection)
+
+        async def side() -> AsyncExecutor:
+            source, parameters = self._owned.pool.source, await link.parameters()
+            if not source.knows_address:
+                await source.parameters_async()
+            if source.covers(connection, parameters):
+                return self._owned.side
+            return _async_elsewhere(self._owned.options, **parameters)
+
+        link = async_link_to(connection)
+        return Transaction(AsyncBorrowed(link, self._owned.options, side), connection)
 
     async def run(
         self,
@@ -169,16 +217,19 @@ class AsyncWeir(Calls[AsyncExecutor]):
         limit = self._owned.options.attempts if attempts is None else attempts
         with transaction_attempts(limit) as loop:
             return await loop.run_async(
-                lambda: self._owned.transact(lambda *tx: work(Transaction(*tx)), isolation)
+                lambda: self._owned.transact(lambda inner: work(Transaction(inner)), isolation)
             )
 
     async def connect(self) -> psycopg.AsyncConnection[Any]:
         """A new connection to the same database, outside the pool. It is yours to close."""
-        return await self._owned.pool.connect()
+        connection = await self._owned.pool.connect()
+        if role := self._owned.pool.source.role():
+            await connection.execute(_SET_ROLE.format(sql.Identifier(role)))
+        return connection
 
     async def close(self) -> None:
         """Closes the connections that pgweir opened in this event loop."""
-        await self._owned.close()
+        await despite_cancellation(self._owned.close())
 
     async def __aenter__(self) -> Self:
         return self
@@ -187,20 +238,47 @@ class AsyncWeir(Calls[AsyncExecutor]):
         await self.close()
 
 
-def _source(database: object, pool_class: type, prepare: bool) -> Source:
+def _source(database: Any, pool_class: type) -> Source:
     if database is None:
-        database = ApplicationDsn(os.environ.get("PGWEIR_DSN", ""))
-    if isinstance(database, str):
-        return Source.of_dsn(database, prepare)
-    if not isinstance(database, pool_class):
+        return DefaultSource(os.environ.get("PGWEIR_DSN", ""))
+    if isinstance(database, pool_class):
+        return Source.like(database)
+    if isinstance(database, str | Mapping) or callable(database):
+        return Source(database)
+    if not isinstance(database, Source):
         raise InvalidArgument(
-            f"expected a DSN or a {pool_class.__name__}, not {type(database).__name__}"
+            f"expected a DSN, a function or a {pool_class.__name__}, not {type(database).__name__}"
         )
-    return Source.like(database, prepare)
+    return database
 
 
-def _options(attempts: int, lock_timeout: timedelta, prepare: bool, gather: bool) -> Options:
-    if not isinstance(lock_timeout, timedelta):
-        raise wrong_type("lock_timeout", "a timedelta", lock_timeout)
-    timeout_ms = lock_timeout // timedelta(milliseconds=1)
-    return Options(attempts, timeout_ms, prepare, latest_version(), flag("gather", gather))
+def _options(
+    attempts: int, lock_timeout: timedelta, timeout: timedelta | None, prepare: bool
+) -> Options:
+    lock_seconds = _seconds("lock_timeout", lock_timeout)
+    seconds = lock_seconds + 20 if timeout is None else _seconds("timeout", timeout)
+    return Options(attempts, lock_seconds, seconds, prepare, latest_version())
+
+
+def _seconds(name: str, timeout: timedelta) -> float:
+    if not isinstance(timeout, timedelta):
+        raise wrong_type(name, "a timedelta", timeout)
+    if timeout < timedelta(0):
+        raise unfit(name, "must not be negative")
+    return timeout.total_seconds() or math.inf
+
+
+def _lines(options: Options, pool_size: int) -> Callable[[], Lines]:
+    """Locked keys get up to half of a pool."""
+    return partial(Lines, options.lock_timeout, options.timeout, max((pool_size or 10) // 2, 1))
+
+
+@lru_cache(maxsize=32)
+def _elsewhere(options: Options, /, **parameters: str) -> Executor:
+    """For side calls to another database than the client's. Each opens a connection."""
+    return Owned(Pool(Source(parameters), options, 0), options)
+
+
+@lru_cache(maxsize=32)
+def _async_elsewhere(options: Options, /, **parameters: str) -> AsyncExecutor:
+    return AsyncOwned(AsyncPool(Source(parameters), options, 0), options)

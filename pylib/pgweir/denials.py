@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, TypeVar
 
-from pgweir.db.call import build
+from pgweir.calls.call import build
 
 T = TypeVar("T")
 

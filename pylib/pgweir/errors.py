@@ -73,6 +73,15 @@ class LockTimeout(WeirError):
     sqlstate = "55P03"
     code = "lock_timeout"
 
+    @classmethod
+    def of_call(cls, details: dict[str, Any] | None = None) -> "LockTimeout":
+        """The error for a call of pgweir, which names the likely cause."""
+        return cls(
+            "timed out waiting for a lock that another transaction holds; if that is your own "
+            "open transaction, make this call inside it with weir.using(connection)",
+            {**(details or {}), "code": cls.code},
+        )
+
 
 class SchemaMissing(WeirError):
     """The database lacks pgweir's schema, or has an older one than this package needs."""
@@ -81,13 +90,13 @@ class SchemaMissing(WeirError):
 
 
 class Unavailable(WeirError):
-    """No connection could be had. The call was not sent."""
+    """No connection could be had in time. The call was not sent."""
 
     code = "unavailable"
 
 
 class OutcomeUnknown(WeirError):
-    """The connection was lost in mid-call, so the call may or may not have been committed."""
+    """The connection was lost or silent in mid-call, so the call may have been committed."""
 
     code = "outcome_unknown"
 
@@ -106,6 +115,12 @@ def is_conflict(error: BaseException) -> bool:
     return sqlstate_of(error) in CONFLICTS
 
 
+def after_lost_attempt(lost: OutcomeUnknown | None, error: BaseException) -> BaseException:
+    """What to raise if an earlier attempt may have been committed, and a later one got `error`."""
+    says_nothing = isinstance(error, Unavailable | LockTimeout) or not isinstance(error, WeirError)
+    return lost if lost and says_nothing and isinstance(error, Exception) else error
+
+
 def from_server(
     sqlstate: str, message: str, detail: str | None, context: str | None
 ) -> WeirError | None:
@@ -118,10 +133,7 @@ def from_server(
             "or if this is a Citus worker, use the coordinator"
         )
     if sqlstate == LockTimeout.sqlstate:
-        return LockTimeout(
-            "timed out waiting for a lock that another transaction holds; if that is your own "
-            "open transaction, make this call inside it with weir.using(connection)"
-        )
+        return LockTimeout.of_call(_figures(detail))
     if message.startswith(_LOST_WORKER):
         return OutcomeUnknown(f"a Citus worker was lost ({message.splitlines()[0]})")
     if sqlstate.startswith("22") and not nested:

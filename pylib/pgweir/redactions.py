@@ -1,8 +1,8 @@
 """Erasing personal data from the ledger and from history."""
 
-from pgweir.db.call import Call, call, scalar
-from pgweir.db.group import CallGroup, E, operation
-from pgweir.db.keys import Key
+from pgweir.calls.call import Call, call, scalar
+from pgweir.calls.group import CallGroup, E, operation
+from pgweir.calls.keys import Key
 
 
 class RedactionCalls(CallGroup[E]):

@@ -2,11 +2,11 @@
 
 from typing import TypeAlias
 
+from pgweir.calls.executor import AsyncExecutor, Executor
 from pgweir.client import Calls, Transaction
 from pgweir.credits.bucket import Credits
 from pgweir.credits.holds import Hold
 from pgweir.credits.money import Money
-from pgweir.db.executor import AsyncExecutor, Executor
 from pgweir.lifecycles.calls import Lifecycle
 from pgweir.lifecycles.subject import Subject
 from pgweir.limits.breakers import Breaker

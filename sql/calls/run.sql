@@ -16,10 +16,16 @@ return case
   when name = 'try_capture_hold'
     then '{call,owner,hold_id,amount,allow_overdraft,description,metadata}'
   when name = 'release_hold' then '{call,owner,hold_id}'
-  when name = 'claim_hold' then '{call,owner,hold_id,holder,ttl}'
+  when name = 'try_transfer_credits'
+    then '{call,from_owner,to_owner,amount,description,bucket,metadata,idempotency_key}'::text[]
+      || '{allow_overdraft,spender}'::text[]
+  when name in ('claim_hold', 'renew_hold') then '{call,owner,hold_id,holder,ttl}'
   when name = 'finish_hold' then '{call,owner,hold_id,holder,used,allow_overdraft}'
   when name = 'try_admit' then '{call,request,ttl,idempotency_key,holder,description,metadata}'
   when name = 'settle_admission' then '{call,ticket,credits,costs,description,metadata}'
+  when name = 'renew_admission' then '{call,ticket,ttl}'
+  when name = 'renew_lease' then '{call,key,token,ttl}'
+  when name = 'try_spend_rate_limits' then '{call,limits}'
 end;
 
 -- Raises unless the call can be part of a batch, has known keys only, and is one that `caller`
@@ -35,7 +41,8 @@ begin
       'unknown_call', format('`call` must name a function that can be batched, not %s',
                              coalesce(weir_private.quoted(v_name), 'null')));
   end if;
-  item := weir_private.valid_item(item, v_keys);
+  item := weir_private.valid_item(
+    item, v_keys || case when v_keys && '{owner,to_owner}' then '{currency,bucket}'::text[] end);
   if not has_function_privilege(caller, ('weir.' || v_name)::regproc, 'execute') then
     perform weir_private.require_manage(caller, 'call ' || v_name);
   elsif (item ->> 'allow_overdraft')::boolean then
@@ -45,7 +52,7 @@ end
 $$;
 
 -- Makes one call that check_call has passed, and returns its answer.
-create function weir_private.run_call(item jsonb) returns json
+create function weir_private.run_call(item jsonb, caller name) returns json
 language plpgsql as $$
 declare
   v_owner text := item ->> 'owner';
@@ -86,6 +93,19 @@ begin
     return to_json(weir.settle_admission(
       item ->> 'ticket', (item ->> 'credits')::numeric, nullif(item -> 'costs', 'null'),
       v_description, v_metadata));
+  when 'renew_admission' then
+    return to_json(weir.extend_admission(item ->> 'ticket', v_ttl));
+  when 'renew_hold' then
+    return (select to_json(r) from weir.renew_hold(v_owner, v_hold_id, item ->> 'holder', v_ttl) r);
+  when 'renew_lease' then
+    return to_json(weir_private.renew_lease(
+      (item ->> 'key') collate "C", weir_private.whole_number(item, 'token'), v_ttl, caller));
+  when 'try_spend_rate_limits' then
+    return to_json(weir.try_spend_rate_limits(nullif(item -> 'limits', 'null')));
+  when 'try_transfer_credits' then
+    return to_json(weir.try_transfer_credits(
+      item ->> 'from_owner', item ->> 'to_owner', v_amount, v_description, v_bucket, v_metadata,
+      v_key, v_overdraft, v_spender));
   when 'add_credits' then
     return to_json(weir.add_credits(
       v_owner, v_amount, v_description, v_bucket, v_metadata, v_key,
@@ -101,6 +121,26 @@ begin
 end
 $$;
 
+-- The same for a call with a `currency`, whose amounts and answer are in whole units of that.
+create function weir_private.run_money_call(item jsonb, caller name) returns json
+language plpgsql as $$
+declare
+  v_currency text := item ->> 'currency';
+  v_bucket text := weir_private.bucket_or_default(item ->> 'bucket');
+  v_name text;
+begin
+  if item ->> 'hold_id' is not null then
+    perform weir.id_in_bucket(item ->> 'owner', weir_private.whole_number(item, 'hold_id'), v_bucket);
+  end if;
+  foreach v_name in array '{amount,balance,used}'::text[] loop
+    continue when item ->> v_name is null;
+    item := item || jsonb_build_object(
+      v_name, weir.to_minor_units((item ->> v_name)::numeric, v_currency, v_bucket));
+  end loop;
+  return weir.in_currency(weir_private.run_call(item, caller)::jsonb, v_currency, v_bucket);
+end
+$$;
+
 -- The position at which each run starts. Neighbouring deductions are one run if they differ only in
 -- arguments that bear on neither locks nor levels. Any other call is a run by itself.
 create function weir_private.run_starts(calls jsonb[]) returns integer[]
@@ -112,6 +152,7 @@ declare
 begin
   for place in 1 .. cardinality(calls) loop
     v_terms := case when calls[place] ->> 'call' = 'try_deduct_credits'
+        and not calls[place] ? 'currency'
       then calls[place] - '{amount,description,metadata,idempotency_key,spender}'::text[] end;
     if (v_terms = v_last_terms) is not true then
       v_starts := array_append(v_starts, place);
@@ -123,7 +164,9 @@ end
 $$;
 
 -- Checks the calls, takes their locks, makes them in order, and returns their answers.
-create function weir_private.run_calls(calls jsonb, caller name) returns json[]
+create function weir_private.run_calls(
+  calls jsonb, skip_locked boolean, wait_for jsonb, caller name
+) returns json[]
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
@@ -131,6 +174,7 @@ declare
   v_calls jsonb[] := array(select jsonb_array_elements(weir_private.valid_batch('calls', calls)));
   v_firsts integer[] := weir_private.run_starts(v_calls);
   v_heads jsonb[] := array[]::jsonb[];  -- the first call of each run, which stands for the others
+  v_missing jsonb[];  -- for each run, a lock that it could not have
   v_run jsonb[];
   v_run_answers json[];
   v_answers json[] := array[]::json[];
@@ -142,19 +186,27 @@ begin
     v_heads := array_append(v_heads, v_calls[v_place]);
   end loop;
   v_place := null;
-  perform weir_private.lock_for_calls(v_heads);
+  if skip_locked then
+    v_missing := weir_private.lock_what_is_free(v_heads, wait_for);
+  elsif cardinality(v_heads) > 1 then
+    perform weir_private.lock_for_calls(v_heads);
+  end if;
 
   for run in 1 .. cardinality(v_firsts) loop
     v_run := v_calls[v_firsts[run]:coalesce(v_firsts[run + 1] - 1, cardinality(v_calls))];
-    v_run_answers := case when cardinality(v_run) > 2
+    v_run_answers := case when cardinality(v_run) > 2 and v_missing[run] is null
       then weir_private.run_deductions((v_run[1] ->> 'owner') collate "C", v_run) end;
     for i in 1 .. cardinality(v_run) loop
       v_place := v_firsts[run] + i - 1;
-      v_answers[v_place] := coalesce(v_run_answers[i], weir_private.run_call(v_run[i]));
+      v_answers[v_place] := case
+        when v_missing[run] is not null then json_build_object('locked', v_missing[run])
+        when v_run[i] ->> 'currency' is not null then weir_private.run_money_call(v_run[i], caller)
+        else coalesce(v_run_answers[i], weir_private.run_call(v_run[i], caller))
+      end;
     end loop;
   end loop;
   return v_answers;
-exception when data_exception or sqlstate 'WR101' then
+exception when data_exception or lock_not_available or sqlstate 'WR101' then
   get stacked diagnostics v_detail = pg_exception_detail;
   perform weir_private.fail_at('call', v_place, sqlstate, sqlerrm, v_detail);
   return null;
@@ -162,18 +214,24 @@ end
 $$;
 
 -- weir.run_calls, with the role that called it.
-create function weir_caller.run_calls(calls jsonb) returns json[] language sql
-return weir_private.run_calls(calls, current_user);
+create function weir_caller.run_calls(calls jsonb, skip_locked boolean, wait_for jsonb)
+returns json[] language sql
+return weir_private.run_calls(calls, skip_locked, wait_for, current_user);
 
-create function weir.run_calls(calls jsonb) returns setof json
-language plpgsql as $$
+create function weir.run_calls(
+  calls jsonb, skip_locked boolean default false, wait_for jsonb default null
+) returns setof json language plpgsql as $$
 begin
-  return query select pg_catalog.unnest(weir_caller.run_calls(calls));
+  return query select pg_catalog.unnest(weir_caller.run_calls(calls, skip_locked, wait_for));
 end
 $$;
 
 comment on function weir.run_calls is
 'Makes up to 10,000 calls in order, and returns the answer of each as JSON. A call is an object with
 its arguments by name, and as `call` one of add_credits, try_deduct_credits, try_modify_credits,
-try_set_credits, try_hold_credits, try_capture_hold, release_hold, claim_hold, finish_hold,
-try_admit and settle_admission. Each needs the level that it needs alone. An error undoes all.';
+try_set_credits, try_transfer_credits, try_hold_credits, try_capture_hold, release_hold, claim_hold,
+renew_hold, finish_hold, try_admit, renew_admission, settle_admission, renew_lease and
+try_spend_rate_limits. Each needs the level that it needs alone. With `currency` and `bucket`, a
+credit call''s amounts are decimals. An error undoes all. With `skip_locked`, a call whose ticket,
+owner, rate or lease another transaction has locked is not made, and answers such as
+{"locked": ["owner", "org:1"]}. Pass that array as `wait_for` to wait for that lock alone.';

@@ -1,7 +1,6 @@
 """Python names a bad argument before anything is sent."""
 
 import pickle
-import re
 from datetime import date, datetime
 from enum import Enum
 from uuid import uuid4
@@ -10,9 +9,9 @@ import pytest
 
 import pgweir
 from pgweir import Change, InvalidArgument, LeaseHeld, WeirError
-from pgweir.db.arguments import CONVERTERS
-from pgweir.db.parameters import PARAMETERS
-from tests.support import ROOT
+from pgweir.calls.catalog import CATALOG
+from pgweir.db.dsn import connect
+from scripts.build_catalog import catalog_text
 
 BAD_TEXT = ["a\0b", "a\ud800b"]
 KEYS = [1.5, True, b"k", object(), *BAD_TEXT]
@@ -88,15 +87,9 @@ def test_text_that_only_looks_bad_is_kept(weir, db):
     assert stored == ("pro", "pro", text, {text: text})
 
 
-def test_the_parameter_names_are_those_of_the_catalog_and_each_has_a_converter(db):
-    catalog = dict(
-        db.rows("""select proname, proargnames[:pronargs] from pg_proc
-                   where pronamespace = 'weir'::regnamespace""")
-    )
-    for function, listed in PARAMETERS.items():
-        assert catalog[function][: len(listed.split())] == listed.split(), function
-    names = {name for function in PARAMETERS for name in catalog[function]}
-    assert names <= set(CONVERTERS)
+def test_the_facts_about_functions_are_current(weir_dsn):
+    with connect(weir_dsn) as db:
+        assert CATALOG.read_text() == catalog_text(db), "run `make generated`"
 
 
 def test_an_error_raised_by_python_has_its_code_in_details(weir):
@@ -114,15 +107,3 @@ def test_every_exception_survives_pickling():
         copy = pickle.loads(pickle.dumps(error))
         assert (type(copy), str(copy), vars(copy)) == (kind, "why", vars(error))
         assert kind("why").details["code"] == kind.code
-
-
-def test_every_function_that_python_names_has_its_parameters_listed(db):
-    source = "".join(path.read_text() for path in (ROOT / "pylib").rglob("*.py"))
-    called = re.findall(
-        r'(?:call|repeatable|spending|_write|_reverse)\(\s*"(?:try_)?(\w+)"', source
-    )
-    assert not db.column(
-        """select proname from pg_proc
-           where pronamespace = 'weir'::regnamespace and pronargs > 0 and proname = any (%s)""",
-        list(set(called) - set(PARAMETERS)),
-    )

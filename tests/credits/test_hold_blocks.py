@@ -238,10 +238,12 @@ def test_an_async_block_keeps_its_hold_alive(credits, run_async, weir_clock):
 
 
 def test_blocks_share_one_thread(credits):
+    before = set(threading.enumerate())
     with ExitStack() as blocks:
         for _ in range(20):
             blocks.enter_context(credits.hold(1))
-        assert [thread.name for thread in threading.enumerate()].count("pgweir-holds") == 1
+        started = [thread.name for thread in set(threading.enumerate()) - before]
+        assert started.count("pgweir-keeper") == 1
 
 
 @pytest.mark.parametrize("how", ["asyncio", "anyio"])

@@ -66,12 +66,12 @@ def test_a_child_ends_itself_before_an_unrenewed_lease_lapses():
     program = """if True:
         import socket, time
         from pgweir.worker import messages
-        from pgweir.worker.link import Link
+        from pgweir.worker.channel import Channel
         line, silent_supervisor = socket.socketpair()
-        link, long_ago = Link(line, claim_seconds=30), time.monotonic() - 99_000
+        channel, long_ago = Channel(line, claim_seconds=30), time.monotonic() - 99_000
         silent_supervisor.sendall(messages.encode(messages.Renewed(long_ago)))
-        with link.renewing(1, "k", 1, ttl=100_000, since=long_ago):
-            link.listen(print)
+        with channel.renewing(1, "k", 1, ttl=100_000, since=long_ago):
+            channel.listen(print)
     """
     child = subprocess.run([sys.executable, "-c", program], start_new_session=True, timeout=120)
     assert child.returncode == -signal.SIGKILL

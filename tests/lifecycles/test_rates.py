@@ -8,8 +8,14 @@ import pytest
 from pgweir import AsyncWeir, LockTimeout, TransitionDenied, Weir
 from pgweir.db.links import PsycopgLink
 from pgweir.db.owned import Owned
+from pgweir.lifecycles.receipts import without_hits
 from tests.listings import Listings, codes, limit
 from tests.support import every_isolation, fail_first, race, raises
+
+
+@pytest.fixture(autouse=True)
+def _no_hints():
+    without_hits.clear()
 
 
 def hits(db):

@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-from contextlib import suppress
 
 import anyio
 import psycopg
@@ -10,11 +9,7 @@ import pytest
 from psycopg_pool import AsyncConnectionPool
 
 from pgweir import AsyncWeir
-from pgweir.db.cancellation import (
-    _cancelled_once,
-    despite_cancellation,
-    eagerly_despite_cancellation,
-)
+from pgweir.calls.cancellation import despite_cancellation
 from tests.support import Db, wait_until
 
 SIZE = 3
@@ -160,61 +155,4 @@ def test_a_cancel_request_finishes_and_keeps_the_connection(weir_dsn, db, borrow
 
     waiting = """select pid from pg_stat_activity
                  where datname = current_database() and wait_event_type = 'Lock'"""
-    asyncio.run(main())
-
-
-@pytest.mark.parametrize("cancelled", [False, True])
-def test_a_timeout_inside_the_driver_is_not_taken_for_a_cancellation(cancelled):
-    async def main():
-        timed_out, answered = asyncio.Event(), asyncio.Event()
-
-        async def poll():
-            with suppress(TimeoutError):
-                async with asyncio.timeout(0):
-                    await answered.wait()
-            timed_out.set()
-            return await answered.wait()
-
-        async def call():
-            return await _cancelled_once(poll())
-
-        task = asyncio.create_task(call())
-        await timed_out.wait()
-        task.cancel() if cancelled else answered.set()
-        await asyncio.wait([task], timeout=30)
-        assert task.cancelled() if cancelled else task.result()
-
-    asyncio.run(main())
-
-
-def test_eager_work_that_does_wait_still_outlasts_cancellation():
-    async def main():
-        task = asyncio.create_task(eagerly_despite_cancellation(work()))
-        await asyncio.sleep(0)
-        while task.cancel():
-            await asyncio.sleep(0)
-        return task.cancelled()
-
-    async def work():
-        await asyncio.sleep(0.001)
-        done.append(True)
-
-    done = []
-    assert asyncio.run(main())
-    assert done
-
-
-def test_an_ordinary_call_makes_no_task(weir_dsn):
-    async def main():
-        async with AsyncWeir(weir_dsn, pool_size=1) as weir:
-            await weir.credits("u").balance()
-            asyncio.get_running_loop().set_task_factory(record)
-            await weir.credits("u").balance()
-            assert not [name for name in made if "Event.wait" not in name]  # psycopg's own
-
-    def record(loop, work, **options):
-        made.append(work.__qualname__)
-        return asyncio.Task(work, loop=loop, **options)
-
-    made = []
     asyncio.run(main())

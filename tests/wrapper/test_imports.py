@@ -1,8 +1,12 @@
 """Imports point one way, wherever in a file they stand."""
 
 import ast
+import re
 from graphlib import TopologicalSorter
 
+import pytest
+
+from pgweir.calls.catalog import FUNCTIONS
 from tests.support import ROOT
 
 SOURCES = {
@@ -45,10 +49,37 @@ def test_no_import_goes_in_a_circle():
     TopologicalSorter({module: dependencies(module) for module in SOURCES}).prepare()
 
 
-def test_db_knows_nothing_of_frameworks_or_subjects():
-    for module in (name for name in SOURCES if name.startswith("pgweir.db")):
+SUBJECTS = {"admission", "credits", "denials", "lifecycles", "limits", "operations", "redactions"}
+MAY_IMPORT = {
+    "calls": set(),
+    "db": {"calls", "compat"},
+    "gathering": {"calls"},
+    "blocks": {"calls"},
+    **{subject: {"calls", "blocks", *SUBJECTS} for subject in SUBJECTS},
+}
+
+
+@pytest.mark.parametrize("package", sorted(MAY_IMPORT))
+def test_a_package_imports_only_what_lies_below_it(package):
+    for module in (name for name in SOURCES if name.split(".")[1:2] == [package]):
         for name in dependencies(module):
-            assert not name.startswith(("django", "sqlalchemy")), module
-            assert not name.startswith(("pgweir.compat.django", "pgweir.compat.sqlalchemy")), module
+            assert not re.match(r"(pgweir\.compat\.)?(django|sqlalchemy)", name), module
+            assert package == "db" or not name.startswith("psycopg"), module
             if name.startswith("pgweir"):
-                assert name.split(".")[1] in ("compat", "db", "errors", "text"), module
+                assert name.split(".")[1] in {package, "errors", "text", *MAY_IMPORT[package]}, (
+                    module
+                )
+
+
+def test_only_the_client_and_the_adapters_reach_into_a_client():
+    for module, path in SOURCES.items():
+        if module.split(".")[1:2] in (["jobs"], ["middleware"], ["worker"], ["cli"], ["testing"]):
+            assert not re.search(r"(?<!self)\._(executor|owned)\b", path.read_text()), module
+            assert not dependencies(module) & {"pgweir.db.pools", "pgweir.db.owned"}, module
+
+
+def test_db_and_gathering_know_no_function_by_name():
+    names = "|".join(set(FUNCTIONS) - {"schema_version", "configure", "admit"})
+    for module, path in SOURCES.items():
+        if module.startswith(("pgweir.db", "pgweir.gathering")):
+            assert not re.search(rf"\b(try_)?({names})\b", path.read_text()), module

@@ -30,14 +30,13 @@ def test_the_pool_survives_a_server_restart():
         assert [weir.credits("u").add(1).balance for _ in range(10)] == list(range(81, 91))
 
 
-def test_a_call_outlasts_an_outage_that_the_pool_gave_up_on(caplog):
-    with Cluster() as cluster, Weir(cluster.dsn()) as weir, ThreadPoolExecutor(1) as threads:
-        migrate(cluster.dsn())
+def test_a_call_outlasts_a_short_outage(relay, caplog):
+    with Weir(relay.dsn) as weir, ThreadPoolExecutor(1) as threads:
         weir.credits("u").add(1)
-        cluster.stop()
+        relay.go_away()
         waiting = threads.submit(weir.credits("u").balance)
-        wait_until(lambda: "reconnection attempt" in caplog.text)
-        cluster.start()
+        wait_until(lambda: "error connecting" in caplog.text)
+        relay.is_away = False
         assert waiting.result() == 1
 
 

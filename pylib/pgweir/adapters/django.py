@@ -7,9 +7,12 @@ from typing import Any
 
 from django.db import Error, transaction
 
+from pgweir.adapters.django_test_case import in_test_case
+from pgweir.calls.call import Rows
+from pgweir.calls.executor import Executor
 from pgweir.db import driver
-from pgweir.db.call import Rows
 from pgweir.db.links import Link
+from pgweir.db.options import Options
 
 
 class DjangoLink(Link):
@@ -43,6 +46,9 @@ class DjangoLink(Link):
     def transaction_if_none(self) -> AbstractContextManager[object]:
         atomic: AbstractContextManager[object] = transaction.atomic(self.alias)
         return atomic if self._connection.get_autocommit() else nullcontext()
+
+    def own_side(self, options: Options) -> Executor | None:
+        return in_test_case(self.alias, options)
 
     def is_broken(self) -> bool:
         raw = self._connection.connection

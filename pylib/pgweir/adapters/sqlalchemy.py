@@ -14,10 +14,10 @@ from sqlalchemy import Connection, Engine, TextClause, text
 from sqlalchemy.exc import DBAPIError, UnboundExecutionError
 from sqlalchemy.orm import Session, scoped_session
 
+from pgweir.calls.call import Rows
 from pgweir.compat import asyncpg
 from pgweir.compat.sqlalchemy import binds_of, is_flushing
 from pgweir.db import driver
-from pgweir.db.call import Rows
 from pgweir.db.links import Link
 from pgweir.errors import InvalidArgument
 

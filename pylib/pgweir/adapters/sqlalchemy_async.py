@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
 
 from pgweir.adapters.sqlalchemy import SqlAlchemyLink, autocommits, roll_back_if_open
-from pgweir.db.call import Rows
-from pgweir.db.cancellation import despite_cancellation
+from pgweir.calls.call import Rows
+from pgweir.calls.cancellation import despite_cancellation
 from pgweir.db.links import AsyncLink
 
 T = TypeVar("T")

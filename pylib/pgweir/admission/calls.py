@@ -1,6 +1,7 @@
 """The admission methods of a client."""
 
 import secrets
+import time
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any, TypedDict, Unpack, overload
@@ -14,17 +15,17 @@ from pgweir.admission.results import (
     refusal_of,
     settlement_of,
 )
-from pgweir.admission.tickets import Ticket, line_of
+from pgweir.admission.tickets import Ticket, keys_of
+from pgweir.blocks.block import Pending
+from pgweir.calls.arguments import converted
+from pgweir.calls.call import Call, Rows, call, one, repeatable, side_call
+from pgweir.calls.executor import AsyncExecutor, Executor
+from pgweir.calls.group import CallGroup, E, operation
+from pgweir.calls.keys import Key, key_text
+from pgweir.calls.values import Duration, known_keywords, unfit, whole, wrong_type
 from pgweir.credits.bucket import Credits
 from pgweir.credits.money import Money
 from pgweir.credits.scope import Spender, path_of
-from pgweir.db.arguments import converted
-from pgweir.db.blocks import Pending
-from pgweir.db.call import Call, Rows, call, one, repeatable, side_call
-from pgweir.db.executor import AsyncExecutor, Executor
-from pgweir.db.group import CallGroup, E, operation
-from pgweir.db.keys import Key, key_text
-from pgweir.db.values import Duration, known_keywords, unfit, whole, wrong_type
 from pgweir.limits.calls import rate_item
 from pgweir.limits.rates import RateLimit
 
@@ -96,7 +97,7 @@ class AdmissionCalls(CallGroup[E]):
         or `async with`, which keeps the ticket alive and settles it however the block ends.
         """
         known_keywords(options, TicketOptions.__annotations__)
-        request = _request(credits, amount, options)
+        request, asked_at = _request(credits, amount, options), time.monotonic()
         ttl, key = options.get("ttl"), options.get("idempotency_key")
         notes = {name: converted(name, options.get(name)) for name in ("description", "metadata")}
 
@@ -104,14 +105,14 @@ class AdmissionCalls(CallGroup[E]):
             row = exact_row(rows)
             if not row["ok"]:
                 raise refusal_of(row)
-            return Ticket(self._executor, row, request, ttl, notes)
+            return Ticket(self._executor, row, request, ttl, notes, asked_at)
 
         # The holder tells this call, sent again after a lost connection, from another caller's.
         holder = None if key is None else secrets.token_hex(12)
         admitting = side_call(
             call("try_admit", decode, request, ttl=ttl, idempotency_key=key, holder=holder, **notes)
         )
-        admitting.line = line_of(request)
+        admitting.keys = keys_of(request)
         if isinstance(self._executor, AsyncExecutor):
             return Pending(self._executor, admitting, "ticket")
         return self._executor.run(admitting)
@@ -133,7 +134,7 @@ class AdmissionCalls(CallGroup[E]):
         }
         request = _request(credits, amount, options)
         admitting = side_call(call("try_admit", _admission, request, **terms))
-        admitting.line = line_of(request)
+        admitting.keys = keys_of(request)
         return admitting
 
     @operation

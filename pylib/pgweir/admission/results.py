@@ -6,7 +6,7 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any, Literal
 
-from pgweir.db.call import Rows, build
+from pgweir.calls.call import Rows, build
 from pgweir.errors import Refused
 
 

@@ -10,14 +10,14 @@ from types import MappingProxyType
 from typing import Any, Generic
 
 from pgweir.admission.results import LimitStatus, Settlement, admission_of, exact_row, settlement_of
+from pgweir.blocks.block import Block
+from pgweir.calls.arguments import converted
+from pgweir.calls.call import Call, LockKey, Rows, repeatable, scalar, side_call
+from pgweir.calls.group import E
+from pgweir.calls.keys import Key, key_text
+from pgweir.calls.values import Duration, text, unfit, whole, wrong_type
 from pgweir.credits.refusals import require_ok
 from pgweir.credits.results import N
-from pgweir.db.arguments import converted
-from pgweir.db.blocks import Block
-from pgweir.db.call import Call, Line, Rows, repeatable, scalar, side_call
-from pgweir.db.group import E
-from pgweir.db.keys import Key, key_text
-from pgweir.db.values import Duration, text, unfit, whole, wrong_type
 from pgweir.errors import InvalidArgument
 from pgweir.limits.rates import RateLimit
 
@@ -27,11 +27,11 @@ _DESCRIPTION_LENGTH = 1000
 _METADATA_BYTES = 16384
 
 
-def line_of(request: Mapping[str, Any]) -> Line:
-    """Where a request waits to be admitted and settled: with its owner, or else with its keys."""
-    if request["credits"]:
-        return "owner", request["credits"]["owner"]
-    return "admission", *(need["key"] for need in (*request["rates"], *request["leases"]))
+def keys_of(request: Mapping[str, Any]) -> tuple[LockKey, ...]:
+    """What admitting or settling the request locks."""
+    owners = [("owner", request["credits"]["owner"])] if request["credits"] else []
+    rates = [("rate", rate["key"]) for rate in request["rates"]]
+    return *owners, *rates, *[("lease", lease["key"]) for lease in request["leases"]]
 
 
 class Ticket(Block[E], Generic[E, N]):
@@ -66,9 +66,10 @@ class Ticket(Block[E], Generic[E, N]):
         request: Mapping[str, Any],
         ttl: Duration | None,
         notes: dict[str, Any],
+        asked_at: float,
     ) -> None:
         super().__init__(executor, "a ticket")
-        self._line = line_of(request)
+        self._keys = keys_of(request)
         self.id, self.replayed = row["ticket"], row["replayed"]
         self.limits = admission_of(row).limits
         self.expires_at = datetime.fromisoformat(row["expires_at"])
@@ -78,7 +79,7 @@ class Ticket(Block[E], Generic[E, N]):
         self._notes: dict[str, Any] = {}  # only those set since, lest a redaction be undone
         self._used: Any = 0 if self._unit is None else Decimal(0)
         self._costs: dict[str, int] = {}
-        self._stale_at = time.monotonic() + self._lasts(float(row["seconds_left"]))
+        self._lasts(float(row["seconds_left"]), asked_at)
 
     @property
     def used(self) -> N:
@@ -154,15 +155,17 @@ class Ticket(Block[E], Generic[E, N]):
                 {"code": f"ticket_{state}"},
             )
         # A ticket that is entered long after it was issued may have lapsed.
-        is_stale = time.monotonic() >= self._stale_at
+        is_stale = time.monotonic() >= self._renews_at
         return [side_call(self._renewing("extend_admission"))] if is_stale else []
 
-    def _renewing(self, function: str = "renew_admission") -> Call[float | None]:
-        def decode(rows: Rows) -> float:
+    def _renewing(self, function: str = "renew_admission") -> Call[None]:
+        asked_at = time.monotonic()
+
+        def decode(rows: Rows) -> None:
             term = scalar(rows)
             self.expires_at = datetime.fromisoformat(term["expires_at"])
             self.lost_leases = term["lost_leases"]
-            return self._lasts(term["seconds_left"])
+            self._lasts(term["seconds_left"], asked_at)
 
         return repeatable(function, decode, self.id, ttl=self._ttl)
 
@@ -176,7 +179,7 @@ class Ticket(Block[E], Generic[E, N]):
 
         arguments = self.id, self._used, self._costs
         settling = side_call(repeatable("settle_admission", decode, *arguments, **self._notes))
-        settling.line = self._line
+        settling.keys, settling.may_be_shed = self._keys, False
         return settling
 
     def _abandoning(self) -> list[Call[Any]]:

@@ -107,7 +107,8 @@ declare
     array(select name from weir_node.objects
           where kind = 'r' and name ~ '^weir_private'
             and name <> all (v_tables || 'weir_private.redacting'::text)),
-    except_via => '{weir_private.run_call, weir_private.lock_for_calls}');
+    except_via => '{weir_private.run_call, weir_private.lock_for_calls, '
+                  'weir_private.lock_what_is_free}');
   v_keyed text[] := 'weir_private.now_for'::text || array(
     select unnest(weir_node.users_of(array(
       select name from weir_node.objects where may_read && v_tables and name !~ '^weir_node')))

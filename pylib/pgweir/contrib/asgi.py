@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from contextlib import AsyncExitStack
 from typing import Any
 
+from pgweir.calls.values import wrong_type
 from pgweir.client import AsyncWeir
 from pgweir.contrib import web
 from pgweir.contrib.web import Demand, Refusal, RequestTicket, WhenUnavailable
-from pgweir.db.values import wrong_type
 
 __all__ = ["AdmissionMiddleware", "Demand", "ticket_of"]
 

@@ -8,7 +8,8 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from pgweir import Weir
-from pgweir.db.call import scalars, select
+from pgweir.calls.call import scalars, select
+from pgweir.calls.group import executor_of
 from pgweir.errors import WeirError
 
 _HELP = {
@@ -37,7 +38,7 @@ class Gauges(Collector):
     def read(self) -> list[GaugeMetricFamily]:
         """The gauges as they stand. Raises the error if the database cannot be read."""
         families: dict[str, GaugeMetricFamily] = {}
-        for row in self._weir._executor.run(select("select * from weir.gauges", scalars)):
+        for row in executor_of(self._weir).run(select("select * from weir.gauges", scalars)):
             name = f"pgweir_{row['name']}"
             family = families.setdefault(name, GaugeMetricFamily(name, _HELP.get(row["name"], "")))
             family.add_sample(name, row["labels"], row["value"])

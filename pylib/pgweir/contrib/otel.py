@@ -17,8 +17,8 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from pgweir.db import observers
-from pgweir.db.call import Call, Dialogue
+from pgweir.calls import observers
+from pgweir.calls.call import Call, Dialogue
 from pgweir.errors import LockTimeout, Refused, WeirError, is_conflict, sqlstate_of
 
 __all__ = ["instrument", "uninstrument"]
@@ -184,7 +184,7 @@ def _with_trace(call: Call[T]) -> Call[T]:
     setting = f"pg_catalog.set_config('pgweir.traceparent', {value}, true)"
     sql = f"select * from ({call.sql} where (select {setting}) is not null) as traced"
     arguments = *call.arguments, carrier["traceparent"]
-    return replace(call, sql=sql, arguments=arguments, function="")
+    return replace(call, sql=sql, arguments=arguments, batch="")
 
 
 def _refusal_code(refusal: Refused) -> str:

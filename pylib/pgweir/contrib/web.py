@@ -16,10 +16,10 @@ import psycopg
 
 from pgweir.admission.results import AdmissionDenied, LimitStatus
 from pgweir.admission.tickets import Ticket
+from pgweir.calls.keys import Key
+from pgweir.calls.values import Duration, unfit, wrong_type
 from pgweir.credits.bucket import Credits
 from pgweir.credits.money import Money
-from pgweir.db.keys import Key
-from pgweir.db.values import Duration, unfit, wrong_type
 from pgweir.errors import (
     IdempotencyConflict,
     InvalidArgument,

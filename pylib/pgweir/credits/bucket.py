@@ -4,6 +4,10 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, Unpack, overload
 
+from pgweir.calls.call import Call, Rows, instant, repeatable, scalar, scalars
+from pgweir.calls.executor import AsyncExecutor, Executor
+from pgweir.calls.group import E, operation
+from pgweir.calls.values import Duration
 from pgweir.credits.holds import Hold, PendingHold
 from pgweir.credits.ledger import Ledger
 from pgweir.credits.plans import PlanCalls
@@ -12,10 +16,6 @@ from pgweir.credits.results import CreditResult, HoldResult, N
 from pgweir.credits.scope import SpendNotes, path_of
 from pgweir.credits.units import WholeCredits
 from pgweir.credits.watches import WatchCalls
-from pgweir.db.call import Call, Rows, instant, repeatable, scalar, scalars
-from pgweir.db.executor import AsyncExecutor, Executor
-from pgweir.db.group import E, operation
-from pgweir.db.values import Duration
 
 
 class Bucket(Ledger[E, N], PlanCalls[E, N], ReportCalls[E, N], WatchCalls[E, N]):

@@ -4,15 +4,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from pgweir.calls.arguments import batch
+from pgweir.calls.call import Call, Rows, call, many, nothing, repeatable, scalars
+from pgweir.calls.group import CallGroup, E, operation
+from pgweir.calls.keys import Key, key_text
 from pgweir.credits.bucket import Credits
 from pgweir.credits.money import Money
 from pgweir.credits.refusals import require_ok
 from pgweir.credits.results import BatchResult, CreditProblem
 from pgweir.credits.scope import Spender, overdraft_from_environment, path_of
-from pgweir.db.arguments import batch
-from pgweir.db.call import Call, Rows, call, many, nothing, repeatable, scalars
-from pgweir.db.group import CallGroup, E, operation
-from pgweir.db.keys import Key, key_text
 from pgweir.denials import with_denials
 
 

@@ -1,18 +1,19 @@
 """A hold as a context manager, which bills what was used however the block ends."""
 
 import secrets
+import time
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, Generic
 
+from pgweir.blocks.block import Block, Pending
+from pgweir.calls.call import Call, Rows, repeatable, scalar
+from pgweir.calls.executor import AsyncExecutor
+from pgweir.calls.group import E
+from pgweir.calls.values import Duration
 from pgweir.credits.refusals import require_ok
 from pgweir.credits.results import CreditResult, HoldResult, HoldStatus, N
 from pgweir.credits.units import Units
-from pgweir.db.blocks import Block, Pending
-from pgweir.db.call import Call, Rows, repeatable, scalar
-from pgweir.db.executor import AsyncExecutor
-from pgweir.db.group import E
-from pgweir.db.values import Duration
 from pgweir.denials import with_denials
 from pgweir.errors import InvalidArgument
 
@@ -85,21 +86,22 @@ class Hold(Block[E], Generic[E, N]):
     def _opening(self) -> list[Call[Any]]:
         return [self._claiming()]
 
-    def _renewing(self) -> Call[float | None]:
+    def _renewing(self) -> Call[None]:
         return self._claiming("renew_hold")
 
     def _finishing(self) -> Call[None]:
         return self._capturing(self._used)
 
-    def _claiming(self, function: str = "claim_hold") -> Call[float | None]:
-        """A call that claims or renews the hold, and gives the seconds until the next renewal."""
+    def _claiming(self, function: str = "claim_hold") -> Call[None]:
+        asked_at = time.monotonic()
 
-        def decode(rows: Rows) -> float:
-            if rows:  # there is none while the claim is in a transaction that has not committed
-                claim = scalar(rows)
-                self.expires_at = datetime.fromisoformat(claim["expires_at"])
-                self._lasts(claim["seconds_left"])
-            return self._renew_in
+        def decode(rows: Rows) -> None:
+            if not rows:  # The claim is in a transaction that has not committed.
+                self._put_off(has_ended=False)
+                return
+            claim = scalar(rows)
+            self.expires_at = datetime.fromisoformat(claim["expires_at"])
+            self._lasts(claim["seconds_left"], asked_at)
 
         return repeatable(function, decode, *self._identity, ttl=self._ttl)
 
@@ -122,7 +124,7 @@ class Hold(Block[E], Generic[E, N]):
         The claim comes first, and fails if someone with the same key has begun to use the hold.
         """
         releasing = self._capturing(self._nothing)
-        if self._renew_in:  # It is claimed already.
+        if self._term:  # It is claimed already.
             return [releasing]
         return [] if self.replayed else [self._claiming(), releasing]
 

@@ -3,11 +3,11 @@
 from datetime import datetime
 from typing import Any, Unpack
 
+from pgweir.calls.call import Call
+from pgweir.calls.group import E, operation
+from pgweir.calls.keys import Key
 from pgweir.credits.results import CreditResult, Grant, N, StatementLine, TransferResult
 from pgweir.credits.scope import GuardedNotes, Notes, Scope, Spender, SpendNotes
-from pgweir.db.call import Call
-from pgweir.db.group import E, operation
-from pgweir.db.keys import Key
 from pgweir.denials import with_denials
 
 _STATEMENT = "select * from weir.credit_statement($1, $2, $3, $4, $5)"

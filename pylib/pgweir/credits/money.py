@@ -2,9 +2,9 @@
 
 from decimal import Decimal
 
+from pgweir.calls.group import E
 from pgweir.credits.bucket import Bucket
 from pgweir.credits.units import Currency
-from pgweir.db.group import E
 
 
 class Money(Bucket[E, Decimal]):

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Generic, Literal, TypeVar
 
+from pgweir.calls.call import Call, Rows, build, call, nothing, repeatable, scalar
+from pgweir.calls.group import E, operation
+from pgweir.calls.values import Duration
 from pgweir.credits.results import N
 from pgweir.credits.scope import Scope, Spender, path_of
-from pgweir.db.call import Call, Rows, build, call, nothing, repeatable, scalar
-from pgweir.db.group import E, operation
-from pgweir.db.values import Duration
 
 T = TypeVar("T")
 OnChange = Literal["keep_usage", "next_period", "reset"]

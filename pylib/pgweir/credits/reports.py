@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Generic
 
+from pgweir.calls.call import Call, many, select
+from pgweir.calls.group import E, operation
+from pgweir.calls.keys import Key
+from pgweir.calls.values import Duration, Literal, text
 from pgweir.credits.results import N
 from pgweir.credits.scope import Scope
-from pgweir.db.call import Call, many, select
-from pgweir.db.group import E, operation
-from pgweir.db.keys import Key
-from pgweir.db.values import Duration, Literal, text
 
 _DRAWS = "select * from weir.list_draws($1, $3) where bucket = $2 order by expires_at, grant_id"
 _REQUEST = "select * from weir.find_request($1, $2)"

@@ -5,14 +5,14 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Self, TypeAlias, TypedDict, TypeVar
 
+from pgweir.calls.call import Call, Rows, build, call, select
+from pgweir.calls.catalog import facts_of
+from pgweir.calls.group import CallGroup, E
+from pgweir.calls.keys import Key, key_text
+from pgweir.calls.values import known_keywords, wrong_type
 from pgweir.credits.refusals import require_ok
 from pgweir.credits.results import N
 from pgweir.credits.units import Units
-from pgweir.db.call import Call, Rows, build, call, select
-from pgweir.db.group import CallGroup, E
-from pgweir.db.keys import Key, key_text
-from pgweir.db.parameters import parameters_of
-from pgweir.db.values import known_keywords, wrong_type
 from pgweir.denials import with_denials
 
 T = TypeVar("T")
@@ -110,7 +110,7 @@ class Scope(CallGroup[E], Generic[E, N]):
         self, function: str, decode: Callable[[Rows], T], *required: object, **optional: Any
     ) -> Call[T]:
         """A call for this owner, whose answer is in the bucket's units."""
-        known_keywords(optional, parameters_of(function))
+        known_keywords(optional, facts_of(function).parameters)
         if "spender" in optional:
             optional["spender"] = path_of(optional["spender"])
         return self._units.answering(call(function, decode, self.owner, *required, **optional))

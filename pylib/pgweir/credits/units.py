@@ -6,9 +6,9 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any, Protocol, TypeVar
 
+from pgweir.calls.call import Call, Rows, scalars
+from pgweir.calls.values import Literal, document, text, unfit, whole, wrong_type
 from pgweir.credits.results import N
-from pgweir.db.call import Call, Rows, scalars
-from pgweir.db.values import Literal, document, text, unfit, whole, wrong_type
 
 T = TypeVar("T")
 
@@ -56,12 +56,18 @@ class _MinorUnits(Literal):
         " from cast({} as jsonb) as given)"
     )
 
+    def as_json(self) -> str:
+        return json.dumps(json.loads(self)[0])
+
 
 class _IdInBucket(Literal):
     cast = (
         "(select weir.id_in_bucket(given ->> 0, cast(given ->> 1 as bigint), given ->> 2)"
         " from cast({} as jsonb) as given)"
     )
+
+    def as_json(self) -> str:
+        return json.dumps(json.loads(self)[1])
 
 
 class Currency:
@@ -88,7 +94,8 @@ class Currency:
             f" as text) from ({made.sql}) as answers (answer)"
         )
         arguments = *made.arguments, self._currency, self._bucket
-        return replace(made, sql=sql, arguments=arguments, function="")
+        keywords = *made.keywords, "currency", "bucket"
+        return replace(made, sql=sql, arguments=arguments, keywords=keywords)
 
     def parse(self, rows: Rows) -> list[Any]:
         return [_with_decimals(row) for row in rows]

@@ -2,11 +2,11 @@
 
 from decimal import Decimal
 
+from pgweir.calls.call import Call, call, nothing, repeatable, scalar
+from pgweir.calls.group import E, operation
+from pgweir.calls.values import Duration
 from pgweir.credits.results import N
 from pgweir.credits.scope import Scope, Spender, path_of
-from pgweir.db.call import Call, call, nothing, repeatable, scalar
-from pgweir.db.group import E, operation
-from pgweir.db.values import Duration
 
 
 class WatchCalls(Scope[E, N]):

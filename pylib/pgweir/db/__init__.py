@@ -1,1 +1,1 @@
-"""How a call reaches PostgreSQL. Nothing here knows about any one subject."""
+"""Pools, sending and retries: the executors that reach the server."""

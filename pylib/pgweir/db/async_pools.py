@@ -1,58 +1,86 @@
-"""Pools for asyncio, which lose no connection wherever a task is cancelled."""
+"""Pools for asyncio. They bear one cancellation; the executor keeps further ones from them."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator
 from typing import Any
 
 import psycopg
-from psycopg.pq import TransactionStatus
-from psycopg_pool import AsyncConnectionPool, PoolTimeout
+from psycopg_pool import AsyncConnectionPool, PoolClosed, PoolTimeout, TooManyRequests
 
-from pgweir.db.cancellation import despite_cancellation, eagerly_despite_cancellation
-from pgweir.db.pools import exhausted, pool_settings, was_hung_up_on
+from pgweir.calls.cancellation import despite_cancellation
+from pgweir.db import probe
+from pgweir.db.deadlines import deadlines
+from pgweir.db.dsn import unavailable
+from pgweir.db.options import ANSWER_SECONDS, Options
+from pgweir.db.pools import (
+    LOOK_SECONDS,
+    OUTAGE_SECONDS,
+    BasePool,
+    raise_if_lost_at_once,
+    was_hung_up_on,
+)
 from pgweir.db.sources import Source
+from pgweir.errors import Unavailable
 
 Connection = psycopg.AsyncConnection[Any]
 Loop = asyncio.AbstractEventLoop
-_IDLE = TransactionStatus.IDLE
 
 
-class AsyncPool:
+class AsyncPool(BasePool):
     """`Pool` for asyncio, where a pool belongs to an event loop, and so to a process."""
 
-    def __init__(
-        self, source: Source, size: int, given: AsyncConnectionPool[Any] | None = None
-    ) -> None:
-        self.source, self._size, self._given = source, size, given
+    def __init__(self, source: Source, options: Options, size: int, given: Any = None) -> None:
+        super().__init__(source, options, size, given)
         self._by_loop: dict[Loop, AsyncConnectionPool[Any]] = {}
         self._lifetimes: dict[Loop, AsyncGenerator[None, None]] = {}
         self._trials: dict[Loop, asyncio.Task[None]] = {}
 
     async def connect(self) -> Connection:
         """A new connection outside the pool."""
-        connection = await self.source.connect_async()
-        await self.source.set_up_async(connection)
+        kind: type[Connection] = self.source.connection_class or psycopg.AsyncConnection
+        try:
+            connection = await kind.connect(**await self.source.parameters_async())
+        except psycopg.OperationalError as error:
+            raise unavailable(error) from None
+        await self._set_up(connection)
         return connection
 
-    async def _raise_if_unreachable(self) -> None:
-        """Finds the cause that a pool would hide. Callers share one trial, or they would flood."""
+    async def _set_up(self, connection: Connection) -> None:
+        try:
+            with deadlines(connection, self._options.deadline()):
+                if self.source.configure:
+                    await self.source.configure(connection)
+                is_direct = self._options.prepare and await probe.is_direct_async(connection)
+            self._set_preparing(connection, is_direct)
+        except BaseException as error:
+            raise_if_lost_at_once(connection, error)
+            await connection.close()
+            raise
+
+    async def take(self, deadline: float) -> tuple[AsyncConnectionPool[Any] | None, Connection]:
+        """A live connection, and the pool to pass to `give_back` with it."""
+        if not self._is_pooled():
+            return None, await self.connect()
         loop = asyncio.get_running_loop()
-        if loop not in self._trials:
-            self._trials[loop] = loop.create_task(self._try_connecting())
-            self._trials[loop].add_done_callback(self._forget_trial)
-        await asyncio.shield(self._trials[loop])
+        since, gives_up_at = time.monotonic(), self._gives_up_at(deadline)
+        while True:
+            pool = self._given or self._by_loop.get(loop) or await self._open(loop, gives_up_at)
+            try:
+                connection = await pool.getconn(min(LOOK_SECONDS, gives_up_at - time.monotonic()))
+            except (PoolTimeout, PoolClosed, TooManyRequests) as error:
+                if self._needs_trial():
+                    await self._try_connecting(min(ANSWER_SECONDS, gives_up_at - time.monotonic()))
+                self._raise_if_hopeless(since, gives_up_at, error)
+                continue
+            if not was_hung_up_on(connection):
+                return pool, connection
+            await connection.close()
+            await despite_cancellation(self.give_back(pool, connection, lost=True))
 
-    async def _try_connecting(self) -> None:
-        await (await self.connect()).close()
-
-    def _forget_trial(self, trial: asyncio.Task[None]) -> None:
-        del self._trials[trial.get_loop()]
-        if not trial.cancelled():
-            trial.exception()  # If every caller has left, asyncio would log it as unseen.
-
-    async def _open(self) -> AsyncConnectionPool[Any]:
-        await self._raise_if_unreachable()
-        loop = asyncio.get_running_loop()
+    async def _open(self, loop: Loop, gives_up_at: float) -> AsyncConnectionPool[Any]:
+        seconds = OUTAGE_SECONDS if self._failure else gives_up_at - time.monotonic()
+        self._raise_unless_reached(await self._try_connecting(min(seconds, 3600)))
         if loop not in self._by_loop:
             self._lifetimes[loop] = self._lifetime(loop)
             await anext(self._lifetimes[loop])
@@ -61,69 +89,54 @@ class AsyncPool:
     async def _lifetime(self, loop: Loop) -> AsyncGenerator[None, None]:
         # A generator, because asyncio.run closes those last of all. A client that outlives its
         # loops, as one in a Celery task does, would otherwise leave connections behind in each.
-        settings = pool_settings(AsyncConnectionPool, self.source, self._size)
-        pool = AsyncConnectionPool(configure=self.source.set_up_async, open=False, **settings)
-        async with pool:
-            self._by_loop[loop] = pool
+        settings: Any = {"kwargs": self.source.parameters_async, "configure": self._set_up}
+        pool = AsyncConnectionPool(open=False, **settings, **self._settings())
+        await pool.open()
+        self._by_loop[loop] = pool
+        try:
+            yield
+        finally:
+            del self._by_loop[loop], self._lifetimes[loop]
+            await pool.close(timeout=0.5)
+
+    async def _try_connecting(self, seconds: float) -> bool:
+        """Whether a trial connection ends in time. Callers share one, or they would flood."""
+
+        async def attempt() -> None:
             try:
-                yield
-            finally:
-                del self._by_loop[loop], self._lifetimes[loop]
+                await (await self.connect()).close()
+                self._heard()
+            except Unavailable as error:
+                self._heard(error)
 
-    async def take(self) -> tuple[AsyncConnectionPool[Any] | None, Connection]:
-        """A live connection, and the pool to pass to `give_back` with it."""
-        if not (self._given or self._size) or self.source.is_redirected:
-            return None, await self.connect()
-        pool = self._given or self._by_loop.get(asyncio.get_running_loop()) or await self._open()
-        try:
-            while was_hung_up_on(connection := await self._get(pool)):
-                await connection.close()
-                await self.give_back(pool, connection, lost=True)
-        except PoolTimeout as error:
-            await self._raise_if_unreachable()
-            raise exhausted(error) from None
-        return pool, connection
+        loop = asyncio.get_running_loop()
+        if (trial := self._trials.get(loop)) is None:
+            trial = self._trials[loop] = loop.create_task(attempt())
+            trial.add_done_callback(self._forget_trial)
+        await asyncio.wait([trial], timeout=seconds)
+        if trial.done():
+            trial.result()
+        return trial.done()
 
-    async def _get(self, pool: AsyncConnectionPool[Connection]) -> Connection:
-        # Our own pool hands over an idle connection without waiting, so nothing can cut in.
-        if pool is not self._given and pool.get_stats()["pool_available"]:
-            return await pool.getconn()
-        # A wait in psycopg's pool survives one cancellation, but anyio sends one at every await.
-        # So a task of its own does the waiting, and is cancelled just once.
-        waiting = asyncio.create_task(pool.getconn())
-        try:
-            return await asyncio.shield(waiting)
-        except asyncio.CancelledError:
-            waiting.cancel()
-            await despite_cancellation(_return_unwanted(pool, waiting))
-            raise
+    def _forget_trial(self, trial: asyncio.Task[None]) -> None:
+        del self._trials[trial.get_loop()]
+        if not trial.cancelled():
+            trial.exception()  # If every caller has left, asyncio would log it as unseen.
 
     async def give_back(
-        self, pool: AsyncConnectionPool[Any] | None, connection: Connection, lost: bool = False
+        self, pool: AsyncConnectionPool[Any] | None, connection: Connection, lost: bool
     ) -> None:
-        """Ends a use of the connection. `lost` says that the server hung up on it."""
+        """Ends a use of the connection, and must not be cancelled. `lost` says that it was cut."""
         if pool is None:
             await connection.close()
-        elif pool is not self._given and connection.pgconn.transaction_status == _IDLE:
-            await eagerly_despite_cancellation(pool.putconn(connection))
+            return
+        if lost:
+            await pool.drain()  # After a restart the others are dead too.
         else:
-            await despite_cancellation(_put(pool, connection, lost))
+            self._heard()
+        await pool.putconn(connection)
 
     async def close(self) -> None:
         """Closes this event loop's connections. A later `take` opens new ones."""
         if lifetime := self._lifetimes.get(asyncio.get_running_loop()):
             await lifetime.aclose()
-
-
-async def _put(pool: AsyncConnectionPool[Any], connection: Connection, lost: bool) -> None:
-    if lost:
-        await pool.drain()  # After a restart the others are dead too.
-    await pool.putconn(connection)
-
-
-async def _return_unwanted(
-    pool: AsyncConnectionPool[Any], waiting: asyncio.Task[Connection]
-) -> None:
-    (outcome,) = await asyncio.gather(waiting, return_exceptions=True)
-    if not isinstance(outcome, BaseException):
-        await pool.putconn(outcome)

@@ -1,10 +1,10 @@
 """Executors for a transaction that someone else owns: they never commit, roll back or retry."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
-from pgweir.db.call import Call, Dialogue, Rows
-from pgweir.db.executor import AsyncExecutor, Executor
+from pgweir.calls.call import Call, Dialogue, Rows
+from pgweir.calls.executor import AsyncExecutor, Executor
 from pgweir.db.links import AsyncLink, Link, send, send_async
 from pgweir.db.options import Options
 from pgweir.db.retries import current_attempts
@@ -13,16 +13,12 @@ T = TypeVar("T")
 
 
 class Borrowed(Executor):
-    """Sends calls on a link. `side_for` gives the executor for side calls to a link's database."""
-
-    side_in_tests: ClassVar[Callable[[Link, Options], Executor | None] | None] = None
-    """Set by a framework's tests, whose transaction must take the side calls on its links too."""
+    """Sends calls on a link. `side` is the executor for side calls, or a function that finds it."""
 
     def __init__(
-        self, link: Link, options: Options, side_for: Callable[[dict[str, str]], Executor]
+        self, link: Link, options: Options, side: Executor | Callable[[], Executor]
     ) -> None:
-        self._link, self.options, self._side_for = link, options, side_for
-        self._side: Executor | None = None
+        self._link, self.options, self._side = link, options, side
 
     def converse(self, dialogue: Dialogue[T]) -> T:
         with self._link.transaction_if_none():
@@ -30,17 +26,21 @@ class Borrowed(Executor):
 
     def fetch(self, call: Call[Any]) -> Rows:
         if not call.side:
-            return send(self._link, call, call.sql, self.options)
+            return send(self._link, call.sql, call.arguments, self.options)
         answer = _kept_answer(call)
         if not answer:
             answer += self.for_side_calls().fetch(call)
         return answer
 
     def for_side_calls(self) -> Executor:
-        if Borrowed.side_in_tests and (side := Borrowed.side_in_tests(self._link, self.options)):
-            return side
-        self._side = self._side or self._side_for(self._link.parameters())
+        """The executor that side calls go to."""
+        if own := self._link.own_side(self.options):
+            return own
+        self._side = self._side() if callable(self._side) else self._side
         return self._side
+
+    def for_keeper(self) -> Executor:
+        return self.for_side_calls().for_keeper()
 
     def is_broken(self) -> bool:
         return self._link.is_broken()
@@ -50,10 +50,12 @@ class AsyncBorrowed(AsyncExecutor):
     """`Borrowed` for asyncio."""
 
     def __init__(
-        self, link: AsyncLink, options: Options, side_for: Callable[[dict[str, str]], AsyncExecutor]
+        self,
+        link: AsyncLink,
+        options: Options,
+        side: AsyncExecutor | Callable[[], Awaitable[AsyncExecutor]],
     ) -> None:
-        self._link, self.options, self._side_for = link, options, side_for
-        self._side: AsyncExecutor | None = None
+        self._link, self.options, self._side = link, options, side
 
     async def converse(self, dialogue: Dialogue[T]) -> T:
         async with self._link.transaction_if_none():
@@ -61,18 +63,20 @@ class AsyncBorrowed(AsyncExecutor):
 
     async def fetch(self, call: Call[Any]) -> Rows:
         if not call.side:
-            return await send_async(self._link, call, call.sql, self.options)
+            sending = send_async(self._link, call.sql, call.arguments, self.options)
+            return await self._link.guarded(sending)
         answer = _kept_answer(call)
         if not answer:
             answer += await (await self.for_side_calls()).fetch(call)
         return answer
 
     async def for_side_calls(self) -> AsyncExecutor:
-        self._side = self._side or self._side_for(await self._link.parameters())
+        """The executor that side calls go to."""
+        self._side = await self._side() if callable(self._side) else self._side
         return self._side
 
-    async def unpooled(self) -> AsyncExecutor:
-        return await (await self.for_side_calls()).unpooled()
+    async def for_keeper(self) -> AsyncExecutor | Executor:
+        return await (await self.for_side_calls()).for_keeper()
 
     async def is_broken(self) -> bool:
         return await self._link.is_broken()

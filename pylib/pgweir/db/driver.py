@@ -1,38 +1,13 @@
-"""Sends one statement on a psycopg connection, whatever its row factory and cursor class."""
+"""What every link needs to send a statement, and to read its rows and errors."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import psycopg
-from psycopg.rows import scalar_row
 
-from pgweir.db.call import Rows
+from pgweir.calls.call import Rows
 from pgweir.errors import InvalidArgument, WeirError, from_server
-
-
-def fetch(
-    connection: psycopg.Connection[Any], sql: str, arguments: Sequence[object], prepare: bool
-) -> Rows:
-    """Sends one statement. With `prepare`, the connection's own threshold decides on preparing."""
-    cursor = psycopg.RawCursor(connection, row_factory=scalar_row)
-    try:
-        cursor.execute(sql, untyped(arguments), prepare=None if prepare else False)
-        return as_text(cursor.fetchall())
-    except (psycopg.Error, UnicodeEncodeError) as error:
-        reraise(error)
-
-
-async def fetch_async(
-    connection: psycopg.AsyncConnection[Any], sql: str, arguments: Sequence[object], prepare: bool
-) -> Rows:
-    """`fetch` for asyncio."""
-    cursor = psycopg.AsyncRawCursor(connection, row_factory=scalar_row)
-    try:
-        await cursor.execute(sql, untyped(arguments), prepare=None if prepare else False)
-        return as_text(await cursor.fetchall())
-    except (psycopg.Error, UnicodeEncodeError) as error:
-        reraise(error)
 
 
 @contextmanager

@@ -1,15 +1,19 @@
 """A link is the way to send a statement on a connection that someone else owns."""
 
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import psycopg
+from psycopg.rows import scalar_row
 
-from pgweir.db import driver, greeting
-from pgweir.db.call import Call, Rows
-from pgweir.db.cancellation import finish_cancel_requests
+from pgweir.calls.call import Rows
+from pgweir.calls.cancellation import cancelled_once
+from pgweir.calls.executor import Executor
+from pgweir.compat.psycopg_pool import pool_of
+from pgweir.db import driver, probe
 from pgweir.db.options import Options
+from pgweir.errors import InvalidArgument
 
 
 class Link(Protocol):
@@ -30,6 +34,10 @@ class Link(Protocol):
     def is_broken(self) -> bool:
         """Whether the connection is lost, or its framework will send nothing until a rollback."""
 
+    def own_side(self, options: Options) -> Executor | None:
+        """Where side calls must go just now, if not to a second connection."""
+        return None
+
 
 class AsyncLink(Protocol):
     """`Link` for asyncio."""
@@ -40,41 +48,52 @@ class AsyncLink(Protocol):
     def transaction_if_none(self) -> AbstractAsyncContextManager[object]: ...
     async def is_broken(self) -> bool: ...
 
+    async def guarded(self, sending: Coroutine[Any, Any, Rows]) -> Rows:
+        """Awaits a statement, with whatever care for cancellation the connection needs."""
+        return await sending
 
-def send(link: Link, call: Call[Any], sql: str, options: Options) -> Rows:
-    """Sends the call as `sql`, after the greeting if this connection has had none."""
+
+def send(link: Link, sql: str, arguments: Sequence[object], options: Options) -> Rows:
+    """Sends the statement, after the probe if this connection has had none."""
     connection = link.driver_connection()
-    if greeting.is_due(connection, call, options):
-        greeting.record(connection, link.fetch(greeting.QUESTION, (), False), options)
-    return link.fetch(sql, call.arguments, greeting.may_prepare(connection, options))
+    if probe.is_due(connection, sql, options):
+        probe.record(connection, link.fetch(probe.QUESTION, (), False), options)
+    return link.fetch(sql, arguments, probe.may_prepare(connection, options))
 
 
-async def send_async(link: AsyncLink, call: Call[Any], sql: str, options: Options) -> Rows:
+async def send_async(
+    link: AsyncLink, sql: str, arguments: Sequence[object], options: Options
+) -> Rows:
     """`send` for asyncio."""
     connection = await link.driver_connection()
-    finish_cancel_requests(connection)
-    if greeting.is_due(connection, call, options):
-        greeting.record(connection, await link.fetch(greeting.QUESTION, (), False), options)
-    return await link.fetch(sql, call.arguments, greeting.may_prepare(connection, options))
+    if probe.is_due(connection, sql, options):
+        probe.record(connection, await link.fetch(probe.QUESTION, (), False), options)
+    return await link.fetch(sql, arguments, probe.may_prepare(connection, options))
 
 
 class PsycopgLink(Link):
-    """A psycopg connection."""
+    """A psycopg connection, whatever its row factory and cursor class."""
 
     def __init__(self, connection: psycopg.Connection[Any]) -> None:
-        self._connection = connection
+        self._connection, self._pool = connection, pool_of(connection)
 
     def driver_connection(self) -> object:
-        return self._connection
+        return _still_lent(self._connection, self._pool)
 
     def parameters(self) -> dict[str, str]:
         return driver.parameters(self._connection)
 
     def fetch(self, sql: str, arguments: Sequence[object], prepare: bool) -> Rows:
-        return driver.fetch(self._connection, sql, arguments, prepare)
+        cursor = psycopg.RawCursor(self._connection, row_factory=scalar_row)
+        try:
+            cursor.execute(sql, driver.untyped(arguments), prepare=None if prepare else False)
+            return driver.as_text(cursor.fetchall())
+        except (psycopg.Error, UnicodeEncodeError) as error:
+            driver.reraise(error)
 
     def transaction_if_none(self) -> AbstractContextManager[object]:
-        return self._connection.transaction() if _autocommits(self._connection) else nullcontext()
+        connection = _still_lent(self._connection, self._pool)
+        return self._connection.transaction() if _autocommits(connection) else nullcontext()
 
     def is_broken(self) -> bool:
         return self._connection.closed
@@ -84,23 +103,42 @@ class AsyncPsycopgLink(AsyncLink):
     """An async psycopg connection."""
 
     def __init__(self, connection: psycopg.AsyncConnection[Any]) -> None:
-        finish_cancel_requests(connection)
-        self._connection = connection
+        self._connection, self._pool = connection, pool_of(connection)
 
     async def driver_connection(self) -> object:
-        return self._connection
+        return _still_lent(self._connection, self._pool)
 
     async def parameters(self) -> dict[str, str]:
         return driver.parameters(self._connection)
 
     async def fetch(self, sql: str, arguments: Sequence[object], prepare: bool) -> Rows:
-        return await driver.fetch_async(self._connection, sql, arguments, prepare)
+        cursor = psycopg.AsyncRawCursor(self._connection, row_factory=scalar_row)
+        try:
+            await cursor.execute(sql, driver.untyped(arguments), prepare=None if prepare else False)
+            return driver.as_text(await cursor.fetchall())
+        except (psycopg.Error, UnicodeEncodeError) as error:
+            driver.reraise(error)
 
     def transaction_if_none(self) -> AbstractAsyncContextManager[object]:
-        return self._connection.transaction() if _autocommits(self._connection) else nullcontext()
+        connection = _still_lent(self._connection, self._pool)
+        return self._connection.transaction() if _autocommits(connection) else nullcontext()
 
     async def is_broken(self) -> bool:
         return self._connection.closed
+
+    async def guarded(self, sending: Coroutine[Any, Any, Rows]) -> Rows:
+        return await cancelled_once(sending)
+
+
+def _still_lent(
+    connection: psycopg.BaseConnection[Any], pool: object
+) -> psycopg.BaseConnection[Any]:
+    if pool is not pool_of(connection):
+        raise InvalidArgument(
+            "the connection that this came from is back in its pool; use the client itself",
+            {"code": "transaction_ended"},
+        )
+    return connection
 
 
 def _autocommits(connection: psycopg.BaseConnection[Any]) -> bool:

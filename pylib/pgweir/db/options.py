@@ -1,44 +1,58 @@
 """How a client sends its calls, and runs the transactions that it owns."""
 
-from dataclasses import dataclass, field
+import math
+import time
+from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from pgweir.db.call import Call
+from pgweir.calls.call import Call
 from pgweir.errors import InvalidArgument
 
 Isolation = Literal["read committed", "repeatable read", "serializable"]
 ISOLATION_LEVELS: tuple[Isolation, ...] = get_args(Isolation)
+ANSWER_SECONDS = 0.1
+"""How long before its deadline a call stops waiting for a lock or the pool, to hear the answer."""
 
 
 @dataclass(frozen=True)
 class Options:
-    """Settings are local to each transaction, so nothing stays behind on a pooled connection."""
+    """Settings are local to each transaction, so nothing stays behind on a pooled connection.
+
+    Timeouts are in seconds, and may be infinite.
+    """
 
     attempts: int
-    lock_timeout_ms: int
+    lock_timeout: float
+    timeout: float
     prepare: bool
     schema_version: int
     """The oldest schema that calls may be sent to."""
-    gather: bool = False
-    """Whether concurrent calls on one owner or rate key are sent together."""
-    hitless: set[tuple[str, str]] = field(default_factory=set, compare=False)
-    """The lifecycles' transitions that had no rate limits when the client last applied them."""
 
-    def statement(self, call: Call[Any]) -> str:
-        """The call as a whole transaction, in one round trip."""
-        timeout_ms = call.lock_timeout_ms or self.lock_timeout_ms
-        settings = f"pg_catalog.set_config('lock_timeout', '{timeout_ms:d}', true)"
+    def deadline(self, call: Call[Any] | None = None) -> float:
+        """When a call that starts now must have been answered, by the monotonic clock."""
+        return time.monotonic() + ((call and call.timeout) or self.timeout)
+
+    def statement(self, call: Call[Any], deadline: float) -> tuple[str, tuple[object, ...]]:
+        """The call as a whole transaction, in one round trip, and its arguments."""
+        settings = f"pg_catalog.set_config('lock_timeout', ${len(call.arguments) + 1}, true)"
         if not call.durable:
             settings += " || pg_catalog.set_config('synchronous_commit', 'off', true)"
+        left = deadline - ANSWER_SECONDS - time.monotonic()
+        lock_timeout = _milliseconds(min(call.lock_timeout or self.lock_timeout, left))
         # The planner makes this a one-time filter, which runs before the function does.
-        return f"{call.sql} where (select {settings}) is not null"
+        return f"{call.sql} where (select {settings}) is not null", (*call.arguments, lock_timeout)
 
-    def opening(self, isolation: str | None) -> bytes:
+    def opening(self, isolation: str | None) -> str:
         """The first statements of a longer transaction."""
-        sql = f"set local lock_timeout = {self.lock_timeout_ms:d}"
+        seconds = min(self.lock_timeout, self.timeout - ANSWER_SECONDS)
+        sql = f"set local lock_timeout = {_milliseconds(seconds)}"
         if isolation is None:
-            return sql.encode()
+            return sql
         level = isolation.lower().replace("_", " ")
         if level not in ISOLATION_LEVELS:
             raise InvalidArgument(f"isolation must be one of: {', '.join(ISOLATION_LEVELS)}")
-        return f"set transaction isolation level {level}; {sql}".encode()
+        return f"set transaction isolation level {level}; {sql}"
+
+
+def _milliseconds(seconds: float) -> str:
+    return "0" if seconds == math.inf else str(max(round(seconds * 1000), 1))

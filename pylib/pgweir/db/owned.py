@@ -1,24 +1,26 @@
-"""Executors for the transactions that the wrapper owns, and so may retry."""
+"""The executor for transactions that the wrapper owns, and so may retry."""
 
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, TypeVar
 
 import psycopg
+from psycopg import sql
 from psycopg.pq import TransactionStatus
 
-from pgweir.db.async_pools import AsyncPool
-from pgweir.db.borrowed import AsyncBorrowed, Borrowed
-from pgweir.db.call import Call, Dialogue, Rows
-from pgweir.db.cancellation import despite_cancellation
+from pgweir.calls.call import Call, Dialogue, Rows
+from pgweir.calls.executor import Executor, finished
+from pgweir.db.borrowed import Borrowed
+from pgweir.db.deadlines import deadlines
 from pgweir.db.driver import means_lost
-from pgweir.db.executor import AsyncExecutor, Executor, finished
-from pgweir.db.gathering import AsyncGatherer, Gatherer
-from pgweir.db.links import AsyncLink, AsyncPsycopgLink, Link, PsycopgLink, send, send_async
+from pgweir.db.links import PsycopgLink, send
 from pgweir.db.options import Options
-from pgweir.db.pools import Pool
+from pgweir.db.pools import Connection, Pool
 from pgweir.db.retries import Attempts, transaction_attempts
 from pgweir.db.sources import Source
-from pgweir.errors import OutcomeUnknown, WeirError
+from pgweir.errors import InvalidArgument, OutcomeUnknown, WeirError
 
 T = TypeVar("T")
 
@@ -26,165 +28,155 @@ T = TypeVar("T")
 class Owned(Executor):
     """Runs each call in a transaction of its own.
 
-    `side` serves side calls. It has its own pool, because transactions that each hold one of this
-    pool's connections would otherwise wait for ever for a second.
+    `side` serves the side calls of longer transactions. It has its own pool, because transactions
+    that each hold one of this pool's connections would otherwise wait for ever for a second.
     """
 
-    def __init__(self, pool: Pool, options: Options, side: "Owned | None" = None) -> None:
+    def __init__(self, pool: Pool, options: Options, side: Executor | None = None) -> None:
         self.pool, self.options, self.side = pool, options, side or self
-        self._gatherer = Gatherer(options.lock_timeout_ms)
 
     def fetch(self, call: Call[Any]) -> Rows:
-        if call.line and self.options.gather:
-            return self._gatherer.fetch(call, call.line, self._send)
-        return self._send(call)
+        deadline = self.options.deadline(call)
+        attempts = Attempts(self.options.attempts, call.repeatable, deadline)
+        while True:
+            try:
+                return self._send(call, deadline)
+            except Exception as error:
+                time.sleep(attempts.pause_after(error))
 
-    def _send(self, call: Call[Any]) -> Rows:
-        return Attempts(self.options.attempts, call.repeatable).run(lambda: self._fetch_once(call))
-
-    def _fetch_once(self, call: Call[Any]) -> Rows:
-        sql = self.options.statement(call)
-        pool, connection = self.pool.take()
+    def _send(self, call: Call[Any], deadline: float) -> Rows:
+        pool, connection = self.pool.take(deadline)
         try:
-            if connection.autocommit:
-                return send(PsycopgLink(connection), call, sql, self.options)
+            deadlines.start(connection, deadline)
+            link, statement = PsycopgLink(connection), self.options.statement(call, deadline)
+            if not (role := taking_up(self.pool.source)) and connection.autocommit:
+                return send(link, *statement, self.options)
             with connection.transaction():
-                return send(PsycopgLink(connection), call, sql, self.options)
+                if role:
+                    connection.execute(role.encode(), prepare=False)
+                return send(link, *statement, self.options)
         except psycopg.Error as error:
-            _raise_if_lost(connection, error)
+            raise_if_lost(connection, error)
             raise
         finally:
-            Pool.give_back(pool, connection)
+            deadlines.stop(connection)
+            self.pool.give_back(pool, connection)
 
     def converse(self, dialogue: Dialogue[T]) -> T:
         with transaction_attempts(self.options.attempts, dialogue.repeatable) as attempts:
-            return attempts.run(lambda: self.transact(lambda inner, _: inner.converse(dialogue)))
+            return attempts.run(lambda: self.transact(lambda inner: inner.converse(dialogue)))
 
-    def transact(
-        self, work: Callable[[Executor, psycopg.Connection[Any]], T], isolation: str | None = None
-    ) -> T:
-        """Calls `work` once in a transaction, with an executor for it and with its connection."""
-        opening = self.options.opening(isolation)
-        pool, connection = self.pool.take()
+    def transact(self, work: Callable[["InTransaction"], T], isolation: str | None = None) -> T:
+        """Calls `work` once in a transaction, with an executor for it."""
+        with self._transaction(self.options.opening(isolation)) as connection:
+            inner = InTransaction(connection, self.options, self.side)
+            try:
+                result = finished(work(inner), "use AsyncWeir")
+            finally:
+                inner.has_ended = True
+            raise_if_aborted(connection)
+        inner.is_committed = True
+        return result
+
+    @contextmanager
+    def _transaction(self, opening: str) -> Iterator[Connection]:
+        """Its beginning and its end have a deadline each. What the user sends between has none."""
+        pool, connection = self.pool.take(deadline := self.options.deadline())
         try:
-            inner = Borrowed(PsycopgLink(connection), self.options, lambda _: self.side)
-            with connection.transaction():
-                connection.execute(opening, prepare=False)
-                result = finished(work(inner, connection), "use AsyncWeir")
-                _raise_if_aborted(connection)
-            return result
+            with deadlines(connection, deadline), connection.transaction():
+                connection.execute(
+                    f"{opening};{taking_up(self.pool.source)}".encode(), prepare=False
+                )
+                deadlines.stop(connection)
+                try:
+                    yield connection
+                finally:
+                    deadlines.start(connection, self.options.deadline())
         except psycopg.Error as error:
-            _raise_if_lost(connection, error)
+            raise_if_lost(connection, error)
             raise
         finally:
-            Pool.give_back(pool, connection)
+            self.pool.give_back(pool, connection)
 
-    def borrow(self, link: Link, connection: object) -> Executor:
-        """An executor for the user's connection, whose side calls go to that same database."""
+    def for_keeper(self) -> Executor:
+        return self._keepers if self.side is self else self.side.for_keeper()
 
-        def side_for(parameters: dict[str, str]) -> Executor:
-            if self.pool.source.covers(connection, parameters):
-                return self.side
-            return Owned(Pool(Source.of_parameters(parameters), 0), self.options)
-
-        return Borrowed(link, self.options, side_for)
+    @cached_property
+    def _keepers(self) -> Executor:
+        return Owned(Pool(self.pool.source, self.options, 1), self.options)
 
     def close(self) -> None:
-        """Closes both pools."""
         self.pool.close()
-        self.side.pool.close()
+        if self.side is not self:
+            self.side.close()
 
 
-class AsyncOwned(AsyncExecutor):
-    """`Owned` for asyncio."""
+class Lent:
+    """A connection that is a transaction's only while that lasts. Then it may be anyone's."""
 
-    def __init__(self, pool: AsyncPool, options: Options, side: "AsyncOwned | None" = None) -> None:
-        self.pool, self.options, self.side = pool, options, side or self
-        self._gatherer = AsyncGatherer(options.lock_timeout_ms)
+    has_ended = False
+    is_committed = False
 
-    async def fetch(self, call: Call[Any]) -> Rows:
-        if call.line and self.options.gather:
-            return await self._gatherer.fetch(call, call.line, self._send)
-        return await self._send(call)
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
 
-    async def _send(self, call: Call[Any]) -> Rows:
-        attempts = Attempts(self.options.attempts, call.repeatable)
-        return await attempts.run_async(lambda: self._fetch_once(call))
-
-    async def _fetch_once(self, call: Call[Any]) -> Rows:
-        sql, lost = self.options.statement(call), False
-        pool, connection = await self.pool.take()
-        try:
-            if connection.autocommit:
-                return await send_async(AsyncPsycopgLink(connection), call, sql, self.options)
-            async with connection.transaction():
-                return await send_async(AsyncPsycopgLink(connection), call, sql, self.options)
-        except psycopg.Error as error:
-            lost = connection.closed
-            _raise_if_lost(connection, error)
-            raise
-        finally:
-            await self.pool.give_back(pool, connection, lost)
-
-    async def converse(self, dialogue: Dialogue[T]) -> T:
-        with transaction_attempts(self.options.attempts, dialogue.repeatable) as attempts:
-            return await attempts.run_async(
-                lambda: self.transact(lambda inner, _: inner.converse(dialogue))
+    @property
+    def connection(self) -> Any:
+        """The connection. Raises InvalidArgument once the transaction has ended."""
+        if self.has_ended:
+            raise InvalidArgument(
+                "the transaction that this came from has ended; use the client itself",
+                {"code": "transaction_ended"},
             )
-
-    async def transact(
-        self,
-        work: Callable[[AsyncExecutor, psycopg.AsyncConnection[Any]], Awaitable[T]],
-        isolation: str | None = None,
-    ) -> T:
-        """Calls `work` once in a transaction, with an executor for it and with its connection."""
-        opening, lost = self.options.opening(isolation), False
-        pool, connection = await self.pool.take()
-        try:
-            inner = AsyncBorrowed(AsyncPsycopgLink(connection), self.options, lambda _: self.side)
-            async with connection.transaction():
-                await connection.execute(opening, prepare=False)
-                result = await work(inner, connection)
-                _raise_if_aborted(connection)
-            return result
-        except psycopg.Error as error:
-            lost = connection.closed
-            _raise_if_lost(connection, error)
-            raise
-        finally:
-            await self.pool.give_back(pool, connection, lost)
-
-    async def unpooled(self) -> AsyncExecutor:
-        return AsyncOwned(AsyncPool(self.pool.source, 0), self.options)
-
-    def borrow(self, link: AsyncLink, connection: object) -> AsyncExecutor:
-        """An executor for the user's connection, whose side calls go to that same database."""
-
-        def side_for(parameters: dict[str, str]) -> AsyncExecutor:
-            if self.pool.source.covers(connection, parameters):
-                return self.side
-            return AsyncOwned(AsyncPool(Source.of_parameters(parameters), 0), self.options)
-
-        return AsyncBorrowed(link, self.options, side_for)
-
-    async def close(self) -> None:
-        """Closes both pools, even if the task is cancelled meanwhile."""
-        try:
-            await despite_cancellation(self.pool.close())
-        finally:
-            await despite_cancellation(self.side.pool.close())
+        return self._connection
 
 
-def _raise_if_lost(connection: psycopg.BaseConnection[Any], error: Exception) -> None:
-    if means_lost(connection, error):
+class InTransaction(Lent, Borrowed):
+    """Sends calls in a transaction of the wrapper's. After its commit, each commits by itself."""
+
+    def __init__(self, connection: Connection, options: Options, side: Executor) -> None:
+        Lent.__init__(self, connection)
+        Borrowed.__init__(self, PsycopgLink(connection), options, side)
+
+    def fetch(self, call: Call[Any]) -> Rows:
+        if call.side:
+            return super().fetch(call)
+        if self.is_committed:
+            return self.for_side_calls().fetch(call)
+        with deadlines(self.connection, self.options.deadline(call)):
+            return super().fetch(call)
+
+    def converse(self, dialogue: Dialogue[T]) -> T:
+        if self.is_committed:
+            return self.for_side_calls().converse(dialogue)
+        return Executor.converse(self, dialogue)
+
+    def is_broken(self) -> bool:
+        return not self.has_ended and super().is_broken()
+
+
+def taking_up(source: Source) -> str:
+    """The statement with which a transaction takes up the source's role, if it has one."""
+    role = source.role()
+    return f"set local role {sql.Identifier(role).as_string()}" if role else ""
+
+
+def raise_if_lost(connection: psycopg.BaseConnection[Any], error: Exception) -> None:
+    """Raises OutcomeUnknown if the error says only that the connection was lost or cut."""
+    if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
+        connection.pgconn.finish()  # After a failover, a new connection may reach the new primary.
+    elif means_lost(connection, error):
+        is_late = deadlines.has_cut(connection)
+        cause = "the server did not answer in time" if is_late else "the connection was lost"
         raise OutcomeUnknown(
-            "the connection was lost in mid-call, so the outcome is unknown; "
-            "a call with an idempotency key is safe to repeat"
+            f"{cause} in mid-call, so the outcome is unknown; "
+            "a call with an idempotency key is safe to repeat",
+            {"timed_out": is_late},
         ) from error
 
 
-def _raise_if_aborted(connection: psycopg.BaseConnection[Any]) -> None:
-    # COMMIT would roll such a transaction back and report success.
+def raise_if_aborted(connection: psycopg.BaseConnection[Any]) -> None:
+    """COMMIT would roll an aborted transaction back, and report success."""
     if connection.pgconn.transaction_status != TransactionStatus.INTRANS:
         raise WeirError(
             "the function caught a database error and carried on, so nothing was committed",

@@ -1,6 +1,7 @@
 """Running a transaction again after a conflict."""
 
 import asyncio
+import math
 import random
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
@@ -9,8 +10,9 @@ from contextvars import ContextVar
 from inspect import iscoroutine
 from typing import Any, TypeVar, overload
 
-from pgweir.db import observers
-from pgweir.errors import InvalidArgument, OutcomeUnknown, is_conflict
+from pgweir.calls import observers
+from pgweir.db.options import ANSWER_SECONDS
+from pgweir.errors import InvalidArgument, OutcomeUnknown, after_lost_attempt, is_conflict
 
 T = TypeVar("T")
 DEFAULT_ATTEMPTS = 5
@@ -21,12 +23,12 @@ _LONGEST_PAUSE_SECONDS = 1.0
 class Attempts:
     """The state of one retry loop."""
 
-    def __init__(self, limit: int, repeatable: bool = False) -> None:
+    def __init__(self, limit: int, repeatable: bool = False, deadline: float = math.inf) -> None:
         if limit < 1:
             raise InvalidArgument("attempts must be at least 1")
-        self._limit = limit
-        self._repeatable = repeatable
+        self._limit, self._repeatable, self._deadline = limit, repeatable, deadline
         self._failures = 0
+        self._lost: OutcomeUnknown | None = None
         self._kept: dict[object, list[str]] = {}
         self._asked: dict[object, int] = {}
 
@@ -44,13 +46,15 @@ class Attempts:
             observers.current.attempt_failed(error)
         self._failures += 1
         self._asked.clear()
-        lost = self._repeatable and isinstance(error, OutcomeUnknown)
-        if self._failures >= self._limit or not (lost or is_conflict(error)):
-            raise error
-        ceiling = min(
-            _FIRST_PAUSE_SECONDS * 3 ** min(self._failures - 1, 8), _LONGEST_PAUSE_SECONDS
-        )
-        return random.uniform(0, ceiling)
+        is_lost = self._repeatable and isinstance(error, OutcomeUnknown)
+        ceiling = _FIRST_PAUSE_SECONDS * 3 ** min(self._failures - 1, 8)
+        pause = random.uniform(0, min(ceiling, _LONGEST_PAUSE_SECONDS))
+        has_time = time.monotonic() + pause + ANSWER_SECONDS < self._deadline
+        if self._failures >= self._limit or not has_time or not (is_lost or is_conflict(error)):
+            raise after_lost_attempt(self._lost, error)
+        if isinstance(error, OutcomeUnknown):
+            self._lost = error
+        return pause
 
     def run(self, attempt: Callable[[], T]) -> T:
         """Calls `attempt` until it succeeds, or fails in a way that is not to be retried."""

@@ -1,143 +1,108 @@
-"""Where a client's connections come from."""
+"""Where a client's connections come from. Every connection that pgweir opens asks its source."""
 
 import inspect
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+import os
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, ClassVar, Self
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from psycopg.conninfo import conninfo_to_dict
 
+from pgweir.calls.executor import finished
 from pgweir.compat.psycopg_pool import configure_of, pool_of
-from pgweir.db import driver, greeting
-from pgweir.db.cancellation import finish_cancel_requests
-from pgweir.db.dsn import OWN_SETTINGS, checked, unavailable
+from pgweir.db import driver
+from pgweir.db.dsn import OWN_SETTINGS, checked
+
+Parameters = str | Mapping[str, Any]
+"""A libpq string, or the keyword arguments of `psycopg.connect`."""
+Database = Parameters | Callable[[], Parameters] | Callable[[], Awaitable[Parameters]]
+"""Parameters, or a function that gives fresh ones for each new connection."""
 
 
-class ApplicationDsn(str):
-    """A DSN that gives way to the test's database while the `weir` fixture is in use."""
-
-
-@dataclass
 class Source:
-    """The arguments of a psycopg pool. `conninfo` and `kwargs` may be functions, as they may there.
+    """The parameters of each new connection, and how it is set up, as in a psycopg pool."""
 
-    With `prepare`, connections that reach the server directly may prepare statements.
-    """
-
-    conninfo: Any = field(repr=False)
-    kwargs: Any = field(repr=False)
-    connection_class: Any = None
-    configure: Any = None
-    prepare: bool = False
-    users_pool: object = None
-
-    test_dsn: ClassVar[str | None] = None
-    """Set by the `weir` fixture for the length of a test."""
-
-    @classmethod
-    def of_dsn(cls, dsn: str, prepare: bool) -> Self:
-        """Connections that are set up as pgweir likes them."""
-        return cls(checked(dsn), OWN_SETTINGS, prepare=prepare)
+    def __init__(
+        self,
+        database: Database,
+        settings: Any = OWN_SETTINGS,
+        connection_class: Any = None,
+        configure: Any = None,
+    ) -> None:
+        self._database = checked(database) if isinstance(database, str) else database
+        self._settings = settings
+        self.connection_class, self.configure = connection_class, configure
+        self.users_pool: Any = None
+        self._address: dict[str, str] = {}
 
     @classmethod
-    def of_parameters(cls, parameters: Mapping[str, str]) -> Self:
-        """Connections like the one that has these libpq parameters."""
-        return cls(make_conninfo("", **parameters), OWN_SETTINGS)
-
-    @classmethod
-    def like(cls, pool: Any, prepare: bool) -> Self:
+    def like(cls, pool: Any) -> Self:
         """Connections that are set up as those of the user's pool are."""
-        hooks = {"connection_class": pool.connection_class, "configure": configure_of(pool)}
-        return cls(pool.conninfo, pool.kwargs, prepare=prepare, users_pool=pool, **hooks)
+        source = cls(pool.conninfo, pool.kwargs, pool.connection_class, configure_of(pool))
+        source.users_pool = pool
+        return source
+
+    def may_be_pooled(self) -> bool:
+        """Whether a connection may be kept for later calls."""
+        return True
+
+    def role(self) -> str | None:
+        """A role that every transaction must take up. A pooler would lose a session's."""
+        return None
+
+    def parameters(self) -> dict[str, Any]:
+        """The keyword arguments for a new connection."""
+        given = (finished(_called(part), "use AsyncWeir") for part in self._parts())
+        return self._merged(*given)
+
+    async def parameters_async(self) -> dict[str, Any]:
+        """`parameters` for asyncio."""
+        given = [_called(part) for part in self._parts()]
+        return self._merged(*[await part if inspect.isawaitable(part) else part for part in given])
+
+    def _parts(self) -> tuple[Any, Any]:
+        return self._database, self._settings
+
+    def _merged(self, database: Parameters, settings: Mapping[str, Any] | None) -> dict[str, Any]:
+        given = conninfo_to_dict(checked(database)) if isinstance(database, str) else database
+        merged = {"connect_timeout": os.environ.get("PGCONNECT_TIMEOUT", 10), **given}
+        merged |= settings or {}
+        whole = driver.libpq_options(psycopg.pq.Conninfo.get_defaults()) | merged
+        self._address = {part: str(whole.get(part) or "") for part in ("host", "hostaddr", "port")}
+        self._address["dbname"] = str(whole.get("dbname") or whole.get("user"))
+        return merged
 
     @property
-    def is_redirected(self) -> bool:
-        """Whether a test's database stands in for this one."""
-        if self.test_dsn is None or not isinstance(self.conninfo, ApplicationDsn):
-            return False
-        return self._address["dbname"] != conninfo_to_dict(self.test_dsn)["dbname"]
+    def knows_address(self) -> bool:
+        """Whether parameters have been asked for, which `covers` needs."""
+        return bool(self._address)
 
     def covers(self, connection: object, parameters: Mapping[str, str]) -> bool:
         """Whether a connection with these libpq parameters is known to be to the same database."""
         if self.users_pool and pool_of(connection) is self.users_pool:
             return True
-        if callable(self.conninfo) or callable(self.kwargs) or self.is_redirected:
-            return False
         mine = self._address
         parts = ["host", "port", "hostaddr"] if mine["hostaddr"] else ["host", "port"]
         return parameters.get("dbname") == mine["dbname"] and all(
             parameters.get(part, "") in mine[part].split(",") for part in parts
         )
 
-    @cached_property
-    def _address(self) -> dict[str, str]:
-        defaults = driver.libpq_options(psycopg.pq.Conninfo.get_defaults())
-        given = defaults | conninfo_to_dict(self.conninfo) | (self.kwargs or {})
-        address = {part: str(given.get(part) or "") for part in ("host", "hostaddr", "port")}
-        return address | {"dbname": str(given.get("dbname") or given.get("user"))}
 
-    def connect(self) -> psycopg.Connection[Any]:
-        """A connection that is not yet set up. Unlike a pool, this says why it cannot connect."""
-        conninfo = self.test_dsn if self.is_redirected else _called(self.conninfo)
-        kind: type[psycopg.Connection[Any]] = self.connection_class or psycopg.Connection
-        try:
-            return kind.connect(conninfo or "", **(_called(self.kwargs) or {}))
-        except psycopg.OperationalError as error:
-            raise unavailable(error) from None
+class DefaultSource(Source):
+    """The application's own database: that of `Jobs`, and of a client that is given none."""
 
-    async def connect_async(self) -> psycopg.AsyncConnection[Any]:
-        """`connect` for asyncio."""
-        conninfo = self.test_dsn if self.is_redirected else await _awaited(self.conninfo)
-        kind: type[psycopg.AsyncConnection[Any]] = self.connection_class or psycopg.AsyncConnection
-        try:
-            return await kind.connect(conninfo or "", **(await _awaited(self.kwargs) or {}))
-        except psycopg.OperationalError as error:
-            raise unavailable(error) from None
+    stand_in: ClassVar[str | None] = None
+    """A DSN that takes its place in the whole process, as a test's database does."""
 
-    def set_up(self, connection: psycopg.Connection[Any]) -> None:
-        """Makes a new connection ready for use, or closes it and raises."""
-        try:
-            if self.configure:
-                self.configure(connection)
-            self._set_preparing(connection, self.prepare and greeting.is_direct(connection))
-        except BaseException as error:
-            _raise_if_lost(connection, error)
-            connection.close()
-            raise
+    def may_be_pooled(self) -> bool:
+        return self.stand_in is None or self.stand_in == self._database
 
-    async def set_up_async(self, connection: psycopg.AsyncConnection[Any]) -> None:
-        """`set_up` for asyncio."""
-        finish_cancel_requests(connection)
-        try:
-            if self.configure:
-                await self.configure(connection)
-            allowed = self.prepare and await greeting.is_direct_async(connection)
-            self._set_preparing(connection, allowed)
-        except BaseException as error:
-            _raise_if_lost(connection, error)
-            await connection.close()
-            raise
+    def _parts(self) -> tuple[Any, Any]:
+        return self.stand_in or self._database, self._settings
 
-    def _set_preparing(self, connection: psycopg.BaseConnection[Any], allowed: bool) -> None:
-        greeting.name_statements_uniquely(connection)
-        if not allowed:
-            connection.prepare_threshold = None
-        elif not self.users_pool:
-            connection.prepare_threshold = 1
+    def covers(self, connection: object, parameters: Mapping[str, str]) -> bool:
+        return self.may_be_pooled() and super().covers(connection, parameters)
 
 
-def _raise_if_lost(connection: psycopg.BaseConnection[Any], error: BaseException) -> None:
-    # A pooler whose server is down lets a client connect, and hangs up at its first statement.
-    if driver.means_lost(connection, error):
-        raise unavailable(error) from None
-
-
-def _called(parameter: Any) -> Any:
-    return parameter() if callable(parameter) else parameter
-
-
-async def _awaited(parameter: Any) -> Any:
-    value = _called(parameter)
-    return await value if inspect.isawaitable(value) else value
+def _called(part: Any) -> Any:
+    return part() if callable(part) else part

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, Literal, TypedDict, Unpack, cast, overload
 
-from pgweir.db.arguments import batch
-from pgweir.db.call import Call, Rows, call, many, nothing, one, scalar, select
-from pgweir.db.executor import AsyncExecutor, Executor
-from pgweir.db.group import CallGroup, E, operation
-from pgweir.db.keys import Key
-from pgweir.db.values import Duration, known_keywords
+from pgweir.calls.arguments import batch
+from pgweir.calls.call import Call, Rows, call, many, nothing, one, scalar, select
+from pgweir.calls.executor import AsyncExecutor, Executor
+from pgweir.calls.group import CallGroup, E, operation
+from pgweir.calls.keys import Key
+from pgweir.calls.values import Duration, known_keywords
 from pgweir.errors import InvalidArgument
 from pgweir.jobs.records import COLUMNS, JobRecord, JobStatus, job_records
 

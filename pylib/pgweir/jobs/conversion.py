@@ -11,7 +11,7 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, get_type_hints
 
-from pgweir.db.values import document
+from pgweir.calls.values import document
 from pgweir.middleware.pipeline import InvalidJob
 
 if TYPE_CHECKING:

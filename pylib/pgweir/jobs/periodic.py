@@ -8,9 +8,9 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from cronsim import CronSim, CronSimError
 
-from pgweir.db.call import Call, many, repeatable, scalar
-from pgweir.db.group import CallGroup, E, operation
-from pgweir.db.values import document, text, unfit
+from pgweir.calls.call import Call, many, repeatable, scalar
+from pgweir.calls.group import CallGroup, E, operation
+from pgweir.calls.values import document, text, unfit
 
 
 @dataclass(frozen=True)

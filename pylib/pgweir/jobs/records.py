@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any, Literal
 
-from pgweir.db.call import Rows, build, scalars
+from pgweir.calls.call import Rows, build, scalars
 
 JobStatus = Literal["pending", "running", "completed", "skipped", "cancelled", "buried"]
 """Where a job stands. A buried job has failed for good, and waits for an operator."""

@@ -7,11 +7,11 @@ from datetime import timedelta
 from functools import update_wrapper, wraps
 from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
+from pgweir.calls.arguments import batch
+from pgweir.calls.executor import Executor
+from pgweir.calls.values import Duration, known_keywords, unfit
 from pgweir.client import AsyncWeir, Calls, Transaction, Weir
-from pgweir.db.arguments import batch
-from pgweir.db.executor import Executor
-from pgweir.db.sources import ApplicationDsn
-from pgweir.db.values import Duration, known_keywords, unfit
+from pgweir.db.sources import Database, DefaultSource
 from pgweir.errors import InvalidArgument
 from pgweir.jobs.calls import Enqueued, EnqueueOptions
 from pgweir.jobs.conversion import Conversion
@@ -32,22 +32,23 @@ H = TypeVar("H", bound=Hook)
 class Jobs:
     """A set of jobs, and the database that holds their queue and their middleware's state.
 
-    It takes a DSN and the keyword arguments of `Weir`. Nothing connects before the first use.
-    Under the `weir` test fixture it uses the test's database, whatever its DSN.
+    It takes a DSN, or a function that gives fresh parameters, and the keyword arguments of `Weir`.
+    Nothing connects before the first use. Under the `weir` test fixture it uses the test's
+    database, whatever its DSN.
     """
 
-    def __init__(self, dsn: str | None = None, **options: Any) -> None:
+    def __init__(self, dsn: Database | None = None, **options: Any) -> None:
         self.registered: dict[str, Job[..., Any]] = {}
         self.schedules: dict[str, Periodic] = {}
         self.hooks: list[Hook] = []
         self._dsn, self._options = dsn, options
         self.configure()
 
-    def configure(self, dsn: str | None = None, **options: Any) -> None:
+    def configure(self, dsn: Database | None = None, **options: Any) -> None:
         """Changes the database or its options. Call it before the first use, or after `close`."""
         self._dsn = self._dsn if dsn is None else dsn
         self._options |= options
-        database = ApplicationDsn(self._dsn) if isinstance(self._dsn, str) else self._dsn
+        database = None if self._dsn is None else DefaultSource(self._dsn)
         self.weir = Weir(database, **self._options)
         self.async_weir = AsyncWeir(database, **self._options)
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pgweir.db.call import Rows, scalars
-from pgweir.db.keys import Key
+from pgweir.calls.call import Rows, scalars
+from pgweir.calls.keys import Key
 from pgweir.denials import with_denials
 from pgweir.lifecycles.results import SubjectResult, TransitionDenied
 from pgweir.lifecycles.subject import Audit

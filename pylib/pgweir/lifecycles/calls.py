@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, Unpack
 
-from pgweir.db.call import (
+from pgweir.calls.call import (
     Call,
     Rows,
     build,
@@ -17,9 +17,9 @@ from pgweir.db.call import (
     scalars,
     select,
 )
-from pgweir.db.group import CallGroup, E, operation
-from pgweir.db.keys import Key, subject_text, subject_texts
-from pgweir.db.values import Duration, known_keywords
+from pgweir.calls.group import CallGroup, E, operation
+from pgweir.calls.keys import Key, subject_text, subject_texts
+from pgweir.calls.values import Duration, known_keywords
 from pgweir.denials import with_denials
 from pgweir.errors import InvalidArgument
 from pgweir.lifecycles.bulk import BatchOptions, batch_results

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, fields, is_dataclass
 from datetime import datetime
 from typing import Any, Literal
 
-from pgweir.db.values import Duration
+from pgweir.calls.values import Duration
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Generic
 
-from pgweir.db.call import Call, Rows, scalar, select
-from pgweir.db.executor import AsyncExecutor, Executor
-from pgweir.db.group import E
+from pgweir.calls.call import Call, Rows, scalar, select
+from pgweir.calls.executor import AsyncExecutor, Executor
+from pgweir.calls.group import E
 from pgweir.errors import InvalidArgument
 
 

@@ -9,20 +9,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from pgweir.db.call import Call, Decoder, Dialogue, Rows, call, scalar, side_call
-from pgweir.db.options import Options
+from pgweir.calls.call import Call, Decoder, Dialogue, Rows, call, scalar, side_call
 from pgweir.lifecycles.results import TransitionResult
 
 T = TypeVar("T")
 Row = dict[str, Any]
 Steps = Generator[Call[Any], Any, T]
+without_hits: set[tuple[str, str]] = set()
+"""The lifecycles' transitions that had no rate limits when last applied. It is only a hint."""
 
 
 @dataclass(slots=True)
 class Applying:
     """One use of `Subject.apply`. `answer` makes its result from the last row, or raises."""
 
-    options: Options
     lifecycle: str
     subject: str
     transition: str
@@ -31,7 +31,7 @@ class Applying:
 
     def start(self) -> Call[TransitionResult] | Dialogue[TransitionResult]:
         """One statement if no hits are expected. Else a transaction, which keeps the locks."""
-        if self.named.get("system") or (self.lifecycle, self.transition) in self.options.hitless:
+        if self.named.get("system") or (self.lifecycle, self.transition) in without_hits:
             return self._attempt(self._decode_alone, require_receipt=True)
         first = self._attempt(scalar, require_receipt=True)
         return Dialogue(partial(self._under_lock, first), first.repeatable)
@@ -45,7 +45,7 @@ class Applying:
         if _is_denied_as(row, "receipt_required"):
             row = yield from self._with_receipt(row)
         elif row["ok"] and not row["replayed"]:
-            self.options.hitless.add((self.lifecycle, self.transition))
+            without_hits.add((self.lifecycle, self.transition))
         return self.answer(row)
 
     def _with_receipt(self, denied: Row) -> Steps[Row]:
@@ -62,7 +62,7 @@ class Applying:
         row = scalar(rows)
         if not _is_denied_as(row, "receipt_required"):
             return self.answer(row)
-        self.options.hitless.discard((self.lifecycle, self.transition))
+        without_hits.discard((self.lifecycle, self.transition))
         first = self._attempt(scalar, require_receipt=True)
         return Dialogue(partial(self._after_new_limit, row, first), first.repeatable)
 

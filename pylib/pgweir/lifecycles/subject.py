@@ -5,7 +5,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any, TypedDict, Unpack
 
-from pgweir.db.call import (
+from pgweir.calls.call import (
     Call,
     Dialogue,
     Rows,
@@ -19,9 +19,9 @@ from pgweir.db.call import (
     scalars,
     select,
 )
-from pgweir.db.group import CallGroup, E, operation
-from pgweir.db.keys import Key
-from pgweir.db.values import Duration, known_keywords
+from pgweir.calls.group import CallGroup, E, operation
+from pgweir.calls.keys import Key
+from pgweir.calls.values import Duration, known_keywords
 from pgweir.denials import with_denials
 from pgweir.lifecycles.receipts import Applying
 from pgweir.lifecycles.results import (
@@ -109,9 +109,7 @@ class Subject(CallGroup[E]):
         named = _for_sql(options, TransitionOptions)
         answer = partial(self._allowed, refusal=TransitionDenied, action=f"apply {transition!r} to")
 
-        return Applying(
-            self._executor.options, self.lifecycle, self.key, transition, named, answer
-        ).start()
+        return Applying(self.lifecycle, self.key, transition, named, answer).start()
 
     @operation
     def check(

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from pgweir.db.call import Call, call, one, repeatable, scalar, side_call
-from pgweir.db.group import CallGroup, E, operation
-from pgweir.db.keys import Key, key_text
-from pgweir.db.values import Duration, duration, whole
+from pgweir.calls.call import Call, call, one, repeatable, scalar, side_call
+from pgweir.calls.group import CallGroup, E, operation
+from pgweir.calls.keys import Key, key_text
+from pgweir.calls.values import Duration, duration, whole
 
 
 @dataclass(frozen=True, slots=True)

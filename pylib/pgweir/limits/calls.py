@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from pgweir.db.call import Call, call, scalar
-from pgweir.db.group import CallGroup, E, operation
-from pgweir.db.keys import Key
-from pgweir.db.values import Duration, whole, wrong_type
+from pgweir.calls.call import Call, call, scalar
+from pgweir.calls.group import CallGroup, E, operation
+from pgweir.calls.keys import Key
+from pgweir.calls.values import Duration, whole, wrong_type
 from pgweir.limits.breakers import Breaker
 from pgweir.limits.leases import Lease
 from pgweir.limits.rates import RateLimit, RateResult, spending
@@ -32,9 +32,10 @@ class LimitCalls(CallGroup[E]):
         Pair a limit with its cost if that is not 1. Returns the figures of the limit that has the
         least room left.
         """
-        return spending(
-            "try_spend_rate_limits", [rate_item(limit) for limit in limits], durable=durable
-        )
+        items = [rate_item(limit) for limit in limits]
+        spend = spending("try_spend_rate_limits", items, durable=durable)
+        spend.keys = tuple(("rate", str(item["key"])) for item in items)
+        return spend
 
     def lease(self, key: Key, ttl: Duration, slots: int = 1) -> Lease[E]:
         """A key that `slots` callers may hold at once, each for `ttl` unless it renews.

@@ -1,19 +1,20 @@
 """Leases. Every call commits by itself, so that no open transaction holds up a renewal."""
 
-from asyncio import CancelledError
-from collections.abc import Coroutine
-from contextlib import suppress
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, overload
 
-from pgweir.db.blocks import Block, Pending, wrong_with
-from pgweir.db.call import Call, Rows, build, call, repeatable, scalar, side_call
-from pgweir.db.cancellation import despite_cancellation
-from pgweir.db.executor import AsyncExecutor, Executor
-from pgweir.db.group import CallGroup, E, operation
-from pgweir.db.keys import Key, key_text
-from pgweir.db.values import Duration, duration, whole
+from pgweir.blocks.block import Block, Pending, wrong_with
+from pgweir.blocks.keeper import Keeper
+from pgweir.calls.call import Call, Rows, build, call, repeatable, scalar, side_call
+from pgweir.calls.cancellation import despite_cancellation, take_or_give_back
+from pgweir.calls.executor import AsyncExecutor, Executor
+from pgweir.calls.group import CallGroup, E, operation
+from pgweir.calls.keys import Key, key_text
+from pgweir.calls.values import Duration, duration, whole
 from pgweir.errors import InvalidArgument, Refused
 
 
@@ -39,19 +40,21 @@ class HeldLease(Block[E]):
 
     token: int
     """A key's tokens rise for ever, so they can fence."""
-    lost: bool
-    """True once a renewal has found that the slot lapsed or was taken away."""
     _noun = "lease"
 
-    def __init__(self, lease: "Lease[E]", token: int, seconds_left: float) -> None:
+    def __init__(self, lease: "Lease[E]", token: int, seconds: float, asked_at: float) -> None:
         super().__init__(lease._executor, f"lease {lease.key!r}")
-        self._lease, self.token, self.lost = lease, token, False
-        self._lasts(seconds_left)
+        self._lease, self.token = lease, token
+        self._lasts(seconds, asked_at)
 
-    def _renewing(self) -> Call[float | None]:
-        def decode(rows: Rows) -> float | None:
-            self.lost = not scalar(rows)
-            return None if self.lost else self._renew_in
+    def _renewing(self) -> Call[None]:
+        asked_at = time.monotonic()
+
+        def decode(rows: Rows) -> None:
+            if scalar(rows):
+                self._lasts(self._term, asked_at)
+            else:
+                self._put_off(has_ended=True)
 
         return repeatable("renew_lease", decode, self._lease.key, self.token, self._lease._ttl)
 
@@ -100,10 +103,11 @@ class Lease(CallGroup[E]):
                 "this lease has been entered before; call lease() for each block",
                 {"code": "lease_in_use"},
             )
-        self._entered = True
+        self._entered, asked_at = True, time.monotonic()
 
         def decode(rows: Rows) -> HeldLease[E]:
-            return HeldLease(self, self._acquired(rows).token, scalar(rows)["seconds_left"])
+            token = self._acquired(rows).token
+            return HeldLease(self, token, scalar(rows)["seconds_left"], asked_at)
 
         return side_call(call("try_acquire_lease", decode, self.key, self._ttl, self._slots))
 
@@ -116,9 +120,24 @@ class Lease(CallGroup[E]):
         taking = side_call(
             call("try_acquire_lease", self._acquired, self.key, self._ttl, self._slots)
         )
-        if isinstance(self._executor, AsyncExecutor):
-            return self._take_or_give_back(self._executor, taking)
+        if isinstance(executor := self._executor, AsyncExecutor):
+            return _acquire(executor, taking, self._releasing)
         return self._executor.run(taking)
+
+    @contextmanager
+    def keeping(
+        self: "Lease[Executor]", token: int, seconds: float, asked_at: float
+    ) -> Iterator[HeldLease[Executor]]:
+        """Renews a slot that `acquire` gave, for the length of a block, and does not release it.
+
+        It lasts `seconds` from `asked_at`, the monotonic time just before it was asked for.
+        """
+        held, keepers = HeldLease(self, token, seconds, asked_at), self._executor.for_keeper()
+        Keeper.of(keepers).keep(held)
+        try:
+            yield held
+        finally:
+            Keeper.of(keepers).forget(held)
 
     @operation
     def renew(self, token: int) -> Call[bool]:
@@ -132,7 +151,7 @@ class Lease(CallGroup[E]):
     def release(self, token: int) -> Any:
         """Frees the slot, even in a cancelled task. Returns False if it was no longer yours."""
         if isinstance(self._executor, AsyncExecutor):
-            return self._give_back(self._executor, self._releasing(token))
+            return _release(self._executor, self._releasing(token))
         return self._executor.run(self._releasing(token))
 
     def _releasing(self, token: int) -> Call[bool]:
@@ -145,24 +164,14 @@ class Lease(CallGroup[E]):
             raise LeaseHeld(message, {**row, "key": self.key})
         return build(LeaseResult, row)
 
-    async def _give_back(self, executor: AsyncExecutor, releasing: Call[bool]) -> bool:
-        return await despite_cancellation(executor.run(releasing))
 
-    async def _take_or_give_back(
-        self, executor: AsyncExecutor, taking: Call[LeaseResult]
-    ) -> LeaseResult:
-        # The server may grant the slot just as the task is cancelled. So the call always runs to
-        # its end, and a slot whose token would reach nobody is released.
-        taken: list[LeaseResult] = []
+async def _acquire(
+    executor: AsyncExecutor, taking: Call[LeaseResult], releasing: Callable[[int], Call[bool]]
+) -> LeaseResult:
+    return await take_or_give_back(
+        executor.run(taking), lambda taken: executor.run(releasing(taken.token))
+    )
 
-        async def take() -> None:
-            taken.append(await executor.run(taking))
 
-        try:
-            await despite_cancellation(take())
-        except CancelledError:
-            if taken:
-                with suppress(Exception):  # The slot then lapses, and the task stays cancelled.
-                    await self._give_back(executor, self._releasing(taken[0].token))
-            raise
-        return taken[0]
+async def _release(executor: AsyncExecutor, releasing: Call[bool]) -> bool:
+    return await despite_cancellation(executor.run(releasing))

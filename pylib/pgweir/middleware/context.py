@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Protocol
 
+from pgweir.calls.values import aware, document, unfit
 from pgweir.client import AsyncWeir, Weir
-from pgweir.db.values import aware, document, unfit
 from pgweir.errors import InvalidArgument, Refused
 
 _LARGEST_PROGRESS_BYTES = 16 * 1024

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from pgweir.db.values import wrong_type
+from pgweir.calls.values import wrong_type
 from pgweir.errors import WeirError
 
 Exceptions = type[BaseException] | tuple[type[BaseException], ...] | Callable[[Any], bool]

@@ -1,9 +1,8 @@
 """Middleware that keeps jobs of one key from running at the same time."""
 
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -19,8 +18,6 @@ from pgweir.middleware.pipeline import (
     best_effort,
     seconds,
 )
-
-RENEWALS_PER_TTL = 5
 
 
 class LeaseLost(WeirError):
@@ -99,16 +96,19 @@ class WithoutOverlapping(Keyed):
             raise refusal
         job.skip(f"another job holds the key {key!r}")
 
-    def _renewed(
-        self, job: JobContext, key: str, token: int, since: float
-    ) -> AbstractContextManager[None]:
-        if not self._renew:
-            return nullcontext()
+    @contextmanager
+    def _renewed(self, job: JobContext, key: str, token: int, since: float) -> Iterator[None]:
         ttl = self._ttl(job)
-        if job.supervisor:
-            return job.supervisor.renewing(job.job_id, key, token, ttl.total_seconds(), since)
-        lease = job.weir.lease(key, ttl)
-        return _renewing_in_a_thread(key, lambda: lease.renew(token), ttl.total_seconds(), since)
+        if not self._renew:
+            yield
+        elif job.supervisor:
+            with job.supervisor.renewing(job.job_id, key, token, ttl.total_seconds(), since):
+                yield
+        else:
+            with job.weir.lease(key, ttl).keeping(token, ttl.total_seconds(), since) as held:
+                yield
+            if held.lost:
+                raise LeaseLost(f"the lease on {key!r} was lost while the function ran")
 
 
 class UniqueJob(WithoutOverlapping):
@@ -118,28 +118,3 @@ class UniqueJob(WithoutOverlapping):
         self, key: KeySpec = None, release_after: float | timedelta = 30, *, wait: bool = False
     ) -> None:
         super().__init__(key, release_after, wait=wait)
-
-
-@contextmanager
-def _renewing_in_a_thread(
-    key: str, renew: Callable[[], bool], ttl: float, since: float
-) -> Iterator[None]:
-    """A thread, also for `async def`, since a blocked event loop must not cost the job its key."""
-    done, held_until = threading.Event(), since + ttl
-
-    def keep_renewing() -> None:
-        nonlocal held_until
-        while held_until and not done.wait(ttl / RENEWALS_PER_TTL):
-            with best_effort("renew the key"):
-                asked_at = time.monotonic()
-                still_held = renew()
-                if not done.is_set():
-                    held_until = asked_at + ttl if still_held else 0
-
-    threading.Thread(target=keep_renewing, name="pgweir-lease", daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
-    if time.monotonic() >= held_until:
-        raise LeaseLost(f"the lease on {key!r} was lost while the function ran")

@@ -13,9 +13,9 @@ from typing import Any
 
 import psycopg
 
-from pgweir.db.executor import finished
-from pgweir.db.keys import Key, key_text
-from pgweir.db.values import whole
+from pgweir.calls.executor import finished
+from pgweir.calls.keys import Key, key_text
+from pgweir.calls.values import whole
 from pgweir.errors import InvalidArgument, WeirError
 from pgweir.middleware.context import Clients, JobContext, Limit
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pgweir.db.call import Call, many, nothing, one, repeatable, scalar
-from pgweir.db.group import CallGroup, E, operation
-from pgweir.db.values import Duration
+from pgweir.calls.call import Call, many, nothing, one, repeatable, scalar
+from pgweir.calls.group import CallGroup, E, operation
+from pgweir.calls.values import Duration
 
 AccessLevel = Literal["monitor", "read", "use", "manage"]
 """What a database role may do. Each level includes the one before."""

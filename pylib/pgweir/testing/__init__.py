@@ -12,7 +12,7 @@ from pytest_postgresql.janitor import DatabaseJanitor
 
 from pgweir import Weir
 from pgweir.cluster import Cluster
-from pgweir.db.sources import Source
+from pgweir.db.sources import DefaultSource
 from pgweir.schema import migrate
 from pgweir.testing.clock import Clock
 from pgweir.testing.jobs import run_due_jobs, run_due_jobs_async
@@ -60,7 +60,7 @@ def weir_dsn(weir_cluster: Cluster, weir_template: str) -> Iterator[str]:
 def weir(weir_dsn: str) -> Iterator[Weir]:
     """A client on this test's database. Every `Jobs`, and every client with no DSN, goes there."""
     with pytest.MonkeyPatch.context() as patch, Weir(weir_dsn) as client:
-        patch.setattr(Source, "test_dsn", weir_dsn)
+        patch.setattr(DefaultSource, "stand_in", weir_dsn)
         yield client
 
 

@@ -3,8 +3,8 @@
 from datetime import UTC, datetime, timedelta
 from typing import Self
 
+from pgweir.calls.values import Duration, aware, duration
 from pgweir.db.dsn import connect
-from pgweir.db.values import Duration, aware, duration
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)

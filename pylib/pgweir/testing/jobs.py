@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from pgweir import JobRecord, Jobs
-from pgweir.db.call import call, nothing, scalars, select
-from pgweir.db.values import document
+from pgweir.calls.call import call, nothing, scalars, select
+from pgweir.calls.group import executor_of
+from pgweir.calls.values import document
 from pgweir.jobs.periodic import Ticks
 from pgweir.worker import outcomes
 from pgweir.worker.outcomes import Claim, Outcome
@@ -53,7 +54,7 @@ class _InlineWorker:
     claim_seconds: float = 10 * 365 * 86400
 
     def __init__(self, jobs: Jobs) -> None:
-        self._jobs, self._executor = jobs, jobs.weir._executor
+        self._jobs, self._executor = jobs, executor_of(jobs.weir)
         self._fence: dict[str, int] = {}
         self.records: list[JobRecord] = []
 

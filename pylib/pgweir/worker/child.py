@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from pgweir.middleware import alarm
 from pgweir.worker import messages, outcomes, processes, threads
-from pgweir.worker.link import Assignment, Link
+from pgweir.worker.channel import Assignment, Channel
 from pgweir.worker.outcomes import Outcome
 from pgweir.worker.runs import CANCELLED
 from pgweir.worker.settings import Settings
@@ -24,8 +24,8 @@ T = TypeVar("T")
 
 
 class Child:
-    def __init__(self, settings: Settings, link: Link, concurrent: bool) -> None:
-        self._jobs, self._link = settings.load_jobs(), link
+    def __init__(self, settings: Settings, channel: Channel, concurrent: bool) -> None:
+        self._jobs, self._channel = settings.load_jobs(), channel
         for pipeline in (job.pipeline for job in self._jobs.registered.values()):
             pipeline.function = processes.keeping_forks_inside(pipeline.function, pipeline.is_async)
             if pipeline.is_async:
@@ -53,7 +53,7 @@ class Child:
 
     def _serve_one_at_a_time(self) -> None:
         inbox: SimpleQueue[list[Assignment]] = SimpleQueue()
-        self._link.open(list(self._runnable), inbox.put)
+        self._channel.open(list(self._runnable), inbox.put)
         while assignments := inbox.get():
             (assignment,) = assignments
             if not (pipeline := self._runnable.get(assignment.claim["job"])):
@@ -65,14 +65,14 @@ class Child:
             # An interrupted job may have left subprocesses, which would overlap its next run.
             # They end with this child.
             spent = alarm.has_interrupted() or self._is_too_big()
-            self._link.report([(assignment.claim["job_id"], outcome)], spent)
+            self._channel.report([(assignment.claim["job_id"], outcome)], spent)
 
     async def _serve_concurrently(self) -> None:
         inbox: asyncio.Queue[list[Assignment]] = asyncio.Queue()
         ended: list[tuple[int, Outcome]] = []
 
         def flush() -> None:
-            self._link.report(ended, self._is_too_big())
+            self._channel.report(ended, self._is_too_big())
             ended.clear()
 
         async def run(assignment: Assignment) -> None:
@@ -82,7 +82,7 @@ class Child:
                 self._loop.call_soon(flush)  # One message serves all that end in this turn.
             ended.append((assignment.claim["job_id"], outcome))
 
-        self._link.open(
+        self._channel.open(
             list(self._runnable),
             lambda batch: self._loop.call_soon_threadsafe(inbox.put_nowait, batch),
         )
@@ -96,7 +96,7 @@ class Child:
         with suppress(alarm.Interrupt), alarm.interrupt_at(cancellation):
             assignment.stop = cancellation.expire
             if not assignment.is_cancelled:
-                outcome = outcomes.run(self._jobs, assignment.claim, self._link)
+                outcome = outcomes.run(self._jobs, assignment.claim, self._channel)
         return _unless_cancelled(assignment, outcome)
 
     async def _run_async(self, assignment: Assignment) -> Outcome:
@@ -105,7 +105,7 @@ class Child:
         if assignment.is_cancelled:
             return CANCELLED
         try:
-            outcome = await outcomes.run_async(self._jobs, assignment.claim, self._link)
+            outcome = await outcomes.run_async(self._jobs, assignment.claim, self._channel)
         except asyncio.CancelledError:
             return CANCELLED
         return _unless_cancelled(assignment, outcome)
@@ -134,16 +134,16 @@ def _unless_cancelled(assignment: Assignment, outcome: Outcome) -> Outcome:
 
 
 def main() -> None:
-    line_number, lifeline = map(int, sys.argv[1:])
-    line = socket.socket(fileno=line_number)
-    line.set_inheritable(False)
+    descriptor, lifeline = map(int, sys.argv[1:])
+    end = socket.socket(fileno=descriptor)
+    end.set_inheritable(False)
     processes.die_with_supervisor(lifeline)
-    processes.shield_from_signals(line)
-    with line.makefile("rb", buffering=0) as reader:
+    processes.shield_from_signals(end)
+    with end.makefile("rb", buffering=0) as reader:
         first = messages.decode(reader.readline())
     assert isinstance(first, messages.Configure)
     settings = Settings(**first.settings)
-    Child(settings, Link(line, settings.lease), first.concurrent).serve()
+    Child(settings, Channel(end, settings.lease), first.concurrent).serve()
 
 
 if __name__ == "__main__":

@@ -9,14 +9,14 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from pgweir.db.values import document
+from pgweir.calls.values import document
 from pgweir.errors import OutcomeUnknown
 from pgweir.jobs.registry import Job
+from pgweir.worker.children import ChildProcess
 from pgweir.worker.queue import Queue
 from pgweir.worker.reporter import Reporter
 from pgweir.worker.runs import RELEASED, Run
 from pgweir.worker.settings import Settings
-from pgweir.worker.slot import Slot
 from pgweir.worker.waiting import outage_tolerated, wait_for
 
 log = logging.getLogger("pgweir.worker")
@@ -39,14 +39,14 @@ class Feeder:
         self.defaults = document({job.name: job.claim_defaults for job in jobs})
         self.names = list(self._timeouts)
         self._missing: set[str] = set()
-        self.slots: list[Slot] = []
+        self.children: list[ChildProcess] = []
         self.waiting: deque[Run] = deque()
         """Claimed, but not started: jobs that must run alone, or whose child died meanwhile."""
         self.wake = asyncio.Event()
         self.stopping = self.is_idle = self._lost_an_answer = False
 
     def runs(self) -> list[Run]:
-        return [*self.waiting, *(run for slot in self.slots for run in slot.runs.values())]
+        return [*self.waiting, *(run for child in self.children for run in child.runs.values())]
 
     async def feed(self) -> None:
         while not self.stopping:
@@ -56,8 +56,8 @@ class Feeder:
     async def _feed_once(self) -> None:
         self._start_waiting()
         # A child that is being replaced still has jobs, and they count against the capacity.
-        free = max(self._capacity - sum(len(slot.runs) for slot in self.slots), 0)
-        count = min(sum(slot.room for slot in self.slots), free, self._settings.batch_size)
+        free = max(self._capacity - sum(len(child.runs) for child in self.children), 0)
+        count = min(sum(child.room for child in self.children), free, self._settings.batch_size)
         if not count or not self.names or self._reporter.is_behind:
             await wait_for(self.wake)
             return
@@ -85,8 +85,8 @@ class Feeder:
 
     def _runnable_names(self) -> list[str]:
         """The jobs that a free child can run. A replacement may have imported other code."""
-        free = [slot for slot in self.slots if slot.room]
-        names = [name for name in self.names if any(name in slot.names for slot in free)]
+        free = [child for child in self.children if child.room]
+        names = [name for name in self.names if any(name in child.names for child in free)]
         if free and (missing := set(self.names).difference(names, self._missing)):
             self._missing |= missing
             log.warning(
@@ -109,13 +109,13 @@ class Feeder:
 
     def _start_waiting(self) -> None:
         now = time.monotonic()
-        for slot in sorted(self.slots, key=lambda slot: -slot.room):
+        for child in sorted(self.children, key=lambda child: -child.room):
             runs: list[Run] = []
-            while self.waiting and len(runs) < slot.room:
+            while self.waiting and len(runs) < child.room:
                 run = self.waiting.popleft()
                 if self.stopping or run.is_slipping(now):
                     self._reporter.add(run, RELEASED)
                 else:
                     runs.append(run)
             if runs:
-                slot.start(runs)
+                child.start(runs)

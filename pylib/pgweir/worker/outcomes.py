@@ -9,8 +9,8 @@ from typing import Any
 
 from psycopg.errors import ReadOnlySqlTransaction
 
-from pgweir.db import observers
-from pgweir.db.values import document
+from pgweir.calls import observers
+from pgweir.calls.values import document
 from pgweir.errors import LockTimeout, OutcomeUnknown, Unavailable
 from pgweir.jobs.hooks import await_inside, run_inside
 from pgweir.jobs.registry import Job, Jobs

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from pgweir.calls.executor import AsyncExecutor
 from pgweir.jobs.periodic import Ticks
 from pgweir.jobs.registry import Jobs
 from pgweir.worker.waiting import outage_tolerated
@@ -10,9 +11,9 @@ _LONGEST_SLEEP_SECONDS = 1.0
 _SHORTEST_SLEEP_SECONDS = 0.02
 
 
-async def tick_forever(jobs: Jobs) -> None:
+async def tick_forever(jobs: Jobs, executor: AsyncExecutor) -> None:
     """Offers each tick to the database, which lets one worker enqueue it."""
-    ticks, starting = Ticks(jobs.async_weir._executor), True
+    ticks, starting = Ticks(executor), True
     while jobs.schedules:
         async with outage_tolerated("enqueue periodic jobs"):
             turns = await ticks.declare(jobs.schedules.values(), starting)

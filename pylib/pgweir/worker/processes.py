@@ -31,8 +31,8 @@ def die_with_supervisor(lifeline: int) -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def shield_from_signals(line: socket.socket) -> None:
-    """Makes this process ignore two signals. Its forks get them as usual, and lose the `line`.
+def shield_from_signals(end: socket.socket) -> None:
+    """Makes this process ignore two signals. Its forks get them as usual, and lose the `end`.
 
     A service manager sends SIGTERM to every process, but the supervisor decides when a child
     stops. The SIGALRM that cancels a job may arrive just after the job has ended.
@@ -51,7 +51,7 @@ def shield_from_signals(line: socket.socket) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
 
     def reset() -> None:
-        line.close()
+        end.close()
         for number in shielded:
             if signal.getsignal(number) is ignore:
                 signal.signal(number, signal.SIG_DFL)

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pgweir.db.call import Call, nothing, repeatable, scalar, scalars, select
-from pgweir.db.executor import AsyncExecutor
-from pgweir.db.group import CallGroup, operation
-from pgweir.db.values import document
+from pgweir.calls.call import Call, nothing, repeatable, scalar, scalars, select
+from pgweir.calls.executor import AsyncExecutor
+from pgweir.calls.group import CallGroup, executor_of, operation
+from pgweir.calls.values import document
 from pgweir.worker.outcomes import Claim, Outcome
 
 
@@ -20,7 +20,7 @@ class Queue(CallGroup[AsyncExecutor]):
     def __init__(
         self, client: CallGroup[AsyncExecutor], worker: str, ttl: float, queues: list[str] | None
     ) -> None:
-        super().__init__(client._executor)
+        super().__init__(executor_of(client))
         self._worker, self._ttl, self._queues = worker, f"{ttl:f} seconds", queues
 
     @operation

@@ -13,7 +13,7 @@ CANCELLED: Outcome = {"outcome": "cancelled"}
 
 
 @dataclass(eq=False, slots=True)
-class HeldLease:
+class JobLease:
     """A lease that a job holds, and that the supervisor renews for it."""
 
     key: str
@@ -34,7 +34,7 @@ class Run:
     lost: bool = False
     cancelled_at: float | None = None
     """When its child was told to stop it."""
-    leases: dict[int, HeldLease] = field(default_factory=dict)
+    leases: dict[int, JobLease] = field(default_factory=dict)
     timeouts: dict[int, tuple[float, float]] = field(default_factory=dict)
     """The length in seconds and the start of each timeout that is running."""
 
@@ -49,7 +49,7 @@ class Run:
 
     def is_slipping(self, now: float) -> bool:
         """Whether its claim or a lease is gone, or could lapse before the next look."""
-        held: list[Run | HeldLease] = [self, *self.leases.values()]
+        held: list[Run | JobLease] = [self, *self.leases.values()]
         return self.lost or any(now > item.since + item.ttl * SAFE_SHARE_OF_TTL for item in held)
 
     def fault(self, now: float) -> Outcome | None:

@@ -12,38 +12,39 @@ from collections.abc import Coroutine
 from contextlib import AsyncExitStack
 from typing import Any
 
+from pgweir.calls.group import executor_of
+from pgweir.client import Calls
 from pgweir.errors import WeirError
-from pgweir.middleware.overlap import RENEWALS_PER_TTL
 from pgweir.middleware.pipeline import best_effort
 from pgweir.worker import messages
+from pgweir.worker.children import ChildProcess
 from pgweir.worker.feeder import Feeder
 from pgweir.worker.health import serve_probes
 from pgweir.worker.outcomes import Outcome
 from pgweir.worker.periodic import tick_forever
 from pgweir.worker.queue import Queue
 from pgweir.worker.reporter import Reporter
-from pgweir.worker.runs import RELEASED, HeldLease, Run
+from pgweir.worker.runs import RELEASED, JobLease, Run
 from pgweir.worker.settings import Settings
-from pgweir.worker.silence import Watchdog, extra_patience
-from pgweir.worker.slot import Slot
+from pgweir.worker.silence import Watchdog
 from pgweir.worker.waiting import outage_tolerated
 
 log = logging.getLogger("pgweir.worker")
 _TICK_SECONDS = 0.05
 _CANCEL_SECONDS = 0.5
 _SWEEP_SECONDS = 2
-_SWEEP_PATIENCE_SECONDS = 600
+RENEWALS_PER_TTL = 5
 _LAST_REPORT_SECONDS = 3
 
 
-class Supervisor:
+class Worker:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._jobs = jobs = settings.load_jobs()
-        self._weir = jobs.async_weir
         # A third of a lease leaves time to reconnect and renew before any job must be killed.
         patience = min(max(settings.lease / 3, 2), 30)
-        self._watchdog = Watchdog(self._weir, patience, self._replace_children)
+        self._watchdog = Watchdog(executor_of(jobs.async_weir), patience, self._replace_children)
+        self._weir = Calls(self._watchdog)
         self._name = f"{socket.gethostname()[:200]}:{os.getpid()}:{secrets.token_hex(3)}"
         self._queue = Queue(self._weir, self._name, settings.lease, settings.queues)
         self._reporter = Reporter(jobs, self._queue, self.has_room)
@@ -64,8 +65,7 @@ class Supervisor:
 
     async def run(self) -> None:
         """Works until a signal comes, or with `until_empty` until no job is left."""
-        async with self._weir, AsyncExitStack() as stack:
-            stack.callback(asyncio.create_task(self._watchdog.watch_forever()).cancel)
+        async with self._jobs.async_weir, AsyncExitStack() as stack:
             await self._queue.jobs_to_stop()  # This fails on a bad DSN, schema or role.
             for feeder in self._feeders:
                 await self._queue.check_defaults(feeder.defaults)
@@ -85,7 +85,7 @@ class Supervisor:
         chores = [self._tasks.create_task(chore) for chore in self._chores()]
         for feeder in self._feeders:
             for _ in range(self._settings.processes if feeder.names else 0):
-                self._add_slot(feeder)
+                self._add_child(feeder)
         feeding = [self._tasks.create_task(feeder.feed()) for feeder in self._feeders]
 
         while not (all(task.done() for task in feeding) and self._is_drained()):
@@ -94,18 +94,14 @@ class Supervisor:
             if now > self._put_back_at + _LAST_REPORT_SECONDS:
                 log.warning("stopping without an answer; any jobs in hand will return by lapsing")
                 break
-            for slot in self._slots():
-                slot.police(now)
-                if now > self._put_back_at and slot.runs:
-                    slot.kill({}, "the worker is shutting down")
-        # Cancelling a call on a silent connection would wait for it, so those in use are cut. That
-        # is no fault, and the pool need not warn of it.
-        logging.getLogger("psycopg.pool").setLevel(logging.ERROR)
-        self._watchdog.hang_up()
+            for child in self._children():
+                child.police(now)
+                if now > self._put_back_at and child.runs:
+                    child.kill({}, "the worker is shutting down")
         for task in chores + feeding:
             task.cancel()
-        for slot in self._slots():
-            slot.stop()
+        for child in self._children():
+            child.stop()
 
     def _chores(self) -> list[Coroutine[Any, Any, None]]:
         optional = [
@@ -113,37 +109,37 @@ class Supervisor:
             (self._settings.until_empty, self._stop_when_empty),
         ]
         always = [self._renew(), self._reporter.report_forever(), self._reporter.label_forever()]
-        always += [self._stop_cancelled_jobs(), tick_forever(self._jobs)]
+        always += [self._stop_cancelled_jobs(), tick_forever(self._jobs, self._watchdog)]
         return always + [chore() for wanted, chore in optional if wanted]
 
-    def _add_slot(self, feeder: Feeder) -> None:
-        async def fill(slot: Slot) -> None:
-            await slot.keep_alive()
-            feeder.slots.remove(slot)
+    def _add_child(self, feeder: Feeder) -> None:
+        async def fill(child: ChildProcess) -> None:
+            await child.keep_alive()
+            feeder.children.remove(child)
 
-        feeder.slots.append(Slot(self._settings, feeder.concurrent, self))
-        self._tasks.create_task(fill(feeder.slots[-1]))
+        feeder.children.append(ChildProcess(self._settings, feeder.concurrent, self))
+        self._tasks.create_task(fill(feeder.children[-1]))
 
-    def replace(self, slot: Slot) -> None:
-        feeder = self._concurrent if slot.concurrent else self._solo
+    def replace(self, child: ChildProcess) -> None:
+        feeder = self._concurrent if child.concurrent else self._solo
         if not feeder.stopping:
-            self._add_slot(feeder)
+            self._add_child(feeder)
 
     def _replace_children(self) -> None:
         """After a failover their connections are as useless as the supervisor's were."""
-        for slot in self._slots():
-            slot.retire()
+        for child in self._children():
+            child.retire()
 
     def _is_ready(self) -> bool:
         quiet_seconds = time.monotonic() - self._watchdog.answered_at
         return quiet_seconds < self._settings.lease + self._settings.poll and all(
-            not feeder.stopping and any(slot.is_ready for slot in feeder.slots)
+            not feeder.stopping and any(child.is_ready for child in feeder.children)
             for feeder in self._feeders
             if feeder.names
         )
 
-    def _slots(self) -> list[Slot]:
-        return self._solo.slots + self._concurrent.slots
+    def _children(self) -> list[ChildProcess]:
+        return self._solo.children + self._concurrent.children
 
     def _in_hand(self) -> list[Run]:
         unreported = [run for run, _ in self._reporter.unreported]
@@ -167,8 +163,8 @@ class Supervisor:
         run.claim["recovered"] = True
         run.leases = {}
         self._solo.waiting.append(run)
-        if not self._solo.slots:
-            self._add_slot(self._solo)
+        if not self._solo.children:
+            self._add_child(self._solo)
         self.has_room()
 
     def has_room(self) -> None:
@@ -195,13 +191,13 @@ class Supervisor:
             runs = self._in_hand()
             leases = [lease for run in runs for lease in run.leases.values() if not lease.lost_at]
             now = time.monotonic()
-            held: list[Run | HeldLease] = [*(run for run in runs if not run.lost), *leases]
+            held: list[Run | JobLease] = [*(run for run in runs if not run.lost), *leases]
             if any(now > item.since + item.ttl / RENEWALS_PER_TTL for item in held):
                 async with outage_tolerated("renew claims"):
                     await self._renew_all(runs, leases, now)
 
-    async def _renew_all(self, runs: list[Run], leases: list[HeldLease], now: float) -> None:
-        async def renew_lease(lease: HeldLease) -> None:
+    async def _renew_all(self, runs: list[Run], leases: list[JobLease], now: float) -> None:
+        async def renew_lease(lease: JobLease) -> None:
             if await self._weir.lease(lease.key, f"{lease.ttl:f} seconds").renew(lease.token):
                 lease.since = now
             else:
@@ -211,20 +207,19 @@ class Supervisor:
         for run in runs:
             run.since, run.lost = now, run.job_id not in kept
         await asyncio.gather(*map(renew_lease, leases))
-        for slot in self._slots():
-            slot.send(messages.Renewed(now))
+        for child in self._children():
+            child.send(messages.Renewed(now))
 
     async def _stop_cancelled_jobs(self) -> None:
         while True:
             await asyncio.sleep(_CANCEL_SECONDS)
-            if any(slot.runs for slot in self._slots()):
+            if any(child.runs for child in self._children()):
                 async with outage_tolerated("look for cancelled jobs"):
                     for job_id in await self._queue.jobs_to_stop():
-                        for slot in self._slots():
-                            slot.cancel(job_id)
+                        for child in self._children():
+                            child.cancel(job_id)
 
     async def _sweep(self) -> None:
-        extra_patience.set(_SWEEP_PATIENCE_SECONDS)
         while True:
             with best_effort("sweep"):  # nothing that a schedule does may stop the jobs
                 while await self._weir.sweep_step():

@@ -7,7 +7,7 @@ import click
 from click.decorators import FC
 
 from pgweir.worker.settings import Settings
-from pgweir.worker.supervisor import Supervisor
+from pgweir.worker.supervisor import Worker
 
 _COUNT = click.IntRange(1, 1000)
 _SECONDS = click.FloatRange(0, 10**9, min_open=True)
@@ -53,7 +53,7 @@ def command(queues: tuple[str, ...], reload: bool, **options: Any) -> None:
 
 
 def _work(settings: Settings) -> None:
-    asyncio.run(Supervisor(settings).run())
+    asyncio.run(Worker(settings).run())
 
 
 def _work_and_reload(settings: Settings) -> None:

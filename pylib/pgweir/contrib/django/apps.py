@@ -6,9 +6,7 @@ from django.db.backends.signals import connection_created
 
 from pgweir.contrib.django import autodetector
 from pgweir.contrib.django.checks import check_lifecycles
-from pgweir.contrib.django.executors import side_in_test_case
 from pgweir.contrib.django.sources import follow_test_database
-from pgweir.db.borrowed import Borrowed
 
 
 class PgweirConfig(AppConfig):
@@ -23,4 +21,3 @@ class PgweirConfig(AppConfig):
         autodetector.install()
         checks.register(check_lifecycles, checks.Tags.models)
         connection_created.connect(follow_test_database)
-        Borrowed.side_in_tests = side_in_test_case

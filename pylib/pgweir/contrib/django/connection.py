@@ -5,14 +5,10 @@ from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, connections
 
+from pgweir.calls.executor import Executor
 from pgweir.client import AsyncWeir, Transaction, Weir
-from pgweir.contrib.django.executors import (
-    AsyncJoiningTestCase,
-    JoiningAtomic,
-    OnDjangoConnection,
-)
-from pgweir.contrib.django.sources import AsyncDjangoSource, DjangoSource
-from pgweir.db.executor import Executor
+from pgweir.contrib.django.executors import AsyncJoiningTestCase, JoiningAtomic
+from pgweir.contrib.django.sources import DjangoSource
 from pgweir.errors import InvalidArgument
 
 
@@ -26,27 +22,25 @@ def get_weir(alias: str = DEFAULT_DB_ALIAS) -> Transaction[Executor]:
     if connection.vendor != "postgresql":
         raise InvalidArgument(f"the database {alias!r} is {connection.vendor}, not PostgreSQL")
     address = (connection.settings_dict[part] for part in ("NAME", "HOST", "PORT"))
-    return Transaction(OnDjangoConnection(alias, _shared(alias, *address)._owned), connection)
+    return Transaction(_shared(alias, *address)._joining.on_connection(), connection)
 
 
 class DjangoWeir(Weir):
     """A `Weir` on a database in DATABASES. Its calls join the open `atomic()`, if there is one."""
 
     def __init__(self, alias: str = DEFAULT_DB_ALIAS, **options: Any) -> None:
-        super().__init__("", **options)
-        source = DjangoSource(alias, self._owned.options.prepare)
-        self._owned.pool.source = self._owned.side.pool.source = source
-        self._executor = JoiningAtomic(alias, self._owned)
+        super().__init__(DjangoSource(alias), **options)
+        self._executor = self._joining = JoiningAtomic(
+            alias, self._owned.options, self._executor, self._owned.side
+        )
 
 
 class AsyncDjangoWeir(AsyncWeir):
     """An `AsyncWeir` on a database in DATABASES."""
 
     def __init__(self, alias: str = DEFAULT_DB_ALIAS, **options: Any) -> None:
-        super().__init__("", **options)
-        source = AsyncDjangoSource(alias, self._owned.options.prepare)
-        self._owned.pool.source = self._owned.side.pool.source = source
-        self._executor = AsyncJoiningTestCase(alias, self._owned)
+        super().__init__(DjangoSource(alias), **options)
+        self._executor = AsyncJoiningTestCase(alias, self._owned.options, self._executor)
 
 
 @cache

@@ -18,12 +18,12 @@ from django.db import InterfaceError, OperationalError, connections
 from django.dispatch import receiver
 from django.http import HttpRequest, HttpResponse
 
+from pgweir.calls.values import wrong_type
 from pgweir.client import Weir
 from pgweir.compat.django import call_on_close
 from pgweir.contrib import web
 from pgweir.contrib.django.connection import get_weir
 from pgweir.contrib.web import Demand, Refusal, RequestTicket, WhenUnavailable
-from pgweir.db.values import wrong_type
 from pgweir.errors import Unavailable
 
 __all__ = ["Demand", "metered", "ticket_of"]

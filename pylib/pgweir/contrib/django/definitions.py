@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
-from pgweir.db.values import document
+from pgweir.calls.values import document
 from pgweir.denials import Denial
 from pgweir.lifecycles.definition import Definition, Transition, as_document
 

@@ -5,53 +5,30 @@ from typing import Any, TypeVar
 from django.db import connections
 
 from pgweir.adapters.django import DjangoLink
-from pgweir.contrib.django.savepoints import InTestCase
-from pgweir.contrib.django.sources import connection_of_test_case
+from pgweir.adapters.django_test_case import in_test_case
+from pgweir.calls.call import Call, Dialogue, Rows
+from pgweir.calls.executor import AsyncExecutor, Executor
 from pgweir.db.borrowed import Borrowed
-from pgweir.db.call import Call, Dialogue, Rows
-from pgweir.db.executor import AsyncExecutor, Executor
-from pgweir.db.links import Link
 from pgweir.db.options import Options
-from pgweir.db.owned import AsyncOwned, Owned
 
 T = TypeVar("T")
-
-
-def outside_atomic(alias: str, owned: Owned) -> Executor:
-    """The executor for calls that are no part of the application's transaction."""
-    connection = connection_of_test_case(alias)
-    return InTestCase(connection, owned.options) if connection else owned
-
-
-def side_in_test_case(link: Link, options: Options) -> Executor | None:
-    """Keeps the side calls of any client's `using(connection)` in a TestCase's transaction."""
-    connection = isinstance(link, DjangoLink) and connection_of_test_case(link.alias)
-    return InTestCase(connection, options) if connection else None
-
-
-class OnDjangoConnection(Borrowed):
-    """Sends calls on this thread's connection."""
-
-    def __init__(self, alias: str, owned: Owned) -> None:
-        super().__init__(DjangoLink(connections[alias]), owned.options, lambda _: owned.side)
-        self._alias, self._owned = alias, owned
-
-    def for_side_calls(self) -> Executor:
-        # Chosen anew each time, since a client may outlive a test.
-        return outside_atomic(self._alias, self._owned.side)
 
 
 class JoiningAtomic(Executor):
     """Joins the calling thread's `atomic()` block if there is one, and otherwise commits."""
 
-    def __init__(self, alias: str, owned: Owned) -> None:
-        self._alias, self._owned, self.options = alias, owned, owned.options
+    def __init__(self, alias: str, options: Options, own: Executor, side: Executor) -> None:
+        self._alias, self._options, self._own, self._side = alias, options, own, side
+
+    def on_connection(self) -> Executor:
+        """An executor on this thread's connection."""
+        return Borrowed(DjangoLink(connections[self._alias]), self._options, self._side)
 
     def _current(self) -> Executor:
-        # Under a TestCase the other executor reaches the same transaction, from async code too.
-        if connections[self._alias].in_atomic_block and not connection_of_test_case(self._alias):
-            return OnDjangoConnection(self._alias, self._owned)
-        return outside_atomic(self._alias, self._owned)
+        # Under a TestCase the first executor reaches the same transaction, from async code too.
+        return in_test_case(self._alias, self._options) or (
+            self.on_connection() if connections[self._alias].in_atomic_block else self._own
+        )
 
     def fetch(self, call: Call[Any]) -> Rows:
         return self._current().fetch(call)
@@ -59,8 +36,8 @@ class JoiningAtomic(Executor):
     def converse(self, dialogue: Dialogue[T]) -> T:
         return self._current().converse(dialogue)
 
-    def for_side_calls(self) -> Executor:
-        return outside_atomic(self._alias, self._owned.side)
+    def for_keeper(self) -> Executor:
+        return self._current().for_keeper()
 
     def is_broken(self) -> bool:
         return self._current().is_broken()
@@ -69,18 +46,16 @@ class JoiningAtomic(Executor):
 class AsyncJoiningTestCase(AsyncExecutor):
     """Commits each call, since async code has no `atomic()`, except under a TestCase."""
 
-    def __init__(self, alias: str, owned: AsyncOwned) -> None:
-        self._alias, self._owned, self.options = alias, owned, owned.options
+    def __init__(self, alias: str, options: Options, own: AsyncExecutor) -> None:
+        self._alias, self._options, self._own = alias, options, own
 
     async def fetch(self, call: Call[Any]) -> Rows:
-        if connection := connection_of_test_case(self._alias):
-            return InTestCase(connection, self.options).fetch(call)
-        return await self._owned.fetch(call)
+        test = in_test_case(self._alias, self._options)
+        return test.fetch(call) if test else await self._own.fetch(call)
 
     async def converse(self, dialogue: Dialogue[T]) -> T:
-        if connection := connection_of_test_case(self._alias):
-            return InTestCase(connection, self.options).converse(dialogue)
-        return await self._owned.converse(dialogue)
+        test = in_test_case(self._alias, self._options)
+        return test.converse(dialogue) if test else await self._own.converse(dialogue)
 
-    async def unpooled(self) -> AsyncExecutor:
-        return self if connection_of_test_case(self._alias) else await self._owned.unpooled()
+    async def for_keeper(self) -> AsyncExecutor | Executor:
+        return in_test_case(self._alias, self._options) or await self._own.for_keeper()

@@ -5,6 +5,7 @@ from typing import Any
 from django.db import DEFAULT_DB_ALIAS
 
 from pgweir.contrib.django.connection import AsyncDjangoWeir, DjangoWeir
+from pgweir.db.sources import Database
 from pgweir.jobs.registry import Jobs
 
 
@@ -15,7 +16,7 @@ class DjangoJobs(Jobs):
         self._alias = alias
         super().__init__(**options)
 
-    def configure(self, dsn: str | None = None, **options: Any) -> None:
+    def configure(self, dsn: Database | None = None, **options: Any) -> None:
         """Changes the clients' options. A DSN takes the place of DATABASES."""
         super().configure(dsn, **options)
         if self._dsn is None:

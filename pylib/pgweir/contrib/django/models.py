@@ -9,6 +9,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, router, transaction
 from django.db.backends.signals import connection_created
 
+from pgweir.calls.executor import Executor
 from pgweir.compat.django_model import HookedModel, Values
 from pgweir.contrib.django import admin_models  # noqa: F401 (registers the app's models)
 from pgweir.contrib.django.connection import get_weir
@@ -18,7 +19,6 @@ from pgweir.contrib.django.moves import Mover
 from pgweir.contrib.django.querysets import LifecycleQuerySet
 from pgweir.contrib.django.refusals import translate_errors, validate_state, validate_write
 from pgweir.contrib.django.rollbacks import roll_back
-from pgweir.db.executor import Executor
 from pgweir.lifecycles.definition import Definition
 from pgweir.lifecycles.results import TransitionOption, TransitionResult
 from pgweir.lifecycles.subject import Audit, RollbackOptions, Subject, TransitionOptions

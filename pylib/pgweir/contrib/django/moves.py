@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from pgweir.calls.keys import subject_text
 from pgweir.contrib.django import signals
 from pgweir.contrib.django.connection import get_weir
 from pgweir.contrib.django.definitions import ModelTransition, denial, field_of
 from pgweir.contrib.django.lookup import declarations
-from pgweir.db.keys import subject_text
 from pgweir.denials import Denial
 from pgweir.lifecycles.results import (
     SubjectResult,

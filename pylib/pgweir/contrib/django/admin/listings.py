@@ -11,8 +11,8 @@ from django import forms
 from django.db import connections
 from django.utils.timezone import is_aware, localtime
 
+from pgweir.calls.executor import Executor
 from pgweir.client import Transaction
-from pgweir.db.executor import Executor
 
 PAGE_SIZE = 50
 Row = dict[str, Any]

@@ -1,45 +1,51 @@
-"""What a `with` block takes from the server: kept alive as it runs, and given up as it ends."""
+"""A hold, a ticket or a slot for one `with` block: kept alive as it runs, given up as it ends."""
 
-import asyncio
-import logging
+import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, TypeVar
 
-from pgweir.db.call import Call, side_call
-from pgweir.db.cancellation import despite_cancellation
-from pgweir.db.executor import AsyncExecutor, Executor
-from pgweir.db.group import CallGroup, E
-from pgweir.db.renewals import renewals
-from pgweir.errors import InvalidArgument, LockTimeout, sqlstate_of
+from pgweir.blocks.keeper import Keeper, send_from_a_thread
+from pgweir.calls.call import Call, side_call
+from pgweir.calls.cancellation import despite_cancellation, take_or_give_back
+from pgweir.calls.executor import AsyncExecutor, Executor
+from pgweir.calls.group import CallGroup, E
+from pgweir.errors import InvalidArgument, sqlstate_of
 
 SyncBlock = TypeVar("SyncBlock", bound="Block[Executor]")
 AsyncBlock = TypeVar("AsyncBlock", bound="Block[AsyncExecutor]")
 
 _IN_FAILED_TRANSACTION = "25P02"
-logger = logging.getLogger("pgweir")
-_releases: set[asyncio.Task[None]] = set()  # asyncio itself keeps only a weak reference to a task
 
 
 class Block(CallGroup[E], ABC):
-    """A hold, a ticket or a slot, for one `with` block. Subclasses supply the calls."""
+    """Subclasses supply the calls."""
 
     _noun: ClassVar[str]
     """What messages and codes call it."""
+    _keepers: Executor | AsyncExecutor
+    """The executor for its keeper, once that has been looked up."""
 
     def __init__(self, executor: E, label: str) -> None:
         super().__init__(executor)
         self._label, self._entered = label, False
-        self._renew_in = 0.0  # seconds; 0 until the block is known to be this caller's
+        self._term = 0.0  # seconds; 0 until the block is known to be this caller's
+        self._renews_at = self._lapses_at = math.inf
+
+    @property
+    def lost(self) -> bool:
+        """Whether it has lapsed or was taken away, or may have, with no renewal confirmed."""
+        return time.monotonic() >= self._lapses_at
 
     def _opening(self) -> list[Call[Any]]:
         """Calls to make before the body, which raise if it must not run."""
-        return []
+        return [side_call(self._renewing())] if time.monotonic() >= self._renews_at else []
 
     @abstractmethod
-    def _renewing(self) -> Call[float | None]:
-        """A call that renews it, and gives the seconds until the next renewal; None for no more."""
+    def _renewing(self) -> Call[None]:
+        """A call that renews it. Its decoder calls `_lasts` or `_put_off`."""
 
     @abstractmethod
     def _finishing(self) -> Call[Any]:
@@ -52,26 +58,35 @@ class Block(CallGroup[E], ABC):
     def _is_settled(self) -> bool:
         return False
 
-    def _lasts(self, seconds_left: float) -> float:
-        """Notes how long the server will keep it, and returns when to renew."""
-        self._renew_in = min(max(seconds_left / 3, 0.01), 3600)
-        return self._renew_in
+    def _lasts(self, seconds: float, asked_at: float) -> None:
+        """Notes how long the server keeps it. That counts from no earlier than `asked_at`."""
+        self._term, self._lapses_at = seconds, asked_at + seconds
+        self._renews_at = asked_at + min(max(seconds / 3, 0.01), 3600)
+
+    def _put_off(self, has_ended: bool) -> None:
+        if has_ended:
+            self._lapses_at, self._renews_at = 0, math.inf
+        else:
+            self._renews_at = time.monotonic() + min(max(self._term / 12, 0.01), 5)
+
+    def _stop_keeping(self) -> None:
+        Keeper.of(self._keepers).forget(self)
+        self._lapses_at = 0 if self.lost else math.inf
 
     def __enter__(self: SyncBlock) -> SyncBlock:
         self._enter_once()
-        untyped: Any = self
-        if isinstance(untyped._executor, AsyncExecutor):
-            _releases.add(task := asyncio.create_task(untyped._abandon_in_background()))
-            task.add_done_callback(_releases.discard)
-            wrong_with(self._noun, self._executor)
-        self._executor.for_side_calls()  # Found now, since only this thread may ask the connection.
+        executor: object = self._executor
+        if isinstance(executor, AsyncExecutor):
+            send_from_a_thread(self._keepers, self._abandoning())
+            wrong_with(self._noun, executor)
+        self._keepers = self._executor.for_keeper()
         for call in self._opening():
             self._executor.run(call)
-        renewals.start(self._renew, self._renew_in)
+        Keeper.of(self._keepers).keep(self)
         return self
 
     def __exit__(self: "Block[Executor]", *exception: object) -> None:
-        renewals.stop(self._renew)
+        self._stop_keeping()
         finishing, error = self._finishing(), exception[1]
         if error is None or finishing.side or not self._executor.is_broken():
             with _not_hiding(error):
@@ -79,28 +94,27 @@ class Block(CallGroup[E], ABC):
 
     async def __aenter__(self: AsyncBlock) -> AsyncBlock:
         self._enter_once()
-        untyped: Any = self
-        if isinstance(untyped._executor, Executor):
+        executor: object = self._executor
+        if isinstance(executor, Executor):
             with suppress(InvalidArgument):
                 for call in self._abandoning():
-                    untyped._executor.run(call)
-            wrong_with(self._noun, self._executor)
-        try:
-            await despite_cancellation(self._open())
-        except asyncio.CancelledError:
-            await despite_cancellation(self._abandon(self._executor))
-            raise
-        self._renewer = asyncio.create_task(self._keep_alive())
+                    executor.run(call)
+            wrong_with(self._noun, executor)
+        if opening := self._opening():
+            await take_or_give_back(self._run_all(opening), lambda _: self._abandon())
+        Keeper.of(self._keepers).keep(self)
         return self
 
     async def __aexit__(self: "Block[AsyncExecutor]", *exception: object) -> None:
-        self._renewer.cancel()
+        self._stop_keeping()
         await despite_cancellation(self._finish(exception[1]))
 
-    async def _open(self: "Block[AsyncExecutor]") -> None:
-        await self._executor.for_side_calls()  # Found now, while the block's connection is free.
-        for call in self._opening():
+    async def _run_all(self: "Block[AsyncExecutor]", calls: list[Call[Any]]) -> None:
+        for call in calls:
             await self._executor.run(call)
+
+    async def _abandon(self: "Block[AsyncExecutor]") -> None:
+        await self._run_all(self._abandoning())
 
     async def _finish(self: "Block[AsyncExecutor]", body_error: object) -> None:
         finishing = self._finishing()
@@ -115,44 +129,6 @@ class Block(CallGroup[E], ABC):
                 {"code": f"{self._noun}_{'settled' if self._is_settled() else 'in_use'}"},
             )
         self._entered = True
-
-    def _renew(self: "Block[Executor]") -> float | None:
-        # The block may be using its own connection just now, so a renewal is a side call.
-        try:
-            return self._executor.run(side_call(self._renewing()))
-        except Exception as error:
-            return self._retry_in(error)
-
-    async def _keep_alive(self: "Block[AsyncExecutor]") -> None:
-        delay: float | None = self._renew_in
-        while delay is not None:
-            await asyncio.sleep(delay)
-            try:
-                delay = await self._executor.run(side_call(self._renewing()))
-            except Exception as error:
-                delay = self._retry_in(error)
-
-    def _retry_in(self, error: Exception) -> float | None:
-        """When to repeat a failed renewal; None if it has been settled or has lapsed."""
-        if isinstance(error, InvalidArgument):
-            return None
-        if not isinstance(error, LockTimeout):
-            logger.warning("could not renew %s: %s", self._label, error)
-        return self._renew_in / 4
-
-    async def _abandon(self, executor: AsyncExecutor) -> None:
-        with suppress(InvalidArgument):
-            for call in self._abandoning():
-                await executor.run(call)
-
-    async def _abandon_in_background(self: "Block[AsyncExecutor]") -> None:
-        # The error that was raised meanwhile may close the client, so no pool is used. It may also
-        # end `asyncio.run`, which cancels every task once and then waits for it.
-        try:
-            await self._abandon(await self._executor.unpooled())
-        except asyncio.CancelledError:
-            await self._abandon(await self._executor.unpooled())
-            raise
 
 
 class Pending(Generic[AsyncBlock]):
@@ -190,17 +166,9 @@ class Pending(Generic[AsyncBlock]):
                 {"code": f"{self._noun}_in_use"},
             )
         self._started = True
-
-        async def take() -> None:
-            self._block = await self._executor.run(self._taking)
-
-        # A call that is cut short may still commit, and nobody would know what it took.
-        try:
-            await despite_cancellation(take())
-        except asyncio.CancelledError:
-            if hasattr(self, "_block"):
-                await despite_cancellation(self._block._abandon(self._executor))
-            raise
+        keepers = await self._executor.for_keeper()
+        self._block = await take_or_give_back(self._executor.run(self._taking), Block._abandon)
+        self._block._keepers = keepers
         return self._block
 
 

@@ -33,12 +33,12 @@ Deliver = Callable[[list[Assignment]], object]
 """Takes jobs to run. An empty list says that no more will come."""
 
 
-class Link:
+class Channel:
     """What jobs and their middleware know as `job.supervisor`."""
 
-    def __init__(self, line: socket.socket, claim_seconds: float) -> None:
+    def __init__(self, end: socket.socket, claim_seconds: float) -> None:
         self.claim_seconds = claim_seconds
-        self._socket = line
+        self._socket = end
         self._sending = threading.RLock()
         self._watch_ids = count()
         self._assignments: dict[int, Assignment] = {}
@@ -50,7 +50,7 @@ class Link:
     def open(self, names: list[str], deliver: Deliver) -> None:
         """Starts the threads that serve the socket, and asks for jobs with these names."""
         for serve in (lambda: self.listen(deliver), self._send_progress_forever):
-            threading.Thread(target=serve, name="pgweir-link", daemon=True).start()
+            threading.Thread(target=serve, name="pgweir-channel", daemon=True).start()
         self._send(messages.Ready(names))
 
     def _send(self, message: messages.ToSupervisor) -> None:

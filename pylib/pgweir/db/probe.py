@@ -12,14 +12,14 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import psycopg
+from psycopg.rows import scalar_row
 
+from pgweir.calls.call import Rows
 from pgweir.compat.psycopg import number_statements_from
-from pgweir.db import driver
-from pgweir.db.call import Call, Rows
 from pgweir.db.options import Options
 from pgweir.errors import SchemaMissing
 
-_PID = "select cast(pg_catalog.pg_backend_pid() as text)"
+_PID = "select pg_catalog.pg_backend_pid()"
 QUESTION = "select pg_catalog.concat(pg_catalog.pg_backend_pid(), ' ', weir.schema_version())"
 
 
@@ -32,12 +32,12 @@ class _Answer:
 _answers: WeakKeyDictionary[Any, _Answer] = WeakKeyDictionary()
 
 
-def is_due(connection: object, call: Call[Any], options: Options) -> bool:
+def is_due(connection: object, sql: str, options: Options) -> bool:
     """Whether QUESTION must go first. An old schema is asked again, since it may be migrated."""
     answer = _answers.get(connection)
     if answer and answer.schema_version >= options.schema_version:
         return False
-    return "weir.schema_version()" not in call.sql
+    return "weir.schema_version()" not in sql
 
 
 def record(connection: object, rows: Rows, options: Options) -> None:
@@ -63,15 +63,16 @@ def may_prepare(connection: object, options: Options) -> bool:
 def is_direct(connection: psycopg.Connection[Any]) -> bool:
     """Whether an idle connection reaches the server with no pooler between."""
     with nullcontext() if connection.autocommit else connection.transaction():
-        rows = driver.fetch(connection, _PID, (), False)
-    return int(rows[0]) == connection.info.backend_pid
+        rows = psycopg.Cursor(connection, row_factory=scalar_row).execute(_PID, prepare=False)
+        return rows.fetchone() == connection.info.backend_pid
 
 
 async def is_direct_async(connection: psycopg.AsyncConnection[Any]) -> bool:
     """`is_direct` for asyncio."""
     async with nullcontext() if connection.autocommit else connection.transaction():
-        rows = await driver.fetch_async(connection, _PID, (), False)
-    return int(rows[0]) == connection.info.backend_pid
+        rows = psycopg.AsyncCursor(connection, row_factory=scalar_row)
+        await rows.execute(_PID, prepare=False)
+        return await rows.fetchone() == connection.info.backend_pid
 
 
 def name_statements_uniquely(connection: Any) -> None:

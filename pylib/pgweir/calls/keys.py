@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Protocol
 from uuid import UUID
 
-from pgweir.db.values import text, wrong_type
+from pgweir.calls.values import text, wrong_type
 
 
 class Model(Protocol):

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from functools import lru_cache
+from json.encoder import encode_basestring
 from uuid import UUID
 
 from pgweir.errors import InvalidArgument
@@ -23,6 +24,10 @@ class Literal(str):
     cast: str
     """The SQL that makes the value, with {} for the text."""
 
+    def as_json(self) -> str:
+        """The value as an argument in a batch."""
+        return encode_basestring(self)
+
 
 class _Interval(Literal):
     cast = "cast({} as interval)"
@@ -36,6 +41,9 @@ class Jsonb(Literal):
     """JSON text."""
 
     cast = "cast({} as jsonb)"
+
+    def as_json(self) -> str:
+        return self
 
 
 def unfit(name: str, problem: str) -> InvalidArgument:

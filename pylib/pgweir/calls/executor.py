@@ -4,9 +4,8 @@ from abc import ABC, abstractmethod
 from inspect import iscoroutine
 from typing import Any, TypeVar
 
-from pgweir.db import observers
-from pgweir.db.call import Call, Dialogue, Rows
-from pgweir.db.options import Options
+from pgweir.calls import observers
+from pgweir.calls.call import Call, Dialogue, Rows
 from pgweir.errors import InvalidArgument
 
 T = TypeVar("T")
@@ -15,30 +14,26 @@ T = TypeVar("T")
 class Executor(ABC):
     """Runs calls, and blocks until each is done. It is the type argument of a plain client."""
 
-    options: Options
-
     @abstractmethod
     def fetch(self, call: Call[Any]) -> Rows:
         """Sends the call, and raises pgweir's exceptions for the server's errors."""
 
-    def for_side_calls(self) -> "Executor":
-        """The executor that side calls go to. Any thread may use it."""
+    def for_keeper(self) -> "Executor":
+        """An executor for the same database, on a connection that only the keeper uses."""
         return self
 
     def is_broken(self) -> bool:
         """Whether an earlier error has left a borrowed connection unable to send anything."""
         return False
 
+    def close(self) -> None:  # noqa: B027
+        """Closes the connections that it has opened. A later call opens new ones."""
+
     def run(self, call: Call[T] | Dialogue[T]) -> T:
         """Sends the call, and any that its decoder asks for, and returns the result."""
-        if observers.current is None:
-            return self._run(call)
-        with observers.current.calling(call) as observed:
-            return self._run(observed)
-
-    def _run(self, call: Call[T] | Dialogue[T]) -> T:
-        result = call.decode(self.fetch(call)) if isinstance(call, Call) else call
-        return self.converse(result) if isinstance(result, Dialogue) else result
+        with observers.calling(call) as call:
+            result = call.decode(self.fetch(call)) if isinstance(call, Call) else call
+            return self.converse(result) if isinstance(result, Dialogue) else result
 
     def converse(self, dialogue: Dialogue[T]) -> T:
         """Runs the calls of a dialogue in turn. Subclasses put one transaction around them."""
@@ -54,34 +49,26 @@ class Executor(ABC):
 class AsyncExecutor(ABC):
     """Runs calls as coroutines. It is the type argument of an async client."""
 
-    options: Options
-
     @abstractmethod
     async def fetch(self, call: Call[Any]) -> Rows:
         """Sends the call, and raises pgweir's exceptions for the server's errors."""
 
-    async def for_side_calls(self) -> "AsyncExecutor":
-        """The executor that side calls go to. Any task may use it."""
+    async def for_keeper(self) -> "AsyncExecutor | Executor":
+        """An executor for the same database, on a connection that only the keeper uses."""
         return self
-
-    @abstractmethod
-    async def unpooled(self) -> "AsyncExecutor":
-        """An executor for side calls that still works while the client or the event loop closes."""
 
     async def is_broken(self) -> bool:
         """Whether an earlier error has left a borrowed connection unable to send anything."""
         return False
 
+    async def close(self) -> None:  # noqa: B027
+        """Closes the connections that it has opened in this event loop."""
+
     async def run(self, call: Call[T] | Dialogue[T]) -> T:
         """Sends the call, and any that its decoder asks for, and returns the result."""
-        if observers.current is None:
-            return await self._run(call)
-        with observers.current.calling(call) as observed:
-            return await self._run(observed)
-
-    async def _run(self, call: Call[T] | Dialogue[T]) -> T:
-        result = call.decode(await self.fetch(call)) if isinstance(call, Call) else call
-        return await self.converse(result) if isinstance(result, Dialogue) else result
+        with observers.calling(call) as call:
+            result = call.decode(await self.fetch(call)) if isinstance(call, Call) else call
+            return await self.converse(result) if isinstance(result, Dialogue) else result
 
     async def converse(self, dialogue: Dialogue[T]) -> T:
         """Runs the calls of a dialogue in turn. Subclasses put one transaction around them."""

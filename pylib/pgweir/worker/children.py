@@ -15,7 +15,7 @@ from typing import Protocol
 from pgweir.text import printable
 from pgweir.worker import messages
 from pgweir.worker.outcomes import Outcome
-from pgweir.worker.runs import CANCELLED, RELEASED, HeldLease, Run, failed
+from pgweir.worker.runs import CANCELLED, RELEASED, JobLease, Run, failed
 from pgweir.worker.settings import Settings
 
 log = logging.getLogger("pgweir.worker")
@@ -24,16 +24,16 @@ _EXIT_SECONDS = 5
 
 
 class Owner(Protocol):
-    """What a slot reports to: the supervisor."""
+    """What a child reports to: the supervisor."""
 
     def ended(self, run: Run, outcome: Outcome) -> None: ...
     def suspect(self, run: Run) -> None: ...
     def progressed(self, run: Run, progress: str) -> None: ...
     def has_room(self) -> None: ...
-    def replace(self, slot: "Slot") -> None: ...
+    def replace(self, child: "ChildProcess") -> None: ...
 
 
-class Slot:
+class ChildProcess:
     """The place of one child process, which is filled again if the child dies."""
 
     def __init__(self, settings: Settings, concurrent: bool, owner: Owner) -> None:
@@ -78,7 +78,7 @@ class Slot:
             self.send(messages.Cancel(job_id))
 
     def retire(self) -> None:
-        """Has a new slot take over. This one ends once its child has finished the jobs in hand."""
+        """Has a new child take over. This one ends once its child has finished the jobs in hand."""
         if not self._retiring:
             self._retiring = True
             self._owner.replace(self)
@@ -112,7 +112,7 @@ class Slot:
         asyncio.get_running_loop().call_later(patience, self._kill_group)
 
     async def keep_alive(self) -> None:
-        """Returns once the slot has been stopped or retired, and its last child has ended."""
+        """Returns once the child has been stopped or retired, and its last child has ended."""
         while not (self._stopping or self._retiring):
             born = time.monotonic()
             status = await self._live()
@@ -188,7 +188,7 @@ class Slot:
                         self._owner.progressed(self.runs[job_id], progress)
             case messages.WatchLease(job_id, watch_id, key, token, ttl, since):
                 if run := self.runs.get(job_id):
-                    run.leases[watch_id] = HeldLease(key, token, ttl, since)
+                    run.leases[watch_id] = JobLease(key, token, ttl, since)
             case messages.WatchTimeout(job_id, watch_id, seconds, since):
                 if run := self.runs.get(job_id):
                     run.timeouts[watch_id] = (seconds, since)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Coroutine
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
-from pgweir.db.call import Call, Dialogue
-from pgweir.db.executor import AsyncExecutor, Executor
+from pgweir.calls.call import Call, Dialogue
+from pgweir.calls.executor import AsyncExecutor, Executor
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -17,6 +17,11 @@ class CallGroup(Generic[E]):
 
     def __init__(self, executor: E) -> None:
         self._executor = executor
+
+
+def executor_of(group: CallGroup[E]) -> E:
+    """The executor of a client or transaction, for code that builds calls of its own."""
+    return group._executor
 
 
 if TYPE_CHECKING:

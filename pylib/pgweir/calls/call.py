@@ -8,36 +8,17 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, fields
 from datetime import datetime
 from functools import cache, lru_cache
-from itertools import chain, repeat
 from typing import Any, Generic, TypeVar, get_args, get_type_hints
 
-from pgweir.db.arguments import converted
-from pgweir.db.parameters import parameters_of
-from pgweir.db.values import Literal
+from pgweir.calls.arguments import converted, converters_of
+from pgweir.calls.catalog import facts_of
+from pgweir.calls.values import Literal
 
 T = TypeVar("T")
 Rows = Sequence[str]
-Line = tuple[str, ...]
-"""Names what a call locks: a kind, and then keys. See `db.lines`."""
-
-RATE_HIT = "try_spend_rate_limit"
-_LOCKING_THEIR_OWNER = frozenset(
-    {
-        "add_credits",
-        "cancel_allowance",
-        "claim_hold",
-        "finish_hold",
-        "refund_credits",
-        "release_hold",
-        "revoke_grant",
-        "set_allowance",
-        "try_capture_hold",
-        "try_deduct_credits",
-        "try_hold_credits",
-        "try_modify_credits",
-        "try_set_credits",
-    }
-)
+LockKey = tuple[str, str]
+"""Something that a call locks: a kind, such as "owner", and a key."""
+_SLOW_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -74,40 +55,46 @@ class Call(Generic[T]):
     """For a side call: a retried transaction gets the first answer, and does not send it."""
     durable: bool = True
     """If false, a call with a transaction to itself does not wait for the disk."""
-    line: Line | None = None
-    """Calls with transactions to themselves take turns, and are gathered, if this is the same."""
+    keys: tuple[LockKey, ...] = ()
+    """What it locks, if that is known. Only such calls are gathered."""
+    batch: str = ""
+    """The function that can make it together with others, if there is one."""
     function: str = ""
-    """The function, if the statement does nothing but call it with `arguments`."""
+    """The function that it calls, if it is more than a query."""
     keywords: tuple[str, ...] = ()
     """The names of the last arguments. The others go by position."""
-    lock_timeout_ms: int | None = None
-    """What is left of the client's lock timeout, after a long wait in a line."""
+    timeout: float | None = None
+    """Seconds until it must have been answered, in place of the client's timeout."""
+    lock_timeout: float | None = None
+    """Seconds that it waits for a lock, in place of the client's."""
+    may_be_shed: bool = True
+    """Whether it may be turned away when too many calls are waiting."""
 
 
 def call(function: str, decode: Decoder[T], /, *required: object, **optional: object) -> Call[T]:
     """A call of `weir.<function>`. Optional arguments that are None are left to their defaults.
 
-    Every argument is checked and converted by its parameter's name; see `db.arguments`.
+    Every argument is checked and converted for its parameter; see `calls.arguments`.
     """
-    named = {name: converted(name, value) for name, value in optional.items() if value is not None}
-    leading = map(converted, chain(parameters_of(function), repeat("")), required)
-    arguments = (*leading, *named.values())
-    casts = [value.cast if isinstance(value, Literal) else None for value in arguments]
-    keywords = tuple(named)
-    sql = _function_sql(function, keywords, tuple(casts))
-    made = Call(sql, arguments, decode, "idempotency_key" in named)
-    made.function, made.keywords, made.line = function, keywords, _line_of(function, arguments)
+    facts, converters = facts_of(function), converters_of(function)
+    keywords = tuple([name for name, value in optional.items() if value is not None])
+    given = *zip(converters, required, strict=False), *[(name, optional[name]) for name in keywords]
+    arguments: tuple[Any, ...] = tuple(
+        [converted(name, value, converters.get(name)) for name, value in given]
+    )
+    casts = tuple([value.cast if isinstance(value, Literal) else None for value in arguments])
+    made = Call(_function_sql(function, keywords, casts), arguments, decode)
+    made.function, made.keywords, made.repeatable = (
+        function,
+        keywords,
+        "idempotency_key" in keywords,
+    )
+    made.keys = tuple(zip(facts.locks, arguments, strict=False))
+    if None not in required:  # A batch would take a null for the default.
+        made.batch = facts.batch
+    if facts.is_slow:
+        made.timeout = _SLOW_SECONDS
     return made
-
-
-def _line_of(function: str, arguments: tuple[Any, ...]) -> Line | None:
-    if function in _LOCKING_THEIR_OWNER:
-        return "owner", arguments[0]
-    if function == RATE_HIT and None not in arguments:  # A batch would take null for the default.
-        return "rate", arguments[0]
-    if function == "try_transfer_credits":  # In the payer's line, a locked payee would stall it.
-        return "transfer", *arguments[:2]
-    return None
 
 
 def repeatable(

@@ -3,14 +3,16 @@
 A second connection would leave its writes to the next test, and see none of this test's.
 """
 
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
+from weakref import WeakSet
 
-from pgweir.compat.django import savepoints_of_test
-from pgweir.db.call import Call, Dialogue, Rows
-from pgweir.db.executor import Executor
+from django.db import connections
+
+from pgweir.calls.call import Call, Dialogue, Rows
+from pgweir.calls.executor import Executor
+from pgweir.compat.django import is_in_test_case, is_testing, savepoints_of_test
 from pgweir.db.links import PsycopgLink, send
 from pgweir.db.options import Options
 from pgweir.errors import WeirError
@@ -18,7 +20,16 @@ from pgweir.errors import WeirError
 T = TypeVar("T")
 
 # A lease or a ticket cannot be taken again, since it would get an id that its holder never sees.
-_REPLAYABLE = re.compile(r"weir\.(\w*spend\w*|record_failure|release_lease|settle_admission)\(")
+_TAKING = {"try_acquire_lease", "try_admit"}
+seen_in_tests: WeakSet[Any] = WeakSet()
+"""Django's connections of every thread, once tests have opened them."""
+
+
+def in_test_case(alias: str, options: Options) -> "InTestCase | None":
+    """An executor on the transaction of a running TestCase, if there is one, from any thread."""
+    wrappers: list[Any] = [connections[alias], *seen_in_tests] if is_testing() else []
+    found = [wrapper for wrapper in wrappers if wrapper.alias == alias and is_in_test_case(wrapper)]
+    return InTestCase(found[0], options) if found else None
 
 
 class InTestCase(Executor):
@@ -29,8 +40,10 @@ class InTestCase(Executor):
 
     def fetch(self, call: Call[Any]) -> Rows:
         with self._django.connection.transaction():
-            rows = send(PsycopgLink(self._django.connection), call, call.sql, self.options)
-        if call.side and _REPLAYABLE.search(call.sql):
+            rows = send(
+                PsycopgLink(self._django.connection), call.sql, call.arguments, self.options
+            )
+        if call.side and call.function not in _TAKING:
             _Replays.of(self._django).keep(lambda: self.fetch(call))
         return rows
 

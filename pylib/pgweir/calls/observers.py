@@ -1,10 +1,10 @@
-"""Where telemetry plugs in. While there is no observer, each hook point costs one comparison."""
+"""Where telemetry plugs in."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, TypeVar
 
-from pgweir.db.call import Call, Dialogue
+from pgweir.calls.call import Call, Dialogue
 
 T = TypeVar("T")
 
@@ -25,3 +25,8 @@ class Observer(Protocol):
 
 
 current: Observer | None = None
+
+
+def calling(call: Call[T] | Dialogue[T]) -> AbstractContextManager[Call[T] | Dialogue[T]]:
+    """`Observer.calling`, if there is an observer."""
+    return current.calling(call) if current else nullcontext(call)

@@ -1,0 +1,1 @@
+"""What a `with` block takes from the server, keeps alive and gives back."""
