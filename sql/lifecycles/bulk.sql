@@ -5,7 +5,7 @@
 --   lock_subjects   caller     locks the rows
 --   open_batch      installer  locks quota scopes, credit owners and rate keys
 --   move_each       caller     applies the transition to each subject
---   close_batch     installer  stores what carried.sql kept, drops the notes of quota_bounds.sql
+--   close_batch     installer  drops the notes of quota_bounds.sql
 
 create type weir.subject_result as (
   subject text,
@@ -69,11 +69,9 @@ declare
   v_rule weir_private.transitions := weir_private.find_transition(
     v_lifecycle.lifecycle, weir_private.valid_name('transition', request.transition) collate "C");
   v_batch weir_private.batch;
-  v_carries boolean;
 begin
   perform weir_private.check_audit(request.actor, request.reason);
   perform weir_private.require_manage(request.caller, 'make a system call') where request.system;
-  perform weir_private.store_carried();  -- in case this batch runs inside another
 
   v_batch.spellings := (
     select jsonb_object_agg(g.subject, seen.subject)
@@ -82,15 +80,14 @@ begin
          weir_private.lock_subject(lifecycle, g.subject, locks => false) seen
     where seen.subject <> g.subject);
   v_batch.runs_user_code := v_rule.has_hooks or weir_private.has_user_triggers(v_lifecycle);
-  v_carries := not (v_batch.runs_user_code or weir_private.asks_user_code(v_lifecycle, v_rule));
   subjects := array(select s from unnest(subjects) s where s.state = any (v_rule.from_states));
   perform weir_private.lock_scopes(v_lifecycle, v_rule.to_state, array(
     select s.subject from unnest(subjects) s where s.state <> v_rule.to_state));
   if v_rule.cost_amount is not null then
-    perform weir_private.lock_payers(subjects, request, v_rule, v_carries);
+    perform weir_private.lock_payers(subjects, request, v_rule);
   end if;
   if v_rule.rate_limits is not null and not request.system then
-    perform weir_private.lock_rates(subjects, request, v_rule, v_carries);
+    perform weir_private.lock_rates(subjects, request, v_rule);
   end if;
 
   v_batch.lifecycle := v_lifecycle.lifecycle;
@@ -168,7 +165,7 @@ begin
       perform weir_private.fail_at('subject', cardinality(results), sqlstate, sqlerrm, v_detail);
     end;
   end if;
-  perform weir_private.store_carried(), weir_private.forget_bounds();
+  perform weir_private.forget_bounds();
   return results;
 end
 $$;

@@ -42,18 +42,14 @@ end
 $$;
 
 -- Locks the owners that these subjects would charge. The pipeline reports one that is not valid.
--- If the batch `carries`, it starts to carry the accounts that several subjects share.
 create function weir_private.lock_payers(
-  subjects weir_private.subject[], request weir_private.request, rule weir_private.transitions,
-  carries boolean
+  subjects weir_private.subject[], request weir_private.request, rule weir_private.transitions
 ) returns void language plpgsql as $$
 declare
   v_owner text;
-  v_is_shared boolean;
-  v_account weir_private.account;
 begin
-  for v_owner, v_is_shared in
-    select facts.cost_owner, count(*) > 1
+  for v_owner in
+    select facts.cost_owner
     from unnest(subjects) s, weir_private.read_facts(
       s.lifecycle, s.subject, rule.transition, weir_private.new_context(
         lifecycle => s.lifecycle, transition => rule.transition, from_state => s.state,
@@ -62,34 +58,18 @@ begin
     where weir_private.is_key(facts.cost_owner)
     group by 1 order by 1
   loop
-    if carries and v_is_shared then
-      v_account := weir_private.open_account(v_owner, rule.cost_bucket, ids => 0);
-      v_account.defers := true;
-      perform weir_private.carry_account(v_account);
-    else
-      perform weir_private.lock_owner(v_owner, ids => 0);
-    end if;
+    perform weir_private.lock_owner(v_owner, ids => 0);
   end loop;
 end
 $$;
 
--- Locks the windows that these subjects would spend from. If the batch `carries`, it starts to
--- carry those that several subjects share.
+-- Locks the windows that these subjects would spend from.
 create function weir_private.lock_rates(
-  subjects weir_private.subject[], request weir_private.request, rule weir_private.transitions,
-  carries boolean
+  subjects weir_private.subject[], request weir_private.request, rule weir_private.transitions
 ) returns void language plpgsql as $$
-declare
-  v_rate weir_private.rate_limit;
-  v_window weir_private.rate_buckets;
 begin
-  foreach v_rate in array weir_private.merged_rate_limits(array(
+  perform weir_private.lock_windows(weir_private.merged_rate_limits(array(
     select unnest(weir_private.rates_of(rule, request.actor, s.subject)) from unnest(subjects) s
-  )) loop
-    v_window := weir_private.lock_bucket(v_rate);
-    if carries and v_rate.cost > 1 then
-      perform weir_private.carry(v_rate.key, v_rate.per, to_jsonb(v_window));
-    end if;
-  end loop;
+  )), skip_locked => false);
 end
 $$;

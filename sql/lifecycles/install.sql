@@ -16,7 +16,6 @@
 \ir sweep_progress.sql
 \ir imports.sql
 \ir quota_bounds.sql
-\ir carried.sql
 \ir entering.sql
 \ir quotas.sql
 \ir plain_writes.sql

@@ -24,6 +24,8 @@ set definition = l.definition || jsonb_build_object('insert_states', array(
 where current_setting('pgweir.old_version', true) = '1'
   and l.attached and not l.definition ? 'insert_states';
 
+drop table weir_private.batch_items;
+
 alter table weir_private.lease_holders add column belongs_to text;
 alter table weir_private.jobs add column belongs_to text collate "C";
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.listings import codes, limit, quota
-from tests.support import collide, every_isolation, raises
+from tests.support import collide, every_isolation
 
 OWNER = {"column": "user_id", "prefix": "user:"}
 KEY = "(select key from weir.rate_limits where key ~ ':actor:')"
@@ -34,7 +34,6 @@ def assert_as_single_calls(listings, keys, transition):
     results = batch(db, keys, transition)
     assert [result.denials for result in results] == [result.denials for result in singly]
     assert [db.rows(query) for query in BOOKS] == books
-    assert db.value("select count(*) from weir_private.batch_items") == 0
     return {code for result in results for code in codes(result)}
 
 
@@ -121,7 +120,7 @@ def test_the_users_code_shares_the_owner_and_the_key(listings, db, weir_clock, r
     ["hold_credits('user:1', 1)", f"spend_rate_limit({KEY}, 9, '1 hour')"],
     ids=["owner", "key"],
 )
-def test_a_call_from_code_that_a_batch_cannot_find_undoes_it(listings, db, call):
+def test_the_check_of_a_domain_shares_the_owner_and_the_key(listings, db, call):
     listings.define(publish={"costs": {"amount": 1, "owner": OWNER}, "rate_limits": [limit(9)]})
     listings.add(1, 2, 3)
     db.call("add_credits", "user:1", 99)
@@ -130,34 +129,10 @@ def test_a_call_from_code_that_a_batch_cannot_find_undoes_it(listings, db, call)
         create function meddle() returns boolean language sql return (select ok from weir.{call});
         create domain note as text check (value is null or meddle());
         alter table listings add note note""")
-    with raises("22023", "batch_disturbed"):
-        batch(db, [2, 3], changes={"note": "x"})
-    assert listings.states() == ["active", "draft", "draft"]
-
-
-@pytest.mark.parametrize(
-    "rules",
-    [{"costs": {"amount": 1, "owner": OWNER}}, {"rate_limits": [limit(9999), limit(1, "subject")]}],
-    ids=["one owner", "one key"],
-)
-def test_the_pages_for_a_subject_do_not_grow_with_the_batch(listings, db, rules):
-    listings.define(publish=rules)
-
-    def pages_each(size):
-        with db.transaction(force_rollback=True):
-            db.call("set_allowance", "user:1", size)
-            db.run("select weir.set_budget('user:1', '{}', 9999)")
-            db.run(f"""insert into listings (id, user_id, title)
-                       select n, 1, repeat('x', 1000) from generate_series(1, {size}) n""")
-            plan = db.value("""
-                explain (analyze, buffers, format json) select * from weir.apply_transitions(
-                  'listing', array(select id::text from listings), 'publish', 'a')""")[0]["Plan"]
-            assert set(listings.states()) == {"active"}
-        db.run("vacuum")
-        return (plan["Shared Hit Blocks"] + plan["Shared Read Blocks"]) / size
-
-    small = pages_each(500)
-    assert pages_each(2000) < 1.2 * small
+    assert all(row.ok for row in batch(db, [2, 3], changes={"note": "x"}))
+    assert listings.states() == ["active"] * 3
+    assert db.call("credit_balance", "user:1") == 96
+    assert db.call_rows("verify_credits") == []
 
 
 ROOM_FOR_FIVE = {

@@ -134,7 +134,6 @@ def test_every_table_and_sequence_is_fit_for_a_move(db):
     assert db.column("""
         select sequencename from pg_sequences
         where schemaname = 'weir_private' and start_value > 0 order by 1""") == [
-        "batch_items_step_seq",
         "lifecycles_number_seq",
         "quota_bounds_step_seq",
     ]

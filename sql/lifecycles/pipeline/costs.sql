@@ -32,8 +32,6 @@ begin
   v_charge.account := case
     when not subject.is_locked then weir_private.view_account(
       facts.cost_owner, rule.cost_bucket, weir_private.now_for(facts.cost_owner))
-    when weir_private.may_be_in_batch()
-      then weir_private.batch_account(facts.cost_owner, rule.cost_bucket, v_charge.amount)
     else weir_private.open_account(facts.cost_owner, rule.cost_bucket)
   end;
   v_charge.denials := coalesce(weir_private.denials_of(
@@ -47,12 +45,9 @@ $$;
 create function weir_private.take_charge(rule weir_private.transitions, charge weir_private.charge)
 returns void language plpgsql as $$
 begin
-  charge.account := weir_private.post_entry(
+  perform weir_private.post_entry(
     charge.account, 'deduct', -charge.amount, format('%s %s', rule.transition, rule.lifecycle),
     jsonb_build_object('lifecycle', rule.lifecycle, 'transition', rule.transition), charge.spender);
-  if (charge.account).defers then
-    perform weir_private.carry_account(charge.account);
-  end if;
 end
 $$;
 

@@ -105,7 +105,6 @@ begin
 
   v_rates := weir_private.rates_of(rule, request.actor, subject.subject);
   v_result := case
-    when weir_private.may_be_in_batch() then weir_private.judge_batch_hits(v_rates, v_spends)
     when v_spends then weir_private.spend_all(v_rates)
     else weir_private.peek_rate_limits(v_rates)
   end;
