@@ -22,7 +22,7 @@ BREAKAGES = {
         },
     ),
     "quota": ("weir_private.lock_quota", {r"\nbegin\n": r"\g<0> return false;"}),
-    "rate": ("weir_private.lock_bucket", {r"for no key update": ""}),
+    "rate": ("weir_private.lock_window", {r"for no key update": ""}),
 }
 
 

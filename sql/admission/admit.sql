@@ -12,10 +12,10 @@ declare
   v_credits weir_private.credit_need := needs.credits;
   v_account weir_private.account;
   v_windows weir_private.rate_buckets[];
-  v_rate_times timestamptz[];
+  v_counted record;
   v_tokens bigint[];
   v_lease_times timestamptz[];
-  v_rates weir.rate_result[] := array[]::weir.rate_result[];
+  v_rates weir.rate_result[];
   v_credit_denials jsonb := '[]'::jsonb;
   v_lease_denials jsonb := '[]'::jsonb;
   v_full_until timestamptz;
@@ -24,19 +24,14 @@ begin
     v_account := weir_private.open_account(v_credits.owner, v_credits.bucket);
     v_credit_denials := weir_private.credit_denials(v_account, v_credits);
   end if;
-  for i in 1 .. cardinality(needs.rates) loop
-    v_windows[i] := weir_private.lock_bucket(needs.rates[i]);
-  end loop;
+  v_windows := weir_private.lock_windows(needs.rates, skip_locked => false);
   for i in 1 .. cardinality(needs.leases) loop
     v_tokens[i] := weir_private.lock_lease_key(needs.leases[i].key, ttl);
   end loop;
   at := weir_private.now();
 
-  for i in 1 .. cardinality(needs.rates) loop
-    v_rate_times[i] := weir_private.now_for(needs.rates[i].key);
-    v_rates[i] := weir_private.judge_hits(
-      v_windows[i], needs.rates[i].max_hits, needs.rates[i].cost, v_rate_times[i]);
-  end loop;
+  v_counted := weir_private.count_hits(needs.rates, v_windows);
+  v_rates := v_counted.results;
   for i in 1 .. cardinality(needs.leases) loop
     v_lease_times[i] := weir_private.now_for(needs.leases[i].key);
     v_full_until :=
@@ -49,7 +44,7 @@ begin
   if v_credit_denials || v_lease_denials <> '[]'
      or exists (select from unnest(v_rates) where not ok)
   then
-    answer := weir_private.verdict(v_credit_denials, v_rates, v_lease_denials);
+    answer := weir_private.verdict(v_credit_denials, v_counted.unspent, v_lease_denials);
     return;
   end if;
 
@@ -64,8 +59,8 @@ begin
     taken.description := description;
     taken.metadata := metadata;
   end if;
+  perform weir_private.save_windows(v_counted.changed);
   for i in 1 .. cardinality(needs.rates) loop
-    v_rates[i] := weir_private.spend_from(v_windows[i], needs.rates[i], v_rate_times[i]);
     taken.hits := taken.hits || jsonb_build_object(
       'key', needs.rates[i].key, 'per', weir_private.duration_text(needs.rates[i].per),
       'cost', needs.rates[i].cost, 'ends_at', v_rates[i].reset_at,

@@ -23,9 +23,6 @@ create function weir_private.charge_ticket(
 ) returns weir.credit_result language plpgsql as $$
 declare
   v_hold weir_private.credit_holds;
-  v_account weir_private.account;
-  v_denials jsonb;
-  v_amount bigint := used;
   v_result weir.credit_result;
 begin
   if hold_id is null then
@@ -39,24 +36,8 @@ begin
     end if;
   end if;
 
-  v_account := weir_private.account_without(v_hold);
-  v_denials := weir_private.capture_denials(v_hold, v_account, used, allow_overdraft => null);
-  if v_denials is not null then
-    v_amount := weir_private.payable(
-      used, weir_private.covered_by(v_hold, v_account.at), v_denials);
-  end if;
-
-  if hold_id is not null then
-    v_result := weir_private.write_capture(
-      v_hold, v_account, v_amount, description, metadata, unpaid => used - v_amount);
-  elsif v_amount > 0 then
-    v_result := weir_private.credit_accepted(v_account, -v_amount, v_account.next_id);
-    perform weir_private.post_entry(
-      v_account, 'deduct', -v_amount, description, metadata, need.spender);
-  else
-    v_result := weir_private.credit_accepted(v_account, 0, entry_id => null);
-  end if;
-  v_result.denials := weir_private.denials_for(need, v_denials);
+  v_result := weir_private.capture_payable(v_hold, used, null, description, metadata);
+  v_result.denials := weir_private.denials_for(need, nullif(v_result.denials, '[]'));
   return v_result;
 end
 $$;

@@ -42,8 +42,7 @@ declare
   v_change weir_private.batch_change;
   v_account weir_private.account;
   v_others weir_private.account[];  -- the owner's other buckets, by their rank in the batch
-  v_request jsonb;
-  v_denials jsonb;
+  v_applied record;
   v_result weir.credit_result;
   v_results weir.credit_result[] := array_fill(v_result, array[cardinality(changes)]);
   v_detail text;
@@ -68,34 +67,13 @@ begin
       v_account := weir_private.switch_bucket(v_account, v_change.bucket, v_others[v_step.account]);
     end if;
 
-    v_result := null;
-    if v_change.idempotency_key is not null then
-      v_request := weir_private.credit_request(
-        operation, v_change.bucket,
-        case operation when 'deduct' then -v_change.amount else v_change.amount end, null,
-        v_change.spender);
-      v_result :=
-        weir_private.replay(v_result, v_change.owner, v_change.idempotency_key, v_request);
-    end if;
-    if v_result.replayed is null then
-      if not weir_private.passes_guard(v_account, v_change.amount, v_change.allow_overdraft) then
-        v_account := weir_private.save_account(v_account);  -- the denial reads the grants
-      end if;
-      v_denials := weir_private.denials_of(
-        v_account, operation, v_change.amount, v_change.allow_overdraft, v_change.spender);
-      if v_denials is null then
-        v_result := weir_private.credit_accepted(v_account, v_change.amount, v_account.next_id);
-        v_account := weir_private.post_entry(
-          v_account, operation, v_change.amount, v_change.description, v_change.metadata,
-          v_change.spender);
-        if v_change.idempotency_key is not null then
-          perform weir_private.remember(
-            v_change.owner, v_change.idempotency_key, v_request, to_jsonb(v_result));
-        end if;
-      else
-        v_result := weir_private.refuse_change(v_account, v_change.amount, v_denials, false);
-      end if;
-    end if;
+    v_applied := weir_private.apply_change(
+      v_account, operation,
+      case operation when 'deduct' then -v_change.amount else v_change.amount end,
+      v_change.description, v_change.metadata, v_change.idempotency_key, v_change.allow_overdraft,
+      expires_at => null, spender => v_change.spender, raising => false);
+    v_account := v_applied.account;
+    v_result := v_applied.result;
     if v_result.replayed or not v_result.ok then
       v_account.next_id := v_account.next_id + 1;  -- each change uses up an id, as it does alone
     end if;

@@ -5,17 +5,6 @@ create function weir_private.covered_by(hold weir_private.credit_holds, at times
 returns bigint language sql immutable
 return case when at < (hold).expires_at then (hold).amount else 0 end;
 
--- Opens the account of a hold that is about to end, with what the hold covers available again.
-create function weir_private.account_without(hold weir_private.credit_holds)
-returns weir_private.account language plpgsql as $$
-declare
-  v_account weir_private.account := weir_private.open_account(hold.owner, hold.bucket);
-begin
-  v_account.available := v_account.available + weir_private.covered_by(hold, v_account.at);
-  return v_account;
-end
-$$;
-
 -- Why `amount` may not be captured; null if it may. What the hold covers is never refused.
 create function weir_private.capture_denials(
   hold weir_private.credit_holds, account weir_private.account, amount bigint,
@@ -75,6 +64,41 @@ begin
   set captured = write_capture.amount,
       settlement = to_jsonb(v_result) || jsonb_build_object('unpaid', unpaid)
   where h.owner = hold.owner and h.hold_id = hold.hold_id;
+  return v_result;
+end
+$$;
+
+-- Takes as much of `used` as the hold covers or the guard and the budgets allow, whichever is more.
+-- The result's `denials` say why the rest is unpaid. A `hold` without an id only names who pays,
+-- and the payment is then a deduction.
+create function weir_private.capture_payable(
+  hold weir_private.credit_holds, used bigint, allow_overdraft boolean default null,
+  description text default null, metadata jsonb default null
+) returns weir.credit_result language plpgsql as $$
+declare
+  v_account weir_private.account := weir_private.open_account(hold.owner, hold.bucket);
+  v_covered bigint := weir_private.covered_by(hold, v_account.at);
+  v_amount bigint := used;
+  v_denials jsonb;
+  v_result weir.credit_result;
+begin
+  v_account.available := v_account.available + v_covered;
+  v_denials := weir_private.capture_denials(hold, v_account, used, allow_overdraft);
+  if v_denials is not null then
+    v_amount := weir_private.payable(used, v_covered, v_denials);
+  end if;
+  if hold.hold_id is not null then
+    return weir_private.write_capture(
+      hold, v_account, v_amount, description, metadata, used - v_amount, v_denials);
+  end if;
+
+  v_result := weir_private.credit_accepted(
+    v_account, -v_amount, case when v_amount > 0 then v_account.next_id end);
+  v_result.denials := coalesce(v_denials, '[]');
+  if v_amount > 0 then
+    perform weir_private.post_entry(
+      v_account, 'deduct', -v_amount, description, metadata, hold.spender);
+  end if;
   return v_result;
 end
 $$;

@@ -19,9 +19,57 @@ return case
   else weir_private.valid_number('amount', amount, -9223372036854775808)
 end;
 
--- Locks the owner, replays a repeated key, decides, and posts the entry. `operation` is
--- add, deduct, modify or set. `caller` is the role that must be allowed an overdraft that the call
--- asks for. A refusal is raised if `raising`, and is otherwise the result.
+-- Applies one change to an open account: replays a repeated key, or decides and posts the entry.
+-- `operation` is add, deduct, modify or set. A refusal is raised if `raising`, and is otherwise the
+-- result.
+create function weir_private.apply_change(
+  inout account weir_private.account, operation text, amount bigint, description text,
+  metadata jsonb, idempotency_key text, allow_overdraft boolean, expires_at timestamptz,
+  spender text[], raising boolean, out result weir.credit_result
+) language plpgsql as $$
+declare
+  v_request jsonb;
+  v_change bigint;
+  v_denials jsonb;
+begin
+  if idempotency_key is not null then
+    v_request := weir_private.credit_request(operation, account.bucket, amount, null, spender);
+    result := weir_private.replay(result, account.owner, idempotency_key, v_request);
+    if result.replayed then
+      return;
+    end if;
+  end if;
+
+  v_change := case operation
+    when 'deduct' then -amount
+    when 'set' then weir_private.checked_bigint(amount::numeric - account.balance)
+    else amount
+  end;
+  if account.defers and not weir_private.passes_guard(account, v_change, allow_overdraft) then
+    account := weir_private.save_account(account);  -- the denial reads the grants
+  end if;
+  v_denials := weir_private.denials_of(account, operation, v_change, allow_overdraft, spender);
+  if v_denials is not null then
+    result := weir_private.refuse_change(account, v_change, v_denials, raising);
+    return;
+  elsif expires_at is not null then
+    expires_at := weir_private.valid_future('expires_at', expires_at, account.at);
+  end if;
+
+  result := weir_private.credit_accepted(
+    account, v_change, case when v_change <> 0 then account.next_id end);
+  if v_change <> 0 then
+    account := weir_private.post_entry(
+      account, operation, v_change, description, metadata, spender, expires_at);
+  end if;
+  if idempotency_key is not null then
+    perform weir_private.remember(account.owner, idempotency_key, v_request, to_jsonb(result));
+  end if;
+end
+$$;
+
+-- Checks the arguments, locks the owner, and applies the change. `caller` is the role that must be
+-- allowed an overdraft that the call asks for. A refusal is raised if `raising`.
 create function weir_private.change_credits(
   operation text, owner text, amount bigint, description text, bucket text, metadata jsonb,
   idempotency_key text, allow_overdraft boolean, expires_at timestamptz, spender text[],
@@ -30,12 +78,6 @@ create function weir_private.change_credits(
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
-declare
-  v_account weir_private.account;
-  v_request jsonb;
-  v_change bigint;
-  v_denials jsonb;
-  v_result weir.credit_result;
 begin
   if (amount > 0) is not true then
     amount := weir_private.valid_amount(operation, amount);
@@ -45,38 +87,10 @@ begin
       description, metadata, idempotency_key, allow_overdraft, spender, caller);
   end if;
 
-  v_account := weir_private.open_account(
-    weir_private.valid_key('owner', owner), weir_private.bucket_or_default(bucket));
-
-  if idempotency_key is not null then
-    v_request := weir_private.credit_request(operation, v_account.bucket, amount, null, spender);
-    v_result := weir_private.replay(v_result, owner, idempotency_key, v_request);
-    if v_result.replayed then
-      return v_result;
-    end if;
-  end if;
-
-  if operation = 'set' then
-    v_change := weir_private.checked_bigint(amount::numeric - v_account.balance);
-  else
-    v_change := case operation when 'deduct' then -amount else amount end;
-  end if;
-  v_denials := weir_private.denials_of(v_account, operation, v_change, allow_overdraft, spender);
-  if v_denials is not null then
-    return weir_private.refuse_change(v_account, v_change, v_denials, raising);
-  elsif expires_at is not null then
-    expires_at := weir_private.valid_future('expires_at', expires_at, v_account.at);
-  end if;
-
-  v_result := weir_private.credit_accepted(
-    v_account, v_change, case when v_change <> 0 then v_account.next_id end);
-  if v_change <> 0 then
-    v_account := weir_private.post_entry(
-      v_account, operation, v_change, description, metadata, spender, expires_at);
-  end if;
-  if idempotency_key is not null then
-    perform weir_private.remember(owner, idempotency_key, v_request, to_jsonb(v_result));
-  end if;
-  return v_result;
+  return (weir_private.apply_change(
+    weir_private.open_account(
+      weir_private.valid_key('owner', owner), weir_private.bucket_or_default(bucket)),
+    operation, amount, description, metadata, idempotency_key, allow_overdraft, expires_at, spender,
+    raising)).result;
 end
 $$;

@@ -82,8 +82,7 @@ comment on function weir.renew_hold is
 the holder''s claim is committed, and waits at most 250 ms for the owner''s lock, which the work
 itself may have.';
 
--- Captures as much of `used` as the hold covers or the guard and the budgets allow, whichever is
--- more, or replays that. `caller` is as in change_credits.
+-- Captures what can be paid of a claimed hold, or replays that. `caller` is as in change_credits.
 create function weir_private.finish_hold(
   owner text, hold_id bigint, holder text, used bigint, allow_overdraft boolean, caller name
 ) returns weir.finished_hold
@@ -92,9 +91,7 @@ set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bit
 set jit = off as $$
 declare
   v_hold weir_private.credit_holds;
-  v_account weir_private.account;
-  v_payable bigint := weir_private.valid_number('used', used, 0);
-  v_denials jsonb;
+  v_used bigint := weir_private.valid_number('used', used, 0);
   v_result weir.finished_hold;
 begin
   perform weir_private.check_write(null, null, null, allow_overdraft, null, caller);
@@ -107,13 +104,9 @@ begin
   end if;
 
   if v_hold.captured is null then
-    v_account := weir_private.account_without(v_hold);
-    v_denials := weir_private.capture_denials(v_hold, v_account, used, allow_overdraft);
-    v_payable :=
-      weir_private.payable(used, weir_private.covered_by(v_hold, v_account.at), v_denials);
-    v_result := jsonb_populate_record(v_result, to_jsonb(weir_private.write_capture(
-      v_hold, v_account, v_payable, unpaid => used - v_payable, denials => v_denials)));
-    v_result.unpaid := used - v_payable;
+    v_result := jsonb_populate_record(
+      v_result, to_jsonb(weir_private.capture_payable(v_hold, v_used, allow_overdraft)));
+    v_result.unpaid := v_used + v_result.requested;
   else
     v_result := weir_private.as_replay(v_result, v_hold.settlement);
     if v_hold.captured + v_result.unpaid <> used then

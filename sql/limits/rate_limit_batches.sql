@@ -1,11 +1,12 @@
--- Many hits at once, each judged by itself, with one read and one write of each window.
+-- Many hits at once, with one read and one write of each window. Every call that spends from
+-- several windows goes through lock_windows, count_hits and save_windows.
 
 -- Creates and locks the windows, but for those that an open transaction is creating too. An insert
 -- cannot skip those, so it gives up after a moment, and each half is then tried by itself.
 create function weir_private.create_free_windows(rates weir_private.rate_limit[]) returns void
 language plpgsql set lock_timeout = '2ms' as $$
 begin
-  perform weir_private.lock_bucket(rate) from unnest(rates) rate;
+  perform weir_private.lock_window(rate) from unnest(rates) rate;
 exception when lock_not_available then
   if cardinality(rates) > 1 then
     perform weir_private.create_free_windows(rates[:cardinality(rates) / 2]);
@@ -42,7 +43,7 @@ declare
   v_windows weir_private.rate_buckets[];
 begin
   if skip_locked is not true then
-    return array(select weir_private.lock_bucket(rate) from unnest(rates) rate);
+    return array(select weir_private.lock_window(rate) from unnest(rates) rate);
   end if;
   v_windows := weir_private.lock_free_windows(rates);
   if num_nulls(variadic v_windows) = 0 then
@@ -51,6 +52,43 @@ begin
   perform weir_private.create_free_windows(array(
     select rate from unnest(rates) rate where not weir_private.window_exists(rate)));
   return weir_private.lock_free_windows(rates);
+end
+$$;
+
+-- Judges each hit in turn, and adds it to its window if it fits. Writes nothing. `places` gives the
+-- place of each hit's window in `windows`, by default the hit's own. A null window answers null.
+create function weir_private.count_hits(
+  rates weir_private.rate_limit[], windows weir_private.rate_buckets[],
+  places integer[] default null,
+  out unspent weir.rate_result[],          -- each hit's result, with the figures from before it
+  out results weir.rate_result[],          -- the same, with the figures from after it
+  out changed weir_private.rate_buckets[]  -- for save_windows
+) language plpgsql as $$
+declare
+  v_place integer;
+  v_rate weir_private.rate_limit;
+  v_window weir_private.rate_buckets;
+  v_times timestamptz[];
+  v_result weir.rate_result;
+begin
+  unspent := array_fill(v_result, array[cardinality(rates)]);
+  results := unspent;
+  for i in 1 .. cardinality(rates) loop
+    v_rate := rates[i];
+    v_place := coalesce(places[i], i);
+    v_window := coalesce(changed[v_place], windows[v_place]);
+    continue when v_window.key is null;
+    v_times[v_place] := coalesce(v_times[v_place], weir_private.now_for(v_rate.key));
+    v_result := weir_private.judge_hits(v_window, v_rate.max_hits, v_rate.cost, v_times[v_place]);
+    unspent[i] := v_result;
+    if v_result.ok then
+      v_window := weir_private.with_hits(v_window, v_rate.cost, v_times[v_place]);
+      changed[v_place] := v_window;
+      v_result.remaining := v_result.remaining - v_rate.cost;
+      v_result.reset_at := v_window.ends[cardinality(v_window.ends)];
+    end if;
+    results[i] := v_result;
+  end loop;
 end
 $$;
 
@@ -73,15 +111,9 @@ set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bit
 set jit = off as $$
 declare
   v_rates weir_private.rate_limit[] := weir_private.parse_hits('hits', 'hit', hits);
-  v_rate weir_private.rate_limit;
   v_firsts weir_private.rate_limit[];  -- one hit of each window, in lock order
   v_ranks integer[];                   -- for each hit, the place of its window in that order
-  v_windows weir_private.rate_buckets[];
-  v_window weir_private.rate_buckets;
-  v_spent weir_private.rate_buckets[];
-  v_result weir.rate_result;
-  v_times timestamptz[];
-  v_now timestamptz;
+  v_counted record;
 begin
   select array_agg(v_rates[h.place] order by h.rank) filter (where h.is_first),
          array_agg(h.rank order by h.place)
@@ -90,29 +122,11 @@ begin
                rank() over by_window = row_number() over by_window as is_first
         from unnest(v_rates) with ordinality r
         window by_window as (order by r.key, r.per)) h;
-  v_windows := weir_private.lock_windows(v_firsts, skip_locked);
-  v_times := array(select weir_private.now_for(rate.key) from unnest(v_firsts) rate);
-
-  for place in 1 .. cardinality(v_rates) loop
-    v_rate := v_rates[place];
-    v_window := v_windows[v_ranks[place]];
-    if v_window.key is null then
-      return next null;
-      continue;
-    end if;
-    v_now := v_times[v_ranks[place]];
-    v_result := weir_private.judge_hits(v_window, v_rate.max_hits, v_rate.cost, v_now);
-    if v_result.ok then
-      v_window := weir_private.with_hits(v_window, v_rate.cost, v_now);
-      v_windows[v_ranks[place]] := v_window;
-      v_spent[v_ranks[place]] := v_window;
-      v_result.remaining := v_result.remaining - v_rate.cost;
-      v_result.reset_at := v_window.ends[cardinality(v_window.ends)];
-    end if;
-    return next to_json(v_result);
-  end loop;
-
-  perform weir_private.save_windows(v_spent);
+  v_counted :=
+    weir_private.count_hits(v_rates, weir_private.lock_windows(v_firsts, skip_locked), v_ranks);
+  perform weir_private.save_windows(v_counted.changed);
+  return query
+  select case when r.ok is not null then to_json(r) end from unnest(v_counted.results) r;
 end
 $$;
 

@@ -35,29 +35,14 @@ $$;
 create function weir_private.spend_all(rates weir_private.rate_limit[]) returns weir.rate_result
 language plpgsql as $$
 declare
-  v_windows weir_private.rate_buckets[];
-  v_results weir.rate_result[];
-  v_verdict weir.rate_result;
-  v_times timestamptz[];
+  v_rates weir_private.rate_limit[] := weir_private.merged_rate_limits(rates);
+  v_counted record := weir_private.count_hits(v_rates, weir_private.lock_windows(v_rates, false));
+  v_verdict weir.rate_result := weir_private.combined(v_counted.results);
 begin
-  rates := weir_private.merged_rate_limits(rates);
-  for i in 1 .. cardinality(rates) loop
-    v_windows[i] := weir_private.lock_bucket(rates[i]);
-  end loop;
-
-  for i in 1 .. cardinality(rates) loop
-    v_times[i] := weir_private.now_for(rates[i].key);
-    v_results[i] :=
-      weir_private.judge_hits(v_windows[i], rates[i].max_hits, rates[i].cost, v_times[i]);
-  end loop;
-  v_verdict := weir_private.combined(v_results);
-  if not v_verdict.ok then
-    return v_verdict;
+  if v_verdict.ok then
+    perform weir_private.save_windows(v_counted.changed);
   end if;
-  for i in 1 .. cardinality(rates) loop
-    v_results[i] := weir_private.spend_from(v_windows[i], rates[i], v_times[i]);
-  end loop;
-  return weir_private.combined(v_results);
+  return v_verdict;
 end
 $$;
 

@@ -23,7 +23,7 @@ $$;
 -- Locks and returns a limit's window, which it creates if need be. A lock without a write is
 -- enough, since every spender goes on to update the row: a rival with an older snapshot then fails
 -- with 40001.
-create function weir_private.lock_bucket(rate weir_private.rate_limit)
+create function weir_private.lock_window(rate weir_private.rate_limit)
 returns weir_private.rate_buckets language plpgsql as $$
 declare
   v_window weir_private.rate_buckets;
@@ -42,41 +42,31 @@ begin
 end
 $$;
 
--- Stores the hits of a window that the caller has locked.
-create function weir_private.save_window(recent weir_private.rate_buckets) returns void
-language plpgsql as $$
+-- Stores the hits of a window that the caller has locked, and returns the window.
+create function weir_private.save_window(recent weir_private.rate_buckets)
+returns weir_private.rate_buckets language plpgsql as $$
 begin
   update weir_private.rate_buckets b set hits = recent.hits, ends = recent.ends
   where b.key = recent.key and b.per = recent.per;
+  return recent;
 end
 $$;
 
--- Spends from a window that the caller has locked, if the cost fits.
-create function weir_private.spend_from(
-  recent weir_private.rate_buckets, rate weir_private.rate_limit, at timestamptz
-) returns weir.rate_result language plpgsql as $$
-declare
-  v_result weir.rate_result := weir_private.judge_hits(recent, rate.max_hits, rate.cost, at);
-begin
-  if not v_result.ok then
-    return v_result;
-  end if;
-  recent := weir_private.with_hits(recent, rate.cost, at);
-  update weir_private.rate_buckets b set hits = recent.hits, ends = recent.ends
-  where b.key = rate.key and b.per = rate.per;
-  v_result.remaining := v_result.remaining - rate.cost;
-  v_result.reset_at := recent.ends[cardinality(recent.ends)];
-  return v_result;
-end
-$$;
-
--- Locks one limit's window, and spends from it if the cost fits.
+-- Locks one limit's window, and spends from it if the cost fits. This is count_hits for a lone hit,
+-- which is the commonest call and would be slowed by the arrays.
 create function weir_private.spend_one(rate weir_private.rate_limit) returns weir.rate_result
 language plpgsql as $$
 declare
-  v_window weir_private.rate_buckets := weir_private.lock_bucket(rate);
+  v_window weir_private.rate_buckets := weir_private.lock_window(rate);
+  v_now timestamptz := weir_private.now();
+  v_result weir.rate_result := weir_private.judge_hits(v_window, rate.max_hits, rate.cost, v_now);
 begin
-  return weir_private.spend_from(v_window, rate, weir_private.now());
+  if v_result.ok then
+    v_window := weir_private.save_window(weir_private.with_hits(v_window, rate.cost, v_now));
+    v_result.remaining := v_result.remaining - rate.cost;
+    v_result.reset_at := v_window.ends[cardinality(v_window.ends)];
+  end if;
+  return v_result;
 end
 $$;
 
@@ -87,7 +77,7 @@ create function weir_private.correct_hits(
   rate weir_private.rate_limit, change bigint, ends_at timestamptz, generation uuid
 ) returns void language plpgsql as $$
 declare
-  v_window weir_private.rate_buckets := weir_private.lock_bucket(rate);
+  v_window weir_private.rate_buckets := weir_private.lock_window(rate);
   v_now timestamptz := weir_private.now();
 begin
   if v_now < ends_at and v_window.generation is not distinct from generation then
