@@ -62,7 +62,8 @@ end
 $$;
 
 -- Writes what post_entry and remember would write for each deduction, and returns the answers. The
--- account is from account_for_run, with an id for each change.
+-- account is from account_for_run, with an id for each change. tests/calls/test_ledger_writers.py
+-- checks that both ways write the same rows.
 create function weir_private.post_run(
   account weir_private.account, changes weir_private.batch_change[]
 ) returns json[] language plpgsql as $$

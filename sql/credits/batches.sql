@@ -16,7 +16,7 @@ comment on type weir.batch_result is
 'The columns of weir.credit_result, and the change''s position, from 1. `refused` marks the changes
 that were turned down; in an atomic batch one of those makes `ok` false for all.';
 
--- Another bucket of the same owner, which carries on with the account's ids and time. `earlier` is
+-- Another bucket of the same owner, which continues with the account's ids and time. `earlier` is
 -- that bucket's account, if the batch has had it already.
 create function weir_private.switch_bucket(
   account weir_private.account, bucket text, earlier weir_private.account

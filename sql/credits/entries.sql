@@ -1,4 +1,4 @@
--- Checks what every write may carry besides its amount. Returns true or raises.
+-- Checks what every write may have besides its amount. Returns true or raises.
 create function weir_private.valid_notes(description text, metadata jsonb, idempotency_key text)
 returns boolean language sql
 return (description is null

@@ -11,7 +11,7 @@ create table weir_private.credit_allowances (
   period_start timestamptz not null,
   period_end timestamptz not null,
   period_amount bigint not null,
-  rollover bigint not null,       -- carried into this period
+  rollover bigint not null,       -- what rolled over into this period
   granted bigint not null,        -- put into this period's grant; what it lacks of that is used
   used_earlier bigint not null default 0,  -- in this period, under another calendar
   grant_id bigint,                -- null while nothing is granted

@@ -9,16 +9,16 @@ create type weir_private.renewal as (
   allowance weir_private.credit_allowances  -- after the step
 );
 
--- What the allowance carries into the last of so many periods in which nothing is spent. `position`
--- is what was left before the first, or if negative, the debt that the allowance repays first.
-create function weir_private.carried(
+-- What rolls over into the last of so many periods in which nothing is spent. `position` is what
+-- was left before the first, or if negative, the debt that the allowance repays first.
+create function weir_private.rollover_after(
   allowance weir_private.credit_allowances, "position" numeric, periods bigint
 ) returns bigint language sql immutable
 return least("position" + (periods - 1) * (allowance).amount::numeric, (allowance).rollover_max);
 
--- The allowance in the last of so many new periods, given what it carries into that.
+-- The allowance in the last of so many new periods, given what rolls over into that.
 create function weir_private.renewed(
-  allowance weir_private.credit_allowances, number bigint, carried bigint
+  allowance weir_private.credit_allowances, number bigint, rolled_over bigint
 ) returns weir_private.credit_allowances language plpgsql immutable as $$
 begin
   allowance.period_start := weir_private.period_start(
@@ -27,14 +27,14 @@ begin
     allowance.anchor, allowance.every, allowance.time_zone, number + 1);
   allowance.period_amount := allowance.amount;
   allowance.used_earlier := 0;
-  allowance.rollover := greatest(carried, 0);
+  allowance.rollover := greatest(rolled_over, 0);
   allowance.granted := allowance.amount + allowance.rollover;
   return allowance;
 end
 $$;
 
 -- How much more the period was granted than a lowered plan allows. It is taken back as soon as it
--- is neither used nor held, or a hold or a refund would carry the old plan's credit past the
+-- is neither used nor held, or a hold or a refund would keep the old plan's credit past the
 -- change.
 create function weir_private.excess(allowance weir_private.credit_allowances) returns bigint
 language sql immutable
@@ -63,7 +63,7 @@ declare
   v_freed record;
   v_first bigint;
   v_last bigint;
-  v_carried bigint;
+  v_rolled_over bigint;
   v_kept bigint;
   v_taken bigint;
 begin
@@ -89,17 +89,18 @@ begin
         allowance.anchor, allowance.every, allowance.time_zone, allowance.period_end);
       v_last := case
         when each_change
-          and weir_private.carried(allowance, v_position, 1) + allowance.amount <> v_position
+          and weir_private.rollover_after(allowance, v_position, 1) + allowance.amount
+            <> v_position
         then v_first
         else weir_private.period_number(
           allowance.anchor, allowance.every, allowance.time_zone, v_freed.at)
       end;
-      v_carried := weir_private.carried(allowance, v_position, v_last - v_first + 1);
+      v_rolled_over := weir_private.rollover_after(allowance, v_position, v_last - v_first + 1);
 
       v_step.at := allowance.period_end;
-      v_step.change := v_carried + allowance.amount - v_position;
+      v_step.change := v_rolled_over + allowance.amount - v_position;
       v_step.leftover := case when v_position < allowance.granted then greatest(v_position, 0) end;
-      allowance := weir_private.renewed(allowance, v_last, v_carried);
+      allowance := weir_private.renewed(allowance, v_last, v_rolled_over);
       v_position := v_position + v_step.change;
       v_step.remaining := greatest(v_position, 0);
       v_step.allowance := allowance;

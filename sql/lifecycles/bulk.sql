@@ -108,7 +108,7 @@ declare
   v_results weir.subject_result[] := array[]::weir.subject_result[];
   v_detail pg_catalog.text;
 begin
-  perform pg_catalog.set_config('pgweir.batch_spell', '0', true);
+  perform pg_catalog.set_config('pgweir.batch_stretch', '0', true);
   foreach v_subject in array subjects loop
     v_place := v_place operator(pg_catalog.+) 1;
     perform pg_catalog.set_config('pgweir.batch_subject', coalesce(
@@ -125,7 +125,7 @@ begin
 
     exit when (batch.request).raising and not v_result.ok;
     if v_result.ok and batch.runs_user_code then
-      perform pg_catalog.set_config('pgweir.batch_spell', v_place::pg_catalog.text, true);
+      perform pg_catalog.set_config('pgweir.batch_stretch', v_place::pg_catalog.text, true);
     end if;
   end loop;
   return v_results;

@@ -1,18 +1,20 @@
--- Counting a scope afresh for each subject of a batch would be quadratic. So a batch, which holds
--- its scopes' locks throughout, keeps notes on how full each is. Whatever else takes such a lock
--- voids the note, and without a note that settles the matter the scope is counted as usual.
+-- Counting a scope afresh for each subject of a batch would take quadratic time. So a batch, which
+-- holds its scopes' locks throughout, keeps notes on how full each scope is. Any other write that
+-- takes such a lock cancels the note. Where no note settles the matter, the scope is counted.
+--
+-- A stretch is a part of a batch during which no hook or trigger of the user's has run.
 
--- The last step for a lock is the note in force. Notes are inserted and never updated, since each
+-- A lock's note with the highest `step` is in force. Notes are never updated, since each
 -- lookup would walk a row's old versions. The batch deletes them, so none is ever committed.
 create table weir_private.quota_bounds (
   in_transaction xid8 not null,
   quota_id bigint not null,
   scope_hash bigint not null,
   step bigint generated always as identity,
-  scope text collate "C",  -- whose figures these are, since two scopes can have one hash
-  at_most bigint,          -- includes the subject that was about to enter
-  at_least bigint,         -- holds only during `spell`, since rows leave without the lock
-  spell text collate "C",
+  scope text collate "C",  -- The scope that was counted, since two scopes can have one hash.
+  at_most bigint,          -- The count is no higher, even with the subject that was about to enter.
+  at_least bigint,         -- The count is no lower, until the user's code takes a row out.
+  spell text collate "C",  -- The stretch in which the note was made.
   constraint quota_bounds_pkey primary key (in_transaction, quota_id, scope_hash, step)
 );
 
@@ -31,20 +33,20 @@ begin
 end
 $$;
 
--- A spell is a stretch of a batch in which no hook or trigger of the user's has run. Returns the
--- present one if it is this subject's turn, and null for a call that is nested in another's move.
+-- The present stretch, if the batch is moving this subject. It is null for a call that a hook or a
+-- trigger makes during the move of another subject.
 -- A caller that forges the setting can only get itself refused, or pass an on_entry quota, as it
 -- could with a plain write.
-create function weir_private.spell_of(subject text) returns text
+create function weir_private.stretch_of(subject text) returns text
 language sql stable
 return case
   when current_setting('pgweir.batch_subject', true) = subject
-    then current_setting('pgweir.batch_spell', true)
+    then current_setting('pgweir.batch_stretch', true)
 end;
 
--- Notes a scope's count, which went no further than `max`. Without a `spell`, it voids the note.
+-- Notes a scope's count, which went no further than `max`. A null `stretch` cancels the note.
 create function weir_private.note_use(
-  quota_id bigint, scope_hash bigint, scope text default null, spell text default null,
+  quota_id bigint, scope_hash bigint, scope text default null, stretch text default null,
   max bigint default null, used bigint default null
 ) returns void language plpgsql as $$
 begin
@@ -52,26 +54,27 @@ begin
     in_transaction, quota_id, scope_hash, scope, at_most, at_least, spell)
   values (
     pg_current_xact_id(), quota_id, scope_hash, scope,
-    case when spell is not null and used < max then used + 1 end,
-    case when used >= max then used end, spell);
+    case when stretch is not null and used < max then used + 1 end,
+    case when used >= max then used end, stretch);
 end
 $$;
 
 -- A figure that decides as the scope's count would, or null if the scope must be counted. If the
 -- figure leaves room, the subject is added to the note.
 create function weir_private.recall_use(
-  quota_id bigint, scope_hash bigint, scope text, spell text, max bigint, holds_plain_writes boolean
+  quota_id bigint, scope_hash bigint, scope text, stretch text, max bigint,
+  holds_plain_writes boolean
 ) returns bigint language plpgsql as $$
 declare
   v_bound weir_private.quota_bounds := weir_private.last_bound(quota_id, scope_hash);
 begin
-  if spell is null or v_bound.scope is distinct from scope collate "C" then
+  if stretch is null or v_bound.scope is distinct from scope collate "C" then
     return null;
-  elsif v_bound.at_most < max and (holds_plain_writes or v_bound.spell = spell collate "C") then
-    perform weir_private.note_use(quota_id, scope_hash, scope, spell, max, v_bound.at_most);
+  elsif v_bound.at_most < max and (holds_plain_writes or v_bound.spell = stretch collate "C") then
+    perform weir_private.note_use(quota_id, scope_hash, scope, stretch, max, v_bound.at_most);
     return v_bound.at_most;
   end if;
-  return case when v_bound.at_least >= max and v_bound.spell = spell collate "C" then max end;
+  return case when v_bound.at_least >= max and v_bound.spell = stretch collate "C" then max end;
 end
 $$;
 

@@ -4,7 +4,7 @@ create function weir_caller.rollback_transition(
   lifecycle text, subject text, actor text, reason text, to_history_id bigint, system boolean,
   expected_version bigint, idempotency_key text, raising boolean
 ) returns weir_caller.answer language sql
-return weir_private.carry_out(weir_private.decide_rollback(
+return weir_private.apply_decision(weir_private.decide_rollback(
   weir_private.lock_subject(lifecycle, subject, locks => true),
   weir_private.new_request(
     caller => current_user, writes => true, raising => raising, is_rollback => true,

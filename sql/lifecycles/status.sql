@@ -86,7 +86,7 @@ create function weir_private.can_see_first(
 ) returns boolean language sql cost 1e-45
 return (select weir_private.can_see(lifecycle, subject, is_installer, readable));
 
--- Always true. It carries the real cost of can_see_first, or the planner would test every record.
+-- Always true. It declares the real cost of can_see_first, or the planner would test every record.
 create function weir_private.cost_of_seeing(subject text) returns boolean
 language plpgsql cost 1000 as $$
 begin

@@ -15,7 +15,7 @@ create table weir_private.records (
   state text collate "C" not null,
   counters jsonb not null,           -- the tallies: {transition: [occurrences, time of the last]}
   frozen_reason text,
-  permit tid,                        -- this and the next are explained in permits.sql
+  permit tid,                        -- permits.sql explains this column and the next.
   earlier_permits text[] collate "C",
   expiry_is_set boolean,             -- by hand, for this stay; null in a record from format 1
   has_stay_schedules boolean,        -- whether any schedule may end with this stay

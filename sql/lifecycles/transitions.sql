@@ -6,7 +6,7 @@ create function weir_caller.apply_transition(
   changes jsonb, system boolean, expected_version bigint, idempotency_key text, receipt text,
   require_receipt boolean, raising boolean
 ) returns weir_caller.answer language sql
-return weir_private.carry_out(weir_private.decide_transition(
+return weir_private.apply_decision(weir_private.decide_transition(
   weir_private.lock_subject(lifecycle, subject, locks => true),
   weir_private.new_request(
     caller => current_user, writes => true, raising => raising, transition => transition,
@@ -113,7 +113,7 @@ create function weir.override_state(
   lifecycle text, subject text, state text, actor text default null, reason text default null
 ) returns setof weir.transition_result language plpgsql rows 1 as $$
 begin
-  return next (weir_private.carry_out(weir_private.decide_override(
+  return next (weir_private.apply_decision(weir_private.decide_override(
     weir_private.lock_subject(lifecycle, subject, locks => true),
     weir_private.new_request(
       caller => current_user, writes => true, raising => true, actor => actor, reason => reason),

@@ -37,7 +37,7 @@ $$;
 create function weir_private.count_failing_breakers() returns bigint
 language sql as $$ select count(*) from weir.breakers $$;
 
--- The rows of weir.gauges. It is a function because a view cannot carry planner settings.
+-- The rows of weir.gauges. It is a function because a view cannot have planner settings.
 create function weir_private.read_gauges()
 returns table (name text, labels jsonb, value double precision)
 language sql security definer set search_path = pg_catalog, pg_temp

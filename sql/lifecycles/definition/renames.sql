@@ -125,7 +125,7 @@ returns void language sql as $$
     or states ?| array[q.result ->> 'from_state', q.result ->> 'to_state']);
 $$;
 
--- Carries out the pending renames, before `new` replaces `old`. The caller has locked the table.
+-- Applies the pending renames, before `new` replaces `old`. The caller has locked the table.
 create function weir_private.follow_renames(
   old weir_private.lifecycles, new weir_private.lifecycles
 ) returns void language plpgsql as $$

@@ -103,12 +103,13 @@ return format($$
         declare
           v_hash bigint := hash_record_extended(row(%4$s), 0);
           v_scope text collate "C" := row(%4$s)::text;
-          v_spell text := case when has_entered is null then weir_private.spell_of(subject) end;
+          v_stretch text :=
+            case when has_entered is null then weir_private.stretch_of(subject) end;
         begin
-          v_used := weir_private.recall_use(%3$s, v_hash, v_scope, v_spell, v_limit, %6$L);
+          v_used := weir_private.recall_use(%3$s, v_hash, v_scope, v_stretch, v_limit, %6$L);
           if v_used is null then
             %5$s
-            perform weir_private.note_use(%3$s, v_hash, v_scope, v_spell, v_limit, v_used);
+            perform weir_private.note_use(%3$s, v_hash, v_scope, v_stretch, v_limit, v_used);
           end if;
         end;
       else

@@ -1,7 +1,7 @@
 -- The code of the triggers on a user's table. It only passes the rows' keys and states on, to the
 -- hand-written functions in plain_writes.sql and quotas.sql.
 
--- Holds a permitted write that also changed a scope to that scope's quota, since the pipeline has
+-- Holds a pipeline's write that also changed a scope to that scope's quota, since the pipeline has
 -- counted the scope that the row had before.
 create function weir_private.scope_checks(lifecycle weir_private.lifecycles) returns text
 language sql stable as $checks$

@@ -58,6 +58,6 @@ end
 $$;
 
 -- The steps that follow a decision to write.
-create function weir_private.carry_out(decision weir_private.decision) returns weir_caller.answer
-language sql
+create function weir_private.apply_decision(decision weir_private.decision)
+returns weir_caller.answer language sql
 return weir_private.finish(weir_private.write_subject(decision));
