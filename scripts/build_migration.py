@@ -31,7 +31,7 @@ _ROUTINE = re.compile(r"(create|create or replace|comment on) (function|procedur
 def retire(db: psycopg.Connection[Any], wanted: dict[str, Code]) -> Iterator[str]:
     """Retires what is gone or cannot change in place, and then what has that in its signature."""
     while statements := [
-        f"alter {key} set schema {RETIRED};"
+        f"alter {key} set schema {RETIRED}{key.split()[1].split('.')[0].removeprefix('weir')};"
         for key, code in sorted(read_code(db).items())
         if key not in wanted or not code.can_become(wanted[key])
     ]:
@@ -67,7 +67,8 @@ def keep_functions_local(statements: Iterable[str]) -> Iterator[str]:
 
 def steps(released: psycopg.Connection[Any], wanted: dict[str, Code]) -> str:
     """The statements that take the released schema to the wanted one."""
-    before = f"create schema {RETIRED};\n\n" + expand(SQL / "upgrade" / "before.sql")
+    schemas = "".join(f"create schema {RETIRED}{part};\n" for part in ("", "_caller", "_private"))
+    before = f"{schemas}\n{expand(SQL / 'upgrade' / 'before.sql')}"
     with released.transaction(force_rollback=True):
         released.execute(before.encode())
         retired = list(retire(released, wanted))

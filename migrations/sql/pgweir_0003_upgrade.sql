@@ -5,18 +5,21 @@
 -- Locks weir.periodic_jobs in access exclusive mode.
 -- Locks weir.rate_limits in access exclusive mode.
 -- Locks weir_private.accessor_branches in exclusive mode.
--- Locks weir_private.batch_items in exclusive mode.
+-- Locks weir_private.batch_items in access exclusive mode.
 -- Locks weir_private.bound_columns in exclusive mode.
 -- Locks weir_private.breakers in exclusive mode.
 -- Locks weir_private.budget_watches in exclusive mode.
 -- Locks weir_private.column_images in exclusive mode.
 -- Locks weir_private.credit_allowances in exclusive mode.
 -- Locks weir_private.credit_budgets in exclusive mode.
+-- Locks weir_private.credit_currencies in exclusive mode.
 -- Locks weir_private.credit_draws in exclusive mode.
 -- Locks weir_private.credit_entries in exclusive mode.
 -- Locks weir_private.credit_grants in exclusive mode.
+-- Locks weir_private.credit_holds in exclusive mode.
 -- Locks weir_private.credit_owners in exclusive mode.
 -- Locks weir_private.credit_pins in exclusive mode.
+-- Locks weir_private.credit_requests in exclusive mode.
 -- Locks weir_private.credit_subtotals in exclusive mode.
 -- Locks weir_private.credit_watches in exclusive mode.
 -- Locks weir_private.history in access exclusive mode.
@@ -44,6 +47,8 @@
 -- Locks weir_private.transitions in exclusive mode.
 
 create schema weir_retired_3;
+create schema weir_retired_3_caller;
+create schema weir_retired_3_private;
 
 -- The hand-written part of the unreleased migration that runs before any code changes. It brings
 -- the tables from the last released format to what sql/ has.
@@ -70,6 +75,8 @@ set definition = l.definition || jsonb_build_object('insert_states', array(
 ))
 where current_setting('pgweir.old_version', true) = '1'
   and l.attached and not l.definition ? 'insert_states';
+
+drop table weir_private.batch_items;
 
 alter table weir_private.lease_holders add column belongs_to text;
 alter table weir_private.jobs add column belongs_to text collate "C";
@@ -105,15 +112,57 @@ begin
 end
 $$;
 
+-- weir.rate_limits now reads a table of the coordinator's, so Citus workers lose their copies.
+do $$
+begin
+  if to_regclass('weir_node.routes') is not null then
+    alter view weir.rate_limits set schema weir_retired_3;
+    set local citus.enable_ddl_propagation = off;
+    alter view weir_retired_3.rate_limits set schema weir;
+    perform citus_unmark_object_distributed('pg_class'::regclass, 'weir.rate_limits'::regclass, 0);
+    set local citus.enable_ddl_propagation = on;
+  end if;
+end
+$$;
 
-alter function weir_private.add_lease_holder set schema weir_retired_3;
-alter function weir_private.fail_waiting_calls set schema weir_retired_3;
-alter function weir_private.phase_at set schema weir_retired_3;
-alter function weir_private.progress_findings set schema weir_retired_3;
-alter function weir_private.read_clock_while_planning set schema weir_retired_3;
-alter function weir_private.reject_old_call set schema weir_retired_3;
-alter function weir_private.take_charge set schema weir_retired_3;
-alter function weir_private.take_lease set schema weir_retired_3;
+
+alter function weir.run_calls set schema weir_retired_3;
+alter function weir_caller.run_calls set schema weir_retired_3_caller;
+alter function weir_private.account_without set schema weir_retired_3_private;
+alter function weir_private.add_lease_holder set schema weir_retired_3_private;
+alter function weir_private.asks_user_code set schema weir_retired_3_private;
+alter function weir_private.batch_account set schema weir_retired_3_private;
+alter function weir_private.carried set schema weir_retired_3_private;
+alter function weir_private.carried_item set schema weir_retired_3_private;
+alter function weir_private.carry set schema weir_retired_3_private;
+alter function weir_private.carry_account set schema weir_retired_3_private;
+alter function weir_private.carry_out set schema weir_retired_3_private;
+alter function weir_private.fail_waiting_calls set schema weir_retired_3_private;
+alter function weir_private.judge_batch_hits set schema weir_retired_3_private;
+alter function weir_private.lock_bucket set schema weir_retired_3_private;
+alter function weir_private.lock_payers set schema weir_retired_3_private;
+alter function weir_private.lock_rates set schema weir_retired_3_private;
+alter function weir_private.lock_tickets_of set schema weir_retired_3_private;
+alter function weir_private.may_be_in_batch set schema weir_retired_3_private;
+alter function weir_private.note_use set schema weir_retired_3_private;
+alter function weir_private.phase_at set schema weir_retired_3_private;
+alter function weir_private.progress_findings set schema weir_retired_3_private;
+alter function weir_private.read_clock_while_planning set schema weir_retired_3_private;
+alter function weir_private.recall_use set schema weir_retired_3_private;
+alter function weir_private.reject_disturbed_batch set schema weir_retired_3_private;
+alter function weir_private.reject_old_call set schema weir_retired_3_private;
+alter function weir_private.renewed set schema weir_retired_3_private;
+alter function weir_private.run_call set schema weir_retired_3_private;
+alter function weir_private.run_calls set schema weir_retired_3_private;
+alter function weir_private.save_window set schema weir_retired_3_private;
+alter function weir_private.spell_of set schema weir_retired_3_private;
+alter function weir_private.spend_from set schema weir_retired_3_private;
+alter function weir_private.store_account set schema weir_retired_3_private;
+alter function weir_private.store_carried set schema weir_retired_3_private;
+alter function weir_private.store_window set schema weir_retired_3_private;
+alter function weir_private.tables_of set schema weir_retired_3_private;
+alter function weir_private.take_charge set schema weir_retired_3_private;
+alter function weir_private.take_lease set schema weir_retired_3_private;
 
 set local citus.enable_ddl_propagation = off;
 
@@ -215,6 +264,173 @@ begin
            'role must grant the levels again', weir_private.quoted(v_role)),
     jsonb_build_object('role', v_role))
   from pg_namespace where nspname = 'weir' and not pg_has_role(v_role, nspowner, 'member');
+end
+$$;
+
+create function weir_private.lock_window(rate weir_private.rate_limit)
+returns weir_private.rate_buckets language plpgsql as $$
+declare
+  v_window weir_private.rate_buckets;
+begin
+  select * into v_window from weir_private.rate_buckets b
+  where b.key = rate.key and b.per = rate.per for no key update;
+
+  if not found then
+    v_window.sweep_at := weir_private.add_utc(weir_private.now(), rate.per);
+    insert into weir_private.rate_buckets as b (key, per, sweep_at, hits, ends, generation)
+    values (rate.key, rate.per, v_window.sweep_at, '{}', '{}', gen_random_uuid())
+    on conflict on constraint rate_buckets_pkey do update set hits = b.hits
+    returning * into v_window;
+  end if;
+  return v_window;
+end
+$$;
+
+create function weir_private.save_window(recent weir_private.rate_buckets)
+returns weir_private.rate_buckets language plpgsql as $$
+begin
+  update weir_private.rate_buckets b set hits = recent.hits, ends = recent.ends
+  where b.key = recent.key and b.per = recent.per;
+  return recent;
+end
+$$;
+
+create or replace function weir_private.spend_one(rate weir_private.rate_limit) returns weir.rate_result
+language plpgsql as $$
+declare
+  v_window weir_private.rate_buckets := weir_private.lock_window(rate);
+  v_now timestamptz := weir_private.now();
+  v_result weir.rate_result := weir_private.judge_hits(v_window, rate.max_hits, rate.cost, v_now);
+begin
+  if v_result.ok then
+    v_window := weir_private.save_window(weir_private.with_hits(v_window, rate.cost, v_now));
+    v_result.remaining := v_result.remaining - rate.cost;
+    v_result.reset_at := v_window.ends[cardinality(v_window.ends)];
+  end if;
+  return v_result;
+end
+$$;
+
+create or replace function weir_private.correct_hits(
+  rate weir_private.rate_limit, change bigint, ends_at timestamptz, generation uuid
+) returns void language plpgsql as $$
+declare
+  v_window weir_private.rate_buckets := weir_private.lock_window(rate);
+  v_now timestamptz := weir_private.now();
+begin
+  if v_now < ends_at and v_window.generation is not distinct from generation then
+    v_window := weir_private.with_slice_changed(v_window, ends_at, change);
+  elsif change > 0 then
+    v_window := weir_private.with_hits(v_window, change, v_now);
+  else
+    return;
+  end if;
+  perform weir_private.save_window(v_window);
+end
+$$;
+
+create or replace function weir_private.spend_all(rates weir_private.rate_limit[]) returns weir.rate_result
+language plpgsql as $$
+declare
+  v_rates weir_private.rate_limit[] := weir_private.merged_rate_limits(rates);
+  v_counted record := weir_private.count_hits(v_rates, weir_private.lock_windows(v_rates, false));
+  v_verdict weir.rate_result := weir_private.combined(v_counted.results);
+begin
+  if v_verdict.ok then
+    perform weir_private.save_windows(v_counted.changed);
+  end if;
+  return v_verdict;
+end
+$$;
+
+create or replace function weir_private.create_free_windows(rates weir_private.rate_limit[]) returns void
+language plpgsql set lock_timeout = '2ms' as $$
+begin
+  perform weir_private.lock_window(rate) from unnest(rates) rate;
+exception when lock_not_available then
+  if cardinality(rates) > 1 then
+    perform weir_private.create_free_windows(rates[:cardinality(rates) / 2]);
+    perform weir_private.create_free_windows(rates[cardinality(rates) / 2 + 1:]);
+  end if;
+end
+$$;
+
+create or replace function weir_private.lock_windows(rates weir_private.rate_limit[], skip_locked boolean)
+returns weir_private.rate_buckets[] language plpgsql as $$
+declare
+  v_windows weir_private.rate_buckets[];
+begin
+  if skip_locked is not true then
+    return array(select weir_private.lock_window(rate) from unnest(rates) rate);
+  end if;
+  v_windows := weir_private.lock_free_windows(rates);
+  if num_nulls(variadic v_windows) = 0 then
+    return v_windows;
+  end if;
+  perform weir_private.create_free_windows(array(
+    select rate from unnest(rates) rate where not weir_private.window_exists(rate)));
+  return weir_private.lock_free_windows(rates);
+end
+$$;
+
+create function weir_private.count_hits(
+  rates weir_private.rate_limit[], windows weir_private.rate_buckets[],
+  places integer[] default null,
+  out unspent weir.rate_result[],          -- each hit's result, with the figures from before it
+  out results weir.rate_result[],          -- the same, with the figures from after it
+  out changed weir_private.rate_buckets[]  -- for save_windows
+) language plpgsql as $$
+declare
+  v_place integer;
+  v_rate weir_private.rate_limit;
+  v_window weir_private.rate_buckets;
+  v_times timestamptz[];
+  v_result weir.rate_result;
+begin
+  unspent := array_fill(v_result, array[cardinality(rates)]);
+  results := unspent;
+  for i in 1 .. cardinality(rates) loop
+    v_rate := rates[i];
+    v_place := coalesce(places[i], i);
+    v_window := coalesce(changed[v_place], windows[v_place]);
+    continue when v_window.key is null;
+    v_times[v_place] := coalesce(v_times[v_place], weir_private.now_for(v_rate.key));
+    v_result := weir_private.judge_hits(v_window, v_rate.max_hits, v_rate.cost, v_times[v_place]);
+    unspent[i] := v_result;
+    if v_result.ok then
+      v_window := weir_private.with_hits(v_window, v_rate.cost, v_times[v_place]);
+      changed[v_place] := v_window;
+      v_result.remaining := v_result.remaining - v_rate.cost;
+      v_result.reset_at := v_window.ends[cardinality(v_window.ends)];
+    end if;
+    results[i] := v_result;
+  end loop;
+end
+$$;
+
+create or replace function weir.spend_rate_limit_batch(hits jsonb, skip_locked boolean default false)
+returns setof json
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_rates weir_private.rate_limit[] := weir_private.parse_hits('hits', 'hit', hits);
+  v_firsts weir_private.rate_limit[];  -- one hit of each window, in lock order
+  v_ranks integer[];                   -- for each hit, the place of its window in that order
+  v_counted record;
+begin
+  select array_agg(v_rates[h.place] order by h.rank) filter (where h.is_first),
+         array_agg(h.rank order by h.place)
+  into v_firsts, v_ranks
+  from (select r.ordinality::integer as place, dense_rank() over by_window as rank,
+               rank() over by_window = row_number() over by_window as is_first
+        from unnest(v_rates) with ordinality r
+        window by_window as (order by r.key, r.per)) h;
+  v_counted :=
+    weir_private.count_hits(v_rates, weir_private.lock_windows(v_firsts, skip_locked), v_ranks);
+  perform weir_private.save_windows(v_counted.changed);
+  return query
+  select case when r.ok is not null then to_json(r) end from unnest(v_counted.results) r;
 end
 $$;
 
@@ -793,6 +1009,780 @@ begin
 end
 $$;
 
+create function weir_private.rollover_after(
+  allowance weir_private.credit_allowances, "position" numeric, periods bigint
+) returns bigint language sql immutable
+return least("position" + (periods - 1) * (allowance).amount::numeric, (allowance).rollover_max);
+
+create function weir_private.renewed(
+  allowance weir_private.credit_allowances, number bigint, rolled_over bigint
+) returns weir_private.credit_allowances language plpgsql immutable as $$
+begin
+  allowance.period_start := weir_private.period_start(
+    allowance.anchor, allowance.every, allowance.time_zone, number);
+  allowance.period_end := weir_private.period_start(
+    allowance.anchor, allowance.every, allowance.time_zone, number + 1);
+  allowance.period_amount := allowance.amount;
+  allowance.used_earlier := 0;
+  allowance.rollover := greatest(rolled_over, 0);
+  allowance.granted := allowance.amount + allowance.rollover;
+  return allowance;
+end
+$$;
+
+create or replace function weir_private.due_renewals(
+  allowance weir_private.credit_allowances, until timestamptz, each_change boolean default false
+) returns setof weir_private.renewal language plpgsql stable as $$
+declare
+  v_step weir_private.renewal;
+  v_position bigint;
+  v_reserved bigint;  -- by holds that outlast the stored period
+  v_freed record;
+  v_first bigint;
+  v_last bigint;
+  v_rolled_over bigint;
+  v_kept bigint;
+  v_taken bigint;
+begin
+  select coalesce(g.remaining, least(ledger.balance, 0)), coalesce(g.remaining - g.free, 0)
+  into v_position, v_reserved
+  from weir_private.ledger_sum(allowance.owner, allowance.bucket) ledger
+  left join weir_private.live_grants(allowance.owner, allowance.bucket, allowance.period_end) g
+    on g.expires_at = allowance.period_end and g.grant_id = allowance.grant_id;
+
+  for v_freed in
+    select d.expired_at as at, d.amount from weir_private.due_expiries(allowance.owner, until) d
+    where d.bucket = allowance.bucket and d.from_allowance
+    union all
+    select p.held_until, 0 from weir_private.held_excess(allowance) p where p.held_until < until
+    union all
+    select until, 0
+    order by at, amount desc
+  loop
+    while allowance.period_end <= v_freed.at loop
+      v_position := v_position - v_reserved;
+      v_reserved := 0;
+      v_first := weir_private.period_number(
+        allowance.anchor, allowance.every, allowance.time_zone, allowance.period_end);
+      v_last := case
+        when each_change
+          and weir_private.rollover_after(allowance, v_position, 1) + allowance.amount
+            <> v_position
+        then v_first
+        else weir_private.period_number(
+          allowance.anchor, allowance.every, allowance.time_zone, v_freed.at)
+      end;
+      v_rolled_over := weir_private.rollover_after(allowance, v_position, v_last - v_first + 1);
+
+      v_step.at := allowance.period_end;
+      v_step.change := v_rolled_over + allowance.amount - v_position;
+      v_step.leftover := case when v_position < allowance.granted then greatest(v_position, 0) end;
+      allowance := weir_private.renewed(allowance, v_last, v_rolled_over);
+      v_position := v_position + v_step.change;
+      v_step.remaining := greatest(v_position, 0);
+      v_step.allowance := allowance;
+      return next v_step;
+    end loop;
+
+    v_kept := greatest(least(v_freed.amount, allowance.rollover_max - allowance.rollover), 0);
+    allowance.rollover := allowance.rollover + v_kept;
+    allowance.granted := allowance.granted + v_kept;
+    v_position := v_position + v_kept;
+    v_taken := 0;
+    if weir_private.excess(allowance) > 0 then
+      select greatest(
+        least(weir_private.excess(allowance), v_position - coalesce(sum(p.amount), 0)), 0)
+      into v_taken from weir_private.held_excess(allowance) p where p.held_until > v_freed.at;
+      allowance.granted := allowance.granted - v_taken;
+      v_position := v_position - v_taken;
+    end if;
+
+    if v_kept + v_taken > 0 then
+      v_step.change := v_kept - v_taken;
+      v_step.at := v_freed.at;
+      v_step.leftover := null;
+      v_step.remaining := v_position;
+      v_step.allowance := allowance;
+      return next v_step;
+    end if;
+  end loop;
+end
+$$;
+
+create function weir_private.apply_change(
+  inout account weir_private.account, operation text, amount bigint, description text,
+  metadata jsonb, idempotency_key text, allow_overdraft boolean, expires_at timestamptz,
+  spender text[], raising boolean, out result weir.credit_result
+) language plpgsql as $$
+declare
+  v_request jsonb;
+  v_change bigint;
+  v_denials jsonb;
+begin
+  if idempotency_key is not null then
+    v_request := weir_private.credit_request(operation, account.bucket, amount, null, spender);
+    result := weir_private.replay(result, account.owner, idempotency_key, v_request);
+    if result.replayed then
+      return;
+    end if;
+  end if;
+
+  v_change := case operation
+    when 'deduct' then -amount
+    when 'set' then weir_private.checked_bigint(amount::numeric - account.balance)
+    else amount
+  end;
+  if account.defers and not weir_private.passes_guard(account, v_change, allow_overdraft) then
+    account := weir_private.save_account(account);  -- the denial reads the grants
+  end if;
+  v_denials := weir_private.denials_of(account, operation, v_change, allow_overdraft, spender);
+  if v_denials is not null then
+    result := weir_private.refuse_change(account, v_change, v_denials, raising);
+    return;
+  elsif expires_at is not null then
+    expires_at := weir_private.valid_future('expires_at', expires_at, account.at);
+  end if;
+
+  result := weir_private.credit_accepted(
+    account, v_change, case when v_change <> 0 then account.next_id end);
+  if v_change <> 0 then
+    account := weir_private.post_entry(
+      account, operation, v_change, description, metadata, spender, expires_at);
+  end if;
+  if idempotency_key is not null then
+    perform weir_private.remember(account.owner, idempotency_key, v_request, to_jsonb(result));
+  end if;
+end
+$$;
+
+create or replace function weir_private.change_credits(
+  operation text, owner text, amount bigint, description text, bucket text, metadata jsonb,
+  idempotency_key text, allow_overdraft boolean, expires_at timestamptz, spender text[],
+  caller name, raising boolean
+) returns weir.credit_result
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+begin
+  if (amount > 0) is not true then
+    amount := weir_private.valid_amount(operation, amount);
+  end if;
+  if not (description, metadata, idempotency_key, allow_overdraft, spender) is null then
+    spender := weir_private.check_write(
+      description, metadata, idempotency_key, allow_overdraft, spender, caller);
+  end if;
+
+  return (weir_private.apply_change(
+    weir_private.open_account(
+      weir_private.valid_key('owner', owner), weir_private.bucket_or_default(bucket)),
+    operation, amount, description, metadata, idempotency_key, allow_overdraft, expires_at, spender,
+    raising)).result;
+end
+$$;
+
+create function weir_private.capture_payable(
+  hold weir_private.credit_holds, used bigint, allow_overdraft boolean default null,
+  description text default null, metadata jsonb default null
+) returns weir.credit_result language plpgsql as $$
+declare
+  v_account weir_private.account := weir_private.open_account(hold.owner, hold.bucket);
+  v_covered bigint := weir_private.covered_by(hold, v_account.at);
+  v_amount bigint := used;
+  v_denials jsonb;
+  v_result weir.credit_result;
+begin
+  v_account.available := v_account.available + v_covered;
+  v_denials := weir_private.capture_denials(hold, v_account, used, allow_overdraft);
+  if v_denials is not null then
+    v_amount := weir_private.payable(used, v_covered, v_denials);
+  end if;
+  if hold.hold_id is not null then
+    return weir_private.write_capture(
+      hold, v_account, v_amount, description, metadata, used - v_amount, v_denials);
+  end if;
+
+  v_result := weir_private.credit_accepted(
+    v_account, -v_amount, case when v_amount > 0 then v_account.next_id end);
+  v_result.denials := coalesce(v_denials, '[]');
+  if v_amount > 0 then
+    perform weir_private.post_entry(
+      v_account, 'deduct', -v_amount, description, metadata, hold.spender);
+  end if;
+  return v_result;
+end
+$$;
+
+create or replace function weir_private.finish_hold(
+  owner text, hold_id bigint, holder text, used bigint, allow_overdraft boolean, caller name
+) returns weir.finished_hold
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_hold weir_private.credit_holds;
+  v_used bigint := weir_private.valid_number('used', used, 0);
+  v_result weir.finished_hold;
+begin
+  perform weir_private.check_write(null, null, null, allow_overdraft, null, caller);
+  v_hold := weir_private.lock_hold(owner, hold_id);
+  if v_hold.holder is distinct from weir_private.valid_key('holder', holder) then
+    perform weir_private.bad_argument(
+      'hold_not_claimed',
+      format('hold %s was not claimed by %s', hold_id, weir_private.quoted(holder)),
+      jsonb_build_object('hold_id', hold_id));
+  end if;
+
+  if v_hold.captured is null then
+    v_result := jsonb_populate_record(
+      v_result, to_jsonb(weir_private.capture_payable(v_hold, v_used, allow_overdraft)));
+    v_result.unpaid := v_used + v_result.requested;
+  else
+    v_result := weir_private.as_replay(v_result, v_hold.settlement);
+    if v_hold.captured + v_result.unpaid <> used then
+      perform weir_private.reject_settled(v_hold);
+    end if;
+  end if;
+  v_result.ok := v_result.unpaid = 0;
+  return v_result;
+end
+$$;
+
+create or replace function weir_private.apply_changes(changes weir_private.batch_change[], operation text)
+returns weir.credit_result[] language plpgsql as $$
+declare
+  v_step record;
+  v_place integer;
+  v_change weir_private.batch_change;
+  v_account weir_private.account;
+  v_others weir_private.account[];  -- the owner's other buckets, by their rank in the batch
+  v_applied record;
+  v_result weir.credit_result;
+  v_results weir.credit_result[] := array_fill(v_result, array[cardinality(changes)]);
+  v_detail text;
+begin
+  for v_step in
+    select c.*, lag(c.account) over by_owner as last_account,
+           count(*) over (partition by c.owner) as owner_changes,
+           c.place = max(c.place) over (partition by c.account) as is_last
+    from (select c.owner, c.ordinality::integer as place,
+                 dense_rank() over (order by c.owner, c.bucket)::integer as account
+          from unnest(changes) with ordinality c) c
+    window by_owner as (partition by c.owner order by c.place)
+    order by c.owner, c.place
+  loop
+    v_place := v_step.place;
+    v_change := changes[v_place];
+    if v_step.last_account is null then
+      v_account := weir_private.open_account(v_change.owner, v_change.bucket, v_step.owner_changes);
+      v_account.defers := true;
+    elsif v_step.last_account <> v_step.account then
+      v_others[v_step.last_account] := v_account;
+      v_account := weir_private.switch_bucket(v_account, v_change.bucket, v_others[v_step.account]);
+    end if;
+
+    v_applied := weir_private.apply_change(
+      v_account, operation,
+      case operation when 'deduct' then -v_change.amount else v_change.amount end,
+      v_change.description, v_change.metadata, v_change.idempotency_key, v_change.allow_overdraft,
+      expires_at => null, spender => v_change.spender, raising => false);
+    v_account := v_applied.account;
+    v_result := v_applied.result;
+    if v_result.replayed or not v_result.ok then
+      v_account.next_id := v_account.next_id + 1;  -- each change uses up an id, as it does alone
+    end if;
+    v_results[v_place] := v_result;
+    if v_step.is_last then
+      v_account := weir_private.save_account(v_account);
+    end if;
+  end loop;
+  return v_results;
+exception when data_exception or sqlstate 'WR101' then
+  get stacked diagnostics v_detail = pg_exception_detail;
+  perform weir_private.fail_at('change', v_place, sqlstate, sqlerrm, v_detail);
+  return null;
+end
+$$;
+
+create or replace function weir_private.take_needs(
+  needs weir_private.needs, ttl interval, description text, metadata jsonb,
+  out answer weir.admission, out taken weir_private.tickets, out at timestamptz
+) language plpgsql as $$
+declare
+  v_credits weir_private.credit_need := needs.credits;
+  v_account weir_private.account;
+  v_windows weir_private.rate_buckets[];
+  v_counted record;
+  v_tokens bigint[];
+  v_lease_times timestamptz[];
+  v_rates weir.rate_result[];
+  v_credit_denials jsonb := '[]'::jsonb;
+  v_lease_denials jsonb := '[]'::jsonb;
+  v_full_until timestamptz;
+begin
+  if v_credits.amount > 0 then
+    v_account := weir_private.open_account(v_credits.owner, v_credits.bucket);
+    v_credit_denials := weir_private.credit_denials(v_account, v_credits);
+  end if;
+  v_windows := weir_private.lock_windows(needs.rates, skip_locked => false);
+  for i in 1 .. cardinality(needs.leases) loop
+    v_tokens[i] := weir_private.lock_lease_key(needs.leases[i].key, ttl);
+  end loop;
+  at := weir_private.now();
+
+  v_counted := weir_private.count_hits(needs.rates, v_windows);
+  v_rates := v_counted.results;
+  for i in 1 .. cardinality(needs.leases) loop
+    v_lease_times[i] := weir_private.now_for(needs.leases[i].key);
+    v_full_until :=
+      weir_private.lease_full_until(needs.leases[i].key, needs.leases[i].slots, v_lease_times[i]);
+    if v_full_until is not null then
+      v_lease_denials :=
+        v_lease_denials || weir_private.lease_denial(needs.leases[i].key, v_full_until);
+    end if;
+  end loop;
+  if v_credit_denials || v_lease_denials <> '[]'
+     or exists (select from unnest(v_rates) where not ok)
+  then
+    answer := weir_private.verdict(v_credit_denials, v_counted.unspent, v_lease_denials);
+    return;
+  end if;
+
+  taken.expires_at := weir_private.add_utc(at, ttl);
+  taken.hits := '[]';
+  taken.slots := '[]';
+  if v_credits.amount > 0 then
+    taken.hold_id := (weir_private.open_hold(
+      v_account, v_credits.amount, greatest(taken.expires_at - v_account.at, ttl), description,
+      metadata, v_credits.spender)).hold_id;
+  elsif v_credits.amount = 0 then
+    taken.description := description;
+    taken.metadata := metadata;
+  end if;
+  perform weir_private.save_windows(v_counted.changed);
+  for i in 1 .. cardinality(needs.rates) loop
+    taken.hits := taken.hits || jsonb_build_object(
+      'key', needs.rates[i].key, 'per', weir_private.duration_text(needs.rates[i].per),
+      'cost', needs.rates[i].cost, 'ends_at', v_rates[i].reset_at,
+      'generation', v_windows[i].generation);
+  end loop;
+  for i in 1 .. cardinality(needs.leases) loop
+    perform weir_private.add_lease_holder(
+      needs.leases[i].key, v_tokens[i], v_lease_times[i],
+      weir_private.add_utc(v_lease_times[i], ttl));
+    taken.slots :=
+      taken.slots || jsonb_build_object('key', needs.leases[i].key, 'token', v_tokens[i]);
+  end loop;
+  answer := weir_private.verdict('[]', v_rates, '[]');
+end
+$$;
+
+create or replace function weir_private.charge_ticket(
+  need weir_private.credit_need, hold_id bigint, used bigint, description text, metadata jsonb
+) returns weir.credit_result language plpgsql as $$
+declare
+  v_hold weir_private.credit_holds;
+  v_result weir.credit_result;
+begin
+  if hold_id is null then
+    v_hold.owner := need.owner;
+    v_hold.bucket := need.bucket;
+    v_hold.spender := need.spender;
+  else
+    v_hold := weir_private.lock_hold(need.owner, hold_id);
+    if v_hold.captured is not null then
+      perform weir_private.reject_settled(v_hold);
+    end if;
+  end if;
+
+  v_result := weir_private.capture_payable(v_hold, used, null, description, metadata);
+  v_result.denials := weir_private.denials_for(need, nullif(v_result.denials, '[]'));
+  return v_result;
+end
+$$;
+
+set local citus.enable_ddl_propagation = on;
+
+create type weir_private.lock as (
+  kind text,  -- ticket, owner, rate or lease
+  key text collate "C",
+  per interval,  -- of a rate's window
+  places integer[]  -- of the calls that need it
+);
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.new_lock(kind text, key text, per interval, places integer[])
+returns weir_private.lock language sql immutable
+return row(kind, key, per, places)::weir_private.lock;
+
+create function weir_private.id_of_ticket(ticket text) returns uuid
+language sql immutable
+return case when ticket collate "C" ~ '^[0-9a-f]{64}$' then left(ticket, 32)::uuid end;
+
+create function weir_private.locks_of(calls jsonb[]) returns weir_private.lock[]
+language plpgsql as $$
+begin
+  return array(
+    with needs as materialized (
+      select c.place::integer, c.call, t.ticket_id, coalesce(t.request, c.call -> 'request') request
+      from unnest(calls) with ordinality c (call, place)
+      left join weir_private.tickets t
+        on t.ticket_id = weir_private.id_of_ticket(c.call ->> 'ticket')
+    ), wanted as (
+      select n.place, w.rank, w.kind, w.key collate "C", w.per from needs n, lateral (
+        values (1, 'ticket', n.ticket_id::text, null), (2, 'owner', n.call ->> 'to_owner', null),
+               (2, 'owner', coalesce(n.call ->> 'owner', n.call ->> 'from_owner',
+                                     n.request #>> '{credits,owner}'), null)
+        union all
+        select 3, 'rate', rate ->> 'key', rate ->> 'per'
+        from jsonb_path_query(coalesce(n.request -> 'rates', n.call -> 'limits'), '$[*]') rate
+        where n.ticket_id is null or n.call -> 'costs' ? (rate ->> 'key')
+        union all
+        select 4, 'lease', lease ->> 'key', null
+        from jsonb_path_query(n.call -> 'request', '$.leases[*]') lease
+      ) w (rank, kind, key, per)
+      where weir_private.is_key(w.key) and (w.kind <> 'rate' or w.per is not null)
+    )
+    select weir_private.new_lock(kind, key, weir.parse_duration(per), array_agg(place))
+    from wanted group by rank, kind, key, per order by rank, key, weir.parse_duration(per));
+end
+$$;
+
+create function weir_private.take_lock(wanted weir_private.lock) returns void
+language plpgsql as $$
+begin
+  case wanted.kind
+  when 'ticket' then
+    perform from weir_private.tickets t where t.ticket_id = wanted.key::uuid for no key update;
+  when 'owner' then
+    perform weir_private.lock_owner(wanted.key, ids => 0);
+  when 'rate' then
+    perform weir_private.lock_windows(
+      array[weir_private.valid_rate_limit(wanted.key, 0, wanted.per, 1)], skip_locked => false);
+  when 'lease' then
+    perform weir_private.lock_lease_key(wanted.key, interval '15 minutes');
+  end case;
+end
+$$;
+
+create function weir_private.take_free_lock(kind text, key text, per interval) returns boolean
+language plpgsql as $$
+#variable_conflict use_variable
+begin
+  case kind
+  when 'owner' then
+    perform from weir_private.credit_owners o where o.owner = key for no key update skip locked;
+    return found or (select false from weir_private.credit_owners o where o.owner = key);
+  when 'rate' then
+    perform from weir_private.rate_buckets b
+    where b.key = key and b.per = per for no key update skip locked;
+    return found
+      or (select false from weir_private.rate_buckets b where b.key = key and b.per = per);
+  when 'lease' then
+    perform from weir_private.lease_keys k where k.key = key for no key update skip locked;
+    return found or (select false from weir_private.lease_keys k where k.key = key);
+  end case;
+end
+$$;
+
+create function weir_private.take_lock_soon(wanted weir_private.lock, patience text)
+returns boolean language plpgsql set lock_timeout = 0 as $$
+begin
+  perform set_config('lock_timeout', patience, true);
+  perform weir_private.take_lock(wanted);
+  return true;
+exception when lock_not_available then
+  return false;
+end
+$$;
+
+create function weir_private.lock_what_is_free(calls jsonb[], wait_for jsonb) returns jsonb[]
+language plpgsql as $$
+declare
+  v_locks weir_private.lock[] := weir_private.locks_of(calls);
+  v_lock weir_private.lock;
+  v_missing jsonb[] := array_fill(null::jsonb, array[cardinality(calls)]);
+  v_short_waits integer := 0;
+  v_is_taken boolean;
+  v_place integer;
+begin
+  if wait_for is not null then
+    perform weir_private.take_lock(l) from unnest(v_locks) l
+    where jsonb_build_array(l.kind, l.key) = wait_for;
+    v_short_waits := 2;  -- Else a call with two busy keys might never find both free at once.
+  end if;
+  foreach v_lock in array v_locks loop
+    continue when v_missing[v_lock.places[1]] is not null and cardinality(v_lock.places) = 1;
+    if v_lock.kind = 'ticket' then
+      perform from weir_private.tickets t
+      where t.ticket_id = v_lock.key::uuid for no key update skip locked;
+      v_is_taken := found;
+    else
+      v_is_taken := weir_private.take_free_lock(v_lock.kind, v_lock.key, v_lock.per);
+    end if;
+    if v_is_taken is null then  -- An insert cannot skip a row that another is inserting too.
+      v_is_taken := weir_private.take_lock_soon(v_lock, '2ms');
+    elsif not v_is_taken and v_short_waits > 0 then
+      v_is_taken := weir_private.take_lock_soon(v_lock, '20ms');
+      v_short_waits := v_short_waits - 1;
+    end if;
+    continue when v_is_taken;
+    foreach v_place in array v_lock.places loop
+      v_missing[v_place] :=
+        coalesce(v_missing[v_place], jsonb_build_array(v_lock.kind, v_lock.key));
+    end loop;
+  end loop;
+  return v_missing;
+end
+$$;
+
+create or replace function weir_private.lock_for_calls(calls jsonb[]) returns void
+language plpgsql as $$
+begin
+  perform weir_private.lock_keyed_ticket(
+    id, call -> 'request',
+    case when call ->> 'holder' is not null
+      then weir_private.valid_key('holder', call ->> 'holder') end)
+  from (
+    select call, weir_private.keyed_ticket_id(
+      weir_private.needs_in(nullif(call -> 'request', 'null'), locking => true),
+      call ->> 'idempotency_key')
+    from unnest(calls) with ordinality c (call, place)
+    where call ->> 'call' = 'try_admit' and call ->> 'idempotency_key' is not null
+    order by 2, place
+  ) keyed (call, id);
+  perform weir_private.take_lock(l) from unnest(weir_private.locks_of(calls)) l;
+end
+$$;
+
+create or replace function weir_private.keys_of_call(name text) returns text[]
+language sql immutable
+return case
+  when name = 'add_credits'
+    then '{call,owner,amount,description,bucket,metadata,idempotency_key,expires_at}'::text[]
+  when name in ('try_deduct_credits', 'try_modify_credits')
+    then '{call,owner,amount,description,bucket,metadata,idempotency_key,allow_overdraft,spender}'
+  when name = 'try_set_credits'
+    then '{call,owner,balance,description,bucket,metadata,idempotency_key,allow_overdraft}'
+  when name = 'try_hold_credits'
+    then '{call,owner,amount,ttl,bucket,description,metadata,idempotency_key}'::text[]
+      || '{allow_overdraft,spender}'::text[]
+  when name = 'try_capture_hold'
+    then '{call,owner,hold_id,amount,allow_overdraft,description,metadata}'
+  when name = 'release_hold' then '{call,owner,hold_id}'
+  when name = 'try_transfer_credits'
+    then '{call,from_owner,to_owner,amount,description,bucket,metadata,idempotency_key}'::text[]
+      || '{allow_overdraft,spender}'::text[]
+  when name in ('claim_hold', 'renew_hold') then '{call,owner,hold_id,holder,ttl}'
+  when name = 'finish_hold' then '{call,owner,hold_id,holder,used,allow_overdraft}'
+  when name = 'try_admit' then '{call,request,ttl,idempotency_key,holder,description,metadata}'
+  when name = 'settle_admission' then '{call,ticket,credits,costs,description,metadata}'
+  when name = 'renew_admission' then '{call,ticket,ttl}'
+  when name = 'renew_lease' then '{call,key,token,ttl}'
+  when name = 'try_spend_rate_limits' then '{call,limits}'
+end;
+
+create or replace function weir_private.check_call(item jsonb, caller name) returns void
+language plpgsql as $$
+declare
+  v_name text := item ->> 'call';
+  v_keys text[] := weir_private.keys_of_call(v_name);
+begin
+  if v_keys is null and jsonb_typeof(item) = 'object' then
+    perform weir_private.bad_argument(
+      'unknown_call', format('`call` must name a function that can be batched, not %s',
+                             coalesce(weir_private.quoted(v_name), 'null')));
+  end if;
+  item := weir_private.valid_item(
+    item, v_keys || case when v_keys && '{owner,to_owner}' then '{currency,bucket}'::text[] end);
+  if not has_function_privilege(caller, ('weir.' || v_name)::regproc, 'execute') then
+    perform weir_private.require_manage(caller, 'call ' || v_name);
+  elsif (item ->> 'allow_overdraft')::boolean then
+    perform weir_private.require_manage(caller, 'allow an overdraft');
+  end if;
+end
+$$;
+
+create function weir_private.run_call(item jsonb, caller name) returns json
+language plpgsql as $$
+declare
+  v_owner text := item ->> 'owner';
+  v_amount bigint := weir_private.whole_number(item, 'amount');
+  v_hold_id bigint := weir_private.whole_number(item, 'hold_id');
+  v_description text := item ->> 'description';
+  v_bucket text := item ->> 'bucket';
+  v_metadata jsonb := nullif(item -> 'metadata', 'null');
+  v_key text := item ->> 'idempotency_key';
+  v_overdraft boolean := (item ->> 'allow_overdraft')::boolean;
+  v_spender text[] :=
+    case when item ? 'spender' then weir_private.spender_in(item -> 'spender') end;
+  v_ttl interval := case when item ? 'ttl' then weir.parse_duration(item ->> 'ttl') end;
+begin
+  case item ->> 'call'
+  when 'try_deduct_credits' then
+    return to_json(weir.try_deduct_credits(
+      v_owner, v_amount, v_description, v_bucket, v_metadata, v_key, v_overdraft, v_spender));
+  when 'try_hold_credits' then
+    return to_json(weir.try_hold_credits(
+      v_owner, v_amount, v_ttl, v_bucket, v_description, v_metadata, v_key, v_overdraft,
+      v_spender));
+  when 'try_capture_hold' then
+    return to_json(weir.try_capture_hold(
+      v_owner, v_hold_id, v_amount, v_overdraft, v_description, v_metadata));
+  when 'claim_hold' then
+    return to_json(weir.claim_hold(v_owner, v_hold_id, item ->> 'holder', v_ttl));
+  when 'finish_hold' then
+    return to_json(weir.finish_hold(
+      v_owner, v_hold_id, item ->> 'holder', weir_private.whole_number(item, 'used'), v_overdraft));
+  when 'release_hold' then
+    return to_json(weir.release_hold(v_owner, v_hold_id));
+  when 'try_admit' then
+    return to_json(weir.try_admit(
+      nullif(item -> 'request', 'null'), v_ttl, v_key, item ->> 'holder', v_description,
+      v_metadata));
+  when 'settle_admission' then
+    return to_json(weir.settle_admission(
+      item ->> 'ticket', (item ->> 'credits')::numeric, nullif(item -> 'costs', 'null'),
+      v_description, v_metadata));
+  when 'renew_admission' then
+    return to_json(weir.extend_admission(item ->> 'ticket', v_ttl));
+  when 'renew_hold' then
+    return (select to_json(r) from weir.renew_hold(v_owner, v_hold_id, item ->> 'holder', v_ttl) r);
+  when 'renew_lease' then
+    return to_json(weir_private.renew_lease(
+      (item ->> 'key') collate "C", weir_private.whole_number(item, 'token'), v_ttl, caller));
+  when 'try_spend_rate_limits' then
+    return to_json(weir.try_spend_rate_limits(nullif(item -> 'limits', 'null')));
+  when 'try_transfer_credits' then
+    return to_json(weir.try_transfer_credits(
+      item ->> 'from_owner', item ->> 'to_owner', v_amount, v_description, v_bucket, v_metadata,
+      v_key, v_overdraft, v_spender));
+  when 'add_credits' then
+    return to_json(weir.add_credits(
+      v_owner, v_amount, v_description, v_bucket, v_metadata, v_key,
+      (item ->> 'expires_at')::timestamptz));
+  when 'try_modify_credits' then
+    return to_json(weir.try_modify_credits(
+      v_owner, v_amount, v_description, v_bucket, v_metadata, v_key, v_overdraft, v_spender));
+  when 'try_set_credits' then
+    return to_json(weir.try_set_credits(
+      v_owner, weir_private.whole_number(item, 'balance'), v_description, v_bucket, v_metadata,
+      v_key, v_overdraft));
+  end case;
+end
+$$;
+
+create function weir_private.run_money_call(item jsonb, caller name) returns json
+language plpgsql as $$
+declare
+  v_currency text := item ->> 'currency';
+  v_bucket text := weir_private.bucket_or_default(item ->> 'bucket');
+  v_name text;
+begin
+  if item ->> 'hold_id' is not null then
+    perform weir.id_in_bucket(
+      item ->> 'owner', weir_private.whole_number(item, 'hold_id'), v_bucket);
+  end if;
+  foreach v_name in array '{amount,balance,used}'::text[] loop
+    continue when item ->> v_name is null;
+    item := item || jsonb_build_object(
+      v_name, weir.to_minor_units((item ->> v_name)::numeric, v_currency, v_bucket));
+  end loop;
+  return weir.in_currency(weir_private.run_call(item, caller)::jsonb, v_currency, v_bucket);
+end
+$$;
+
+create or replace function weir_private.run_starts(calls jsonb[]) returns integer[]
+language plpgsql immutable as $$
+declare
+  v_terms jsonb;
+  v_last_terms jsonb;
+  v_starts integer[] := array[]::integer[];
+begin
+  for place in 1 .. cardinality(calls) loop
+    v_terms := case when calls[place] ->> 'call' = 'try_deduct_credits'
+        and not calls[place] ? 'currency'
+      then calls[place] - '{amount,description,metadata,idempotency_key,spender}'::text[] end;
+    if (v_terms = v_last_terms) is not true then
+      v_starts := array_append(v_starts, place);
+      v_last_terms := v_terms;
+    end if;
+  end loop;
+  return v_starts;
+end
+$$;
+
+create function weir_private.run_calls(
+  calls jsonb, skip_locked boolean, wait_for jsonb, caller name
+) returns json[]
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_calls jsonb[] := array(select jsonb_array_elements(weir_private.valid_batch('calls', calls)));
+  v_firsts integer[] := weir_private.run_starts(v_calls);
+  v_heads jsonb[] := array[]::jsonb[];  -- the first call of each run, which stands for the others
+  v_missing jsonb[];  -- for each run, a lock that it could not have
+  v_run jsonb[];
+  v_run_answers json[];
+  v_answers json[] := array[]::json[];
+  v_place integer;
+  v_detail text;
+begin
+  foreach v_place in array v_firsts loop
+    perform weir_private.check_call(v_calls[v_place], caller);
+    v_heads := array_append(v_heads, v_calls[v_place]);
+  end loop;
+  v_place := null;
+  if skip_locked then
+    v_missing := weir_private.lock_what_is_free(v_heads, wait_for);
+  elsif cardinality(v_heads) > 1 then
+    perform weir_private.lock_for_calls(v_heads);
+  end if;
+
+  for run in 1 .. cardinality(v_firsts) loop
+    v_run := v_calls[v_firsts[run]:coalesce(v_firsts[run + 1] - 1, cardinality(v_calls))];
+    v_run_answers := case when cardinality(v_run) > 2 and v_missing[run] is null
+      then weir_private.run_deductions((v_run[1] ->> 'owner') collate "C", v_run) end;
+    for i in 1 .. cardinality(v_run) loop
+      v_place := v_firsts[run] + i - 1;
+      v_answers[v_place] := case
+        when v_missing[run] is not null then json_build_object('locked', v_missing[run])
+        when v_run[i] ->> 'currency' is not null then weir_private.run_money_call(v_run[i], caller)
+        else coalesce(v_run_answers[i], weir_private.run_call(v_run[i], caller))
+      end;
+    end loop;
+  end loop;
+  return v_answers;
+exception when data_exception or lock_not_available or sqlstate 'WR101' then
+  get stacked diagnostics v_detail = pg_exception_detail;
+  perform weir_private.fail_at('call', v_place, sqlstate, sqlerrm, v_detail);
+  return null;
+end
+$$;
+
+create function weir_caller.run_calls(calls jsonb, skip_locked boolean, wait_for jsonb)
+returns json[] language sql
+return weir_private.run_calls(calls, skip_locked, wait_for, current_user);
+
+create function weir.run_calls(
+  calls jsonb, skip_locked boolean default false, wait_for jsonb default null
+) returns setof json language plpgsql as $$
+begin
+  return query select pg_catalog.unnest(weir_caller.run_calls(calls, skip_locked, wait_for));
+end
+$$;
+
+comment on function weir.run_calls is
+'Makes up to 10,000 calls in order, and returns the answer of each as JSON. A call is an object with
+its arguments by name, and as `call` one of add_credits, try_deduct_credits, try_modify_credits,
+try_set_credits, try_transfer_credits, try_hold_credits, try_capture_hold, release_hold, claim_hold,
+renew_hold, finish_hold, try_admit, renew_admission, settle_admission, renew_lease and
+try_spend_rate_limits. Each needs the level that it needs alone. With `currency` and `bucket`, a
+credit call''s amounts are decimals. An error undoes all. With `skip_locked`, a call whose ticket,
+owner, rate or lease another transaction has locked is not made, and answers such as
+{"locked": ["owner", "org:1"]}. Pass that array as `wait_for` to wait for that lock alone.';
+
 create or replace function weir_private.generate_accessors() returns void
 language sql as $$
   select weir_private.write_section(p.oid, section)
@@ -804,6 +1794,40 @@ language sql as $$
   join pg_proc p on p.proname = accessor::name and p.pronamespace = 'weir_private'::regnamespace
   where p.prosrc ~ 'Generated from here on'  -- not a namesake that an upgrade has retired
 $$;
+
+create or replace function weir_private.quota_sql(
+  lifecycle weir_private.lifecycles, quota weir_private.quota, place integer
+) returns text language sql stable
+return format($$
+    if coalesce(has_entered, %1$s) = %1$s then
+      v_limit := %2$s + num_nonnulls(has_entered);
+      if locks and weir_private.lock_quota(%3$s, hash_record_extended(row(%4$s), 0)) then
+        declare
+          v_hash bigint := hash_record_extended(row(%4$s), 0);
+          v_scope text collate "C" := row(%4$s)::text;
+          v_stretch text :=
+            case when has_entered is null then weir_private.stretch_of(subject) end;
+        begin
+          v_used := weir_private.recall_use(%3$s, v_hash, v_scope, v_stretch, v_limit, %6$L);
+          if v_used is null then
+            %5$s
+            perform weir_private.note_use(%3$s, v_hash, v_scope, v_stretch, v_limit, v_used);
+          end if;
+        end;
+      else
+        %5$s
+      end if;
+      if v_used >= v_limit then
+        v_used := v_used - num_nonnulls(has_entered);
+        facts.full_quotas := facts.full_quotas
+          || weir_private.new_full_quota(%1$s, max => %2$s, used => v_used);
+      end if;
+    end if;$$,
+  place,
+  coalesce((quota).max::text, format(
+    'weir_private.valid_max(facts.maxes[%s], %L, subject)', place, (quota).name)),
+  quote_literal((quota).quota_id), weir_private.column_list((quota).scope),
+  weir_private.count_sql(lifecycle, quota), (quota).holds_plain_writes);
 
 create or replace function weir_private.first_record(lifecycle text, subject text, state text)
 returns weir_private.records language plpgsql as $$
@@ -847,15 +1871,111 @@ begin
 end
 $$;
 
+create function weir_private.stretch_of(subject text) returns text
+language sql stable
+return case
+  when current_setting('pgweir.batch_subject', true) = subject
+    then current_setting('pgweir.batch_stretch', true)
+end;
+
+create function weir_private.note_use(
+  quota_id bigint, scope_hash bigint, scope text default null, stretch text default null,
+  max bigint default null, used bigint default null
+) returns void language plpgsql as $$
+begin
+  insert into weir_private.quota_bounds (
+    in_transaction, quota_id, scope_hash, scope, at_most, at_least, spell)
+  values (
+    pg_current_xact_id(), quota_id, scope_hash, scope,
+    case when stretch is not null and used < max then used + 1 end,
+    case when used >= max then used end, stretch);
+end
+$$;
+
+create function weir_private.recall_use(
+  quota_id bigint, scope_hash bigint, scope text, stretch text, max bigint,
+  holds_plain_writes boolean
+) returns bigint language plpgsql as $$
+declare
+  v_bound weir_private.quota_bounds := weir_private.last_bound(quota_id, scope_hash);
+begin
+  if stretch is null or v_bound.scope is distinct from scope collate "C" then
+    return null;
+  elsif v_bound.at_most < max and (holds_plain_writes or v_bound.spell = stretch collate "C") then
+    perform weir_private.note_use(quota_id, scope_hash, scope, stretch, max, v_bound.at_most);
+    return v_bound.at_most;
+  end if;
+  return case when v_bound.at_least >= max and v_bound.spell = stretch collate "C" then max end;
+end
+$$;
+
+create or replace function weir_private.rate_denials(
+  subject weir_private.subject, request weir_private.request, rule weir_private.transitions,
+  version bigint, at timestamptz, all_else_passed boolean
+) returns jsonb language plpgsql as $$
+declare
+  v_spends boolean := all_else_passed and request.writes;
+  v_rates weir_private.rate_limit[];
+  v_result weir.rate_result;
+begin
+  if request.receipt is not null then
+    perform weir_private.check_receipt(subject, request, version, at) where all_else_passed;
+    return '[]'::jsonb;
+  elsif v_spends and request.require_receipt then
+    -- The windows are not read, since a retried call's own hit may be what has filled them.
+    return weir_private.denial(
+      'receipt_required', 'spend its hits with weir.spend_transition_hits',
+      jsonb_build_object('subject', subject.subject));
+  end if;
+
+  v_rates := weir_private.rates_of(rule, request.actor, subject.subject);
+  v_result := case
+    when v_spends then weir_private.spend_all(v_rates)
+    else weir_private.peek_rate_limits(v_rates)
+  end;
+  return case when v_result.ok then '[]'::jsonb
+              else jsonb_build_array(weir_private.rate_denial(v_result)) end;
+end
+$$;
+
+create or replace function weir_private.check_cost(
+  subject weir_private.subject, rule weir_private.transitions, facts weir_private.facts
+) returns weir_private.charge language plpgsql as $$
+declare
+  v_charge weir_private.charge;
+begin
+  v_charge.denials := '[]'::jsonb;
+  if facts.cost_amount = 0 then
+    return v_charge;
+  elsif facts.cost_amount is null then
+    perform weir_private.reject_null_limit('the cost', subject.subject);
+  elsif facts.cost_owner is null then
+    perform weir_private.reject_null_limit('the owner to charge', subject.subject);
+  elsif array_position(facts.cost_spender, null) is not null then
+    perform weir_private.reject_null_limit('a key of the spender', subject.subject);
+  elsif facts.cost_spender is not null then
+    v_charge.spender := weir_private.valid_spender(facts.cost_spender);
+  end if;
+  v_charge.amount := weir_private.valid_number('amount', facts.cost_amount, 0);
+  facts.cost_owner := weir_private.valid_key('owner', facts.cost_owner);
+
+  v_charge.account := case
+    when not subject.is_locked then weir_private.view_account(
+      facts.cost_owner, rule.cost_bucket, weir_private.now_for(facts.cost_owner))
+    else weir_private.open_account(facts.cost_owner, rule.cost_bucket)
+  end;
+  v_charge.denials := coalesce(weir_private.denials_of(
+    v_charge.account, 'deduct', -v_charge.amount, null, v_charge.spender), '[]');
+  return v_charge;
+end
+$$;
+
 create function weir_private.take_charge(rule weir_private.transitions, charge weir_private.charge)
 returns void language plpgsql as $$
 begin
-  charge.account := weir_private.post_entry(
+  perform weir_private.post_entry(
     charge.account, 'deduct', -charge.amount, format('%s %s', rule.transition, rule.lifecycle),
     jsonb_build_object('lifecycle', rule.lifecycle, 'transition', rule.transition), charge.spender);
-  if (charge.account).defers then
-    perform weir_private.carry_account(charge.account);
-  end if;
 end
 $$;
 
@@ -956,6 +2076,203 @@ begin
     effects => v_effects);
 end
 $$;
+
+create function weir_private.apply_decision(decision weir_private.decision)
+returns weir_caller.answer language sql
+return weir_private.finish(weir_private.write_subject(decision));
+
+create or replace function weir_caller.apply_transition(
+  lifecycle text, subject text, transition text, actor text, reason text, payload jsonb,
+  changes jsonb, system boolean, expected_version bigint, idempotency_key text, receipt text,
+  require_receipt boolean, raising boolean
+) returns weir_caller.answer language sql
+return weir_private.apply_decision(weir_private.decide_transition(
+  weir_private.lock_subject(lifecycle, subject, locks => true),
+  weir_private.new_request(
+    caller => current_user, writes => true, raising => raising, transition => transition,
+    actor => actor, reason => reason, payload => payload, changes => changes,
+    system => system is true, expected_version => expected_version,
+    idempotency_key => idempotency_key, receipt => nullif(receipt, 'required'),
+    require_receipt => require_receipt or receipt is not null)));
+
+create or replace function weir.override_state(
+  lifecycle text, subject text, state text, actor text default null, reason text default null
+) returns setof weir.transition_result language plpgsql rows 1 as $$
+begin
+  return next (weir_private.apply_decision(weir_private.decide_override(
+    weir_private.lock_subject(lifecycle, subject, locks => true),
+    weir_private.new_request(
+      caller => current_user, writes => true, raising => true, actor => actor, reason => reason),
+    state))).result;
+end
+$$;
+
+create function weir_private.lock_payers(
+  subjects weir_private.subject[], request weir_private.request, rule weir_private.transitions
+) returns void language plpgsql as $$
+declare
+  v_owner text;
+begin
+  for v_owner in
+    select facts.cost_owner
+    from unnest(subjects) s, weir_private.read_facts(
+      s.lifecycle, s.subject, rule.transition, weir_private.new_context(
+        lifecycle => s.lifecycle, transition => rule.transition, from_state => s.state,
+        to_state => rule.to_state, actor => request.actor, reason => request.reason,
+        payload => request.payload, system => request.system, at => weir_private.now())) facts
+    where weir_private.is_key(facts.cost_owner)
+    group by 1 order by 1
+  loop
+    perform weir_private.lock_owner(v_owner, ids => 0);
+  end loop;
+end
+$$;
+
+create function weir_private.lock_rates(
+  subjects weir_private.subject[], request weir_private.request, rule weir_private.transitions
+) returns void language plpgsql as $$
+begin
+  perform weir_private.lock_windows(weir_private.merged_rate_limits(array(
+    select unnest(weir_private.rates_of(rule, request.actor, s.subject)) from unnest(subjects) s
+  )), skip_locked => false);
+end
+$$;
+
+create or replace function weir_private.has_user_triggers(lifecycle weir_private.lifecycles) returns boolean
+language sql stable as $$
+  select exists (
+    select from pg_class c
+    where c.oid = any (to_regclass(lifecycle.table_sql)
+        || array(select relid from pg_partition_tree(to_regclass(lifecycle.table_sql))))
+      and (c.relhasrules or exists (
+        select from pg_trigger g join pg_proc p on p.oid = g.tgfoid
+        left join pg_constraint k on k.oid = g.tgconstraint
+        where g.tgrelid = c.oid and case
+          when not g.tgisinternal then p.pronamespace <> 'weir_private'::regnamespace
+          else k.confrelid = c.oid and k.confupdtype in ('c', 'n', 'd') and k.confkey <> array(
+            select attnum from pg_attribute
+            where attrelid = c.oid and attname = lifecycle.key_column)
+        end)))
+$$;
+
+create or replace function weir_private.open_batch(
+  lifecycle text, given text[], subjects weir_private.subject[], request weir_private.request
+) returns weir_private.batch
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_lifecycle weir_private.lifecycles := weir_private.attached_lifecycle(lifecycle);
+  v_rule weir_private.transitions := weir_private.find_transition(
+    v_lifecycle.lifecycle, weir_private.valid_name('transition', request.transition) collate "C");
+  v_batch weir_private.batch;
+begin
+  perform weir_private.check_audit(request.actor, request.reason);
+  perform weir_private.require_manage(request.caller, 'make a system call') where request.system;
+
+  v_batch.spellings := (
+    select jsonb_object_agg(g.subject, seen.subject)
+    from (select unnest(given) collate "C" except select s.subject from unnest(subjects) s)
+           g (subject),
+         weir_private.lock_subject(lifecycle, g.subject, locks => false) seen
+    where seen.subject <> g.subject);
+  v_batch.runs_user_code := v_rule.has_hooks or weir_private.has_user_triggers(v_lifecycle);
+  subjects := array(select s from unnest(subjects) s where s.state = any (v_rule.from_states));
+  perform weir_private.lock_scopes(v_lifecycle, v_rule.to_state, array(
+    select s.subject from unnest(subjects) s where s.state <> v_rule.to_state));
+  if v_rule.cost_amount is not null then
+    perform weir_private.lock_payers(subjects, request, v_rule);
+  end if;
+  if v_rule.rate_limits is not null and not request.system then
+    perform weir_private.lock_rates(subjects, request, v_rule);
+  end if;
+
+  v_batch.lifecycle := v_lifecycle.lifecycle;
+  v_batch.request := request;
+  return v_batch;
+end
+$$;
+
+create or replace function weir_private.move_each(batch weir_private.batch, subjects text[])
+returns weir.subject_result[] language plpgsql as $$
+declare
+  v_subject pg_catalog.text;
+  v_place integer := 0;
+  v_result weir.subject_result;
+  v_results weir.subject_result[] := array[]::weir.subject_result[];
+  v_detail pg_catalog.text;
+begin
+  perform pg_catalog.set_config('pgweir.batch_stretch', '0', true);
+  foreach v_subject in array subjects loop
+    v_place := v_place operator(pg_catalog.+) 1;
+    perform pg_catalog.set_config('pgweir.batch_subject', coalesce(
+      batch.spellings operator(pg_catalog.->>) v_subject, v_subject), true);
+    select v_subject, r.ok, r.from_state, r.to_state, r.version, r.history_id, r.replayed,
+           r.denials, r.retry_at
+    into v_result.subject, v_result.ok, v_result.from_state, v_result.to_state, v_result.version,
+         v_result.history_id, v_result.replayed, v_result.denials, v_result.retry_at
+    from weir.try_apply_transition(
+      batch.lifecycle, v_subject, (batch.request).transition, (batch.request).actor,
+      (batch.request).reason, (batch.request).payload, (batch.request).changes,
+      (batch.request).system, idempotency_key => (batch.request).idempotency_key) r;
+    v_results[v_place] := v_result;
+
+    exit when (batch.request).raising and not v_result.ok;
+    if v_result.ok and batch.runs_user_code then
+      perform pg_catalog.set_config('pgweir.batch_stretch', v_place::pg_catalog.text, true);
+    end if;
+  end loop;
+  return v_results;
+exception when sqlstate 'WR101' or sqlstate 'WR103' or sqlstate 'WR104' or sqlstate 'WR105'
+  or invalid_parameter_value then
+  get stacked diagnostics v_detail = pg_exception_detail;
+  if not pg_catalog.starts_with(v_detail, '{"') then  -- it is not one of ours
+    raise;
+  end if;
+  raise exception using
+    errcode = sqlstate,
+    message = pg_catalog.format(
+      'subject %s (%s): %s', v_place, pg_catalog.to_json(v_subject), sqlerrm),
+    detail = v_detail::pg_catalog.jsonb operator(pg_catalog.||)
+      pg_catalog.jsonb_build_object('position', v_place, 'subject', v_subject);
+end
+$$;
+
+create or replace function weir_private.close_batch(
+  results weir.subject_result[], lifecycle text, transition text, raising boolean
+) returns weir.subject_result[]
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_last weir.subject_result := results[cardinality(results)];
+  v_detail text;
+begin
+  if raising and not v_last.ok then
+    begin
+      perform weir_private.raise_denial(
+        lifecycle, v_last.subject, transition, false,
+        jsonb_populate_record(null::weir.transition_result, to_jsonb(v_last)));
+    exception when sqlstate 'WR002' then
+      get stacked diagnostics v_detail = pg_exception_detail;
+      perform weir_private.fail_at('subject', cardinality(results), sqlstate, sqlerrm, v_detail);
+    end;
+  end if;
+  perform weir_private.forget_bounds();
+  return results;
+end
+$$;
+
+create or replace function weir_caller.rollback_transition(
+  lifecycle text, subject text, actor text, reason text, to_history_id bigint, system boolean,
+  expected_version bigint, idempotency_key text, raising boolean
+) returns weir_caller.answer language sql
+return weir_private.apply_decision(weir_private.decide_rollback(
+  weir_private.lock_subject(lifecycle, subject, locks => true),
+  weir_private.new_request(
+    caller => current_user, writes => true, raising => raising, is_rollback => true,
+    actor => actor, reason => reason, to_history_id => to_history_id, system => system is true,
+    expected_version => expected_version, idempotency_key => idempotency_key)));
 
 create or replace function weir_private.follow_renames(
   old weir_private.lifecycles, new weir_private.lifecycles
@@ -1140,7 +2457,7 @@ set local citus.enable_ddl_propagation = on;
 
 create view weir_private.retired_schemas as
 select oid, nspname, xmin as made_by from pg_namespace
-where nspname ~ '^weir_retired(_[0-9]+)?$';
+where nspname ~ '^weir_retired(_[0-9]+(_caller|_private)?)?$';
 
 set local citus.enable_ddl_propagation = off;
 
@@ -1528,7 +2845,7 @@ with objects (classid, objid, namespace, owner) as (
 
 select o.classid, o.objid, o.owner
 from objects as o inner join pg_namespace as n on o.namespace = n.oid
-where n.nspname ~ '^weir(_caller|_private|_node|_migrations|_retired(_[0-9]+)?)?$';
+where n.nspname ~ '^weir(_caller|_private|_node|_migrations|_retired(_[0-9].*)?)?$';
 
 set local citus.enable_ddl_propagation = off;
 

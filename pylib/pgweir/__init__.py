@@ -34,6 +34,7 @@ from pgweir.credits.results import (
 from pgweir.credits.scope import GuardedNotes, Notes, Spender, SpendNotes
 from pgweir.db.options import Isolation
 from pgweir.db.retries import retry
+from pgweir.db.sources import Database
 from pgweir.denials import Denial
 from pgweir.errors import (
     AccessDenied,
@@ -147,6 +148,7 @@ __all__ = [
     "CreditRequest",
     "CreditResult",
     "Credits",
+    "Database",
     "Defer",
     "Defined",
     "Definition",

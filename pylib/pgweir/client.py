@@ -90,7 +90,7 @@ class Weir(Calls[Executor]):
 
     def __init__(
         self,
-        database: Database | Source | ConnectionPool[Any] | None = None,
+        database: Database | ConnectionPool[Any] | None = None,
         *,
         pool_size: int = 10,
         attempts: int = DEFAULT_ATTEMPTS,
@@ -120,7 +120,7 @@ class Weir(Calls[Executor]):
         def side() -> Executor:
             source, parameters = self._owned.pool.source, link.parameters()
             if not source.knows_address:
-                source.parameters()
+                source()
             if source.covers(connection, parameters):
                 return self._owned.side
             return _elsewhere(self._owned.options, **parameters)
@@ -173,7 +173,7 @@ class AsyncWeir(Calls[AsyncExecutor]):
 
     def __init__(
         self,
-        database: Database | Source | AsyncConnectionPool[Any] | None = None,
+        database: Database | AsyncConnectionPool[Any] | None = None,
         *,
         pool_size: int = 10,
         attempts: int = DEFAULT_ATTEMPTS,
@@ -243,13 +243,13 @@ def _source(database: Any, pool_class: type) -> Source:
         return DefaultSource(os.environ.get("PGWEIR_DSN", ""))
     if isinstance(database, pool_class):
         return Source.like(database)
-    if isinstance(database, str | Mapping) or callable(database):
-        return Source(database)
-    if not isinstance(database, Source):
+    if isinstance(database, Source):
+        return database
+    if not (isinstance(database, str | Mapping) or callable(database)):
         raise InvalidArgument(
             f"expected a DSN, a function or a {pool_class.__name__}, not {type(database).__name__}"
         )
-    return database
+    return Source(database)
 
 
 def _options(

@@ -130,7 +130,8 @@ declare
   v_name text;
 begin
   if item ->> 'hold_id' is not null then
-    perform weir.id_in_bucket(item ->> 'owner', weir_private.whole_number(item, 'hold_id'), v_bucket);
+    perform weir.id_in_bucket(
+      item ->> 'owner', weir_private.whole_number(item, 'hold_id'), v_bucket);
   end if;
   foreach v_name in array '{amount,balance,used}'::text[] loop
     continue when item ->> v_name is null;

@@ -2,7 +2,7 @@
 -- No rule can be trusted across that, so the call is failed with 40001, and its client starts it
 -- again. What does this is left over after the upgrade, until those calls have ended.
 --
--- A step moves the code that it cannot change in place to a schema weir_retired_<version>.
+-- A step moves the code that it cannot change in place to schemas named weir_retired_<version>.
 
 -- It claims to be immutable so that, given a constant, it fails a statement while that is planned.
 create function weir_private.reject_old_call(at timestamptz) returns timestamptz
@@ -15,7 +15,7 @@ $$;
 
 create view weir_private.retired_schemas as
 select oid, nspname, xmin as made_by from pg_namespace
-where nspname ~ '^weir_retired(_[0-9]+)?$';
+where nspname ~ '^weir_retired(_[0-9]+(_caller|_private)?)?$';
 
 -- Has the clock, which a write reads once it has its lock, fail the statements that span this
 -- instant. A plain write that waits for a governed table has run none of our code yet, so triggers

@@ -17,7 +17,7 @@ with objects (classid, objid, namespace, owner) as (
 
 select o.classid, o.objid, o.owner
 from objects as o inner join pg_namespace as n on o.namespace = n.oid
-where n.nspname ~ '^weir(_caller|_private|_node|_migrations|_retired(_[0-9]+)?)?$';
+where n.nspname ~ '^weir(_caller|_private|_node|_migrations|_retired(_[0-9].*)?)?$';
 
 -- Gives the installing role whatever one of its members or a superuser has made here, so that
 -- definers have its rights and no others. Returns whether there was anything.

@@ -217,7 +217,7 @@ def test_installing_from_alembic(weir_cluster, weir_dsn, empty_dsn, driver):
 
 def test_renewing_a_hold_never_touches_the_blocks_session(weir, weir_dsn, db):
     weir.credits("u").add(10)
-    held, threads = weir.credits("u").hold(5, idempotency_key="k"), set()
+    held, threads = weir.credits("u").hold(5, "1 s", idempotency_key="k"), set()
 
     class Watched(Session):
         def connection(self, *arguments, **options):
@@ -226,10 +226,10 @@ def test_renewing_a_hold_never_touches_the_blocks_session(weir, weir_dsn, db):
 
     with (
         Watched(engine(weir_dsn).execution_options(isolation_level="AUTOCOMMIT")) as session,
-        weir.using(session).credits("u").hold(5, idempotency_key="k") as hold,
-        ThreadPoolExecutor(1) as other,
+        weir.using(session).credits("u").hold(5, "1 s", idempotency_key="k") as hold,
     ):
-        assert other.submit(hold._renew).result()
+        claimed_until = hold.expires_at
+        wait_until(lambda: hold.expires_at > claimed_until)
     assert (hold.hold_id, threads) == (held.hold_id, {threading.current_thread()})
 
 

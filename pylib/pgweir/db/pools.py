@@ -100,7 +100,7 @@ class Pool(BasePool):
         """A new connection outside the pool."""
         kind: type[Connection] = self.source.connection_class or psycopg.Connection
         try:
-            connection = kind.connect(**self.source.parameters())
+            connection = kind.connect(**self.source())
         except psycopg.OperationalError as error:
             raise unavailable(error) from None
         self._set_up(connection)
@@ -140,7 +140,7 @@ class Pool(BasePool):
     def _open(self, gives_up_at: float) -> ConnectionPool[Any]:
         seconds = OUTAGE_SECONDS if self._failure else gives_up_at - time.monotonic()
         self._raise_unless_reached(self._try_connecting(min(seconds, threading.TIMEOUT_MAX)))
-        settings: Any = {"kwargs": self.source.parameters, "configure": self._set_up}
+        settings: Any = {"kwargs": self.source, "configure": self._set_up}
         new = ConnectionPool(open=False, **settings, **self._settings())
         pool = self._by_process.setdefault(os.getpid(), new)
         if pool is new:

@@ -50,13 +50,13 @@ class Source:
         """A role that every transaction must take up. A pooler would lose a session's."""
         return None
 
-    def parameters(self) -> dict[str, Any]:
-        """The keyword arguments for a new connection."""
+    def __call__(self) -> dict[str, Any]:
+        """The keyword arguments for a new connection. So a source is a `Database` too."""
         given = (finished(_called(part), "use AsyncWeir") for part in self._parts())
         return self._merged(*given)
 
     async def parameters_async(self) -> dict[str, Any]:
-        """`parameters` for asyncio."""
+        """The same for asyncio."""
         given = [_called(part) for part in self._parts()]
         return self._merged(*[await part if inspect.isawaitable(part) else part for part in given])
 
