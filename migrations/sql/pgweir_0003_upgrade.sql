@@ -112,19 +112,6 @@ begin
 end
 $$;
 
--- weir.rate_limits now reads a table of the coordinator's, so Citus workers lose their copies.
-do $$
-begin
-  if to_regclass('weir_node.routes') is not null then
-    alter view weir.rate_limits set schema weir_retired_3;
-    set local citus.enable_ddl_propagation = off;
-    alter view weir_retired_3.rate_limits set schema weir;
-    perform citus_unmark_object_distributed('pg_class'::regclass, 'weir.rate_limits'::regclass, 0);
-    set local citus.enable_ddl_propagation = on;
-  end if;
-end
-$$;
-
 
 alter function weir.run_calls set schema weir_retired_3;
 alter function weir_caller.run_calls set schema weir_retired_3_caller;
@@ -2636,13 +2623,19 @@ begin
 end
 $$;
 
-create function weir_private.hidden_rate_keys(readable text[], caller name) returns text[]
-language sql stable security definer set search_path = pg_catalog, pg_temp as $$
-  select array(
+create function weir_private.hidden_rate_keys(caller name) returns text[]
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  return array(
     select regexp_replace(prefix, E'[%_\\\\]', E'\\\\\\&', 'g') || '%'
     from weir_private.lifecycles l,
          left(weir_private.rate_key(l.lifecycle, '', '', '', ''), -4) prefix
-    where l.lifecycle <> all (readable) and not weir_private.can_manage(caller))
+    where not weir_private.can_manage(caller) and not exists (
+      select from pg_class c
+      where c.oid = to_regclass(l.table_sql) and not c.relrowsecurity
+        and has_schema_privilege(caller, c.relnamespace, 'usage')
+        and has_table_privilege(caller, c.oid, 'select')));
+end
 $$;
 
 set local citus.enable_ddl_propagation = on;
@@ -2650,11 +2643,8 @@ set local citus.enable_ddl_propagation = on;
 create or replace view weir.rate_limits with (security_barrier) as
 select b.key, b.per, sum(slice.hits)::bigint as hits, max(slice.ends_at) as reset_at
 from weir_private.rate_buckets as b, unnest(b.hits, b.ends) as slice (hits, ends_at)
-where slice.ends_at > (select weir_private.now()) and b.key not like all((
-  select weir_private.hidden_rate_keys(coalesce(array_agg(r.lifecycle), '{}'), current_user)
-  from weir_private.readable_lifecycles as r
-  where r.sees_every_row
-)::text[])
+where slice.ends_at > (select weir_private.now())
+  and b.key not like all((select weir_private.hidden_rate_keys(current_user))::text[])
 group by b.key, b.per;
 
 comment on view weir.rate_limits is

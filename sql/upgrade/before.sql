@@ -59,16 +59,3 @@ begin
   end loop;
 end
 $$;
-
--- weir.rate_limits now reads a table of the coordinator's, so Citus workers lose their copies.
-do $$
-begin
-  if to_regclass('weir_node.routes') is not null then
-    alter view weir.rate_limits set schema weir_retired_3;
-    set local citus.enable_ddl_propagation = off;
-    alter view weir_retired_3.rate_limits set schema weir;
-    perform citus_unmark_object_distributed('pg_class'::regclass, 'weir.rate_limits'::regclass, 0);
-    set local citus.enable_ddl_propagation = on;
-  end if;
-end
-$$;

@@ -84,7 +84,8 @@ ON_ONE_LOCKED_KEY = {
 @pytest.mark.parametrize("kind", ON_ONE_LOCKED_KEY)
 async def test_a_locked_key_takes_one_connection_and_delays_no_other(client, db, locked, kind):
     db.call("configure_money", "usd", "USD", 2)
-    db.run("""select weir.add_credits(n::text, 100) a, weir.add_credits(n::text, 100, bucket => 'usd') b
+    db.run("""select weir.add_credits(n::text, 100) a,
+                     weir.add_credits(n::text, 100, bucket => 'usd') b
               from generate_series(0, 14) n""")
     long_waits = f"select count(*) {BLOCKED} and clock_timestamp() > query_start + '0.5 s'"
     async with client(pool_size=3) as callers:
