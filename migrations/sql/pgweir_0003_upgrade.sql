@@ -2509,7 +2509,7 @@ declare
   v_is_expanded boolean := old.provolatile = 'i' and not old.proretset
     and (select typtype <> 'p' from pg_type where oid = old.prorettype);
 begin
-  execute format(
+  perform weir_private.execute_here(format(
     'create or replace function %s.%I(%s) returns %s ', old.pronamespace::regnamespace, old.proname,
     pg_get_function_arguments(old.oid), pg_get_function_result(old.oid)
   ) || case
@@ -2519,7 +2519,7 @@ begin
       old.prorettype::regtype)
     else 'language plpgsql security definer set search_path = pg_catalog, pg_temp '
          'as ''begin perform weir_private.reject_old_call(null); end'''
-  end;
+  end);
 end
 $$;
 

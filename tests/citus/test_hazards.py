@@ -206,7 +206,7 @@ def test_a_reader_sees_in_each_view_what_the_installer_does(db, login, near, far
         db.call("deduct_credits", key, 1, idempotency_key="k"), db.call("hold_credits", key, 1)
         db.call("watch_credits", key, 1, "job"), db.call("spend_rate_limit", key, 1, "1h")
         db.call("acquire_lease", key, "1h"), db.call("record_failure", key, "1h")
-    reader = login("read")
+    reader = login("manage")  # the lowest level that sees every column
     views = db.column("""select relname from pg_class
                          where relnamespace = 'weir'::regnamespace and relkind = 'v'
                            and relname ~ '^(credit|budget|money|rate|leases|breakers|gauges)'""")

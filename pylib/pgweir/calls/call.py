@@ -77,21 +77,15 @@ def call(function: str, decode: Decoder[T], /, *required: object, **optional: ob
     Every argument is checked and converted for its parameter; see `calls.arguments`.
     """
     facts, converters = facts_of(function), converters_of(function)
-    keywords = tuple([name for name, value in optional.items() if value is not None])
-    given = *zip(converters, required, strict=False), *[(name, optional[name]) for name in keywords]
-    arguments: tuple[Any, ...] = tuple(
-        [converted(name, value, converters.get(name)) for name, value in given]
+    named = {name: value for name, value in optional.items() if value is not None}
+    arguments: tuple[Any, ...] = (
+        *map(converted, converters, required, converters.values()),
+        *map(converted, named, named.values(), map(converters.get, named)),
     )
     casts = tuple([value.cast if isinstance(value, Literal) else None for value in arguments])
-    made = Call(_function_sql(function, keywords, casts), arguments, decode)
-    made.function, made.keywords, made.repeatable = (
-        function,
-        keywords,
-        "idempotency_key" in keywords,
-    )
-    made.keys = tuple(zip(facts.locks, arguments, strict=False))
-    if None not in required:  # A batch would take a null for the default.
-        made.batch = facts.batch
+    made = Call(_function_sql(function, keywords := tuple(named), casts), arguments, decode)
+    made.function, made.keywords, made.repeatable = function, keywords, "idempotency_key" in named
+    made.keys, made.batch = tuple(zip(facts.locks, arguments, strict=False)), facts.batch
     if facts.is_slow:
         made.timeout = _SLOW_SECONDS
     return made

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 CATALOG = Path(__file__).with_name("catalog.json")
@@ -25,6 +26,7 @@ FUNCTIONS = {name: Function(**facts) for name, facts in json.loads(CATALOG.read_
 _UNKNOWN = Function()
 
 
+@cache
 def facts_of(function: str) -> Function:
     """What is known of `weir.<function>`."""
     return FUNCTIONS.get(function.removeprefix("try_"), _UNKNOWN)

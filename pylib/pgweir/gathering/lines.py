@@ -91,17 +91,20 @@ class Lines:
             self._counts.pop(key)
 
     def _may_go_alone(self, call: Call[object]) -> bool:
-        if any(key in self._lines for key in call.keys):
+        if not self._lines.keys().isdisjoint(call.keys):
             return False
-        busy = sum(not statement.waits_long for statement in self._in_flight)
-        return not call.batch or (busy < _MAX_ALONE and (_SHARED, call.batch) not in self._lines)
+        return not call.batch or (
+            (_SHARED, call.batch) not in self._lines
+            and sum(not statement.waits_long for statement in self._in_flight) < _MAX_ALONE
+        )
 
     def _place(self, waiter: Waiter) -> None:
         call = waiter.call
-        if own := [self._lines[key] for key in call.keys if key in self._lines]:
-            line = max(own, key=lambda line: line.is_locked)
-        else:
-            line = self._line((_SHARED, call.batch) if call.batch else call.keys[0])
+        line = None
+        for key in call.keys:
+            if key in self._lines and not (line and line.is_locked):
+                line = self._lines[key]
+        line = line or self._line((_SHARED, call.batch) if call.batch else call.keys[0])
         line.waiting.append(waiter)
 
     def _line(self, key: LockKey) -> Line:

@@ -21,79 +21,26 @@ class AsyncGathering(AsyncExecutor):
 
     def __init__(self, inner: AsyncExecutor, new_lines: Callable[[], Lines]) -> None:
         self._inner, self._new_lines = inner, new_lines
-        self._by_loop: WeakKeyDictionary[asyncio.AbstractEventLoop, Lines] = WeakKeyDictionary()
-        self._in_flight: dict[asyncio.Task[Rows], Statement] = {}
-        self._ticking: set[Lines] = set()
+        self._by_loop: WeakKeyDictionary[asyncio.AbstractEventLoop, _InLoop] = WeakKeyDictionary()
 
     async def fetch(self, call: Call[Any]) -> Rows:
         if not call.keys:
             return await self._inner.fetch(call)
         loop, waiter = asyncio.get_running_loop(), Waiter(call)
-        if (lines := self._by_loop.get(loop)) is None:
-            lines = self._by_loop[loop] = self._new_lines()
+        if (here := self._by_loop.get(loop)) is None:
+            here = self._by_loop[loop] = _InLoop(self._inner, self._new_lines())
         try:
-            if alone := lines.add(waiter):
-                await self._send_alone(lines, alone)
+            if alone := here.lines.add(waiter):
+                await here.send_alone(alone)
             if not waiter.is_done:
-                await self._wait(lines, waiter)
+                await here.answer_to(waiter, loop)
             return waiter.result()
-        finally:
-            lines.remove(waiter)
-
-    async def _send_alone(self, lines: Lines, statement: Statement) -> None:
-        outcome: Rows | BaseException
-        try:
-            outcome = await self._inner.fetch(statement.call)
-        except BaseException as error:
-            outcome = error
-        lines.finish(statement, outcome)
-        self._advance(lines)
-
-    async def _wait(self, lines: Lines, waiter: Waiter) -> None:
-        woken = asyncio.get_running_loop().create_future()
-        waiter.wake = lambda: None if woken.done() else woken.set_result(None)
-        if lines not in self._ticking:
-            self._ticking.add(lines)
-            asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick, lines)
-        self._advance(lines)
-        try:
-            await woken
         except asyncio.CancelledError:
             waiter.is_done = True
-            await self._cancel_if_unwanted(waiter)
+            await here.cancel_if_unwanted(waiter)
             raise
-
-    def _tick(self, lines: Lines) -> None:
-        lines.tick()
-        self._advance(lines)
-        if lines:
-            asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick, lines)
-        else:
-            self._ticking.discard(lines)
-
-    def _advance(self, lines: Lines) -> None:
-        for statement in lines.next_statements():
-            context = statement.waiters[0].context
-            task = asyncio.create_task(self._inner.fetch(statement.call), context=context)
-            self._in_flight[task] = statement
-            task.add_done_callback(partial(self._finish, lines))
-
-    def _finish(self, lines: Lines, task: asyncio.Task[Rows]) -> None:
-        outcome: Rows | BaseException
-        if task.cancelled():
-            outcome = OutcomeUnknown("the statement was cancelled, so the outcome is unknown")
-        else:
-            outcome = task.exception() or task.result()
-        lines.finish(self._in_flight.pop(task), outcome)
-        self._advance(lines)
-
-    async def _cancel_if_unwanted(self, leaving: Waiter) -> None:
-        """Cancels the waiter's statement, as it would a lone call's, if nobody else awaits it."""
-        for task, statement in list(self._in_flight.items()):
-            if leaving in statement.waiters and all(waiter.is_done for waiter in statement.waiters):
-                if not task.cancelling():
-                    task.cancel()
-                await despite_cancellation(asyncio.wait([task]))
+        finally:
+            here.lines.remove(waiter)
 
     async def converse(self, dialogue: Dialogue[T]) -> T:
         return await self._inner.converse(dialogue)
@@ -103,3 +50,70 @@ class AsyncGathering(AsyncExecutor):
 
     async def close(self) -> None:
         await self._inner.close()
+
+
+class _InLoop:
+    def __init__(self, inner: AsyncExecutor, lines: Lines) -> None:
+        self._inner, self.lines = inner, lines
+        self._in_flight: dict[asyncio.Task[Rows], Statement] = {}
+        self._answered: list[asyncio.Future[None]] = []
+        self._is_ticking = False
+
+    async def send_alone(self, statement: Statement) -> None:
+        outcome: Rows | BaseException
+        try:
+            outcome = await self._inner.fetch(statement.call)
+        except BaseException as error:
+            outcome = error
+        self.lines.finish(statement, outcome)
+        self._advance()
+
+    def answer_to(self, waiter: Waiter, loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
+        answered = loop.create_future()
+        waiter.wake = partial(self._answered.append, answered)
+        if not self._is_ticking:
+            self._is_ticking = True
+            loop.call_later(TICK_SECONDS, self._tick)
+        self._advance()
+        return answered
+
+    def _tick(self) -> None:
+        self.lines.tick()
+        self._advance()
+        self._is_ticking = bool(self.lines)
+        if self._is_ticking:
+            asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
+
+    def _advance(self) -> None:
+        for statement in self.lines.next_statements():
+            context = statement.waiters[0].context
+            task = asyncio.create_task(self._inner.fetch(statement.call), context=context)
+            self._in_flight[task] = statement
+            task.add_done_callback(self._finish)
+        # Last, and a turn later, so that the server has the next batch while these callers run.
+        if self._answered:
+            asyncio.get_running_loop().call_soon(_wake, self._answered.copy())
+            self._answered.clear()
+
+    def _finish(self, task: asyncio.Task[Rows]) -> None:
+        outcome: Rows | BaseException
+        if task.cancelled():
+            outcome = OutcomeUnknown("the statement was cancelled, so the outcome is unknown")
+        else:
+            outcome = task.exception() or task.result()
+        self.lines.finish(self._in_flight.pop(task), outcome)
+        self._advance()
+
+    async def cancel_if_unwanted(self, leaving: Waiter) -> None:
+        """Cancels the waiter's statement, as it would a lone call's, if nobody else awaits it."""
+        for task, statement in list(self._in_flight.items()):
+            if leaving in statement.waiters and all(waiter.is_done for waiter in statement.waiters):
+                if not task.cancelling():
+                    task.cancel()
+                await despite_cancellation(asyncio.wait([task]))
+
+
+def _wake(futures: list[asyncio.Future[None]]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)
