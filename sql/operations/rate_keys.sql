@@ -5,6 +5,9 @@
 create function weir_private.hidden_rate_keys(caller name) returns text[]
 language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
 begin
+  if to_regclass('weir_private.lifecycles') is null then  -- a Citus worker, asked for one key
+    return '{}'::text[];
+  end if;
   return array(
     select regexp_replace(prefix, E'[%_\\\\]', E'\\\\\\&', 'g') || '%'
     from weir_private.lifecycles l,

@@ -90,7 +90,9 @@ class AsyncPool(BasePool):
         # A generator, because asyncio.run closes those last of all. A client that outlives its
         # loops, as one in a Celery task does, would otherwise leave connections behind in each.
         settings: Any = {"kwargs": self.source.parameters_async, "configure": self._set_up}
-        pool = AsyncConnectionPool(open=False, **settings, **self._settings())
+        pool = AsyncConnectionPool(
+            open=False, **settings, **self._settings(psycopg.AsyncConnection)
+        )
         await pool.open()
         self._by_loop[loop] = pool
         try:

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal, get_args
 
 from pgweir.calls.call import Call
@@ -34,13 +35,10 @@ class Options:
 
     def statement(self, call: Call[Any], deadline: float) -> tuple[str, tuple[object, ...]]:
         """The call as a whole transaction, in one round trip, and its arguments."""
-        settings = f"pg_catalog.set_config('lock_timeout', ${len(call.arguments) + 1}, true)"
-        if not call.durable:
-            settings += " || pg_catalog.set_config('synchronous_commit', 'off', true)"
         left = deadline - ANSWER_SECONDS - time.monotonic()
         lock_timeout = _milliseconds(min(call.lock_timeout or self.lock_timeout, left))
-        # The planner makes this a one-time filter, which runs before the function does.
-        return f"{call.sql} where (select {settings}) is not null", (*call.arguments, lock_timeout)
+        sql = _with_settings(call.sql, len(call.arguments) + 1, call.durable)
+        return sql, (*call.arguments, lock_timeout)
 
     def opening(self, isolation: str | None) -> str:
         """The first statements of a longer transaction."""
@@ -52,6 +50,15 @@ class Options:
         if level not in ISOLATION_LEVELS:
             raise InvalidArgument(f"isolation must be one of: {', '.join(ISOLATION_LEVELS)}")
         return f"set transaction isolation level {level}; {sql}"
+
+
+@lru_cache(maxsize=1024)
+def _with_settings(sql: str, lock_timeout_place: int, durable: bool) -> str:
+    settings = f"pg_catalog.set_config('lock_timeout', ${lock_timeout_place}, true)"
+    if not durable:
+        settings += " || pg_catalog.set_config('synchronous_commit', 'off', true)"
+    # The planner makes this a one-time filter, which runs before the function does.
+    return f"{sql} where (select {settings}) is not null"
 
 
 def _milliseconds(seconds: float) -> str:

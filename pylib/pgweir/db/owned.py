@@ -15,7 +15,7 @@ from pgweir.calls.executor import Executor, finished
 from pgweir.db.borrowed import Borrowed
 from pgweir.db.deadlines import deadlines
 from pgweir.db.driver import means_lost
-from pgweir.db.links import PsycopgLink, send
+from pgweir.db.links import OwnConnection, PsycopgLink, send
 from pgweir.db.options import Options
 from pgweir.db.pools import Connection, Pool
 from pgweir.db.retries import Attempts, transaction_attempts
@@ -48,7 +48,8 @@ class Owned(Executor):
         pool, connection = self.pool.take(deadline)
         try:
             deadlines.start(connection, deadline)
-            link, statement = PsycopgLink(connection), self.options.statement(call, deadline)
+            link = connection.link if type(connection) is OwnConnection else PsycopgLink(connection)
+            statement = self.options.statement(call, deadline)
             if not (role := taking_up(self.pool.source)) and connection.autocommit:
                 return send(link, *statement, self.options)
             with connection.transaction():

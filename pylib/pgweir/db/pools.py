@@ -16,6 +16,7 @@ from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout, TooManyRequest
 from pgweir.db import driver, probe
 from pgweir.db.deadlines import deadlines
 from pgweir.db.dsn import unavailable
+from pgweir.db.links import OwnConnection
 from pgweir.db.options import ANSWER_SECONDS, Options
 from pgweir.db.sources import Source
 from pgweir.errors import Unavailable
@@ -42,10 +43,9 @@ class BasePool:
     def _is_pooled(self) -> bool:
         return bool(self._given or self._size) and self.source.may_be_pooled()
 
-    def _settings(self) -> dict[str, Any]:
-        settings = {"min_size": 0, "max_size": self._size}
-        if self.source.connection_class:
-            settings["connection_class"] = self.source.connection_class
+    def _settings(self, kind: type) -> dict[str, Any]:
+        kind = self.source.connection_class or kind
+        settings = {"min_size": 0, "max_size": self._size, "connection_class": kind}
         # Left alone, a pool doubles its pause between attempts, and can lag a minute behind a
         # server that is back. So it gives up early, and the next caller has it start again.
         return settings | {"reconnect_timeout": 1}
@@ -141,7 +141,7 @@ class Pool(BasePool):
         seconds = OUTAGE_SECONDS if self._failure else gives_up_at - time.monotonic()
         self._raise_unless_reached(self._try_connecting(min(seconds, threading.TIMEOUT_MAX)))
         settings: Any = {"kwargs": self.source, "configure": self._set_up}
-        new = ConnectionPool(open=False, **settings, **self._settings())
+        new = ConnectionPool(open=False, **settings, **self._settings(OwnConnection))
         pool = self._by_process.setdefault(os.getpid(), new)
         if pool is new:
             weakref.finalize(self, _close_in_process, pool, os.getpid())

@@ -6,8 +6,9 @@ the key that was locked, whose statements wait for that key alone.
 """
 
 import time
-from collections import Counter, deque
+from collections import deque
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from pgweir.calls.batches import Skipped, answer_to, as_batch
 from pgweir.calls.call import Call, LockKey, Rows
@@ -19,6 +20,7 @@ MAX_WAITING = 10_000
 TICK_SECONDS = 0.1
 _MAX_ALONE = 2
 _SHARED = "shared"
+_DEADLINE = attrgetter("deadline")
 # How long one statement waits for a lock. It is sent again for as long as its callers have time,
 # so one that stays unanswered much longer is not waiting for a lock, and need not hold up its line.
 _WAIT_IF_FREE, _WAIT_IF_LOCKED, _WAIT_IF_CROWDED, _SILENCE_SECONDS = 0.1, 1.0, 0.005, 1.0
@@ -59,7 +61,7 @@ class Lines:
         self._ready: deque[Line] = deque()  # with nothing in flight
         self._crowded_out: deque[Line] = deque()  # the same, but there is no long wait to spare
         self._in_flight: set[Statement] = set()
-        self._counts: Counter[LockKey] = Counter()
+        self._counts: dict[LockKey, int] = {}  # of the calls that have this as their first key
         self._ticks_at = 0.0
 
     def __bool__(self) -> bool:
@@ -70,7 +72,7 @@ class Lines:
         call, key = waiter.call, waiter.call.keys[0]
         waiter.deadline = waiter.arrived_at + (call.timeout or self._timeout)
         waiter.gives_up_lock_at = waiter.arrived_at + (call.lock_timeout or self._lock_timeout)
-        self._counts[key] += 1
+        self._counts[key] = self._counts.get(key, 0) + 1
         if not self._lines or self._may_go_alone(call):
             line = self._lines[key] = Line(key)
             return self._statement(line, [waiter])
@@ -86,9 +88,8 @@ class Lines:
     def remove(self, waiter: Waiter) -> None:
         """Notes that the caller has left, answered or not. Its call will not be sent again."""
         waiter.is_done, key = True, waiter.call.keys[0]
-        self._counts[key] -= 1
-        if not self._counts[key]:
-            self._counts.pop(key)
+        if others := self._counts.pop(key, 1) - 1:
+            self._counts[key] = others
 
     def _may_go_alone(self, call: Call[object]) -> bool:
         if not self._lines.keys().isdisjoint(call.keys):
@@ -137,7 +138,7 @@ class Lines:
         elif first.met_lock and not line.is_locked:
             wait = _WAIT_IF_CROWDED
         call.lock_timeout = max(min(wait, first.gives_up_lock_at - now), 0.001)
-        call.timeout = max(max(waiter.deadline for waiter in waiters) - now, 0.001)
+        call.timeout = max(max(map(_DEADLINE, waiters)) - now, 0.001)
         statement = Statement(line, waiters, call, line.is_locked, now + wait + _SILENCE_SECONDS)
         self._spare_long_waits -= statement.waits_long
         self._in_flight.add(statement)
