@@ -52,11 +52,8 @@ comment on function weir.list_transitions is
 create function weir_private.valid_page(lifecycle text, subjects text[]) returns text[]
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 begin
-  perform weir_private.attached_lifecycle(lifecycle),
-          weir_private.check_batch_size('subjects', cardinality(subjects));
-  perform weir_private.reject_null('subjects') where subjects is null;
-  perform weir_private.valid_key('subject', subject) from unnest(subjects) subject;
-  return subjects;
+  perform weir_private.attached_lifecycle(lifecycle);
+  return weir_private.valid_subjects(subjects);
 end
 $$;
 
