@@ -4,17 +4,15 @@
 
 -- Writes the function that returns all that is needed to compile the lifecycle again.
 create function weir_private.keep_definition(lifecycle weir_private.lifecycles) returns void
-language plpgsql as $$
-begin
-  perform weir_private.execute_here(format(
+language sql as $$
+  select weir_private.execute_here(format(
     'create or replace function weir_private.%1$I() returns jsonb language sql return %2$L::jsonb; '
     'revoke all on function weir_private.%1$I() from public',
     weir_private.generated_name(lifecycle, 'definition'),
     jsonb_build_object(
       'lifecycle', lifecycle.lifecycle, 'definition', lifecycle.definition,
       'number', lifecycle.number, 'revision', lifecycle.revision,
-      'search_path', lifecycle.search_path, 'table_sql', lifecycle.table_sql)));
-end
+      'search_path', lifecycle.search_path, 'table_sql', lifecycle.table_sql)))
 $$;
 
 -- What keep_definition wrote for the lifecycle with this number; null if nothing.

@@ -30,12 +30,10 @@ $$;
 
 -- Makes a PL/pgSQL function that PUBLIC may not execute. `options` are its further clauses.
 create function weir_private.generate_function(name text, parameters text, options text, body text)
-returns void language plpgsql as $$
-begin
-  perform weir_private.execute_here(format(
+returns void language sql as $$
+  select weir_private.execute_here(format(
     'create or replace function weir_private.%1$I(%2$s) %3$s language plpgsql as %4$L; '
-    'revoke all on function weir_private.%1$I from public', name, parameters, options, body));
-end
+    'revoke all on function weir_private.%1$I from public', name, parameters, options, body))
 $$;
 
 -- Drops the lifecycle's functions, but for the roles in `keeping`. Their triggers go with them,
