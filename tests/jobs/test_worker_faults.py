@@ -85,7 +85,7 @@ def test_a_broken_lease_kills_the_job_that_held_it(db, worker):
 
 
 def test_sigterm_drains(db, worker, tmp_path):
-    process, _ = start_exclusive_job(db, worker, "--no-listen")
+    process, _ = start_exclusive_job(db, worker)
     process.terminate()
     wait_until(lambda: "finishing the jobs in hand" in (tmp_path / "0.log").read_text())
     enqueue(db, "empty", [{}])

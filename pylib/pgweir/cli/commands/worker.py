@@ -40,7 +40,6 @@ def _setting(name: str, kind: "click.ParamType[Any]", help: str) -> Callable[[FC
 @click.option("--health", metavar="HOST:PORT", help="Answer HTTP probes at /live and /ready.")
 @click.option("--reload", is_flag=True, help="Restart when a Python file changes. For development.")
 @_setting("log-level", click.Choice(["DEBUG", "INFO", "WARNING", "ERROR"], False), "What to log.")
-@click.option("--listen/--no-listen", hidden=True, expose_value=False)
 @click.option(
     "--prepare/--no-prepare", default=None, help="Prepare statements, except behind a pooler."
 )
