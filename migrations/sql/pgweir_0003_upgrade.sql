@@ -1782,6 +1782,13 @@ language sql as $$
   where p.prosrc ~ 'Generated from here on'  -- not a namesake that an upgrade has retired
 $$;
 
+create or replace function weir_private.generate_function(name text, parameters text, options text, body text)
+returns void language sql as $$
+  select weir_private.execute_here(format(
+    'create or replace function weir_private.%1$I(%2$s) %3$s language plpgsql as %4$L; '
+    'revoke all on function weir_private.%1$I from public', name, parameters, options, body))
+$$;
+
 create or replace function weir_private.quota_sql(
   lifecycle weir_private.lifecycles, quota weir_private.quota, place integer
 ) returns text language sql stable
@@ -2250,6 +2257,14 @@ begin
 end
 $$;
 
+create or replace function weir_private.valid_page(lifecycle text, subjects text[]) returns text[]
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  perform weir_private.attached_lifecycle(lifecycle);
+  return weir_private.valid_subjects(subjects);
+end
+$$;
+
 create or replace function weir_caller.rollback_transition(
   lifecycle text, subject text, actor text, reason text, to_history_id bigint, system boolean,
   expected_version bigint, idempotency_key text, raising boolean
@@ -2322,6 +2337,18 @@ begin
     select 'warning', p.* from weir_private.warnings_of(v_draft) p;
   end if;
 end
+$$;
+
+create or replace function weir_private.keep_definition(lifecycle weir_private.lifecycles) returns void
+language sql as $$
+  select weir_private.execute_here(format(
+    'create or replace function weir_private.%1$I() returns jsonb language sql return %2$L::jsonb; '
+    'revoke all on function weir_private.%1$I() from public',
+    weir_private.generated_name(lifecycle, 'definition'),
+    jsonb_build_object(
+      'lifecycle', lifecycle.lifecycle, 'definition', lifecycle.definition,
+      'number', lifecycle.number, 'revision', lifecycle.revision,
+      'search_path', lifecycle.search_path, 'table_sql', lifecycle.table_sql)))
 $$;
 
 create function weir_private.kept_definition(lifecycle weir_private.lifecycles) returns jsonb

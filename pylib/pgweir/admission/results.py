@@ -85,6 +85,8 @@ class Settlement:
     """True if the same settlement had been made before."""
     denials: list[AdmissionDenial]
     """Why the unpaid part could not be taken."""
+    pending: bool = False
+    """True if the usage is only stored so far. The database will charge it."""
 
     def __bool__(self) -> bool:
         return self.ok
@@ -129,7 +131,7 @@ def admission_of(row: dict[str, Any]) -> Admission:
 
 def settlement_of(row: dict[str, Any]) -> Settlement:
     """Builds a settlement from its row."""
-    return build(Settlement, {**row, "denials": _denials(row)})
+    return build(Settlement, {"pending": False, **row, "denials": _denials(row)})
 
 
 def refusal_of(row: dict[str, Any]) -> AdmissionDenied:

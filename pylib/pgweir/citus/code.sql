@@ -131,6 +131,14 @@ begin
   ) loop
     perform weir_node.send_type(v_name::regtype);
   end loop;
+  -- A migration may have replaced, on this node alone, a view that the workers have too.
+  foreach v_name in array array(
+    select o.name from weir_node.objects o
+    join pg_dist_object d on (d.classid, d.objid) = ('pg_class'::regclass, o.oid)
+    where o.kind = 'v' and o.name ~ '^weir_private'
+  ) loop
+    execute format('create or replace view %s as %s', v_name, pg_get_viewdef(v_name::regclass));
+  end loop;
 end
 $$;
 
