@@ -1,5 +1,6 @@
 -- Upgrades pgweir. Made from sql/ by `make generated`; do not edit.
 -- Locks governed tables in exclusive mode.
+-- Locks weir.credit_entries in access exclusive mode.
 -- Locks weir.jobs in access exclusive mode.
 -- Locks weir.leases in access exclusive mode.
 -- Locks weir.periodic_jobs in access exclusive mode.
@@ -14,9 +15,9 @@
 -- Locks weir_private.credit_budgets in exclusive mode.
 -- Locks weir_private.credit_currencies in exclusive mode.
 -- Locks weir_private.credit_draws in exclusive mode.
--- Locks weir_private.credit_entries in exclusive mode.
+-- Locks weir_private.credit_entries in access exclusive mode.
 -- Locks weir_private.credit_grants in exclusive mode.
--- Locks weir_private.credit_holds in exclusive mode.
+-- Locks weir_private.credit_holds in access exclusive mode.
 -- Locks weir_private.credit_owners in exclusive mode.
 -- Locks weir_private.credit_pins in exclusive mode.
 -- Locks weir_private.credit_requests in exclusive mode.
@@ -36,13 +37,14 @@
 -- Locks weir_private.rate_buckets in exclusive mode.
 -- Locks weir_private.receipt_secret in access exclusive mode.
 -- Locks weir_private.records in exclusive mode.
+-- Locks weir_private.redacting in exclusive mode.
 -- Locks weir_private.redactions in access exclusive mode.
 -- Locks weir_private.renames in exclusive mode.
 -- Locks weir_private.schedules in access exclusive mode.
 -- Locks weir_private.settings in exclusive mode.
 -- Locks weir_private.states in exclusive mode.
 -- Locks weir_private.sweep_progress in exclusive mode.
--- Locks weir_private.tickets in exclusive mode.
+-- Locks weir_private.tickets in access exclusive mode.
 -- Locks weir_private.transition_requests in exclusive mode.
 -- Locks weir_private.transitions in exclusive mode.
 
@@ -112,6 +114,96 @@ begin
 end
 $$;
 
+-- What the work under a hold says it has used. It is written without the owner's lock, and deleted
+-- once it is billed.
+create table weir_private.usage_reports (
+  owner text collate "C" not null,
+  hold_id bigint not null,
+  bucket text collate "C" not null,
+  used bigint not null constraint usage_is_not_negative check (used >= 0),  -- in all, so far
+  is_final boolean not null,    -- the work has ended, so this need not wait for the hold to lapse
+  occurred_at timestamptz,
+  due_at timestamptz not null,  -- it is not billed before this
+  description text,
+  metadata jsonb,
+  constraint usage_reports_pkey primary key (owner, hold_id)
+) with (fillfactor = 50);
+
+create index usage_reports_due on weir_private.usage_reports (due_at);
+
+-- What a hold's work used and could not be charged. A row stays until it is paid.
+create table weir_private.unpaid_usage (
+  owner text collate "C" not null,
+  hold_id bigint not null,
+  bucket text collate "C" not null,
+  amount bigint not null constraint unpaid_is_positive check (amount > 0),
+  spender text[] collate "C",
+  occurred_at timestamptz not null,
+  description text,
+  metadata jsonb,
+  constraint unpaid_usage_pkey primary key (owner, hold_id)
+);
+
+
+alter table weir_private.credit_entries add column occurred_at timestamptz;
+
+alter table weir_private.credit_holds
+drop constraint hold_is_positive,
+add constraint hold_is_not_negative check (amount >= 0) not valid,
+add column used bigint,
+add column is_provisional boolean;
+
+alter table weir_private.tickets
+drop column sweep_at,
+drop constraint settled_ticket_has_answer,
+alter column request drop not null,
+add column owner text collate "C",
+add column bucket text collate "C",
+add column spender text[] collate "C",
+add column reserved bigint,
+add column unit numeric,
+add column used bigint constraint ticket_use_is_not_negative check (used >= 0),
+add column costs bigint[],
+add column is_settled boolean not null default false,
+add column costs_due_at timestamptz;
+
+-- A ticket's request, and the figures that it was settled with, become columns.
+update weir_private.tickets as t
+set (owner, bucket, spender, reserved, unit, used, costs, is_settled) = (
+  select
+    need.owner, need.bucket, need.spender, need.amount, need.unit,
+    div((t.settled_as -> 'credits')::numeric, coalesce(need.unit, 1)),
+    translate(t.settled_as ->> 'costs', '[]', '{}')::bigint[], t.settled_as is not null
+  from weir_private.credit_need_in(t.request, locking => false) as need
+);
+
+-- An open ticket that reserved nothing gets the empty hold that it will be billed to.
+do $$
+declare
+  v_ticket weir_private.tickets;
+  v_id bigint;
+begin
+  for v_ticket in select * from weir_private.tickets where reserved = 0 and not is_settled loop
+    v_id := weir_private.lock_owner(v_ticket.owner);
+    perform weir_private.note_rule(v_ticket.owner, v_ticket.bucket, 'holds', true);
+    insert into weir_private.credit_holds (
+      owner, hold_id, bucket, amount, description, metadata, created_at, expires_at, spender)
+    values (
+      v_ticket.owner, v_id, v_ticket.bucket, 0, v_ticket.description, v_ticket.metadata,
+      least(weir_private.now(), v_ticket.expires_at), v_ticket.expires_at, v_ticket.spender);
+    update weir_private.tickets set hold_id = v_id where ticket_id = v_ticket.ticket_id;
+  end loop;
+end
+$$;
+
+alter table weir_private.tickets
+drop column description, drop column metadata, drop column settled_as;
+
+create index tickets_by_expiry on weir_private.tickets (expires_at);
+
+create index tickets_with_costs_due on weir_private.tickets (costs_due_at)
+where costs_due_at is not null;
+
 
 alter function weir.run_calls set schema weir_retired_3;
 alter function weir_caller.run_calls set schema weir_retired_3_caller;
@@ -124,15 +216,22 @@ alter function weir_private.carried_item set schema weir_retired_3_private;
 alter function weir_private.carry set schema weir_retired_3_private;
 alter function weir_private.carry_account set schema weir_retired_3_private;
 alter function weir_private.carry_out set schema weir_retired_3_private;
+alter function weir_private.charge_ticket set schema weir_retired_3_private;
+alter function weir_private.correct_rates set schema weir_retired_3_private;
+alter function weir_private.credit_need_in set schema weir_retired_3_private;
+alter function weir_private.denials_for set schema weir_retired_3_private;
 alter function weir_private.fail_waiting_calls set schema weir_retired_3_private;
 alter function weir_private.judge_batch_hits set schema weir_retired_3_private;
 alter function weir_private.lock_bucket set schema weir_retired_3_private;
+alter function weir_private.lock_keyed_ticket set schema weir_retired_3_private;
 alter function weir_private.lock_payers set schema weir_retired_3_private;
 alter function weir_private.lock_rates set schema weir_retired_3_private;
 alter function weir_private.lock_tickets_of set schema weir_retired_3_private;
 alter function weir_private.may_be_in_batch set schema weir_retired_3_private;
 alter function weir_private.note_use set schema weir_retired_3_private;
+alter function weir_private.payable set schema weir_retired_3_private;
 alter function weir_private.phase_at set schema weir_retired_3_private;
+alter function weir_private.post_entry set schema weir_retired_3_private;
 alter function weir_private.progress_findings set schema weir_retired_3_private;
 alter function weir_private.read_clock_while_planning set schema weir_retired_3_private;
 alter function weir_private.recall_use set schema weir_retired_3_private;
@@ -150,6 +249,9 @@ alter function weir_private.store_window set schema weir_retired_3_private;
 alter function weir_private.tables_of set schema weir_retired_3_private;
 alter function weir_private.take_charge set schema weir_retired_3_private;
 alter function weir_private.take_lease set schema weir_retired_3_private;
+alter function weir_private.ticket_kept_until set schema weir_retired_3_private;
+alter function weir_private.true_costs set schema weir_retired_3_private;
+alter function weir_private.write_capture set schema weir_retired_3_private;
 
 set local citus.enable_ddl_propagation = off;
 
@@ -906,6 +1008,15 @@ begin
 end
 $$;
 
+create function weir_private.lock_owner_if_free(owner text) returns boolean
+language plpgsql as $$
+#variable_conflict use_variable
+begin
+  perform from weir_private.credit_owners o where o.owner = owner for no key update skip locked;
+  return found or (select false from weir_private.credit_owners o where o.owner = owner);
+end
+$$;
+
 create or replace function weir_private.open_account(owner text, bucket text, ids bigint default 1)
 returns weir_private.account language plpgsql as $$
 declare
@@ -924,15 +1035,19 @@ begin
     end if;
 
     v_now := coalesce(v_now, weir_private.now());
-    exit when v_now < v_row.due_at;
-    -- Its entries take later ids, so the call then takes new ones, which keeps ids in ledger order.
-    perform weir_private.catch_up(owner, v_now);
+    -- Their entries take later ids, so the call then takes new ones, to keep ids in ledger order.
+    if v_row.due_at <= v_now then
+      perform weir_private.catch_up(owner, v_now);
+    else
+      exit when (v_row.rules @? '$.*[*] ? (@ == "holds")') is not true;
+      exit when not weir_private.bill_due_reports(owner, v_now);
+    end if;
   end loop;
   return weir_private.stored_account(v_row, bucket, v_row.version - ids + 1, v_now);
 end
 $$;
 
-create or replace function weir_private.post_entry(
+create function weir_private.post_entry(
   account weir_private.account,
   kind text,
   change bigint,
@@ -942,7 +1057,8 @@ create or replace function weir_private.post_entry(
   expires_at timestamptz default null,
   refers_to bigint default null,
   other_owner text default null,
-  grant_id bigint default null
+  grant_id bigint default null,
+  occurred_at timestamptz default null
 ) returns weir_private.account language plpgsql as $$
 begin
   if weir_private.grants_are_lost() then
@@ -952,10 +1068,10 @@ begin
   account.available := account.available + change;
   insert into weir_private.credit_entries (
     entry_id, amount, created_at, owner, bucket, kind, description, metadata,
-    expires_at, refers_to, other_owner, spender)
+    expires_at, refers_to, other_owner, spender, occurred_at)
   values (
     account.next_id, change, account.at, account.owner, account.bucket, kind, description, metadata,
-    expires_at, refers_to, other_owner, spender);
+    expires_at, refers_to, other_owner, spender, occurred_at);
 
   account.uncovered := account.uncovered + 1;
   if account.uncovered >= weir_private.subtotal_spacing() then
@@ -995,6 +1111,22 @@ begin
   return weir_private.save_account(account);
 end
 $$;
+
+set local citus.enable_ddl_propagation = on;
+
+create or replace view weir.credit_entries as
+select
+  entry_id, owner, bucket, amount, kind, description, metadata, created_at,
+  expires_at, refers_to, other_owner, spender, occurred_at
+from weir_private.credit_entries;
+
+comment on view weir.credit_entries is
+'The ledger. `kind` is add, deduct, modify, set, capture, refund, revoke, transfer, allowance or
+expiry. `refers_to` is the hold captured, the deduction refunded, the addition that was revoked,
+adjusted or expired, or the entry of `other_owner` in a transfer. `occurred_at` is set for work
+that was billed after the fact.';
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.rollover_after(
   allowance weir_private.credit_allowances, "position" numeric, periods bigint
@@ -1096,6 +1228,39 @@ begin
 end
 $$;
 
+create or replace function weir_private.post_expiry(
+  account weir_private.account, grant_id bigint, amount bigint
+) returns weir_private.account language sql
+return weir_private.post_entry(
+  account, 'expiry', -amount, refers_to => grant_id, grant_id => grant_id);
+
+create or replace function weir.in_currency(answer jsonb, currency text, bucket text default 'default')
+returns jsonb
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_unit numeric :=
+    weir_private.minor_unit(weir_private.bucket_or_default(bucket) collate "C", currency);
+begin
+  if jsonb_typeof(answer) = 'number' then
+    return to_jsonb(answer::numeric * v_unit);
+  elsif jsonb_typeof(answer) is distinct from 'object' then
+    return answer;
+  end if;
+
+  if answer -> 'denials' <> '[]' and jsonb_typeof(answer -> 'denials') = 'array' then
+    answer := jsonb_set(
+      answer, '{denials}', weir_private.denials_in_units(answer -> 'denials', v_unit));
+  end if;
+  return answer || (
+    select coalesce(jsonb_object_agg(name, (answer -> name)::numeric * v_unit), '{}')
+    from unnest(array[
+      'amount', 'available', 'balance', 'below', 'captured', 'collected', 'held', 'max',
+      'minimum_balance', 'next_amount', 'remaining', 'reported', 'requested', 'reserved',
+      'rollover', 'rollover_max', 'unpaid', 'used']) name
+    where jsonb_typeof(answer -> name) = 'number');
+end
+$$;
+
 create function weir_private.apply_change(
   inout account weir_private.account, operation text, amount bigint, description text,
   metadata jsonb, idempotency_key text, allow_overdraft boolean, expires_at timestamptz,
@@ -1167,37 +1332,405 @@ begin
 end
 $$;
 
-create function weir_private.capture_payable(
-  hold weir_private.credit_holds, used bigint, allow_overdraft boolean default null,
-  description text default null, metadata jsonb default null
-) returns weir.credit_result language plpgsql as $$
+create or replace function weir_private.open_hold(
+  account weir_private.account, amount bigint, ttl interval, description text, metadata jsonb,
+  spender text[]
+) returns weir.hold_result language plpgsql as $$
 declare
-  v_account weir_private.account := weir_private.open_account(hold.owner, hold.bucket);
-  v_covered bigint := weir_private.covered_by(hold, v_account.at);
-  v_amount bigint := used;
-  v_denials jsonb;
-  v_result weir.credit_result;
+  v_until timestamptz := weir_private.add_utc(account.at, ttl);
+  v_result weir.hold_result := weir_private.new_hold_result(
+    ok => true, entry_id => null, requested => -amount, available => account.available,
+    minimum_balance => account.minimum_balance, balance => account.balance, replayed => false,
+    hold_id => account.next_id, expires_at => v_until, status => 'open', denials => '[]',
+    retry_at => null);
 begin
-  v_account.available := v_account.available + v_covered;
-  v_denials := weir_private.capture_denials(hold, v_account, used, allow_overdraft);
-  if v_denials is not null then
-    v_amount := weir_private.payable(used, v_covered, v_denials);
-  end if;
-  if hold.hold_id is not null then
-    return weir_private.write_capture(
-      hold, v_account, v_amount, description, metadata, used - v_amount, v_denials);
-  end if;
+  account.available := weir_private.checked_sum(account.available, -amount);
+  insert into weir_private.credit_holds (
+    owner, hold_id, bucket, amount, description, metadata, created_at, expires_at, spender)
+  values (
+    account.owner, account.next_id, account.bucket, amount, description, metadata, account.at,
+    v_until, spender);
 
-  v_result := weir_private.credit_accepted(
-    v_account, -v_amount, case when v_amount > 0 then v_account.next_id end);
-  v_result.denials := coalesce(v_denials, '[]');
-  if v_amount > 0 then
-    perform weir_private.post_entry(
-      v_account, 'deduct', -v_amount, description, metadata, hold.spender);
+  if account.has_grants and amount > 0 then
+    account := weir_private.take_from_grants(account, amount, held_until => v_until);
+  end if;
+  if not weir_private.has_rule(account.rules, 'holds') then
+    perform weir_private.note_rule(account.owner, account.bucket, 'holds', true);
   end if;
   return v_result;
 end
 $$;
+
+create function weir_private.hold_nothing(
+  owner text, bucket text, spender text[], idempotency_key text
+) returns weir.hold_result language plpgsql as $$
+declare
+  v_account weir_private.account := weir_private.open_account(owner, bucket);
+  v_request jsonb := weir_private.credit_request('hold', bucket, 0, null, spender);
+  v_result weir.hold_result;
+begin
+  v_result := weir_private.replay(v_result, owner, idempotency_key, v_request);
+  if v_result.replayed is null then
+    v_result := weir_private.open_hold(v_account, 0, '15 minutes', null, null, spender);
+    perform weir_private.remember(owner, idempotency_key, v_request, to_jsonb(v_result));
+  end if;
+  return v_result;
+end
+$$;
+
+create or replace function weir_private.covered_by(hold weir_private.credit_holds, at timestamptz)
+returns bigint language sql immutable
+return case when (hold).captured is null and at < (hold).expires_at then (hold).amount else 0 end;
+
+create function weir_private.write_capture(
+  hold weir_private.credit_holds, account weir_private.account, amount bigint, description text,
+  metadata jsonb, occurred_at timestamptz default null
+) returns weir.credit_result language plpgsql as $$
+declare
+  v_result weir.credit_result := weir_private.credit_accepted(
+    account, -amount, case when amount > 0 then account.next_id end);
+  v_may_lose_some boolean;
+begin
+  with freed as (
+    delete from weir_private.credit_pins p where p.owner = hold.owner and p.hold_id = hold.hold_id)
+  select exists (select from weir_private.credit_grants g
+                 where g.owner = hold.owner and g.live and g.expires_at <= account.at)
+      or exists (select from weir_private.credit_allowances a
+                 where a.owner = hold.owner and a.bucket = hold.bucket
+                   and weir_private.excess(row(a.*)) > 0)
+  into v_may_lose_some;
+
+  if amount > 0 then
+    account := weir_private.post_entry(
+      account, 'capture', -amount, coalesce(description, hold.description),
+      coalesce(metadata, hold.metadata), hold.spender, refers_to => hold.hold_id,
+      occurred_at => occurred_at);
+  end if;
+  if v_may_lose_some then
+    v_result.balance := weir_private.balance_after_expiries(account, rolls_over => true);
+  end if;
+  return v_result;
+end
+$$;
+
+create or replace function weir_private.settle_hold(
+  owner text, hold_id bigint, amount bigint, allow_overdraft boolean, description text,
+  metadata jsonb, caller name, raising boolean
+) returns weir.credit_result
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  -- A hold's bucket is fixed. The rest may change until the owner is locked, so it is read again.
+  v_account weir_private.account :=
+    weir_private.open_account(owner, (weir_private.find_hold(owner, hold_id)).bucket);
+  v_hold weir_private.credit_holds := weir_private.find_hold(owner, hold_id);
+  v_denials jsonb;
+  v_result weir.credit_result;
+begin
+  if not (description, metadata, allow_overdraft) is null then
+    perform weir_private.check_write(description, metadata, null, allow_overdraft, null, caller);
+  end if;
+  amount := weir_private.valid_number('amount', coalesce(amount, v_hold.amount), 0);
+  if v_hold.captured = amount then
+    return weir_private.as_replay(null::weir.credit_result, v_hold.settlement);
+  elsif v_hold.captured is not null then
+    perform weir_private.reject_settled(v_hold);
+  end if;
+
+  v_account.available := v_account.available + weir_private.covered_by(v_hold, v_account.at);
+  v_denials := weir_private.capture_denials(v_hold, v_account, amount, allow_overdraft);
+  if v_denials is not null then
+    return weir_private.refuse_change(v_account, -amount, v_denials, raising);
+  end if;
+  v_result := weir_private.write_capture(v_hold, v_account, amount, description, metadata);
+  update weir_private.credit_holds h
+  set captured = settle_hold.amount, settlement = to_jsonb(v_result)
+  where h.owner = v_hold.owner and h.hold_id = v_hold.hold_id;
+  return v_result;
+end
+$$;
+
+create function weir_private.new_report(
+  owner text, hold_id bigint, bucket text, used bigint, is_final boolean,
+  occurred_at timestamptz default null, due_at timestamptz default null,
+  description text default null, metadata jsonb default null
+) returns weir_private.usage_reports language sql immutable
+return row(owner, hold_id, bucket, used, is_final, occurred_at, due_at, description, metadata);
+
+create function weir_private.payable(
+  wanted bigint, covered bigint, available bigint, denials jsonb
+) returns bigint language plpgsql stable as $$
+begin
+  if denials is not null then
+    select least(wanted, greatest(
+      covered, min(coalesce(d.available - d.minimum_balance, d.max - d.used - d.held))))
+    into wanted from jsonb_to_recordset(denials)
+      d (available numeric, minimum_balance numeric, max numeric, used numeric, held numeric);
+  end if;
+  return least(wanted, available + 9223372036854775808)::bigint;
+end
+$$;
+
+create function weir_private.give_back(hold weir_private.credit_holds, amount bigint) returns void
+language plpgsql as $$
+declare
+  v_capture weir_private.credit_entries;
+  v_part bigint;
+begin
+  for v_capture in
+    select * from weir_private.credit_entries e
+    where e.owner = hold.owner and e.refers_to = hold.hold_id and e.kind = 'capture'
+    order by e.entry_id desc
+  loop
+    v_part := least(amount, -v_capture.amount - weir_private.reversed(v_capture, 'refund'))::bigint;
+    continue when v_part = 0;
+    perform weir.refund_credits(hold.owner, v_capture.entry_id, v_part);
+    amount := amount - v_part;
+  end loop;
+end
+$$;
+
+create function weir_private.reopen_bill(hold weir_private.credit_holds, used bigint)
+returns bigint language plpgsql as $$
+declare
+  v_due bigint;
+begin
+  delete from weir_private.unpaid_usage u where u.owner = hold.owner and u.hold_id = hold.hold_id
+  returning u.amount into v_due;
+  v_due := coalesce(v_due, 0) - hold.used + used;
+  if v_due < 0 then
+    perform weir_private.give_back(hold, -v_due);
+  end if;
+  return greatest(v_due, 0);
+end
+$$;
+
+create function weir_private.accepts_report(
+  hold weir_private.credit_holds, used bigint, is_final boolean
+) returns boolean language sql immutable
+return (hold).captured is null or (hold).is_provisional or is_final and used >= (hold).used;
+
+create function weir_private.replay_bill(hold weir_private.credit_holds) returns weir.finished_hold
+language sql stable
+return weir_private.as_replay(
+  null::weir.finished_hold,
+  '{"unpaid": 0}' || (hold).settlement
+    || jsonb_build_object('ok', coalesce((hold).settlement -> 'unpaid', '0') = '0'));
+
+create function weir_private.bill_usage(
+  report weir_private.usage_reports, allow_overdraft boolean default null
+) returns weir.finished_hold language plpgsql as $$
+declare
+  v_hold weir_private.credit_holds := weir_private.find_hold(report.owner, report.hold_id);
+  v_due bigint := report.used;
+  v_account weir_private.account;
+  v_covered bigint;
+  v_denials jsonb;
+  v_capture weir.credit_result;
+  v_unpaid bigint;
+begin
+  if v_hold.captured is not null and v_hold.used is null then
+    perform weir_private.reject_settled(v_hold);
+  elsif not weir_private.accepts_report(v_hold, report.used, report.is_final) then
+    return weir_private.replay_bill(v_hold);
+  end if;
+  delete from weir_private.usage_reports r
+  where r.owner = report.owner and r.hold_id = report.hold_id;
+  if v_hold.captured is not null then
+    v_due := weir_private.reopen_bill(v_hold, report.used);
+  end if;
+
+  v_account := weir_private.open_account(report.owner, report.bucket);
+  v_covered := weir_private.covered_by(v_hold, v_account.at);
+  v_account.available := v_account.available + v_covered;
+  v_denials := weir_private.capture_denials(v_hold, v_account, v_due, allow_overdraft);
+  v_capture := weir_private.write_capture(
+    v_hold, v_account, weir_private.payable(v_due, v_covered, v_account.available, v_denials),
+    report.description, report.metadata, report.occurred_at);
+  v_unpaid := v_due + v_capture.requested;
+  if v_unpaid > 0 then
+    v_capture.denials := coalesce(v_denials, '[]');
+    v_capture.retry_at := weir_private.lifted_at(v_capture.denials);
+    insert into weir_private.unpaid_usage (
+      owner, hold_id, bucket, amount, spender, occurred_at, description, metadata)
+    values (
+      report.owner, report.hold_id, report.bucket, v_unpaid, v_hold.spender,
+      coalesce(report.occurred_at, v_account.at), coalesce(report.description, v_hold.description),
+      coalesce(report.metadata, v_hold.metadata));
+  end if;
+  return weir_private.save_bill(v_hold, report, v_capture, v_unpaid);
+end
+$$;
+
+create function weir_private.save_bill(
+  hold weir_private.credit_holds, report weir_private.usage_reports, capture weir.credit_result,
+  unpaid bigint
+) returns weir.finished_hold language plpgsql as $$
+declare
+  v_captured bigint := coalesce(hold.captured, 0) - capture.requested;
+  v_answer jsonb;
+begin
+  capture.requested := unpaid - report.used;
+  capture.entry_id := coalesce(capture.entry_id, (hold.settlement ->> 'entry_id')::bigint);
+  v_answer := to_jsonb(capture) || jsonb_build_object('unpaid', unpaid);
+  update weir_private.credit_holds h
+  set captured = v_captured, used = report.used, is_provisional = not report.is_final,
+      settlement = v_answer
+  where h.owner = hold.owner and h.hold_id = hold.hold_id;
+  return jsonb_populate_record(
+    null::weir.finished_hold, v_answer || jsonb_build_object('ok', unpaid = 0));
+end
+$$;
+
+create function weir_private.store_report(report weir_private.usage_reports) returns void
+language plpgsql as $$
+declare
+  v_now timestamptz := weir_private.now();
+begin
+  insert into weir_private.usage_reports as r (
+    owner, hold_id, bucket, used, is_final, occurred_at, due_at, description, metadata)
+  values (
+    report.owner, report.hold_id, report.bucket, report.used, report.is_final, v_now,
+    case when report.is_final then v_now else report.due_at end, report.description,
+    report.metadata)
+  on conflict on constraint usage_reports_pkey do update
+    set used = excluded.used, is_final = excluded.is_final, occurred_at = excluded.occurred_at,
+        due_at = excluded.due_at, description = coalesce(excluded.description, r.description),
+        metadata = coalesce(excluded.metadata, r.metadata)
+    where not r.is_final or excluded.is_final and excluded.used > r.used;
+end
+$$;
+
+create function weir_private.submit_report(report weir_private.usage_reports)
+returns weir.finished_hold language plpgsql as $$
+begin
+  if report.is_final and weir_private.lock_owner_if_free(report.owner) then
+    return weir_private.bill_usage(report);
+  end if;
+  perform weir_private.store_report(report);
+  return null;
+end
+$$;
+
+create function weir_private.is_report_due(
+  is_final boolean, captured bigint, expires_at timestamptz, at timestamptz
+) returns boolean language sql immutable
+return is_final or captured is not null or expires_at <= at;
+
+create function weir_private.bill_due_reports(owner text, at timestamptz) returns boolean
+language plpgsql as $$
+declare
+  v_report weir_private.usage_reports;
+  v_due weir_private.usage_reports[];
+  v_hold weir_private.credit_holds;
+begin
+  for v_report in
+    select * from weir_private.usage_reports r
+    where r.owner = bill_due_reports.owner and r.due_at <= at
+  loop
+    v_hold := weir_private.find_hold(owner, v_report.hold_id);
+    continue when not weir_private.is_report_due(
+      v_report.is_final, v_hold.captured, v_hold.expires_at, at);
+    select * into v_report from weir_private.usage_reports r
+    where r.owner = v_hold.owner and r.hold_id = v_hold.hold_id for update skip locked;
+    continue when not found;
+    delete from weir_private.usage_reports r
+    where r.owner = v_hold.owner and r.hold_id = v_hold.hold_id;
+    v_due := coalesce(v_due, '{}');
+    if v_hold.captured is null or v_hold.used is not null then  -- else it was captured by its id
+      v_due := v_due || v_report;
+    end if;
+  end loop;
+  if v_due is not null then
+    foreach v_report in array v_due loop
+      perform weir_private.bill_usage(v_report);
+    end loop;
+  end if;
+  return v_due is not null;
+end
+$$;
+
+create function weir_private.next_owner_to_bill(at timestamptz, passed text[] default '{}')
+returns text language plpgsql stable as $$
+declare
+  v_owner text;
+begin
+  select r.owner into v_owner from weir_private.usage_reports r
+  join weir_private.credit_holds h on h.owner = r.owner and h.hold_id = r.hold_id
+  where r.due_at <= at and r.owner <> all (passed)
+    and weir_private.is_report_due(r.is_final, h.captured, h.expires_at, at)
+  order by r.due_at limit 1;
+  return v_owner;
+end
+$$;
+
+create function weir_private.is_claimed(owner text, hold_id bigint, holder text) returns boolean
+language plpgsql stable as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_hold_id bigint := weir_private.valid_number('hold_id', hold_id, 1);
+  v_holder text collate "C" := weir_private.valid_key('holder', holder);
+begin
+  perform from weir_private.credit_holds h
+  where h.owner = v_owner and h.hold_id = v_hold_id and h.holder = v_holder;
+  return found;
+end
+$$;
+
+create or replace function weir.renew_hold(
+  owner text, hold_id bigint, holder text, ttl interval default '15 minutes'
+) returns setof weir.hold_claim
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off set lock_timeout = '250ms' as $$
+begin
+  if weir_private.is_claimed(owner collate "C", hold_id, holder) then
+    return query select * from weir.claim_hold(owner collate "C", hold_id, holder, ttl);
+  end if;
+end
+$$;
+
+create function weir_private.require_holder(hold weir_private.credit_holds, holder text)
+returns void language plpgsql as $$
+begin
+  if hold.holder is distinct from weir_private.valid_key('holder', holder) then
+    perform weir_private.bad_argument(
+      'hold_not_claimed',
+      format('hold %s was not claimed by %s', hold.hold_id, weir_private.quoted(holder)),
+      jsonb_build_object('hold_id', hold.hold_id));
+  end if;
+end
+$$;
+
+create function weir.report_hold(
+  owner text, hold_id bigint, holder text, used bigint, final boolean default false
+) returns setof weir.finished_hold
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_hold weir_private.credit_holds;
+  v_bill weir.finished_hold;
+begin
+  if final is not true and not weir_private.is_claimed(owner collate "C", hold_id, holder) then
+    return;
+  end if;
+  v_hold := weir_private.find_hold(owner collate "C", hold_id);
+  perform weir_private.require_holder(v_hold, holder);
+  v_bill := weir_private.submit_report(weir_private.new_report(
+    v_hold.owner, hold_id, v_hold.bucket, weir_private.valid_number('used', used, 0), final is true,
+    due_at => v_hold.expires_at));
+  if v_bill.ok is not null then
+    return next v_bill;
+  end if;
+end
+$$;
+
+comment on function weir.report_hold is
+'weir.report_usage for a claimed hold: stores all that its work has used so far, without waiting for
+the owner. Until the claim is committed it stores nothing. It returns a row only if the report is
+`final`, and could be charged at once.';
 
 create or replace function weir_private.finish_hold(
   owner text, hold_id bigint, holder text, used bigint, allow_overdraft boolean, caller name
@@ -1212,27 +1745,127 @@ declare
 begin
   perform weir_private.check_write(null, null, null, allow_overdraft, null, caller);
   v_hold := weir_private.lock_hold(owner, hold_id);
-  if v_hold.holder is distinct from weir_private.valid_key('holder', holder) then
-    perform weir_private.bad_argument(
-      'hold_not_claimed',
-      format('hold %s was not claimed by %s', hold_id, weir_private.quoted(holder)),
-      jsonb_build_object('hold_id', hold_id));
+  perform weir_private.require_holder(v_hold, holder);
+  if v_hold.captured is null or v_hold.is_provisional then
+    return weir_private.bill_usage(
+      weir_private.new_report(v_hold.owner, hold_id, v_hold.bucket, v_used, true), allow_overdraft);
   end if;
 
-  if v_hold.captured is null then
-    v_result := jsonb_populate_record(
-      v_result, to_jsonb(weir_private.capture_payable(v_hold, v_used, allow_overdraft)));
-    v_result.unpaid := v_used + v_result.requested;
-  else
-    v_result := weir_private.as_replay(v_result, v_hold.settlement);
-    if v_hold.captured + v_result.unpaid <> used then
-      perform weir_private.reject_settled(v_hold);
-    end if;
+  v_result := weir_private.replay_bill(v_hold);
+  if v_result.unpaid - v_result.requested <> v_used then
+    perform weir_private.reject_settled(v_hold);
   end if;
-  v_result.ok := v_result.unpaid = 0;
   return v_result;
 end
 $$;
+
+comment on function weir.finish_hold is
+'Settles a claimed hold for work that is already done. Where weir.capture_hold would be refused, it
+takes what can be taken and keeps the rest as `unpaid`, since an error would undo the charge. The
+same call again is a replay.';
+
+set local citus.enable_ddl_propagation = on;
+
+create view weir.unpaid_usage as
+select owner, hold_id, bucket, amount, spender, description, metadata, occurred_at
+from weir_private.unpaid_usage;
+
+comment on view weir.unpaid_usage is
+'What finished work used beyond what the guard and the budgets let it be charged. A row stays until
+weir.collect_unpaid has charged all of it.';
+
+create type weir.collection as (
+  collected bigint,
+  unpaid bigint,
+  balance bigint
+);
+
+comment on type weir.collection is
+'What weir.collect_unpaid charged, what is still unpaid in the bucket, and the balance after it.';
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir.collect_unpaid(owner text, bucket text default 'default')
+returns setof weir.collection
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_account weir_private.account := weir_private.open_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+  v_result weir.collection;
+  v_owed record;
+  v_bill weir.finished_hold;
+begin
+  v_result.collected := 0;
+  v_result.unpaid := 0;
+  v_result.balance := v_account.balance;
+  for v_owed in
+    select u.*, h.used, h.is_provisional from weir_private.unpaid_usage u
+    join weir_private.credit_holds h on h.owner = u.owner and h.hold_id = u.hold_id
+    where u.owner = v_account.owner and u.bucket = v_account.bucket order by u.hold_id
+  loop
+    v_bill := weir_private.bill_usage(weir_private.new_report(
+      v_account.owner, v_owed.hold_id, v_account.bucket, v_owed.used, not v_owed.is_provisional,
+      v_owed.occurred_at, description => v_owed.description, metadata => v_owed.metadata));
+    v_result.collected := v_result.collected + (v_owed.amount - v_bill.unpaid);
+    v_result.unpaid := v_result.unpaid + v_bill.unpaid;
+    v_result.balance := v_bill.balance;
+  end loop;
+  return next v_result;
+end
+$$;
+
+comment on function weir.collect_unpaid is
+'Charges as much of the bucket''s unpaid usage as the guard and the budgets now allow, oldest first.
+Each entry has the spender, the notes and the `occurred_at` of its work.';
+
+create function weir_private.valid_occurrence(occurred_at timestamptz, now timestamptz)
+returns timestamptz language plpgsql as $$
+begin
+  if not isfinite(occurred_at) or occurred_at > now + interval '24 hours' then
+    perform weir_private.bad_argument(
+      'invalid_value', format('occurred_at must be a time in the past, not %s', occurred_at),
+      jsonb_build_object('argument', 'occurred_at'));
+  end if;
+  return least(occurred_at, now);
+end
+$$;
+
+create function weir.record_usage(
+  owner text, amount bigint, occurred_at timestamptz default null, description text default null,
+  bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
+  spender text[] default null
+) returns setof weir.credit_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_change bigint := -weir_private.valid_number('amount', amount, 1);
+  v_spender text[] :=
+    weir_private.check_write(description, metadata, idempotency_key, null, spender, null);
+  v_account weir_private.account := weir_private.open_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+  v_request jsonb :=
+    weir_private.credit_request('record_usage', v_account.bucket, amount, null, v_spender);
+  v_result weir.credit_result;
+begin
+  v_result :=
+    weir_private.replay(v_result, v_account.owner, idempotency_key collate "C", v_request);
+  if v_result.replayed is null then
+    v_result := weir_private.credit_accepted(v_account, v_change, v_account.next_id);
+    perform weir_private.post_entry(
+      v_account, 'deduct' collate "C", v_change, description, metadata, v_spender,
+      occurred_at => weir_private.valid_occurrence(occurred_at, v_account.at));
+    perform weir_private.remember(v_account.owner, idempotency_key, v_request, to_jsonb(v_result));
+  end if;
+  return next v_result;
+end
+$$;
+
+comment on function weir.record_usage is
+'Deducts for work that is already done. No guard or budget refuses it, so it may leave a debt. The
+entry keeps `occurred_at`, and counts in the period when it is written.';
 
 create or replace function weir_private.apply_changes(changes weir_private.batch_change[], operation text)
 returns weir.credit_result[] language plpgsql as $$
@@ -1290,6 +1923,460 @@ exception when data_exception or sqlstate 'WR101' then
 end
 $$;
 
+create or replace function weir_private.next_owner_due(at timestamptz, passed text[] default '{}')
+returns text language plpgsql stable as $$
+declare
+  v_owner text;
+begin
+  select g.owner into v_owner from weir_private.credit_grants g
+  where g.live and not g.renews and g.expires_at <= at and g.owner <> all (passed)
+    and g.remaining > (
+      select coalesce(sum(p.amount), 0) from weir_private.credit_pins p
+      where p.owner = g.owner and p.grant_id = g.grant_id and p.held_until > at)
+  order by g.expires_at limit 1;
+  if not found then
+    select w.owner into v_owner from weir_private.credit_watches w
+    where w.due_at <= at and w.owner <> all (passed) order by w.due_at limit 1;
+  end if;
+  return coalesce(v_owner, weir_private.next_owner_to_bill(at, passed));
+end
+$$;
+
+create or replace function weir_private.sweep_owner(owner text) returns boolean
+language plpgsql as $$
+declare
+  v_now timestamptz := weir_private.now();
+begin
+  if weir_private.lock_owner_if_free(owner) is not true then
+    return false;
+  end if;
+  perform from weir_private.credit_owners o where o.owner = sweep_owner.owner and o.due_at <= v_now;
+  if not found then
+    return weir_private.bill_due_reports(owner, v_now);
+  end if;
+  perform weir_private.catch_up(owner, v_now);
+  delete from weir_private.credit_pins p
+  where p.owner = sweep_owner.owner and p.held_until <= v_now;
+  return true;
+end
+$$;
+
+create or replace function weir_private.ledger_problems(of_owner text) returns setof weir.credit_problem
+language sql stable as $$
+  select owner collate "default", bucket collate "default", problem, entry_id, expected::numeric,
+         actual::numeric
+  from (
+  select s.owner, s.bucket, 'subtotal', s.entry_id, s.expected, s.balance
+  from (
+    select
+      owner, bucket, entry_id, max(balance) as balance,
+      sum(sum(amount)) over (partition by owner, bucket order by created_at, entry_id) as expected
+    from (
+      select owner, bucket, created_at, entry_id, amount, null as balance
+      from weir_private.credit_entries
+      union all
+      select owner, bucket, created_at, entry_id, null as amount, balance
+      from weir_private.credit_subtotals
+    ) as merged
+    group by owner, bucket, created_at, entry_id
+  ) as s
+  where s.balance is not null and s.balance is distinct from s.expected
+
+  union all
+  select e.owner, null, 'version', max(e.entry_id), max(e.entry_id), o.version
+  from weir_private.credit_entries as e
+  left join weir_private.credit_owners as o on e.owner = o.owner
+  group by e.owner, o.version
+  having coalesce(o.version, 0) < max(e.entry_id)
+
+  union all
+  select extras.owner, extras.bucket, 'extras_in', null, 1, 0
+  from (select distinct owner, bucket from weir_private.credit_grants) as extras
+  left join weir_private.credit_owners as o on extras.owner = o.owner
+  where (extras.bucket = any (o.extras_in)) is not true
+
+  union all
+  select kept.owner, kept.bucket, 'rules', null, 1, 0
+  from (
+    select owner, bucket, 'settings' as rule from weir_private.credit_owner_settings
+    union
+    select owner, bucket, 'holds' as rule from weir_private.credit_holds
+    where captured is null
+    union
+    select owner, bucket, 'budgets' as rule from weir_private.credit_budgets
+    union
+    select owner, bucket, 'allowance' as rule from weir_private.credit_allowances
+    where not cancelled
+    union
+    select owner, bucket, 'watches' as rule from weir_private.credit_watches
+    union
+    select owner, bucket, 'budget_watches' as rule from weir_private.budget_watches
+  ) as kept
+  left join weir_private.credit_owners as o on kept.owner = o.owner
+  where not weir_private.has_rule(o.rules -> kept.bucket, kept.rule)
+
+  union all
+  select o.owner, null, 'due_at', null, null, null
+  from weir_private.credit_owners as o
+  where o.due_at > weir_private.next_credit_event(o.owner, weir_private.now())
+    or o.due_at > weir_private.first_expiry(o.owner)
+
+  union all
+  select b.owner, b.bucket, 'budget_used', null, weir_private.spent_under(row(b.*)), b.used
+  from weir_private.credit_budgets as b
+  where weir_private.spent_under(row(b.*)) <> b.used
+
+  union all
+  select a.owner, a.bucket, 'allowance_granted', a.grant_id, funded.total, a.granted
+  from weir_private.credit_allowances as a
+  cross join lateral (
+    select coalesce(sum(e.amount), 0) as total from weir_private.credit_entries as e
+    where e.owner = a.owner and e.kind = 'allowance' and a.grant_id in (e.entry_id, e.refers_to)
+  ) as funded
+  where funded.total <> a.granted
+
+  union all
+  select a.owner, a.bucket, 'allowance_period', a.grant_id, null, null
+  from weir_private.credit_allowances as a
+  inner join weir_private.credit_grants as g on a.owner = g.owner and a.grant_id = g.grant_id
+  where g.expires_at <> a.period_end or g.renews = a.cancelled or not g.from_allowance
+
+  union all
+  select g.owner, g.bucket, 'grant_without_allowance', g.grant_id, null, g.remaining
+  from weir_private.credit_grants as g
+  left join weir_private.credit_allowances as a on g.owner = a.owner and g.grant_id = a.grant_id
+  where g.renews and a.owner is null
+
+  union all
+  select e.owner, e.bucket, 'grant_remaining', e.entry_id, coalesce(d.total, 0), g.remaining
+  from weir_private.credit_entries as e
+  left join weir_private.credit_grants as g
+    on e.owner = g.owner and e.entry_id = g.grant_id
+      and e.bucket = g.bucket and (e.expires_at = g.expires_at or g.from_allowance)
+  left join (
+    select owner, grant_id, sum(amount) as total from weir_private.credit_draws
+    group by owner, grant_id
+  ) as d on e.owner = d.owner and e.entry_id = d.grant_id
+  where e.expires_at is not null and g.remaining is distinct from coalesce(d.total, 0)
+
+  union all
+  select g.owner, g.bucket, 'grant_without_entry', g.grant_id, null, g.remaining
+  from weir_private.credit_grants as g
+  left join weir_private.credit_entries as e on g.owner = e.owner and g.grant_id = e.entry_id
+  where e.expires_at is null
+
+  union all
+  select g.owner, g.bucket, 'grants_exceed_balance', null, ledger.balance, g.total
+  from (
+    select owner, bucket, sum(remaining) as total from weir_private.credit_grants
+    group by owner, bucket
+  ) as g
+  cross join lateral (
+    select sum(e.amount) as balance from weir_private.credit_entries as e
+    where e.owner = g.owner and e.bucket = g.bucket
+  ) as ledger
+  where g.total > greatest(ledger.balance, 0)
+
+  union all
+  select d.owner, e.bucket, 'draws', d.entry_id, e.amount, sum(d.amount)
+  from weir_private.credit_draws as d
+  left join weir_private.credit_entries as e on d.owner = e.owner and d.entry_id = e.entry_id
+  group by d.owner, d.entry_id, e.bucket, e.amount, e.kind
+  having e.amount is null
+    or sum(d.amount) not between least(e.amount, 0) and greatest(e.amount, 0)
+    or (e.kind in ('expiry', 'revoke') and sum(d.amount) <> e.amount)
+
+  union all
+  select h.owner, h.bucket, 'hold_capture', h.hold_id, -sum(e.amount), h.captured
+  from weir_private.credit_holds as h
+  left join weir_private.credit_entries as e
+    on h.owner = e.owner and h.hold_id = e.refers_to and e.kind = 'capture'
+  group by h.owner, h.hold_id, h.bucket, h.captured
+  having coalesce(h.captured, 0) <> coalesce(-sum(e.amount), 0)
+
+  union all
+  select p.owner, h.bucket, 'hold_pins', p.hold_id, h.amount, sum(p.amount)
+  from weir_private.credit_pins as p
+  left join weir_private.credit_holds as h
+    on p.owner = h.owner and p.hold_id = h.hold_id
+      and p.held_until = h.expires_at and h.captured is null
+  group by p.owner, p.hold_id, h.bucket, h.amount
+  having sum(p.amount) > coalesce(h.amount, 0)
+
+  union all
+  select e.owner, e.bucket, 'refunds_exceed_deduction', e.entry_id, -e.amount::numeric,
+         sum(r.amount)
+  from weir_private.credit_entries as r
+  inner join weir_private.credit_entries as e on r.owner = e.owner and r.refers_to = e.entry_id
+  where r.kind = 'refund'
+  group by e.owner, e.entry_id
+  having sum(r.amount) + e.amount > 0
+
+  union all
+  select
+    r.owner, e.bucket, 'idempotency_result', (r.result ->> 'entry_id')::bigint, e.amount,
+    (r.result ->> 'requested')::numeric
+  from weir_private.credit_requests as r
+  left join weir_private.credit_entries as e
+    on r.owner = e.owner and (r.result ->> 'entry_id')::bigint = e.entry_id
+  where r.result ->> 'entry_id' is not null
+    and e.amount is distinct from (r.result ->> 'requested')::bigint
+  ) found (owner, bucket, problem, entry_id, expected, actual)
+  where of_owner is null or owner = of_owner
+$$;
+
+create function weir_private.credits_in(request jsonb, locking boolean)
+returns weir_private.credit_need language plpgsql as $$
+declare
+  v_item jsonb := nullif(request -> 'credits', 'null');
+  v_need weir_private.credit_need;
+begin
+  if v_item is null then
+    return v_need;
+  end if;
+  v_item := weir_private.valid_item(v_item, '{owner,amount,bucket,spender,currency}');
+  v_need.owner := weir_private.valid_key('owner', v_item ->> 'owner');
+  v_need.bucket := weir_private.bucket_or_default(v_item ->> 'bucket');
+  if v_item ? 'spender' then
+    v_need.spender := weir_private.spender_in(v_item -> 'spender');
+  end if;
+  if v_item ->> 'currency' is not null then
+    if locking then
+      perform weir_private.lock_currency(v_need.bucket);
+    end if;
+    v_need.unit := weir_private.minor_unit(v_need.bucket, v_item ->> 'currency');
+  end if;
+  v_need.amount := case when v_item ->> 'amount' is null then 1
+    else weir_private.ledger_amount('amount', v_item ->> 'amount', v_need.unit) end;
+  return v_need;
+end
+$$;
+
+create or replace function weir_private.needs_in(request jsonb, locking boolean) returns weir_private.needs
+language plpgsql as $$
+declare
+  v_needs weir_private.needs;
+  v_lease weir_private.slot_need;
+begin
+  if request is null then
+    perform weir_private.reject_null('request');
+  end if;
+  request := weir_private.valid_document('request', request, 16384);
+  request := weir_private.valid_item(request, '{credits,rates,leases}');
+
+  v_needs.rates := '{}';
+  if request ? 'rates' then
+    v_needs.rates := weir_private.merged_rate_limits(array(
+      select weir_private.parse_rate_limit(item)
+      from jsonb_array_elements(weir_private.list_in(request, 'rates')) item));
+  end if;
+  v_needs.leases := '{}';
+  if request ? 'leases' then
+    for v_lease in
+      select weir_private.valid_key('key', item ->> 'key') collate "C",
+             min(weir_private.valid_slots(weir_private.whole_number(item, 'slots')))
+      from jsonb_array_elements(weir_private.list_in(request, 'leases')) given,
+           weir_private.valid_item(given, '{key,slots}') item
+      group by 1 order by 1
+    loop
+      v_needs.leases := v_needs.leases || v_lease;
+    end loop;
+  end if;
+  v_needs.credits := weir_private.credits_in(request, locking);
+  return v_needs;
+end
+$$;
+
+create function weir_private.denials_for(owner text, unit numeric, denials jsonb) returns jsonb
+language plpgsql stable as $$
+begin
+  if denials is null then
+    return '[]'::jsonb;
+  elsif unit is not null then
+    denials := weir_private.denials_in_units(denials, unit);
+  end if;
+  return (select jsonb_agg(denial || jsonb_build_object('key', owner) order by place)
+          from jsonb_array_elements(denials) with ordinality d (denial, place));
+end
+$$;
+
+create or replace function weir_private.credit_denials(
+  account weir_private.account, need weir_private.credit_need
+) returns jsonb language sql stable
+return weir_private.denials_for(
+  (need).owner, (need).unit,
+  weir_private.denials_of(account, 'hold', -(need).amount, null, (need).spender));
+
+set local citus.enable_ddl_propagation = on;
+
+create type weir_private.lock as (
+  kind text,  -- ticket, owner, rate or lease
+  key text collate "C",
+  per interval,  -- of a rate's window
+  places integer[]  -- of the calls that need it
+);
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.new_lock(kind text, key text, per interval, places integer[])
+returns weir_private.lock language sql immutable
+return row(kind, key, per, places)::weir_private.lock;
+
+create function weir_private.take_lock(wanted weir_private.lock) returns void
+language plpgsql as $$
+begin
+  case wanted.kind
+  when 'ticket' then
+    perform from weir_private.tickets t where t.ticket_id = wanted.key::uuid for no key update;
+  when 'owner' then
+    perform weir_private.lock_owner(wanted.key, ids => 0);
+  when 'rate' then
+    perform weir_private.lock_windows(
+      array[weir_private.valid_rate_limit(wanted.key, 0, wanted.per, 1)], skip_locked => false);
+  when 'lease' then
+    perform weir_private.lock_lease_key(wanted.key, interval '15 minutes');
+  end case;
+end
+$$;
+
+create function weir_private.take_free_lock(kind text, key text, per interval) returns boolean
+language plpgsql as $$
+#variable_conflict use_variable
+begin
+  case kind
+  when 'owner' then
+    return weir_private.lock_owner_if_free(key);
+  when 'rate' then
+    perform from weir_private.rate_buckets b
+    where b.key = key and b.per = per for no key update skip locked;
+    return found
+      or (select false from weir_private.rate_buckets b where b.key = key and b.per = per);
+  when 'lease' then
+    perform from weir_private.lease_keys k where k.key = key for no key update skip locked;
+    return found or (select false from weir_private.lease_keys k where k.key = key);
+  end case;
+end
+$$;
+
+create function weir_private.take_lock_soon(wanted weir_private.lock, patience text)
+returns boolean language plpgsql set lock_timeout = 0 as $$
+begin
+  perform set_config('lock_timeout', patience, true);
+  perform weir_private.take_lock(wanted);
+  return true;
+exception when lock_not_available then
+  return false;
+end
+$$;
+
+create function weir_private.take_lock_if_soon(kind text, key text, per interval, waits boolean)
+returns boolean language plpgsql as $$
+declare
+  v_is_taken boolean := weir_private.take_free_lock(kind, key, per);
+begin
+  if v_is_taken or not v_is_taken and not waits then
+    return v_is_taken;
+  end if;
+  return weir_private.take_lock_soon(
+    weir_private.new_lock(kind, key, per, null), case when waits then '1s' else '2ms' end);
+end
+$$;
+
+create function weir_private.forgets_tickets_before(at timestamptz) returns timestamptz
+language sql immutable
+return weir_private.add_utc(at, interval '-1 day');
+
+create function weir_private.ticket_status(
+  is_settled boolean, expires_at timestamptz, at timestamptz
+) returns text language sql immutable
+return case when is_settled then 'settled' when expires_at <= at then 'lapsed' else 'open' end;
+
+set local citus.enable_ddl_propagation = on;
+
+create view weir.tickets as
+select
+  ticket_id, owner, bucket, spender, hold_id, reserved, used as reported,
+  weir_private.ticket_status(is_settled, expires_at, (select weir_private.now())) as status,
+  expires_at
+from weir_private.tickets
+where expires_at > '-infinity';
+
+comment on view weir.tickets is
+'The tickets that are remembered. `status` is open, lapsed or settled. `reported` is the last report
+or the settlement, in the ledger''s units. `ticket_id` is the half of a ticket that is no secret.';
+
+set local citus.enable_ddl_propagation = off;
+
+create or replace function weir_private.with_ticket(
+  answer weir.admission, ticket weir_private.tickets, at timestamptz
+) returns weir.admission language plpgsql immutable as $$
+begin
+  answer.ticket := encode(uuid_send(ticket.ticket_id) || uuid_send(ticket.secret), 'hex');
+  answer.status := weir_private.ticket_status(ticket.is_settled, ticket.expires_at, at);
+  answer.expires_at := ticket.expires_at;
+  answer.seconds_left := greatest(date_part('epoch', ticket.expires_at - at), 0);
+  return answer;
+end
+$$;
+
+create or replace function weir_private.reject_settled_ticket(ticket weir_private.tickets) returns void
+language sql as $$
+  select weir_private.bad_argument(
+    'ticket_settled', format('this ticket was already settled, as %s', figures), figures)
+  from jsonb_build_object(
+    'credits', ticket.used * coalesce(ticket.unit, 1), 'costs', ticket.costs) figures
+$$;
+
+create or replace function weir.extend_admission(ticket text, ttl interval default '15 minutes')
+returns setof weir.ticket_term
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_ttl interval := weir_private.valid_duration('ttl', coalesce(ttl, '15 minutes'));
+  v_ticket weir_private.tickets := weir_private.lock_ticket(ticket);
+  v_hold weir_private.credit_holds;
+  v_now timestamptz;
+  v_term weir.ticket_term;
+begin
+  if v_ticket.is_settled then
+    perform weir_private.reject_settled_ticket(v_ticket);
+  elsif v_ticket.hold_id is not null then
+    v_hold := weir_private.lock_hold(v_ticket.owner, v_ticket.hold_id);
+  end if;
+  v_now := weir_private.now();
+  if v_ticket.expires_at <= v_now then
+    perform weir_private.bad_argument(
+      'ticket_lapsed', 'this ticket lapsed at ' || weir_private.utc_text(v_ticket.expires_at));
+  elsif v_ticket.hold_id is not null then
+    perform weir_private.prolong_hold(v_hold, v_ttl, weir_private.now_for(v_hold.owner));
+  end if;
+
+  v_term.expires_at := greatest(v_ticket.expires_at, weir_private.add_utc(v_now, v_ttl));
+  v_term.seconds_left := date_part('epoch', v_term.expires_at - v_now);
+  v_term.lost_leases := array(
+    select s.key from jsonb_to_recordset(v_ticket.slots) s (key text, token bigint)
+    where not weir.renew_lease(s.key, s.token, v_term.expires_at - v_now));
+  update weir_private.tickets t
+  set expires_at = v_term.expires_at,
+      costs_due_at = case when t.costs_due_at is not null then v_term.expires_at end
+  where t.ticket_id = v_ticket.ticket_id;
+  return next v_term;
+end
+$$;
+
+create or replace function weir_private.sweep_tickets(at timestamptz) returns bigint
+language sql as $$
+  with forgotten as (
+    delete from weir_private.tickets where ticket_id = any (array(
+      select ticket_id from weir_private.tickets
+      where expires_at <= weir_private.forgets_tickets_before(at)
+      order by expires_at limit 1000 for update skip locked))
+    returning 1
+  )
+  select count(*) from forgotten
+$$;
+
 create or replace function weir_private.take_needs(
   needs weir_private.needs, ttl interval, description text, metadata jsonb,
   out answer weir.admission, out taken weir_private.tickets, out at timestamptz
@@ -1306,8 +2393,10 @@ declare
   v_lease_denials jsonb := '[]'::jsonb;
   v_full_until timestamptz;
 begin
-  if v_credits.amount > 0 then
+  if v_credits.owner is not null then
     v_account := weir_private.open_account(v_credits.owner, v_credits.bucket);
+  end if;
+  if v_credits.amount > 0 then
     v_credit_denials := weir_private.credit_denials(v_account, v_credits);
   end if;
   v_windows := weir_private.lock_windows(needs.rates, skip_locked => false);
@@ -1337,13 +2426,10 @@ begin
   taken.expires_at := weir_private.add_utc(at, ttl);
   taken.hits := '[]';
   taken.slots := '[]';
-  if v_credits.amount > 0 then
+  if v_credits.owner is not null then
     taken.hold_id := (weir_private.open_hold(
       v_account, v_credits.amount, greatest(taken.expires_at - v_account.at, ttl), description,
       metadata, v_credits.spender)).hold_id;
-  elsif v_credits.amount = 0 then
-    taken.description := description;
-    taken.metadata := metadata;
   end if;
   perform weir_private.save_windows(v_counted.changed);
   for i in 1 .. cardinality(needs.rates) loop
@@ -1363,44 +2449,362 @@ begin
 end
 $$;
 
-create or replace function weir_private.charge_ticket(
-  need weir_private.credit_need, hold_id bigint, used bigint, description text, metadata jsonb
-) returns weir.credit_result language plpgsql as $$
+create function weir_private.lock_keyed_ticket(id uuid) returns weir_private.tickets
+language plpgsql as $$
 declare
-  v_hold weir_private.credit_holds;
-  v_result weir.credit_result;
+  v_ticket weir_private.tickets;
 begin
-  if hold_id is null then
-    v_hold.owner := need.owner;
-    v_hold.bucket := need.bucket;
-    v_hold.spender := need.spender;
-  else
-    v_hold := weir_private.lock_hold(need.owner, hold_id);
-    if v_hold.captured is not null then
-      perform weir_private.reject_settled(v_hold);
+  insert into weir_private.tickets as t (ticket_id, secret, expires_at, hits, slots)
+  values (id, gen_random_uuid(), '-infinity', '[]', '[]')
+  on conflict on constraint tickets_pkey do update set secret = t.secret
+  returning * into v_ticket;
+  return v_ticket;
+end
+$$;
+
+create or replace function weir_private.admit(
+  request jsonb, ttl interval, idempotency_key text, holder text, description text, metadata jsonb
+) returns weir.admission language plpgsql as $$
+declare
+  v_ttl interval := weir_private.valid_duration('ttl', coalesce(ttl, '15 minutes'));
+  v_needs weir_private.needs := weir_private.needs_in(request, locking => true);
+  v_credits weir_private.credit_need := v_needs.credits;
+  v_keyed weir_private.tickets;
+  v_ticket weir_private.tickets;
+  v_answer weir.admission;
+  v_outcome record;
+begin
+  perform weir_private.valid_notes(description, metadata, idempotency_key);
+  if idempotency_key is not null then
+    holder := case when holder is not null then weir_private.valid_key('holder', holder) end;
+    v_keyed :=
+      weir_private.lock_keyed_ticket(weir_private.keyed_ticket_id(v_needs, idempotency_key));
+    if v_keyed.limits is not null then
+      perform weir_private.require_same_request(idempotency_key, v_keyed.request, request);
+      v_answer := weir_private.verdict('[]', '{}', '[]');
+      v_answer.limits := v_keyed.limits;
+      v_answer.unit := v_credits.unit;
+      v_answer.replayed := (v_keyed.holder = holder collate "C") is not true;
+      return weir_private.with_ticket(v_answer, v_keyed, weir_private.now());
     end if;
+    -- Rivals wait for this transaction all the same, and a refusal leaves the key unused.
+    delete from weir_private.tickets t where t.ticket_id = v_keyed.ticket_id;
   end if;
 
-  v_result := weir_private.capture_payable(v_hold, used, null, description, metadata);
-  v_result.denials := weir_private.denials_for(need, nullif(v_result.denials, '[]'));
-  return v_result;
+  v_outcome := weir_private.take_needs(v_needs, v_ttl, description, metadata);
+  v_answer := v_outcome.answer;
+  if not v_answer.ok then
+    return v_answer;
+  end if;
+  v_answer.unit := v_credits.unit;
+  v_ticket := v_outcome.taken;
+  if idempotency_key is not null then
+    v_ticket.request := request;
+    v_ticket.holder := holder;
+    v_ticket.limits := v_answer.limits;
+  end if;
+  insert into weir_private.tickets (
+    ticket_id, secret, expires_at, request, holder, limits, hold_id, hits, slots, owner, bucket,
+    spender, reserved, unit)
+  values (
+    coalesce(v_keyed.ticket_id, gen_random_uuid()), gen_random_uuid(), v_ticket.expires_at,
+    v_ticket.request, v_ticket.holder, v_ticket.limits, v_ticket.hold_id, v_ticket.hits,
+    v_ticket.slots, v_credits.owner, v_credits.bucket, v_credits.spender, v_credits.amount,
+    v_credits.unit)
+  returning * into v_ticket;
+  return weir_private.with_ticket(v_answer, v_ticket, v_outcome.at);
+end
+$$;
+
+create function weir.free_idempotency_key(ticket text) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_id uuid := (weir_private.lock_ticket(ticket)).ticket_id;
+begin
+  update weir_private.tickets t set limits = null
+  where t.ticket_id = v_id and t.is_settled and t.used = 0;
+  return found;
+end
+$$;
+
+comment on function weir.free_idempotency_key is
+'For work that failed: lets the ticket''s idempotency key admit another try. It returns false, and
+does nothing, unless the ticket was settled for no credit.';
+
+create function weir_private.true_costs(ticket weir_private.tickets, costs jsonb) returns bigint[]
+language plpgsql as $$
+begin
+  if costs not in ('null', '{}') then
+    costs := weir_private.valid_item(
+      costs, array(select hit ->> 'key' from jsonb_array_elements(ticket.hits) hit));
+  elsif ticket.costs is not null or ticket.hits = '[]' then
+    return coalesce(ticket.costs, '{}');
+  end if;
+  return array(
+    select weir_private.valid_number(
+      'cost', coalesce(weir_private.whole_number(costs, h.key), ticket.costs[h.place], h.cost), 0,
+      greatest(h.cost, 1000000000000000))
+    from rows from (jsonb_to_recordset(ticket.hits) as (key text, cost bigint))
+      with ordinality h (key, cost, place));
+end
+$$;
+
+create function weir_private.correct_rates(ticket weir_private.tickets, waits boolean)
+returns weir_private.tickets language plpgsql as $$
+declare
+  v_hit jsonb;
+  v_rate weir_private.rate_limit;
+begin
+  ticket.costs_due_at := null;
+  for i in 1 .. cardinality(ticket.costs) loop
+    v_hit := ticket.hits -> (i - 1);
+    v_rate.cost := (v_hit ->> 'cost')::bigint;
+    continue when ticket.costs[i] = v_rate.cost;
+    v_rate.key := v_hit ->> 'key';
+    v_rate.per := (v_hit ->> 'per')::interval;
+    if weir_private.take_lock_if_soon('rate', v_rate.key, v_rate.per, waits) then
+      perform weir_private.correct_hits(
+        v_rate, ticket.costs[i] - v_rate.cost, (v_hit ->> 'ends_at')::timestamptz,
+        (v_hit ->> 'generation')::uuid);
+      ticket.hits :=
+        jsonb_set(ticket.hits, array[(i - 1)::text, 'cost'], to_jsonb(ticket.costs[i]));
+    else
+      waits := false;
+      ticket.costs_due_at := weir_private.now() + interval '1 second';
+    end if;
+  end loop;
+  return ticket;
+end
+$$;
+
+create function weir_private.sweep_costs(at timestamptz) returns boolean
+language plpgsql as $$
+declare
+  v_ticket weir_private.tickets;
+begin
+  select * into v_ticket from weir_private.tickets t where t.costs_due_at <= at
+  order by t.costs_due_at limit 1 for no key update skip locked;
+  if not found then
+    return false;
+  end if;
+  v_ticket := weir_private.correct_rates(v_ticket, waits => false);
+  update weir_private.tickets t set hits = v_ticket.hits, costs_due_at = v_ticket.costs_due_at
+  where t.ticket_id = v_ticket.ticket_id;
+  return true;
 end
 $$;
 
 set local citus.enable_ddl_propagation = on;
 
-create type weir_private.lock as (
-  kind text,  -- ticket, owner, rate or lease
-  key text collate "C",
-  per interval,  -- of a rate's window
-  places integer[]  -- of the calls that need it
-);
+alter type weir.settled_admission add attribute pending boolean;
+
+comment on type weir.settled_admission is
+'What was charged, how much more was used than could be taken, and the balance after it, in the
+units of the request. `ok` is false if anything is unpaid, and `denials` then says why. `pending`
+means that the usage is stored, and will be charged later; the amounts are then 0. `balance` is null
+if it is pending, or the request named no credits.';
 
 set local citus.enable_ddl_propagation = off;
 
-create function weir_private.new_lock(kind text, key text, per interval, places integer[])
-returns weir_private.lock language sql immutable
-return row(kind, key, per, places)::weir_private.lock;
+create function weir_private.settlement_of(
+  bill weir.finished_hold, owner text, unit numeric, pending boolean
+) returns weir.settled_admission language plpgsql stable as $$
+declare
+  v_unit numeric := coalesce(unit, 1);
+  v_result weir.settled_admission;
+begin
+  v_result.ok := bill.ok is not false;
+  v_result.entry_id := bill.entry_id;
+  v_result.charged := coalesce(-bill.requested, 0) * v_unit;
+  v_result.unpaid := coalesce(bill.unpaid, 0) * v_unit;
+  v_result.balance := bill.balance * v_unit;
+  v_result.replayed := false;
+  v_result.denials := weir_private.denials_for(owner, unit, nullif(bill.denials, '[]'));
+  v_result.pending := pending;
+  return v_result;
+end
+$$;
+
+create function weir_private.usage_in_ledger_units(credits numeric, unit numeric) returns bigint
+language plpgsql as $$
+declare
+  v_units numeric := credits * div(1, coalesce(unit, 1));
+begin
+  if v_units between 0 and 9223372036854775807 then
+    return ceil(v_units)::bigint;
+  end if;
+  return weir_private.ledger_amount('credits', credits::text, unit);  -- says what is wrong
+end
+$$;
+
+create function weir_private.with_usage(
+  ticket weir_private.tickets, credits numeric, costs jsonb, is_final boolean
+) returns weir_private.tickets language plpgsql as $$
+begin
+  if credits is not null then
+    ticket.used := weir_private.usage_in_ledger_units(credits, ticket.unit);
+  elsif is_final then
+    ticket.used := coalesce(ticket.used, ticket.reserved, 0);
+  end if;
+  if ticket.used > 0 and ticket.owner is null then
+    perform weir_private.bad_argument(
+      'ticket_has_no_credits', 'this ticket was admitted without credits, so it cannot charge any');
+  end if;
+  ticket.costs := weir_private.true_costs(ticket, costs);
+  return ticket;
+end
+$$;
+
+create function weir_private.report_of(
+  ticket weir_private.tickets, is_final boolean, description text, metadata jsonb
+) returns weir_private.usage_reports language sql immutable
+return weir_private.new_report(
+  (ticket).owner, (ticket).hold_id, (ticket).bucket, (ticket).used, is_final, null,
+  (ticket).expires_at, description, metadata);
+
+create function weir_private.finish_ticket(
+  ticket weir_private.tickets, description text, metadata jsonb, waits boolean
+) returns weir.settled_admission language plpgsql as $$
+declare
+  v_bill weir.finished_hold;
+  v_result weir.settled_admission;
+begin
+  if ticket.hold_id is not null then
+    waits := waits and weir_private.take_lock_if_soon('owner', ticket.owner, null, waits);
+    v_bill := weir_private.submit_report(
+      weir_private.report_of(ticket, true, description, metadata));
+  end if;
+  ticket := weir_private.correct_rates(ticket, waits);
+  if ticket.slots <> '[]' then
+    perform weir.release_lease(s.key, s.token)
+    from jsonb_to_recordset(ticket.slots) s (key text, token bigint);
+  end if;
+
+  v_result := weir_private.settlement_of(
+    v_bill, ticket.owner, ticket.unit, pending => ticket.hold_id is not null and v_bill.ok is null);
+  update weir_private.tickets t
+  set used = ticket.used, costs = ticket.costs, hits = ticket.hits, slots = '[]',
+      costs_due_at = ticket.costs_due_at, is_settled = true,
+      settlement = case when not v_result.pending then to_jsonb(v_result) end
+  where t.ticket_id = ticket.ticket_id;
+  return v_result;
+end
+$$;
+
+create function weir_private.settle_ticket(
+  stored weir_private.tickets, given weir_private.tickets, description text, metadata jsonb,
+  waits boolean
+) returns weir.settled_admission language plpgsql as $$
+declare
+  v_is_repeat boolean :=
+    stored.is_settled and (stored.used, stored.costs) = (given.used, given.costs);
+  v_result weir.settled_admission;
+begin
+  if v_is_repeat and stored.settlement is not null then
+    v_result := jsonb_populate_record(v_result, '{"pending": false}' || stored.settlement);
+  else
+    v_result := weir_private.finish_ticket(given, description, metadata, waits);
+  end if;
+  v_result.replayed := v_is_repeat;
+  return v_result;
+end
+$$;
+
+create or replace function weir.settle_admission(
+  ticket text, credits numeric default null, costs jsonb default null,
+  description text default null, metadata jsonb default null
+) returns setof weir.settled_admission
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_stored weir_private.tickets := weir_private.lock_ticket(ticket);
+  v_given weir_private.tickets := weir_private.with_usage(v_stored, credits, costs, true);
+begin
+  perform weir_private.valid_notes(description, metadata, null);
+  if v_stored.is_settled and (v_stored.used, v_stored.costs) <> (v_given.used, v_given.costs) then
+    perform weir_private.reject_settled_ticket(v_stored);
+  end if;
+  return next weir_private.settle_ticket(v_stored, v_given, description, metadata, waits => true);
+end
+$$;
+
+comment on function weir.settle_admission is
+'Charges `credits`, rounded up, corrects each rate to its cost in `costs`, an object by key, and
+frees the slots. What is left out is as last reported, or else as reserved. Of an overrun it takes
+what the guard and the budgets allow, and keeps the rest as `unpaid`. If the owner stays locked for
+a second, the answer is `pending`. The same settlement again is a replay, and any other raises
+ticket_settled.';
+
+create function weir.report_usage(
+  ticket text, credits numeric default null, costs jsonb default null,
+  description text default null, metadata jsonb default null, final boolean default false
+) returns setof weir.settled_admission
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_stored weir_private.tickets := weir_private.lock_ticket(ticket);
+  v_given weir_private.tickets := weir_private.with_usage(v_stored, credits, costs, final);
+begin
+  perform weir_private.valid_notes(description, metadata, null);
+  if v_stored.is_settled then
+    v_given.used := greatest(v_given.used, v_stored.used);
+  end if;
+  if final or v_stored.is_settled then
+    return next weir_private.settle_ticket(
+      v_stored, case when final then v_given else v_stored end, description, metadata, false);
+    return;
+  end if;
+
+  if v_given.hold_id is not null and v_given.used is not null then
+    perform weir_private.store_report(
+      weir_private.report_of(v_given, false, description, metadata));
+  end if;
+  update weir_private.tickets t
+  set used = v_given.used, costs = v_given.costs,
+      costs_due_at = case when costs <> '{}' then t.expires_at else t.costs_due_at end
+  where t.ticket_id = v_given.ticket_id;
+  return next weir_private.settlement_of(null, v_given.owner, v_given.unit, pending => true);
+end
+$$;
+
+comment on function weir.report_usage is
+'Stores all that the work has used so far, which is charged if the ticket lapses. It waits for no
+owner, rate or lease, and changes nothing once the ticket is settled. With `final` it settles, still
+without waiting. A final report on a settled ticket can raise the charge, and never lowers it.';
+
+create function weir.settle_unadmitted(
+  request jsonb, credits numeric, idempotency_key text, occurred_at timestamptz default null,
+  description text default null, metadata jsonb default null
+) returns setof weir.settled_admission
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_need weir_private.credit_need := (weir_private.needs_in(request, locking => true)).credits;
+  v_used bigint := weir_private.usage_in_ledger_units(credits, v_need.unit);
+  v_hold weir.hold_result;
+begin
+  perform weir_private.valid_key('owner', v_need.owner),
+          weir_private.valid_key('idempotency_key', idempotency_key),
+          weir_private.valid_notes(description, metadata, null);
+  v_hold := weir_private.hold_nothing(v_need.owner, v_need.bucket, v_need.spender, idempotency_key);
+  return next weir_private.settlement_of(
+    weir_private.bill_usage(weir_private.new_report(
+      v_need.owner, v_hold.hold_id, v_need.bucket, v_used, true,
+      weir_private.valid_occurrence(occurred_at, weir_private.now()), null, description, metadata)),
+    v_need.owner, v_need.unit, pending => false);
+end
+$$;
+
+comment on function weir.settle_unadmitted is
+'Bills work that was served without a ticket, as while the server was away. `request` is the one
+that weir.admit would have had; only its `credits` say who pays. It takes what the guard and the
+budgets allow, and keeps the rest as `unpaid`. A repeat of the key can raise the charge, and never
+lowers it.';
 
 create function weir_private.id_of_ticket(ticket text) returns uuid
 language sql immutable
@@ -1411,7 +2815,9 @@ language plpgsql as $$
 begin
   return array(
     with needs as materialized (
-      select c.place::integer, c.call, t.ticket_id, coalesce(t.request, c.call -> 'request') request
+      -- A report waits for nothing but its ticket.
+      select c.place::integer, c.call, t.ticket_id, t.owner, t.hits,
+             c.call ->> 'call' in ('report_usage', 'report_hold') as is_report
       from unnest(calls) with ordinality c (call, place)
       left join weir_private.tickets t
         on t.ticket_id = weir_private.id_of_ticket(c.call ->> 'ticket')
@@ -1419,67 +2825,21 @@ begin
       select n.place, w.rank, w.kind, w.key collate "C", w.per from needs n, lateral (
         values (1, 'ticket', n.ticket_id::text, null), (2, 'owner', n.call ->> 'to_owner', null),
                (2, 'owner', coalesce(n.call ->> 'owner', n.call ->> 'from_owner',
-                                     n.request #>> '{credits,owner}'), null)
+                                     n.call #>> '{request,credits,owner}', n.owner), null)
         union all
         select 3, 'rate', rate ->> 'key', rate ->> 'per'
-        from jsonb_path_query(coalesce(n.request -> 'rates', n.call -> 'limits'), '$[*]') rate
+        from jsonb_path_query(
+          coalesce(n.hits, n.call #> '{request,rates}', n.call -> 'limits'), '$[*]') rate
         where n.ticket_id is null or n.call -> 'costs' ? (rate ->> 'key')
         union all
         select 4, 'lease', lease ->> 'key', null
         from jsonb_path_query(n.call -> 'request', '$.leases[*]') lease
       ) w (rank, kind, key, per)
       where weir_private.is_key(w.key) and (w.kind <> 'rate' or w.per is not null)
+        and (w.kind = 'ticket' or not n.is_report)
     )
     select weir_private.new_lock(kind, key, weir.parse_duration(per), array_agg(place))
     from wanted group by rank, kind, key, per order by rank, key, weir.parse_duration(per));
-end
-$$;
-
-create function weir_private.take_lock(wanted weir_private.lock) returns void
-language plpgsql as $$
-begin
-  case wanted.kind
-  when 'ticket' then
-    perform from weir_private.tickets t where t.ticket_id = wanted.key::uuid for no key update;
-  when 'owner' then
-    perform weir_private.lock_owner(wanted.key, ids => 0);
-  when 'rate' then
-    perform weir_private.lock_windows(
-      array[weir_private.valid_rate_limit(wanted.key, 0, wanted.per, 1)], skip_locked => false);
-  when 'lease' then
-    perform weir_private.lock_lease_key(wanted.key, interval '15 minutes');
-  end case;
-end
-$$;
-
-create function weir_private.take_free_lock(kind text, key text, per interval) returns boolean
-language plpgsql as $$
-#variable_conflict use_variable
-begin
-  case kind
-  when 'owner' then
-    perform from weir_private.credit_owners o where o.owner = key for no key update skip locked;
-    return found or (select false from weir_private.credit_owners o where o.owner = key);
-  when 'rate' then
-    perform from weir_private.rate_buckets b
-    where b.key = key and b.per = per for no key update skip locked;
-    return found
-      or (select false from weir_private.rate_buckets b where b.key = key and b.per = per);
-  when 'lease' then
-    perform from weir_private.lease_keys k where k.key = key for no key update skip locked;
-    return found or (select false from weir_private.lease_keys k where k.key = key);
-  end case;
-end
-$$;
-
-create function weir_private.take_lock_soon(wanted weir_private.lock, patience text)
-returns boolean language plpgsql set lock_timeout = 0 as $$
-begin
-  perform set_config('lock_timeout', patience, true);
-  perform weir_private.take_lock(wanted);
-  return true;
-exception when lock_not_available then
-  return false;
 end
 $$;
 
@@ -1526,18 +2886,13 @@ $$;
 create or replace function weir_private.lock_for_calls(calls jsonb[]) returns void
 language plpgsql as $$
 begin
-  perform weir_private.lock_keyed_ticket(
-    id, call -> 'request',
-    case when call ->> 'holder' is not null
-      then weir_private.valid_key('holder', call ->> 'holder') end)
-  from (
-    select call, weir_private.keyed_ticket_id(
+  perform weir_private.lock_keyed_ticket(id) from (
+    select weir_private.keyed_ticket_id(
       weir_private.needs_in(nullif(call -> 'request', 'null'), locking => true),
       call ->> 'idempotency_key')
-    from unnest(calls) with ordinality c (call, place)
-    where call ->> 'call' = 'try_admit' and call ->> 'idempotency_key' is not null
-    order by 2, place
-  ) keyed (call, id);
+    from unnest(calls) call
+    where call ->> 'call' = 'try_admit' and call ->> 'idempotency_key' is not null order by 1
+  ) keyed (id);
   perform weir_private.take_lock(l) from unnest(weir_private.locks_of(calls)) l;
 end
 $$;
@@ -1562,10 +2917,15 @@ return case
       || '{allow_overdraft,spender}'::text[]
   when name in ('claim_hold', 'renew_hold') then '{call,owner,hold_id,holder,ttl}'
   when name = 'finish_hold' then '{call,owner,hold_id,holder,used,allow_overdraft}'
+  when name = 'report_hold' then '{call,owner,hold_id,holder,used,final}'
   when name = 'try_admit' then '{call,request,ttl,idempotency_key,holder,description,metadata}'
   when name = 'settle_admission' then '{call,ticket,credits,costs,description,metadata}'
+  when name = 'report_usage' then '{call,ticket,credits,costs,description,metadata,final}'
+  when name = 'settle_unadmitted'
+    then '{call,request,credits,idempotency_key,occurred_at,description,metadata}'
   when name = 'renew_admission' then '{call,ticket,ttl}'
   when name = 'renew_lease' then '{call,key,token,ttl}'
+  when name = 'release_lease' then '{call,key,token}'
   when name = 'try_spend_rate_limits' then '{call,limits}'
 end;
 
@@ -1631,6 +2991,18 @@ begin
     return to_json(weir.settle_admission(
       item ->> 'ticket', (item ->> 'credits')::numeric, nullif(item -> 'costs', 'null'),
       v_description, v_metadata));
+  when 'report_usage' then
+    return to_json(weir.report_usage(
+      item ->> 'ticket', (item ->> 'credits')::numeric, nullif(item -> 'costs', 'null'),
+      v_description, v_metadata, (item ->> 'final')::boolean));
+  when 'report_hold' then
+    return (select to_json(r) from weir.report_hold(
+      v_owner, v_hold_id, item ->> 'holder', weir_private.whole_number(item, 'used'),
+      (item ->> 'final')::boolean) r);
+  when 'settle_unadmitted' then
+    return to_json(weir.settle_unadmitted(
+      nullif(item -> 'request', 'null'), (item ->> 'credits')::numeric, v_key,
+      (item ->> 'occurred_at')::timestamptz, v_description, v_metadata));
   when 'renew_admission' then
     return to_json(weir.extend_admission(item ->> 'ticket', v_ttl));
   when 'renew_hold' then
@@ -1638,6 +3010,9 @@ begin
   when 'renew_lease' then
     return to_json(weir_private.renew_lease(
       (item ->> 'key') collate "C", weir_private.whole_number(item, 'token'), v_ttl, caller));
+  when 'release_lease' then
+    return to_json(weir_private.release_lease(
+      (item ->> 'key') collate "C", weir_private.whole_number(item, 'token'), caller));
   when 'try_spend_rate_limits' then
     return to_json(weir.try_spend_rate_limits(nullif(item -> 'limits', 'null')));
   when 'try_transfer_credits' then
@@ -1764,11 +3139,12 @@ comment on function weir.run_calls is
 'Makes up to 10,000 calls in order, and returns the answer of each as JSON. A call is an object with
 its arguments by name, and as `call` one of add_credits, try_deduct_credits, try_modify_credits,
 try_set_credits, try_transfer_credits, try_hold_credits, try_capture_hold, release_hold, claim_hold,
-renew_hold, finish_hold, try_admit, renew_admission, settle_admission, renew_lease and
-try_spend_rate_limits. Each needs the level that it needs alone. With `currency` and `bucket`, a
-credit call''s amounts are decimals. An error undoes all. With `skip_locked`, a call whose ticket,
-owner, rate or lease another transaction has locked is not made, and answers such as
-{"locked": ["owner", "org:1"]}. Pass that array as `wait_for` to wait for that lock alone.';
+renew_hold, report_hold, finish_hold, try_admit, renew_admission, report_usage, settle_admission,
+settle_unadmitted, renew_lease, release_lease and try_spend_rate_limits. Each needs the level that
+it needs alone. With `currency` and `bucket`, a credit call''s amounts are decimals. An error undoes
+all. With `skip_locked`, a call whose ticket, owner, rate or lease another transaction has locked is
+not made, and answers such as {"locked": ["owner", "org:1"]}.
+Pass that array as `wait_for` to wait for that lock alone.';
 
 create or replace function weir_private.generate_accessors() returns void
 language sql as $$
@@ -2643,12 +4019,63 @@ begin
   return weir_private.sweep_credits(v_now)
     or weir_private.sweep_jobs(v_now) > 0
     or weir_private.sweep_limits(v_now)
+    or weir_private.sweep_costs(v_now)
     or weir_private.sweep_tickets(v_now) > 0
     or weir_private.sweep_imports() > 0
     or weir_private.sweep_triggers()
     or weir_private.sweep_adoption(v_now);
 end
 $$;
+
+comment on function weir.sweep_step is
+'Runs one due schedule, or else one batch of upkeep: expired grants, reported usage, lapsed claims
+and limits, old finished jobs, and last, rows to adopt. Returns false if nothing was due. Give each
+step a transaction of its own. Any number of sweepers can run at once.';
+
+create or replace function weir_private.redact_ledger(of_owner text) returns bigint
+language plpgsql as $$
+declare
+  v_count bigint;
+  v_other record;
+begin
+  perform weir_private.lock_owner(of_owner, ids => 0);
+  with holds as (
+    update weir_private.credit_holds set description = null, metadata = null
+    where owner = of_owner and num_nonnulls(description, metadata) > 0 returning 1
+  ), reports as (
+    update weir_private.usage_reports set description = null, metadata = null
+    where owner = of_owner and num_nonnulls(description, metadata) > 0 returning 1
+  ), unpaid as (
+    update weir_private.unpaid_usage set description = null, metadata = null
+    where owner = of_owner and num_nonnulls(description, metadata) > 0 returning 1
+  )
+  select count(*) into v_count from (table holds union all table reports union all table unpaid) t;
+
+  for v_other in
+    select e.other_owner as owner, array_agg(e.refers_to) as entry_ids
+    from weir_private.credit_entries e
+    where e.owner = of_owner and e.kind = 'transfer' group by e.other_owner
+  loop
+    v_count := v_count + weir_private.redact_entries(v_other.owner collate "C", v_other.entry_ids);
+  end loop;
+  return v_count + weir_private.redact_entries(of_owner);
+end
+$$;
+
+create or replace function weir.redact_credits(owner text) returns bigint
+language plpgsql set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_custom_plan set jit = off as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+begin
+  perform weir_private.begin_redaction();
+  return weir_private.end_redaction(weir_private.redact_ledger(v_owner), owner => v_owner);
+end
+$$;
+
+comment on function weir.redact_credits is
+'Blanks the descriptions and metadata of an owner''s entries, holds, and reported or unpaid usage,
+in every bucket and on both sides of transfers. Returns how many rows it changed.';
 
 create function weir_private.hidden_rate_keys(caller name) returns text[]
 language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
@@ -2699,7 +4126,7 @@ from (values
     'credit_allowances', 'credit_budgets', 'money_balance', 'money_buckets', 'verify_credits',
     'credit_draws', 'credit_requests', 'credit_usage', 'credit_watches', 'budget_watches',
     'find_allowance', 'find_request', 'list_budgets', 'list_draws', 'list_grants',
-    'credit_accounts', 'id_in_bucket', 'in_currency', 'to_minor_units',
+    'credit_accounts', 'id_in_bucket', 'in_currency', 'to_minor_units', 'tickets', 'unpaid_usage',
     'breakers', 'check_admission', 'check_breaker', 'check_rate_limit', 'leases', 'rate_limits',
     'jobs', 'queues',
     'periodic_jobs',
@@ -2709,10 +4136,11 @@ from (values
   ]),
   ('use', array[
     'capture_hold', 'deduct_credits', 'deduct_money', 'extend_hold', 'hold_credits', 'release_hold',
-    'claim_hold', 'finish_hold', 'renew_hold',
+    'claim_hold', 'finish_hold', 'renew_hold', 'report_hold',
     'acquire_lease', 'record_failure', 'release_lease', 'renew_lease', 'spend_rate_limit',
     'spend_rate_limit_batch', 'spend_rate_limits', 'run_calls',
     'admit', 'extend_admission', 'renew_admission', 'settle_admission',
+    'free_idempotency_key', 'report_usage', 'settle_unadmitted',
     'enqueue_job', 'enqueue_jobs',
     'apply_transitions',
     'apply_transition', 'prepare_transition', 'rollback_transition', 'spend_transition_hits'
@@ -2720,6 +4148,7 @@ from (values
   ('manage', array[
     'add_credits', 'add_money', 'modify_credits', 'modify_credits_batch', 'modify_money',
     'refund_credits', 'revoke_grant', 'set_credits', 'set_money', 'transfer_credits',
+    'collect_unpaid', 'record_usage',
     'cancel_allowance', 'remove_budget', 'set_allowance', 'set_budget',
     'set_minimum_balance', 'unwatch_budget', 'unwatch_credits', 'watch_budget', 'watch_credits',
     'break_lease', 'reset_breaker', 'reset_rate_limit',
@@ -2909,6 +4338,26 @@ begin
 end
 $$;
 
+create or replace function weir_private.sweep_findings(overdue timestamptz) returns setof weir.health_finding
+language sql as $$
+  select 'sweep', 'problem', format(
+    'stalled: %s schedule(s) of lifecycle %s are overdue, the oldest since %s',
+    count(*), lifecycle, weir_private.utc_text(min(due_at)))
+  from weir_private.schedules join weir_private.lifecycles using (lifecycle)
+  where due_at < overdue and due_at < 'infinity' and attached group by lifecycle
+  union all
+  select 'sweep', 'warning', 'stalled: expired grants, lapsed limits or old jobs wait for it'
+  where weir_private.keys_wait_for_sweep(overdue)
+     or exists (select from weir_private.tickets
+                where expires_at < weir_private.forgets_tickets_before(overdue))
+     or exists (select from weir_private.old_jobs(overdue))
+  union all
+  select 'sweep', 'warning',
+         format(
+           '%s schedule(s) of lifecycle %s have failed; see weir.schedules', count(*), lifecycle)
+  from weir_private.schedules where status = 'failed' group by lifecycle
+$$;
+
 create function weir_private.progress_findings(overdue timestamptz, shows_errors boolean)
 returns setof weir.health_finding language sql as $$
   select 'sweep', case when f.is_problem then 'problem' else 'warning' end, f.message
@@ -3047,7 +4496,64 @@ comment on function weir.check_health is
 indexes, unsafe grants, wrong owners, an unfinished move by logical replication, blocked processes,
 and Citus workers that are out of step. Work is stalled once it is `patience` overdue.';
 
+create function weir_private.sum_usage() returns table (name text, bucket text, amount numeric)
+language sql stable as $$
+  select 'unpaid_usage', u.bucket, sum(u.amount) from weir_private.unpaid_usage u group by u.bucket
+  union all
+  select 'reported_usage', r.bucket, sum(r.used) from weir_private.usage_reports r group by r.bucket
+$$;
+
+create or replace function weir_private.read_gauges()
+returns table (name text, labels jsonb, value double precision)
+language sql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+  with clock (at) as (select weir_private.now()),
+  counts as (select * from weir_private.job_counts((select at from clock)))
+  select 'jobs', jsonb_build_object('queue', queue, 'job', job, 'state', state), sum(jobs)
+  from counts group by queue, job, state
+  union all
+  select 'queue_age_seconds', jsonb_build_object('queue', queue),
+         coalesce(extract(epoch from (select at from clock) - min(due_since)), 0)
+  from counts group by queue
+  union all
+  select 'queue_paused', jsonb_build_object('queue', queue), 1 from weir_private.paused_queues
+  union all
+  select gauge.name, jsonb_build_object('lifecycle', l.lifecycle), gauge.value
+  from weir_private.lifecycles l, clock, lateral (
+    select count(*) as overdue, min(s.due_at) as since from weir_private.schedules s
+    where s.lifecycle = l.lifecycle and s.due_at <= clock.at and s.due_at < 'infinity'
+  ) due, lateral (
+    values ('overdue_schedules', due.overdue),
+           ('schedule_age_seconds', coalesce(extract(epoch from clock.at - due.since), 0))
+  ) gauge (name, value)
+  where l.attached
+  union all
+  select 'overdue_periodic_jobs', '{}', count(*) from weir_private.periodic_jobs
+  where next_tick_at <= (select at from clock)
+  union all
+  select 'open_holds', '{}', weir_private.count_open_holds((select at from clock))
+  union all
+  select 'open_tickets', '{}', count(*) from weir_private.tickets
+  where expires_at > (select at from clock) and not is_settled
+  union all
+  select u.name, jsonb_build_object('bucket', u.bucket), u.amount from weir_private.sum_usage() u
+  union all
+  select 'failing_breakers', '{}', weir_private.count_failing_breakers()
+  union all
+  -- A breaker's threshold is its caller's. The database knows it only from the jobs that wait.
+  select 'open_breakers', '{}', count(distinct g.waits_for ->> 'breaker')
+  from weir_private.job_gates g
+  where case when g.waits_for ? 'breaker'
+    then (weir_private.room_at_gate(g.waits_for, (select at from clock))).room = 0 end
+$$;
+
 set local citus.enable_ddl_propagation = on;
+
+comment on view weir.gauges is
+'Figures for monitoring: the depth and age of queues, overdue schedules, open holds and tickets,
+unpaid usage, and breakers. `labels` holds only states and the names of queues, jobs, buckets and
+lifecycles.';
 
 -- The hand-written part of the unreleased migration that runs once the new code is in place. It
 -- converts what is stored.

@@ -1,5 +1,6 @@
 """The two clients. They offer the same calls, and differ in who waits."""
 
+import asyncio
 import math
 import os
 from collections.abc import Awaitable, Callable, Mapping
@@ -13,6 +14,7 @@ from psycopg_pool import AsyncConnectionPool, ConnectionPool
 
 from pgweir.adapters import async_link_to, link_to
 from pgweir.admission.calls import AdmissionCalls
+from pgweir.blocks.keeper import Keeper
 from pgweir.calls.cancellation import despite_cancellation
 from pgweir.calls.executor import AsyncExecutor, Executor
 from pgweir.calls.group import E
@@ -154,7 +156,11 @@ class Weir(Calls[Executor]):
         return connection
 
     def close(self) -> None:
-        """Closes the connections that pgweir opened. A later call opens new ones."""
+        """Closes the connections that pgweir opened. A later call opens new ones.
+
+        It first waits up to five seconds for the server to have all that blocks have used.
+        """
+        Keeper.of(self._owned.for_keeper()).drain()
         self._owned.close()
 
     def __enter__(self) -> Self:
@@ -228,8 +234,15 @@ class AsyncWeir(Calls[AsyncExecutor]):
         return connection
 
     async def close(self) -> None:
-        """Closes the connections that pgweir opened in this event loop."""
-        await despite_cancellation(self._owned.close())
+        """As `Weir.close`, for the connections that pgweir opened in this event loop."""
+        try:
+            await despite_cancellation(self._drain())
+        finally:
+            await despite_cancellation(self._owned.close())
+
+    async def _drain(self, process_ends: bool = False) -> None:
+        if keeper := Keeper.of(await self._owned.for_keeper()):
+            await asyncio.to_thread(keeper.drain, process_ends)
 
     async def __aenter__(self) -> Self:
         return self

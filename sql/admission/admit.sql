@@ -20,8 +20,10 @@ declare
   v_lease_denials jsonb := '[]'::jsonb;
   v_full_until timestamptz;
 begin
-  if v_credits.amount > 0 then
+  if v_credits.owner is not null then
     v_account := weir_private.open_account(v_credits.owner, v_credits.bucket);
+  end if;
+  if v_credits.amount > 0 then
     v_credit_denials := weir_private.credit_denials(v_account, v_credits);
   end if;
   v_windows := weir_private.lock_windows(needs.rates, skip_locked => false);
@@ -51,13 +53,10 @@ begin
   taken.expires_at := weir_private.add_utc(at, ttl);
   taken.hits := '[]';
   taken.slots := '[]';
-  if v_credits.amount > 0 then
+  if v_credits.owner is not null then
     taken.hold_id := (weir_private.open_hold(
       v_account, v_credits.amount, greatest(taken.expires_at - v_account.at, ttl), description,
       metadata, v_credits.spender)).hold_id;
-  elsif v_credits.amount = 0 then
-    taken.description := description;
-    taken.metadata := metadata;
   end if;
   perform weir_private.save_windows(v_counted.changed);
   for i in 1 .. cardinality(needs.rates) loop
@@ -90,14 +89,13 @@ $$;
 
 -- Locks and returns the row of a keyed ticket. If there is none, it makes a blank one, without
 -- `limits`, for rivals with the same key to wait on.
-create function weir_private.lock_keyed_ticket(id uuid, request jsonb, holder text)
-returns weir_private.tickets language plpgsql as $$
+create function weir_private.lock_keyed_ticket(id uuid) returns weir_private.tickets
+language plpgsql as $$
 declare
   v_ticket weir_private.tickets;
 begin
-  insert into weir_private.tickets as t (
-    ticket_id, secret, expires_at, sweep_at, request, holder, hits, slots)
-  values (id, gen_random_uuid(), 'infinity', 'infinity', request, holder, '[]', '[]')
+  insert into weir_private.tickets as t (ticket_id, secret, expires_at, hits, slots)
+  values (id, gen_random_uuid(), '-infinity', '[]', '[]')
   on conflict on constraint tickets_pkey do update set secret = t.secret
   returning * into v_ticket;
   return v_ticket;
@@ -111,6 +109,7 @@ create function weir_private.admit(
 declare
   v_ttl interval := weir_private.valid_duration('ttl', coalesce(ttl, '15 minutes'));
   v_needs weir_private.needs := weir_private.needs_in(request, locking => true);
+  v_credits weir_private.credit_need := v_needs.credits;
   v_keyed weir_private.tickets;
   v_ticket weir_private.tickets;
   v_answer weir.admission;
@@ -118,40 +117,41 @@ declare
 begin
   perform weir_private.valid_notes(description, metadata, idempotency_key);
   if idempotency_key is not null then
-    v_keyed := weir_private.lock_keyed_ticket(
-      weir_private.keyed_ticket_id(v_needs, idempotency_key), request,
-      case when holder is not null then weir_private.valid_key('holder', holder) end);
+    holder := case when holder is not null then weir_private.valid_key('holder', holder) end;
+    v_keyed :=
+      weir_private.lock_keyed_ticket(weir_private.keyed_ticket_id(v_needs, idempotency_key));
     if v_keyed.limits is not null then
       perform weir_private.require_same_request(idempotency_key, v_keyed.request, request);
       v_answer := weir_private.verdict('[]', '{}', '[]');
       v_answer.limits := v_keyed.limits;
-      v_answer.unit := (v_needs.credits).unit;
+      v_answer.unit := v_credits.unit;
       v_answer.replayed := (v_keyed.holder = holder collate "C") is not true;
       return weir_private.with_ticket(v_answer, v_keyed, weir_private.now());
     end if;
+    -- Rivals wait for this transaction all the same, and a refusal leaves the key unused.
+    delete from weir_private.tickets t where t.ticket_id = v_keyed.ticket_id;
   end if;
 
   v_outcome := weir_private.take_needs(v_needs, v_ttl, description, metadata);
   v_answer := v_outcome.answer;
   if not v_answer.ok then
-    -- A refusal leaves its idempotency key unused.
-    delete from weir_private.tickets t where t.ticket_id = v_keyed.ticket_id;
     return v_answer;
   end if;
-  v_answer.unit := (v_needs.credits).unit;
+  v_answer.unit := v_credits.unit;
   v_ticket := v_outcome.taken;
+  if idempotency_key is not null then
+    v_ticket.request := request;
+    v_ticket.holder := holder;
+    v_ticket.limits := v_answer.limits;
+  end if;
   insert into weir_private.tickets (
-    ticket_id, secret, expires_at, sweep_at, request, holder, hold_id, description, metadata,
-    hits, slots, limits)
+    ticket_id, secret, expires_at, request, holder, limits, hold_id, hits, slots, owner, bucket,
+    spender, reserved, unit)
   values (
     coalesce(v_keyed.ticket_id, gen_random_uuid()), gen_random_uuid(), v_ticket.expires_at,
-    weir_private.ticket_kept_until(v_ticket.expires_at), request, v_keyed.holder, v_ticket.hold_id,
-    v_ticket.description, v_ticket.metadata, v_ticket.hits, v_ticket.slots,
-    case when idempotency_key is not null then v_answer.limits end)
-  on conflict on constraint tickets_pkey do update
-    set expires_at = excluded.expires_at, sweep_at = excluded.sweep_at, hold_id = excluded.hold_id,
-        description = excluded.description, metadata = excluded.metadata, hits = excluded.hits,
-        slots = excluded.slots, limits = excluded.limits
+    v_ticket.request, v_ticket.holder, v_ticket.limits, v_ticket.hold_id, v_ticket.hits,
+    v_ticket.slots, v_credits.owner, v_credits.bucket, v_credits.spender, v_credits.amount,
+    v_credits.unit)
   returning * into v_ticket;
   return weir_private.with_ticket(v_answer, v_ticket, v_outcome.at);
 end
@@ -191,3 +191,20 @@ $$;
 
 comment on function weir.try_admit is
 'Like weir.admit, but returns a refusal as a row with `ok` false.';
+
+create function weir.free_idempotency_key(ticket text) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_id uuid := (weir_private.lock_ticket(ticket)).ticket_id;
+begin
+  update weir_private.tickets t set limits = null
+  where t.ticket_id = v_id and t.is_settled and t.used = 0;
+  return found;
+end
+$$;
+
+comment on function weir.free_idempotency_key is
+'For work that failed: lets the ticket''s idempotency key admit another try. It returns false, and
+does nothing, unless the ticket was settled for no credit.';

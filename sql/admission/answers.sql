@@ -20,15 +20,15 @@ have lifted them all. `limits` has each rate''s `key`, `max_hits`, `per_seconds`
 smallest amount that the ticket can be settled with.';
 
 -- The ledger's denials in the caller's units, each with the owner as its key. Null gives none.
-create function weir_private.denials_for(need weir_private.credit_need, denials jsonb) returns jsonb
+create function weir_private.denials_for(owner text, unit numeric, denials jsonb) returns jsonb
 language plpgsql stable as $$
 begin
   if denials is null then
     return '[]'::jsonb;
-  elsif need.unit is not null then
-    denials := weir_private.denials_in_units(denials, need.unit);
+  elsif unit is not null then
+    denials := weir_private.denials_in_units(denials, unit);
   end if;
-  return (select jsonb_agg(denial || jsonb_build_object('key', need.owner) order by place)
+  return (select jsonb_agg(denial || jsonb_build_object('key', owner) order by place)
           from jsonb_array_elements(denials) with ordinality d (denial, place));
 end
 $$;
@@ -38,7 +38,8 @@ create function weir_private.credit_denials(
   account weir_private.account, need weir_private.credit_need
 ) returns jsonb language sql stable
 return weir_private.denials_for(
-  need, weir_private.denials_of(account, 'hold', -(need).amount, null, (need).spender));
+  (need).owner, (need).unit,
+  weir_private.denials_of(account, 'hold', -(need).amount, null, (need).spender));
 
 -- The answer, still without a ticket, given what the credits, the rates and the leases said.
 create function weir_private.verdict(

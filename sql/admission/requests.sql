@@ -41,8 +41,9 @@ begin
 end
 $$;
 
--- The request's `credits`. With `locking`, a money bucket's scale cannot change under the call.
-create function weir_private.credit_need_in(request jsonb, locking boolean)
+-- The request's `credits`. Without an amount it asks for the least, so that an owner who has
+-- nothing is refused. With `locking`, a money bucket's scale cannot change under the call.
+create function weir_private.credits_in(request jsonb, locking boolean)
 returns weir_private.credit_need language plpgsql as $$
 declare
   v_item jsonb := nullif(request -> 'credits', 'null');
@@ -63,7 +64,8 @@ begin
     end if;
     v_need.unit := weir_private.minor_unit(v_need.bucket, v_item ->> 'currency');
   end if;
-  v_need.amount := weir_private.ledger_amount('amount', v_item ->> 'amount', v_need.unit);
+  v_need.amount := case when v_item ->> 'amount' is null then 1
+    else weir_private.ledger_amount('amount', v_item ->> 'amount', v_need.unit) end;
   return v_need;
 end
 $$;
@@ -104,7 +106,7 @@ begin
       v_needs.leases := v_needs.leases || v_lease;
     end loop;
   end if;
-  v_needs.credits := weir_private.credit_need_in(request, locking);
+  v_needs.credits := weir_private.credits_in(request, locking);
   return v_needs;
 end
 $$;

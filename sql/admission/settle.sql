@@ -1,5 +1,5 @@
--- Settling a ticket. The work is done by then, so nothing is refused: an error would undo the
--- charge and keep the slots.
+-- Reporting and settling a ticket. The work is done by then, so nothing is refused, and nothing
+-- waits long: what cannot be written now is stored, and the database finishes it.
 
 create type weir.settled_admission as (
   ok boolean,
@@ -8,78 +8,124 @@ create type weir.settled_admission as (
   unpaid numeric,
   balance numeric,
   replayed boolean,
-  denials jsonb
+  denials jsonb,
+  pending boolean
 );
 
 comment on type weir.settled_admission is
 'What was charged, how much more was used than could be taken, and the balance after it, in the
-units of the request. `ok` is false if anything is unpaid, and `denials` then says why. `balance` is
-null if no credit was held or used.';
+units of the request. `ok` is false if anything is unpaid, and `denials` then says why. `pending`
+means that the usage is stored, and will be charged later; the amounts are then 0. `balance` is null
+if it is pending, or the request named no credits.';
 
--- Charges as much of `used` as can be taken, and gives in `denials` why the rest cannot. A ticket
--- that reserved nothing has no hold to capture, so it pays by a deduction.
-create function weir_private.charge_ticket(
-  need weir_private.credit_need, hold_id bigint, used bigint, description text, metadata jsonb
-) returns weir.credit_result language plpgsql as $$
+-- A bill in the caller's units. A null one is `pending`, or else stands for no credits.
+create function weir_private.settlement_of(
+  bill weir.finished_hold, owner text, unit numeric, pending boolean
+) returns weir.settled_admission language plpgsql stable as $$
 declare
-  v_hold weir_private.credit_holds;
-  v_result weir.credit_result;
+  v_unit numeric := coalesce(unit, 1);
+  v_result weir.settled_admission;
 begin
-  if hold_id is null then
-    v_hold.owner := need.owner;
-    v_hold.bucket := need.bucket;
-    v_hold.spender := need.spender;
-  else
-    v_hold := weir_private.lock_hold(need.owner, hold_id);
-    if v_hold.captured is not null then
-      perform weir_private.reject_settled(v_hold);
-    end if;
-  end if;
-
-  v_result := weir_private.capture_payable(v_hold, used, null, description, metadata);
-  v_result.denials := weir_private.denials_for(need, nullif(v_result.denials, '[]'));
+  v_result.ok := bill.ok is not false;
+  v_result.entry_id := bill.entry_id;
+  v_result.charged := coalesce(-bill.requested, 0) * v_unit;
+  v_result.unpaid := coalesce(bill.unpaid, 0) * v_unit;
+  v_result.balance := bill.balance * v_unit;
+  v_result.replayed := false;
+  v_result.denials := weir_private.denials_for(owner, unit, nullif(bill.denials, '[]'));
+  v_result.pending := pending;
   return v_result;
 end
 $$;
 
--- The true cost of each of the ticket's rates, in their order. Raises if `costs` names another key.
--- A correction may pass the limit, so it has a bound of its own, lest a window overflow.
-create function weir_private.true_costs(hits jsonb, costs jsonb) returns bigint[]
+-- Usage in the ledger's units. This alone is rounded, and upwards.
+create function weir_private.usage_in_ledger_units(credits numeric, unit numeric) returns bigint
 language plpgsql as $$
 declare
-  v_keys text[];
+  v_units numeric := credits * div(1, coalesce(unit, 1));
 begin
-  if costs <> 'null' then
-    v_keys := array(select hit ->> 'key' from jsonb_array_elements(hits) hit);
-    costs := weir_private.valid_item(costs, v_keys);
-  elsif hits = '[]' then
-    return array[]::bigint[];
+  if v_units between 0 and 9223372036854775807 then
+    return ceil(v_units)::bigint;
   end if;
-  return array(
-    select weir_private.valid_number(
-      'cost', coalesce(weir_private.whole_number(costs, h.key), h.cost), 0,
-      greatest(h.cost, 1000000000000000))
-    from jsonb_to_recordset(hits) h (key text, cost bigint));
+  return weir_private.ledger_amount('credits', credits::text, unit);  -- says what is wrong
 end
 $$;
 
--- Corrects each rate that a ticket spent from to its true cost.
-create function weir_private.correct_rates(hits jsonb, costs bigint[]) returns void
-language plpgsql as $$
-declare
-  v_hit jsonb;
-  v_rate weir_private.rate_limit;
+-- The ticket with these figures in place of its last ones. A final report fills in from what was
+-- reserved.
+create function weir_private.with_usage(
+  ticket weir_private.tickets, credits numeric, costs jsonb, is_final boolean
+) returns weir_private.tickets language plpgsql as $$
 begin
-  for i in 1 .. cardinality(costs) loop
-    v_hit := hits -> (i - 1);
-    v_rate.cost := (v_hit ->> 'cost')::bigint;
-    continue when costs[i] = v_rate.cost;
-    v_rate.key := v_hit ->> 'key';
-    v_rate.per := (v_hit ->> 'per')::interval;
-    perform weir_private.correct_hits(
-      v_rate, costs[i] - v_rate.cost, (v_hit ->> 'ends_at')::timestamptz,
-      (v_hit ->> 'generation')::uuid);
-  end loop;
+  if credits is not null then
+    ticket.used := weir_private.usage_in_ledger_units(credits, ticket.unit);
+  elsif is_final then
+    ticket.used := coalesce(ticket.used, ticket.reserved, 0);
+  end if;
+  if ticket.used > 0 and ticket.owner is null then
+    perform weir_private.bad_argument(
+      'ticket_has_no_credits', 'this ticket was admitted without credits, so it cannot charge any');
+  end if;
+  ticket.costs := weir_private.true_costs(ticket, costs);
+  return ticket;
+end
+$$;
+
+create function weir_private.report_of(
+  ticket weir_private.tickets, is_final boolean, description text, metadata jsonb
+) returns weir_private.usage_reports language sql immutable
+return weir_private.new_report(
+  (ticket).owner, (ticket).hold_id, (ticket).bucket, (ticket).used, is_final, null,
+  (ticket).expires_at, description, metadata);
+
+-- Charges the ticket's usage, corrects its rates and frees its slots. With `waits`, it waits for a
+-- second for a lock, but for no other after it has missed one.
+create function weir_private.finish_ticket(
+  ticket weir_private.tickets, description text, metadata jsonb, waits boolean
+) returns weir.settled_admission language plpgsql as $$
+declare
+  v_bill weir.finished_hold;
+  v_result weir.settled_admission;
+begin
+  if ticket.hold_id is not null then
+    waits := waits and weir_private.take_lock_if_soon('owner', ticket.owner, null, waits);
+    v_bill := weir_private.submit_report(
+      weir_private.report_of(ticket, true, description, metadata));
+  end if;
+  ticket := weir_private.correct_rates(ticket, waits);
+  if ticket.slots <> '[]' then
+    perform weir.release_lease(s.key, s.token)
+    from jsonb_to_recordset(ticket.slots) s (key text, token bigint);
+  end if;
+
+  v_result := weir_private.settlement_of(
+    v_bill, ticket.owner, ticket.unit, pending => ticket.hold_id is not null and v_bill.ok is null);
+  update weir_private.tickets t
+  set used = ticket.used, costs = ticket.costs, hits = ticket.hits, slots = '[]',
+      costs_due_at = ticket.costs_due_at, is_settled = true,
+      settlement = case when not v_result.pending then to_jsonb(v_result) end
+  where t.ticket_id = ticket.ticket_id;
+  return v_result;
+end
+$$;
+
+-- Settles a ticket that was `stored` with the figures that it is `given`, or replays that.
+create function weir_private.settle_ticket(
+  stored weir_private.tickets, given weir_private.tickets, description text, metadata jsonb,
+  waits boolean
+) returns weir.settled_admission language plpgsql as $$
+declare
+  v_is_repeat boolean :=
+    stored.is_settled and (stored.used, stored.costs) = (given.used, given.costs);
+  v_result weir.settled_admission;
+begin
+  if v_is_repeat and stored.settlement is not null then
+    v_result := jsonb_populate_record(v_result, '{"pending": false}' || stored.settlement);
+  else
+    v_result := weir_private.finish_ticket(given, description, metadata, waits);
+  end if;
+  v_result.replayed := v_is_repeat;
+  return v_result;
 end
 $$;
 
@@ -91,62 +137,88 @@ language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off as $$
 declare
-  v_ticket weir_private.tickets := weir_private.lock_ticket(ticket);
-  v_need weir_private.credit_need := weir_private.credit_need_in(v_ticket.request, locking => true);
-  v_unit numeric := coalesce(v_need.unit, 1);
-  v_used bigint := coalesce(v_need.amount, 0);
-  v_costs bigint[] := weir_private.true_costs(v_ticket.hits, costs);
-  v_settled_as jsonb;
-  v_charge weir.credit_result;
-  v_result weir.settled_admission;
+  v_stored weir_private.tickets := weir_private.lock_ticket(ticket);
+  v_given weir_private.tickets := weir_private.with_usage(v_stored, credits, costs, true);
 begin
   perform weir_private.valid_notes(description, metadata, null);
-  if credits is not null then
-    v_used := weir_private.ledger_amount('credits', credits::text, v_need.unit);
+  if v_stored.is_settled and (v_stored.used, v_stored.costs) <> (v_given.used, v_given.costs) then
+    perform weir_private.reject_settled_ticket(v_stored);
   end if;
-  if v_used > 0 and v_need.owner is null then
-    perform weir_private.bad_argument(
-      'ticket_has_no_credits', 'this ticket was admitted without credits, so it cannot charge any');
-  end if;
-
-  v_settled_as := jsonb_build_object('credits', v_used * v_unit, 'costs', v_costs);
-  if v_ticket.settled_as = v_settled_as then
-    v_result := jsonb_populate_record(v_result, v_ticket.settlement);
-    v_result.replayed := true;
-    return next v_result;
-    return;
-  elsif v_ticket.settled_as is not null then
-    perform weir_private.reject_settled_ticket(v_ticket);
-  end if;
-
-  if v_ticket.hold_id is not null or v_used > 0 then
-    v_charge := weir_private.charge_ticket(
-      v_need, v_ticket.hold_id, v_used, coalesce(description, v_ticket.description),
-      coalesce(metadata, v_ticket.metadata));
-  end if;
-  perform weir_private.correct_rates(v_ticket.hits, v_costs);
-  if v_ticket.slots <> '[]' then
-    perform weir.release_lease(s.key, s.token)
-    from jsonb_to_recordset(v_ticket.slots) s (key text, token bigint);
-  end if;
-
-  v_result.entry_id := v_charge.entry_id;
-  v_result.charged := coalesce(-v_charge.requested, 0) * v_unit;
-  v_result.unpaid := v_used * v_unit - v_result.charged;
-  v_result.balance := v_charge.balance * v_unit;
-  v_result.ok := v_result.unpaid = 0;
-  v_result.replayed := false;
-  v_result.denials := coalesce(v_charge.denials, '[]');
-  update weir_private.tickets t
-  set settled_as = v_settled_as, settlement = to_jsonb(v_result), description = null,
-      metadata = null
-  where t.ticket_id = v_ticket.ticket_id;
-  return next v_result;
+  return next weir_private.settle_ticket(v_stored, v_given, description, metadata, waits => true);
 end
 $$;
 
 comment on function weir.settle_admission is
-'Charges `credits`, corrects each rate to its cost in `costs`, an object by key, and frees the
-slots. What is left out stays as reserved. Of an overrun it takes what the guard and the budgets
-allow, and returns the rest as `unpaid`. The same settlement again is a replay, and any other raises
+'Charges `credits`, rounded up, corrects each rate to its cost in `costs`, an object by key, and
+frees the slots. What is left out is as last reported, or else as reserved. Of an overrun it takes
+what the guard and the budgets allow, and keeps the rest as `unpaid`. If the owner stays locked for
+a second, the answer is `pending`. The same settlement again is a replay, and any other raises
 ticket_settled.';
+
+create function weir.report_usage(
+  ticket text, credits numeric default null, costs jsonb default null,
+  description text default null, metadata jsonb default null, final boolean default false
+) returns setof weir.settled_admission
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_stored weir_private.tickets := weir_private.lock_ticket(ticket);
+  v_given weir_private.tickets := weir_private.with_usage(v_stored, credits, costs, final);
+begin
+  perform weir_private.valid_notes(description, metadata, null);
+  if v_stored.is_settled then
+    v_given.used := greatest(v_given.used, v_stored.used);
+  end if;
+  if final or v_stored.is_settled then
+    return next weir_private.settle_ticket(
+      v_stored, case when final then v_given else v_stored end, description, metadata, false);
+    return;
+  end if;
+
+  if v_given.hold_id is not null and v_given.used is not null then
+    perform weir_private.store_report(
+      weir_private.report_of(v_given, false, description, metadata));
+  end if;
+  update weir_private.tickets t
+  set used = v_given.used, costs = v_given.costs,
+      costs_due_at = case when costs <> '{}' then t.expires_at else t.costs_due_at end
+  where t.ticket_id = v_given.ticket_id;
+  return next weir_private.settlement_of(null, v_given.owner, v_given.unit, pending => true);
+end
+$$;
+
+comment on function weir.report_usage is
+'Stores all that the work has used so far, which is charged if the ticket lapses. It waits for no
+owner, rate or lease, and changes nothing once the ticket is settled. With `final` it settles, still
+without waiting. A final report on a settled ticket can raise the charge, and never lowers it.';
+
+create function weir.settle_unadmitted(
+  request jsonb, credits numeric, idempotency_key text, occurred_at timestamptz default null,
+  description text default null, metadata jsonb default null
+) returns setof weir.settled_admission
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_need weir_private.credit_need := (weir_private.needs_in(request, locking => true)).credits;
+  v_used bigint := weir_private.usage_in_ledger_units(credits, v_need.unit);
+  v_hold weir.hold_result;
+begin
+  perform weir_private.valid_key('owner', v_need.owner),
+          weir_private.valid_key('idempotency_key', idempotency_key),
+          weir_private.valid_notes(description, metadata, null);
+  v_hold := weir_private.hold_nothing(v_need.owner, v_need.bucket, v_need.spender, idempotency_key);
+  return next weir_private.settlement_of(
+    weir_private.bill_usage(weir_private.new_report(
+      v_need.owner, v_hold.hold_id, v_need.bucket, v_used, true,
+      weir_private.valid_occurrence(occurred_at, weir_private.now()), null, description, metadata)),
+    v_need.owner, v_need.unit, pending => false);
+end
+$$;
+
+comment on function weir.settle_unadmitted is
+'Bills work that was served without a ticket, as while the server was away. `request` is the one
+that weir.admit would have had; only its `credits` say who pays. It takes what the guard and the
+budgets allow, and keeps the rest as `unpaid`. A repeat of the key can raise the charge, and never
+lowers it.';

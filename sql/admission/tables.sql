@@ -4,18 +4,26 @@ create table weir_private.tickets (
   ticket_id uuid constraint tickets_pkey primary key,
   secret uuid not null,
   expires_at timestamptz not null,
-  sweep_at timestamptz not null,
-  request jsonb not null,
+  request jsonb,         -- kept, as are `holder` and `limits`, only with an idempotency key
   holder text collate "C",
-  hold_id bigint,        -- null if no credit was reserved
-  description text,      -- with metadata, kept until settlement if there is no hold to keep them
-  metadata jsonb,
+  hold_id bigint,        -- null if the request named no credits
   hits jsonb not null,   -- in lock order: key, per, cost, ends_at, generation
   slots jsonb not null,  -- in lock order: key, token
-  limits jsonb,          -- the first answer's, kept only with an idempotency key
-  settled_as jsonb,      -- the credits and costs that a repeated settlement must agree on
-  settlement jsonb,
-  constraint settled_ticket_has_answer check ((settled_as is null) = (settlement is null))
+  limits jsonb,          -- the first answer's
+  settlement jsonb,      -- the answer that a repeat gets; null while it is pending
+  owner text collate "C",
+  bucket text collate "C",
+  spender text[] collate "C",
+  reserved bigint,
+  unit numeric,          -- the caller's figure for 1 in the ledger; null unless it is money
+  -- The last report, or the settlement.
+  used bigint constraint ticket_use_is_not_negative check (used >= 0),
+  costs bigint[],        -- in the order of `hits`
+  is_settled boolean not null default false,
+  costs_due_at timestamptz  -- when the sweep is to correct the rates to `costs`
 ) with (fillfactor = 70);
 
-create index tickets_due on weir_private.tickets (sweep_at);
+create index tickets_by_expiry on weir_private.tickets (expires_at);
+
+create index tickets_with_costs_due on weir_private.tickets (costs_due_at)
+where costs_due_at is not null;

@@ -9,10 +9,27 @@ create type weir.ticket_term as (
 comment on type weir.ticket_term is
 'When a ticket will lapse, how long that is from now, and the keys whose slot was taken from it.';
 
--- Until when a ticket is remembered, for late settlements and for repeated calls.
-create function weir_private.ticket_kept_until(expires_at timestamptz) returns timestamptz
+-- A ticket is remembered for a day after it lapses, for late settlements and for repeated calls.
+create function weir_private.forgets_tickets_before(at timestamptz) returns timestamptz
 language sql immutable
-return weir_private.add_utc(expires_at, interval '1 day');
+return weir_private.add_utc(at, interval '-1 day');
+
+create function weir_private.ticket_status(
+  is_settled boolean, expires_at timestamptz, at timestamptz
+) returns text language sql immutable
+return case when is_settled then 'settled' when expires_at <= at then 'lapsed' else 'open' end;
+
+create view weir.tickets as
+select
+  ticket_id, owner, bucket, spender, hold_id, reserved, used as reported,
+  weir_private.ticket_status(is_settled, expires_at, (select weir_private.now())) as status,
+  expires_at
+from weir_private.tickets
+where expires_at > '-infinity';
+
+comment on view weir.tickets is
+'The tickets that are remembered. `status` is open, lapsed or settled. `reported` is the last report
+or the settlement, in the ledger''s units. `ticket_id` is the half of a ticket that is no secret.';
 
 -- The answer with the ticket, and with what has become of the ticket by `at`.
 create function weir_private.with_ticket(
@@ -20,11 +37,7 @@ create function weir_private.with_ticket(
 ) returns weir.admission language plpgsql immutable as $$
 begin
   answer.ticket := encode(uuid_send(ticket.ticket_id) || uuid_send(ticket.secret), 'hex');
-  answer.status := case
-    when ticket.settlement is not null then 'settled'
-    when ticket.expires_at <= at then 'lapsed'
-    else 'open'
-  end;
+  answer.status := weir_private.ticket_status(ticket.is_settled, ticket.expires_at, at);
   answer.expires_at := ticket.expires_at;
   answer.seconds_left := greatest(date_part('epoch', ticket.expires_at - at), 0);
   return answer;
@@ -58,8 +71,9 @@ $$;
 create function weir_private.reject_settled_ticket(ticket weir_private.tickets) returns void
 language sql as $$
   select weir_private.bad_argument(
-    'ticket_settled', format('this ticket was already settled, as %s', ticket.settled_as),
-    ticket.settled_as)
+    'ticket_settled', format('this ticket was already settled, as %s', figures), figures)
+  from jsonb_build_object(
+    'credits', ticket.used * coalesce(ticket.unit, 1), 'costs', ticket.costs) figures
 $$;
 
 create function weir.extend_admission(ticket text, ttl interval default '15 minutes')
@@ -74,11 +88,10 @@ declare
   v_now timestamptz;
   v_term weir.ticket_term;
 begin
-  if v_ticket.settlement is not null then
+  if v_ticket.is_settled then
     perform weir_private.reject_settled_ticket(v_ticket);
   elsif v_ticket.hold_id is not null then
-    v_hold := weir_private.lock_hold(
-      (v_ticket.request #>> '{credits,owner}') collate "C", v_ticket.hold_id);
+    v_hold := weir_private.lock_hold(v_ticket.owner, v_ticket.hold_id);
   end if;
   v_now := weir_private.now();
   if v_ticket.expires_at <= v_now then
@@ -93,7 +106,9 @@ begin
   v_term.lost_leases := array(
     select s.key from jsonb_to_recordset(v_ticket.slots) s (key text, token bigint)
     where not weir.renew_lease(s.key, s.token, v_term.expires_at - v_now));
-  update weir_private.tickets t set expires_at = v_term.expires_at
+  update weir_private.tickets t
+  set expires_at = v_term.expires_at,
+      costs_due_at = case when t.costs_due_at is not null then v_term.expires_at end
   where t.ticket_id = v_ticket.ticket_id;
   return next v_term;
 end
@@ -116,20 +131,16 @@ comment on function weir.renew_admission is
 'weir.extend_admission for a loop that keeps many tickets alive. It waits at most 250 ms for a lock,
 so that one busy owner cannot make the other tickets lapse.';
 
--- Looks at one batch of tickets whose `sweep_at` has come, deletes those that need not be kept,
--- puts the rest off, and returns how many it saw. Holds and slots lapse by themselves.
+-- Deletes one batch of tickets that need not be kept, and returns how many. Holds and slots lapse
+-- by themselves.
 create function weir_private.sweep_tickets(at timestamptz) returns bigint
 language sql as $$
-  with due as (
-    select ticket_id, weir_private.ticket_kept_until(expires_at) as kept_until
-    from weir_private.tickets where sweep_at <= at
-    order by sweep_at limit 1000 for update skip locked
-  ), forgotten as (
-    delete from weir_private.tickets t using due
-    where t.ticket_id = due.ticket_id and due.kept_until <= at
-  ), kept as (
-    update weir_private.tickets t set sweep_at = due.kept_until from due
-    where t.ticket_id = due.ticket_id and due.kept_until > at
+  with forgotten as (
+    delete from weir_private.tickets where ticket_id = any (array(
+      select ticket_id from weir_private.tickets
+      where expires_at <= weir_private.forgets_tickets_before(at)
+      order by expires_at limit 1000 for update skip locked))
+    returning 1
   )
-  select count(*) from due
+  select count(*) from forgotten
 $$;

@@ -2,17 +2,6 @@
 -- locks, in the order of one admission: tickets, owners, rate windows, lease keys. Or it skips the
 -- calls whose locks are not free, and so waits for nobody.
 
-create type weir_private.lock as (
-  kind text,  -- ticket, owner, rate or lease
-  key text collate "C",
-  per interval,  -- of a rate's window
-  places integer[]  -- of the calls that need it
-);
-
-create function weir_private.new_lock(kind text, key text, per interval, places integer[])
-returns weir_private.lock language sql immutable
-return row(kind, key, per, places)::weir_private.lock;
-
 -- The id in a ticket; null if it is not the text of one.
 create function weir_private.id_of_ticket(ticket text) returns uuid
 language sql immutable
@@ -24,7 +13,9 @@ language plpgsql as $$
 begin
   return array(
     with needs as materialized (
-      select c.place::integer, c.call, t.ticket_id, coalesce(t.request, c.call -> 'request') request
+      -- A report waits for nothing but its ticket.
+      select c.place::integer, c.call, t.ticket_id, t.owner, t.hits,
+             c.call ->> 'call' in ('report_usage', 'report_hold') as is_report
       from unnest(calls) with ordinality c (call, place)
       left join weir_private.tickets t
         on t.ticket_id = weir_private.id_of_ticket(c.call ->> 'ticket')
@@ -32,70 +23,21 @@ begin
       select n.place, w.rank, w.kind, w.key collate "C", w.per from needs n, lateral (
         values (1, 'ticket', n.ticket_id::text, null), (2, 'owner', n.call ->> 'to_owner', null),
                (2, 'owner', coalesce(n.call ->> 'owner', n.call ->> 'from_owner',
-                                     n.request #>> '{credits,owner}'), null)
+                                     n.call #>> '{request,credits,owner}', n.owner), null)
         union all
         select 3, 'rate', rate ->> 'key', rate ->> 'per'
-        from jsonb_path_query(coalesce(n.request -> 'rates', n.call -> 'limits'), '$[*]') rate
+        from jsonb_path_query(
+          coalesce(n.hits, n.call #> '{request,rates}', n.call -> 'limits'), '$[*]') rate
         where n.ticket_id is null or n.call -> 'costs' ? (rate ->> 'key')
         union all
         select 4, 'lease', lease ->> 'key', null
         from jsonb_path_query(n.call -> 'request', '$.leases[*]') lease
       ) w (rank, kind, key, per)
       where weir_private.is_key(w.key) and (w.kind <> 'rate' or w.per is not null)
+        and (w.kind = 'ticket' or not n.is_report)
     )
     select weir_private.new_lock(kind, key, weir.parse_duration(per), array_agg(place))
     from wanted group by rank, kind, key, per order by rank, key, weir.parse_duration(per));
-end
-$$;
-
--- Takes the lock, and makes its row if there is none.
-create function weir_private.take_lock(wanted weir_private.lock) returns void
-language plpgsql as $$
-begin
-  case wanted.kind
-  when 'ticket' then
-    perform from weir_private.tickets t where t.ticket_id = wanted.key::uuid for no key update;
-  when 'owner' then
-    perform weir_private.lock_owner(wanted.key, ids => 0);
-  when 'rate' then
-    perform weir_private.lock_windows(
-      array[weir_private.valid_rate_limit(wanted.key, 0, wanted.per, 1)], skip_locked => false);
-  when 'lease' then
-    perform weir_private.lock_lease_key(wanted.key, interval '15 minutes');
-  end case;
-end
-$$;
-
--- Takes the lock if its row exists and is free. Returns whether it did, or null if there is no row.
-create function weir_private.take_free_lock(kind text, key text, per interval) returns boolean
-language plpgsql as $$
-#variable_conflict use_variable
-begin
-  case kind
-  when 'owner' then
-    perform from weir_private.credit_owners o where o.owner = key for no key update skip locked;
-    return found or (select false from weir_private.credit_owners o where o.owner = key);
-  when 'rate' then
-    perform from weir_private.rate_buckets b
-    where b.key = key and b.per = per for no key update skip locked;
-    return found
-      or (select false from weir_private.rate_buckets b where b.key = key and b.per = per);
-  when 'lease' then
-    perform from weir_private.lease_keys k where k.key = key for no key update skip locked;
-    return found or (select false from weir_private.lease_keys k where k.key = key);
-  end case;
-end
-$$;
-
--- Takes the lock unless that means a wait of more than `patience`, and returns whether it did.
-create function weir_private.take_lock_soon(wanted weir_private.lock, patience text)
-returns boolean language plpgsql set lock_timeout = 0 as $$
-begin
-  perform set_config('lock_timeout', patience, true);
-  perform weir_private.take_lock(wanted);
-  return true;
-exception when lock_not_available then
-  return false;
 end
 $$;
 
@@ -145,18 +87,13 @@ $$;
 create function weir_private.lock_for_calls(calls jsonb[]) returns void
 language plpgsql as $$
 begin
-  perform weir_private.lock_keyed_ticket(
-    id, call -> 'request',
-    case when call ->> 'holder' is not null
-      then weir_private.valid_key('holder', call ->> 'holder') end)
-  from (
-    select call, weir_private.keyed_ticket_id(
+  perform weir_private.lock_keyed_ticket(id) from (
+    select weir_private.keyed_ticket_id(
       weir_private.needs_in(nullif(call -> 'request', 'null'), locking => true),
       call ->> 'idempotency_key')
-    from unnest(calls) with ordinality c (call, place)
-    where call ->> 'call' = 'try_admit' and call ->> 'idempotency_key' is not null
-    order by 2, place
-  ) keyed (call, id);
+    from unnest(calls) call
+    where call ->> 'call' = 'try_admit' and call ->> 'idempotency_key' is not null order by 1
+  ) keyed (id);
   perform weir_private.take_lock(l) from unnest(weir_private.locks_of(calls)) l;
 end
 $$;

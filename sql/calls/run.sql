@@ -21,10 +21,15 @@ return case
       || '{allow_overdraft,spender}'::text[]
   when name in ('claim_hold', 'renew_hold') then '{call,owner,hold_id,holder,ttl}'
   when name = 'finish_hold' then '{call,owner,hold_id,holder,used,allow_overdraft}'
+  when name = 'report_hold' then '{call,owner,hold_id,holder,used,final}'
   when name = 'try_admit' then '{call,request,ttl,idempotency_key,holder,description,metadata}'
   when name = 'settle_admission' then '{call,ticket,credits,costs,description,metadata}'
+  when name = 'report_usage' then '{call,ticket,credits,costs,description,metadata,final}'
+  when name = 'settle_unadmitted'
+    then '{call,request,credits,idempotency_key,occurred_at,description,metadata}'
   when name = 'renew_admission' then '{call,ticket,ttl}'
   when name = 'renew_lease' then '{call,key,token,ttl}'
+  when name = 'release_lease' then '{call,key,token}'
   when name = 'try_spend_rate_limits' then '{call,limits}'
 end;
 
@@ -93,6 +98,18 @@ begin
     return to_json(weir.settle_admission(
       item ->> 'ticket', (item ->> 'credits')::numeric, nullif(item -> 'costs', 'null'),
       v_description, v_metadata));
+  when 'report_usage' then
+    return to_json(weir.report_usage(
+      item ->> 'ticket', (item ->> 'credits')::numeric, nullif(item -> 'costs', 'null'),
+      v_description, v_metadata, (item ->> 'final')::boolean));
+  when 'report_hold' then
+    return (select to_json(r) from weir.report_hold(
+      v_owner, v_hold_id, item ->> 'holder', weir_private.whole_number(item, 'used'),
+      (item ->> 'final')::boolean) r);
+  when 'settle_unadmitted' then
+    return to_json(weir.settle_unadmitted(
+      nullif(item -> 'request', 'null'), (item ->> 'credits')::numeric, v_key,
+      (item ->> 'occurred_at')::timestamptz, v_description, v_metadata));
   when 'renew_admission' then
     return to_json(weir.extend_admission(item ->> 'ticket', v_ttl));
   when 'renew_hold' then
@@ -100,6 +117,9 @@ begin
   when 'renew_lease' then
     return to_json(weir_private.renew_lease(
       (item ->> 'key') collate "C", weir_private.whole_number(item, 'token'), v_ttl, caller));
+  when 'release_lease' then
+    return to_json(weir_private.release_lease(
+      (item ->> 'key') collate "C", weir_private.whole_number(item, 'token'), caller));
   when 'try_spend_rate_limits' then
     return to_json(weir.try_spend_rate_limits(nullif(item -> 'limits', 'null')));
   when 'try_transfer_credits' then
@@ -231,8 +251,9 @@ comment on function weir.run_calls is
 'Makes up to 10,000 calls in order, and returns the answer of each as JSON. A call is an object with
 its arguments by name, and as `call` one of add_credits, try_deduct_credits, try_modify_credits,
 try_set_credits, try_transfer_credits, try_hold_credits, try_capture_hold, release_hold, claim_hold,
-renew_hold, finish_hold, try_admit, renew_admission, settle_admission, renew_lease and
-try_spend_rate_limits. Each needs the level that it needs alone. With `currency` and `bucket`, a
-credit call''s amounts are decimals. An error undoes all. With `skip_locked`, a call whose ticket,
-owner, rate or lease another transaction has locked is not made, and answers such as
-{"locked": ["owner", "org:1"]}. Pass that array as `wait_for` to wait for that lock alone.';
+renew_hold, report_hold, finish_hold, try_admit, renew_admission, report_usage, settle_admission,
+settle_unadmitted, renew_lease, release_lease and try_spend_rate_limits. Each needs the level that
+it needs alone. With `currency` and `bucket`, a credit call''s amounts are decimals. An error undoes
+all. With `skip_locked`, a call whose ticket, owner, rate or lease another transaction has locked is
+not made, and answers such as {"locked": ["owner", "org:1"]}.
+Pass that array as `wait_for` to wait for that lock alone.';

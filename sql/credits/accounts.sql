@@ -91,8 +91,8 @@ begin
 end
 $$;
 
--- Locks the owner, records what has expired or renewed, takes `ids` new ids, and reads the account.
--- Every write starts here.
+-- Locks the owner, records what has expired or renewed, bills the reports that are due, takes `ids`
+-- new ids, and reads the account. Every write starts here.
 create function weir_private.open_account(owner text, bucket text, ids bigint default 1)
 returns weir_private.account language plpgsql as $$
 declare
@@ -111,9 +111,13 @@ begin
     end if;
 
     v_now := coalesce(v_now, weir_private.now());
-    exit when v_now < v_row.due_at;
-    -- Its entries take later ids, so the call then takes new ones, which keeps ids in ledger order.
-    perform weir_private.catch_up(owner, v_now);
+    -- Their entries take later ids, so the call then takes new ones, to keep ids in ledger order.
+    if v_row.due_at <= v_now then
+      perform weir_private.catch_up(owner, v_now);
+    else
+      exit when (v_row.rules @? '$.*[*] ? (@ == "holds")') is not true;
+      exit when not weir_private.bill_due_reports(owner, v_now);
+    end if;
   end loop;
   return weir_private.stored_account(v_row, bucket, v_row.version - ids + 1, v_now);
 end

@@ -3,7 +3,7 @@
 -- How much of a capture at `at` is spared the guard, which the hold passed when it was placed.
 create function weir_private.covered_by(hold weir_private.credit_holds, at timestamptz)
 returns bigint language sql immutable
-return case when at < (hold).expires_at then (hold).amount else 0 end;
+return case when (hold).captured is null and at < (hold).expires_at then (hold).amount else 0 end;
 
 -- Why `amount` may not be captured; null if it may. What the hold covers is never refused.
 create function weir_private.capture_denials(
@@ -15,23 +15,10 @@ return case when amount > weir_private.covered_by(hold, (account).at) then
     account, 'capture', -amount, allow_overdraft, (hold).spender, except_hold => (hold).hold_id)
 end;
 
--- How much of `used` can be captured, given the denials of capturing it all: what the hold covers,
--- or more if the guard and the budgets allow.
-create function weir_private.payable(used bigint, covered bigint, denials jsonb) returns bigint
-language sql stable as $$
-  select least(payable.used, greatest(covered, coalesce(
-    min(coalesce(d.available - d.minimum_balance, d.max - d.used - d.held)), payable.used)))::bigint
-  from jsonb_to_recordset(denials)
-    d (available numeric, minimum_balance numeric, max numeric, used numeric, held numeric)
-$$;
-
--- Frees the hold's reservations, deducts `amount` without asking, and marks the hold settled.
--- `unpaid` and the `denials` that say why are kept with the answer, so that weir.finish_hold can
--- replay it.
+-- Frees the hold's reservations, and deducts `amount` without asking.
 create function weir_private.write_capture(
-  hold weir_private.credit_holds, account weir_private.account, amount bigint,
-  description text default null, metadata jsonb default null, unpaid bigint default 0,
-  denials jsonb default null
+  hold weir_private.credit_holds, account weir_private.account, amount bigint, description text,
+  metadata jsonb, occurred_at timestamptz default null
 ) returns weir.credit_result language plpgsql as $$
 declare
   v_result weir.credit_result := weir_private.credit_accepted(
@@ -50,54 +37,11 @@ begin
   if amount > 0 then
     account := weir_private.post_entry(
       account, 'capture', -amount, coalesce(description, hold.description),
-      coalesce(metadata, hold.metadata), hold.spender, refers_to => hold.hold_id);
-  end if;
-  if denials is not null then
-    v_result.denials := denials;
-    v_result.retry_at := weir_private.lifted_at(denials);
+      coalesce(metadata, hold.metadata), hold.spender, refers_to => hold.hold_id,
+      occurred_at => occurred_at);
   end if;
   if v_may_lose_some then
     v_result.balance := weir_private.balance_after_expiries(account, rolls_over => true);
-  end if;
-
-  update weir_private.credit_holds h
-  set captured = write_capture.amount,
-      settlement = to_jsonb(v_result) || jsonb_build_object('unpaid', unpaid)
-  where h.owner = hold.owner and h.hold_id = hold.hold_id;
-  return v_result;
-end
-$$;
-
--- Takes as much of `used` as the hold covers or the guard and the budgets allow, whichever is more.
--- The result's `denials` say why the rest is unpaid. A `hold` without an id only names who pays,
--- and the payment is then a deduction.
-create function weir_private.capture_payable(
-  hold weir_private.credit_holds, used bigint, allow_overdraft boolean default null,
-  description text default null, metadata jsonb default null
-) returns weir.credit_result language plpgsql as $$
-declare
-  v_account weir_private.account := weir_private.open_account(hold.owner, hold.bucket);
-  v_covered bigint := weir_private.covered_by(hold, v_account.at);
-  v_amount bigint := used;
-  v_denials jsonb;
-  v_result weir.credit_result;
-begin
-  v_account.available := v_account.available + v_covered;
-  v_denials := weir_private.capture_denials(hold, v_account, used, allow_overdraft);
-  if v_denials is not null then
-    v_amount := weir_private.payable(used, v_covered, v_denials);
-  end if;
-  if hold.hold_id is not null then
-    return weir_private.write_capture(
-      hold, v_account, v_amount, description, metadata, used - v_amount, v_denials);
-  end if;
-
-  v_result := weir_private.credit_accepted(
-    v_account, -v_amount, case when v_amount > 0 then v_account.next_id end);
-  v_result.denials := coalesce(v_denials, '[]');
-  if v_amount > 0 then
-    perform weir_private.post_entry(
-      v_account, 'deduct', -v_amount, description, metadata, hold.spender);
   end if;
   return v_result;
 end
@@ -118,6 +62,7 @@ declare
     weir_private.open_account(owner, (weir_private.find_hold(owner, hold_id)).bucket);
   v_hold weir_private.credit_holds := weir_private.find_hold(owner, hold_id);
   v_denials jsonb;
+  v_result weir.credit_result;
 begin
   if not (description, metadata, allow_overdraft) is null then
     perform weir_private.check_write(description, metadata, null, allow_overdraft, null, caller);
@@ -134,7 +79,11 @@ begin
   if v_denials is not null then
     return weir_private.refuse_change(v_account, -amount, v_denials, raising);
   end if;
-  return weir_private.write_capture(v_hold, v_account, amount, description, metadata);
+  v_result := weir_private.write_capture(v_hold, v_account, amount, description, metadata);
+  update weir_private.credit_holds h
+  set captured = settle_hold.amount, settlement = to_jsonb(v_result)
+  where h.owner = v_hold.owner and h.hold_id = v_hold.hold_id;
+  return v_result;
 end
 $$;
 

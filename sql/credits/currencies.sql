@@ -164,8 +164,9 @@ begin
   return answer || (
     select coalesce(jsonb_object_agg(name, (answer -> name)::numeric * v_unit), '{}')
     from unnest(array[
-      'amount', 'available', 'balance', 'below', 'captured', 'held', 'max', 'minimum_balance',
-      'next_amount', 'remaining', 'requested', 'rollover', 'rollover_max', 'unpaid', 'used']) name
+      'amount', 'available', 'balance', 'below', 'captured', 'collected', 'held', 'max',
+      'minimum_balance', 'next_amount', 'remaining', 'reported', 'requested', 'reserved',
+      'rollover', 'rollover_max', 'unpaid', 'used']) name
     where jsonb_typeof(answer -> name) = 'number');
 end
 $$;

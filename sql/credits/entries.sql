@@ -64,7 +64,8 @@ create function weir_private.post_entry(
   expires_at timestamptz default null,
   refers_to bigint default null,
   other_owner text default null,
-  grant_id bigint default null
+  grant_id bigint default null,
+  occurred_at timestamptz default null
 ) returns weir_private.account language plpgsql as $$
 begin
   if weir_private.grants_are_lost() then
@@ -74,10 +75,10 @@ begin
   account.available := account.available + change;
   insert into weir_private.credit_entries (
     entry_id, amount, created_at, owner, bucket, kind, description, metadata,
-    expires_at, refers_to, other_owner, spender)
+    expires_at, refers_to, other_owner, spender, occurred_at)
   values (
     account.next_id, change, account.at, account.owner, account.bucket, kind, description, metadata,
-    expires_at, refers_to, other_owner, spender);
+    expires_at, refers_to, other_owner, spender, occurred_at);
 
   account.uncovered := account.uncovered + 1;
   if account.uncovered >= weir_private.subtotal_spacing() then
@@ -138,10 +139,11 @@ $$;
 create view weir.credit_entries as
 select
   entry_id, owner, bucket, amount, kind, description, metadata, created_at,
-  expires_at, refers_to, other_owner, spender
+  expires_at, refers_to, other_owner, spender, occurred_at
 from weir_private.credit_entries;
 
 comment on view weir.credit_entries is
 'The ledger. `kind` is add, deduct, modify, set, capture, refund, revoke, transfer, allowance or
 expiry. `refers_to` is the hold captured, the deduction refunded, the addition that was revoked,
-adjusted or expired, or the entry of `other_owner` in a transfer.';
+adjusted or expired, or the entry of `other_owner` in a transfer. `occurred_at` is set for work
+that was billed after the fact.';

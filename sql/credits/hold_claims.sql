@@ -8,23 +8,6 @@ create type weir.hold_claim as (
 
 comment on type weir.hold_claim is 'When a claimed hold will lapse, and how long that is from now.';
 
-create type weir.finished_hold as (
-  ok boolean,
-  entry_id bigint,
-  requested bigint,
-  available bigint,
-  minimum_balance bigint,
-  balance bigint,
-  replayed boolean,
-  unpaid bigint,
-  denials jsonb,
-  retry_at timestamptz
-);
-
-comment on type weir.finished_hold is
-'The columns of weir.credit_result for what was captured, and how much more was used than could be
-taken. `ok` is false if anything is unpaid, and `denials` says why.';
-
 create function weir.claim_hold(
   owner text, hold_id bigint, holder text, ttl interval default '15 minutes'
 ) returns setof weir.hold_claim
@@ -57,22 +40,30 @@ comment on function weir.claim_hold is
 unique to this run of the work, and keeps it for at least `ttl` from now. Raises hold_settled,
 hold_lapsed, or hold_in_use if it has another holder.';
 
+-- Whether this holder's claim is committed. The transaction that made it has the owner's lock
+-- until then, so another connection looks here before it waits.
+create function weir_private.is_claimed(owner text, hold_id bigint, holder text) returns boolean
+language plpgsql stable as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_hold_id bigint := weir_private.valid_number('hold_id', hold_id, 1);
+  v_holder text collate "C" := weir_private.valid_key('holder', holder);
+begin
+  perform from weir_private.credit_holds h
+  where h.owner = v_owner and h.hold_id = v_hold_id and h.holder = v_holder;
+  return found;
+end
+$$;
+
 create function weir.renew_hold(
   owner text, hold_id bigint, holder text, ttl interval default '15 minutes'
 ) returns setof weir.hold_claim
 language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set jit = off set lock_timeout = '250ms' as $$
-declare
-  v_owner text collate "C" := weir_private.valid_key('owner', owner);
-  v_hold_id bigint := weir_private.valid_number('hold_id', hold_id, 1);
-  v_holder text collate "C" := weir_private.valid_key('holder', holder);
 begin
-  -- The transaction that made an uncommitted claim has the owner's lock, so look before waiting.
-  perform from weir_private.credit_holds h
-  where h.owner = v_owner and h.hold_id = v_hold_id and h.holder = v_holder;
-  if found then
-    return query select * from weir.claim_hold(v_owner, v_hold_id, v_holder, ttl);
+  if weir_private.is_claimed(owner collate "C", hold_id, holder) then
+    return query select * from weir.claim_hold(owner collate "C", hold_id, holder, ttl);
   end if;
 end
 $$;
@@ -82,7 +73,49 @@ comment on function weir.renew_hold is
 the holder''s claim is committed, and waits at most 250 ms for the owner''s lock, which the work
 itself may have.';
 
--- Captures what can be paid of a claimed hold, or replays that. `caller` is as in change_credits.
+-- Raises hold_not_claimed unless this holder has claimed the hold.
+create function weir_private.require_holder(hold weir_private.credit_holds, holder text)
+returns void language plpgsql as $$
+begin
+  if hold.holder is distinct from weir_private.valid_key('holder', holder) then
+    perform weir_private.bad_argument(
+      'hold_not_claimed',
+      format('hold %s was not claimed by %s', hold.hold_id, weir_private.quoted(holder)),
+      jsonb_build_object('hold_id', hold.hold_id));
+  end if;
+end
+$$;
+
+create function weir.report_hold(
+  owner text, hold_id bigint, holder text, used bigint, final boolean default false
+) returns setof weir.finished_hold
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_hold weir_private.credit_holds;
+  v_bill weir.finished_hold;
+begin
+  if final is not true and not weir_private.is_claimed(owner collate "C", hold_id, holder) then
+    return;
+  end if;
+  v_hold := weir_private.find_hold(owner collate "C", hold_id);
+  perform weir_private.require_holder(v_hold, holder);
+  v_bill := weir_private.submit_report(weir_private.new_report(
+    v_hold.owner, hold_id, v_hold.bucket, weir_private.valid_number('used', used, 0), final is true,
+    due_at => v_hold.expires_at));
+  if v_bill.ok is not null then
+    return next v_bill;
+  end if;
+end
+$$;
+
+comment on function weir.report_hold is
+'weir.report_usage for a claimed hold: stores all that its work has used so far, without waiting for
+the owner. Until the claim is committed it stores nothing. It returns a row only if the report is
+`final`, and could be charged at once.';
+
+-- Bills a claimed hold, or replays that. `caller` is as in change_credits.
 create function weir_private.finish_hold(
   owner text, hold_id bigint, holder text, used bigint, allow_overdraft boolean, caller name
 ) returns weir.finished_hold
@@ -96,24 +129,16 @@ declare
 begin
   perform weir_private.check_write(null, null, null, allow_overdraft, null, caller);
   v_hold := weir_private.lock_hold(owner, hold_id);
-  if v_hold.holder is distinct from weir_private.valid_key('holder', holder) then
-    perform weir_private.bad_argument(
-      'hold_not_claimed',
-      format('hold %s was not claimed by %s', hold_id, weir_private.quoted(holder)),
-      jsonb_build_object('hold_id', hold_id));
+  perform weir_private.require_holder(v_hold, holder);
+  if v_hold.captured is null or v_hold.is_provisional then
+    return weir_private.bill_usage(
+      weir_private.new_report(v_hold.owner, hold_id, v_hold.bucket, v_used, true), allow_overdraft);
   end if;
 
-  if v_hold.captured is null then
-    v_result := jsonb_populate_record(
-      v_result, to_jsonb(weir_private.capture_payable(v_hold, v_used, allow_overdraft)));
-    v_result.unpaid := v_used + v_result.requested;
-  else
-    v_result := weir_private.as_replay(v_result, v_hold.settlement);
-    if v_hold.captured + v_result.unpaid <> used then
-      perform weir_private.reject_settled(v_hold);
-    end if;
+  v_result := weir_private.replay_bill(v_hold);
+  if v_result.unpaid - v_result.requested <> v_used then
+    perform weir_private.reject_settled(v_hold);
   end if;
-  v_result.ok := v_result.unpaid = 0;
   return v_result;
 end
 $$;
@@ -135,5 +160,5 @@ $$;
 
 comment on function weir.finish_hold is
 'Settles a claimed hold for work that is already done. Where weir.capture_hold would be refused, it
-takes what can be taken and returns the rest as `unpaid`, since an error would undo the charge. The
+takes what can be taken and keeps the rest as `unpaid`, since an error would undo the charge. The
 same call again is a replay.';

@@ -56,7 +56,7 @@ begin
     account.owner, account.next_id, account.bucket, amount, description, metadata, account.at,
     v_until, spender);
 
-  if account.has_grants then
+  if account.has_grants and amount > 0 then
     account := weir_private.take_from_grants(account, amount, held_until => v_until);
   end if;
   if not weir_private.has_rule(account.rules, 'holds') then
@@ -110,6 +110,24 @@ begin
 
   v_result := weir_private.open_hold(v_account, amount, ttl, description, metadata, spender);
   if idempotency_key is not null then
+    perform weir_private.remember(owner, idempotency_key, v_request, to_jsonb(v_result));
+  end if;
+  return v_result;
+end
+$$;
+
+-- An empty hold, for work that reserved nothing to be billed to. The key finds it again.
+create function weir_private.hold_nothing(
+  owner text, bucket text, spender text[], idempotency_key text
+) returns weir.hold_result language plpgsql as $$
+declare
+  v_account weir_private.account := weir_private.open_account(owner, bucket);
+  v_request jsonb := weir_private.credit_request('hold', bucket, 0, null, spender);
+  v_result weir.hold_result;
+begin
+  v_result := weir_private.replay(v_result, owner, idempotency_key, v_request);
+  if v_result.replayed is null then
+    v_result := weir_private.open_hold(v_account, 0, '15 minutes', null, null, spender);
     perform weir_private.remember(owner, idempotency_key, v_request, to_jsonb(v_result));
   end if;
   return v_result;

@@ -1,4 +1,5 @@
 \ir tables.sql
+\ir billing_tables.sql
 \ir plan_tables.sql
 \ir watch_tables.sql
 \ir locks.sql
@@ -25,7 +26,10 @@
 \ir watches.sql
 \ir holds.sql
 \ir captures.sql
+\ir billing.sql
+\ir reports.sql
 \ir hold_claims.sql
+\ir late_usage.sql
 \ir allowances.sql
 \ir budgets.sql
 \ir budget_watches.sql

@@ -22,6 +22,17 @@ begin
 end
 $$;
 
+-- Takes the owner's lock unless that means waiting. Returns whether it did, or null if the owner
+-- has no row. A write must follow it with lock_owner or open_account.
+create function weir_private.lock_owner_if_free(owner text) returns boolean
+language plpgsql as $$
+#variable_conflict use_variable
+begin
+  perform from weir_private.credit_owners o where o.owner = owner for no key update skip locked;
+  return found or (select false from weir_private.credit_owners o where o.owner = owner);
+end
+$$;
+
 -- Tells later calls to look for this bucket's grants, and to catch up from `due_at` on.
 create function weir_private.note_grant(owner text, bucket text, due_at timestamptz)
 returns void language plpgsql as $$

@@ -1,7 +1,7 @@
--- The sweep records what no write of the owner's has: expiries, and renewals that a watch waits
--- for.
+-- The sweep records what no write of the owner's has: expiries, renewals that a watch waits for,
+-- and reports of usage.
 
--- An owner, other than those `passed`, who has something of either kind due by `at`; else null.
+-- An owner, other than those `passed`, who has something of any such kind due by `at`; else null.
 create function weir_private.next_owner_due(at timestamptz, passed text[] default '{}')
 returns text language plpgsql stable as $$
 declare
@@ -17,7 +17,7 @@ begin
     select w.owner into v_owner from weir_private.credit_watches w
     where w.due_at <= at and w.owner <> all (passed) order by w.due_at limit 1;
   end if;
-  return v_owner;
+  return coalesce(v_owner, weir_private.next_owner_to_bill(at, passed));
 end
 $$;
 
@@ -27,10 +27,12 @@ language plpgsql as $$
 declare
   v_now timestamptz := weir_private.now();
 begin
-  perform from weir_private.credit_owners o
-  where o.owner = sweep_owner.owner and o.due_at <= v_now for no key update skip locked;
-  if not found then
+  if weir_private.lock_owner_if_free(owner) is not true then
     return false;
+  end if;
+  perform from weir_private.credit_owners o where o.owner = sweep_owner.owner and o.due_at <= v_now;
+  if not found then
+    return weir_private.bill_due_reports(owner, v_now);
   end if;
   perform weir_private.catch_up(owner, v_now);
   delete from weir_private.credit_pins p

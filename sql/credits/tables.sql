@@ -27,6 +27,7 @@ create table weir_private.credit_entries (
   refers_to bigint,        -- the deduction, addition or hold concerned, or a transfer's other entry
   other_owner text,        -- of a transfer
   spender text[] collate "C",
+  occurred_at timestamptz,  -- of work that was billed later
   primary key (owner, entry_id)
 );
 
@@ -123,7 +124,7 @@ create table weir_private.credit_holds (
   owner text collate "C" not null,
   hold_id bigint not null,
   bucket text collate "C" not null,
-  amount bigint not null constraint hold_is_positive check (amount > 0),
+  amount bigint not null,  -- 0 for work that reserved nothing
   description text,
   metadata jsonb,
   created_at timestamptz not null,
@@ -132,10 +133,13 @@ create table weir_private.credit_holds (
   settlement jsonb,  -- the answer that a repeat gets
   holder text,       -- who has claimed it, if anyone
   spender text[] collate "C",
+  used bigint,       -- what its work was last billed for; null if it was settled by its id
+  is_provisional boolean,  -- whether that was only its last report, when it lapsed
   primary key (owner, hold_id)
 );
 
 alter table weir_private.credit_holds
+add constraint hold_is_not_negative check (amount >= 0) not valid,
 add constraint capture_is_not_negative check (captured >= 0) not valid,
 add constraint settled_hold_has_answer check ((captured is null) = (settlement is null)) not valid;
 

@@ -142,11 +142,12 @@ language sql stable as $$
     or (e.kind in ('expiry', 'revoke') and sum(d.amount) <> e.amount)
 
   union all
-  select h.owner, h.bucket, 'hold_capture', h.hold_id, -e.amount, h.captured
+  select h.owner, h.bucket, 'hold_capture', h.hold_id, -sum(e.amount), h.captured
   from weir_private.credit_holds as h
   left join weir_private.credit_entries as e
     on h.owner = e.owner and h.hold_id = e.refers_to and e.kind = 'capture'
-  where coalesce(h.captured, 0) <> coalesce(-e.amount, 0)
+  group by h.owner, h.hold_id, h.bucket, h.captured
+  having coalesce(h.captured, 0) <> coalesce(-sum(e.amount), 0)
 
   union all
   select p.owner, h.bucket, 'hold_pins', p.hold_id, h.amount, sum(p.amount)

@@ -34,6 +34,14 @@ language sql stable as $$
   select count(*) from weir_private.credit_holds where captured is null and expires_at > at
 $$;
 
+-- By bucket, in the ledger's units: what is unpaid, and what is reported and not yet charged.
+create function weir_private.sum_usage() returns table (name text, bucket text, amount numeric)
+language sql stable as $$
+  select 'unpaid_usage', u.bucket, sum(u.amount) from weir_private.unpaid_usage u group by u.bucket
+  union all
+  select 'reported_usage', r.bucket, sum(r.used) from weir_private.usage_reports r group by r.bucket
+$$;
+
 create function weir_private.count_failing_breakers() returns bigint
 language sql as $$ select count(*) from weir.breakers $$;
 
@@ -69,6 +77,11 @@ set jit = off as $$
   union all
   select 'open_holds', '{}', weir_private.count_open_holds((select at from clock))
   union all
+  select 'open_tickets', '{}', count(*) from weir_private.tickets
+  where expires_at > (select at from clock) and not is_settled
+  union all
+  select u.name, jsonb_build_object('bucket', u.bucket), u.amount from weir_private.sum_usage() u
+  union all
   select 'failing_breakers', '{}', weir_private.count_failing_breakers()
   union all
   -- A breaker's threshold is its caller's. The database knows it only from the jobs that wait.
@@ -82,5 +95,6 @@ create view weir.gauges as
 select g.name, g.labels, g.value from weir_private.read_gauges() as g;
 
 comment on view weir.gauges is
-'Figures for monitoring: the depth and age of queues, overdue schedules, open holds and breakers.
-`labels` holds only states and the names of queues, jobs and lifecycles.';
+'Figures for monitoring: the depth and age of queues, overdue schedules, open holds and tickets,
+unpaid usage, and breakers. `labels` holds only states and the names of queues, jobs, buckets and
+lifecycles.';

@@ -31,7 +31,8 @@ language sql as $$
   union all
   select 'sweep', 'warning', 'stalled: expired grants, lapsed limits or old jobs wait for it'
   where weir_private.keys_wait_for_sweep(overdue)
-     or exists (select from weir_private.tickets where sweep_at < overdue)
+     or exists (select from weir_private.tickets
+                where expires_at < weir_private.forgets_tickets_before(overdue))
      or exists (select from weir_private.old_jobs(overdue))
   union all
   select 'sweep', 'warning',

@@ -18,7 +18,7 @@ from (values
     'credit_allowances', 'credit_budgets', 'money_balance', 'money_buckets', 'verify_credits',
     'credit_draws', 'credit_requests', 'credit_usage', 'credit_watches', 'budget_watches',
     'find_allowance', 'find_request', 'list_budgets', 'list_draws', 'list_grants',
-    'credit_accounts', 'id_in_bucket', 'in_currency', 'to_minor_units',
+    'credit_accounts', 'id_in_bucket', 'in_currency', 'to_minor_units', 'tickets', 'unpaid_usage',
     'breakers', 'check_admission', 'check_breaker', 'check_rate_limit', 'leases', 'rate_limits',
     'jobs', 'queues',
     'periodic_jobs',
@@ -28,10 +28,11 @@ from (values
   ]),
   ('use', array[
     'capture_hold', 'deduct_credits', 'deduct_money', 'extend_hold', 'hold_credits', 'release_hold',
-    'claim_hold', 'finish_hold', 'renew_hold',
+    'claim_hold', 'finish_hold', 'renew_hold', 'report_hold',
     'acquire_lease', 'record_failure', 'release_lease', 'renew_lease', 'spend_rate_limit',
     'spend_rate_limit_batch', 'spend_rate_limits', 'run_calls',
     'admit', 'extend_admission', 'renew_admission', 'settle_admission',
+    'free_idempotency_key', 'report_usage', 'settle_unadmitted',
     'enqueue_job', 'enqueue_jobs',
     'apply_transitions',
     'apply_transition', 'prepare_transition', 'rollback_transition', 'spend_transition_hits'
@@ -39,6 +40,7 @@ from (values
   ('manage', array[
     'add_credits', 'add_money', 'modify_credits', 'modify_credits_batch', 'modify_money',
     'refund_credits', 'revoke_grant', 'set_credits', 'set_money', 'transfer_credits',
+    'collect_unpaid', 'record_usage',
     'cancel_allowance', 'remove_budget', 'set_allowance', 'set_budget',
     'set_minimum_balance', 'unwatch_budget', 'unwatch_credits', 'watch_budget', 'watch_credits',
     'break_lease', 'reset_breaker', 'reset_rate_limit',

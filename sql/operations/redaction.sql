@@ -44,7 +44,7 @@ begin
 end
 $$;
 
--- Blanks the notes of an owner's holds and entries, and of the other sides of their transfers.
+-- Blanks the notes of an owner's holds, usage and entries, and of their transfers' other sides.
 create function weir_private.redact_ledger(of_owner text) returns bigint
 language plpgsql as $$
 declare
@@ -52,9 +52,17 @@ declare
   v_other record;
 begin
   perform weir_private.lock_owner(of_owner, ids => 0);
-  update weir_private.credit_holds h set description = null, metadata = null
-  where h.owner = of_owner and num_nonnulls(h.description, h.metadata) > 0;
-  get diagnostics v_count = row_count;
+  with holds as (
+    update weir_private.credit_holds set description = null, metadata = null
+    where owner = of_owner and num_nonnulls(description, metadata) > 0 returning 1
+  ), reports as (
+    update weir_private.usage_reports set description = null, metadata = null
+    where owner = of_owner and num_nonnulls(description, metadata) > 0 returning 1
+  ), unpaid as (
+    update weir_private.unpaid_usage set description = null, metadata = null
+    where owner = of_owner and num_nonnulls(description, metadata) > 0 returning 1
+  )
+  select count(*) into v_count from (table holds union all table reports union all table unpaid) t;
 
   for v_other in
     select e.other_owner as owner, array_agg(e.refers_to) as entry_ids
@@ -72,22 +80,15 @@ language plpgsql set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_custom_plan set jit = off as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
-  v_count bigint;
 begin
   perform weir_private.begin_redaction();
-  -- Tickets come before their owner in the lock order. This waits for a settlement that has read
-  -- a ticket's notes, so the entry that it copies them to is blanked below.
-  update weir_private.tickets t set description = null, metadata = null
-  where num_nonnulls(t.description, t.metadata) > 0 and t.request #>> '{credits,owner}' = v_owner;
-  get diagnostics v_count = row_count;
-  return weir_private.end_redaction(
-    v_count + weir_private.redact_ledger(v_owner), owner => v_owner);
+  return weir_private.end_redaction(weir_private.redact_ledger(v_owner), owner => v_owner);
 end
 $$;
 
 comment on function weir.redact_credits is
-'Blanks the descriptions and metadata of an owner''s entries, holds and tickets, in every bucket and
-on both sides of transfers. Returns how many rows it changed.';
+'Blanks the descriptions and metadata of an owner''s entries, holds, and reported or unpaid usage,
+in every bucket and on both sides of transfers. Returns how many rows it changed.';
 
 -- Whether pgweir wrote this kind of history row's payload. Rules read those, so they stay.
 create function weir_private.has_own_payload(kind text) returns boolean

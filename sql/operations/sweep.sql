@@ -10,6 +10,7 @@ begin
   return weir_private.sweep_credits(v_now)
     or weir_private.sweep_jobs(v_now) > 0
     or weir_private.sweep_limits(v_now)
+    or weir_private.sweep_costs(v_now)
     or weir_private.sweep_tickets(v_now) > 0
     or weir_private.sweep_imports() > 0
     or weir_private.sweep_triggers()
@@ -27,9 +28,9 @@ return case
 end;
 
 comment on function weir.sweep_step is
-'Runs one due schedule, or else one batch of upkeep: expired grants, lapsed claims and limits, old
-finished jobs, and last, rows to adopt. Returns false if nothing was due. Give each step a
-transaction of its own. Any number of sweepers can run at once.';
+'Runs one due schedule, or else one batch of upkeep: expired grants, reported usage, lapsed claims
+and limits, old finished jobs, and last, rows to adopt. Returns false if nothing was due. Give each
+step a transaction of its own. Any number of sweepers can run at once.';
 
 -- A procedure that commits can be neither a definer nor have a SET clause.
 create procedure weir.sweep()

@@ -59,3 +59,64 @@ begin
   end loop;
 end
 $$;
+
+\ir ../credits/billing_tables.sql
+
+alter table weir_private.credit_entries add column occurred_at timestamptz;
+
+alter table weir_private.credit_holds
+drop constraint hold_is_positive,
+add constraint hold_is_not_negative check (amount >= 0) not valid,
+add column used bigint,
+add column is_provisional boolean;
+
+alter table weir_private.tickets
+drop column sweep_at,
+drop constraint settled_ticket_has_answer,
+alter column request drop not null,
+add column owner text collate "C",
+add column bucket text collate "C",
+add column spender text[] collate "C",
+add column reserved bigint,
+add column unit numeric,
+add column used bigint constraint ticket_use_is_not_negative check (used >= 0),
+add column costs bigint[],
+add column is_settled boolean not null default false,
+add column costs_due_at timestamptz;
+
+-- A ticket's request, and the figures that it was settled with, become columns.
+update weir_private.tickets as t
+set (owner, bucket, spender, reserved, unit, used, costs, is_settled) = (
+  select
+    need.owner, need.bucket, need.spender, need.amount, need.unit,
+    div((t.settled_as -> 'credits')::numeric, coalesce(need.unit, 1)),
+    translate(t.settled_as ->> 'costs', '[]', '{}')::bigint[], t.settled_as is not null
+  from weir_private.credit_need_in(t.request, locking => false) as need
+);
+
+-- An open ticket that reserved nothing gets the empty hold that it will be billed to.
+do $$
+declare
+  v_ticket weir_private.tickets;
+  v_id bigint;
+begin
+  for v_ticket in select * from weir_private.tickets where reserved = 0 and not is_settled loop
+    v_id := weir_private.lock_owner(v_ticket.owner);
+    perform weir_private.note_rule(v_ticket.owner, v_ticket.bucket, 'holds', true);
+    insert into weir_private.credit_holds (
+      owner, hold_id, bucket, amount, description, metadata, created_at, expires_at, spender)
+    values (
+      v_ticket.owner, v_id, v_ticket.bucket, 0, v_ticket.description, v_ticket.metadata,
+      least(weir_private.now(), v_ticket.expires_at), v_ticket.expires_at, v_ticket.spender);
+    update weir_private.tickets set hold_id = v_id where ticket_id = v_ticket.ticket_id;
+  end loop;
+end
+$$;
+
+alter table weir_private.tickets
+drop column description, drop column metadata, drop column settled_as;
+
+create index tickets_by_expiry on weir_private.tickets (expires_at);
+
+create index tickets_with_costs_due on weir_private.tickets (costs_due_at)
+where costs_due_at is not null;

@@ -16,9 +16,10 @@ from pgweir.admission.results import (
     settlement_of,
 )
 from pgweir.admission.tickets import Ticket, keys_of
+from pgweir.admission.unmetered import Unmetered
 from pgweir.blocks.block import Pending
 from pgweir.calls.arguments import converted
-from pgweir.calls.call import Call, Rows, call, one, repeatable, side_call
+from pgweir.calls.call import Call, Rows, call, one, repeatable, scalar, side_call
 from pgweir.calls.executor import AsyncExecutor, Executor
 from pgweir.calls.group import CallGroup, E, operation
 from pgweir.calls.keys import Key, key_text
@@ -61,45 +62,46 @@ class AdmissionCalls(CallGroup[E]):
     def admit(
         self: "AdmissionCalls[Executor]",
         credits: Credits[Any] | None = None,
-        amount: int = 0,
+        amount: int | None = None,
         **options: Unpack[TicketOptions],
     ) -> Ticket[Executor, int]: ...
     @overload
     def admit(
         self: "AdmissionCalls[Executor]",
         credits: Money[Any],
-        amount: Decimal | int = 0,
+        amount: Decimal | int | None = None,
         **options: Unpack[TicketOptions],
     ) -> Ticket[Executor, Decimal]: ...
     @overload
     def admit(
         self: "AdmissionCalls[AsyncExecutor]",
         credits: Credits[Any] | None = None,
-        amount: int = 0,
+        amount: int | None = None,
         **options: Unpack[TicketOptions],
     ) -> Pending[Ticket[AsyncExecutor, int]]: ...
     @overload
     def admit(
         self: "AdmissionCalls[AsyncExecutor]",
         credits: Money[Any],
-        amount: Decimal | int = 0,
+        amount: Decimal | int | None = None,
         **options: Unpack[TicketOptions],
     ) -> Pending[Ticket[AsyncExecutor, Decimal]]: ...
     def admit(
         self,
         credits: Credits[Any] | Money[Any] | None = None,
-        amount: Decimal | int = 0,
+        amount: Decimal | int | None = None,
         **options: Unpack[TicketOptions],
     ) -> Any:
         """Holds `amount` of `credits`, spends from `rates` and takes a slot of each of `leases`.
 
-        It takes all of them, or raises AdmissionDenied and takes none. Use the result in `with`,
-        or `async with`, which keeps the ticket alive and settles it however the block ends.
+        It takes all of them, or raises AdmissionDenied and takes none. `amount` is by default the
+        least that the bucket counts. Use the result in `with`, or `async with`, which keeps the
+        ticket alive and settles it however the block ends.
         """
         known_keywords(options, TicketOptions.__annotations__)
         request, asked_at = _request(credits, amount, options), time.monotonic()
         ttl, key = options.get("ttl"), options.get("idempotency_key")
-        notes = {name: converted(name, options.get(name)) for name in ("description", "metadata")}
+        notes = _notes(options)
 
         def decode(rows: Rows) -> Ticket[Any, Any]:
             row = exact_row(rows)
@@ -121,7 +123,7 @@ class AdmissionCalls(CallGroup[E]):
     def try_admit(
         self,
         credits: Credits[Any] | Money[Any] | None = None,
-        amount: Decimal | int = 0,
+        amount: Decimal | int | None = None,
         **options: Unpack[TicketOptions],
     ) -> Call[Admission]:
         """As `admit`, but a refusal is a false result, and the ticket is yours to settle.
@@ -141,7 +143,7 @@ class AdmissionCalls(CallGroup[E]):
     def check_admission(
         self,
         credits: Credits[Any] | Money[Any] | None = None,
-        amount: Decimal | int = 0,
+        amount: Decimal | int | None = None,
         **needs: Unpack[Needs],
     ) -> Call[Admission]:
         """Whether the request would be admitted now, and if not, why. Takes nothing."""
@@ -160,7 +162,8 @@ class AdmissionCalls(CallGroup[E]):
     ) -> Call[Settlement]:
         """Charges `credits`, corrects the rates whose keys are in `costs`, and frees the slots.
 
-        What is left out stays as reserved. The result is false if part of an overrun is `unpaid`.
+        What is left out is as last reported, or else as reserved. The result is false if part of an
+        overrun is `unpaid`, and `pending` if the database will charge it once the owner is free.
         Raises InvalidArgument if the ticket is unknown, or was settled in another way.
         """
         arguments = ticket, credits, None if costs is None else _by_key("costs", costs)
@@ -168,9 +171,43 @@ class AdmissionCalls(CallGroup[E]):
         return side_call(repeatable("settle_admission", _settlement, *arguments, **notes))
 
     @operation
+    def report_usage(
+        self,
+        ticket: str,
+        credits: Decimal | int | None = None,
+        costs: Mapping[Any, int] | None = None,
+        *,
+        description: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        final: bool = False,
+    ) -> Call[Settlement]:
+        """Stores all that the work has used so far, which is charged if the ticket lapses.
+
+        It waits for no owner, rate or lease. With `final` it settles, or raises an earlier charge.
+        """
+        arguments = ticket, credits, None if costs is None else _by_key("costs", costs)
+        options = {"description": description, "metadata": metadata, "final": final}
+        return side_call(repeatable("report_usage", _settlement, *arguments, **options))
+
+    @operation
+    def free_idempotency_key(self, ticket: str) -> Call[bool]:
+        """Lets the key admit another try, if its ticket was settled for no credit."""
+        return side_call(repeatable("free_idempotency_key", scalar, ticket))
+
+    def _unmetered(
+        self, credits: Credits[Any] | Money[Any] | None, **options: Unpack[TicketOptions]
+    ) -> Unmetered[E]:
+        """A block in place of `admit`'s, for work that is served without asking the server."""
+        return Unmetered(self._executor, _request(credits, None, options), _notes(options))
+
+    @operation
     def extend_admission(self, ticket: str, ttl: Duration | None = None) -> Call[TicketTerm]:
         """Keeps an open ticket for at least `ttl` from now, or raises InvalidArgument."""
         return side_call(repeatable("extend_admission", one(TicketTerm), ticket, ttl=ttl))
+
+
+def _notes(options: TicketOptions) -> dict[str, Any]:
+    return {name: converted(name, options.get(name)) for name in ("description", "metadata")}
 
 
 def _admission(rows: Rows) -> Admission:
@@ -182,7 +219,7 @@ def _settlement(rows: Rows) -> Settlement:
 
 
 def _request(
-    credits: Credits[Any] | Money[Any] | None, amount: Decimal | int, needs: Needs
+    credits: Credits[Any] | Money[Any] | None, amount: Decimal | int | None, needs: Needs
 ) -> dict[str, Any]:
     rates = needs.get("rates", ())
     if not isinstance(rates, Iterable):
@@ -196,7 +233,9 @@ def _request(
 
 
 def _credit_item(
-    credits: Credits[Any] | Money[Any] | None, amount: Decimal | int, spender: Spender | None
+    credits: Credits[Any] | Money[Any] | None,
+    amount: Decimal | int | None,
+    spender: Spender | None,
 ) -> dict[str, object] | None:
     if credits is None:
         if amount or spender:
@@ -210,7 +249,7 @@ def _credit_item(
     return {
         "owner": credits.owner,
         "bucket": credits.bucket,
-        "amount": converted("amount", amount) if currency else whole("amount", amount),  # type: ignore[arg-type]
+        "amount": converted("amount", amount, None if currency else whole),
         "currency": currency,
         "spender": path_of(spender),
     }

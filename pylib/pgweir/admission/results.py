@@ -80,7 +80,7 @@ class Settlement:
     unpaid: int | Decimal
     """How much more was used than the guard and the budgets allowed to be taken."""
     balance: int | Decimal | None
-    """The balance afterwards; None if no credit was held or used."""
+    """The balance afterwards; None if it is pending, or the request named no credits."""
     replayed: bool
     """True if the same settlement had been made before."""
     denials: list[AdmissionDenial]
@@ -131,7 +131,7 @@ def admission_of(row: dict[str, Any]) -> Admission:
 
 def settlement_of(row: dict[str, Any]) -> Settlement:
     """Builds a settlement from its row."""
-    return build(Settlement, {"pending": False, **row, "denials": _denials(row)})
+    return build(Settlement, {**row, "denials": _denials(row)})
 
 
 def refusal_of(row: dict[str, Any]) -> AdmissionDenied:

@@ -1,30 +1,25 @@
 """A ticket as a context manager, which settles what was used however the block ends."""
 
-import json
 import time
+import uuid
 from collections.abc import Mapping
 from datetime import datetime
-from decimal import Decimal
-from fractions import Fraction
-from types import MappingProxyType
-from typing import Any, Generic
+from typing import Any
 
-from pgweir.admission.results import LimitStatus, Settlement, admission_of, exact_row, settlement_of
-from pgweir.blocks.block import Block
-from pgweir.calls.arguments import converted
+from pgweir.admission.results import Settlement, admission_of, exact_row, settlement_of
+from pgweir.admission.usage import Usage
 from pgweir.calls.call import Call, LockKey, Rows, repeatable, scalar, side_call
 from pgweir.calls.group import E
 from pgweir.calls.keys import Key, key_text
-from pgweir.calls.values import Duration, text, unfit, whole, wrong_type
+from pgweir.calls.values import Duration, unfit, whole
 from pgweir.credits.refusals import require_ok
 from pgweir.credits.results import N
 from pgweir.errors import InvalidArgument
 from pgweir.limits.rates import RateLimit
 
-# What weir.settle_admission takes. More would make it raise, and leave the work unbilled.
-_COST_BITS = 50
-_DESCRIPTION_LENGTH = 1000
-_METADATA_BYTES = 16384
+_COST_BITS = 50  # More would make the settlement raise.
+# How long the end of a block waits for a lock, and in all, before the keeper takes over.
+_LOCK_SECONDS, _END_SECONDS = 1, 3
 
 
 def keys_of(request: Mapping[str, Any]) -> tuple[LockKey, ...]:
@@ -34,11 +29,12 @@ def keys_of(request: Mapping[str, Any]) -> tuple[LockKey, ...]:
     return *owners, *rates, *[("lease", lease["key"]) for lease in request["leases"]]
 
 
-class Ticket(Block[E], Generic[E, N]):
+class Ticket(Usage[E, N]):
     """An admitted request, for one `with` block. Get one from `weir.admit(...)`.
 
-    Add to `used`, and call `set_cost`, as the work goes on. The ticket is kept alive until the
-    block ends, and is then settled, even after an exception or a cancellation.
+    Add to `used`, and call `set_cost`, as the work goes on. The ticket is kept alive and its
+    usage reported until the block ends. It is then settled, even after an exception or a
+    cancellation, and what is added to `used` afterwards is charged too.
 
     Entering raises InvalidArgument if the ticket has lapsed, or is an earlier call's with the same
     idempotency key. Leaving raises BudgetExceeded or InsufficientCredits if only part of `used`
@@ -47,17 +43,12 @@ class Ticket(Block[E], Generic[E, N]):
 
     id: str
     """The secret that `settle_admission` and `extend_admission` take."""
-    limits: list[LimitStatus]
-    """Each rate's figures, for response headers."""
     replayed: bool
     """True if an earlier call with the same idempotency key got this ticket."""
     expires_at: datetime
     """When the ticket lapses, as last heard from the server."""
-    lost_leases: list[str]
-    """The keys whose slot was taken away, as of the last renewal."""
     settled: Settlement | None
-    """The result of the settlement, once the block has ended."""
-    _noun = "ticket"
+    """The result of the settlement. It is None, or `pending`, until that has been made."""
 
     def __init__(
         self,
@@ -68,72 +59,13 @@ class Ticket(Block[E], Generic[E, N]):
         notes: dict[str, Any],
         asked_at: float,
     ) -> None:
-        super().__init__(executor, "a ticket")
-        self._keys = keys_of(request)
-        self.id, self.replayed = row["ticket"], row["replayed"]
+        super().__init__(executor, str(uuid.UUID(row["ticket"][:32])), request, notes, row["unit"])
+        self.id, self.replayed, self.settled = row["ticket"], row["replayed"], None
         self.limits = admission_of(row).limits
         self.expires_at = datetime.fromisoformat(row["expires_at"])
-        self.lost_leases, self.settled = [], None
-        self._status, self._unit = row["status"], row["unit"]
-        self._credits, self._ttl, self._admitted_notes = request["credits"], ttl, notes
-        self._notes: dict[str, Any] = {}  # only those set since, lest a redaction be undone
-        self._used: Any = 0 if self._unit is None else Decimal(0)
+        self._keys, self._status, self._ttl = keys_of(request), row["status"], ttl
         self._costs: dict[str, int] = {}
         self._lasts(float(row["seconds_left"]), asked_at)
-
-    @property
-    def used(self) -> N:
-        """The credit that the end of the block will charge. It starts at 0."""
-        used: N = self._used
-        return used
-
-    @used.setter
-    def used(self, amount: N) -> None:
-        # Checked here, so that a bad value cannot keep the good ones before it from being billed.
-        units: Any = amount
-        if self._unit is not None:
-            if not isinstance(amount, Decimal):
-                whole("used", amount)
-            elif not amount.is_finite():
-                raise unfit("used", "must be a finite number")
-            units, rest = divmod(Fraction(amount), Fraction(self._unit))
-            if rest:
-                raise unfit("used", f"must be a multiple of {self._unit}")
-        if whole("used", units) < 0:
-            raise unfit("used", "must not be negative")
-        if units and self._credits is None:
-            raise unfit("used", "must stay 0, since the ticket was admitted without credits")
-        self._used = amount if self._unit is None else Decimal(amount)
-
-    @property
-    def description(self) -> str | None:
-        """The ledger entry's description. Assign to it to replace the one given to `admit`."""
-        description: str | None = (self._admitted_notes | self._notes)["description"]
-        return description
-
-    @description.setter
-    def description(self, description: str) -> None:
-        description = text("description", description)
-        if len(description) > _DESCRIPTION_LENGTH:
-            raise unfit("description", f"must have at most {_DESCRIPTION_LENGTH} characters")
-        self._notes["description"] = description
-
-    @property
-    def metadata(self) -> Mapping[str, Any]:
-        """The ledger entry's metadata, read-only. Assign a whole mapping to replace it."""
-        written = (self._admitted_notes | self._notes)["metadata"]
-        return MappingProxyType(json.loads(written or "{}"))
-
-    @metadata.setter
-    def metadata(self, metadata: Mapping[str, Any]) -> None:
-        if not isinstance(metadata, Mapping):
-            raise wrong_type("metadata", "a mapping", metadata)
-        written: Any = converted("metadata", dict(metadata))
-        # The server measures a number such as 1e300 with all its digits written out.
-        spelt_out = json.loads(written, parse_float=lambda number: f"{Decimal(number):f}")
-        if len(json.dumps(spelt_out, ensure_ascii=False).encode()) > _METADATA_BYTES:
-            raise unfit("metadata", f"must have at most {_METADATA_BYTES} bytes as JSON")
-        self._notes["metadata"] = written
 
     def set_cost(self, rate: RateLimit[Any] | Key, cost: int) -> None:
         """Gives the true cost for one of the ticket's rates. The others stay as reserved."""
@@ -143,6 +75,7 @@ class Ticket(Block[E], Generic[E, N]):
         if whole("cost", cost, _COST_BITS) < 0:
             raise unfit("cost", "must not be negative")
         self._costs[key] = cost
+        self._note_change()
 
     def _is_settled(self) -> bool:
         return self.settled is not None
@@ -155,7 +88,7 @@ class Ticket(Block[E], Generic[E, N]):
                 {"code": f"ticket_{state}"},
             )
         # A ticket that is entered long after it was issued may have lapsed.
-        is_stale = time.monotonic() >= self._renews_at
+        is_stale = time.monotonic() >= self._due_at
         return [side_call(self._renewing("extend_admission"))] if is_stale else []
 
     def _renewing(self, function: str = "renew_admission") -> Call[None]:
@@ -169,18 +102,34 @@ class Ticket(Block[E], Generic[E, N]):
 
         return repeatable(function, decode, self.id, ttl=self._ttl)
 
+    def _reporting(self) -> Call[None]:
+        used, received = self._receipt()
+        arguments = self.id, used, dict(self._costs)
+        return repeatable("report_usage", lambda _: received(False), *arguments, **self._notes)
+
     def _finishing(self) -> Call[None]:
+        is_first = self.settled is None and not self._is_handed_over()
+        settling = self._settling("settle_admission") if is_first else self._resending()
+        settling.keys, settling.may_be_shed = self._keys if is_first else (), False
+        settling.lock_timeout, settling.timeout = _LOCK_SECONDS, _END_SECONDS
+        return side_call(settling)
+
+    def _resending(self) -> Call[None]:
+        return self._settling("report_usage", final=True)
+
+    def _settling(self, function: str, final: bool | None = None) -> Call[None]:
+        used, received = self._receipt()
+
         def decode(rows: Rows) -> None:
             row = exact_row(rows)
             self.settled = settlement_of(row)
-            if not row["ok"]:
+            received(not row["pending"])
+            if row["denials"] and not final:
                 first = row["denials"][0]
                 require_ok(first | row, first["owner"], first["bucket"])
 
-        arguments = self.id, self._used, self._costs
-        settling = side_call(repeatable("settle_admission", decode, *arguments, **self._notes))
-        settling.keys, settling.may_be_shed = self._keys, False
-        return settling
+        arguments = self.id, used, dict(self._costs)
+        return repeatable(function, decode, *arguments, final=final, **self._notes)
 
     def _abandoning(self) -> list[Call[Any]]:
         unused = {limit.key: 0 for limit in self.limits}

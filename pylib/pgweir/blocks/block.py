@@ -1,55 +1,70 @@
 """A hold, a ticket or a slot for one `with` block: kept alive as it runs, given up as it ends."""
 
 import math
+import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, TypeVar
 
-from pgweir.blocks.keeper import Keeper, send_from_a_thread
+from pgweir.blocks.keeper import Keeper
+from pgweir.blocks.sender import send_from_a_thread
 from pgweir.calls.call import Call, side_call
 from pgweir.calls.cancellation import despite_cancellation, take_or_give_back
 from pgweir.calls.executor import AsyncExecutor, Executor
 from pgweir.calls.group import CallGroup, E
-from pgweir.errors import InvalidArgument, sqlstate_of
+from pgweir.errors import InvalidArgument, Refused, sqlstate_of
 
 SyncBlock = TypeVar("SyncBlock", bound="Block[Executor]")
 AsyncBlock = TypeVar("AsyncBlock", bound="Block[AsyncExecutor]")
 
 _IN_FAILED_TRANSACTION = "25P02"
+_FOLLOW_UP_SECONDS = 60
 
 
 class Block(CallGroup[E], ABC):
-    """Subclasses supply the calls."""
+    """Subclasses supply the calls. An end that does not get through is handed to the keeper."""
 
     _noun: ClassVar[str]
     """What messages and codes call it."""
     _keepers: Executor | AsyncExecutor
     """The executor for its keeper, once that has been looked up."""
+    _term = 0.0
+    """In seconds; 0 until the block is known to be this caller's."""
+    _due_at = _lapses_at = math.inf
+    _entered_at = _handed_over_at = 0.0
+    _process = 0
+    _has_ended = _was_lost = False
+    _changes = _saved = _finished = 0
 
     def __init__(self, executor: E, label: str) -> None:
         super().__init__(executor)
-        self._label, self._entered = label, False
-        self._term = 0.0  # seconds; 0 until the block is known to be this caller's
-        self._renews_at = self._lapses_at = math.inf
+        self._label = label
 
     @property
     def lost(self) -> bool:
         """Whether it has lapsed or was taken away, or may have, with no renewal confirmed."""
-        return time.monotonic() >= self._lapses_at
+        return self._was_lost if self._has_ended else time.monotonic() >= self._lapses_at
 
     def _opening(self) -> list[Call[Any]]:
         """Calls to make before the body, which raise if it must not run."""
-        return [side_call(self._renewing())] if time.monotonic() >= self._renews_at else []
+        return [side_call(self._renewing())] if time.monotonic() >= self._due_at else []
 
     @abstractmethod
     def _renewing(self) -> Call[None]:
-        """A call that renews it. Its decoder calls `_lasts` or `_put_off`."""
+        """A call that renews it. Its decoder calls `_lasts`, `_lapse` or `_put_off`."""
 
     @abstractmethod
-    def _finishing(self) -> Call[Any]:
-        """The call that ends the block."""
+    def _finishing(self) -> Call[None]:
+        """The call that ends the block. Its decoder calls the result of `_storing`."""
+
+    def _resending(self) -> Call[None]:
+        """The same for the keeper, which must not wait or raise a refusal."""
+        return self._finishing()
+
+    def _reporting(self) -> Call[None]:
+        return self._resending()
 
     @abstractmethod
     def _abandoning(self) -> list[Call[Any]]:
@@ -58,20 +73,114 @@ class Block(CallGroup[E], ABC):
     def _is_settled(self) -> bool:
         return False
 
+    def _keeper(self) -> Keeper:
+        return Keeper.of(self._keepers)
+
+    def _upkeep(self) -> Call[None]:
+        return self._resending() if self._is_handed_over() else self._renewing()
+
     def _lasts(self, seconds: float, asked_at: float) -> None:
         """Notes how long the server keeps it. That counts from no earlier than `asked_at`."""
-        self._term, self._lapses_at = seconds, asked_at + seconds
-        self._renews_at = asked_at + min(max(seconds / 3, 0.01), 3600)
+        if not self._is_handed_over():
+            self._term, self._lapses_at = seconds, asked_at + seconds
+            self._due_at = asked_at + min(max(seconds / 3, 0.01), 3600)
 
-    def _put_off(self, has_ended: bool) -> None:
-        if has_ended:
-            self._lapses_at, self._renews_at = 0, math.inf
-        else:
-            self._renews_at = time.monotonic() + min(max(self._term / 12, 0.01), 5)
+    def _lapse(self) -> None:
+        if not self._is_handed_over():
+            self._lapses_at, self._due_at = 0, math.inf
 
-    def _stop_keeping(self) -> None:
-        Keeper.of(self._keepers).forget(self)
-        self._lapses_at = 0 if self.lost else math.inf
+    def _put_off(self, refusal: Exception | None = None) -> None:
+        now = time.monotonic()
+        if not self._is_handed_over():
+            self._due_at = now + min(max(self._term / 12, 0.01), 5)
+            if refusal:
+                self._lapse()
+        elif refusal:
+            self._give_up(refusal)
+        elif self._saved < self._changes:
+            self._due_at = now + min(max((now - self._handed_over_at) / 2, 0.1), 1)
+        elif now < self._handed_over_at + _FOLLOW_UP_SECONDS:
+            self._due_at = now + max((now - self._handed_over_at) / 2, 0.1)
+        else:  # The database has it, and will finish it.
+            self._finish(self._saved)
+
+    def _storing(self) -> Callable[[bool], None]:
+        """A function for when the server has all changes so far, and has perhaps finished them."""
+        changes = self._changes
+
+        def stored(is_finished: bool) -> None:
+            self._saved = max(self._saved, changes)
+            if is_finished:
+                self._finish(changes)
+            if self._is_handed_over():
+                self._put_off()
+
+        return stored
+
+    def _finish(self, changes: int) -> None:
+        self._finished = max(self._finished, changes)
+
+    def _is_done(self) -> bool:
+        return self._has_ended and self._finished == self._changes
+
+    def _is_handed_over(self) -> bool:
+        return self._handed_over_at > 0
+
+    def _hand_over(self, after: float = 0) -> None:
+        self._handed_over_at = time.monotonic()
+        self._lapses_at, self._due_at = math.inf, self._handed_over_at + after
+        self._keeper().keep(self)
+
+    def _hurry(self, process_ends: bool) -> None:
+        if self._is_handed_over():
+            self._due_at = 0
+
+    def _give_up(self, reason: object) -> None:
+        self._finish(self._changes)
+
+    def _mark_ended(self) -> None:
+        if not self._has_ended:
+            self._changes += 1
+            self._was_lost, self._has_ended = self.lost, True
+
+    def _ending(self) -> Call[None] | None:
+        """The call that ends it, unless that is done, or this is a fork of its process."""
+        if self._process != os.getpid() or self._is_done():
+            return None
+        self._mark_ended()
+        return self._finishing()
+
+    @contextmanager
+    def _attempt_to_end(self, may_hand_over: bool, body_error: object) -> Iterator[None]:
+        """The block is renewed until this is over, since its end may have to wait its turn."""
+        try:
+            yield
+        except BaseException as error:
+            if not may_hand_over or isinstance(error, Refused | InvalidArgument):
+                self._finish(self._changes)
+                # A block's own error goes through an aborted transaction, so that it is retried.
+                if body_error is None or sqlstate_of(error) != _IN_FAILED_TRANSACTION:
+                    raise
+            elif not isinstance(error, Exception):
+                raise
+        finally:
+            if may_hand_over and not self._is_done():
+                self._hand_over()
+            else:
+                self._keeper().forget(self, only_if_done=may_hand_over)
+
+    def _end(self: "Block[Executor]", body_error: object = None) -> None:
+        """Ends the block. It may be called again, for what has been used since."""
+        if finishing := self._ending():
+            with self._attempt_to_end(finishing.side, body_error):
+                if body_error is None or finishing.side or not self._executor.is_broken():
+                    self._executor.run(finishing)
+
+    async def _end_async(self: "Block[AsyncExecutor]", body_error: object = None) -> None:
+        if finishing := self._ending():
+            with self._attempt_to_end(finishing.side, body_error):
+                if body_error is None or finishing.side or not await self._executor.is_broken():
+                    await despite_cancellation(self._executor.run(finishing))
 
     def __enter__(self: SyncBlock) -> SyncBlock:
         self._enter_once()
@@ -82,15 +191,11 @@ class Block(CallGroup[E], ABC):
         self._keepers = self._executor.for_keeper()
         for call in self._opening():
             self._executor.run(call)
-        Keeper.of(self._keepers).keep(self)
+        self._keeper().keep(self)
         return self
 
     def __exit__(self: "Block[Executor]", *exception: object) -> None:
-        self._stop_keeping()
-        finishing, error = self._finishing(), exception[1]
-        if error is None or finishing.side or not self._executor.is_broken():
-            with _not_hiding(error):
-                self._executor.run(finishing)
+        self._end(exception[1])
 
     async def __aenter__(self: AsyncBlock) -> AsyncBlock:
         self._enter_once()
@@ -102,12 +207,11 @@ class Block(CallGroup[E], ABC):
             wrong_with(self._noun, executor)
         if opening := self._opening():
             await take_or_give_back(self._run_all(opening), lambda _: self._abandon())
-        Keeper.of(self._keepers).keep(self)
+        self._keeper().keep(self)
         return self
 
     async def __aexit__(self: "Block[AsyncExecutor]", *exception: object) -> None:
-        self._stop_keeping()
-        await despite_cancellation(self._finish(exception[1]))
+        await self._end_async(exception[1])
 
     async def _run_all(self: "Block[AsyncExecutor]", calls: list[Call[Any]]) -> None:
         for call in calls:
@@ -116,19 +220,13 @@ class Block(CallGroup[E], ABC):
     async def _abandon(self: "Block[AsyncExecutor]") -> None:
         await self._run_all(self._abandoning())
 
-    async def _finish(self: "Block[AsyncExecutor]", body_error: object) -> None:
-        finishing = self._finishing()
-        if body_error is None or finishing.side or not await self._executor.is_broken():
-            with _not_hiding(body_error):
-                await self._executor.run(finishing)
-
     def _enter_once(self) -> None:
-        if self._entered:
+        if self._process:
             raise InvalidArgument(
                 f"{self._label} has been entered before; take a new one for each block",
                 {"code": f"{self._noun}_{'settled' if self._is_settled() else 'in_use'}"},
             )
-        self._entered = True
+        self._process, self._entered_at = os.getpid(), time.monotonic()
 
 
 class Pending(Generic[AsyncBlock]):
@@ -170,16 +268,6 @@ class Pending(Generic[AsyncBlock]):
         self._block = await take_or_give_back(self._executor.run(self._taking), Block._abandon)
         self._block._keepers = keepers
         return self._block
-
-
-@contextmanager
-def _not_hiding(body_error: object) -> Iterator[None]:
-    """Lets a block's own error through if its transaction is aborted, so that it can be retried."""
-    try:
-        yield
-    except Exception as error:
-        if body_error is None or sqlstate_of(error) != _IN_FAILED_TRANSACTION:
-            raise
 
 
 def wrong_with(noun: str, executor: object) -> NoReturn:

@@ -1,45 +1,69 @@
-"""Keeps alive what running `with` blocks have taken, for threads and tasks alike.
+"""Keeps running `with` blocks alive, reports their usage, and ends those that could not end.
 
 A keeper has a thread and a connection of its own, so neither a blocked event loop nor a full pool
 holds it up. It sends what is due together, skips what is locked, and waits for a locked key only
 briefly, when nothing else is due.
 """
 
-import asyncio
+import atexit
 import logging
 import math
 import os
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
-from typing import Any, ClassVar, Protocol, TypeVar
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar, Protocol
 from weakref import WeakKeyDictionary, ref
 
+from pgweir.blocks.sender import Sender
 from pgweir.calls.batches import Skipped, answer_to, as_batch
 from pgweir.calls.call import Call, LockKey
 from pgweir.calls.executor import AsyncExecutor, Executor
 from pgweir.errors import InvalidArgument, LockTimeout, WeirError
 
-T = TypeVar("T")
 log = logging.getLogger("pgweir")
-_MAX_BATCH = 200
+MAX_BLOCKS = 100_000
+DRAIN_SECONDS = 5.0
+_MAX_BATCH, _MAX_REPORTS = 200, 1000
 _LOCK_SECONDS = 0.05
 _SHORTEST_TIMEOUT, _LONGEST_TIMEOUT = 0.5, 3
+# Together under two seconds, which is the most that a kill may cost.
+_REPORT_SECONDS, _YOUNGEST_REPORTED = 1.5, 0.3
 
 
 class Kept(Protocol):
     """What the keeper needs of a block. Its instants are of the monotonic clock."""
 
     _label: str
-    _renews_at: float
+    _entered_at: float
+    _due_at: float
     _lapses_at: float
+    _changes: int
+    """Counts each change of its usage, and its end."""
+    _saved: int
+    """How many of those the server has stored."""
 
-    def _renewing(self) -> Call[None]:
-        """The call that renews it. Its decoder moves `_renews_at` on."""
+    def _upkeep(self) -> Call[None]:
+        """The call that renews it, or else ends it. Its decoder moves `_due_at` on."""
 
-    def _put_off(self, has_ended: bool) -> None:
-        """Hears that a renewal was not made, and whether the server says that none can be."""
+    def _reporting(self) -> Call[None]:
+        """The call that stores its usage so far."""
+
+    def _put_off(self, refusal: Exception | None = None) -> None:
+        """Hears that its upkeep was not made, and why if the server says that none can be."""
+
+    def _hurry(self, process_ends: bool) -> None:
+        """Hears that what it has not saved is wanted now."""
+
+    def _give_up(self, reason: object) -> None:
+        """Hears that the keeper will not try again to end it."""
+
+    def _is_handed_over(self) -> bool:
+        """Whether it has ended, and left the rest to the keeper."""
+
+    def _is_done(self) -> bool:
+        """Whether it has ended, and there is nothing more to send."""
 
 
 class Keeper:
@@ -52,125 +76,176 @@ class Keeper:
         self._changed = threading.Condition()
         self._blocks: set[Kept] = set()
         self._locked: dict[LockKey, list[Kept]] = {}
-        self._wakes_at = math.inf
+        self._wakes_at = self._reports_at = math.inf
         self._thread: threading.Thread | None = None
         self._is_connected = False
+        self._drainers = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._blocks)
 
     @classmethod
     def of(cls, executor: Executor | AsyncExecutor) -> "Keeper":
         """The keeper that uses this result of `for_keeper`."""
-        return cls._all.get(executor) or cls._all.setdefault(executor, cls(executor))
+        keeper = cls._all.get(executor)
+        return cls._all.setdefault(executor, cls(executor)) if keeper is None else keeper
 
     def keep(self, block: Kept) -> None:
-        """Renews the block whenever it is due, until it is forgotten."""
+        """Sends the block's upkeep whenever it is due, until it is done or forgotten."""
         with self._changed:
+            if len(self._blocks) >= MAX_BLOCKS and block._is_handed_over():
+                self._blocks.discard(block)
+                block._give_up(f"{MAX_BLOCKS:,} others are waiting to be sent")
+                return
             self._blocks.add(block)
             if self._thread is None:
+                self._reports_at = time.monotonic() + _REPORT_SECONDS
                 thread = threading.Thread(None, self._run, "pgweir-keeper", [self._executor()])
                 thread.daemon = True
                 thread.start()
                 self._thread = thread
-            elif block._renews_at < self._wakes_at:
-                self._changed.notify()
+            elif block._due_at < self._wakes_at:
+                self._changed.notify_all()
 
-    def forget(self, block: Kept) -> None:
-        """Stops that. A renewal that has begun runs to its end."""
+    def forget(self, block: Kept, only_if_done: bool = False) -> None:
+        """Stops that. A statement that has begun runs to its end."""
         with self._changed:
-            self._blocks.discard(block)
-            if self._is_connected and not self._blocks:
-                self._changed.notify()
+            if not only_if_done or block._is_done():
+                self._blocks.discard(block)
+            if self._drainers or (self._is_connected and not self._blocks):
+                self._changed.notify_all()
+
+    def drain(self, process_ends: bool = False, seconds: float = DRAIN_SECONDS) -> None:
+        """Waits until the server has all that the blocks have used, and gives up on what it lacks.
+
+        A block that is still open goes on, unless the process ends.
+        """
+        with self._changed:
+            for block in list(self._blocks):
+                block._hurry(process_ends)
+            wanted = {block: block._changes for block in self._blocks}
+
+            def unsaved() -> list[Kept]:
+                return [b for b in self._blocks if b._saved < wanted.get(b, 0)]
+
+            self._drainers, self._reports_at = self._drainers + 1, 0
+            self._changed.notify_all()
+            try:
+                self._changed.wait_for(lambda: not unsaved(), seconds)
+            finally:
+                self._drainers -= 1
+            for block in unsaved():
+                if block._is_handed_over():
+                    block._give_up(f"the server did not take it within {seconds:g} seconds")
+                    self.forget(block)
 
     def _run(self, executor: Executor | AsyncExecutor) -> None:
         with Sender(executor) as sender:
             while work := self._wait_for_work():
                 self._is_connected = True
-                self._renew(sender, *work)
+                work(sender)
+                with self._changed:
+                    self._changed.notify_all()
 
-    def _wait_for_work(self) -> tuple[list[Kept], LockKey | None] | None:
-        """The blocks to renew, and the key to wait for. With no block left, the thread ends."""
+    def _wait_for_work(self) -> Callable[[Sender], None] | None:
+        """What to send next. With no block left, the thread ends."""
         with self._changed:
             while self._blocks:
                 now = time.monotonic()
-                if due := [block for block in self._blocks if block._renews_at <= now]:
-                    return sorted(due, key=lambda block: block._lapses_at)[:_MAX_BATCH], None
+                if self._reports_at <= now and (changed := self._to_report(now)):
+                    return partial(self._report, changed)
+                if due := [block for block in self._blocks if block._due_at <= now]:
+                    due.sort(key=lambda block: (block._lapses_at, block._due_at))
+                    return partial(self._send_upkeep, due, None)
                 if self._locked:
                     key = next(iter(self._locked))
                     if waiting := list(self._blocks.intersection(self._locked.pop(key))):
-                        return waiting[:_MAX_BATCH], key
+                        return partial(self._send_upkeep, waiting, key)
                     continue
-                self._wakes_at = min(block._renews_at for block in self._blocks)
-                self._changed.wait(min(self._wakes_at - now, 3600))
+                self._wakes_at = min(self._reports_at, *[b._due_at for b in self._blocks])
+                self._changed.wait(self._wakes_at - now)
             self._thread, self._is_connected = None, False
             return None
 
-    def _renew(self, sender: "Sender", blocks: list[Kept], wait_for: LockKey | None) -> None:
-        calls = [block._renewing() for block in blocks]
+    def _to_report(self, now: float) -> list[Kept]:
+        self._reports_at = now + (0.2 if self._drainers else _REPORT_SECONDS)
+        entered_by = now if self._drainers else now - _YOUNGEST_REPORTED
+        changed = [b for b in self._blocks if b._saved < b._changes and b._entered_at <= entered_by]
+        return [block for block in changed if not block._is_handed_over()]
+
+    def _report(self, blocks: list[Kept], sender: Sender) -> None:
+        """What is skipped or fails here is still unsaved at the next turn."""
+        while blocks:
+            some, blocks = blocks[:_MAX_REPORTS], blocks[_MAX_REPORTS:]
+            try:
+                self._send(sender, [block._reporting() for block in some], None)
+            except Exception as error:
+                if not (position := _position_in(error)):
+                    log.warning("could not report the usage of %s: %s", _named(some), error)
+                    self._reports_at = max(self._reports_at, time.monotonic() + 0.2)
+                    return
+                blocks += some[: position - 1] + some[position:]
+
+    def _send_upkeep(self, due: list[Kept], wait_for: LockKey | None, sender: Sender) -> None:
+        blocks = due[:_MAX_BATCH]
+        renewed = {block for block in blocks if not block._is_handed_over()}
+        try:
+            skips = self._send(sender, [block._upkeep() for block in blocks], wait_for)
+        except Exception as error:
+            self._recover(due, renewed, error)
+            return
+        for block, key in zip(blocks, skips, strict=True):
+            if key is None:
+                self.forget(block, only_if_done=True)
+                continue
+            block._put_off()
+            if wait_for is None:
+                self._locked.setdefault(key, []).append(block)
+
+    def _send(
+        self, sender: Sender, calls: list[Call[Any]], wait_for: LockKey | None
+    ) -> list[LockKey | None]:
+        """Makes the calls in one statement. Returns for each the key that it was skipped for."""
         batch = as_batch(calls, wait_for)
         # A silent connection is given up while there is still time to renew on another.
-        patience = (min(block._lapses_at for block in blocks) - time.monotonic()) / 3
+        with self._changed:
+            lapses = [block._lapses_at for block in self._blocks if block._due_at < math.inf]
+        patience = (min(lapses, default=math.inf) - time.monotonic()) / 3
         batch.timeout = min(max(patience, _SHORTEST_TIMEOUT), _LONGEST_TIMEOUT)
         batch.lock_timeout = _LOCK_SECONDS
-        try:
-            rows = sender.run(batch)
-        except Exception as error:
-            self._recover(blocks, error)
-            return
-        for block, made, row in zip(blocks, calls, rows, strict=True):
-            if isinstance(answer := answer_to(made, row), Skipped):
-                block._put_off(has_ended=False)
-                if wait_for is None:
-                    self._locked.setdefault(answer.key, []).append(block)
-            else:
+        answers = list(map(answer_to, calls, sender.run(batch)))
+        for made, answer in zip(calls, answers, strict=True):
+            if not isinstance(answer, Skipped):
                 made.decode(answer)
+        return [answer.key if isinstance(answer, Skipped) else None for answer in answers]
 
-    def _recover(self, blocks: list[Kept], error: Exception) -> None:
+    def _recover(self, due: list[Kept], renewed: set[Kept], error: Exception) -> None:
         """An error that names one block is that one's alone. The others are still due."""
-        position = error.details.get("position") if isinstance(error, WeirError) else None
-        failed = [blocks[position - 1]] if position else blocks
-        has_ended = bool(position) and isinstance(error, InvalidArgument)
-        if not (has_ended or isinstance(error, LockTimeout)):
-            log.warning("could not renew %s: %s", _named(failed), error)
+        position = _position_in(error)
+        failed = [due[position - 1]] if position else due
+        is_refusal = position and isinstance(error, InvalidArgument)
+        if not (is_refusal or isinstance(error, LockTimeout)):
+            log.warning("could not renew or end %s: %s", _named(failed), error)
         for block in failed:
-            block._put_off(has_ended)
+            if block in renewed and block._is_handed_over():
+                continue  # It has ended meanwhile, and what failed was not its end.
+            block._put_off(error if is_refusal else None)
+            self.forget(block, only_if_done=True)
 
 
-class Sender(ExitStack):
-    """Runs calls of either kind of executor from a plain thread, and then closes its connection."""
-
-    def __init__(self, executor: Executor | AsyncExecutor) -> None:
-        super().__init__()
-        self._executor = executor
-        self._runner = self.enter_context(asyncio.Runner()) if self._is_async() else None
-        self.callback(lambda: self._finished(executor.close()))
-
-    def _is_async(self) -> bool:
-        return isinstance(self._executor, AsyncExecutor)
-
-    def run(self, call: Call[T]) -> T:
-        """Sends the call, and returns its result."""
-        result: T = self._finished(self._executor.run(call))
-        return result
-
-    def _finished(self, result: Any) -> Any:
-        return self._runner.run(result) if self._runner else result
-
-
-def send_from_a_thread(executor: Executor | AsyncExecutor, calls: Sequence[Call[Any]]) -> None:
-    """Makes these calls where nothing can be awaited. It blocks, and drops any error."""
-
-    def send() -> None:
-        with Sender(executor) as sender, suppress(WeirError):
-            for call in calls:
-                call.lock_timeout = 1
-                sender.run(call)
-
-    thread = threading.Thread(target=send)
-    thread.start()
-    thread.join()
+def _position_in(error: Exception) -> int | None:
+    return error.details.get("position") if isinstance(error, WeirError) else None
 
 
 def _named(blocks: list[Kept]) -> str:
     return blocks[0]._label + (f" and {len(blocks) - 1} more" if blocks[1:] else "")
+
+
+@atexit.register
+def _drain_all() -> None:
+    deadline = time.monotonic() + DRAIN_SECONDS
+    for keeper in list(Keeper._all.values()):
+        keeper.drain(process_ends=True, seconds=round(max(deadline - time.monotonic(), 1), 1))
 
 
 # A forked child has no such threads, and its parent's blocks are not its to renew.

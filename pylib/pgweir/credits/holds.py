@@ -2,11 +2,13 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, Generic
 
-from pgweir.blocks.block import Block, Pending
+from pgweir.blocks.block import Pending
+from pgweir.blocks.metered import Metered
 from pgweir.calls.call import Call, Rows, repeatable, scalar
 from pgweir.calls.executor import AsyncExecutor
 from pgweir.calls.group import E
@@ -17,12 +19,14 @@ from pgweir.credits.units import Units
 from pgweir.denials import with_denials
 from pgweir.errors import InvalidArgument
 
+_LOCK_SECONDS = 1  # Then the keeper takes over.
 
-class Hold(Block[E], Generic[E, N]):
+
+class Hold(Metered[E], Generic[E, N]):
     """Credit that is set aside. Use it in one `with` block, or settle it by its `hold_id`.
 
-    Add to `used` as the work goes on. The hold is kept alive until the block ends, and `used` is
-    then captured, even after an exception or a cancellation.
+    Add to `used` as the work goes on. The hold is kept alive and its usage reported until the
+    block ends. `used` is then rounded up and captured, even after an exception or a cancellation.
 
     Entering raises InvalidArgument if the hold is settled, has lapsed or is in another block.
     Leaving raises BudgetExceeded or InsufficientCredits if only part of `used` could be taken.
@@ -64,8 +68,7 @@ class Hold(Block[E], Generic[E, N]):
         self._units: Units[N] = units
         self._ttl, self._allow_overdraft = ttl, allow_overdraft
         self._identity = owner, placed.hold_id, secrets.token_hex(12)  # the last is the holder
-        self._nothing: N = self.amount * 0
-        self._used: N = self._nothing
+        self._used: N = self.amount * 0
 
     @property
     def used(self) -> N:
@@ -75,10 +78,11 @@ class Hold(Block[E], Generic[E, N]):
     @used.setter
     def used(self, amount: N) -> None:
         # Checked here, so that a bad value cannot keep the good ones before it from being billed.
-        amount = self._units.exact("used", amount, like=self.amount)
+        self._units.rounded_up("used", amount, like=self.amount)
         if amount < 0:
             raise InvalidArgument("used must not be negative")
-        self._used = amount
+        self._used = amount if isinstance(self.amount, int) else Decimal(amount)
+        self._note_change()
 
     def _is_settled(self) -> bool:
         return self.captured is not None
@@ -89,15 +93,56 @@ class Hold(Block[E], Generic[E, N]):
     def _renewing(self) -> Call[None]:
         return self._claiming("renew_hold")
 
+    def _reporting(self) -> Call[None]:
+        used, received = self._receipt()
+        return self._sending("report_hold", lambda _: received(False), used)
+
     def _finishing(self) -> Call[None]:
-        return self._capturing(self._used)
+        used, received = self._receipt()
+
+        def decode(rows: Rows) -> None:
+            row = self._captured(rows)
+            received(True)
+            if row["denials"]:
+                require_ok({**row, "requested": _negated(used)}, self._owner, self._bucket)
+
+        overdraft = self._allow_overdraft if used else None
+        finishing = self._sending("finish_hold", decode, used, allow_overdraft=overdraft)
+        finishing.lock_timeout, finishing.may_be_shed = _LOCK_SECONDS, False
+        return finishing
+
+    def _resending(self) -> Call[None]:
+        used, received = self._receipt()
+
+        def decode(rows: Rows) -> None:
+            received(bool(rows and self._captured(rows)))
+
+        return self._sending("report_hold", decode, used, final=True)
+
+    def _sending(
+        self, function: str, decode: Callable[[Rows], None], used: N, **options: object
+    ) -> Call[None]:
+        amount = self._units.amount("used", self._units.rounded_up("used", used, like=self.amount))
+        return self._units.answering(
+            repeatable(function, decode, *self._identity, amount, **options)
+        )
+
+    def _captured(self, rows: Rows) -> dict[str, Any]:
+        row: dict[str, Any] = self._units.parse(rows)[0]
+        self.captured = with_denials(CreditResult, {**row, "ok": True, "denials": []})
+        self.status = "captured" if row["requested"] else "released"
+        return row
+
+    def _payer(self) -> dict[str, Any]:
+        payer = {"owner": self._owner, "bucket": self._bucket, "spender": self.spender}
+        return payer | {"idempotency_key": f"lost:hold:{self.hold_id}"}
 
     def _claiming(self, function: str = "claim_hold") -> Call[None]:
         asked_at = time.monotonic()
 
         def decode(rows: Rows) -> None:
             if not rows:  # The claim is in a transaction that has not committed.
-                self._put_off(has_ended=False)
+                self._put_off()
                 return
             claim = scalar(rows)
             self.expires_at = datetime.fromisoformat(claim["expires_at"])
@@ -105,25 +150,12 @@ class Hold(Block[E], Generic[E, N]):
 
         return repeatable(function, decode, *self._identity, ttl=self._ttl)
 
-    def _capturing(self, used: N) -> Call[None]:
-        def decode(rows: Rows) -> None:
-            (row,) = self._units.parse(rows)
-            self.captured = with_denials(CreditResult, {**row, "ok": True, "denials": []})
-            self.status = "captured" if row["requested"] else "released"
-            require_ok({**row, "requested": _negated(used)}, self._owner, self._bucket)
-
-        overdraft = self._allow_overdraft if used else None
-        arguments = *self._identity, self._units.amount("used", used)
-        return self._units.answering(
-            repeatable("finish_hold", decode, *arguments, allow_overdraft=overdraft)
-        )
-
     def _abandoning(self) -> list[Call[Any]]:
         """Calls that release a hold which no block will use. A replayed one is another caller's.
 
         The claim comes first, and fails if someone with the same key has begun to use the hold.
         """
-        releasing = self._capturing(self._nothing)
+        releasing = self._finishing()
         if self._term:  # It is claimed already.
             return [releasing]
         return [] if self.replayed else [self._claiming(), releasing]

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from decimal import Decimal
+from decimal import ROUND_CEILING, Context, Decimal
 from fractions import Fraction
 from typing import Any, Protocol, TypeVar
 
@@ -11,6 +11,7 @@ from pgweir.calls.values import Literal, document, text, unfit, whole, wrong_typ
 from pgweir.credits.results import N
 
 T = TypeVar("T")
+_ROUNDING_UP = Context(prec=40, rounding=ROUND_CEILING)
 
 
 class Units(Protocol[N]):
@@ -28,8 +29,8 @@ class Units(Protocol[N]):
     def parse(self, rows: Rows) -> list[Any]:
         """The value of each row of such an answer."""
 
-    def exact(self, name: str, value: N, like: N) -> N:
-        """The value, if the bucket that answered `like` can store it. This sends nothing."""
+    def rounded_up(self, name: str, value: N, like: N) -> N:
+        """Usage as the bucket that answered `like` can store it. This sends nothing."""
 
 
 class WholeCredits:
@@ -46,7 +47,7 @@ class WholeCredits:
     def parse(self, rows: Rows) -> list[Any]:
         return scalars(rows)
 
-    def exact(self, name: str, value: int, like: int) -> int:
+    def rounded_up(self, name: str, value: int, like: int) -> int:
         return whole(name, value)
 
 
@@ -100,14 +101,11 @@ class Currency:
     def parse(self, rows: Rows) -> list[Any]:
         return [_with_decimals(row) for row in rows]
 
-    def exact(self, name: str, value: Decimal, like: Decimal) -> Decimal:
+    def rounded_up(self, name: str, value: Decimal, like: Decimal) -> Decimal:
         value, scale = _decimal(name, value), -int(like.as_tuple().exponent)
-        if not value.is_finite() or value.copy_abs() >= Fraction(2**63, 10**scale):
+        if not value.is_finite() or value.copy_abs() > Fraction(2**63 - 1, 10**scale):
             raise unfit(name, f"is out of range: {value}")
-        _, digits, exponent = value.as_tuple()
-        if (excess := -int(exponent) - scale) > 0 and any(digits[-excess:]):
-            raise unfit(name, f"({value}) has more than the {scale} decimals that the bucket keeps")
-        return value
+        return value.quantize(like, context=_ROUNDING_UP)
 
 
 def _decimal(name: str, value: Decimal | int) -> Decimal:

@@ -54,12 +54,14 @@ class HeldLease(Block[E]):
             if scalar(rows):
                 self._lasts(self._term, asked_at)
             else:
-                self._put_off(has_ended=True)
+                self._lapse()
 
         return repeatable("renew_lease", decode, self._lease.key, self.token, self._lease._ttl)
 
-    def _finishing(self) -> Call[Any]:
-        return self._lease._releasing(self.token)
+    def _finishing(self) -> Call[None]:
+        stored = self._storing()
+        key, token = self._lease.key, self.token
+        return side_call(repeatable("release_lease", lambda _: stored(True), key, token))
 
     def _abandoning(self) -> list[Call[Any]]:
         return [self._finishing()]

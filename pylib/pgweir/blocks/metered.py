@@ -1,0 +1,62 @@
+"""A block that counts usage, which reaches the server whatever becomes of the block."""
+
+import json
+import time
+from abc import abstractmethod
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+from pgweir.blocks.block import Block
+from pgweir.blocks.keeper import log
+from pgweir.calls.group import E
+
+_LATE_SECONDS = 1
+
+
+class Metered(Block[E]):
+    """Subclasses call `_note_change` after each change of `_used`, or of what goes with it."""
+
+    _used: Any
+    _saved_use: Any = 0
+
+    @abstractmethod
+    def _payer(self) -> dict[str, Any]:
+        """The arguments of weir.record_usage that say who pays, for what, and under which key."""
+
+    def _note_change(self) -> None:
+        self._changes += 1
+        if self._has_ended:  # Changes that follow closely on this one go with it.
+            is_waiting = self._is_handed_over() and self._saved < self._changes - 1
+            self._hand_over(after=self._due_at - time.monotonic() if is_waiting else _LATE_SECONDS)
+
+    def _receipt(self) -> tuple[Any, Callable[[bool], None]]:
+        """What is used now, and a function for when the server has stored or billed it."""
+        changes, stored, used = self._changes, self._storing(), self._used  # `used` is read last
+
+        def received(is_billed: bool) -> None:
+            if changes >= self._saved:
+                self._saved_use = used
+            stored(is_billed)
+
+        return used, received
+
+    def _hurry(self, process_ends: bool) -> None:
+        if process_ends and not self._is_handed_over():
+            self._mark_ended()
+            self._handed_over_at = time.monotonic()
+        super()._hurry(process_ends)
+
+    def _give_up(self, reason: object) -> None:
+        if self._saved < self._changes and self._used > self._saved_use:
+            usage = self._payer() | {
+                "amount": self._used - self._saved_use,
+                "occurred_at": datetime.now(UTC).isoformat(),
+            }
+            log.error(
+                "%s used %s, and the server confirmed only %s: %s. Unless the rest arrived "
+                "unconfirmed, book it with record_usage: %s",
+                *(self._label, self._used, self._saved_use, reason, json.dumps(usage, default=str)),
+                extra={"usage": usage},
+            )
+        super()._give_up(reason)
