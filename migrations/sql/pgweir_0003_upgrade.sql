@@ -2795,7 +2795,8 @@ begin
   return next weir_private.settlement_of(
     weir_private.bill_usage(weir_private.new_report(
       v_need.owner, v_hold.hold_id, v_need.bucket, v_used, true,
-      weir_private.valid_occurrence(occurred_at, weir_private.now()), null, description, metadata)),
+      weir_private.valid_occurrence(occurred_at, weir_private.now_for(v_need.owner)),
+      description => description, metadata => metadata)),
     v_need.owner, v_need.unit, pending => false);
 end
 $$;

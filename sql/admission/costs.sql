@@ -29,7 +29,7 @@ declare
   v_hit jsonb;
   v_rate weir_private.rate_limit;
 begin
-  ticket.costs_due_at := null;
+  ticket.sweep_at := null;
   for i in 1 .. cardinality(ticket.costs) loop
     v_hit := ticket.hits -> (i - 1);
     v_rate.cost := (v_hit ->> 'cost')::bigint;
@@ -44,7 +44,7 @@ begin
         jsonb_set(ticket.hits, array[(i - 1)::text, 'cost'], to_jsonb(ticket.costs[i]));
     else
       waits := false;
-      ticket.costs_due_at := weir_private.now() + interval '1 second';
+      ticket.sweep_at := weir_private.now() + interval '1 second';
     end if;
   end loop;
   return ticket;
@@ -58,13 +58,13 @@ language plpgsql as $$
 declare
   v_ticket weir_private.tickets;
 begin
-  select * into v_ticket from weir_private.tickets t where t.costs_due_at <= at
-  order by t.costs_due_at limit 1 for no key update skip locked;
+  select * into v_ticket from weir_private.tickets t where t.sweep_at <= at
+  order by t.sweep_at limit 1 for no key update skip locked;
   if not found then
     return false;
   end if;
   v_ticket := weir_private.correct_rates(v_ticket, waits => false);
-  update weir_private.tickets t set hits = v_ticket.hits, costs_due_at = v_ticket.costs_due_at
+  update weir_private.tickets t set hits = v_ticket.hits, sweep_at = v_ticket.sweep_at
   where t.ticket_id = v_ticket.ticket_id;
   return true;
 end

@@ -102,7 +102,7 @@ begin
     v_bill, ticket.owner, ticket.unit, pending => ticket.hold_id is not null and v_bill.ok is null);
   update weir_private.tickets t
   set used = ticket.used, costs = ticket.costs, hits = ticket.hits, slots = '[]',
-      costs_due_at = ticket.costs_due_at, is_settled = true,
+      sweep_at = ticket.sweep_at, is_settled = true,
       settlement = case when not v_result.pending then to_jsonb(v_result) end
   where t.ticket_id = ticket.ticket_id;
   return v_result;
@@ -182,7 +182,7 @@ begin
   end if;
   update weir_private.tickets t
   set used = v_given.used, costs = v_given.costs,
-      costs_due_at = case when costs <> '{}' then t.expires_at else t.costs_due_at end
+      sweep_at = case when report_usage.costs <> '{}' then t.expires_at else t.sweep_at end
   where t.ticket_id = v_given.ticket_id;
   return next weir_private.settlement_of(null, v_given.owner, v_given.unit, pending => true);
 end
@@ -212,7 +212,8 @@ begin
   return next weir_private.settlement_of(
     weir_private.bill_usage(weir_private.new_report(
       v_need.owner, v_hold.hold_id, v_need.bucket, v_used, true,
-      weir_private.valid_occurrence(occurred_at, weir_private.now()), null, description, metadata)),
+      weir_private.valid_occurrence(occurred_at, weir_private.now_for(v_need.owner)),
+      description => description, metadata => metadata)),
     v_need.owner, v_need.unit, pending => false);
 end
 $$;

@@ -4,6 +4,7 @@ create table weir_private.tickets (
   ticket_id uuid constraint tickets_pkey primary key,
   secret uuid not null,
   expires_at timestamptz not null,
+  sweep_at timestamptz,  -- when the sweep is to correct the rates to `costs`, if it is to
   request jsonb,         -- kept, as are `holder` and `limits`, only with an idempotency key
   holder text collate "C",
   hold_id bigint,        -- null if the request named no credits
@@ -19,11 +20,9 @@ create table weir_private.tickets (
   -- The last report, or the settlement.
   used bigint constraint ticket_use_is_not_negative check (used >= 0),
   costs bigint[],        -- in the order of `hits`
-  is_settled boolean not null default false,
-  costs_due_at timestamptz  -- when the sweep is to correct the rates to `costs`
+  is_settled boolean not null default false
 ) with (fillfactor = 70);
 
 create index tickets_by_expiry on weir_private.tickets (expires_at);
 
-create index tickets_with_costs_due on weir_private.tickets (costs_due_at)
-where costs_due_at is not null;
+create index tickets_due on weir_private.tickets (sweep_at) where sweep_at is not null;

@@ -108,7 +108,7 @@ begin
     where not weir.renew_lease(s.key, s.token, v_term.expires_at - v_now));
   update weir_private.tickets t
   set expires_at = v_term.expires_at,
-      costs_due_at = case when t.costs_due_at is not null then v_term.expires_at end
+      sweep_at = case when t.sweep_at is not null then v_term.expires_at end
   where t.ticket_id = v_ticket.ticket_id;
   return next v_term;
 end

@@ -70,8 +70,10 @@ add constraint hold_is_not_negative check (amount >= 0) not valid,
 add column used bigint,
 add column is_provisional boolean;
 
+drop index weir_private.tickets_due;
+
 alter table weir_private.tickets
-drop column sweep_at,
+alter column sweep_at drop not null,
 drop constraint settled_ticket_has_answer,
 alter column request drop not null,
 add column owner text collate "C",
@@ -81,12 +83,11 @@ add column reserved bigint,
 add column unit numeric,
 add column used bigint constraint ticket_use_is_not_negative check (used >= 0),
 add column costs bigint[],
-add column is_settled boolean not null default false,
-add column costs_due_at timestamptz;
+add column is_settled boolean not null default false;
 
 -- A ticket's request, and the figures that it was settled with, become columns.
 update weir_private.tickets as t
-set (owner, bucket, spender, reserved, unit, used, costs, is_settled) = (
+set sweep_at = null, (owner, bucket, spender, reserved, unit, used, costs, is_settled) = (
   select
     need.owner, need.bucket, need.spender, need.amount, need.unit,
     div((t.settled_as -> 'credits')::numeric, coalesce(need.unit, 1)),
@@ -118,5 +119,4 @@ drop column description, drop column metadata, drop column settled_as;
 
 create index tickets_by_expiry on weir_private.tickets (expires_at);
 
-create index tickets_with_costs_due on weir_private.tickets (costs_due_at)
-where costs_due_at is not null;
+create index tickets_due on weir_private.tickets (sweep_at) where sweep_at is not null;

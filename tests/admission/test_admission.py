@@ -179,8 +179,8 @@ def test_money_is_in_whole_units(db):
     ticket = db.call("admit", asked).ticket
     assert db.call("try_admit", asked).denials[0]["available"] == 0.25
     with raises("22023", "too_many_decimals"):
-        db.call("settle_admission", ticket, Decimal("1e-7"))
-    assert db.call("settle_admission", ticket, Decimal("0.000015")).balance == Decimal("0.999985")
+        db.call("admit", {"credits": asked["credits"] | {"amount": "1e-7"}})
+    assert db.call("settle_admission", ticket, Decimal("0.0000141")).balance == Decimal("0.999985")
 
 
 @pytest.mark.parametrize(
@@ -191,7 +191,7 @@ def test_money_is_in_whole_units(db):
         (request(allow_overdraft=True), "unknown_key"),
         (request() | {"credits": {"owner": "org", "amount": -1}}, "invalid_amount"),
         (request() | {"credits": {"owner": "org", "amount": 1.5}}, "invalid_value"),
-        (request() | {"credits": {"owner": "org"}}, "missing_argument"),
+        (request() | {"credits": {"amount": 1}}, "missing_argument"),
         (request() | {"credits": 5}, "invalid_batch"),
         (request(owner=""), "key_empty"),
         (request(spender=list("123456789")), "invalid_spender"),
@@ -218,7 +218,8 @@ def test_a_bad_settlement_leaves_the_ticket_open(db, taken):
         (("z" * 64,), "unknown_ticket"),
         ((ticket[:32] + other[32:],), "unknown_ticket"),
         ((ticket, -1), "invalid_credits"),
-        ((ticket, Decimal("1.5")), "invalid_value"),
+        ((ticket, Decimal("-0.5")), "invalid_value"),
+        ((ticket, Decimal("1e19")), "invalid_value"),
         ((ticket, Decimal("NaN")), "invalid_value"),
         ((ticket, 1, {"other": 1}), "unknown_key"),
         ((ticket, 1, {"tpm": -1}), "invalid_cost"),

@@ -91,8 +91,9 @@ def test_money_is_exact(weir, db):
     wallet = weir.money("org", currency="USD", bucket="usd")
     wallet.add(Decimal(1))
     with weir.admit(wallet, Decimal("0.5")) as ticket:
-        ticket.used += Decimal("0.000015")
-        for bad in (Decimal("1e-7"), 0.1, Decimal("NaN")):
+        for _ in range(376):
+            ticket.used += Decimal("3.75e-8")
+        for bad in (Decimal("1e30"), Decimal("1e-99999"), 0.1, Decimal("NaN")):
             code_of(lambda: setattr(ticket, "used", bad))  # noqa: B023
     assert ticket.settled.balance == wallet.balance() == Decimal("0.999985")
 

@@ -7,7 +7,7 @@ BREACHES = {
     "entry_changes_the_balance": f"insert into {ENTRY} values ('u', 9, 'b', 0, 'add', now())",
     "draw_changes_the_grant": f"insert into {DRAW} values ('u', 9, 1, false, 0)",
     "grant_is_not_overdrawn": "update credit_grants set remaining = -1",
-    "hold_is_positive": "update credit_holds set amount = 0",
+    "hold_is_not_negative": "update credit_holds set amount = -1",
     "capture_is_not_negative": "update credit_holds set captured = -1, settlement = '{}'",
     "settled_hold_has_answer": "update credit_holds set captured = 1",
     "reservation_is_positive": "update credit_pins set amount = 0",

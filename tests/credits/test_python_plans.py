@@ -188,8 +188,8 @@ def test_money_is_never_rounded_or_read_in_another_buckets_units(weir, db):
         assert caught.value.code == code
 
     with localcontext(prec=3), wallet.hold(Decimal("1234.56")) as hold:
-        hold.used = Decimal("1000.0100")
-        for bad in (tiny, 0.5, Decimal("NaN"), Decimal("1e17"), Decimal(-1)):
+        hold.used = Decimal("1000.0001")  # Usage alone is rounded, and upwards.
+        for bad in (-tiny, 0.5, Decimal("NaN"), Decimal("1e17"), Decimal(-1)):
             with pytest.raises(InvalidArgument, match="used"):
                 hold.used = bad
     assert (str(hold.amount), str(wallet.balance())) == ("1234.56", "11345.66")

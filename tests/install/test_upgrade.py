@@ -321,3 +321,19 @@ def test_a_schema_only_copy_upgrades(weir_cluster, old_dsn, empty_dsn, old_forma
     psql(weir_cluster, empty_dsn, input=subprocess.check_output(dump))
     assert len(migrate(empty_dsn)) == latest_version() - old_format
     pgweir("doctor", "--dsn", empty_dsn)
+
+
+@pytest.mark.parametrize("old_format", [2])
+def test_an_open_ticket_that_reserved_nothing_can_report_and_settle(old_db, old_dsn):
+    old_db.call("add_credits", "org", 100)
+    asked = {"credits": {"owner": "org", "amount": 0, "spender": ["key"]}}
+    tickets = [old_db.call("admit", asked, description="chat").ticket for _ in range(2)]
+    migrate(old_dsn)
+    assert old_db.call("settle_admission", tickets[0], 7).balance == 93
+    old_db.call("report_usage", tickets[1], 3)
+    with Clock(old_dsn) as clock:
+        clock.advance("1 hour")
+        assert old_db.call("deduct_credits", "org", 1).balance == 89
+    paid = "select description, spender from weir.credit_entries where kind = 'capture'"
+    assert old_db.rows(paid) == [("chat", ["key"])] * 2
+    assert old_db.call_rows("verify_credits") == []
