@@ -5,7 +5,7 @@ import os
 from collections.abc import Awaitable, Callable, Mapping
 from datetime import timedelta
 from functools import lru_cache, partial
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 import psycopg
 from psycopg import sql
@@ -14,17 +14,16 @@ from psycopg_pool import AsyncConnectionPool, ConnectionPool
 from pgweir.adapters import async_link_to, link_to
 from pgweir.admission.calls import AdmissionCalls
 from pgweir.calls.cancellation import despite_cancellation
-from pgweir.calls.executor import AsyncExecutor, Executor
+from pgweir.calls.executor import AsyncExecutor, Executor, at_once, awaited, finished
 from pgweir.calls.group import E
 from pgweir.calls.values import flag, unfit, wrong_type
 from pgweir.credits.calls import CreditCalls
-from pgweir.db.async_owned import AsyncOwned
-from pgweir.db.async_pools import AsyncPool
-from pgweir.db.borrowed import AsyncBorrowed, Borrowed
+from pgweir.db.borrowed import Borrowed
+from pgweir.db.links import Link
 from pgweir.db.options import Isolation, Options
-from pgweir.db.owned import Lent, Owned
-from pgweir.db.pools import Pool
-from pgweir.db.retries import DEFAULT_ATTEMPTS, transaction_attempts
+from pgweir.db.owned import InTransaction, Owned
+from pgweir.db.pools import AsyncPool, Connection, Pool, ThreadPool
+from pgweir.db.retries import DEFAULT_ATTEMPTS, Attempts, retried
 from pgweir.db.sources import Database, DefaultSource, Source
 from pgweir.errors import InvalidArgument
 from pgweir.gathering.lines import Lines
@@ -38,6 +37,7 @@ from pgweir.redactions import RedactionCalls
 from pgweir.schema import latest_version
 
 T = TypeVar("T")
+UsersPool = TypeVar("UsersPool")
 _SIDE_POOL_SIZE = 4
 _SET_ROLE = sql.SQL("set role {}")
 _DEFAULT_LOCK_TIMEOUT = timedelta(seconds=10)
@@ -58,17 +58,93 @@ class Calls(
 class Transaction(Calls[E]):
     """The same calls inside one transaction."""
 
-    def __init__(self, executor: E, connection: Any = None) -> None:
+    def __init__(self, executor: E, connection: Any) -> None:
         super().__init__(executor)
         self._connection = connection
 
     @property
     def connection(self) -> Any:
         """The transaction's connection, for your own SQL."""
-        return self._executor.connection if isinstance(self._executor, Lent) else self._connection
+        given = self._connection
+        return given.connection if isinstance(given, InTransaction) else given
 
 
-class Weir(Calls[Executor]):
+class _Client(Calls[E], Generic[E, UsersPool]):
+    """What the two clients do alike."""
+
+    _pool_class: ClassVar[type[Pool]]
+    _gathering: ClassVar[type[Gathering | AsyncGathering]]
+    _link_to: ClassVar[Callable[[object], Link]]
+
+    def __init__(
+        self,
+        database: Database | UsersPool | None = None,
+        *,
+        pool_size: int = 10,
+        attempts: int = DEFAULT_ATTEMPTS,
+        lock_timeout: timedelta = _DEFAULT_LOCK_TIMEOUT,
+        timeout: timedelta | None = None,
+        prepare: bool = True,
+        gather: bool = True,
+    ) -> None:
+        def gathered(owned: Owned, size: int) -> AsyncExecutor:
+            return (
+                self._gathering(owned, _lines(options, size)) if flag("gather", gather) else owned
+            )
+
+        source = _source(database, self._pool_class.psycopg_pool)
+        options = _options(attempts, lock_timeout, timeout, prepare)
+        side = Owned(self._pool_class(source, options, pool_size and _SIDE_POOL_SIZE))
+        pool = self._pool_class(source, options, pool_size, source.users_pool)
+        self._core = Owned(pool, gathered(side, _SIDE_POOL_SIZE))
+        self._owned = self._faced(self._core)
+        size = getattr(source.users_pool, "max_size", pool_size)
+        super().__init__(self._faced(gathered(self._core, size)))
+
+    def _faced(self, inner: AsyncExecutor) -> E:
+        return cast(E, self._pool_class.waiting.executor(inner))
+
+    def using(self, connection: object) -> Transaction[E]:
+        """Calls inside your transaction, which pgweir never commits, rolls back or retries.
+
+        `Weir` takes a connection of psycopg, Django or SQLAlchemy, or a Session. `AsyncWeir` takes
+        an async connection of psycopg or SQLAlchemy, or an AsyncSession. Anything else raises
+        InvalidArgument. Side calls, such as rate limit hits, commit by themselves on a second
+        connection to that same database.
+        """
+
+        async def side() -> AsyncExecutor:
+            pool, parameters = self._core.pool, await link.parameters()
+            if not pool.source.knows_address:
+                await pool.source.parameters(pool.waiting)
+            if pool.source.covers(connection, parameters):
+                return self._core.side
+            return _elsewhere(type(pool), pool.options, **parameters)
+
+        link = type(self)._link_to(connection)
+        return Transaction(self._faced(Borrowed(link, self._core.options, side)), connection)
+
+    async def _run(
+        self,
+        work: Callable[[Transaction[E]], Awaitable[T]],
+        isolation: Isolation | None,
+        attempts: int | None,
+    ) -> T:
+        def inside(inner: InTransaction) -> Awaitable[T]:
+            return work(Transaction(self._faced(inner), inner))
+
+        core = self._core
+        loop = Attempts(core.options.attempts if attempts is None else attempts)
+        return await retried(lambda: core.transact(inside, isolation), loop, core.pool.waiting)
+
+    async def _connect(self) -> Connection:
+        connection = await self._core.pool.connect(self._core.options.deadline())
+        if role := self._core.pool.source.role():
+            await awaited(connection.execute(_SET_ROLE.format(sql.Identifier(role))))
+        return connection
+
+
+class Weir(_Client[Executor, ConnectionPool[Any]]):
     """A client whose calls each run in a transaction of their own, retried after a conflict.
 
     Nothing connects before the first call, which raises SchemaMissing if the database needs
@@ -88,45 +164,7 @@ class Weir(Calls[Executor]):
             own result, after the commit.
     """
 
-    def __init__(
-        self,
-        database: Database | ConnectionPool[Any] | None = None,
-        *,
-        pool_size: int = 10,
-        attempts: int = DEFAULT_ATTEMPTS,
-        lock_timeout: timedelta = _DEFAULT_LOCK_TIMEOUT,
-        timeout: timedelta | None = None,
-        prepare: bool = True,
-        gather: bool = True,
-    ) -> None:
-        def gathered(owned: Owned, size: int) -> Executor:
-            return Gathering(owned, _lines(options, size)) if flag("gather", gather) else owned
-
-        source = _source(database, ConnectionPool)
-        options = _options(attempts, lock_timeout, timeout, prepare)
-        side = Owned(Pool(source, options, pool_size and _SIDE_POOL_SIZE), options)
-        pool = Pool(source, options, pool_size, source.users_pool)
-        self._owned = Owned(pool, options, gathered(side, _SIDE_POOL_SIZE))
-        super().__init__(gathered(self._owned, getattr(source.users_pool, "max_size", pool_size)))
-
-    def using(self, connection: object) -> Transaction[Executor]:
-        """Calls inside your transaction, which pgweir never commits, rolls back or retries.
-
-        It takes a connection of psycopg, Django or SQLAlchemy, or a Session, and raises
-        InvalidArgument for anything else. Side calls, such as rate limit hits, commit by
-        themselves on a second connection to that same database.
-        """
-
-        def side() -> Executor:
-            source, parameters = self._owned.pool.source, link.parameters()
-            if not source.knows_address:
-                source()
-            if source.covers(connection, parameters):
-                return self._owned.side
-            return _elsewhere(self._owned.options, **parameters)
-
-        link = link_to(connection)
-        return Transaction(Borrowed(link, self._owned.options, side), connection)
+    _pool_class, _gathering, _link_to = ThreadPool, Gathering, link_to
 
     def run(
         self,
@@ -140,18 +178,15 @@ class Weir(Calls[Executor]):
         Returns what `work` returns. If it raises, the transaction is rolled back. `isolation`
         defaults to the database's level, and `attempts` to the client's.
         """
-        limit = self._owned.options.attempts if attempts is None else attempts
-        with transaction_attempts(limit) as loop:
-            return loop.run(
-                lambda: self._owned.transact(lambda inner: work(Transaction(inner)), isolation)
-            )
+
+        async def plain(tx: Transaction[Executor]) -> T:
+            return finished(work(tx), "use AsyncWeir")
+
+        return at_once(self._run(plain, isolation, attempts))
 
     def connect(self) -> psycopg.Connection[Any]:
         """A new connection to the same database, outside the pool. It is yours to close."""
-        connection = self._owned.pool.connect()
-        if role := self._owned.pool.source.role():
-            connection.execute(_SET_ROLE.format(sql.Identifier(role)))
-        return connection
+        return cast("psycopg.Connection[Any]", at_once(self._connect()))
 
     def close(self) -> None:
         """Closes the connections that pgweir opened. A later call opens new ones."""
@@ -164,47 +199,14 @@ class Weir(Calls[Executor]):
         self.close()
 
 
-class AsyncWeir(Calls[AsyncExecutor]):
+class AsyncWeir(_Client[AsyncExecutor, AsyncConnectionPool[Any]]):
     """`Weir` for asyncio: the same arguments and calls, awaited.
 
     It keeps a pool for each event loop. A call may be cancelled at any await without losing a
     connection, but one that had already reached the server may still have been committed.
     """
 
-    def __init__(
-        self,
-        database: Database | AsyncConnectionPool[Any] | None = None,
-        *,
-        pool_size: int = 10,
-        attempts: int = DEFAULT_ATTEMPTS,
-        lock_timeout: timedelta = _DEFAULT_LOCK_TIMEOUT,
-        timeout: timedelta | None = None,
-        prepare: bool = True,
-        gather: bool = True,
-    ) -> None:
-        def gathered(owned: AsyncOwned, size: int) -> AsyncExecutor:
-            return AsyncGathering(owned, _lines(options, size)) if flag("gather", gather) else owned
-
-        source = _source(database, AsyncConnectionPool)
-        options = _options(attempts, lock_timeout, timeout, prepare)
-        side = AsyncOwned(AsyncPool(source, options, pool_size and _SIDE_POOL_SIZE), options)
-        pool = AsyncPool(source, options, pool_size, source.users_pool)
-        self._owned = AsyncOwned(pool, options, gathered(side, _SIDE_POOL_SIZE))
-        super().__init__(gathered(self._owned, getattr(source.users_pool, "max_size", pool_size)))
-
-    def using(self, connection: object) -> Transaction[AsyncExecutor]:
-        """As `Weir.using`, for an async connection of psycopg or SQLAlchemy, or an AsyncSession."""
-
-        async def side() -> AsyncExecutor:
-            source, parameters = self._owned.pool.source, await link.parameters()
-            if not source.knows_address:
-                await source.parameters_async()
-            if source.covers(connection, parameters):
-                return self._owned.side
-            return _async_elsewhere(self._owned.options, **parameters)
-
-        link = async_link_to(connection)
-        return Transaction(AsyncBorrowed(link, self._owned.options, side), connection)
+    _pool_class, _gathering, _link_to = AsyncPool, AsyncGathering, async_link_to
 
     async def run(
         self,
@@ -214,18 +216,11 @@ class AsyncWeir(Calls[AsyncExecutor]):
         attempts: int | None = None,
     ) -> T:
         """Awaits `work(tx)` in one transaction, and again from the start after a conflict."""
-        limit = self._owned.options.attempts if attempts is None else attempts
-        with transaction_attempts(limit) as loop:
-            return await loop.run_async(
-                lambda: self._owned.transact(lambda inner: work(Transaction(inner)), isolation)
-            )
+        return await self._run(work, isolation, attempts)
 
     async def connect(self) -> psycopg.AsyncConnection[Any]:
         """A new connection to the same database, outside the pool. It is yours to close."""
-        connection = await self._owned.pool.connect()
-        if role := self._owned.pool.source.role():
-            await connection.execute(_SET_ROLE.format(sql.Identifier(role)))
-        return connection
+        return cast("psycopg.AsyncConnection[Any]", await self._connect())
 
     async def close(self) -> None:
         """Closes the connections that pgweir opened in this event loop."""
@@ -274,11 +269,6 @@ def _lines(options: Options, pool_size: int) -> Callable[[], Lines]:
 
 
 @lru_cache(maxsize=32)
-def _elsewhere(options: Options, /, **parameters: str) -> Executor:
+def _elsewhere(pool_class: type[Pool], options: Options, /, **parameters: str) -> Owned:
     """For side calls to another database than the client's. Each opens a connection."""
-    return Owned(Pool(Source(parameters), options, 0), options)
-
-
-@lru_cache(maxsize=32)
-def _async_elsewhere(options: Options, /, **parameters: str) -> AsyncExecutor:
-    return AsyncOwned(AsyncPool(Source(parameters), options, 0), options)
+    return Owned(pool_class(Source(parameters), options, 0))

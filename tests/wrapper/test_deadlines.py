@@ -1,6 +1,7 @@
 """Every call is answered in its own time and truly, and what is stuck holds up no other."""
 
 import asyncio
+import threading
 import time
 from datetime import timedelta
 from decimal import Decimal
@@ -44,6 +45,39 @@ async def test_a_transaction_has_deadlines_too(client, relay, word):
         silence_at(relay, word)
         with pytest.raises(OutcomeUnknown, match="in time"):
             await callers.call(callers.run(lambda tx: tx.credits("a").balance()))
+
+
+async def test_a_read_that_times_out_needs_no_key_to_be_repeated(client, relay):
+    async with client(relay.dsn, timeout=timedelta(seconds=1)) as callers:
+        silence_at(relay, b"doomed")
+        with pytest.raises(OutcomeUnknown, match="this call is safe to repeat"):
+            await callers.call(lambda weir: weir.credits("doomed").balance())
+        with pytest.raises(OutcomeUnknown, match="idempotency key"):
+            await callers.call(deduct(1, "doomed"))
+
+
+async def test_without_a_pool_a_silent_server_is_given_up_at_the_timeout(client, relay):
+    dsn = make_conninfo(relay.dsn, connect_timeout=8)
+    async with client(dsn, pool_size=0, timeout=timedelta(seconds=0.5)) as callers:
+        silence_at(relay, b"database")
+        for work in (deduct(1), callers.run(deduct(1)), lambda weir: weir.connect()):
+            with pytest.raises(Unavailable, match="within the call's timeout"):
+                await callers.call(work)
+
+
+@pytest.mark.parametrize("pool_size", [0, 10])
+async def test_slow_parameters_hold_up_no_event_loop_and_no_call(client, weir_dsn, db, pool_size):
+    def slow():
+        was_let_go.append(let_go.wait(5))
+        return weir_dsn
+
+    let_go, was_let_go = threading.Event(), []
+    async with client(slow, pool_size=pool_size, timeout=timedelta(seconds=0.5)) as callers:
+        with pytest.raises(Unavailable, match="within the call's timeout"):
+            await callers.call(lambda weir: weir.credits("a").add(1))
+        let_go.set()
+        assert await until(lambda: was_let_go) == [True]
+    assert db.call("credit_balance", "a") == 0
 
 
 async def test_a_statement_timeout_answers_a_whole_batch_at_once(client, weir_dsn, db, locked):

@@ -5,7 +5,7 @@ A framework is imported only once one of its objects has turned up.
 
 import psycopg
 
-from pgweir.db.links import AsyncLink, AsyncPsycopgLink, Link, PsycopgLink
+from pgweir.db.links import Link, PsycopgLink
 from pgweir.errors import InvalidArgument
 
 
@@ -25,10 +25,10 @@ def link_to(connection: object) -> Link:
     raise InvalidArgument(f"Weir cannot use a {type(connection).__name__} as a connection")
 
 
-def async_link_to(connection: object) -> AsyncLink:
+def async_link_to(connection: object) -> Link:
     """The link for an async connection of psycopg or SQLAlchemy, or for an AsyncSession."""
     if isinstance(connection, psycopg.AsyncConnection):
-        return AsyncPsycopgLink(connection)
+        return PsycopgLink(connection)
     if "sqlalchemy" in _packages_of(connection):
         from pgweir.adapters.sqlalchemy_async import AsyncSqlAlchemyLink
 

@@ -11,9 +11,9 @@ from weakref import WeakSet
 from django.db import connections
 
 from pgweir.calls.call import Call, Dialogue, Rows
-from pgweir.calls.executor import Executor
+from pgweir.calls.executor import AsyncExecutor, Executor, at_once
 from pgweir.compat.django import is_in_test_case, is_testing, savepoints_of_test
-from pgweir.db.links import PsycopgLink, send
+from pgweir.db.links import PsycopgLink
 from pgweir.db.options import Options
 from pgweir.errors import WeirError
 
@@ -32,24 +32,25 @@ def in_test_case(alias: str, options: Options) -> "InTestCase | None":
     return InTestCase(found[0], options) if found else None
 
 
-class InTestCase(Executor):
+class InTestCase(AsyncExecutor):
     """Runs each call in a savepoint on the test's connection, so that an error aborts nothing."""
 
     def __init__(self, connection: Any, options: Options) -> None:
         self._django, self.options = connection, options
 
-    def fetch(self, call: Call[Any]) -> Rows:
-        with self._django.connection.transaction():
-            rows = send(
-                PsycopgLink(self._django.connection), call.sql, call.arguments, self.options
-            )
+    async def fetch(self, call: Call[Any]) -> Rows:
+        with (connection := self._django.connection).transaction():
+            rows = await PsycopgLink(connection).send(call.sql, call.arguments, self.options)
         if call.side and call.function not in _TAKING:
-            _Replays.of(self._django).keep(lambda: self.fetch(call))
+            _Replays.of(self._django).keep(lambda: at_once(self.fetch(call)))
         return rows
 
-    def converse(self, dialogue: Dialogue[T]) -> T:
+    async def converse(self, dialogue: Dialogue[T]) -> T:
         with self._django.connection.transaction():
-            return super().converse(dialogue)
+            return await super().converse(dialogue)
+
+    async def for_keeper(self) -> Executor:
+        return Executor(self)
 
 
 class _Replays:

@@ -5,10 +5,10 @@ would be lost at `commit()`.
 """
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 from functools import lru_cache
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 from sqlalchemy import Connection, Engine, TextClause, text
 from sqlalchemy.exc import DBAPIError, UnboundExecutionError
@@ -21,77 +21,96 @@ from pgweir.db import driver
 from pgweir.db.links import Link
 from pgweir.errors import InvalidArgument
 
+T = TypeVar("T")
+
 
 class SqlAlchemyLink(Link):
     """A Connection, a Session or a scoped_session."""
 
-    TARGETS = (Connection, Session, scoped_session)
+    TARGETS: ClassVar[tuple[type, ...]] = (Connection, Session, scoped_session)
 
-    def __init__(self, target: Connection | Session | scoped_session[Any]) -> None:
+    def __init__(self, target: Any) -> None:
         self._target = target
 
-    def _current(self) -> Connection | Session:
-        return self._target() if isinstance(self._target, scoped_session) else self._target
+    async def _run(self, step: Callable[..., T], *arguments: object) -> T:
+        """Calls `step` with the Connection or Session, and then these arguments."""
+        target = self._target() if isinstance(self._target, scoped_session) else self._target
+        return step(target, *arguments)
 
-    def connection(self) -> Connection:
-        """The connection, with every pending edit written to it, since rules read the rows."""
-        if isinstance(target := self._current(), Connection):
-            return target
-        if not is_flushing(target):  # A flush event may make calls, and cannot start another flush.
-            target.flush()
-        return _connection_of(target)
+    async def driver_connection(self) -> object:
+        return await self._run(lambda target: _flushed(target).connection.driver_connection)
 
-    def driver_connection(self) -> object:
-        return self.connection().connection.driver_connection
+    async def parameters(self) -> dict[str, str]:
+        return await self._run(_parameters_of)
 
-    def parameters(self) -> dict[str, str]:
-        if isinstance(target := self._current(), Connection):
-            return _parameters(target)
-        if target.in_transaction():
-            return _parameters(_connection_of(target))
-        # Asking the Session would begin its transaction, and the user's own begin() would fail.
-        if isinstance(bind := _bind_of(target), Connection):
-            return _parameters(bind)
-        with bind.connect() as connection:
-            return _parameters(connection)
+    async def fetch(self, sql: str, arguments: Sequence[object], prepare: bool) -> Rows:
+        return await self._run(_fetch, sql, arguments, prepare)
 
-    def fetch(self, sql: str, arguments: Sequence[object], prepare: bool) -> Rows:
-        connection = self.connection()
-        values = arguments if connection.dialect.driver == "asyncpg" else driver.untyped(arguments)
-        try:
-            with driver.preparing(connection.connection.driver_connection, prepare):
-                result = connection.execute(_statement(sql), driver.by_name(values))
-            return driver.as_text(result.scalars().all())
-        except (DBAPIError, UnicodeEncodeError) as error:
-            driver.reraise(error)
-
-    @contextmanager
-    def transaction_if_none(self) -> Iterator[None]:
-        if not autocommits(connection := self.connection()):
+    @asynccontextmanager
+    async def transaction_if_none(self) -> AsyncIterator[None]:
+        connection = await self._run(_flushed)
+        if not await self._run(lambda _: _autocommits(connection)):
             yield
             return
         try:
-            connection.exec_driver_sql("begin")
+            await self._run(lambda _: connection.exec_driver_sql("begin"))
             yield
-            connection.exec_driver_sql("commit")
+            await self._run(lambda _: connection.exec_driver_sql("commit"))
         finally:
-            roll_back_if_open(connection)
+            await self._clean_up(lambda _: _roll_back_if_open(connection))
 
-    def is_broken(self) -> bool:
-        if isinstance(target := self._current(), Connection):
-            return target.invalidated
-        return not target.is_active or (
-            target.in_transaction() and _connection_of(target).invalidated
-        )
+    async def _clean_up(self, step: Callable[..., None]) -> None:
+        await self._run(step)
+
+    async def is_broken(self) -> bool:
+        return await self._run(_is_broken)
 
 
-def autocommits(connection: Connection) -> bool:
+def _flushed(target: Connection | Session) -> Connection:
+    """The connection, with every pending edit written to it, since rules read the rows."""
+    if isinstance(target, Connection):
+        return target
+    if not is_flushing(target):  # A flush event may make calls, and cannot start another flush.
+        target.flush()
+    return _connection_of(target)
+
+
+def _parameters_of(target: Connection | Session) -> dict[str, str]:
+    if isinstance(target, Connection):
+        return _parameters(target)
+    if target.in_transaction():
+        return _parameters(_connection_of(target))
+    # Asking the Session would begin its transaction, and the user's own begin() would fail.
+    if isinstance(bind := _bind_of(target), Connection):
+        return _parameters(bind)
+    with bind.connect() as connection:
+        return _parameters(connection)
+
+
+def _fetch(target: Connection | Session, sql: str, given: Sequence[object], prepare: bool) -> Rows:
+    connection = _flushed(target)
+    values = given if connection.dialect.driver == "asyncpg" else driver.untyped(given)
+    try:
+        with driver.preparing(connection.connection.driver_connection, prepare):
+            result = connection.execute(_statement(sql), driver.by_name(values))
+        return driver.as_text(result.scalars().all())
+    except (DBAPIError, UnicodeEncodeError) as error:
+        driver.reraise(error)
+
+
+def _is_broken(target: Connection | Session) -> bool:
+    if isinstance(target, Connection):
+        return target.invalidated
+    return not target.is_active or (target.in_transaction() and _connection_of(target).invalidated)
+
+
+def _autocommits(connection: Connection) -> bool:
     """Whether each statement would commit by itself, as in the AUTOCOMMIT isolation level."""
     dbapi_connection: Any = connection.connection.dbapi_connection
     return bool(dbapi_connection.autocommit) and not _in_transaction(connection)
 
 
-def roll_back_if_open(connection: Connection) -> None:
+def _roll_back_if_open(connection: Connection) -> None:
     """Ends a transaction that was begun in SQL, which SQLAlchemy does not know of."""
     if not connection.invalidated and _in_transaction(connection):
         connection.exec_driver_sql("rollback")

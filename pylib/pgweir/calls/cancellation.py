@@ -68,12 +68,17 @@ async def cancelled_once(
 
 async def _outlast(task: asyncio.Task[Any], seconds: float | None = None) -> None:
     """Waits for the task through further cancellations, and drops its outcome."""
-    _left_running.add(task)
-    task.add_done_callback(_forget)
-    waiting = asyncio.ensure_future(asyncio.wait([task], timeout=seconds))
+    waiting = asyncio.ensure_future(asyncio.wait([leave_running(task)], timeout=seconds))
     while not waiting.done():
         with _anyio_shield(), suppress(asyncio.CancelledError):
             await asyncio.shield(waiting)
+
+
+def leave_running(task: asyncio.Task[T]) -> asyncio.Task[T]:
+    """Keeps the task until it ends, whether or not anyone awaits it."""
+    _left_running.add(task)
+    task.add_done_callback(_forget)
+    return task
 
 
 def _forget(task: asyncio.Task[Any]) -> None:

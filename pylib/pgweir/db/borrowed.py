@@ -1,57 +1,23 @@
-"""Executors for a transaction that someone else owns: they never commit, roll back or retry."""
+"""Calls in a transaction of someone else's, which pgweir never commits, rolls back or retries."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from pgweir.calls.call import Call, Dialogue, Rows
 from pgweir.calls.executor import AsyncExecutor, Executor
-from pgweir.db.links import AsyncLink, Link, send, send_async
+from pgweir.db.links import Link
 from pgweir.db.options import Options
 from pgweir.db.retries import current_attempts
 
 T = TypeVar("T")
 
 
-class Borrowed(Executor):
+class Borrowed(AsyncExecutor):
     """Sends calls on a link. `side` is the executor for side calls, or a function that finds it."""
 
     def __init__(
-        self, link: Link, options: Options, side: Executor | Callable[[], Executor]
-    ) -> None:
-        self._link, self.options, self._side = link, options, side
-
-    def converse(self, dialogue: Dialogue[T]) -> T:
-        with self._link.transaction_if_none():
-            return super().converse(dialogue)
-
-    def fetch(self, call: Call[Any]) -> Rows:
-        if not call.side:
-            return send(self._link, call.sql, call.arguments, self.options)
-        answer = _kept_answer(call)
-        if not answer:
-            answer += self.for_side_calls().fetch(call)
-        return answer
-
-    def for_side_calls(self) -> Executor:
-        """The executor that side calls go to."""
-        if own := self._link.own_side(self.options):
-            return own
-        self._side = self._side() if callable(self._side) else self._side
-        return self._side
-
-    def for_keeper(self) -> Executor:
-        return self.for_side_calls().for_keeper()
-
-    def is_broken(self) -> bool:
-        return self._link.is_broken()
-
-
-class AsyncBorrowed(AsyncExecutor):
-    """`Borrowed` for asyncio."""
-
-    def __init__(
         self,
-        link: AsyncLink,
+        link: Link,
         options: Options,
         side: AsyncExecutor | Callable[[], Awaitable[AsyncExecutor]],
     ) -> None:
@@ -63,7 +29,7 @@ class AsyncBorrowed(AsyncExecutor):
 
     async def fetch(self, call: Call[Any]) -> Rows:
         if not call.side:
-            sending = send_async(self._link, call.sql, call.arguments, self.options)
+            sending = self._link.send(call.sql, call.arguments, self.options)
             return await self._link.guarded(sending)
         answer = _kept_answer(call)
         if not answer:
@@ -72,6 +38,8 @@ class AsyncBorrowed(AsyncExecutor):
 
     async def for_side_calls(self) -> AsyncExecutor:
         """The executor that side calls go to."""
+        if own := self._link.own_side(self.options):
+            return own
         self._side = await self._side() if callable(self._side) else self._side
         return self._side
 

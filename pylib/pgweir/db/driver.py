@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import psycopg
+from psycopg.rows import scalar_row
 
 from pgweir.calls.call import Rows
 from pgweir.errors import InvalidArgument, WeirError, from_server
@@ -21,6 +22,13 @@ def preparing(connection: object, allowed: bool) -> Iterator[None]:
         yield
     finally:
         connection.prepare_threshold = threshold
+
+
+def cursor(connection: Any) -> Any:
+    """A cursor of the connection's kind, plain or async, for $1 parameters and one column."""
+    is_async = isinstance(connection, psycopg.AsyncConnection)
+    kind = psycopg.AsyncRawCursor if is_async else psycopg.RawCursor
+    return kind(connection, row_factory=scalar_row)
 
 
 def as_text(rows: Sequence[Any]) -> Rows:

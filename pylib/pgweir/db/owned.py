@@ -1,9 +1,10 @@
 """The executor for transactions that the wrapper owns, and so may retry."""
 
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cached_property
+import asyncio
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import psycopg
@@ -11,119 +12,145 @@ from psycopg import sql
 from psycopg.pq import TransactionStatus
 
 from pgweir.calls.call import Call, Dialogue, Rows
-from pgweir.calls.executor import Executor, finished
+from pgweir.calls.executor import AsyncExecutor, Executor, awaited
 from pgweir.db.borrowed import Borrowed
 from pgweir.db.deadlines import deadlines
 from pgweir.db.driver import means_lost
-from pgweir.db.links import OwnConnection, PsycopgLink, send
-from pgweir.db.options import Options
+from pgweir.db.links import OwnConnection, PsycopgLink
 from pgweir.db.pools import Connection, Pool
-from pgweir.db.retries import Attempts, transaction_attempts
+from pgweir.db.retries import Attempts, retried
 from pgweir.db.sources import Source
+from pgweir.db.waiting import entered
 from pgweir.errors import InvalidArgument, OutcomeUnknown, WeirError
 
 T = TypeVar("T")
+_CANCELLING_SECONDS = 1
 
 
-class Owned(Executor):
-    """Runs each call in a transaction of its own.
+class Owned(AsyncExecutor):
+    """Runs each call in a transaction of its own. In asyncio, that runs in a task of its own.
 
     `side` serves the side calls of longer transactions. It has its own pool, because transactions
     that each hold one of this pool's connections would otherwise wait for ever for a second.
     """
 
-    def __init__(self, pool: Pool, options: Options, side: Executor | None = None) -> None:
-        self.pool, self.options, self.side = pool, options, side or self
+    def __init__(self, pool: Pool, side: AsyncExecutor | None = None) -> None:
+        self.pool, self.side = pool, side or self
+        self.options, self._waiting = pool.options, pool.waiting
 
-    def fetch(self, call: Call[Any]) -> Rows:
+    async def fetch(self, call: Call[Any]) -> Rows:
         deadline = self.options.deadline(call)
         attempts = Attempts(self.options.attempts, call.repeatable, deadline)
         while True:
+            ending: list[bool] = []  # True from when it gives back its connection
             try:
-                return self._send(call, deadline)
+                return await self._waiting.cancelled_once(
+                    self._send(call, deadline, ending), partial(any, ending), _CANCELLING_SECONDS
+                )
             except Exception as error:
-                time.sleep(attempts.pause_after(error))
+                await self._waiting.sleep(attempts.pause_after(error))
 
-    def _send(self, call: Call[Any], deadline: float) -> Rows:
-        pool, connection = self.pool.take(deadline)
+    async def _send(self, call: Call[Any], deadline: float, ending: list[bool]) -> Rows:
+        pool, connection = await self.pool.take(deadline)
         try:
             deadlines.start(connection, deadline)
             link = connection.link if type(connection) is OwnConnection else PsycopgLink(connection)
             statement = self.options.statement(call, deadline)
             if not (role := taking_up(self.pool.source)) and connection.autocommit:
-                return send(link, *statement, self.options)
-            with connection.transaction():
+                return await link.send(*statement, self.options)
+            async with entered(connection.transaction()):
                 if role:
-                    connection.execute(role.encode(), prepare=False)
-                return send(link, *statement, self.options)
+                    await awaited(connection.execute(role.encode(), prepare=False))
+                return await link.send(*statement, self.options)
         except psycopg.Error as error:
-            raise_if_lost(connection, error)
+            raise_if_lost(connection, error, call.repeatable)
             raise
         finally:
+            ending.append(True)
             deadlines.stop(connection)
-            self.pool.give_back(pool, connection)
+            await self.pool.give_back(pool, connection, _was_cut(connection))
 
-    def converse(self, dialogue: Dialogue[T]) -> T:
-        with transaction_attempts(self.options.attempts, dialogue.repeatable) as attempts:
-            return attempts.run(lambda: self.transact(lambda inner: inner.converse(dialogue)))
+    async def converse(self, dialogue: Dialogue[T]) -> T:
+        return await retried(
+            lambda: self.transact(lambda inner: inner.converse(dialogue)),
+            Attempts(self.options.attempts, dialogue.repeatable),
+            self._waiting,
+        )
 
-    def transact(self, work: Callable[["InTransaction"], T], isolation: str | None = None) -> T:
-        """Calls `work` once in a transaction, with an executor for it."""
-        with self._transaction(self.options.opening(isolation)) as connection:
-            inner = InTransaction(connection, self.options, self.side)
+    async def transact(
+        self, work: Callable[["InTransaction"], Awaitable[T]], isolation: str | None = None
+    ) -> T:
+        """Calls `work` once in a transaction, in the caller's task, with an executor for it."""
+
+        def end(*exception: Any) -> Awaitable[object]:
+            ending = transaction.__aexit__(*exception or (None, None, None))
+            return self._waiting.despite_cancellation(ending)
+
+        transaction = self._transaction(self.options.opening(isolation))
+        connection = await self._waiting.take_or_give_back(
+            transaction.__aenter__(), lambda _: end(), interrupt=True
+        )
+        inner = InTransaction(connection, self)
+        try:
             try:
-                result = finished(work(inner), "use AsyncWeir")
+                result = await work(inner)
             finally:
                 inner.has_ended = True
             raise_if_aborted(connection)
+        except BaseException:
+            await end(*sys.exc_info())
+            raise
+        await end()
         inner.is_committed = True
         return result
 
-    @contextmanager
-    def _transaction(self, opening: str) -> Iterator[Connection]:
+    @asynccontextmanager
+    async def _transaction(self, opening: str) -> AsyncIterator[Connection]:
         """Its beginning and its end have a deadline each. What the user sends between has none."""
-        pool, connection = self.pool.take(deadline := self.options.deadline())
+        pool, connection = await self.pool.take(deadline := self.options.deadline())
         try:
-            with deadlines(connection, deadline), connection.transaction():
-                connection.execute(
-                    f"{opening};{taking_up(self.pool.source)}".encode(), prepare=False
-                )
-                deadlines.stop(connection)
-                try:
-                    yield connection
-                finally:
-                    deadlines.start(connection, self.options.deadline())
+            with deadlines(connection, deadline):
+                async with entered(connection.transaction()):
+                    opening = f"{opening};{taking_up(self.pool.source)}"
+                    await awaited(connection.execute(opening.encode(), prepare=False))
+                    deadlines.stop(connection)
+                    try:
+                        yield connection
+                    finally:
+                        deadlines.start(connection, self.options.deadline())
         except psycopg.Error as error:
             raise_if_lost(connection, error)
             raise
         finally:
-            self.pool.give_back(pool, connection)
+            giving_back = self.pool.give_back(pool, connection, _was_cut(connection))
+            await self._waiting.despite_cancellation(giving_back)
 
-    def for_keeper(self) -> Executor:
-        return self._keepers if self.side is self else self.side.for_keeper()
+    async def for_keeper(self) -> AsyncExecutor | Executor:
+        return self._keepers if self.side is self else await self.side.for_keeper()
 
     @cached_property
-    def _keepers(self) -> Executor:
-        return Owned(Pool(self.pool.source, self.options, 1), self.options)
+    def _keepers(self) -> AsyncExecutor | Executor:
+        return self._waiting.executor(Owned(type(self.pool)(self.pool.source, self.options, 1)))
 
-    def close(self) -> None:
-        self.pool.close()
+    async def close(self) -> None:
+        await self.pool.close()
         if self.side is not self:
-            self.side.close()
+            await self.side.close()
 
 
-class Lent:
-    """A connection that is a transaction's only while that lasts. Then it may be anyone's."""
+class InTransaction(Borrowed):
+    """Sends calls in a transaction of the wrapper's. After its commit, each commits by itself."""
 
     has_ended = False
     is_committed = False
 
-    def __init__(self, connection: Any) -> None:
+    def __init__(self, connection: Connection, owner: Owned) -> None:
+        super().__init__(PsycopgLink(connection), owner.options, owner.side)
         self._connection = connection
 
     @property
-    def connection(self) -> Any:
-        """The connection. Raises InvalidArgument once the transaction has ended."""
+    def connection(self) -> Connection:
+        """The connection. Once the transaction has ended it may be anyone's, so this raises."""
         if self.has_ended:
             raise InvalidArgument(
                 "the transaction that this came from has ended; use the client itself",
@@ -131,29 +158,26 @@ class Lent:
             )
         return self._connection
 
-
-class InTransaction(Lent, Borrowed):
-    """Sends calls in a transaction of the wrapper's. After its commit, each commits by itself."""
-
-    def __init__(self, connection: Connection, options: Options, side: Executor) -> None:
-        Lent.__init__(self, connection)
-        Borrowed.__init__(self, PsycopgLink(connection), options, side)
-
-    def fetch(self, call: Call[Any]) -> Rows:
+    async def fetch(self, call: Call[Any]) -> Rows:
         if call.side:
-            return super().fetch(call)
+            return await super().fetch(call)
         if self.is_committed:
-            return self.for_side_calls().fetch(call)
+            return await (await self.for_side_calls()).fetch(call)
         with deadlines(self.connection, self.options.deadline(call)):
-            return super().fetch(call)
+            return await super().fetch(call)
 
-    def converse(self, dialogue: Dialogue[T]) -> T:
+    async def converse(self, dialogue: Dialogue[T]) -> T:
         if self.is_committed:
-            return self.for_side_calls().converse(dialogue)
-        return Executor.converse(self, dialogue)
+            return await (await self.for_side_calls()).converse(dialogue)
+        return await AsyncExecutor.converse(self, dialogue)
 
-    def is_broken(self) -> bool:
-        return not self.has_ended and super().is_broken()
+    async def is_broken(self) -> bool:
+        return not self.has_ended and await super().is_broken()
+
+
+def _was_cut(connection: Connection) -> bool:
+    """Whether it is closed, and not by the cancellation that is being handled."""
+    return connection.closed and not isinstance(sys.exception(), asyncio.CancelledError)
 
 
 def taking_up(source: Source) -> str:
@@ -162,21 +186,21 @@ def taking_up(source: Source) -> str:
     return f"set local role {sql.Identifier(role).as_string()}" if role else ""
 
 
-def raise_if_lost(connection: psycopg.BaseConnection[Any], error: Exception) -> None:
+def raise_if_lost(connection: Connection, error: Exception, is_repeatable: bool = False) -> None:
     """Raises OutcomeUnknown if the error says only that the connection was lost or cut."""
     if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
         connection.pgconn.finish()  # After a failover, a new connection may reach the new primary.
     elif means_lost(connection, error):
         is_late = deadlines.has_cut(connection)
         cause = "the server did not answer in time" if is_late else "the connection was lost"
+        which = "this call" if is_repeatable else "a call with an idempotency key"
         raise OutcomeUnknown(
-            f"{cause} in mid-call, so the outcome is unknown; "
-            "a call with an idempotency key is safe to repeat",
+            f"{cause} in mid-call, so the outcome is unknown; {which} is safe to repeat",
             {"timed_out": is_late},
         ) from error
 
 
-def raise_if_aborted(connection: psycopg.BaseConnection[Any]) -> None:
+def raise_if_aborted(connection: Connection) -> None:
     """COMMIT would roll an aborted transaction back, and report success."""
     if connection.pgconn.transaction_status != TransactionStatus.INTRANS:
         raise WeirError(

@@ -12,11 +12,13 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import psycopg
-from psycopg.rows import scalar_row
 
 from pgweir.calls.call import Rows
+from pgweir.calls.executor import awaited
 from pgweir.compat.psycopg import number_statements_from
+from pgweir.db import driver
 from pgweir.db.options import Options
+from pgweir.db.waiting import entered
 from pgweir.errors import SchemaMissing
 
 _PID = "select pg_catalog.pg_backend_pid()"
@@ -24,23 +26,23 @@ QUESTION = "select pg_catalog.concat(pg_catalog.pg_backend_pid(), ' ', weir.sche
 
 
 @dataclass(frozen=True, slots=True)
-class _Answer:
+class Answer:
+    """What a connection said to QUESTION."""
+
     is_direct: bool
     schema_version: int
 
 
-_answers: WeakKeyDictionary[Any, _Answer] = WeakKeyDictionary()
+_answers: WeakKeyDictionary[Any, Answer] = WeakKeyDictionary()
 
 
-def is_due(connection: object, sql: str, options: Options) -> bool:
-    """Whether QUESTION must go first. An old schema is asked again, since it may be migrated."""
+def known(connection: object, options: Options) -> Answer | None:
+    """The kept answer to QUESTION. An old schema is asked again, since it may be migrated."""
     answer = _answers.get(connection)
-    if answer and answer.schema_version >= options.schema_version:
-        return False
-    return "weir.schema_version()" not in sql
+    return answer if answer and answer.schema_version >= options.schema_version else None
 
 
-def record(connection: object, rows: Rows, options: Options) -> None:
+def record(connection: object, rows: Rows, options: Options) -> Answer:
     """Keeps the answer to QUESTION, and raises SchemaMissing if the schema is too old."""
     pid, version = map(int, rows[0].split())
     if version < options.schema_version:
@@ -51,28 +53,15 @@ def record(connection: object, rows: Rows, options: Options) -> None:
     direct = isinstance(connection, psycopg.BaseConnection) and connection.info.backend_pid == pid
     if direct:
         name_statements_uniquely(connection)
-    _answers[connection] = _Answer(direct, version)
+    answer = _answers[connection] = Answer(direct, version)
+    return answer
 
 
-def may_prepare(connection: object, options: Options) -> bool:
-    """Whether the driver may prepare our statements on this connection, as its settings say."""
-    answer = _answers.get(connection)
-    return options.prepare and answer is not None and answer.is_direct
-
-
-def is_direct(connection: psycopg.Connection[Any]) -> bool:
+async def is_direct(connection: Any) -> bool:
     """Whether an idle connection reaches the server with no pooler between."""
-    with nullcontext() if connection.autocommit else connection.transaction():
-        rows = psycopg.Cursor(connection, row_factory=scalar_row).execute(_PID, prepare=False)
-        return rows.fetchone() == connection.info.backend_pid
-
-
-async def is_direct_async(connection: psycopg.AsyncConnection[Any]) -> bool:
-    """`is_direct` for asyncio."""
-    async with nullcontext() if connection.autocommit else connection.transaction():
-        rows = psycopg.AsyncCursor(connection, row_factory=scalar_row)
-        await rows.execute(_PID, prepare=False)
-        return await rows.fetchone() == connection.info.backend_pid
+    async with entered(nullcontext() if connection.autocommit else connection.transaction()):
+        cursor = await awaited(driver.cursor(connection).execute(_PID, prepare=False))
+        return bool(await awaited(cursor.fetchone()) == connection.info.backend_pid)
 
 
 def name_statements_uniquely(connection: Any) -> None:

@@ -1,17 +1,17 @@
 """Running a transaction again after a conflict."""
 
-import asyncio
 import math
 import random
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import ContextVar
 from inspect import iscoroutine
 from typing import Any, TypeVar, overload
 
 from pgweir.calls import observers
+from pgweir.calls.executor import at_once
 from pgweir.db.options import ANSWER_SECONDS
+from pgweir.db.waiting import TASKS, THREADS, Waiting
 from pgweir.errors import InvalidArgument, OutcomeUnknown, after_lost_attempt, is_conflict
 
 T = TypeVar("T")
@@ -56,34 +56,25 @@ class Attempts:
             self._lost = error
         return pause
 
-    def run(self, attempt: Callable[[], T]) -> T:
-        """Calls `attempt` until it succeeds, or fails in a way that is not to be retried."""
-        while True:
-            try:
-                return attempt()
-            except Exception as error:
-                time.sleep(self.pause_after(error))
-
-    async def run_async(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """`run` for asyncio."""
-        while True:
-            try:
-                return await attempt()
-            except Exception as error:
-                await asyncio.sleep(self.pause_after(error))
-
 
 current_attempts: ContextVar[Attempts | None] = ContextVar("current_attempts", default=None)
 """The loop that is retrying the transaction in progress, if any."""
 
 
-@contextmanager
-def transaction_attempts(limit: int, repeatable: bool = False) -> Iterator[Attempts]:
-    """A retry loop for a whole transaction, in which side calls keep their first answers."""
-    attempts = Attempts(limit, repeatable)
+async def retried(
+    transaction: Callable[[], Awaitable[T]], attempts: Attempts, waiting: Waiting
+) -> T:
+    """Runs a whole transaction until it succeeds, or fails in a way that is not to be retried.
+
+    Its side calls keep their first answers.
+    """
     token = current_attempts.set(attempts)
     try:
-        yield attempts
+        while True:
+            try:
+                return await transaction()
+            except Exception as error:
+                await waiting.sleep(attempts.pause_after(error))
     finally:
         current_attempts.reset(token)
 
@@ -100,14 +91,12 @@ def retry(transaction: Callable[[], Any], *, attempts: int = DEFAULT_ATTEMPTS) -
     The function must begin and end the transaction itself. If it gives a coroutine, as `async def`
     does, await the result.
     """
-    with transaction_attempts(attempts) as loop:
-        result = loop.run(transaction)
+
+    async def attempt() -> Any:
+        return transaction()
+
+    result = at_once(retried(attempt, Attempts(attempts), THREADS))
     if iscoroutine(result):
         result.close()  # It has not started, and must do so inside the loop that can repeat it.
-        return _retry_async(transaction, attempts)
+        return retried(transaction, Attempts(attempts), TASKS)
     return result
-
-
-async def _retry_async(transaction: Callable[[], Awaitable[T]], attempts: int) -> T:
-    with transaction_attempts(attempts) as loop:
-        return await loop.run_async(transaction)

@@ -1,17 +1,17 @@
 """Where a client's connections come from. Every connection that pgweir opens asks its source."""
 
-import inspect
 import os
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, ClassVar, Self
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from pgweir.calls.executor import finished
+from pgweir.calls.executor import at_once
 from pgweir.compat.psycopg_pool import configure_of, pool_of
 from pgweir.db import driver
 from pgweir.db.dsn import OWN_SETTINGS, checked
+from pgweir.db.waiting import THREADS, Waiting
 
 Parameters = str | Mapping[str, Any]
 """A libpq string, or the keyword arguments of `psycopg.connect`."""
@@ -52,18 +52,17 @@ class Source:
 
     def __call__(self) -> dict[str, Any]:
         """The keyword arguments for a new connection. So a source is a `Database` too."""
-        given = (finished(_called(part), "use AsyncWeir") for part in self._parts())
-        return self._merged(*given)
+        return at_once(self.parameters(THREADS))
 
-    async def parameters_async(self) -> dict[str, Any]:
-        """The same for asyncio."""
-        given = [_called(part) for part in self._parts()]
-        return self._merged(*[await part if inspect.isawaitable(part) else part for part in given])
+    def parameters(self, waiting: Waiting) -> Coroutine[Any, Any, dict[str, Any]]:
+        """The same as a coroutine, for any thread. `_parts` is asked now, in the caller's."""
+        return self._merged(self._parts(), waiting)
 
     def _parts(self) -> tuple[Any, Any]:
         return self._database, self._settings
 
-    def _merged(self, database: Parameters, settings: Mapping[str, Any] | None) -> dict[str, Any]:
+    async def _merged(self, parts: tuple[Any, Any], waiting: Waiting) -> dict[str, Any]:
+        database, settings = [await waiting.call(p) if callable(p) else p for p in parts]
         given = conninfo_to_dict(checked(database)) if isinstance(database, str) else database
         merged = {"connect_timeout": os.environ.get("PGCONNECT_TIMEOUT", 10), **given}
         merged |= settings or {}
@@ -102,7 +101,3 @@ class DefaultSource(Source):
 
     def covers(self, connection: object, parameters: Mapping[str, str]) -> bool:
         return self.may_be_pooled() and super().covers(connection, parameters)
-
-
-def _called(part: Any) -> Any:
-    return part() if callable(part) else part

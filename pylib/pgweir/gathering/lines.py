@@ -20,6 +20,7 @@ MAX_WAITING = 10_000
 TICK_SECONDS = 0.1
 _MAX_ALONE = 2
 _SHARED = "shared"
+_OWN_BAD_LUCK = {"pool_is_full", "timed_out"}  # Other calls may have more time.
 _DEADLINE = attrgetter("deadline")
 # How long one statement waits for a lock. It is sent again for as long as its callers have time,
 # so one that stays unanswered much longer is not waiting for a lock, and need not hold up its line.
@@ -187,7 +188,7 @@ class Lines:
         if isinstance(error, LockTimeout):
             self._after_lock_timeout(statement, error, is_batch)
             return
-        if isinstance(error, Unavailable) and not error.details.get("pool_is_full"):
+        if isinstance(error, Unavailable) and not error.details.keys() & _OWN_BAD_LUCK:
             fail(line.waiting, error)  # In turns, each would wait to hear the same.
         elif isinstance(error, OutcomeUnknown):
             again = [waiter for waiter in waiters if waiter.call.repeatable and not waiter.lost]

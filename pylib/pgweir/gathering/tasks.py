@@ -3,24 +3,23 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
-from pgweir.calls.call import Call, Dialogue, Rows
+from pgweir.calls.call import Call, Rows
 from pgweir.calls.cancellation import despite_cancellation
-from pgweir.calls.executor import AsyncExecutor, Executor
+from pgweir.calls.executor import AsyncExecutor, Forwarding
 from pgweir.errors import OutcomeUnknown
 from pgweir.gathering.lines import TICK_SECONDS, Lines, Statement
 from pgweir.gathering.waiters import Waiter
 
-T = TypeVar("T")
 
-
-class AsyncGathering(AsyncExecutor):
+class AsyncGathering(Forwarding):
     """`Gathering` for asyncio. Each event loop has lines of its own."""
 
     def __init__(self, inner: AsyncExecutor, new_lines: Callable[[], Lines]) -> None:
-        self._inner, self._new_lines = inner, new_lines
+        super().__init__(inner)
+        self._new_lines = new_lines
         self._by_loop: WeakKeyDictionary[asyncio.AbstractEventLoop, _InLoop] = WeakKeyDictionary()
 
     async def fetch(self, call: Call[Any]) -> Rows:
@@ -41,15 +40,6 @@ class AsyncGathering(AsyncExecutor):
             raise
         finally:
             here.lines.remove(waiter)
-
-    async def converse(self, dialogue: Dialogue[T]) -> T:
-        return await self._inner.converse(dialogue)
-
-    async def for_keeper(self) -> AsyncExecutor | Executor:
-        return await self._inner.for_keeper()
-
-    async def close(self) -> None:
-        await self._inner.close()
 
 
 class _InLoop:

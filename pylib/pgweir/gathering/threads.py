@@ -7,21 +7,20 @@ interrupting one caller does nothing to the others.
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-from pgweir.calls.call import Call, Dialogue, Rows
-from pgweir.calls.executor import Executor
+from pgweir.calls.call import Call, Rows
+from pgweir.calls.executor import AsyncExecutor, Forwarding, at_once
 from pgweir.gathering.lines import TICK_SECONDS, Lines, Statement
 from pgweir.gathering.waiters import Waiter
 
-T = TypeVar("T")
 
-
-class Gathering(Executor):
+class Gathering(Forwarding):
     """Wraps an executor whose calls commit by themselves. A forked child starts with no lines."""
 
-    def __init__(self, inner: Executor, new_lines: Callable[[], Lines]) -> None:
-        self._inner, self._new_lines = inner, new_lines
+    def __init__(self, inner: AsyncExecutor, new_lines: Callable[[], Lines]) -> None:
+        super().__init__(inner)
+        self._new_lines = new_lines
         self._by_process: dict[int, tuple[Lines, threading.Lock]] = {}
 
     def _lines(self) -> tuple[Lines, threading.Lock]:
@@ -29,15 +28,15 @@ class Gathering(Executor):
             os.getpid(), (self._new_lines(), threading.Lock())
         )
 
-    def fetch(self, call: Call[Any]) -> Rows:
+    async def fetch(self, call: Call[Any]) -> Rows:
         if not call.keys:
-            return self._inner.fetch(call)
+            return await self._inner.fetch(call)
         (lines, lock), waiter = self._lines(), Waiter(call)
         try:
             with lock:
                 alone = lines.add(waiter)
             if alone:
-                self._start(self._send(alone))
+                self._start(await self._send(alone))
             if not waiter.is_done:
                 self._wait(waiter)
             return waiter.result()
@@ -57,11 +56,11 @@ class Gathering(Executor):
             if not waiter.is_done:
                 woken.acquire(timeout=TICK_SECONDS)
 
-    def _send(self, statement: Statement) -> list[Statement]:
+    async def _send(self, statement: Statement) -> list[Statement]:
         """Sends it, and returns what is to be sent next."""
         outcome: Rows | BaseException
         try:
-            outcome = self._inner.fetch(statement.call)
+            outcome = await self._inner.fetch(statement.call)
         except BaseException as error:
             outcome = error
         lines, lock = self._lines()
@@ -79,15 +78,6 @@ class Gathering(Executor):
                 self._keep_sending(statement)
 
     def _keep_sending(self, statement: Statement) -> None:
-        while following := statement.waiters[0].context.copy().run(self._send, statement):
+        while following := statement.waiters[0].context.copy().run(at_once, self._send(statement)):
             statement = following.pop()
             self._start(following)
-
-    def converse(self, dialogue: Dialogue[T]) -> T:
-        return self._inner.converse(dialogue)
-
-    def for_keeper(self) -> Executor:
-        return self._inner.for_keeper()
-
-    def close(self) -> None:
-        self._inner.close()

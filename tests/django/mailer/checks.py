@@ -124,7 +124,7 @@ class Committing(Clean, TransactionTestCase):
 
     @mock.patch("pgweir.contrib.django.sources.is_testing", lambda: False)  # so that it pools
     def test_rotated_passwords_leave_nothing_behind(self):
-        self.addCleanup(get_weir()._executor._side.close)
+        self.addCleanup(pgweir.Executor(get_weir()._executor.inner._side).close)
         hit()
         threads = threading.active_count()
         for password in "abc":

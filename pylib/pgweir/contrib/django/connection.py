@@ -7,7 +7,7 @@ from django.db import DEFAULT_DB_ALIAS, connections
 
 from pgweir.calls.executor import Executor
 from pgweir.client import AsyncWeir, Transaction, Weir
-from pgweir.contrib.django.executors import AsyncJoiningTestCase, JoiningAtomic
+from pgweir.contrib.django.executors import JoiningAtomic, JoiningTestCase
 from pgweir.contrib.django.sources import DjangoSource
 from pgweir.errors import InvalidArgument
 
@@ -22,7 +22,7 @@ def get_weir(alias: str = DEFAULT_DB_ALIAS) -> Transaction[Executor]:
     if connection.vendor != "postgresql":
         raise InvalidArgument(f"the database {alias!r} is {connection.vendor}, not PostgreSQL")
     address = (connection.settings_dict[part] for part in ("NAME", "HOST", "PORT"))
-    return Transaction(_shared(alias, *address)._joining.on_connection(), connection)
+    return Transaction(Executor(_shared(alias, *address)._joining.on_connection()), connection)
 
 
 class DjangoWeir(Weir):
@@ -30,9 +30,8 @@ class DjangoWeir(Weir):
 
     def __init__(self, alias: str = DEFAULT_DB_ALIAS, **options: Any) -> None:
         super().__init__(DjangoSource(alias), **options)
-        self._executor = self._joining = JoiningAtomic(
-            alias, self._owned.options, self._executor, self._owned.side
-        )
+        self._joining = JoiningAtomic(alias, self._executor.inner, self._core)
+        self._executor = Executor(self._joining)
 
 
 class AsyncDjangoWeir(AsyncWeir):
@@ -40,7 +39,7 @@ class AsyncDjangoWeir(AsyncWeir):
 
     def __init__(self, alias: str = DEFAULT_DB_ALIAS, **options: Any) -> None:
         super().__init__(DjangoSource(alias), **options)
-        self._executor = AsyncJoiningTestCase(alias, self._owned.options, self._executor)
+        self._executor = JoiningTestCase(alias, self._executor, self._core)
 
 
 @cache

@@ -28,10 +28,13 @@ class DjangoSource(Source):
         role: str | None = connections.settings[self._alias]["OPTIONS"].get("assume_role")
         return role
 
-    def _from_settings(self) -> dict[str, Any]:
+    def _parts(self) -> tuple[Any, Any]:
         if is_testing() and all(wrapper.alias != self._alias for wrapper in seen_in_tests):
             # The settings may still name the real database. If so, the test runner refuses this.
             connections[self._alias].ensure_connection()
+        return super()._parts()
+
+    def _from_settings(self) -> dict[str, Any]:
         given = connections[self._alias].get_connection_params()
         return {key: given[key] for key in given.keys() - _NOT_FOR_LIBPQ}
 
