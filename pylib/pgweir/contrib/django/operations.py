@@ -6,59 +6,31 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
-from django.db import router
-from django.db.backends.base.schema import BaseDatabaseSchemaEditor
-from django.db.migrations.operations.base import Operation, OperationCategory
+from django.db.migrations import RunSQL
+from django.db.migrations.operations.base import OperationCategory
 
 from pgweir.contrib.django.definitions import Document, plain_document
 from pgweir.lifecycles.definition import Definition
 from pgweir.schema import install_sql
 
-Statement = tuple[str, list[Any] | None]
+Statement = tuple[str, list[Any]]
 AnyDefinition = Definition | Mapping[str, Any]
 
 
-class _SqlOperation(Operation):
-    def __init__(self, description: str, forwards: Statement, backwards: Statement | None) -> None:
-        self._description, self._forwards, self._backwards = description, forwards, backwards
-
-    def describe(self) -> str:
-        return self._description
-
-    def state_forwards(self, app_label: str, state: Any) -> None:
-        pass
-
-    def database_forwards(
-        self,
-        app_label: str,
-        schema_editor: BaseDatabaseSchemaEditor,
-        from_state: Any,
-        to_state: Any,
-    ) -> None:
-        self._run(app_label, schema_editor, self._forwards)
-
-    def database_backwards(
-        self,
-        app_label: str,
-        schema_editor: BaseDatabaseSchemaEditor,
-        from_state: Any,
-        to_state: Any,
-    ) -> None:
-        self._run(app_label, schema_editor, self._backwards)
-
-    def _run(self, app: str, editor: BaseDatabaseSchemaEditor, statement: Statement | None) -> None:
-        if statement and router.allow_migrate(editor.connection.alias, app):
-            editor.execute(*statement)
-
-
-class InstallWeir(_SqlOperation):
+class InstallWeir(RunSQL):
     """Installs or upgrades the schema. Going backwards leaves it, and the ledger in it, alone."""
 
     def __init__(self) -> None:
-        super().__init__("Install pgweir", (install_sql(), None), None)
+        super().__init__([install_sql()], [])
+
+    def deconstruct(self) -> tuple[str, list[Any], dict[str, Any]]:
+        return type(self).__name__, [], {}
+
+    def describe(self) -> str:
+        return "Install pgweir"
 
 
-class LifecycleOperation(_SqlOperation):
+class LifecycleOperation(RunSQL):
     """An operation on one lifecycle. `model` marks those that `makemigrations` looks after."""
 
     def __init__(
@@ -68,7 +40,10 @@ class LifecycleOperation(_SqlOperation):
         self.model: str | None = arguments["model"]
         self._verb = verb
         self._arguments = arguments | {"definition": self.definition}
-        super().__init__(f"{verb} lifecycle {self.definition.get('name')}", forwards, backwards)
+        super().__init__([forwards], [backwards])
+
+    def describe(self) -> str:
+        return f"{self._verb} lifecycle {self.definition.get('name')}"
 
     def deconstruct(self) -> tuple[str, list[Any], dict[str, Any]]:
         return type(self).__name__, [], {k: v for k, v in self._arguments.items() if v}
