@@ -30,4 +30,4 @@ def denials_in(row: dict[str, Any]) -> list[Denial]:
 
 def with_denials(kind: type[T], row: dict[str, Any]) -> T:
     """Builds a result from its row, with its denials as objects."""
-    return build(kind, {**row, "denials": denials_in(row)})
+    return build(kind, {**row, "denials": denials_in(row) if row.get("denials") else []})

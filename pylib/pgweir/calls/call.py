@@ -19,6 +19,7 @@ Rows = Sequence[str]
 LockKey = tuple[str, str]
 """Something that a call locks: a kind, such as "owner", and a key."""
 _SLOW_SECONDS = 3600
+_decode_json = json.JSONDecoder().raw_decode  # `json.loads` without its search for white space
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,7 @@ def scalar(rows: Rows) -> Any:
 
 def scalars(rows: Rows) -> list[Any]:
     """Decodes each row as `scalar` does."""
-    values: list[Any] = json.loads(f"[{','.join(rows)}]")
+    values: list[Any] = _decode_json(f"[{','.join(rows)}]")[0]
     return values
 
 

@@ -35,8 +35,8 @@ class Gathering(Forwarding):
         try:
             with lock:
                 alone = lines.add(waiter)
-            if alone:
-                self._start(await self._send(alone))
+            if alone and (following := await self._send(alone, lines, lock)):
+                self._start(following)
             if not waiter.is_done:
                 self._wait(waiter)
             return waiter.result()
@@ -56,14 +56,15 @@ class Gathering(Forwarding):
             if not waiter.is_done:
                 woken.acquire(timeout=TICK_SECONDS)
 
-    async def _send(self, statement: Statement) -> list[Statement]:
+    async def _send(
+        self, statement: Statement, lines: Lines, lock: threading.Lock
+    ) -> list[Statement]:
         """Sends it, and returns what is to be sent next."""
         outcome: Rows | BaseException
         try:
             outcome = await self._inner.fetch(statement.call)
         except BaseException as error:
             outcome = error
-        lines, lock = self._lines()
         with lock:
             lines.finish(statement, outcome)
             return lines.next_statements()
@@ -78,6 +79,9 @@ class Gathering(Forwarding):
                 self._keep_sending(statement)
 
     def _keep_sending(self, statement: Statement) -> None:
-        while following := statement.waiters[0].context.copy().run(at_once, self._send(statement)):
+        def send(statement: Statement) -> list[Statement]:
+            return at_once(self._send(statement, *self._lines()))
+
+        while following := statement.waiters[0].context.copy().run(send, statement):
             statement = following.pop()
             self._start(following)
