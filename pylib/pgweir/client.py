@@ -14,7 +14,7 @@ from psycopg_pool import AsyncConnectionPool, ConnectionPool
 from pgweir.adapters import async_link_to, link_to
 from pgweir.admission.calls import AdmissionCalls
 from pgweir.calls.cancellation import despite_cancellation
-from pgweir.calls.executor import AsyncExecutor, Executor, at_once, awaited, finished
+from pgweir.calls.executor import AsyncExecutor, Executor, at_once, awaited, finished, ready
 from pgweir.calls.group import E
 from pgweir.calls.values import flag, unfit, wrong_type
 from pgweir.credits.calls import CreditCalls
@@ -178,11 +178,8 @@ class Weir(_Client[Executor, ConnectionPool[Any]]):
         Returns what `work` returns. If it raises, the transaction is rolled back. `isolation`
         defaults to the database's level, and `attempts` to the client's.
         """
-
-        async def plain(tx: Transaction[Executor]) -> T:
-            return finished(work(tx), "use AsyncWeir")
-
-        return at_once(self._run(plain, isolation, attempts))
+        run = self._run(lambda tx: ready(finished(work(tx), "use AsyncWeir")), isolation, attempts)
+        return at_once(run)
 
     def connect(self) -> psycopg.Connection[Any]:
         """A new connection to the same database, outside the pool. It is yours to close."""

@@ -6,6 +6,7 @@ otherwise be suspended, so a thread can run them `at_once`, with no event loop.
 
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine
+from contextlib import nullcontext
 from inspect import iscoroutine
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -36,7 +37,7 @@ class AsyncExecutor(ABC):
 
     async def run(self, call: Call[T] | Dialogue[T]) -> T:
         """Sends the call, and any that its decoder asks for, and returns the result."""
-        with observers.calling(call) as call:
+        with observers.current.calling(call) if observers.current else nullcontext(call) as call:
             result = call.decode(await self.fetch(call)) if isinstance(call, Call) else call
             return await self.converse(result) if isinstance(result, Dialogue) else result
 
@@ -126,6 +127,11 @@ def at_once(work: Coroutine[Any, Any, T]) -> T:
 async def awaited(result: Any) -> Any:
     """The result of a method that is plain on one kind of connection, and async on the other."""
     return await result if hasattr(result, "__await__") else result
+
+
+async def ready(result: T) -> T:
+    """A plain function's result, for code that would await an async one's."""
+    return result
 
 
 def finished(result: T, advice: str) -> T:

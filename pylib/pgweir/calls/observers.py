@@ -1,7 +1,7 @@
 """Where telemetry plugs in."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
 from pgweir.calls.call import Call, Dialogue
@@ -25,8 +25,3 @@ class Observer(Protocol):
 
 
 current: Observer | None = None
-
-
-def calling(call: Call[T] | Dialogue[T]) -> AbstractContextManager[Call[T] | Dialogue[T]]:
-    """`Observer.calling`, if there is an observer."""
-    return current.calling(call) if current else nullcontext(call)

@@ -9,7 +9,7 @@ from inspect import iscoroutine
 from typing import Any, TypeVar, overload
 
 from pgweir.calls import observers
-from pgweir.calls.executor import at_once
+from pgweir.calls.executor import at_once, ready
 from pgweir.db.options import ANSWER_SECONDS
 from pgweir.db.waiting import TASKS, THREADS, Waiting
 from pgweir.errors import InvalidArgument, OutcomeUnknown, after_lost_attempt, is_conflict
@@ -91,11 +91,7 @@ def retry(transaction: Callable[[], Any], *, attempts: int = DEFAULT_ATTEMPTS) -
     The function must begin and end the transaction itself. If it gives a coroutine, as `async def`
     does, await the result.
     """
-
-    async def attempt() -> Any:
-        return transaction()
-
-    result = at_once(retried(attempt, Attempts(attempts), THREADS))
+    result = at_once(retried(lambda: ready(transaction()), Attempts(attempts), THREADS))
     if iscoroutine(result):
         result.close()  # It has not started, and must do so inside the loop that can repeat it.
         return retried(transaction, Attempts(attempts), TASKS)

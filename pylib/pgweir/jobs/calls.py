@@ -1,18 +1,18 @@
 """The queue methods of a client."""
 
-import asyncio
 import time
-from collections.abc import Coroutine, Iterable, Iterator, Mapping
+from collections.abc import Coroutine, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any, Literal, TypedDict, Unpack, cast, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 from pgweir.calls.arguments import batch
 from pgweir.calls.call import Call, Rows, call, many, nothing, one, scalar, select
-from pgweir.calls.executor import AsyncExecutor, Executor
+from pgweir.calls.executor import AsyncExecutor, Executor, at_once, awaited
 from pgweir.calls.group import CallGroup, E, operation
 from pgweir.calls.keys import Key
 from pgweir.calls.values import Duration, known_keywords
+from pgweir.db.waiting import TASKS, THREADS, Waiting
 from pgweir.errors import InvalidArgument
 from pgweir.jobs.records import COLUMNS, JobRecord, JobStatus, job_records
 
@@ -123,22 +123,18 @@ class JobCalls(CallGroup[E]):
         InvalidArgument if there is no such job. Commit the enqueue first: no worker sees the job
         before that.
         """
-        pauses = _pauses(job_id, _deadline(timeout))
         if isinstance(self._executor, AsyncExecutor):
-            return cast("JobCalls[AsyncExecutor]", self)._wait_async(job_id, pauses)
-        return cast("JobCalls[Executor]", self)._wait(job_id, pauses)
+            return self._wait(job_id, _deadline(timeout), TASKS)
+        return at_once(self._wait(job_id, _deadline(timeout), THREADS))
 
-    def _wait(self: "JobCalls[Executor]", job_id: int, pauses: Iterator[float]) -> JobRecord:
-        while self._is_unfinished(job_id):
-            time.sleep(next(pauses))
-        return self.get_job(job_id)
-
-    async def _wait_async(
-        self: "JobCalls[AsyncExecutor]", job_id: int, pauses: Iterator[float]
-    ) -> JobRecord:
-        while await self._is_unfinished(job_id):
-            await asyncio.sleep(next(pauses))
-        return await self.get_job(job_id)
+    async def _wait(self: "JobCalls[Any]", job_id: int, deadline: float, waiting: Waiting) -> Any:
+        pause = 0.02  # short at first, since most jobs are
+        while await awaited(self._is_unfinished(job_id)):
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(f"job {job_id} did not end within the timeout")
+            await waiting.sleep(min(pause, left))
+            pause = min(pause * 1.5, 0.5)
+        return await awaited(self.get_job(job_id))
 
     @operation
     def retry_job(self, job_id: int) -> Call[None]:
@@ -179,12 +175,3 @@ def _deadline(timeout: float | timedelta | None) -> float:
             {"argument": "timeout"},
         )
     return time.monotonic() + seconds
-
-
-def _pauses(job_id: int, deadline: float) -> Iterator[float]:
-    """The sleeps between looks at a job: short at first, since most jobs are."""
-    pause = 0.02
-    while (left := deadline - time.monotonic()) > 0:
-        yield min(pause, left)
-        pause = min(pause * 1.5, 0.5)
-    raise TimeoutError(f"job {job_id} did not end within the timeout")

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
+from pgweir.calls.executor import awaited
+from pgweir.client import Calls
 from pgweir.errors import WeirError
 from pgweir.limits.leases import LeaseHeld
 from pgweir.middleware.context import JobContext, Limit
 from pgweir.middleware.pipeline import (
     AsyncCallNext,
-    CallNext,
     Keyed,
     KeySpec,
     at_least_one,
@@ -30,7 +31,8 @@ class WithoutOverlapping(Keyed):
     """Runs at most `slots` jobs of a key at a time. The others skip, or with `wait`, wait.
 
     The key is renewed while the job runs, and frees itself at most `release_after` seconds after
-    its holder died. With `renew=False` that is its whole lifetime.
+    its holder died. With `renew=False` that is its whole lifetime. Raises LeaseLost if the
+    key was lost while the function ran.
     """
 
     def __init__(
@@ -53,27 +55,12 @@ class WithoutOverlapping(Keyed):
     def _lease_limit(self, key: str) -> Limit:
         return Limit("lease", key, {"slots": self._slots})
 
-    def handle(self, job: JobContext, call_next: CallNext) -> Any:
-        """Runs the job while it holds the key. Raises LeaseLost if it lost the key meanwhile."""
-        lease = job.weir.lease(self.key_for(job), self._ttl(job), self._slots)
+    async def _around(self, job: JobContext, weir: Calls[Any], call_next: AsyncCallNext) -> Any:
+        """The key is freed wherever a task is cancelled."""
+        lease = weir.lease(self.key_for(job), self._ttl(job), self._slots)
         since = time.monotonic()
         try:
-            token = lease.acquire().token
-        except LeaseHeld as refusal:
-            return self._turn_away(job, lease.key, refusal)
-        try:
-            with self._renewed(job, lease.key, token, since):
-                return call_next()
-        finally:
-            with best_effort("release the key"):
-                lease.release(token)
-
-    async def handle_async(self, job: JobContext, call_next: AsyncCallNext) -> Any:
-        """`handle` for `async def`. The key is freed wherever the task is cancelled."""
-        lease = job.async_weir.lease(self.key_for(job), self._ttl(job), self._slots)
-        since = time.monotonic()
-        try:
-            token = (await lease.acquire()).token
+            token = (await awaited(lease.acquire())).token
         except LeaseHeld as refusal:
             return self._turn_away(job, lease.key, refusal)
         try:
@@ -81,7 +68,7 @@ class WithoutOverlapping(Keyed):
                 return await call_next()
         finally:
             with best_effort("release the key"):
-                await lease.release(token)
+                await awaited(lease.release(token))
 
     def _ttl(self, job: JobContext) -> timedelta:
         # A dead worker's key should come free with its job, not minutes after it.

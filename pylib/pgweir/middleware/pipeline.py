@@ -5,6 +5,7 @@ import logging
 import math
 import re
 import string
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -13,9 +14,10 @@ from typing import Any
 
 import psycopg
 
-from pgweir.calls.executor import finished
+from pgweir.calls.executor import at_once, finished, ready
 from pgweir.calls.keys import Key, key_text
 from pgweir.calls.values import whole
+from pgweir.client import Calls
 from pgweir.errors import InvalidArgument, WeirError
 from pgweir.middleware.context import Clients, JobContext, Limit
 
@@ -48,11 +50,21 @@ class Middleware:
         raise NotImplementedError
 
 
-class Keyed(Middleware):
+class Keyed(Middleware, ABC):
     """Middleware whose state belongs to a key, by default the job's name."""
 
     def __init__(self, key: KeySpec) -> None:
         self._key = key if key is None or callable(key) else key_text("key", key)
+
+    def handle(self, job: JobContext, call_next: CallNext) -> Any:
+        return at_once(self._around(job, job.weir, lambda: ready(call_next())))
+
+    async def handle_async(self, job: JobContext, call_next: AsyncCallNext) -> Any:
+        return await self._around(job, job.async_weir, call_next)
+
+    @abstractmethod
+    async def _around(self, job: JobContext, weir: Calls[Any], call_next: AsyncCallNext) -> Any:
+        """Runs around a function of either kind. `weir` is the client of that kind."""
 
     def key_for(self, job: JobContext) -> str:
         """The key for this run. Raises InvalidJob if the job's arguments do not make one."""

@@ -1,18 +1,11 @@
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
+from pgweir.calls.executor import awaited
+from pgweir.client import Calls
 from pgweir.limits.rates import RateLimitExceeded
 from pgweir.middleware.context import JobContext, Limit
-from pgweir.middleware.pipeline import (
-    AsyncCallNext,
-    CallNext,
-    Keyed,
-    KeySpec,
-    at_least_one,
-    seconds,
-)
+from pgweir.middleware.pipeline import AsyncCallNext, Keyed, KeySpec, at_least_one, seconds
 
 
 class RateLimited(Keyed):
@@ -40,21 +33,11 @@ class RateLimited(Keyed):
         figures = {"max_hits": self._max, "per": f"{self._window.total_seconds():f} seconds"}
         return Limit("rate", key, figures)
 
-    @contextmanager
-    def _admission(self, job: JobContext) -> Iterator[str]:
+    async def _around(self, job: JobContext, weir: Calls[Any], call_next: AsyncCallNext) -> Any:
         key = self.key_for(job)
         try:
-            yield key
+            await awaited(weir.rate_limit(key, self._max, self._window).spend())
         except RateLimitExceeded as refusal:
             job.wait_for(self.limit(key), refusal, self._spend_attempt)
             raise
-
-    def handle(self, job: JobContext, call_next: CallNext) -> Any:
-        with self._admission(job) as key:
-            job.weir.rate_limit(key, self._max, self._window).spend()
-        return call_next()
-
-    async def handle_async(self, job: JobContext, call_next: AsyncCallNext) -> Any:
-        with self._admission(job) as key:
-            await job.async_weir.rate_limit(key, self._max, self._window).spend()
         return await call_next()

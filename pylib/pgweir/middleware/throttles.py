@@ -1,13 +1,14 @@
 from datetime import timedelta
 from typing import Any
 
+from pgweir.calls.executor import awaited
+from pgweir.client import Calls
 from pgweir.errors import Refused
 from pgweir.limits.breakers import BreakerResult
 from pgweir.middleware.context import Defer, JobContext, Limit
 from pgweir.middleware.failures import Exceptions, causes, matcher
 from pgweir.middleware.pipeline import (
     AsyncCallNext,
-    CallNext,
     Keyed,
     KeySpec,
     at_least_one,
@@ -60,26 +61,15 @@ class ThrottlesExceptions(Keyed):
             job.wait_for(self.limit(key), refusal, self._spend_attempt)
             raise refusal
 
-    def handle(self, job: JobContext, call_next: CallNext) -> Any:
-        breaker = job.weir.breaker(self.key_for(job), self._max, self._decay)
-        self._admit(job, breaker.key, breaker.check())
-        try:
-            return call_next()
-        except Exception as error:
-            if self._counts(job, error):
-                with best_effort("count the failure"):
-                    breaker.record_failure()
-            raise
-
-    async def handle_async(self, job: JobContext, call_next: AsyncCallNext) -> Any:
-        breaker = job.async_weir.breaker(self.key_for(job), self._max, self._decay)
-        self._admit(job, breaker.key, await breaker.check())
+    async def _around(self, job: JobContext, weir: Calls[Any], call_next: AsyncCallNext) -> Any:
+        breaker = weir.breaker(self.key_for(job), self._max, self._decay)
+        self._admit(job, breaker.key, await awaited(breaker.check()))
         try:
             return await call_next()
         except Exception as error:
             if self._counts(job, error):
                 with best_effort("count the failure"):
-                    await breaker.record_failure()
+                    await awaited(breaker.record_failure())
             raise
 
     def _counts(self, job: JobContext, error: Exception) -> bool:

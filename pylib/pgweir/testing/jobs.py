@@ -41,10 +41,7 @@ async def run_due_jobs_async(jobs: Jobs) -> list[JobRecord]:
     """`run_due_jobs` for an `async def` test. Async jobs run on the test's event loop."""
     worker = _InlineWorker(jobs)
     for claim in worker.claims():
-        if jobs.registered[claim["job"]].pipeline.is_async:
-            worker.finish(await outcomes.run_async(jobs, claim, worker))
-        else:
-            worker.finish(outcomes.run(jobs, claim, worker))
+        worker.finish(await outcomes.run_async(jobs, claim, worker))
     return worker.records
 
 

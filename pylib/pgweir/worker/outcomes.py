@@ -10,6 +10,7 @@ from typing import Any
 from psycopg.errors import ReadOnlySqlTransaction
 
 from pgweir.calls import observers
+from pgweir.calls.executor import at_once
 from pgweir.calls.values import document
 from pgweir.errors import LockTimeout, OutcomeUnknown, Unavailable
 from pgweir.jobs.hooks import await_inside, run_inside
@@ -32,48 +33,35 @@ _LARGEST_RESULT_BYTES = 1024 * 1024
 
 
 def run(jobs: Jobs, claim: Claim, supervisor: Supervisor) -> Outcome:
-    """Runs a plain job inside its timeout, hooks and middleware. No error of the job's escapes."""
-    if observers.current is None:
-        return _run(jobs, claim, supervisor)
-    with observers.current.running(claim) as ended:
-        ended(outcome := _run(jobs, claim, supervisor))
-    return outcome
-
-
-def _run(jobs: Jobs, claim: Claim, supervisor: Supervisor) -> Outcome:
-    registered = jobs.registered[claim["job"]]
-    try:
-        job = _context(jobs, claim, supervisor)
-    except Exception as error:
-        return _of_misfit(jobs, claim, error)
-    try:
-        call = partial(run_inside, jobs.hooks, job, partial(registered.pipeline.run, job))
-        with running(job):
-            return _of_return(registered, job, run_within(claim["timeout"], job, call))
-    except BaseException as error:  # also sys.exit()
-        return _of_error(registered, job, error)
+    """`run_async` for a plain job, which never suspends it."""
+    return at_once(run_async(jobs, claim, supervisor))
 
 
 async def run_async(jobs: Jobs, claim: Claim, supervisor: Supervisor) -> Outcome:
-    """`run` for an `async def` job."""
+    """Runs a job inside its timeout, hooks and middleware. No error of the job's escapes."""
     if observers.current is None:
-        return await _run_async(jobs, claim, supervisor)
+        return await _run(jobs, claim, supervisor)
     with observers.current.running(claim) as ended:
-        ended(outcome := await _run_async(jobs, claim, supervisor))
+        ended(outcome := await _run(jobs, claim, supervisor))
     return outcome
 
 
-async def _run_async(jobs: Jobs, claim: Claim, supervisor: Supervisor) -> Outcome:
+async def _run(jobs: Jobs, claim: Claim, supervisor: Supervisor) -> Outcome:
     registered = jobs.registered[claim["job"]]
     try:
         job = _context(jobs, claim, supervisor)
     except Exception as error:
-        return await asyncio.to_thread(_of_misfit, jobs, claim, error)
+        misfit = partial(_of_misfit, jobs, claim, error)
+        return await asyncio.to_thread(misfit) if registered.pipeline.is_async else misfit()
+    call = jobs.hooks, job, partial(registered.pipeline.run, job)
     try:
-        call = partial(await_inside, jobs.hooks, job, partial(registered.pipeline.run, job))
         with running(job):
-            return _of_return(registered, job, await await_within(claim["timeout"], job, call))
-    except BaseException as error:
+            if registered.pipeline.is_async:
+                result = await await_within(claim["timeout"], job, partial(await_inside, *call))
+            else:
+                result = run_within(claim["timeout"], job, partial(run_inside, *call))
+            return _of_return(registered, job, result)
+    except BaseException as error:  # also sys.exit()
         return _of_error(registered, job, error)
 
 
