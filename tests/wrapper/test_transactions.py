@@ -138,3 +138,25 @@ def test_the_async_client_does_all_the_same(weir_dsn, db):
 def test_a_connection_of_the_wrong_kind_is_refused(db):
     with pytest.raises(InvalidArgument, match="cannot use"):
         AsyncWeir().using(db)
+
+
+@pytest.mark.parametrize("how", ["run", "retry", "middleware"])
+def test_a_plain_function_may_raise_stop_iteration(weir, how):
+    def work(tx=None):
+        return next(iter(()))
+
+    limited = pgweir.Jobs().wrap([pgweir.RateLimited(9, 60)], name="work")(work)
+    runs = {"run": lambda: weir.run(work), "retry": lambda: pgweir.retry(work)}
+    with pytest.raises(StopIteration):
+        runs.get(how, limited)()
+
+
+@pytest.mark.anyio
+async def test_an_error_in_a_transaction_keeps_its_traceback(client):
+    def failing(tx):
+        raise KeyError
+
+    async with client() as callers:
+        with pytest.raises(KeyError) as raised:
+            await callers.call(callers.run(failing))
+    assert raised.traceback[-1].name == "failing"
