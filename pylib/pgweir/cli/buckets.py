@@ -13,15 +13,20 @@ from pgweir.cli.options import pass_weir
 
 AnyBucket = Bucket[Executor, Any]
 every_option = click.option("--every", default="1 month", show_default=True, metavar="PERIOD")
-anchor_option = click.option(
-    "--anchor",
-    type=datetime.fromisoformat,
-    metavar="TIME",
-    help="When some period starts: ISO 8601, with a zone.",
-)
-time_zone_option = click.option(
-    "--time-zone", metavar="ZONE", help="Such as Europe/Berlin. Default: as it was, or UTC."
-)
+
+
+def calendar_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds --every, --anchor and --time-zone."""
+    anchor = click.option(
+        "--anchor",
+        type=datetime.fromisoformat,
+        metavar="TIME",
+        help="When some period starts: ISO 8601, with a zone.",
+    )
+    time_zone = click.option(
+        "--time-zone", metavar="ZONE", help="Such as Europe/Berlin. Default: as it was, or UTC."
+    )
+    return every_option(anchor(time_zone(command)))
 
 
 def amount(written: str) -> int | Decimal:

@@ -2,14 +2,7 @@ from typing import Any
 
 import click
 
-from pgweir.cli.buckets import (
-    AnyBucket,
-    amount,
-    anchor_option,
-    every_option,
-    pass_bucket,
-    time_zone_option,
-)
+from pgweir.cli.buckets import AnyBucket, amount, calendar_options, pass_bucket
 from pgweir.cli.options import json_option
 from pgweir.cli.output import print_json, print_records, say
 
@@ -24,9 +17,7 @@ def command() -> None:
 @command.command("set")
 @click.argument("owner")
 @click.argument("amount", type=amount)
-@every_option
-@anchor_option
-@time_zone_option
+@calendar_options
 @click.option("--rollover-max", type=amount, help="The most that is carried over. Default: 0.")
 @click.option(
     "--on-change",

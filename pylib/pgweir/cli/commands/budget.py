@@ -2,14 +2,7 @@ from typing import Any
 
 import click
 
-from pgweir.cli.buckets import (
-    AnyBucket,
-    amount,
-    anchor_option,
-    every_option,
-    pass_bucket,
-    time_zone_option,
-)
+from pgweir.cli.buckets import AnyBucket, amount, calendar_options, every_option, pass_bucket
 from pgweir.cli.options import json_option
 from pgweir.cli.output import print_records, say
 
@@ -31,9 +24,7 @@ def command() -> None:
 @click.argument("owner")
 @click.argument("max", type=amount)
 @spender_option
-@every_option
-@anchor_option
-@time_zone_option
+@calendar_options
 @json_option
 @pass_bucket
 def set_(bucket: AnyBucket, as_json: bool, **budget: Any) -> None:
