@@ -4,11 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from bench import crowd_cases as crowd
-from bench import python_cases as python
-from bench import queue_cases as queue
-from bench import sql_cases as sql
-from bench import workloads
+from bench import (
+    crowd_cases as crowd,
+    python_cases as python,
+    queue_cases as queue,
+    sql_cases as sql,
+    workloads,
+)
 from bench.harness import Comparison
 from bench.workloads import Workload
 

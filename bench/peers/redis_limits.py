@@ -6,8 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 from limits import RateLimitItemPerSecond
-from limits.aio import storage as async_storage
-from limits.aio import strategies as async_strategies
+from limits.aio import storage as async_storage, strategies as async_strategies
 from limits.storage import RedisStorage
 from limits.strategies import MovingWindowRateLimiter
 from redis.asyncio import ConnectionPool

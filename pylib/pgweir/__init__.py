@@ -1,262 +1,185 @@
 """An application's limits, enforced inside PostgreSQL."""
 
-from pgweir.admission.calls import AdmissionCalls, Needs, TicketOptions
-from pgweir.admission.results import (
-    Admission,
-    AdmissionDenial,
-    AdmissionDenied,
-    LimitStatus,
-    Settlement,
-    TicketTerm,
-)
-from pgweir.admission.tickets import Ticket
-from pgweir.blocks.block import Pending
-from pgweir.calls.executor import AsyncExecutor, Executor
-from pgweir.calls.keys import Key, Model
-from pgweir.calls.values import Duration
-from pgweir.client import AsyncWeir, Calls, Transaction, Weir
-from pgweir.credits.bucket import Bucket, Credits
-from pgweir.credits.calls import Change
-from pgweir.credits.holds import Hold, PendingHold
-from pgweir.credits.money import Money
-from pgweir.credits.plans import Allowance, Budget, OnChange
-from pgweir.credits.refusals import BudgetExceeded, CreditRefused, InsufficientCredits
-from pgweir.credits.reports import CreditRequest, Draw, UsageLine
-from pgweir.credits.results import (
-    BatchResult,
-    CreditProblem,
-    CreditResult,
-    Grant,
-    HoldStatus,
-    StatementLine,
-    TransferResult,
-)
-from pgweir.credits.scope import GuardedNotes, Notes, Spender, SpendNotes
-from pgweir.db.options import Isolation
-from pgweir.db.retries import retry
-from pgweir.db.sources import Database
-from pgweir.denials import Denial
-from pgweir.errors import (
-    AccessDenied,
-    AppendOnly,
-    IdempotencyConflict,
-    InvalidArgument,
-    LockTimeout,
-    OutcomeUnknown,
-    Refused,
-    SchemaMissing,
-    Unavailable,
-    WeirError,
-    is_conflict,
-)
-from pgweir.jobs.calls import Enqueued, EnqueueOptions, JobCalls, OnDuplicate
-from pgweir.jobs.handles import JobHandle, JobNotCompleted
-from pgweir.jobs.hooks import Hook
-from pgweir.jobs.records import JobRecord, JobStatus
-from pgweir.jobs.registry import Job, Jobs
-from pgweir.lifecycles.bulk import BatchOptions
-from pgweir.lifecycles.calls import Lifecycle
-from pgweir.lifecycles.definition import (
-    Column,
-    Cost,
-    Definition,
-    Function,
-    Instant,
-    Quota,
-    Rate,
-    State,
-    Transition,
-)
-from pgweir.lifecycles.files import read_definition
-from pgweir.lifecycles.imports import Import
-from pgweir.lifecycles.results import (
-    Adoption,
-    Defined,
-    Denied,
-    DirectStateWrite,
-    Edge,
-    Finding,
-    HistoryEntry,
-    InvalidDefinition,
-    QuotaExceeded,
-    QuotaScopeChanged,
-    RollbackDenied,
-    Schedule,
-    SubjectResult,
-    SubjectStatus,
-    TransitionDenied,
-    TransitionOption,
-    TransitionResult,
-)
-from pgweir.lifecycles.subject import Audit, RollbackOptions, Subject, TransitionOptions
-from pgweir.limits.breakers import Breaker, BreakerResult
-from pgweir.limits.leases import HeldLease, Lease, LeaseHeld, LeaseResult
-from pgweir.limits.rates import RateLimit, RateLimitExceeded, RateResult
-from pgweir.middleware.context import (
-    Clients,
-    Defer,
-    JobContext,
-    Limit,
-    Supervisor,
-    current_job,
-    report_progress,
-)
-from pgweir.middleware.failures import Exceptions, PermanentFailure
-from pgweir.middleware.overlap import LeaseLost, UniqueJob, WithoutOverlapping
-from pgweir.middleware.pipeline import (
-    AsyncCallNext,
-    CallNext,
-    InvalidJob,
-    KeySpec,
-    Middleware,
-    MiddlewareList,
-)
-from pgweir.middleware.rate_limited import RateLimited
-from pgweir.middleware.throttles import Throttled, ThrottlesExceptions
-from pgweir.middleware.timeout import JobTimeout, Timeout, TimeoutNotEnforceable
-from pgweir.operations.calls import AccessLevel, HealthFinding, Settings
+import inspect as _inspect
+import typing as _typing
 
-__all__ = [
-    "AccessDenied",
-    "AccessLevel",
-    "Admission",
-    "AdmissionCalls",
-    "AdmissionDenial",
-    "AdmissionDenied",
-    "Adoption",
-    "Allowance",
-    "AppendOnly",
-    "AsyncCallNext",
-    "AsyncExecutor",
-    "AsyncWeir",
-    "Audit",
-    "BatchOptions",
-    "BatchResult",
-    "Breaker",
-    "BreakerResult",
-    "Bucket",
-    "Budget",
-    "BudgetExceeded",
-    "CallNext",
-    "Calls",
-    "Change",
-    "Clients",
-    "Column",
-    "Cost",
-    "CreditProblem",
-    "CreditRefused",
-    "CreditRequest",
-    "CreditResult",
-    "Credits",
-    "Database",
-    "Defer",
-    "Defined",
-    "Definition",
-    "Denial",
-    "Denied",
-    "DirectStateWrite",
-    "Draw",
-    "Duration",
-    "Edge",
-    "EnqueueOptions",
-    "Enqueued",
-    "Exceptions",
-    "Executor",
-    "Finding",
-    "Function",
-    "Grant",
-    "GuardedNotes",
-    "HealthFinding",
-    "HeldLease",
-    "HistoryEntry",
-    "Hold",
-    "HoldStatus",
-    "Hook",
-    "IdempotencyConflict",
-    "Import",
-    "Instant",
-    "InsufficientCredits",
-    "InvalidArgument",
-    "InvalidDefinition",
-    "InvalidJob",
-    "Isolation",
-    "Job",
-    "JobCalls",
-    "JobContext",
-    "JobHandle",
-    "JobNotCompleted",
-    "JobRecord",
-    "JobStatus",
-    "JobTimeout",
-    "Jobs",
-    "Key",
-    "KeySpec",
-    "Lease",
-    "LeaseHeld",
-    "LeaseLost",
-    "LeaseResult",
-    "Lifecycle",
-    "Limit",
-    "LimitStatus",
-    "LockTimeout",
-    "Middleware",
-    "MiddlewareList",
-    "Model",
-    "Money",
-    "Needs",
-    "Notes",
-    "OnChange",
-    "OnDuplicate",
-    "OutcomeUnknown",
-    "Pending",
-    "PendingHold",
-    "PermanentFailure",
-    "Quota",
-    "QuotaExceeded",
-    "QuotaScopeChanged",
-    "Rate",
-    "RateLimit",
-    "RateLimitExceeded",
-    "RateLimited",
-    "RateResult",
-    "Refused",
-    "RollbackDenied",
-    "RollbackOptions",
-    "Schedule",
-    "SchemaMissing",
-    "Settings",
-    "Settlement",
-    "SpendNotes",
-    "Spender",
-    "State",
-    "StatementLine",
-    "Subject",
-    "SubjectResult",
-    "SubjectStatus",
-    "Supervisor",
-    "Throttled",
-    "ThrottlesExceptions",
-    "Ticket",
-    "TicketOptions",
-    "TicketTerm",
-    "Timeout",
-    "TimeoutNotEnforceable",
-    "Transaction",
-    "TransferResult",
-    "Transition",
-    "TransitionDenied",
-    "TransitionOption",
-    "TransitionOptions",
-    "TransitionResult",
-    "Unavailable",
-    "UniqueJob",
-    "UsageLine",
-    "Weir",
-    "WeirError",
-    "WithoutOverlapping",
-    "current_job",
-    "is_conflict",
-    "read_definition",
-    "report_progress",
-    "retry",
-]
+# To type checkers, `X as X` says that a name is exported.
+from pgweir.admission.calls import (
+    AdmissionCalls as AdmissionCalls,
+    Needs as Needs,
+    TicketOptions as TicketOptions,
+)
+from pgweir.admission.results import (
+    Admission as Admission,
+    AdmissionDenial as AdmissionDenial,
+    AdmissionDenied as AdmissionDenied,
+    LimitStatus as LimitStatus,
+    Settlement as Settlement,
+    TicketTerm as TicketTerm,
+)
+from pgweir.admission.tickets import Ticket as Ticket
+from pgweir.blocks.block import Pending as Pending
+from pgweir.calls.executor import AsyncExecutor as AsyncExecutor, Executor as Executor
+from pgweir.calls.keys import Key as Key, Model as Model
+from pgweir.calls.values import Duration as Duration
+from pgweir.client import (
+    AsyncWeir as AsyncWeir,
+    Calls as Calls,
+    Transaction as Transaction,
+    Weir as Weir,
+)
+from pgweir.credits.bucket import Bucket as Bucket, Credits as Credits
+from pgweir.credits.calls import Change as Change
+from pgweir.credits.holds import Hold as Hold, PendingHold as PendingHold
+from pgweir.credits.money import Money as Money
+from pgweir.credits.plans import Allowance as Allowance, Budget as Budget, OnChange as OnChange
+from pgweir.credits.refusals import (
+    BudgetExceeded as BudgetExceeded,
+    CreditRefused as CreditRefused,
+    InsufficientCredits as InsufficientCredits,
+)
+from pgweir.credits.reports import (
+    CreditRequest as CreditRequest,
+    Draw as Draw,
+    UsageLine as UsageLine,
+)
+from pgweir.credits.results import (
+    BatchResult as BatchResult,
+    CreditProblem as CreditProblem,
+    CreditResult as CreditResult,
+    Grant as Grant,
+    HoldStatus as HoldStatus,
+    StatementLine as StatementLine,
+    TransferResult as TransferResult,
+)
+from pgweir.credits.scope import (
+    GuardedNotes as GuardedNotes,
+    Notes as Notes,
+    Spender as Spender,
+    SpendNotes as SpendNotes,
+)
+from pgweir.db.options import Isolation as Isolation
+from pgweir.db.retries import retry as retry
+from pgweir.db.sources import Database as Database
+from pgweir.denials import Denial as Denial
+from pgweir.errors import (
+    AccessDenied as AccessDenied,
+    AppendOnly as AppendOnly,
+    IdempotencyConflict as IdempotencyConflict,
+    InvalidArgument as InvalidArgument,
+    LockTimeout as LockTimeout,
+    OutcomeUnknown as OutcomeUnknown,
+    Refused as Refused,
+    SchemaMissing as SchemaMissing,
+    Unavailable as Unavailable,
+    WeirError as WeirError,
+    is_conflict as is_conflict,
+)
+from pgweir.jobs.calls import (
+    Enqueued as Enqueued,
+    EnqueueOptions as EnqueueOptions,
+    JobCalls as JobCalls,
+    OnDuplicate as OnDuplicate,
+)
+from pgweir.jobs.handles import JobHandle as JobHandle, JobNotCompleted as JobNotCompleted
+from pgweir.jobs.hooks import Hook as Hook
+from pgweir.jobs.records import JobRecord as JobRecord, JobStatus as JobStatus
+from pgweir.jobs.registry import Job as Job, Jobs as Jobs
+from pgweir.lifecycles.bulk import BatchOptions as BatchOptions
+from pgweir.lifecycles.calls import Lifecycle as Lifecycle
+from pgweir.lifecycles.definition import (
+    Column as Column,
+    Cost as Cost,
+    Definition as Definition,
+    Function as Function,
+    Instant as Instant,
+    Quota as Quota,
+    Rate as Rate,
+    State as State,
+    Transition as Transition,
+)
+from pgweir.lifecycles.files import read_definition as read_definition
+from pgweir.lifecycles.imports import Import as Import
+from pgweir.lifecycles.results import (
+    Adoption as Adoption,
+    Defined as Defined,
+    Denied as Denied,
+    DirectStateWrite as DirectStateWrite,
+    Edge as Edge,
+    Finding as Finding,
+    HistoryEntry as HistoryEntry,
+    InvalidDefinition as InvalidDefinition,
+    QuotaExceeded as QuotaExceeded,
+    QuotaScopeChanged as QuotaScopeChanged,
+    RollbackDenied as RollbackDenied,
+    Schedule as Schedule,
+    SubjectResult as SubjectResult,
+    SubjectStatus as SubjectStatus,
+    TransitionDenied as TransitionDenied,
+    TransitionOption as TransitionOption,
+    TransitionResult as TransitionResult,
+)
+from pgweir.lifecycles.subject import (
+    Audit as Audit,
+    RollbackOptions as RollbackOptions,
+    Subject as Subject,
+    TransitionOptions as TransitionOptions,
+)
+from pgweir.limits.breakers import Breaker as Breaker, BreakerResult as BreakerResult
+from pgweir.limits.leases import (
+    HeldLease as HeldLease,
+    Lease as Lease,
+    LeaseHeld as LeaseHeld,
+    LeaseResult as LeaseResult,
+)
+from pgweir.limits.rates import (
+    RateLimit as RateLimit,
+    RateLimitExceeded as RateLimitExceeded,
+    RateResult as RateResult,
+)
+from pgweir.middleware.context import (
+    Clients as Clients,
+    Defer as Defer,
+    JobContext as JobContext,
+    Limit as Limit,
+    Supervisor as Supervisor,
+    current_job as current_job,
+    report_progress as report_progress,
+)
+from pgweir.middleware.failures import (
+    Exceptions as Exceptions,
+    PermanentFailure as PermanentFailure,
+)
+from pgweir.middleware.overlap import (
+    LeaseLost as LeaseLost,
+    UniqueJob as UniqueJob,
+    WithoutOverlapping as WithoutOverlapping,
+)
+from pgweir.middleware.pipeline import (
+    AsyncCallNext as AsyncCallNext,
+    CallNext as CallNext,
+    InvalidJob as InvalidJob,
+    KeySpec as KeySpec,
+    Middleware as Middleware,
+    MiddlewareList as MiddlewareList,
+)
+from pgweir.middleware.rate_limited import RateLimited as RateLimited
+from pgweir.middleware.throttles import (
+    Throttled as Throttled,
+    ThrottlesExceptions as ThrottlesExceptions,
+)
+from pgweir.middleware.timeout import (
+    JobTimeout as JobTimeout,
+    Timeout as Timeout,
+    TimeoutNotEnforceable as TimeoutNotEnforceable,
+)
+from pgweir.operations.calls import (
+    AccessLevel as AccessLevel,
+    HealthFinding as HealthFinding,
+    Settings as Settings,
+)
+
+if not _typing.TYPE_CHECKING:  # They cannot read this, and would take it for an empty list.
+    __all__ = sorted(
+        name for name, value in vars().items() if name[0] != "_" and not _inspect.ismodule(value)
+    )

@@ -10,8 +10,7 @@ from datetime import timedelta
 
 import psycopg
 import pytest
-from hypothesis import settings
-from hypothesis import strategies as st
+from hypothesis import settings, strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from tests.lifecycles.test_nesting import (

@@ -3,8 +3,7 @@ from datetime import timedelta
 from itertools import count
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from psycopg.types.json import Jsonb
 
 from pgweir import AsyncWeir, RateLimitExceeded
