@@ -156,3 +156,12 @@ def test_a_cancel_request_finishes_and_keeps_the_connection(weir_dsn, db, borrow
     waiting = """select pid from pg_stat_activity
                  where datname = current_database() and wait_event_type = 'Lock'"""
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("cancel", [by_asyncio, by_anyio])
+def test_without_a_pool_cancelled_calls_leave_no_connection(weir_dsn, db, cancel):
+    async def main():
+        assert await storm(AsyncWeir(lambda: weir_dsn, pool_size=0), cancel, random.Random(1), 10)
+        await asyncio.to_thread(wait_until, lambda: not db.column(OTHERS))
+
+    asyncio.run(main())
