@@ -18,6 +18,13 @@ from pgweir.client import AsyncWeir, Calls, Transaction, Weir
 from pgweir.credits.bucket import Bucket, Credits
 from pgweir.credits.calls import Change
 from pgweir.credits.holds import Hold, PendingHold
+from pgweir.credits.late_usage import (
+    Collection,
+    TicketRecord,
+    TicketStatus,
+    UnpaidUsage,
+    UsageNotes,
+)
 from pgweir.credits.money import Money
 from pgweir.credits.plans import Allowance, Budget, OnChange
 from pgweir.credits.refusals import BudgetExceeded, CreditRefused, InsufficientCredits
@@ -141,6 +148,7 @@ __all__ = [
     "Calls",
     "Change",
     "Clients",
+    "Collection",
     "Column",
     "Cost",
     "CreditProblem",
@@ -238,6 +246,8 @@ __all__ = [
     "ThrottlesExceptions",
     "Ticket",
     "TicketOptions",
+    "TicketRecord",
+    "TicketStatus",
     "TicketTerm",
     "Timeout",
     "TimeoutNotEnforceable",
@@ -250,7 +260,9 @@ __all__ = [
     "TransitionResult",
     "Unavailable",
     "UniqueJob",
+    "UnpaidUsage",
     "UsageLine",
+    "UsageNotes",
     "Weir",
     "WeirError",
     "WithoutOverlapping",

@@ -20,6 +20,9 @@ _HELP = {
     "schedule_age_seconds": "How long the oldest of those has been due.",
     "overdue_periodic_jobs": "Periodic jobs whose tick no worker has made yet.",
     "open_holds": "Holds that are neither settled nor expired.",
+    "open_tickets": "Tickets that are neither settled nor lapsed.",
+    "unpaid_usage": "What finished work used and could not be charged, in the ledger's units.",
+    "reported_usage": "What work has reported and is not yet charged, in the ledger's units.",
     "failing_breakers": "Breakers that have failures counted.",
     "open_breakers": "Breakers that are open and hold up jobs.",
 }

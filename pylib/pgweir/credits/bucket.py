@@ -9,6 +9,7 @@ from pgweir.calls.executor import AsyncExecutor, Executor
 from pgweir.calls.group import E, operation
 from pgweir.calls.values import Duration
 from pgweir.credits.holds import Hold, PendingHold
+from pgweir.credits.late_usage import LateUsageCalls
 from pgweir.credits.ledger import Ledger
 from pgweir.credits.plans import PlanCalls
 from pgweir.credits.reports import ReportCalls
@@ -18,7 +19,9 @@ from pgweir.credits.units import WholeCredits
 from pgweir.credits.watches import WatchCalls
 
 
-class Bucket(Ledger[E, N], PlanCalls[E, N], ReportCalls[E, N], WatchCalls[E, N]):
+class Bucket(
+    Ledger[E, N], LateUsageCalls[E, N], PlanCalls[E, N], ReportCalls[E, N], WatchCalls[E, N]
+):
     """One bucket of one owner, of credits or of money. `Credits` and `Money` share its calls."""
 
     @overload

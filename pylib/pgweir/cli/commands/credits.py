@@ -10,6 +10,7 @@ from zoneinfo import ZoneInfo
 import click
 
 from pgweir import CreditResult, Weir
+from pgweir.cli import late_usage
 from pgweir.cli.buckets import AnyBucket, amount, pass_bucket
 from pgweir.cli.options import json_option, pass_weir
 from pgweir.cli.output import print_json, print_records, print_table, say
@@ -22,7 +23,7 @@ overdraft_option = click.option(
 )
 
 
-@click.group("credits")
+@click.group("credits", commands=late_usage.COMMANDS)
 def command() -> None:
     """Read and change the credit ledger."""
 

@@ -15,7 +15,7 @@ from pgweir.cli.options import pass_weir
 @click.option("--once", is_flag=True, help="Print the gauges and exit, instead of serving them.")
 @pass_weir
 def command(weir: Weir, host: str, port: int, once: bool) -> None:
-    """Serve gauges of queues, schedules, holds and breakers to Prometheus."""
+    """Serve gauges of queues, schedules, holds, tickets, usage and breakers to Prometheus."""
     try:
         from prometheus_client import CollectorRegistry, generate_latest, start_http_server
 
