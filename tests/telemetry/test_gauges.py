@@ -85,3 +85,16 @@ def test_the_command_needs_only_the_monitor_level(db, login, weir_dsn, cli):
     enqueue(db, "mail", [{}])
     dsn = make_conninfo(weir_dsn, user=login("monitor").info.user)
     assert "pgweir_up 1.0" in cli("metrics", "--once", "--dsn", dsn).stdout
+
+
+def test_the_command_shows_tickets_and_usage_and_explains_each_gauge(db, cli):
+    request = {"credits": {"owner": "ann", "amount": 0, "bucket": "tokens"}}
+    db.call("report_usage", db.call("admit", request).ticket, 3)
+    db.call("settle_admission", db.call("admit", request).ticket, 7)
+    lines = cli("metrics", "--once").stdout.splitlines()
+    assert {
+        "pgweir_open_tickets 1.0",
+        'pgweir_reported_usage{bucket="tokens"} 3.0',
+        'pgweir_unpaid_usage{bucket="tokens"} 7.0',
+    } <= set(lines)
+    assert all(line.split()[3:] for line in lines if line.startswith("# HELP"))
