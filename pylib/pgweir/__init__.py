@@ -31,6 +31,13 @@ from pgweir.client import (
 from pgweir.credits.bucket import Bucket as Bucket, Credits as Credits
 from pgweir.credits.calls import Change as Change
 from pgweir.credits.holds import Hold as Hold, PendingHold as PendingHold
+from pgweir.credits.late_usage import (
+    Collection as Collection,
+    TicketRecord as TicketRecord,
+    TicketStatus as TicketStatus,
+    UnpaidUsage as UnpaidUsage,
+    UsageNotes as UsageNotes,
+)
 from pgweir.credits.money import Money as Money
 from pgweir.credits.plans import Allowance as Allowance, Budget as Budget, OnChange as OnChange
 from pgweir.credits.refusals import (
