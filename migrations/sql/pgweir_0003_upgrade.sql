@@ -153,8 +153,10 @@ add constraint hold_is_not_negative check (amount >= 0) not valid,
 add column used bigint,
 add column is_provisional boolean;
 
+drop index weir_private.tickets_due;
+
 alter table weir_private.tickets
-drop column sweep_at,
+alter column sweep_at drop not null,
 drop constraint settled_ticket_has_answer,
 alter column request drop not null,
 add column owner text collate "C",
@@ -164,12 +166,11 @@ add column reserved bigint,
 add column unit numeric,
 add column used bigint constraint ticket_use_is_not_negative check (used >= 0),
 add column costs bigint[],
-add column is_settled boolean not null default false,
-add column costs_due_at timestamptz;
+add column is_settled boolean not null default false;
 
 -- A ticket's request, and the figures that it was settled with, become columns.
 update weir_private.tickets as t
-set (owner, bucket, spender, reserved, unit, used, costs, is_settled) = (
+set sweep_at = null, (owner, bucket, spender, reserved, unit, used, costs, is_settled) = (
   select
     need.owner, need.bucket, need.spender, need.amount, need.unit,
     div((t.settled_as -> 'credits')::numeric, coalesce(need.unit, 1)),
@@ -201,8 +202,7 @@ drop column description, drop column metadata, drop column settled_as;
 
 create index tickets_by_expiry on weir_private.tickets (expires_at);
 
-create index tickets_with_costs_due on weir_private.tickets (costs_due_at)
-where costs_due_at is not null;
+create index tickets_due on weir_private.tickets (sweep_at) where sweep_at is not null;
 
 
 alter function weir.run_calls set schema weir_retired_3;
@@ -1523,6 +1523,7 @@ create function weir_private.bill_usage(
 ) returns weir.finished_hold language plpgsql as $$
 declare
   v_hold weir_private.credit_holds := weir_private.find_hold(report.owner, report.hold_id);
+  v_last weir_private.usage_reports;
   v_due bigint := report.used;
   v_account weir_private.account;
   v_covered bigint;
@@ -1536,7 +1537,9 @@ begin
     return weir_private.replay_bill(v_hold);
   end if;
   delete from weir_private.usage_reports r
-  where r.owner = report.owner and r.hold_id = report.hold_id;
+  where r.owner = report.owner and r.hold_id = report.hold_id returning * into v_last;
+  report.description := coalesce(report.description, v_last.description);
+  report.metadata := coalesce(report.metadata, v_last.metadata);
   if v_hold.captured is not null then
     v_due := weir_private.reopen_bill(v_hold, report.used);
   end if;
@@ -2359,7 +2362,7 @@ begin
     where not weir.renew_lease(s.key, s.token, v_term.expires_at - v_now));
   update weir_private.tickets t
   set expires_at = v_term.expires_at,
-      costs_due_at = case when t.costs_due_at is not null then v_term.expires_at end
+      sweep_at = case when t.sweep_at is not null then v_term.expires_at end
   where t.ticket_id = v_ticket.ticket_id;
   return next v_term;
 end
@@ -2557,7 +2560,7 @@ declare
   v_hit jsonb;
   v_rate weir_private.rate_limit;
 begin
-  ticket.costs_due_at := null;
+  ticket.sweep_at := null;
   for i in 1 .. cardinality(ticket.costs) loop
     v_hit := ticket.hits -> (i - 1);
     v_rate.cost := (v_hit ->> 'cost')::bigint;
@@ -2572,7 +2575,7 @@ begin
         jsonb_set(ticket.hits, array[(i - 1)::text, 'cost'], to_jsonb(ticket.costs[i]));
     else
       waits := false;
-      ticket.costs_due_at := weir_private.now() + interval '1 second';
+      ticket.sweep_at := weir_private.now() + interval '1 second';
     end if;
   end loop;
   return ticket;
@@ -2584,13 +2587,13 @@ language plpgsql as $$
 declare
   v_ticket weir_private.tickets;
 begin
-  select * into v_ticket from weir_private.tickets t where t.costs_due_at <= at
-  order by t.costs_due_at limit 1 for no key update skip locked;
+  select * into v_ticket from weir_private.tickets t where t.sweep_at <= at
+  order by t.sweep_at limit 1 for no key update skip locked;
   if not found then
     return false;
   end if;
   v_ticket := weir_private.correct_rates(v_ticket, waits => false);
-  update weir_private.tickets t set hits = v_ticket.hits, costs_due_at = v_ticket.costs_due_at
+  update weir_private.tickets t set hits = v_ticket.hits, sweep_at = v_ticket.sweep_at
   where t.ticket_id = v_ticket.ticket_id;
   return true;
 end
@@ -2686,7 +2689,7 @@ begin
     v_bill, ticket.owner, ticket.unit, pending => ticket.hold_id is not null and v_bill.ok is null);
   update weir_private.tickets t
   set used = ticket.used, costs = ticket.costs, hits = ticket.hits, slots = '[]',
-      costs_due_at = ticket.costs_due_at, is_settled = true,
+      sweep_at = ticket.sweep_at, is_settled = true,
       settlement = case when not v_result.pending then to_jsonb(v_result) end
   where t.ticket_id = ticket.ticket_id;
   return v_result;
@@ -2765,7 +2768,7 @@ begin
   end if;
   update weir_private.tickets t
   set used = v_given.used, costs = v_given.costs,
-      costs_due_at = case when costs <> '{}' then t.expires_at else t.costs_due_at end
+      sweep_at = case when report_usage.costs <> '{}' then t.expires_at else t.sweep_at end
   where t.ticket_id = v_given.ticket_id;
   return next weir_private.settlement_of(null, v_given.owner, v_given.unit, pending => true);
 end

@@ -99,6 +99,7 @@ create function weir_private.bill_usage(
 ) returns weir.finished_hold language plpgsql as $$
 declare
   v_hold weir_private.credit_holds := weir_private.find_hold(report.owner, report.hold_id);
+  v_last weir_private.usage_reports;
   v_due bigint := report.used;
   v_account weir_private.account;
   v_covered bigint;
@@ -112,7 +113,9 @@ begin
     return weir_private.replay_bill(v_hold);
   end if;
   delete from weir_private.usage_reports r
-  where r.owner = report.owner and r.hold_id = report.hold_id;
+  where r.owner = report.owner and r.hold_id = report.hold_id returning * into v_last;
+  report.description := coalesce(report.description, v_last.description);
+  report.metadata := coalesce(report.metadata, v_last.metadata);
   if v_hold.captured is not null then
     v_due := weir_private.reopen_bill(v_hold, report.used);
   end if;

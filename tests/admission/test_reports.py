@@ -268,7 +268,9 @@ def test_a_lapsed_report_and_its_settlement_are_not_both_charged(
 def test_unpaid_usage_is_collected_once(db, weir_dsn, isolation):
     db.call("settle_admission", db.call("admit", request()).ticket, 1300)
     db.call("add_credits", "org", 1000)
-    both = collide(weir_dsn, *[lambda db: db.call("collect_unpaid", "org").collected] * 2, isolation)
+    both = collide(
+        weir_dsn, *[lambda db: db.call("collect_unpaid", "org").collected] * 2, isolation
+    )
     assert both == (300, 0)
 
 

@@ -55,7 +55,7 @@ def test_what_a_block_logs_is_booked_as_it_stands(weir_dsn, db, cli, caplog, blo
         taken.used = used
         taken._give_up("the server is away")
     record, *_ = [record for record in caplog.records if hasattr(record, "usage")]
-    logged = record.getMessage().partition("record_usage: ")[2]
+    logged = record.getMessage().partition("record_lost_usage: ")[2]
 
     booked = cli("credits", "record-lost-usage", input=logged)
     assert f"-{charged}, balance {100 - charged}\n" in booked.stdout, booked.stderr

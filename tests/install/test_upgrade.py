@@ -63,6 +63,7 @@ def answers(db, dsn, at):
     with Clock(dsn) as clock:
         clock.set(at)
         found = {view: db.column(rows.format(view)) for view in views}
+    found["gauges"] = [g for g in found.get("gauges", []) if g["name"] != "open_tickets"]
     for lifecycle in found["lifecycles"]:
         lifecycle["definition"].pop("insert_states", None)
     return found

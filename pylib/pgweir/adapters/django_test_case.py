@@ -52,6 +52,9 @@ class InTestCase(AsyncExecutor):
     async def for_keeper(self) -> Executor:
         return Executor(self)
 
+    def joins_transaction(self) -> bool:
+        return True
+
 
 class _Replays:
     """Sends side calls again after an `atomic()` block undoes them, as it could not in life."""

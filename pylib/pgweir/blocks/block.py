@@ -4,15 +4,15 @@ import math
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, TypeVar
 
 from pgweir.blocks.keeper import Keeper
 from pgweir.blocks.sender import send_from_a_thread
 from pgweir.calls.call import Call, side_call
 from pgweir.calls.cancellation import despite_cancellation, take_or_give_back
-from pgweir.calls.executor import AsyncExecutor, Executor
+from pgweir.calls.executor import AsyncExecutor, Executor, at_once
 from pgweir.calls.group import CallGroup, E
 from pgweir.errors import InvalidArgument, Refused, sqlstate_of
 
@@ -150,11 +150,14 @@ class Block(CallGroup[E], ABC):
         self._mark_ended()
         return self._finishing()
 
-    @contextmanager
-    def _attempt_to_end(self, may_hand_over: bool, body_error: object) -> Iterator[None]:
+    async def _send_end(
+        self, executor: AsyncExecutor, call: Call[None], body_error: object
+    ) -> None:
         """The block is renewed until this is over, since its end may have to wait its turn."""
+        may_hand_over = call.side or not executor.joins_transaction()
         try:
-            yield
+            if may_hand_over or body_error is None or not await executor.is_broken():
+                await executor.run(call)
         except BaseException as error:
             if not may_hand_over or isinstance(error, Refused | InvalidArgument):
                 self._finish(self._changes)
@@ -171,16 +174,12 @@ class Block(CallGroup[E], ABC):
 
     def _end(self: "Block[Executor]", body_error: object = None) -> None:
         """Ends the block. It may be called again, for what has been used since."""
-        if finishing := self._ending():
-            with self._attempt_to_end(finishing.side, body_error):
-                if body_error is None or finishing.side or not self._executor.is_broken():
-                    self._executor.run(finishing)
+        if call := self._ending():
+            at_once(self._send_end(self._executor.inner, call, body_error))
 
     async def _end_async(self: "Block[AsyncExecutor]", body_error: object = None) -> None:
-        if finishing := self._ending():
-            with self._attempt_to_end(finishing.side, body_error):
-                if body_error is None or finishing.side or not await self._executor.is_broken():
-                    await despite_cancellation(self._executor.run(finishing))
+        if call := self._ending():
+            await despite_cancellation(self._send_end(self._executor, call, body_error))
 
     def __enter__(self: SyncBlock) -> SyncBlock:
         self._enter_once()

@@ -80,6 +80,8 @@ class Keeper:
         self._thread: threading.Thread | None = None
         self._is_connected = False
         self._drainers = 0
+        # Under a test's transaction, a report would only disturb the connection that it shares.
+        self._turn = math.inf if executor.joins_transaction() else _REPORT_SECONDS
 
     def __bool__(self) -> bool:
         return bool(self._blocks)
@@ -99,7 +101,7 @@ class Keeper:
                 return
             self._blocks.add(block)
             if self._thread is None:
-                self._reports_at = time.monotonic() + _REPORT_SECONDS
+                self._reports_at = time.monotonic() + self._turn
                 thread = threading.Thread(None, self._run, "pgweir-keeper", [self._executor()])
                 thread.daemon = True
                 thread.start()
@@ -115,28 +117,34 @@ class Keeper:
             if self._drainers or (self._is_connected and not self._blocks):
                 self._changed.notify_all()
 
-    def drain(self, process_ends: bool = False, seconds: float = DRAIN_SECONDS) -> None:
+    def drain(self, process_ends: bool = False) -> None:
         """Waits until the server has all that the blocks have used, and gives up on what it lacks.
 
         A block that is still open goes on, unless the process ends.
         """
+        self._wait_until_saved(self._hurry(process_ends), time.monotonic() + DRAIN_SECONDS)
+
+    def _hurry(self, process_ends: bool) -> dict[Kept, int]:
+        """Has all sent now. Returns how many changes each block has to save."""
         with self._changed:
-            for block in list(self._blocks):
+            for block in self._blocks:
                 block._hurry(process_ends)
-            wanted = {block: block._changes for block in self._blocks}
-
-            def unsaved() -> list[Kept]:
-                return [b for b in self._blocks if b._saved < wanted.get(b, 0)]
-
             self._drainers, self._reports_at = self._drainers + 1, 0
             self._changed.notify_all()
+            return {block: block._changes for block in self._blocks}
+
+    def _wait_until_saved(self, wanted: dict[Kept, int], deadline: float) -> None:
+        def unsaved() -> list[Kept]:
+            return [block for block in self._blocks if block._saved < wanted.get(block, 0)]
+
+        with self._changed:
             try:
-                self._changed.wait_for(lambda: not unsaved(), seconds)
+                self._changed.wait_for(lambda: not unsaved(), deadline - time.monotonic())
             finally:
                 self._drainers -= 1
             for block in unsaved():
                 if block._is_handed_over():
-                    block._give_up(f"the server did not take it within {seconds:g} seconds")
+                    block._give_up(f"the server did not take it within {DRAIN_SECONDS:g} seconds")
                     self.forget(block)
 
     def _run(self, executor: Executor | AsyncExecutor) -> None:
@@ -163,12 +171,12 @@ class Keeper:
                         return partial(self._send_upkeep, waiting, key)
                     continue
                 self._wakes_at = min(self._reports_at, *[b._due_at for b in self._blocks])
-                self._changed.wait(self._wakes_at - now)
+                self._changed.wait(min(self._wakes_at - now, 3600))
             self._thread, self._is_connected = None, False
             return None
 
     def _to_report(self, now: float) -> list[Kept]:
-        self._reports_at = now + (0.2 if self._drainers else _REPORT_SECONDS)
+        self._reports_at = now + (0.2 if self._drainers else self._turn)
         entered_by = now if self._drainers else now - _YOUNGEST_REPORTED
         changed = [b for b in self._blocks if b._saved < b._changes and b._entered_at <= entered_by]
         return [block for block in changed if not block._is_handed_over()]
@@ -244,8 +252,8 @@ def _named(blocks: list[Kept]) -> str:
 @atexit.register
 def _drain_all() -> None:
     deadline = time.monotonic() + DRAIN_SECONDS
-    for keeper in list(Keeper._all.values()):
-        keeper.drain(process_ends=True, seconds=round(max(deadline - time.monotonic(), 1), 1))
+    for keeper, wanted in [(keeper, keeper._hurry(True)) for keeper in list(Keeper._all.values())]:
+        keeper._wait_until_saved(wanted, deadline)
 
 
 # A forked child has no such threads, and its parent's blocks are not its to renew.

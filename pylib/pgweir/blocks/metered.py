@@ -55,7 +55,7 @@ class Metered(Block[E]):
             }
             log.error(
                 "%s used %s, and the server confirmed only %s: %s. Unless the rest arrived "
-                "unconfirmed, book it with record_usage: %s",
+                "unconfirmed, book it with record_lost_usage: %s",
                 *(self._label, self._used, self._saved_use, reason, json.dumps(usage, default=str)),
                 extra={"usage": usage},
             )

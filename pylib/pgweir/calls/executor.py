@@ -32,6 +32,10 @@ class AsyncExecutor(ABC):
         """Whether an earlier error has left a borrowed connection unable to send anything."""
         return False
 
+    def joins_transaction(self) -> bool:
+        """Whether a call, unless it is a side call, would be part of a longer transaction."""
+        return False
+
     async def close(self) -> None:  # noqa: B027
         """Closes the connections that it has opened in this process or event loop."""
 
@@ -69,8 +73,8 @@ class Executor:
         assert isinstance(keepers, Executor)
         return keepers
 
-    def is_broken(self) -> bool:
-        return at_once(self.inner.is_broken())
+    def joins_transaction(self) -> bool:
+        return self.inner.joins_transaction()
 
     def close(self) -> None:
         at_once(self.inner.close())
@@ -104,6 +108,9 @@ class Forwarding(AsyncExecutor):
 
     async def is_broken(self) -> bool:
         return await self._current().is_broken()
+
+    def joins_transaction(self) -> bool:
+        return self._current().joins_transaction()
 
     async def close(self) -> None:
         await self._inner.close()

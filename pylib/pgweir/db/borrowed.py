@@ -49,6 +49,9 @@ class Borrowed(AsyncExecutor):
     async def is_broken(self) -> bool:
         return await self._link.is_broken()
 
+    def joins_transaction(self) -> bool:
+        return True
+
 
 def _kept_answer(call: Call[Any]) -> list[str]:
     """The rows that an earlier attempt of this transaction got, or a list to keep them in."""

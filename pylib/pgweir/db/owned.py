@@ -174,6 +174,9 @@ class InTransaction(Borrowed):
     async def is_broken(self) -> bool:
         return not self.has_ended and await super().is_broken()
 
+    def joins_transaction(self) -> bool:
+        return not self.is_committed
+
 
 def _was_cut(connection: Connection) -> bool:
     """Whether it is closed, and not by the cancellation that is being handled."""

@@ -1,0 +1,210 @@
+"""What a block has used reaches the ledger, on either client, whatever kind of day it is."""
+
+import asyncio
+import json
+import logging
+import subprocess
+import sys
+from datetime import timedelta
+
+import pytest
+
+from pgweir.blocks import keeper
+from tests.wrapper.conftest import until
+
+pytestmark = pytest.mark.anyio
+KINDS = {
+    "ticket": lambda weir: weir.admit(weir.credits("a"), 10, leases={"streams": 99}),
+    "hold": lambda weir: weir.credits("a").hold(10),
+}
+every_kind = pytest.mark.parametrize("take", KINDS.values(), ids=KINDS)
+
+
+@pytest.fixture(autouse=True)
+def funded(db, monkeypatch):
+    monkeypatch.setattr(keeper, "_REPORT_SECONDS", 0.05)
+    monkeypatch.setattr(keeper, "_YOUNGEST_REPORTED", 0.05)
+    db.call("add_credits", "a", 1000)
+    yield
+    assert db.call_rows("verify_credits") == []
+
+
+def spent(db):
+    return -db.value("select coalesce(sum(amount), 0) from weir.credit_entries where kind <> 'add'")
+
+
+def reported(db):
+    return db.value("select coalesce(sum(value), 0) from weir.gauges where name = 'reported_usage'")
+
+
+def slots(db):
+    return db.value("select count(*) from weir.leases")
+
+
+@every_kind
+async def test_a_locked_owner_holds_up_neither_reports_nor_the_end(client, db, locked, take):
+    async with client() as callers:
+        block = callers.block(take)
+        taken = await block.__aenter__()
+        with locked():
+            taken.used = 3
+            await until(lambda: reported(db) == 3)
+            taken.used = 7
+            await block.__aexit__(None, None, None)
+            await until(lambda: (reported(db), slots(db)) == (7, 0))
+        await until(lambda: spent(db) == 7)
+    assert reported(db) == 0
+
+
+@every_kind
+async def test_an_end_that_meets_an_outage_is_sent_afterwards(client, db, relay, take, caplog):
+    async with client(relay.dsn) as callers:
+        async with callers.block(take) as taken:
+            relay.go_away()
+            taken.used = 7
+        assert spent(db) == 0
+        relay.is_away = False
+        await until(lambda: spent(db) == 7)
+    assert (slots(db), [r for r in caplog.records if r.levelno >= logging.ERROR]) == (0, [])
+
+
+@every_kind
+async def test_an_end_whose_answer_is_lost_is_charged_once(client, db, relay, take):
+    def hang_up(sender, data):
+        if b"settle_admission" in data or b"finish_hold" in data:
+            relay.silence(sender)
+
+    async with client(relay.dsn, timeout=timedelta(seconds=0.5), prepare=False) as callers:
+        async with callers.block(take) as taken:
+            relay.on_request, taken.used = hang_up, 7
+    assert (spent(db), slots(db), reported(db)) == (7, 0, 0)
+
+
+@every_kind
+async def test_a_full_pool_loses_nothing(client, db, locked, take):
+    async with client(pool_size=1, timeout=timedelta(seconds=0.5)) as callers:
+        with locked("select pg_advisory_xact_lock(1)"):
+            async with callers.block(take) as taken:
+                hog = callers.spawn(
+                    callers.run(
+                        lambda tx: tx.connection.execute(
+                            "set local lock_timeout = 0; select pg_advisory_xact_lock(1)"
+                        )
+                    )
+                )
+                await until(lambda: db.value("select count(*) from pg_locks where not granted"))
+                taken.used = 7
+            await until(lambda: spent(db) == 7)
+        await hog
+
+
+@every_kind
+async def test_what_is_used_after_the_end_is_charged_too(client, db, take):
+    async with client() as callers:
+        async with callers.block(take) as taken:
+            taken.used = 7
+        for _ in range(5):
+            taken.used += 1
+    assert spent(db) == 12
+
+
+@every_kind
+async def test_closing_waits_until_open_blocks_have_reported(client, db, take, monkeypatch):
+    monkeypatch.setattr(keeper, "_REPORT_SECONDS", 3600)
+    async with client() as callers, callers.block(take) as taken:
+        taken.used = 7
+        await callers.call(lambda weir: weir.close())
+        assert reported(db) == 7
+        taken.used = 9
+    assert spent(db) == 9
+
+
+@every_kind
+async def test_what_cannot_be_sent_is_logged_so_that_it_can_be_booked(
+    client, db, relay, take, caplog, weir, weir_clock, monkeypatch
+):
+    monkeypatch.setattr(keeper, "DRAIN_SECONDS", 0.3)
+    async with client(relay.dsn) as callers, callers.block(take) as taken:
+        taken.used = 3
+        await until(lambda: taken._saved_use == 3)
+        relay.go_away()
+        taken.used = 7
+    (error,) = [record for record in caplog.records if record.levelno == logging.ERROR]
+    weir.record_lost_usage(error.getMessage().partition("record_lost_usage: ")[2])
+    weir_clock.advance("1 hour")
+    db.run("call weir.sweep()")
+    assert spent(db) == 7
+    assert getattr(taken, "id", "x" * 64)[32:] not in caplog.text
+
+
+async def test_past_its_limit_the_keeper_logs_and_keeps_the_earlier_ones(
+    client, db, relay, caplog, monkeypatch
+):
+    async with client(relay.dsn) as callers:
+        blocks = [callers.block(KINDS["ticket"]) for _ in range(3)]
+        tickets = [await block.__aenter__() for block in blocks]
+        relay.go_away()
+        for limit, ticket, block in zip([9, 9, 2], tickets, blocks, strict=True):
+            monkeypatch.setattr(keeper, "MAX_BLOCKS", limit)
+            ticket.used = limit
+            await block.__aexit__(None, None, None)
+        relay.is_away = False
+    assert [r.usage["amount"] for r in caplog.records if r.levelno == logging.ERROR] == [2]
+    assert spent(db) == 18
+
+
+async def test_many_blocks_report_in_one_statement(client, db, monkeypatch):
+    monkeypatch.setattr(keeper, "_REPORT_SECONDS", 3600)
+    async with client() as callers:
+        blocks = [callers.block(take) for take in [*KINDS.values()] * 20]
+        for taken in await asyncio.gather(*(block.__aenter__() for block in blocks)):
+            taken.used = 1
+        await callers.call(lambda weir: weir.close())
+        written = "select count(*) from weir_private.usage_reports group by xmin::text"
+        assert db.column(written) == [40]
+        await asyncio.gather(*(block.__aexit__(None, None, None) for block in blocks))
+
+
+async def test_a_lease_whose_release_fails_keeps_its_blocks_outcome(client, db, relay):
+    async with client(relay.dsn) as callers:
+        async with callers.block(lambda weir: weir.lease("solo", "1 hour")):
+            relay.go_away()
+        relay.is_away = False
+        await until(lambda: slots(db) == 0)
+
+
+ENDINGS = {
+    "a daemon thread is at work": """
+        def work():
+            with weir.admit(weir.credits("a"), 10, leases={"streams": 1}) as ticket:
+                ticket.used = 7
+                started.set()
+                threading.Event().wait()
+        started = threading.Event()
+        threading.Thread(target=work, daemon=True).start()
+        started.wait()""",
+    "asyncio.run cancels a block": """
+        async def work(weir, started):
+            async with weir.admit(weir.credits("a"), 10, leases={"streams": 1}) as ticket:
+                ticket.used = 7
+                started.set()
+                await asyncio.Event().wait()
+        async def main():
+            task = asyncio.create_task(work(pgweir.AsyncWeir(dsn), started := asyncio.Event()))
+            await started.wait()
+        asyncio.run(main())""",
+    "a forked child leaves the block first": """
+        with weir.admit(weir.credits("a"), 10, leases={"streams": 1}) as ticket:
+            if not (child := os.fork()):
+                sys.exit()
+            os.waitpid(child, 0)
+            ticket.used = 7""",
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_the_end_of_a_process_settles_its_own_blocks(weir_dsn, db, ending):
+    start = f"import asyncio, os, sys, threading, pgweir; dsn = {json.dumps(weir_dsn)}"
+    program = f"{start}; weir = pgweir.Weir(dsn)\nif True:{ENDINGS[ending]}"
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
+    assert (ran.returncode, ran.stderr, spent(db), slots(db)) == (0, b"", 7, 0)
