@@ -27,7 +27,8 @@ def rival(connect):
         other.call("admit", request(1))
         return other
 
-    return lock
+    yield lock
+    other.close()
 
 
 def spent(db):
