@@ -15,9 +15,9 @@ create type weir.admission as (
 
 comment on type weir.admission is
 '`denials` has every reason for a refusal, each with its `key`, and `retry_at` is when waiting will
-have lifted them all. `limits` has each rate''s `key`, `max_hits`, `per_seconds`, `remaining` and
-`reset_at`. `status` is open, or in a replay perhaps lapsed or settled. For money, `unit` is the
-smallest amount that the ticket can be settled with.';
+have lifted them all. `limits` has each rate''s `key`, `max_hits`, `per_seconds`, `remaining`,
+`reset_at` and `refills_at`. `status` is open, or in a replay perhaps lapsed or settled. For money,
+`unit` is the smallest amount that the ticket can be settled with.';
 
 -- The ledger's denials in the caller's units, each with the owner as its key. Null gives none.
 create function weir_private.denials_for(owner text, unit numeric, denials jsonb) returns jsonb
@@ -57,7 +57,8 @@ begin
     end if;
     v_answer.limits := v_answer.limits || jsonb_build_object(
       'key', v_rate.key, 'max_hits', v_rate.max_hits, 'per_seconds', date_part('epoch', v_rate.per),
-      'remaining', v_rate.remaining, 'reset_at', weir_private.utc_text(v_rate.reset_at));
+      'remaining', v_rate.remaining, 'reset_at', weir_private.utc_text(v_rate.reset_at),
+      'refills_at', weir_private.utc_text(v_rate.refills_at));
   end loop;
   v_answer.denials := v_answer.denials || lease_denials;
   v_answer.ok := v_answer.denials = '[]';

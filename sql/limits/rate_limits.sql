@@ -65,6 +65,7 @@ begin
     v_window := weir_private.save_window(weir_private.with_hits(v_window, rate.cost, v_now));
     v_result.remaining := v_result.remaining - rate.cost;
     v_result.reset_at := v_window.ends[cardinality(v_window.ends)];
+    v_result.refills_at := v_window.ends[1];
   end if;
   return v_result;
 end

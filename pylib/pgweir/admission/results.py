@@ -40,6 +40,8 @@ class LimitStatus:
     """The hits that are left: after the cost if it was taken, and otherwise before it."""
     reset_at: datetime
     """When every hit so far will have left the window."""
+    refills_at: datetime
+    """When `remaining` next grows. With no hits in the window, it is the time of the answer."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,7 +151,9 @@ def _denials(row: dict[str, Any]) -> list[AdmissionDenial]:
 
 
 def _limits(row: dict[str, Any]) -> list[LimitStatus]:
+    # A ticket from before an upgrade is replayed without `refills_at`.
+    limits = [{"refills_at": limit["reset_at"], **limit} for limit in row["limits"]]
     return [
         build(LimitStatus, {**limit, "per_seconds": float(limit["per_seconds"])})
-        for limit in row["limits"]
+        for limit in limits
     ]
