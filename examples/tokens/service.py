@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, HTTPException, Request
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope
 
@@ -91,8 +91,9 @@ async def demand(scope: Scope, receive: Receive) -> Demand | None:
     if caller is None or request.method != "POST":
         return None
     try:
-        most = Completion.model_validate_json(await request.body()).max_tokens
-    except (ValidationError, ClientDisconnect):
+        # Parsed as FastAPI parses it, so that no body reaches the route without a ticket.
+        most = Completion.model_validate(await request.json()).max_tokens
+    except (ValueError, RecursionError, ClientDisconnect):
         return None
     return Demand(
         weir.credits(caller.owner),

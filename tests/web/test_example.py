@@ -1,5 +1,6 @@
 """examples/tokens, driven over real HTTP."""
 
+import json
 import runpy
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -70,6 +71,15 @@ def test_bad_requests_cost_nothing(service, weir):
     assert service.client.request(**completion("wrong", 1)).status_code == 401
     assert service.client.request(**completion(key, -1)).status_code == 422
     assert weir.credits("ann").available() == 1000
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_any_json_that_the_route_takes_is_metered(service, weir, encoding):
+    request = completion(service.issue_key("ann", "free"), 4)
+    request["content"] = json.dumps(request.pop("json")).encode(encoding)
+    request["headers"]["Content-Type"] = "application/json"
+    assert service.client.request(**request).status_code == 200
+    assert weir.credits("ann").balance() == 996
 
 
 def test_the_audit_runs_every_night(service, weir_clock):
