@@ -13,7 +13,9 @@ from django.core.asgi import get_asgi_application
 from django.core.servers import basehttp
 from django.core.wsgi import get_wsgi_application
 from django.db import connection, transaction
-from django.http import HttpResponse, StreamingHttpResponse
+from django.http import HttpResponse, JsonResponse, StreamingHttpResponse
+from django.template import engines
+from django.template.response import TemplateResponse
 from django.urls import path
 from django.utils.decorators import method_decorator
 from django.views import View
@@ -29,6 +31,7 @@ settings.configure(
     DATABASES={"default": database | {"ATOMIC_REQUESTS": True}},
     ROOT_URLCONF=__name__,
     ALLOWED_HOSTS=["*"],
+    TEMPLATES=[{"BACKEND": "django.template.backends.django.DjangoTemplates"}],
     MIDDLEWARE=[f"{__name__}.replacing"],
 )
 away = Weir(f"host={Path.cwd()}", pool_size=0, attempts=1)
@@ -100,8 +103,61 @@ class AsyncView(View):
         return plain(request)
 
 
-def route(name, view, demand=demand, **options):
-    return path(name, transaction.non_atomic_requests(metered(demand, **options)(view)))
+def by_address(request):
+    rates = {"address": get_weir().rate_limit("address", 50, "1 hour")}
+    return Demand(rates=rates, leases={"address": 1})
+
+
+@method_decorator([metered(by_address), metered(demand)], name="dispatch")
+class AsyncDispatch(View):
+    async def get(self, request):
+        return plain(request)
+
+
+def template(request):
+    def words():
+        ticket_of(request).used += 3
+        return "to be"
+
+    return TemplateResponse(request, engines["django"].from_string("{{ words }}"), {"words": words})
+
+
+def keyed(request):
+    return Demand(get_weir().credits("ann"), idempotency_key=request.GET["key"])
+
+
+def failing(request):
+    def broken():
+        raise RuntimeError("the model broke")
+
+    match request.GET.get("by"):
+        case "raising":
+            broken()
+        case "status":
+            return HttpResponse(status=502)
+        case "template":
+            page = engines["django"].from_string("{{ broken }}")
+            return TemplateResponse(request, page, {"broken": broken})
+    return plain(request)
+
+
+def second_payer(request):
+    return Demand(get_weir().credits("ann"), 1)
+
+
+def named(request):
+    ticket_of(request, "outer").used += 1
+    ticket_of(request, "inner").used += 4
+    return HttpResponse()
+
+
+def own_refusal(request, refusal):
+    codes = [denial.code for denial in refusal.denials]
+    return JsonResponse({"errors": codes}, status=refusal.status, headers=refusal.headers)
+
+
+def route(url, view, demand=demand, **options):
+    return path(url, transaction.non_atomic_requests(metered(demand, **options)(view)))
 
 
 urlpatterns = [
@@ -109,6 +165,11 @@ urlpatterns = [
     path("atomic", metered(demand)(deducting)),
     route("async_demand", async_plain, async_demand),
     path("class", transaction.non_atomic_requests(AsyncView.as_view())),
+    path("dispatch", transaction.non_atomic_requests(AsyncDispatch.as_view())),
+    route("template", template),
+    path("keyed", metered(keyed)(failing)),
+    route("stacked", metered(demand, on_refusal=own_refusal)(plain), by_address),
+    route("named", metered(second_payer, name="inner")(named), name="outer"),
     route("free", lambda _: HttpResponse(), lambda _: None),
     route("refusing", plain, async_demand, weir=away),
     route("serving", plain, async_demand, weir=away, when_unavailable="serve"),

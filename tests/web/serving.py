@@ -13,7 +13,7 @@ from tests.support import wait_until
 @contextmanager
 def serving(app, **options):
     """Runs an application under uvicorn in a thread, and yields a client for it."""
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", **options))
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, **{"ws": "none", **options}))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=[[listener]])

@@ -56,6 +56,10 @@ def test_every_kind_of_view_pays_once(client, charged, weir):
         ("/atomic", 200, 4),
         ("/atomic?fail", 500, 3),
         ("/class", 200, 3),
+        ("/dispatch", 200, 3),
+        ("/template", 200, 3),
+        ("/stacked", 200, 3),
+        ("/named", 200, 5),
         ("/free", 200, 0),
         ("/refusing", 503, 0),
         ("/serving", 200, 0),
@@ -63,7 +67,7 @@ def test_every_kind_of_view_pays_once(client, charged, weir):
         assert (client.get(path).status_code, charged()) == (status, cost), path
 
     weir.credits("ann").set(9)
-    for path in ("/plain", "/async_plain"):
+    for path in ("/plain", "/async_plain", "/dispatch"):
         refused = client.get(path)
         assert (refused.status_code, refused.json()["code"]) == (402, "insufficient_credits")
 
@@ -91,3 +95,25 @@ def test_a_hang_up_before_the_response_settles(client, charged, db):
             wait_until(lambda: db.value("select count(*) from pg_locks where not granted"))
         client.get("/free")  # By its answer, the server has seen the hang-up.
     assert charged() == 3
+
+
+@pytest.mark.parametrize("server", ["wsgi"])
+def test_stacked_decorators_add_up_and_refuse_together(client, charged, weir):
+    admitted = client.get("/stacked")
+    assert admitted.headers["RateLimit-Policy"] == '"address";q=50;w=3600, "calls";q=100;w=3600'
+    assert charged() == 3
+
+    weir.credits("ann").set(0)
+    refused = client.get("/stacked")
+    assert (refused.status_code, refused.json()) == (402, {"errors": ["insufficient_credits"]})
+    assert refused.headers["RateLimit"].startswith('"address";r=49;')
+    assert weir.rate_limit("address", 50, "1 hour").check().remaining == 49
+    assert weir.check_admission(leases={"address": 1})
+
+
+@pytest.mark.parametrize("server", ["wsgi", "asgi"])
+def test_a_failure_that_cost_nothing_may_be_retried(client, charged):
+    for way, status in [("raising", 500), ("status", 502), ("template", 500)]:
+        urls = f"/keyed?key={way}&by={way}", f"/keyed?key={way}", f"/keyed?key={way}"
+        assert [client.get(url).status_code for url in urls] == [status, 200, 409]
+        assert charged() == 3

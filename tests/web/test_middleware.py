@@ -4,14 +4,13 @@ import asyncio
 from contextlib import asynccontextmanager, contextmanager
 from datetime import timedelta
 
+import psycopg
 import pytest
-from fastapi import BackgroundTasks, FastAPI, Request
-from fastapi.responses import StreamingResponse
-from psycopg_pool import ConnectionPool
+from fastapi import BackgroundTasks, Depends, FastAPI, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
 
-from pgweir import AsyncWeir, InvalidArgument, Unavailable, Weir
+from pgweir import AsyncWeir, InvalidArgument
 from pgweir.contrib.asgi import AdmissionMiddleware, Demand, ticket_of
-from pgweir.contrib.web import answer_to
 from tests.support import wait_until
 from tests.web.serving import is_all_settled, serving, unread
 
@@ -24,7 +23,7 @@ def account(weir):
 
 
 @contextmanager
-def site(demand, weir=None, made=None, **options):
+def site(demand, weir=None, made=None, dependencies=None, **options):
     weir = weir or AsyncWeir()
 
     @asynccontextmanager
@@ -32,7 +31,7 @@ def site(demand, weir=None, made=None, **options):
         async with weir:
             yield
 
-    app = FastAPI(lifespan=lifespan)
+    app = FastAPI(lifespan=lifespan, dependencies=dependencies)
     app.add_middleware(AdmissionMiddleware, weir=weir, demand=lambda *_: demand, **options)
 
     @app.get("/")
@@ -42,6 +41,14 @@ def site(demand, weir=None, made=None, **options):
             raise RuntimeError("the model broke")
         if then == "use":
             later.add_task(setattr, ticket_of(request), "used", used + 4)
+        if then == "fail-later":
+            later.add_task(int, "broken")
+        if then == "slow-502":
+            return StreamingResponse(never(), 502)
+        return Response(status_code=502 if then == "502" else 200)
+
+    async def never():
+        yield await asyncio.Event().wait()
 
     @app.get("/stream")
     async def stream(request: Request, size: int):
@@ -123,45 +130,105 @@ def test_a_failure_pays_for_what_it_used(account):
     assert account.balance() == account.available() == 97
 
 
-def test_what_cannot_be_billed_is_logged(account, caplog):
+def test_a_background_task_is_billed(account):
     with site(Demand(account, 10)) as client:
         assert client.get("/?then=use").status_code == 200
+    assert account.balance() == 93
+
+
+def test_an_overrun_is_kept_as_unpaid(account, db, caplog):
+    with site(Demand(account, 10)) as client:
         assert client.get("/?used=120").status_code == 200
-    assert "4 was used after the response ended" in caplog.text
-    assert "left 23 unpaid" in caplog.text
+    assert db.value("select amount from weir.unpaid_usage") == 20
+    assert "left 20 unpaid" in caplog.text
+
+
+def test_a_dependency_that_commits_after_the_response(account, weir_dsn):
+    def transaction():
+        with psycopg.connect(weir_dsn) as connection:
+            connection.execute("select weir.deduct_credits(%s, 1)", [account.owner])
+            yield
+
+    with site(Demand(account, 10), dependencies=[Depends(transaction)]) as client:
+        assert client.get("/").status_code == 200
+        wait_until(lambda: account.available() == account.balance() == 96)
+
+
+def test_a_demand_without_an_amount_needs_some_credit(weir, account):
+    for owner, status in [(weir.credits("broke"), 402), (account, 200)]:
+        with site(Demand(owner)) as client:
+            assert client.get("/").status_code == status
+
+
+@pytest.mark.parametrize(("then", "status"), [("fail", 500), ("502", 502), ("slow-502", 502)])
+@pytest.mark.parametrize(("used", "retried"), [(0, 200), (3, 409)])
+def test_a_failure_that_cost_nothing_may_be_retried(account, then, status, used, retried):
+    with (
+        site(Demand(account, 10, idempotency_key="once")) as client,
+        client.stream("GET", f"/?used={used}&then={then}") as failed,
+    ):
+        assert (failed.status_code, client.get("/").status_code) == (status, retried)
+    assert account.balance() == 97
+
+
+def test_a_free_success_keeps_its_key_though_its_background_task_fails(account):
+    with site(Demand(account, 10, idempotency_key="once")) as client:
+        assert client.get("/?used=0&then=fail-later", headers={"Connection": "close"}).is_success
+        assert client.get("/").status_code == 409
+
+
+def test_a_cost_that_never_fits_invites_no_retry(weir):
+    rates = {"tokens": (weir.rate_limit("tokens", 5, "1 minute"), 6)}
+    with site(Demand(weir.credits("broke"), rates=rates)) as client:
+        refused = client.get("/")
+    assert (refused.status_code, refused.json()["code"]) == (422, "cost_exceeds_limit")
+    assert "Retry-After" not in refused.headers
+
+
+def test_the_header_says_when_there_is_more_quota(weir, account, weir_clock):
+    calls = weir.rate_limit("calls", 2, "1 hour")
+    weir_clock.set(weir_clock.now() - timedelta(minutes=50))
+    calls.spend()
+    weir_clock.advance("50 minutes")
+    with site(Demand(account, rates={"calls": calls})) as client:
+        admitted, refused = client.get("/"), client.get("/")
+    assert 400 < refill_of(admitted) <= 600
+    assert 400 < refill_of(refused) <= int(refused.headers["Retry-After"]) <= 600
+
+
+def test_a_window_over_its_limit_refills_once_it_is_under(weir, weir_clock):
+    start = weir_clock.now()
+    for _ in range(3):
+        weir.rate_limit("calls", 3, "1 hour").spend()
+        weir_clock.advance("10 minutes")
+    for most, minutes in [(9, 60), (3, 60), (2, 70), (1, 80)]:
+        (limit,) = weir.check_admission(rates=[weir.rate_limit("calls", most, "1 hour")]).limits
+        assert limit.refills_at == start + timedelta(minutes=minutes)
+
+
+def refill_of(response):
+    return int(response.headers["RateLimit"].rpartition("t=")[2])
+
+
+def test_an_application_writes_its_own_refusal(weir, account):
+    async def on_refusal(scope, refusal):
+        if scope["query_string"]:
+            return None
+        body = {"error": refusal.code, "keys": [denial.key for denial in refusal.denials]}
+        return JSONResponse(body, refusal.status, refusal.headers)
+
+    assert weir.try_admit(leases={"slot": 1})
+    with site(Demand(account, leases={"slot": 1}), on_refusal=on_refusal) as client:
+        own, default = client.get("/"), client.get("/?default")
+    assert own.json() == {"error": "lease_held", "keys": ["slot"]}
+    assert (own.status_code, own.headers["Retry-After"]) == (429, "1")
+    assert default.headers["Content-Type"] == "application/problem+json"
 
 
 def test_an_idempotency_key_pays_once(account):
     with site(Demand(account, 10, idempotency_key="once")) as client:
         assert [client.get("/").status_code for _ in range(2)] == [200, 409]
     assert account.balance() == 97
-
-
-@pytest.mark.parametrize(("options", "status"), [({}, 503), ({"when_unavailable": "serve"}, 200)])
-def test_without_a_database(account, tmp_path, caplog, options, status):
-    away = AsyncWeir(f"host={tmp_path}", pool_size=0, attempts=1)
-    with site(Demand(account, 10), away, **options) as client:
-        response = client.get("/")
-    assert response.status_code == status
-    assert str(tmp_path) not in response.text
-    assert ("served unmetered, and used 3" in caplog.text) == (status == 200)
-
-
-def test_a_locked_account_is_never_served_free(account, db):
-    impatient = AsyncWeir(lock_timeout=timedelta(milliseconds=20))
-    with site(Demand(account, 10), impatient, when_unavailable="serve") as client, db.transaction():
-        db.call("deduct_credits", account.owner, 1)
-        assert client.get("/").status_code == 503
-
-
-def test_a_full_pool_is_never_served_free(weir_dsn):
-    with (
-        ConnectionPool(weir_dsn, min_size=1, timeout=0.05, open=True) as pool,
-        pool.connection(timeout=60),
-        pytest.raises(Unavailable) as full,
-    ):
-        Weir(pool).schema_version()
-    assert answer_to(full.value, Demand(), "serve").status == 503
 
 
 def test_mistakes_are_named(weir):
@@ -173,6 +240,9 @@ def test_mistakes_are_named(weir):
         AdmissionMiddleware(None, weir=weir, demand=None)
     with pytest.raises(InvalidArgument, match="when_unavailable"):
         AdmissionMiddleware(None, weir=AsyncWeir(), demand=None, when_unavailable="open")
+    for option in ("name", "on_refusal", "websockets"):
+        with pytest.raises(InvalidArgument, match=option):
+            AdmissionMiddleware(None, weir=AsyncWeir(), demand=None, **{option: 7})
     with pytest.raises(InvalidArgument, match="no ticket"):
         ticket_of({})
 

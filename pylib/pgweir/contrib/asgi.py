@@ -2,39 +2,52 @@
 
 import inspect
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping, MutableMapping
-from contextlib import AsyncExitStack
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
 
-from pgweir.calls.values import wrong_type
+from pgweir.calls.cancellation import despite_cancellation
+from pgweir.calls.values import flag, wrong_type
 from pgweir.client import AsyncWeir
-from pgweir.contrib import web
-from pgweir.contrib.web import Demand, Refusal, RequestTicket, WhenUnavailable
+from pgweir.contrib.web.answers import Refusal, refusal_for
+from pgweir.contrib.web.bills import BILLS, Bill, RequestTicket, checked_name, ticket_among
+from pgweir.contrib.web.demands import Demand, admit, unmetered
+from pgweir.contrib.web.outages import WhenUnavailable, checked_policy, is_outage_async
+from pgweir.contrib.web.shutdown import App, Message, Receive, Scope, Send, ShutdownMiddleware
 
-__all__ = ["AdmissionMiddleware", "Demand", "ticket_of"]
+__all__ = ["AdmissionMiddleware", "Demand", "Refusal", "ShutdownMiddleware", "ticket_of"]
 
-Scope = MutableMapping[str, Any]
-Message = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
-App = Callable[[Scope, Receive, Send], Awaitable[None]]
+T = TypeVar("T")
+_STARTS = {"http.response.start", "websocket.accept", "websocket.http.response.start"}
+_BODIES = {"http.response.body", "websocket.http.response.body"}
+_ENDS = {"http.response.pathsend", "websocket.close"}
+_INTERNAL_ERROR = 1011  # a WebSocket's 500
 
 
-def ticket_of(scope: Mapping[str, Any]) -> RequestTicket:
-    """The ticket of a scope, or of a Starlette request. Raises InvalidArgument if it has none."""
-    return web.ticket_in(scope)
+def ticket_of(scope: Mapping[str, Any], name: str | None = None) -> RequestTicket:
+    """The ticket of a scope, or of a Starlette request or WebSocket.
+
+    Of several, it is that of the layer with this `name`, or else the one that has credits. Raises
+    InvalidArgument if that leaves none, or more than one.
+    """
+    return ticket_among(scope.get(BILLS, []), name)
 
 
 class AdmissionMiddleware:
-    """Answers 402 or 429 to an HTTP request that is not admitted, and bills one that is.
+    """Answers 402 or 429 to a request that is not admitted, and bills one that is.
+
+    At the lifespan's shutdown it waits until the database has what its requests used.
 
     Args:
         app: The application, which adds to `ticket_of(scope).used` as it works.
         weir: The client that admits and settles.
         demand: Takes `(scope, receive)` and gives a `Demand`, or None to leave the request
             unmetered. It may be async, and may read the body: the application still gets it.
-        when_unavailable: While the database is away, "refuse" answers 503, and "serve" lets
-            requests through unbilled.
+        name: What `ticket_of` knows this layer's ticket by, where there are several.
+        when_unavailable: While the database cannot be reached, "refuse" answers 503, and "serve"
+            lets requests through, to be billed when it is back.
+        on_refusal: Takes `(scope, refusal)` and gives a response, which is any ASGI application,
+            or None for the default one. It may be async.
+        websockets: Whether `demand` is called for WebSockets too.
     """
 
     def __init__(
@@ -43,34 +56,69 @@ class AdmissionMiddleware:
         *,
         weir: AsyncWeir,
         demand: Callable[[Scope, Receive], Awaitable[Demand | None] | Demand | None],
+        name: str | None = None,
         when_unavailable: WhenUnavailable = "refuse",
+        on_refusal: Callable[[Scope, Refusal], Awaitable[App | None] | App | None] | None = None,
+        websockets: bool = False,
     ) -> None:
         if not isinstance(weir, AsyncWeir):
             raise wrong_type("weir", "an AsyncWeir", weir)
-        self._app, self._weir, self._demand = app, weir, demand
-        self._policy = web.checked_policy(when_unavailable)
+        if on_refusal is not None and not callable(on_refusal):
+            raise wrong_type("on_refusal", "a function", on_refusal)
+        self._app, self._weir, self._demand, self._on_refusal = app, weir, demand, on_refusal
+        self._name, self._policy = checked_name(name), checked_policy(when_unavailable)
+        self._types = {"http", "websocket"} if flag("websockets", websockets) else {"http"}
+        self._until_shutdown = ShutdownMiddleware(self._meter, weir=weir)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        await self._until_shutdown(scope, receive, send)
+
+    async def _meter(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] not in self._types:
             return await self._app(scope, receive, send)
         inbox = _Inbox(receive)
-        asked = self._demand(scope, inbox.peek)
-        demand = await asked if inspect.isawaitable(asked) else asked
+        demand: Demand | None = await _result(self._demand(scope, inbox.peek))
         if demand is None:
             return await self._app(scope, inbox.receive, send)
-        block = AsyncExitStack()
-        try:
-            outcome = await block.enter_async_context(web.admit(self._weir, demand))
-        except Exception as error:
-            outcome = web.answer_to(error, demand, self._policy)
+        outcome = await self._admit(demand)
         if isinstance(outcome, Refusal):
-            return await _refuse(outcome, send)
-        scope[web.TICKET] = outcome
-        response = _MeteredResponse(send, demand, outcome, block)
+            return await self._refuse(outcome, scope, inbox.receive, send)
+        bill = Bill(self._weir, demand, outcome, self._name)
+        bill.join(scope[BILLS])
+        response = _MeteredResponse(send, bill)
         try:
             return await self._app(scope, inbox.receive, response.send)
+        except BaseException:
+            if not response.is_complete:
+                bill.fail()
+            raise
         finally:
             await response.settle()
+
+    async def _admit(self, demand: Demand) -> RequestTicket | Refusal:
+        try:
+            ticket: RequestTicket = await admit(self._weir, demand).__aenter__()
+        except Exception as error:
+            refusal, source = refusal_for(error, demand), self._weir._owned.pool.source
+            if self._policy != "serve" or not await is_outage_async(error, source):
+                return refusal
+            ticket = await unmetered(self._weir, demand).__aenter__()
+        return ticket
+
+    async def _refuse(self, refusal: Refusal, scope: Scope, receive: Receive, send: Send) -> None:
+        for outer in scope[BILLS]:
+            outer.give_back()
+        if scope["type"] == "websocket":
+            if "websocket.http.response" not in (scope.get("extensions") or ()):
+                return await send({"type": "websocket.close"})  # The server answers 403.
+            send = _before_handshake(send)
+        own: App | None = await _result(self._on_refusal and self._on_refusal(scope, refusal))
+        if own is not None:
+            return await own(scope, receive, send)
+        headers, body = refusal.as_problem()
+        start = {"status": refusal.status, "headers": _encoded(headers)}
+        await send({"type": "http.response.start", **start})
+        return await send({"type": "http.response.body", "body": body})
 
 
 class _Inbox:
@@ -89,37 +137,54 @@ class _Inbox:
 
 
 class _MeteredResponse:
-    """Adds the headers to a response, and settles its ticket once."""
+    """Adds the headers to a response, and settles its ticket before the client sees its end."""
 
-    def __init__(
-        self, send: Send, demand: Demand, ticket: RequestTicket, block: AsyncExitStack
-    ) -> None:
-        self._send, self._demand, self._ticket, self._block = send, demand, ticket, block
-        self._billed: Any = None
+    def __init__(self, send: Send, bill: Bill) -> None:
+        self._send, self._bill = send, bill
+        self.is_complete = False
 
     async def send(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            added = _encoded(web.rate_headers(self._demand, self._ticket.limits))
-            message = {**message, "headers": [*message.get("headers", ()), *added]}
-        elif message["type"] == "http.response.body" and not message.get("more_body"):
+        kind = message["type"]
+        if message.get("status", 0) >= 500 or message.get("code") == _INTERNAL_ERROR:
+            self._bill.fail()
+        if kind in _STARTS:
+            message = self._with_headers(message)
+            if self._bill.must_free_key:  # A client may retry as soon as it has the status.
+                await self.settle()
+        elif kind in _ENDS or (kind in _BODIES and not message.get("more_body")):
             # Settled any later, this request's slot could refuse the same client's next request.
             await self.settle()
+            self.is_complete = True
         await self._send(message)
 
     async def settle(self) -> None:
-        if self._billed is None:
-            self._billed = self._ticket.used
-            with web.settling(self._demand, self._ticket):
-                await self._block.aclose()
-        elif late := self._ticket.used - self._billed:
-            web.logger.error("%s was used after the response ended, and is not billed", late)
+        settling = self._bill.settle_async()
+        await (despite_cancellation(settling) if self._bill.must_free_key else settling)
+
+    def _with_headers(self, start: Message) -> Message:
+        headers = list(start.get("headers") or ())
+
+        def header(name: str) -> str:
+            values = [value for key, value in headers if key.lower() == name.lower().encode()]
+            return b", ".join(values).decode("latin-1")
+
+        joined = dict(_encoded(self._bill.headers(header)))
+        others = [(key, value) for key, value in headers if key.lower() not in joined]
+        return {**start, "headers": [*others, *joined.items()]}
 
 
-async def _refuse(refusal: Refusal, send: Send) -> None:
-    headers = _encoded(refusal.headers)
-    await send({"type": "http.response.start", "status": refusal.status, "headers": headers})
-    await send({"type": "http.response.body", "body": refusal.body})
+def _before_handshake(send: Send) -> Send:
+    """Lets an HTTP response answer a WebSocket."""
+
+    async def translate(message: Message) -> None:
+        await send({**message, "type": "websocket." + message["type"].removeprefix("websocket.")})
+
+    return translate
+
+
+async def _result(value: Awaitable[T] | T) -> T:
+    return await value if inspect.isawaitable(value) else value
 
 
 def _encoded(headers: dict[str, str]) -> list[tuple[bytes, bytes]]:
-    return [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+    return [(name.lower().encode(), value.encode("latin-1")) for name, value in headers.items()]
