@@ -171,6 +171,7 @@ urlpatterns = [
     route("stacked", metered(demand, on_refusal=own_refusal)(plain), by_address),
     route("named", metered(second_payer, name="inner")(named), name="outer"),
     route("free", lambda _: HttpResponse(), lambda _: None),
+    route("serving_by_default_client", plain, when_unavailable="serve"),
     route("refusing", plain, async_demand, weir=away),
     route("serving", plain, async_demand, weir=away, when_unavailable="serve"),
 ]

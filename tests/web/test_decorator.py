@@ -3,17 +3,27 @@
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
 import pytest
 
+from pgweir import Weir
+from pgweir.cluster import Cluster
+from pgweir.schema import migrate
 from tests.support import wait_until
 from tests.web.serving import is_all_settled, unread
 
 
 @pytest.fixture
 def client(server, weir_dsn, tmp_path):
+    with site_on(server, weir_dsn, tmp_path) as client:
+        yield client
+
+
+@contextmanager
+def site_on(server, weir_dsn, tmp_path):
     command = [sys.executable, "-u", Path(__file__).with_name("django_site.py"), server]
     environment = {**os.environ, "PGWEIR_DSN": weir_dsn}
     with subprocess.Popen(command, env=environment, cwd=tmp_path, stdout=subprocess.PIPE) as site:
@@ -117,3 +127,17 @@ def test_a_failure_that_cost_nothing_may_be_retried(client, charged):
         urls = f"/keyed?key={way}&by={way}", f"/keyed?key={way}", f"/keyed?key={way}"
         assert [client.get(url).status_code for url in urls] == [status, 200, 409]
         assert charged() == 3
+
+
+@pytest.mark.slow
+def test_what_is_served_in_an_outage_is_billed_afterwards(tmp_path):
+    with Cluster({"fsync": "off"}) as cluster, Weir(cluster.dsn(), pool_size=0) as weir:
+        migrate(cluster.dsn())
+        weir.credits("ann").add(100)
+        with site_on("wsgi", cluster.dsn(), tmp_path) as client:
+            assert client.get("/plain").status_code == 200
+            cluster.stop()
+            assert client.get("/plain").status_code == 503
+            assert client.get("/serving_by_default_client").status_code == 200
+            cluster.start()
+            wait_until(lambda: weir.credits("ann").balance() == 94, 30)

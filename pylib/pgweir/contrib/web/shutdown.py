@@ -19,7 +19,8 @@ Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
-App = Callable[[Scope, Receive, Send], Awaitable[None]]
+App = Callable[[Any, Any, Any], Awaitable[None]]
+"""Takes a scope, `receive` and `send`, which each framework types in its own way."""
 
 _CLIENTS = "pgweir.clients"
 _REQUEST_SECONDS = 4  # A settlement takes three at most.
