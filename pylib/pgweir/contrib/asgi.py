@@ -99,7 +99,7 @@ class AdmissionMiddleware:
         try:
             ticket: RequestTicket = await admit(self._weir, demand).__aenter__()
         except Exception as error:
-            refusal, source = refusal_for(error, demand), self._weir._owned.pool.source
+            refusal, source = refusal_for(error, demand), self._weir._core.pool.source
             if self._policy != "serve" or not await is_outage_async(error, source):
                 return refusal
             ticket = await unmetered(self._weir, demand).__aenter__()

@@ -70,7 +70,7 @@ def metered(
         raise wrong_type("weir", "a Weir, also for an async view", weir)
     if on_refusal is not None and not callable(on_refusal):
         raise wrong_type("on_refusal", "a function", on_refusal)
-    source = weir._owned.pool.source if weir else _DEFAULT_SOURCE
+    source = weir._core.pool.source if weir else _DEFAULT_SOURCE
 
     def begin(request: HttpRequest, /, *args: Any, **kwargs: Any) -> Any:
         """Gives a bill, the response to a refusal, or None if the request is not metered."""

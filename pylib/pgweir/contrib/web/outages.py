@@ -19,6 +19,7 @@ from psycopg.pq import Conninfo, PGconn, Ping
 
 from pgweir.calls.values import unfit
 from pgweir.db.sources import Source
+from pgweir.db.waiting import TASKS
 from pgweir.errors import OutcomeUnknown, Unavailable
 
 WhenUnavailable = Literal["refuse", "serve"]
@@ -47,7 +48,7 @@ async def is_outage_async(error: Exception, source: Source) -> bool:
     """The same for asyncio."""
     if not _is_about_a_connection(error):
         return False
-    look = _fresh_look(source) or _new_look(source, await source.parameters_async())
+    look = _fresh_look(source) or _new_look(source, await source.parameters(TASKS))
     return await asyncio.wrap_future(look.is_away)
 
 
