@@ -147,11 +147,11 @@ create table weir_private.unpaid_usage (
 
 alter table weir_private.credit_entries add column occurred_at timestamptz;
 
+-- Citus takes a constraint only in a statement of its own.
+alter table weir_private.credit_holds drop constraint hold_is_positive;
 alter table weir_private.credit_holds
-drop constraint hold_is_positive,
-add constraint hold_is_not_negative check (amount >= 0) not valid,
-add column used bigint,
-add column is_provisional boolean;
+add constraint hold_is_not_negative check (amount >= 0) not valid;
+alter table weir_private.credit_holds add column used bigint, add column is_provisional boolean;
 
 drop index weir_private.tickets_due;
 
@@ -356,6 +356,46 @@ begin
 end
 $$;
 
+set local citus.enable_ddl_propagation = on;
+
+alter type weir.rate_result add attribute refills_at timestamp with time zone;
+
+comment on type weir.rate_result is
+'`retry_at` is when a refused cost will fit; null if it never will. `reset_at` is when every hit so
+far will have left the window, and `refills_at` when `remaining` next grows. `key`, `max_hits` and
+`per` say which limit the figures belong to.';
+
+set local citus.enable_ddl_propagation = off;
+
+create or replace function weir_private.judge_hits(
+  recent weir_private.rate_buckets, max_hits bigint, cost bigint, at timestamptz
+) returns weir.rate_result language plpgsql immutable as $$
+declare
+  v_last integer := cardinality(recent.ends);
+  v_room bigint := max_hits;
+  v_result weir.rate_result;
+begin
+  v_result.refills_at := at;
+  -- Newest first: the slice that leaves too little room is the one to wait for.
+  for i in reverse v_last .. width_bucket(at, recent.ends) + 1 loop
+    if v_room > 0 then
+      v_result.refills_at := recent.ends[i];
+    end if;
+    v_room := v_room - recent.hits[i];
+    if v_room < cost and cost <= max_hits then
+      v_result.retry_at := coalesce(v_result.retry_at, recent.ends[i]);
+    end if;
+  end loop;
+  v_result.ok := v_room >= cost;
+  v_result.remaining := greatest(v_room, 0);
+  v_result.reset_at := greatest(recent.ends[v_last], at);
+  v_result.key := recent.key;
+  v_result.max_hits := max_hits;
+  v_result.per := recent.per;
+  return v_result;
+end
+$$;
+
 create function weir_private.lock_window(rate weir_private.rate_limit)
 returns weir_private.rate_buckets language plpgsql as $$
 declare
@@ -395,6 +435,7 @@ begin
     v_window := weir_private.save_window(weir_private.with_hits(v_window, rate.cost, v_now));
     v_result.remaining := v_result.remaining - rate.cost;
     v_result.reset_at := v_window.ends[cardinality(v_window.ends)];
+    v_result.refills_at := v_window.ends[1];
   end if;
   return v_result;
 end
@@ -491,6 +532,7 @@ begin
       changed[v_place] := v_window;
       v_result.remaining := v_result.remaining - v_rate.cost;
       v_result.reset_at := v_window.ends[cardinality(v_window.ends)];
+      v_result.refills_at := v_window.ends[1];
     end if;
     results[i] := v_result;
   end loop;
@@ -2190,6 +2232,16 @@ begin
 end
 $$;
 
+set local citus.enable_ddl_propagation = on;
+
+comment on type weir.admission is
+'`denials` has every reason for a refusal, each with its `key`, and `retry_at` is when waiting will
+have lifted them all. `limits` has each rate''s `key`, `max_hits`, `per_seconds`, `remaining`,
+`reset_at` and `refills_at`. `status` is open, or in a replay perhaps lapsed or settled. For money,
+`unit` is the smallest amount that the ticket can be settled with.';
+
+set local citus.enable_ddl_propagation = off;
+
 create function weir_private.denials_for(owner text, unit numeric, denials jsonb) returns jsonb
 language plpgsql stable as $$
 begin
@@ -2209,6 +2261,34 @@ create or replace function weir_private.credit_denials(
 return weir_private.denials_for(
   (need).owner, (need).unit,
   weir_private.denials_of(account, 'hold', -(need).amount, null, (need).spender));
+
+create or replace function weir_private.verdict(
+  credit_denials jsonb, rates weir.rate_result[], lease_denials jsonb
+) returns weir.admission language plpgsql stable as $$
+declare
+  v_rate weir.rate_result;
+  v_answer weir.admission;
+begin
+  v_answer.denials := credit_denials;
+  v_answer.limits := '[]';
+  foreach v_rate in array rates loop
+    if not v_rate.ok then
+      v_answer.denials := v_answer.denials || weir_private.rate_denial(v_rate);
+    end if;
+    v_answer.limits := v_answer.limits || jsonb_build_object(
+      'key', v_rate.key, 'max_hits', v_rate.max_hits, 'per_seconds', date_part('epoch', v_rate.per),
+      'remaining', v_rate.remaining, 'reset_at', weir_private.utc_text(v_rate.reset_at),
+      'refills_at', weir_private.utc_text(v_rate.refills_at));
+  end loop;
+  v_answer.denials := v_answer.denials || lease_denials;
+  v_answer.ok := v_answer.denials = '[]';
+  v_answer.replayed := false;
+  if not v_answer.ok then
+    v_answer.retry_at := weir_private.lifted_at(v_answer.denials);
+  end if;
+  return v_answer;
+end
+$$;
 
 set local citus.enable_ddl_propagation = on;
 

@@ -64,11 +64,11 @@ $$;
 
 alter table weir_private.credit_entries add column occurred_at timestamptz;
 
+-- Citus takes a constraint only in a statement of its own.
+alter table weir_private.credit_holds drop constraint hold_is_positive;
 alter table weir_private.credit_holds
-drop constraint hold_is_positive,
-add constraint hold_is_not_negative check (amount >= 0) not valid,
-add column used bigint,
-add column is_provisional boolean;
+add constraint hold_is_not_negative check (amount >= 0) not valid;
+alter table weir_private.credit_holds add column used bigint, add column is_provisional boolean;
 
 drop index weir_private.tickets_due;
 

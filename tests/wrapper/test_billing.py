@@ -74,7 +74,7 @@ async def test_an_end_whose_answer_is_lost_is_charged_once(client, db, relay, ta
         if b"settle_admission" in data or b"finish_hold" in data:
             relay.silence(sender)
 
-    async with client(relay.dsn, timeout=timedelta(seconds=0.5), prepare=False) as callers:
+    async with client(relay.dsn, timeout=timedelta(seconds=0.5), prepare=False) as callers:  # noqa: SIM117
         async with callers.block(take) as taken:
             relay.on_request, taken.used = hang_up, 7
     assert (spent(db), slots(db), reported(db)) == (7, 0, 0)
