@@ -145,13 +145,16 @@ create table weir_private.unpaid_usage (
 );
 
 
-alter table weir_private.credit_entries add column occurred_at timestamptz;
-
--- Citus takes a constraint only in a statement of its own.
-alter table weir_private.credit_holds drop constraint hold_is_positive;
-alter table weir_private.credit_holds
-add constraint hold_is_not_negative check (amount >= 0) not valid;
-alter table weir_private.credit_holds add column used bigint, add column is_provisional boolean;
+-- Citus sends its workers the whole text that a statement came in, and a constraint only by itself.
+do $$
+begin
+  alter table weir_private.credit_holds drop constraint hold_is_positive;
+  alter table weir_private.credit_holds
+  add constraint hold_is_not_negative check (amount >= 0) not valid;
+  alter table weir_private.credit_holds add column used bigint, add column is_provisional boolean;
+  alter table weir_private.credit_entries add column occurred_at timestamptz;
+end
+$$;
 
 drop index weir_private.tickets_due;
 
@@ -251,6 +254,7 @@ alter function weir_private.take_charge set schema weir_retired_3_private;
 alter function weir_private.take_lease set schema weir_retired_3_private;
 alter function weir_private.ticket_kept_until set schema weir_retired_3_private;
 alter function weir_private.true_costs set schema weir_retired_3_private;
+alter function weir_private.verdict set schema weir_retired_3_private;
 alter function weir_private.write_capture set schema weir_retired_3_private;
 
 set local citus.enable_ddl_propagation = off;
@@ -356,46 +360,6 @@ begin
 end
 $$;
 
-set local citus.enable_ddl_propagation = on;
-
-alter type weir.rate_result add attribute refills_at timestamp with time zone;
-
-comment on type weir.rate_result is
-'`retry_at` is when a refused cost will fit; null if it never will. `reset_at` is when every hit so
-far will have left the window, and `refills_at` when `remaining` next grows. `key`, `max_hits` and
-`per` say which limit the figures belong to.';
-
-set local citus.enable_ddl_propagation = off;
-
-create or replace function weir_private.judge_hits(
-  recent weir_private.rate_buckets, max_hits bigint, cost bigint, at timestamptz
-) returns weir.rate_result language plpgsql immutable as $$
-declare
-  v_last integer := cardinality(recent.ends);
-  v_room bigint := max_hits;
-  v_result weir.rate_result;
-begin
-  v_result.refills_at := at;
-  -- Newest first: the slice that leaves too little room is the one to wait for.
-  for i in reverse v_last .. width_bucket(at, recent.ends) + 1 loop
-    if v_room > 0 then
-      v_result.refills_at := recent.ends[i];
-    end if;
-    v_room := v_room - recent.hits[i];
-    if v_room < cost and cost <= max_hits then
-      v_result.retry_at := coalesce(v_result.retry_at, recent.ends[i]);
-    end if;
-  end loop;
-  v_result.ok := v_room >= cost;
-  v_result.remaining := greatest(v_room, 0);
-  v_result.reset_at := greatest(recent.ends[v_last], at);
-  v_result.key := recent.key;
-  v_result.max_hits := max_hits;
-  v_result.per := recent.per;
-  return v_result;
-end
-$$;
-
 create function weir_private.lock_window(rate weir_private.rate_limit)
 returns weir_private.rate_buckets language plpgsql as $$
 declare
@@ -435,7 +399,6 @@ begin
     v_window := weir_private.save_window(weir_private.with_hits(v_window, rate.cost, v_now));
     v_result.remaining := v_result.remaining - rate.cost;
     v_result.reset_at := v_window.ends[cardinality(v_window.ends)];
-    v_result.refills_at := v_window.ends[1];
   end if;
   return v_result;
 end
@@ -456,6 +419,30 @@ begin
     return;
   end if;
   perform weir_private.save_window(v_window);
+end
+$$;
+
+create function weir_private.read_window(rate weir_private.rate_limit)
+returns weir_private.rate_buckets language plpgsql stable as $$
+declare
+  v_window weir_private.rate_buckets;
+begin
+  select * into v_window from weir_private.rate_buckets b
+  where b.key = rate.key and b.per = rate.per;
+  if not found then
+    v_window.key := rate.key;
+    v_window.per := rate.per;
+    v_window.ends := '{}';
+  end if;
+  return v_window;
+end
+$$;
+
+create or replace function weir_private.peek_rate_limit(rate weir_private.rate_limit) returns weir.rate_result
+language plpgsql stable as $$
+begin
+  return weir_private.judge_hits(
+    weir_private.read_window(rate), rate.max_hits, rate.cost, weir_private.now());
 end
 $$;
 
@@ -532,7 +519,6 @@ begin
       changed[v_place] := v_window;
       v_result.remaining := v_result.remaining - v_rate.cost;
       v_result.reset_at := v_window.ends[cardinality(v_window.ends)];
-      v_result.refills_at := v_window.ends[1];
     end if;
     results[i] := v_result;
   end loop;
@@ -2262,8 +2248,24 @@ return weir_private.denials_for(
   (need).owner, (need).unit,
   weir_private.denials_of(account, 'hold', -(need).amount, null, (need).spender));
 
-create or replace function weir_private.verdict(
-  credit_denials jsonb, rates weir.rate_result[], lease_denials jsonb
+create function weir_private.refills_at(result weir.rate_result, recent weir_private.rate_buckets)
+returns timestamptz language plpgsql immutable as $$
+declare
+  v_taken bigint := result.max_hits - greatest(result.remaining, 0);
+  v_at timestamptz := result.reset_at;
+begin
+  for i in reverse coalesce(cardinality(recent.ends), 0) .. 1 loop
+    exit when v_taken <= 0;
+    v_taken := v_taken - recent.hits[i];
+    v_at := recent.ends[i];
+  end loop;
+  return v_at;
+end
+$$;
+
+create function weir_private.verdict(
+  credit_denials jsonb, rates weir.rate_result[], windows weir_private.rate_buckets[],
+  lease_denials jsonb
 ) returns weir.admission language plpgsql stable as $$
 declare
   v_rate weir.rate_result;
@@ -2271,14 +2273,15 @@ declare
 begin
   v_answer.denials := credit_denials;
   v_answer.limits := '[]';
-  foreach v_rate in array rates loop
+  for i in 1 .. cardinality(rates) loop
+    v_rate := rates[i];
     if not v_rate.ok then
       v_answer.denials := v_answer.denials || weir_private.rate_denial(v_rate);
     end if;
     v_answer.limits := v_answer.limits || jsonb_build_object(
       'key', v_rate.key, 'max_hits', v_rate.max_hits, 'per_seconds', date_part('epoch', v_rate.per),
       'remaining', v_rate.remaining, 'reset_at', weir_private.utc_text(v_rate.reset_at),
-      'refills_at', weir_private.utc_text(v_rate.refills_at));
+      'refills_at', weir_private.utc_text(weir_private.refills_at(v_rate, windows[i])));
   end loop;
   v_answer.denials := v_answer.denials || lease_denials;
   v_answer.ok := v_answer.denials = '[]';
@@ -2287,6 +2290,29 @@ begin
     v_answer.retry_at := weir_private.lifted_at(v_answer.denials);
   end if;
   return v_answer;
+end
+$$;
+
+create or replace function weir.check_admission(request jsonb) returns weir.admission
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set jit = off as $$
+declare
+  v_needs weir_private.needs := weir_private.needs_in(request, locking => false);
+  v_credits weir_private.credit_need := v_needs.credits;
+begin
+  return weir_private.verdict(
+    case when v_credits.amount > 0 then weir_private.credit_denials(
+      weir_private.view_account(
+        v_credits.owner, v_credits.bucket, weir_private.now_for(v_credits.owner)),
+      v_credits) else '[]' end,
+    array(select weir_private.peek_rate_limit(rate) from unnest(v_needs.rates) rate),
+    array(select weir_private.read_window(rate) from unnest(v_needs.rates) rate),
+    to_jsonb(array(
+      select weir_private.lease_denial(l.key, r.retry_at)
+      from unnest(v_needs.leases) l,
+           weir_private.lease_room(l.key, l.slots, weir_private.now_for(l.key)) r
+      where r.room = 0 order by l.key)));
 end
 $$;
 
@@ -2502,7 +2528,7 @@ begin
   if v_credit_denials || v_lease_denials <> '[]'
      or exists (select from unnest(v_rates) where not ok)
   then
-    answer := weir_private.verdict(v_credit_denials, v_counted.unspent, v_lease_denials);
+    answer := weir_private.verdict(v_credit_denials, v_counted.unspent, v_windows, v_lease_denials);
     return;
   end if;
 
@@ -2528,7 +2554,7 @@ begin
     taken.slots :=
       taken.slots || jsonb_build_object('key', needs.leases[i].key, 'token', v_tokens[i]);
   end loop;
-  answer := weir_private.verdict('[]', v_rates, '[]');
+  answer := weir_private.verdict('[]', v_rates, v_counted.changed, '[]');
 end
 $$;
 
@@ -2564,7 +2590,7 @@ begin
       weir_private.lock_keyed_ticket(weir_private.keyed_ticket_id(v_needs, idempotency_key));
     if v_keyed.limits is not null then
       perform weir_private.require_same_request(idempotency_key, v_keyed.request, request);
-      v_answer := weir_private.verdict('[]', '{}', '[]');
+      v_answer := weir_private.verdict('[]', '{}', null, '[]');
       v_answer.limits := v_keyed.limits;
       v_answer.unit := v_credits.unit;
       v_answer.replayed := (v_keyed.holder = holder collate "C") is not true;

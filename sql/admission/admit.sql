@@ -46,7 +46,7 @@ begin
   if v_credit_denials || v_lease_denials <> '[]'
      or exists (select from unnest(v_rates) where not ok)
   then
-    answer := weir_private.verdict(v_credit_denials, v_counted.unspent, v_lease_denials);
+    answer := weir_private.verdict(v_credit_denials, v_counted.unspent, v_windows, v_lease_denials);
     return;
   end if;
 
@@ -72,7 +72,7 @@ begin
     taken.slots :=
       taken.slots || jsonb_build_object('key', needs.leases[i].key, 'token', v_tokens[i]);
   end loop;
-  answer := weir_private.verdict('[]', v_rates, '[]');
+  answer := weir_private.verdict('[]', v_rates, v_counted.changed, '[]');
 end
 $$;
 
@@ -122,7 +122,7 @@ begin
       weir_private.lock_keyed_ticket(weir_private.keyed_ticket_id(v_needs, idempotency_key));
     if v_keyed.limits is not null then
       perform weir_private.require_same_request(idempotency_key, v_keyed.request, request);
-      v_answer := weir_private.verdict('[]', '{}', '[]');
+      v_answer := weir_private.verdict('[]', '{}', null, '[]');
       v_answer.limits := v_keyed.limits;
       v_answer.unit := v_credits.unit;
       v_answer.replayed := (v_keyed.holder = holder collate "C") is not true;

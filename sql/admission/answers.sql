@@ -41,9 +41,26 @@ return weir_private.denials_for(
   (need).owner, (need).unit,
   weir_private.denials_of(account, 'hold', -(need).amount, null, (need).spender));
 
+-- When a result's `remaining` next grows: when the oldest slice that counts against it has left.
+create function weir_private.refills_at(result weir.rate_result, recent weir_private.rate_buckets)
+returns timestamptz language plpgsql immutable as $$
+declare
+  v_taken bigint := result.max_hits - greatest(result.remaining, 0);
+  v_at timestamptz := result.reset_at;
+begin
+  for i in reverse coalesce(cardinality(recent.ends), 0) .. 1 loop
+    exit when v_taken <= 0;
+    v_taken := v_taken - recent.hits[i];
+    v_at := recent.ends[i];
+  end loop;
+  return v_at;
+end
+$$;
+
 -- The answer, still without a ticket, given what the credits, the rates and the leases said.
 create function weir_private.verdict(
-  credit_denials jsonb, rates weir.rate_result[], lease_denials jsonb
+  credit_denials jsonb, rates weir.rate_result[], windows weir_private.rate_buckets[],
+  lease_denials jsonb
 ) returns weir.admission language plpgsql stable as $$
 declare
   v_rate weir.rate_result;
@@ -51,14 +68,15 @@ declare
 begin
   v_answer.denials := credit_denials;
   v_answer.limits := '[]';
-  foreach v_rate in array rates loop
+  for i in 1 .. cardinality(rates) loop
+    v_rate := rates[i];
     if not v_rate.ok then
       v_answer.denials := v_answer.denials || weir_private.rate_denial(v_rate);
     end if;
     v_answer.limits := v_answer.limits || jsonb_build_object(
       'key', v_rate.key, 'max_hits', v_rate.max_hits, 'per_seconds', date_part('epoch', v_rate.per),
       'remaining', v_rate.remaining, 'reset_at', weir_private.utc_text(v_rate.reset_at),
-      'refills_at', weir_private.utc_text(v_rate.refills_at));
+      'refills_at', weir_private.utc_text(weir_private.refills_at(v_rate, windows[i])));
   end loop;
   v_answer.denials := v_answer.denials || lease_denials;
   v_answer.ok := v_answer.denials = '[]';
@@ -102,6 +120,7 @@ begin
         v_credits.owner, v_credits.bucket, weir_private.now_for(v_credits.owner)),
       v_credits) else '[]' end,
     array(select weir_private.peek_rate_limit(rate) from unnest(v_needs.rates) rate),
+    array(select weir_private.read_window(rate) from unnest(v_needs.rates) rate),
     to_jsonb(array(
       select weir_private.lease_denial(l.key, r.retry_at)
       from unnest(v_needs.leases) l,

@@ -86,7 +86,6 @@ begin
       changed[v_place] := v_window;
       v_result.remaining := v_result.remaining - v_rate.cost;
       v_result.reset_at := v_window.ends[cardinality(v_window.ends)];
-      v_result.refills_at := v_window.ends[1];
     end if;
     results[i] := v_result;
   end loop;

@@ -65,7 +65,6 @@ begin
     v_window := weir_private.save_window(weir_private.with_hits(v_window, rate.cost, v_now));
     v_result.remaining := v_result.remaining - rate.cost;
     v_result.reset_at := v_window.ends[cardinality(v_window.ends)];
-    v_result.refills_at := v_window.ends[1];
   end if;
   return v_result;
 end
@@ -92,9 +91,9 @@ begin
 end
 $$;
 
--- Whether the cost would fit. Takes no lock and writes nothing.
-create function weir_private.peek_rate_limit(rate weir_private.rate_limit) returns weir.rate_result
-language plpgsql stable as $$
+-- The rate's window, which is empty if it has no row. Takes no lock.
+create function weir_private.read_window(rate weir_private.rate_limit)
+returns weir_private.rate_buckets language plpgsql stable as $$
 declare
   v_window weir_private.rate_buckets;
 begin
@@ -105,7 +104,16 @@ begin
     v_window.per := rate.per;
     v_window.ends := '{}';
   end if;
-  return weir_private.judge_hits(v_window, rate.max_hits, rate.cost, weir_private.now());
+  return v_window;
+end
+$$;
+
+-- Whether the cost would fit. Takes no lock and writes nothing.
+create function weir_private.peek_rate_limit(rate weir_private.rate_limit) returns weir.rate_result
+language plpgsql stable as $$
+begin
+  return weir_private.judge_hits(
+    weir_private.read_window(rate), rate.max_hits, rate.cost, weir_private.now());
 end
 $$;
 

@@ -9,14 +9,12 @@ create type weir.rate_result as (
   reset_at timestamptz,
   key text,
   max_hits bigint,
-  per interval,
-  refills_at timestamptz
+  per interval
 );
 
 comment on type weir.rate_result is
 '`retry_at` is when a refused cost will fit; null if it never will. `reset_at` is when every hit so
-far will have left the window, and `refills_at` when `remaining` next grows. `key`, `max_hits` and
-`per` say which limit the figures belong to.';
+far will have left the window. `key`, `max_hits` and `per` say which limit the figures belong to.';
 
 -- Whether `cost` more hits fit the window at this instant. `remaining` is the room before them.
 create function weir_private.judge_hits(
@@ -27,12 +25,8 @@ declare
   v_room bigint := max_hits;
   v_result weir.rate_result;
 begin
-  v_result.refills_at := at;
   -- Newest first: the slice that leaves too little room is the one to wait for.
   for i in reverse v_last .. width_bucket(at, recent.ends) + 1 loop
-    if v_room > 0 then
-      v_result.refills_at := recent.ends[i];
-    end if;
     v_room := v_room - recent.hits[i];
     if v_room < cost and cost <= max_hits then
       v_result.retry_at := coalesce(v_result.retry_at, recent.ends[i]);

@@ -62,13 +62,16 @@ $$;
 
 \ir ../credits/billing_tables.sql
 
-alter table weir_private.credit_entries add column occurred_at timestamptz;
-
--- Citus takes a constraint only in a statement of its own.
-alter table weir_private.credit_holds drop constraint hold_is_positive;
-alter table weir_private.credit_holds
-add constraint hold_is_not_negative check (amount >= 0) not valid;
-alter table weir_private.credit_holds add column used bigint, add column is_provisional boolean;
+-- Citus sends its workers the whole text that a statement came in, and a constraint only by itself.
+do $$
+begin
+  alter table weir_private.credit_holds drop constraint hold_is_positive;
+  alter table weir_private.credit_holds
+  add constraint hold_is_not_negative check (amount >= 0) not valid;
+  alter table weir_private.credit_holds add column used bigint, add column is_provisional boolean;
+  alter table weir_private.credit_entries add column occurred_at timestamptz;
+end
+$$;
 
 drop index weir_private.tickets_due;
 

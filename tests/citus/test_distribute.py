@@ -135,8 +135,13 @@ def test_a_database_that_the_last_release_distributed_upgrades_under_traffic(
     for command in ("migrate", "distribute"):
         assert old_python(cluster_dsn, "-m", "pgweir", command).wait() == 0
     with Db.open(cluster_dsn) as db:
+        db.call("configure_money", "usd", "USD", 2)
+        db.call("add_money", "org", 5, "USD", None, "usd")
+        asked = {"credits": {"owner": "org", "amount": 0, "bucket": "usd", "currency": "USD"}}
+        ticket = db.call("admit", asked).ticket
         with traffic(db, cluster_dsn, old_format, old_python):
             assert migrate(cluster_dsn)
+        assert db.call("settle_admission", ticket, 7)[2:5] == (5, 2, 0)
         code = read_code(db)
         old_python(cluster_dsn, "-m", "pgweir", "migrate").wait()
         assert read_code(db) == code

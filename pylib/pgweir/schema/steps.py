@@ -41,12 +41,13 @@ def apply_missing(connection: psycopg.Connection[Any], version: int) -> list[str
     missing = MigrationList(step for number, step in steps.items() if number > version)
 
     connection.execute("set local client_min_messages = warning")
+    # First, since yoyo drops a table of its own, for which Citus would wait for callers for ever.
+    connection.execute(scripts.locks_sql().encode())
     connection.execute("create schema if not exists weir_migrations")
     backend = _Backend(connection)
     backend.mark_migrations(backend.to_apply(there))
     backend.unmark_migrations(backend.to_rollback(missing))
     pending = backend.to_apply(missing)
-    connection.execute(scripts.locks_sql().encode())
     backend.apply_migrations(pending)
     return [step.id for step in pending]
 
