@@ -38,8 +38,9 @@ def amount(written: str) -> int | Decimal:
 
 
 def pass_bucket(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds --bucket, --currency and --dsn, and passes that bucket of OWNER in their place."""
+    """Adds OWNER, --bucket, --currency and --dsn, and passes that bucket in their place."""
 
+    @click.argument("owner")
     @click.option("--bucket", default="default", show_default=True)
     @click.option("--currency", help="A money bucket's currency. Amounts are then in its units.")
     @pass_weir

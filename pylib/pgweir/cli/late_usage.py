@@ -8,10 +8,10 @@ from typing import Any, TextIO, get_args
 
 import click
 
-from pgweir import CreditResult, IdempotencyConflict, InvalidArgument, TicketStatus, Weir
+from pgweir import IdempotencyConflict, InvalidArgument, TicketStatus, Weir
 from pgweir.cli.buckets import AnyBucket, amount, pass_bucket
 from pgweir.cli.options import json_option, pass_weir
-from pgweir.cli.output import print_json, print_records, say
+from pgweir.cli.output import print_change, print_json, print_records, say
 from pgweir.credits.lost_usage import read_usage
 from pgweir.text import printable
 
@@ -19,7 +19,6 @@ limit_option = click.option("--limit", type=click.IntRange(1), default=100, show
 
 
 @click.command()
-@click.argument("owner")
 @click.option("--status", type=click.Choice(get_args(TicketStatus)))
 @click.option("--before", type=int, metavar="HOLD_ID", help="The previous page's last hold.")
 @limit_option
@@ -33,7 +32,6 @@ def tickets(bucket: AnyBucket, as_json: bool, **page: Any) -> None:
 
 
 @click.command()
-@click.argument("owner")
 @click.option("--after", type=int, metavar="HOLD_ID", help="The previous page's last hold.")
 @limit_option
 @json_option
@@ -46,7 +44,6 @@ def unpaid(bucket: AnyBucket, as_json: bool, **page: Any) -> None:
 
 
 @click.command()
-@click.argument("owner")
 @json_option
 @pass_bucket
 def collect(bucket: AnyBucket, as_json: bool) -> None:
@@ -62,8 +59,6 @@ def collect(bucket: AnyBucket, as_json: bool) -> None:
 
 
 @click.command("record-usage")
-@click.argument("owner")
-@click.argument("amount", type=amount)
 @click.option(
     "--occurred-at", type=datetime.fromisoformat, metavar="TIME", help="ISO 8601, with a zone."
 )
@@ -73,13 +68,10 @@ def collect(bucket: AnyBucket, as_json: bool) -> None:
 @click.option("--spender", multiple=True, metavar="KEY", help="Once for each key of the path.")
 @json_option
 @pass_bucket
+@click.argument("amount", type=amount)
 def record_usage(bucket: AnyBucket, as_json: bool, **usage: Any) -> None:
     """Deduct AMOUNT for work that is done, even into debt."""
-    result = bucket.record_usage(**usage)
-    if as_json:
-        print_json(result)
-    else:
-        _say_recorded(bucket.owner, bucket.bucket, result)
+    print_change(bucket.owner, bucket.bucket, bucket.record_usage(**usage), as_json)
 
 
 @click.command("record-lost-usage")
@@ -97,7 +89,7 @@ def record_lost_usage(weir: Weir, file: TextIO) -> None:
             continue
         try:
             usage = read_usage(line)
-            _say_recorded(usage["owner"], usage["bucket"], weir.record_lost_usage(usage))
+            print_change(usage["owner"], usage["bucket"], weir.record_lost_usage(usage))
         except (InvalidArgument, IdempotencyConflict) as error:
             click.echo(printable(f"line {number}: {error}"), err=True)
             has_failed = True
@@ -107,12 +99,6 @@ def record_lost_usage(weir: Weir, file: TextIO) -> None:
 def _offer_next_page(page: Sequence[Any], limit: int, option: str) -> None:
     if len(page) == limit:
         click.echo(f"For the next page, add {option} {page[-1].hold_id}", err=True)
-
-
-def _say_recorded(owner: str, bucket: str, result: CreditResult[Any]) -> None:
-    repeat = " (a repeat; nothing was written)" if result.replayed else ""
-    change = f"{Decimal(result.requested):+f}, balance {Decimal(result.balance):f}"
-    say(f"{owner} {bucket}: {change}{repeat}")
 
 
 COMMANDS = tickets, unpaid, collect, record_usage, record_lost_usage

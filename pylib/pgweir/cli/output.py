@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, is_dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
+from typing import Any
 
 import click
 from rich import box
@@ -13,6 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
+from pgweir import CreditResult
 from pgweir.text import printable
 
 
@@ -53,6 +55,15 @@ def print_records(records: Sequence[object], columns: str, as_json: bool) -> Non
         print_json(records)
     else:
         print_table(names, [[getattr(record, name) for name in names] for record in records])
+
+
+def print_change(owner: str, bucket: str, result: CreditResult[Any], as_json: bool = False) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        repeat = " (a repeat; nothing was written)" if result.replayed else ""
+        change = f"{Decimal(result.requested):+f}, balance {Decimal(result.balance):f}"
+        say(f"{owner} {bucket}: {change}{repeat}")
 
 
 def print_json(value: object) -> None:

@@ -15,8 +15,6 @@ def command() -> None:
 
 
 @command.command("set")
-@click.argument("owner")
-@click.argument("amount", type=amount)
 @calendar_options
 @click.option("--rollover-max", type=amount, help="The most that is carried over. Default: 0.")
 @click.option(
@@ -28,6 +26,7 @@ def command() -> None:
 )
 @json_option
 @pass_bucket
+@click.argument("amount", type=amount)
 def set_(bucket: AnyBucket, as_json: bool, **plan: Any) -> None:
     """Give OWNER's bucket AMOUNT for each period."""
     bucket.set_allowance(**plan)
@@ -35,7 +34,6 @@ def set_(bucket: AnyBucket, as_json: bool, **plan: Any) -> None:
 
 
 @command.command()
-@click.argument("owner")
 @json_option
 @pass_bucket
 def show(bucket: AnyBucket, as_json: bool) -> None:
@@ -44,7 +42,6 @@ def show(bucket: AnyBucket, as_json: bool) -> None:
 
 
 @command.command()
-@click.argument("owner")
 @pass_bucket
 def cancel(bucket: AnyBucket) -> None:
     """Stop renewing OWNER's allowance. Exits 1 if there is none."""

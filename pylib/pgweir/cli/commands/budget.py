@@ -21,12 +21,11 @@ def command() -> None:
 
 
 @command.command("set")
-@click.argument("owner")
-@click.argument("max", type=amount)
 @spender_option
 @calendar_options
 @json_option
 @pass_bucket
+@click.argument("max", type=amount)
 def set_(bucket: AnyBucket, as_json: bool, **budget: Any) -> None:
     """Let a spender take at most MAX from OWNER's bucket in each period."""
     bucket.set_budget(**budget)
@@ -35,7 +34,6 @@ def set_(bucket: AnyBucket, as_json: bool, **budget: Any) -> None:
 
 
 @command.command()
-@click.argument("owner")
 @json_option
 @pass_bucket
 def show(bucket: AnyBucket, as_json: bool) -> None:
@@ -44,7 +42,6 @@ def show(bucket: AnyBucket, as_json: bool) -> None:
 
 
 @command.command()
-@click.argument("owner")
 @spender_option
 @every_option
 @pass_bucket

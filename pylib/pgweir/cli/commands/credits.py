@@ -2,7 +2,6 @@ import json
 import sys
 from collections.abc import Callable
 from datetime import datetime
-from decimal import Decimal
 from functools import wraps
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -13,7 +12,7 @@ from pgweir import CreditResult, Weir
 from pgweir.cli import late_usage
 from pgweir.cli.buckets import AnyBucket, amount, pass_bucket
 from pgweir.cli.options import json_option, pass_weir
-from pgweir.cli.output import print_json, print_records, print_table, say
+from pgweir.cli.output import print_change, print_json, print_records, print_table, say
 from pgweir.cli.statements import write_statement
 from pgweir.cli.usage import last_days, print_bars, start_of, zone
 
@@ -52,7 +51,6 @@ def balance(
 
 
 @command.command()
-@click.argument("owner")
 @click.option("--after", type=int, metavar="ENTRY_ID", help="The previous page's last entry.")
 @click.option("--limit", default=100, show_default=True)
 @click.option("--newest-first", is_flag=True)
@@ -67,7 +65,6 @@ def statement(bucket: AnyBucket, as_json: bool, **page: Any) -> None:
 
 
 @command.command()
-@click.argument("owner")
 @pass_bucket
 def export(bucket: AnyBucket) -> None:
     """Write all of OWNER's statement as CSV, in UTF-8."""
@@ -76,7 +73,6 @@ def export(bucket: AnyBucket) -> None:
 
 
 @command.command()
-@click.argument("owner")
 @click.option("--days", type=click.IntRange(1, 3660), default=14, show_default=True)
 @click.option("--by", metavar="KEY", help='Split each day by "spender", or by a metadata key.')
 @click.option("--time-zone", type=zone, default="UTC", show_default=True)
@@ -94,22 +90,15 @@ def usage(bucket: AnyBucket, days: int, by: str | None, time_zone: ZoneInfo, as_
 
 def write_command(write: Callable[..., CreditResult[Any]]) -> click.Command:
     @command.command(write.__name__.removesuffix("_"), context_settings=_NEGATIVE_NUMBERS)
-    @click.argument("owner")
-    @click.argument("amount", type=amount)
     @click.option("--description")
     @click.option("--metadata", type=json.loads, metavar="JSON")
     @click.option("--idempotency-key")
     @json_option
     @pass_bucket
+    @click.argument("amount", type=amount)
     @wraps(write)
     def run(bucket: AnyBucket, as_json: bool, **arguments: Any) -> None:
-        result = write(bucket, **arguments)
-        if as_json:
-            print_json(result)
-        else:
-            repeat = " (a repeat; nothing was written)" if result.replayed else ""
-            change = f"{Decimal(result.requested):+f}, balance {Decimal(result.balance):f}"
-            say(f"{bucket.owner} {bucket.bucket}: {change}{repeat}")
+        print_change(bucket.owner, bucket.bucket, write(bucket, **arguments), as_json)
 
     return run
 
