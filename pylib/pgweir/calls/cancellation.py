@@ -12,12 +12,7 @@ _left_running: set[asyncio.Task[Any]] = set()  # asyncio keeps only a weak refer
 
 async def despite_cancellation(work: Coroutine[Any, Any, T]) -> T:
     """Runs to the end even if the caller is cancelled meanwhile, and is cancelled afterwards."""
-    task = asyncio.create_task(work)
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        await _outlast(task)
-        raise
+    return await cancelled_once(work, is_ending=lambda: True)
 
 
 async def take_or_give_back(

@@ -1,15 +1,20 @@
-"""Lets one method serve both clients: it builds a Call, and the group's executor runs it."""
+"""Lets one method serve both clients: it builds a Call, and the group's executor runs it.
+
+A method that takes more than that is an `async def`, which a plain client runs `at_once`.
+"""
 
 from collections.abc import Callable, Coroutine
 from functools import wraps
+from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from pgweir.calls.call import Call, Dialogue
-from pgweir.calls.executor import AsyncExecutor, Executor
+from pgweir.calls.executor import AsyncExecutor, Executor, at_once
 
 T = TypeVar("T")
 P = ParamSpec("P")
 E = TypeVar("E", bound=Executor | AsyncExecutor, covariant=True)
+Work = Call[T] | Dialogue[T] | Coroutine[Any, Any, T]
 
 
 class CallGroup(Generic[E]):
@@ -27,7 +32,7 @@ def executor_of(group: CallGroup[E]) -> E:
 if TYPE_CHECKING:
 
     class operation(Generic[P, T]):
-        def __init__(self, build: Callable[Concatenate[Any, P], Call[T] | Dialogue[T]]) -> None: ...
+        def __init__(self, build: Callable[Concatenate[Any, P], Work[T]]) -> None: ...
         @overload
         def __get__(self, group: CallGroup[Executor], owner: object) -> Callable[P, T]: ...
         @overload
@@ -39,8 +44,11 @@ if TYPE_CHECKING:
 else:
 
     def operation(build):
-        @wraps(build)
         def run(group, /, *args, **kwargs):
             return group._executor.run(build(group, *args, **kwargs))
 
-        return run
+        def perform(group, /, *args, **kwargs):
+            work = build(group, *args, **kwargs)
+            return at_once(work) if isinstance(group._executor, Executor) else work
+
+        return wraps(build)(perform if iscoroutinefunction(build) else run)

@@ -1,18 +1,18 @@
 """The queue methods of a client."""
 
 import time
-from collections.abc import Coroutine, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack
 
 from pgweir.calls.arguments import batch
 from pgweir.calls.call import Call, Rows, call, many, nothing, one, scalar, select
-from pgweir.calls.executor import AsyncExecutor, Executor, at_once, awaited
+from pgweir.calls.executor import Executor, awaited
 from pgweir.calls.group import CallGroup, E, operation
 from pgweir.calls.keys import Key
 from pgweir.calls.values import Duration, known_keywords
-from pgweir.db.waiting import TASKS, THREADS, Waiting
+from pgweir.db.waiting import TASKS, THREADS
 from pgweir.errors import InvalidArgument
 from pgweir.jobs.records import COLUMNS, JobRecord, JobStatus, job_records
 
@@ -108,33 +108,26 @@ class JobCalls(CallGroup[E]):
         query = "select job_id from weir.jobs where job_id = $1 and finished_at is null"
         return select(query, bool, job_id=job_id)
 
-    @overload
-    def wait_for_job(
-        self: "JobCalls[Executor]", job_id: int, timeout: float | timedelta | None = None
-    ) -> JobRecord: ...
-    @overload
-    def wait_for_job(
-        self: "JobCalls[AsyncExecutor]", job_id: int, timeout: float | timedelta | None = None
-    ) -> Coroutine[Any, Any, JobRecord]: ...
-    def wait_for_job(self, job_id: int, timeout: float | timedelta | None = None) -> object:
+    @operation
+    async def wait_for_job(
+        self: "JobCalls[Any]", job_id: int, timeout: float | timedelta | None = None
+    ) -> JobRecord:
         """Waits until a job has ended, and returns it. Its `status` says how it ended.
 
         Raises TimeoutError after `timeout` seconds, which leaves the job as it is, and
         InvalidArgument if there is no such job. Commit the enqueue first: no worker sees the job
         before that.
         """
-        if isinstance(self._executor, AsyncExecutor):
-            return self._wait(job_id, _deadline(timeout), TASKS)
-        return at_once(self._wait(job_id, _deadline(timeout), THREADS))
-
-    async def _wait(self: "JobCalls[Any]", job_id: int, deadline: float, waiting: Waiting) -> Any:
+        deadline = _deadline(timeout)
+        waiting = THREADS if isinstance(self._executor, Executor) else TASKS
         pause = 0.02  # short at first, since most jobs are
         while await awaited(self._is_unfinished(job_id)):
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError(f"job {job_id} did not end within the timeout")
             await waiting.sleep(min(pause, left))
             pause = min(pause * 1.5, 0.5)
-        return await awaited(self.get_job(job_id))
+        job: JobRecord = await awaited(self.get_job(job_id))
+        return job
 
     @operation
     def retry_job(self, job_id: int) -> Call[None]:

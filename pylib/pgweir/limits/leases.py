@@ -1,11 +1,11 @@
 """Leases. Every call commits by itself, so that no open transaction holds up a renewal."""
 
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, overload
+from typing import Any
 
 from pgweir.blocks.block import Block, Pending, wrong_with
 from pgweir.blocks.keeper import Keeper
@@ -113,18 +113,18 @@ class Lease(CallGroup[E]):
 
         return side_call(call("try_acquire_lease", decode, self.key, self._ttl, self._slots))
 
-    @overload
-    def acquire(self: "Lease[Executor]") -> LeaseResult: ...
-    @overload
-    def acquire(self: "Lease[AsyncExecutor]") -> Coroutine[Any, Any, LeaseResult]: ...
-    def acquire(self) -> Any:
+    @operation
+    async def acquire(self) -> LeaseResult:
         """Takes a slot for `ttl`, or raises LeaseHeld. A task cancelled meanwhile keeps none."""
         taking = side_call(
             call("try_acquire_lease", self._acquired, self.key, self._ttl, self._slots)
         )
-        if isinstance(executor := self._executor, AsyncExecutor):
-            return _acquire(executor, taking, self._releasing)
-        return self._executor.run(taking)
+        executor: Executor | AsyncExecutor = self._executor
+        if isinstance(executor, Executor):
+            return executor.run(taking)
+        return await take_or_give_back(
+            executor.run(taking), lambda taken: executor.run(self._releasing(taken.token))
+        )
 
     @contextmanager
     def keeping(
@@ -146,15 +146,12 @@ class Lease(CallGroup[E]):
         """Makes the slot last `ttl` from now. Returns False if it is no longer yours."""
         return side_call(repeatable("renew_lease", scalar, self.key, token, self._ttl))
 
-    @overload
-    def release(self: "Lease[Executor]", token: int) -> bool: ...
-    @overload
-    def release(self: "Lease[AsyncExecutor]", token: int) -> Coroutine[Any, Any, bool]: ...
-    def release(self, token: int) -> Any:
+    @operation
+    async def release(self, token: int) -> bool:
         """Frees the slot, even in a cancelled task. Returns False if it was no longer yours."""
-        if isinstance(self._executor, AsyncExecutor):
-            return _release(self._executor, self._releasing(token))
-        return self._executor.run(self._releasing(token))
+        if isinstance(self._executor, Executor):
+            return self._executor.run(self._releasing(token))
+        return await despite_cancellation(self._executor.run(self._releasing(token)))
 
     def _releasing(self, token: int) -> Call[bool]:
         return side_call(repeatable("release_lease", scalar, self.key, token))
@@ -165,15 +162,3 @@ class Lease(CallGroup[E]):
             message = f"lease {self.key!r} is held until {row['retry_at']}"
             raise LeaseHeld(message, {**row, "key": self.key})
         return build(LeaseResult, row)
-
-
-async def _acquire(
-    executor: AsyncExecutor, taking: Call[LeaseResult], releasing: Callable[[int], Call[bool]]
-) -> LeaseResult:
-    return await take_or_give_back(
-        executor.run(taking), lambda taken: executor.run(releasing(taken.token))
-    )
-
-
-async def _release(executor: AsyncExecutor, releasing: Call[bool]) -> bool:
-    return await despite_cancellation(executor.run(releasing))
