@@ -6,12 +6,12 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from pgweir import JobRecord, Jobs
-from pgweir.calls.call import call, nothing, scalars, select
 from pgweir.calls.group import executor_of
 from pgweir.calls.values import document
 from pgweir.jobs.periodic import Ticks
 from pgweir.worker import outcomes
 from pgweir.worker.outcomes import Claim, Outcome
+from pgweir.worker.queue import Queue
 from pgweir.worker.settings import Settings
 
 _MOST_RUNS = 10_000
@@ -52,6 +52,7 @@ class _InlineWorker:
 
     def __init__(self, jobs: Jobs) -> None:
         self._jobs, self._executor = jobs, executor_of(jobs.weir)
+        self._queue = Queue(self._executor, "test", self.claim_seconds, None)
         self._fence: dict[str, int] = {}
         self.records: list[JobRecord] = []
 
@@ -59,11 +60,8 @@ class _InlineWorker:
         self._tick()
         registered = self._jobs.registered
         defaults = document({name: job.claim_defaults for name, job in registered.items()})
-        query = """
-            select job_id, claim, job, cast(args as text), attempt, recovered, queue, traceparent
-            from weir.claim_jobs('test', 1, '10 years', null, $1, $2)"""
         for _ in range(_MOST_RUNS):
-            if not (claims := self._executor.run(select(query, scalars, [*registered], defaults))):
+            if not (claims := self._queue.claim(1, [*registered], defaults)):
                 return
             (claim,) = claims
             self._fence = {"job_id": claim["job_id"], "claim": claim["claim"]}
@@ -77,12 +75,11 @@ class _InlineWorker:
                 ticks.tick(schedules[turn.name], turn.tick_after)
 
     def finish(self, outcome: Outcome) -> None:
-        self._executor.run(call("finish_jobs", nothing, document([self._fence | outcome])))
+        self._queue.finish([self._fence | outcome])
         self.records.append(self._jobs.weir.get_job(self._fence["job_id"]))
 
     def progress(self, job_id: int, value: Any) -> None:
-        query = "select weir.report_progress($1, cast($2 as integer), $3)"
-        self._executor.run(select(query, nothing, job_id, self._fence["claim"], document(value)))
+        self._queue.report_progress([self._fence | {"progress": document(value)}])
 
     def renewing(
         self, job_id: int, key: str, token: int, ttl: float, since: float

@@ -15,6 +15,7 @@ from typing import Protocol
 from pgweir.text import printable
 from pgweir.worker import messages
 from pgweir.worker.outcomes import Outcome
+from pgweir.worker.reporter import Reporter
 from pgweir.worker.runs import CANCELLED, RELEASED, JobLease, Run, failed
 from pgweir.worker.settings import Settings
 
@@ -24,11 +25,11 @@ _EXIT_SECONDS = 5
 
 
 class Owner(Protocol):
-    """What a child reports to: the supervisor."""
+    """What a child needs of the supervisor."""
 
-    def ended(self, run: Run, outcome: Outcome) -> None: ...
+    reporter: Reporter
+
     def suspect(self, run: Run) -> None: ...
-    def progressed(self, run: Run, progress: str) -> None: ...
     def has_room(self) -> None: ...
     def replace(self, child: "ChildProcess") -> None: ...
 
@@ -174,7 +175,7 @@ class ChildProcess:
         match message:
             case messages.Done(outcomes, spent):
                 for job_id, outcome in outcomes:
-                    self._owner.ended(self.runs.pop(job_id), outcome)
+                    self._owner.reporter.add(self.runs.pop(job_id), outcome)
                 if spent or self._retiring:
                     self.retire()
                 self._owner.has_room()
@@ -185,7 +186,7 @@ class ChildProcess:
             case messages.Progress(values):
                 for job_id, progress in values:
                     if job_id in self.runs:
-                        self._owner.progressed(self.runs[job_id], progress)
+                        self._owner.reporter.add_progress(self.runs[job_id], progress)
             case messages.WatchLease(job_id, watch_id, key, token, ttl, since):
                 if run := self.runs.get(job_id):
                     run.leases[watch_id] = JobLease(key, token, ttl, since)
@@ -205,11 +206,11 @@ class ChildProcess:
             blamed = dict.fromkeys(runs, failed(f"the job's process ended ({_describe(status)})"))
         for job_id, run in runs.items():
             if run.cancelled_at:
-                self._owner.ended(run, CANCELLED)
+                self._owner.reporter.add(run, CANCELLED)
             elif job_id not in blamed:
-                self._owner.ended(run, RELEASED)
+                self._owner.reporter.add(run, RELEASED)
             elif len(blamed) == 1:
-                self._owner.ended(run, blamed[job_id])
+                self._owner.reporter.add(run, blamed[job_id])
             else:
                 self._owner.suspect(run)
 

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from pgweir.calls.executor import AsyncExecutor
 from pgweir.calls.values import document
 from pgweir.errors import OutcomeUnknown
 from pgweir.jobs.registry import Job
@@ -27,7 +28,7 @@ class Feeder:
         self,
         settings: Settings,
         jobs: list[Job[..., object]],
-        queue: Queue,
+        queue: Queue[AsyncExecutor],
         reporter: Reporter,
         in_hand: Callable[[], list[Run]],
         concurrent: bool,

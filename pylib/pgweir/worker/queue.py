@@ -4,23 +4,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pgweir.calls.call import Call, nothing, repeatable, scalar, scalars, select
-from pgweir.calls.executor import AsyncExecutor
-from pgweir.calls.group import CallGroup, executor_of, operation
+from pgweir.calls.group import CallGroup, E, operation
 from pgweir.calls.values import document
 from pgweir.worker.outcomes import Claim, Outcome
 
 
-class Queue(CallGroup[AsyncExecutor]):
+class Queue(CallGroup[E]):
     """The queue, as one worker sees it.
 
     Jobs' arguments are fetched as text and parsed in the child, so that a document that Python
     cannot parse fails its own job and not the supervisor.
     """
 
-    def __init__(
-        self, client: CallGroup[AsyncExecutor], worker: str, ttl: float, queues: list[str] | None
-    ) -> None:
-        super().__init__(executor_of(client))
+    def __init__(self, executor: E, worker: str, ttl: float, queues: list[str] | None) -> None:
+        super().__init__(executor)
         self._worker, self._ttl, self._queues = worker, f"{ttl:f} seconds", queues
 
     @operation

@@ -7,6 +7,7 @@ from typing import Any
 
 from psycopg.errors import ProgramLimitExceeded
 
+from pgweir.calls.executor import AsyncExecutor
 from pgweir.errors import InvalidArgument
 from pgweir.jobs.registry import Jobs
 from pgweir.text import printable
@@ -27,7 +28,9 @@ _LOG_LEVELS = {
 
 
 class Reporter:
-    def __init__(self, jobs: Jobs, queue: Queue, on_reported: Callable[[], None]) -> None:
+    def __init__(
+        self, jobs: Jobs, queue: Queue[AsyncExecutor], on_reported: Callable[[], None]
+    ) -> None:
         self._jobs, self._queue, self._on_reported = jobs, queue, on_reported
         self.unreported: list[tuple[Run, Outcome]] = []
         self._progress: dict[Run, str] = {}

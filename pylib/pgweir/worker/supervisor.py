@@ -20,7 +20,6 @@ from pgweir.worker import messages
 from pgweir.worker.children import ChildProcess
 from pgweir.worker.feeder import Feeder
 from pgweir.worker.health import serve_probes
-from pgweir.worker.outcomes import Outcome
 from pgweir.worker.periodic import tick_forever
 from pgweir.worker.queue import Queue
 from pgweir.worker.reporter import Reporter
@@ -46,15 +45,15 @@ class Worker:
         self._watchdog = Watchdog(executor_of(jobs.async_weir), patience, self._replace_children)
         self._weir = Calls(self._watchdog)
         self._name = f"{socket.gethostname()[:200]}:{os.getpid()}:{secrets.token_hex(3)}"
-        self._queue = Queue(self._weir, self._name, settings.lease, settings.queues)
-        self._reporter = Reporter(jobs, self._queue, self.has_room)
+        self._queue = Queue(self._watchdog, self._name, settings.lease, settings.queues)
+        self.reporter = Reporter(jobs, self._queue, self.has_room)
         self._names = list(jobs.registered)
         self._solo, self._concurrent = self._feeders = [
             Feeder(
                 settings,
                 [job for job in jobs.registered.values() if job.pipeline.is_async == is_async],
                 self._queue,
-                self._reporter,
+                self.reporter,
                 self._in_hand,
                 is_async,
             )
@@ -104,13 +103,13 @@ class Worker:
             child.stop()
 
     def _chores(self) -> list[Coroutine[Any, Any, None]]:
-        optional = [
-            (self._settings.sweep, self._sweep),
-            (self._settings.until_empty, self._stop_when_empty),
-        ]
-        always = [self._renew(), self._reporter.report_forever(), self._reporter.label_forever()]
-        always += [self._stop_cancelled_jobs(), tick_forever(self._jobs, self._watchdog)]
-        return always + [chore() for wanted, chore in optional if wanted]
+        chores = [self._renew(), self.reporter.report_forever(), self.reporter.label_forever()]
+        chores += [self._stop_cancelled_jobs(), tick_forever(self._jobs, self._watchdog)]
+        if self._settings.sweep:
+            chores.append(self._sweep())
+        if self._settings.until_empty:
+            chores.append(self._stop_when_empty())
+        return chores
 
     def _add_child(self, feeder: Feeder) -> None:
         async def fill(child: ChildProcess) -> None:
@@ -142,20 +141,14 @@ class Worker:
         return self._solo.children + self._concurrent.children
 
     def _in_hand(self) -> list[Run]:
-        unreported = [run for run, _ in self._reporter.unreported]
+        unreported = [run for run, _ in self.reporter.unreported]
         return self._solo.runs() + self._concurrent.runs() + unreported
 
     def _is_drained(self) -> bool:
         for feeder in self._feeders:
             while feeder.waiting:
-                self.ended(feeder.waiting.pop(), RELEASED)
+                self.reporter.add(feeder.waiting.pop(), RELEASED)
         return not self._in_hand()
-
-    def ended(self, run: Run, outcome: Outcome) -> None:
-        self._reporter.add(run, outcome)
-
-    def progressed(self, run: Run, progress: str) -> None:
-        self._reporter.add_progress(run, progress)
 
     def suspect(self, run: Run) -> None:
         """One of several jobs ended their shared process. Each runs again alone, to show which."""
