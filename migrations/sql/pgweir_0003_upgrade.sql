@@ -1064,12 +1064,11 @@ begin
 
     v_now := coalesce(v_now, weir_private.now());
     -- Their entries take later ids, so the call then takes new ones, to keep ids in ledger order.
-    if v_row.due_at <= v_now then
-      perform weir_private.catch_up(owner, v_now);
-    else
-      exit when (v_row.rules @? '$.*[*] ? (@ == "holds")') is not true;
-      exit when not weir_private.bill_due_reports(owner, v_now);
+    if v_row.rules @? '$.*[*] ? (@ == "holds")' then
+      continue when weir_private.bill_due_reports(owner, v_now);
     end if;
+    exit when v_now < v_row.due_at;
+    perform weir_private.catch_up(owner, v_now);
   end loop;
   return weir_private.stored_account(v_row, bucket, v_row.version - ids + 1, v_now);
 end
@@ -1546,8 +1545,38 @@ return weir_private.as_replay(
   '{"unpaid": 0}' || (hold).settlement
     || jsonb_build_object('ok', coalesce((hold).settlement -> 'unpaid', '0') = '0'));
 
+create function weir_private.kept_expired_credit(hold weir_private.credit_holds) returns boolean
+language plpgsql as $$
+begin
+  if hold.captured is not null or weir_private.now() < hold.expires_at then
+    return false;
+  end if;
+  perform from weir_private.credit_pins p
+  join weir_private.credit_grants g on g.owner = p.owner and g.grant_id = p.grant_id
+  where p.owner = hold.owner and p.hold_id = hold.hold_id and g.live
+    and g.expires_at <= hold.expires_at;
+  return found;
+end
+$$;
+
+create function weir_private.account_at(owner text, bucket text, at timestamptz)
+returns weir_private.account language plpgsql as $$
+declare
+  v_row weir_private.credit_owners;
+begin
+  perform from weir_private.credit_owners o where o.owner = account_at.owner and o.due_at <= at;
+  if found then
+    perform weir_private.catch_up(owner, at);
+  end if;
+  update weir_private.credit_owners o set version = o.version + 1
+  where o.owner = account_at.owner returning * into v_row;
+  return weir_private.stored_account(v_row, bucket, v_row.version, at);
+end
+$$;
+
 create function weir_private.bill_usage(
-  report weir_private.usage_reports, allow_overdraft boolean default null
+  report weir_private.usage_reports, allow_overdraft boolean default null,
+  as_of timestamptz default null
 ) returns weir.finished_hold language plpgsql as $$
 declare
   v_hold weir_private.credit_holds := weir_private.find_hold(report.owner, report.hold_id);
@@ -1559,6 +1588,10 @@ declare
   v_capture weir.credit_result;
   v_unpaid bigint;
 begin
+  if as_of is null and weir_private.kept_expired_credit(v_hold) then
+    perform weir_private.bill_due_reports(report.owner, weir_private.now());
+    v_hold := weir_private.find_hold(report.owner, report.hold_id);
+  end if;
   if v_hold.captured is not null and v_hold.used is null then
     perform weir_private.reject_settled(v_hold);
   elsif not weir_private.accepts_report(v_hold, report.used, report.is_final) then
@@ -1572,7 +1605,8 @@ begin
     v_due := weir_private.reopen_bill(v_hold, report.used);
   end if;
 
-  v_account := weir_private.open_account(report.owner, report.bucket);
+  v_account := case when as_of is null then weir_private.open_account(report.owner, report.bucket)
+    else weir_private.account_at(report.owner, report.bucket, as_of) end;
   v_covered := weir_private.covered_by(v_hold, v_account.at);
   v_account.available := v_account.available + v_covered;
   v_denials := weir_private.capture_denials(v_hold, v_account, v_due, allow_overdraft);
@@ -1669,13 +1703,15 @@ begin
     delete from weir_private.usage_reports r
     where r.owner = v_hold.owner and r.hold_id = v_hold.hold_id;
     v_due := coalesce(v_due, '{}');
+    v_report.due_at := case when weir_private.kept_expired_credit(v_hold)
+      then v_hold.expires_at - interval '1 microsecond' end;
     if v_hold.captured is null or v_hold.used is not null then  -- else it was captured by its id
       v_due := v_due || v_report;
     end if;
   end loop;
   if v_due is not null then
-    foreach v_report in array v_due loop
-      perform weir_private.bill_usage(v_report);
+    for v_report in select * from unnest(v_due) d order by d.due_at, d.hold_id loop
+      perform weir_private.bill_usage(v_report, as_of => v_report.due_at);
     end loop;
   end if;
   return v_due is not null;
@@ -1977,13 +2013,15 @@ create or replace function weir_private.sweep_owner(owner text) returns boolean
 language plpgsql as $$
 declare
   v_now timestamptz := weir_private.now();
+  v_has_billed boolean;
 begin
   if weir_private.lock_owner_if_free(owner) is not true then
     return false;
   end if;
+  v_has_billed := weir_private.bill_due_reports(owner, v_now);
   perform from weir_private.credit_owners o where o.owner = sweep_owner.owner and o.due_at <= v_now;
   if not found then
-    return weir_private.bill_due_reports(owner, v_now);
+    return v_has_billed;
   end if;
   perform weir_private.catch_up(owner, v_now);
   delete from weir_private.credit_pins p
@@ -2428,6 +2466,35 @@ begin
 end
 $$;
 
+create function weir_private.spare_ticket_id(secret uuid) returns uuid
+language sql immutable
+return encode(substr(sha256(uuid_send(secret)), 1, 16), 'hex')::uuid;
+
+create or replace function weir_private.lock_ticket(ticket text) returns weir_private.tickets
+language plpgsql as $$
+declare
+  v_id uuid;
+  v_ticket weir_private.tickets;
+begin
+  if ticket is null then
+    perform weir_private.reject_null('ticket');
+  elsif length(ticket) = 64 and ticket collate "C" !~ '[^0-9a-f]' then
+    v_id := left(ticket, 32)::uuid;
+    select * into v_ticket from weir_private.tickets t
+    where t.ticket_id = v_id and t.secret = right(ticket, 32)::uuid for no key update;
+    if not found then
+      v_id := weir_private.spare_ticket_id(right(ticket, 32)::uuid);
+      select * into v_ticket from weir_private.tickets t where t.ticket_id = v_id for no key update;
+    end if;
+  end if;
+  if v_ticket.ticket_id is null then
+    perform weir_private.bad_argument(
+      'unknown_ticket', 'this ticket was never issued, or lapsed more than a day ago');
+  end if;
+  return v_ticket;
+end
+$$;
+
 create or replace function weir_private.reject_settled_ticket(ticket weir_private.tickets) returns void
 language sql as $$
   select weir_private.bad_argument(
@@ -2632,7 +2699,7 @@ set jit = off as $$
 declare
   v_id uuid := (weir_private.lock_ticket(ticket)).ticket_id;
 begin
-  update weir_private.tickets t set limits = null
+  update weir_private.tickets t set ticket_id = weir_private.spare_ticket_id(t.secret)
   where t.ticket_id = v_id and t.is_settled and t.used = 0;
   return found;
 end
@@ -4141,6 +4208,17 @@ comment on function weir.sweep_step is
 'Runs one due schedule, or else one batch of upkeep: expired grants, reported usage, lapsed claims
 and limits, old finished jobs, and last, rows to adopt. Returns false if nothing was due. Give each
 step a transaction of its own. Any number of sweepers can run at once.';
+
+create or replace procedure weir.sweep()
+language plpgsql as $$
+begin
+  loop
+    commit;
+    set transaction isolation level read committed;  -- Above it, busy owners would fail the call.
+    exit when not weir.sweep_step();
+  end loop;
+end
+$$;
 
 create or replace function weir_private.redact_ledger(of_owner text) returns bigint
 language plpgsql as $$

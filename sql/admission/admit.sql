@@ -199,7 +199,7 @@ set jit = off as $$
 declare
   v_id uuid := (weir_private.lock_ticket(ticket)).ticket_id;
 begin
-  update weir_private.tickets t set limits = null
+  update weir_private.tickets t set ticket_id = weir_private.spare_ticket_id(t.secret)
   where t.ticket_id = v_id and t.is_settled and t.used = 0;
   return found;
 end

@@ -44,6 +44,11 @@ begin
 end
 $$;
 
+-- The id of a ticket that has left its own to the next use of its idempotency key.
+create function weir_private.spare_ticket_id(secret uuid) returns uuid
+language sql immutable
+return encode(substr(sha256(uuid_send(secret)), 1, 16), 'hex')::uuid;
+
 -- Locks and returns a ticket's row, or raises unknown_ticket. A lock without a write is enough,
 -- since whoever acts on the ticket updates the row. No message has the ticket, which is a secret.
 create function weir_private.lock_ticket(ticket text) returns weir_private.tickets
@@ -58,6 +63,10 @@ begin
     v_id := left(ticket, 32)::uuid;
     select * into v_ticket from weir_private.tickets t
     where t.ticket_id = v_id and t.secret = right(ticket, 32)::uuid for no key update;
+    if not found then
+      v_id := weir_private.spare_ticket_id(right(ticket, 32)::uuid);
+      select * into v_ticket from weir_private.tickets t where t.ticket_id = v_id for no key update;
+    end if;
   end if;
   if v_ticket.ticket_id is null then
     perform weir_private.bad_argument(

@@ -112,12 +112,11 @@ begin
 
     v_now := coalesce(v_now, weir_private.now());
     -- Their entries take later ids, so the call then takes new ones, to keep ids in ledger order.
-    if v_row.due_at <= v_now then
-      perform weir_private.catch_up(owner, v_now);
-    else
-      exit when (v_row.rules @? '$.*[*] ? (@ == "holds")') is not true;
-      exit when not weir_private.bill_due_reports(owner, v_now);
+    if v_row.rules @? '$.*[*] ? (@ == "holds")' then
+      continue when weir_private.bill_due_reports(owner, v_now);
     end if;
+    exit when v_now < v_row.due_at;
+    perform weir_private.catch_up(owner, v_now);
   end loop;
   return weir_private.stored_account(v_row, bucket, v_row.version - ids + 1, v_now);
 end

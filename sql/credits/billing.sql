@@ -92,10 +92,42 @@ return weir_private.as_replay(
   '{"unpaid": 0}' || (hold).settlement
     || jsonb_build_object('ok', coalesce((hold).settlement -> 'unpaid', '0') = '0'));
 
+-- Whether the hold has lapsed, and credit that it kept past its date has yet to be written off.
+create function weir_private.kept_expired_credit(hold weir_private.credit_holds) returns boolean
+language plpgsql as $$
+begin
+  if hold.captured is not null or weir_private.now() < hold.expires_at then
+    return false;
+  end if;
+  perform from weir_private.credit_pins p
+  join weir_private.credit_grants g on g.owner = p.owner and g.grant_id = p.grant_id
+  where p.owner = hold.owner and p.hold_id = hold.hold_id and g.live
+    and g.expires_at <= hold.expires_at;
+  return found;
+end
+$$;
+
+-- A locked owner's account at a past instant, for an entry that must come before later expiries.
+create function weir_private.account_at(owner text, bucket text, at timestamptz)
+returns weir_private.account language plpgsql as $$
+declare
+  v_row weir_private.credit_owners;
+begin
+  perform from weir_private.credit_owners o where o.owner = account_at.owner and o.due_at <= at;
+  if found then
+    perform weir_private.catch_up(owner, at);
+  end if;
+  update weir_private.credit_owners o set version = o.version + 1
+  where o.owner = account_at.owner returning * into v_row;
+  return weir_private.stored_account(v_row, bucket, v_row.version, at);
+end
+$$;
+
 -- Bills a report, as far as the hold covers it or the guard and the budgets allow, and keeps the
--- rest as unpaid. The caller has locked the owner.
+-- rest as unpaid. The caller has locked the owner. With `as_of`, it is billed at that instant.
 create function weir_private.bill_usage(
-  report weir_private.usage_reports, allow_overdraft boolean default null
+  report weir_private.usage_reports, allow_overdraft boolean default null,
+  as_of timestamptz default null
 ) returns weir.finished_hold language plpgsql as $$
 declare
   v_hold weir_private.credit_holds := weir_private.find_hold(report.owner, report.hold_id);
@@ -107,6 +139,10 @@ declare
   v_capture weir.credit_result;
   v_unpaid bigint;
 begin
+  if as_of is null and weir_private.kept_expired_credit(v_hold) then
+    perform weir_private.bill_due_reports(report.owner, weir_private.now());
+    v_hold := weir_private.find_hold(report.owner, report.hold_id);
+  end if;
   if v_hold.captured is not null and v_hold.used is null then
     perform weir_private.reject_settled(v_hold);
   elsif not weir_private.accepts_report(v_hold, report.used, report.is_final) then
@@ -120,7 +156,8 @@ begin
     v_due := weir_private.reopen_bill(v_hold, report.used);
   end if;
 
-  v_account := weir_private.open_account(report.owner, report.bucket);
+  v_account := case when as_of is null then weir_private.open_account(report.owner, report.bucket)
+    else weir_private.account_at(report.owner, report.bucket, as_of) end;
   v_covered := weir_private.covered_by(v_hold, v_account.at);
   v_account.available := v_account.available + v_covered;
   v_denials := weir_private.capture_denials(v_hold, v_account, v_due, allow_overdraft);

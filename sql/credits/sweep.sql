@@ -26,13 +26,15 @@ create function weir_private.sweep_owner(owner text) returns boolean
 language plpgsql as $$
 declare
   v_now timestamptz := weir_private.now();
+  v_has_billed boolean;
 begin
   if weir_private.lock_owner_if_free(owner) is not true then
     return false;
   end if;
+  v_has_billed := weir_private.bill_due_reports(owner, v_now);
   perform from weir_private.credit_owners o where o.owner = sweep_owner.owner and o.due_at <= v_now;
   if not found then
-    return weir_private.bill_due_reports(owner, v_now);
+    return v_has_billed;
   end if;
   perform weir_private.catch_up(owner, v_now);
   delete from weir_private.credit_pins p

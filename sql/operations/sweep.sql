@@ -36,8 +36,10 @@ step a transaction of its own. Any number of sweepers can run at once.';
 create procedure weir.sweep()
 language plpgsql as $$
 begin
-  while weir.sweep_step() loop
+  loop
     commit;
+    set transaction isolation level read committed;  -- Above it, busy owners would fail the call.
+    exit when not weir.sweep_step();
   end loop;
 end
 $$;

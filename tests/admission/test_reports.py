@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 
 from tests.admission.requests import request
-from tests.support import collide, every_isolation, race, raises
+from tests.support import Db, collide, every_isolation, race, raises
 
 
 @pytest.fixture(autouse=True)
@@ -65,6 +65,42 @@ def test_a_lapsed_ticket_pays_its_last_report_once(db, weir_clock, finisher, res
     shown = db.row("select * from weir.tickets")
     assert shown[1:-1] == ("org", "default", ["key"], shown.hold_id, reserved, 30, "lapsed")
     assert ticket[32:] not in db.value("select t::text from weir.tickets t").replace("-", "")
+
+
+@pytest.mark.parametrize("finisher", ["sweep", "write", "settlement"])
+@pytest.mark.parametrize(("source", "left"), [("grant", 0), ("allowance", 100)])
+def test_reserved_credit_pays_for_a_report_though_its_date_has_passed(
+    db, weir_clock, finisher, source, left
+):
+    if source == "grant":
+        db.call("add_credits", "u", 100, expires_at=weir_clock.now() + timedelta(days=1))
+    else:
+        db.call("set_allowance", "u", 100, "1 day")
+    weir_clock.advance("23 hours 50 minutes")
+    asked = {"credits": {"owner": "u", "amount": 50}}
+    tickets = [db.call("admit", asked, ttl).ticket for ttl in ("20 minutes", "15 minutes")]
+    for ticket in tickets:
+        db.call("report_usage", ticket, 30)
+    weir_clock.advance("1 hour")
+    before = db.call("credit_balance", "u", as_of=weir_clock.now() - timedelta(minutes=1))
+    if finisher == "sweep":
+        sweep(db)
+    elif finisher == "write":
+        db.call("try_deduct_credits", "u", 999)
+    else:
+        assert db.call("settle_admission", tickets[0]).ok
+    assert db.value("select sum(captured) from weir.credit_holds") == 60
+    assert (db.call("credit_balance", "u"), before, unpaid(db)) == (left, left, 0)
+
+
+@pytest.mark.one_server
+def test_the_sweep_reads_committed_whatever_the_default(weir_dsn):
+    with Db.open(weir_dsn, "serializable") as sweeper:
+        sweeper.run("""create or replace function weir.sweep_step() returns boolean language sql
+                       return set_config('test.level', current_setting('transaction_isolation'),
+                                         false) is null""")
+        sweep(sweeper)
+        assert sweeper.value("show test.level") == "read committed"
 
 
 def test_reported_credit_cannot_be_spent_on_something_else(db, weir_clock):
@@ -251,6 +287,7 @@ def test_only_a_ticket_that_charged_nothing_can_free_its_key(db, used, is_freed)
     assert db.call("free_idempotency_key", first) == is_freed
     again = db.call("admit", request(), idempotency_key="k")
     assert (again.ticket != first, not again.replayed) == (is_freed, is_freed)
+    assert db.call("report_usage", first, 5, final=True).charged == spent(db) == 5
 
 
 @every_isolation

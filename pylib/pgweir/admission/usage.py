@@ -48,6 +48,8 @@ class Usage(Metered[E], Generic[E, N]):
 
     @used.setter
     def used(self, amount: N) -> None:
+        if self._is_money and not isinstance(amount, Decimal | int):
+            raise wrong_type("used", "a Decimal", amount)
         if not (self._is_money and isinstance(amount, Decimal)):
             whole("used", amount)  # type: ignore[arg-type]
         elif not amount.is_finite() or abs(int(amount.as_tuple().exponent)) > _MOST_DECIMALS:

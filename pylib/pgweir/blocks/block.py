@@ -160,6 +160,8 @@ class Block(CallGroup[E], ABC):
                 await executor.run(call)
         except BaseException as error:
             if not may_hand_over or isinstance(error, Refused | InvalidArgument):
+                if getattr(error, "code", None) == "unknown_ticket":
+                    self._give_up(error)
                 self._finish(self._changes)
                 # A block's own error goes through an aborted transaction, so that it is retried.
                 if body_error is None or sqlstate_of(error) != _IN_FAILED_TRANSACTION:

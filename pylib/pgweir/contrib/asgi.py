@@ -96,13 +96,17 @@ class AdmissionMiddleware:
             await response.settle()
 
     async def _admit(self, demand: Demand) -> RequestTicket | Refusal:
-        try:
-            ticket: RequestTicket = await admit(self._weir, demand).__aenter__()
-        except Exception as error:
-            refusal, source = refusal_for(error, demand), self._weir._core.pool.source
-            if self._policy != "serve" or not await is_outage_async(error, source):
-                return refusal
-            ticket = await unmetered(self._weir, demand).__aenter__()
+        ticket: RequestTicket
+        may_serve, source = self._policy == "serve", self._weir._core.pool.source
+        if not (may_serve and await is_outage_async(None, source)):
+            try:
+                ticket = await admit(self._weir, demand).__aenter__()
+                return ticket
+            except Exception as error:
+                refusal = refusal_for(error, demand)
+                if not (may_serve and await is_outage_async(error, source)):
+                    return refusal
+        ticket = await unmetered(self._weir, demand).__aenter__()
         return ticket
 
     async def _refuse(self, refusal: Refusal, scope: Scope, receive: Receive, send: Send) -> None:

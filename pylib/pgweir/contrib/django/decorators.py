@@ -78,7 +78,8 @@ def metered(
             return None
         client = weir or get_weir()
         try:
-            ticket = _enter(client, asked)
+            is_away = policy == "serve" and is_outage(None, source)
+            ticket = unmetered(client, asked).__enter__() if is_away else _enter(client, asked)
         except Exception as error:
             refusal = refusal_for(error, asked)
             if policy != "serve" or not is_outage(error, source):

@@ -11,7 +11,7 @@ import threading
 import time
 from concurrent.futures import Future
 from typing import Any, Literal, get_args
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import psycopg
 from psycopg.conninfo import conninfo_attempts, make_conninfo
@@ -37,22 +37,27 @@ def checked_policy(when_unavailable: WhenUnavailable) -> WhenUnavailable:
     return when_unavailable
 
 
-def is_outage(error: Exception, source: Source) -> bool:
-    """Whether a call failed with this error because its server cannot be reached."""
-    if not _is_about_a_connection(error):
+def is_outage(error: Exception | None, source: Source) -> bool:
+    """Whether a call failed with this error because its server cannot be reached.
+
+    Without an error, whether an outage still lasts, so that a call would only waste time.
+    """
+    if not _may_be_away(error, source):
         return False
     return (_fresh_look(source) or _new_look(source, source())).is_away.result()
 
 
-async def is_outage_async(error: Exception, source: Source) -> bool:
+async def is_outage_async(error: Exception | None, source: Source) -> bool:
     """The same for asyncio."""
-    if not _is_about_a_connection(error):
+    if not _may_be_away(error, source):
         return False
     look = _fresh_look(source) or _new_look(source, await source.parameters(TASKS))
     return await asyncio.wrap_future(look.is_away)
 
 
-def _is_about_a_connection(error: Exception) -> bool:
+def _may_be_away(error: Exception | None, source: Source) -> bool:
+    if error is None:
+        return source in _were_away
     if not isinstance(error, Unavailable | OutcomeUnknown):
         return False
     return not error.details.get("pool_is_full") and error.code != "too_many_waiting"
@@ -61,22 +66,24 @@ def _is_about_a_connection(error: Exception) -> bool:
 class _Look:
     """One try at reaching a server, in a thread. All who ask meanwhile, or just after, share it."""
 
-    def __init__(self, parameters: dict[str, Any]) -> None:
+    def __init__(self, source: Source, parameters: dict[str, Any]) -> None:
         self.is_away: Future[bool] = Future()
         self.is_away.set_running_or_notify_cancel()  # so that no waiter can cancel it
         self.stale_at = math.inf
-        threading.Thread(None, self._run, "pgweir-ping", [parameters], daemon=True).start()
+        threading.Thread(None, self._run, "pgweir-ping", [source, parameters], daemon=True).start()
 
-    def _run(self, parameters: dict[str, Any]) -> None:
+    def _run(self, source: Source, parameters: dict[str, Any]) -> None:
         is_away = False
         try:
             is_away = _is_away(parameters)
         finally:
+            (_were_away.add if is_away else _were_away.discard)(source)
             self.stale_at = time.monotonic() + _FRESH_SECONDS
             self.is_away.set_result(is_away)
 
 
 _looks: WeakKeyDictionary[Source, _Look] = WeakKeyDictionary()
+_were_away: WeakSet[Source] = WeakSet()  # at the last look
 _starting = threading.Lock()
 os.register_at_fork(after_in_child=_looks.clear)
 
@@ -88,7 +95,7 @@ def _fresh_look(source: Source) -> _Look | None:
 
 def _new_look(source: Source, parameters: dict[str, Any]) -> _Look:
     with _starting:
-        look = _looks[source] = _fresh_look(source) or _Look(parameters)
+        look = _looks[source] = _fresh_look(source) or _Look(source, parameters)
     return look
 
 
