@@ -3,7 +3,7 @@
 import inspect
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pgweir.calls.cancellation import despite_cancellation
 from pgweir.calls.values import flag, wrong_type
@@ -96,18 +96,15 @@ class AdmissionMiddleware:
             await response.settle()
 
     async def _admit(self, demand: Demand) -> RequestTicket | Refusal:
-        ticket: RequestTicket
         may_serve, source = self._policy == "serve", self._weir._core.pool.source
         if not (may_serve and await is_outage_async(None, source)):
             try:
-                ticket = await admit(self._weir, demand).__aenter__()
-                return ticket
+                return cast(RequestTicket, await admit(self._weir, demand).__aenter__())
             except Exception as error:
                 refusal = refusal_for(error, demand)
                 if not (may_serve and await is_outage_async(error, source)):
                     return refusal
-        ticket = await unmetered(self._weir, demand).__aenter__()
-        return ticket
+        return cast(RequestTicket, await unmetered(self._weir, demand).__aenter__())
 
     async def _refuse(self, refusal: Refusal, scope: Scope, receive: Receive, send: Send) -> None:
         for outer in scope[BILLS]:
