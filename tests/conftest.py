@@ -1,5 +1,7 @@
 """Chooses the quick tier, and runs the credit and limit tests on one server and on Citus."""
 
+import os
+
 import pytest
 
 from pgweir.schema import distribute, migrate
@@ -14,6 +16,11 @@ SLOW_FILES = {
     "test_live_upgrade",
     "test_runner",
 }
+
+
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since many tests wait for a server or a timeout."""
+    return os.cpu_count() + 1
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks

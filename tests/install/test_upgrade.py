@@ -63,7 +63,8 @@ def answers(db, dsn, at):
     with Clock(dsn) as clock:
         clock.set(at)
         found = {view: db.column(rows.format(view)) for view in views}
-    found["gauges"] = [g for g in found.get("gauges", []) if g["name"] != "open_tickets"]
+    if "gauges" in found:  # This one is new in format 3.
+        found["gauges"] = [gauge for gauge in found["gauges"] if gauge["name"] != "open_tickets"]
     for lifecycle in found["lifecycles"]:
         lifecycle["definition"].pop("insert_states", None)
     return found

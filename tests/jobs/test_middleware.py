@@ -109,7 +109,7 @@ def test_overlap_skips_or_waits_and_always_releases(wrap, db):
 
 def test_a_key_is_renewed_while_the_function_runs(wrap, db, weir_clock):
     def outlast_the_first_ttl(_):
-        for _ in range(6):  # at five renewals to a ttl, this outlasts one on the real clock too
+        for _ in range(4):  # at three renewals to a ttl, this outlasts one on the real clock too
             weir_clock.advance(ttl * 0.9)
             wait_until(lambda: db.value(expiry) == weir_clock.now() + ttl)
         return len(db.rows(expiry))

@@ -69,7 +69,7 @@ async def test_an_end_that_meets_an_outage_is_sent_afterwards(client, db, relay,
 
 
 @every_kind
-async def test_an_end_whose_answer_is_lost_is_charged_once(client, db, relay, take):
+async def test_an_end_whose_answer_is_lost_is_charged_once(client, db, relay, take, weir_clock):
     def hang_up(sender, data):
         if b"settle_admission" in data or b"finish_hold" in data:
             relay.silence(sender)
@@ -77,7 +77,10 @@ async def test_an_end_whose_answer_is_lost_is_charged_once(client, db, relay, ta
     async with client(relay.dsn, timeout=timedelta(seconds=0.5), prepare=False) as callers:  # noqa: SIM117
         async with callers.block(take) as taken:
             relay.on_request, taken.used = hang_up, 7
-    assert (spent(db), slots(db), reported(db)) == (7, 0, 0)
+    assert (spent(db), slots(db)) == (7, 0)
+    weir_clock.advance("1 hour")
+    db.run("call weir.sweep()")
+    assert (spent(db), reported(db)) == (7, 0)
 
 
 @every_kind
