@@ -232,9 +232,9 @@ class AsyncWeir(_Client[AsyncExecutor, AsyncConnectionPool[Any]]):
         finally:
             await despite_cancellation(self._owned.close())
 
-    async def _drain(self, process_ends: bool = False) -> None:
+    async def _drain(self) -> None:
         if keeper := Keeper.of(await self._owned.for_keeper()):
-            await asyncio.to_thread(keeper.drain, process_ends)
+            await asyncio.to_thread(keeper.drain)
 
     async def __aenter__(self) -> Self:
         return self

@@ -35,8 +35,10 @@ class Block(CallGroup[E], ABC):
     _due_at = _lapses_at = math.inf
     _entered_at = _handed_over_at = 0.0
     _process = 0
+    """The id of the process that entered it; 0 until then."""
     _has_ended = _was_lost = False
     _changes = _saved = _finished = 0
+    """Counts its end and each change of its usage; those that are stored; those that are billed."""
 
     def __init__(self, executor: E, label: str) -> None:
         super().__init__(executor)

@@ -117,12 +117,12 @@ class Keeper:
             if self._drainers or (self._is_connected and not self._blocks):
                 self._changed.notify_all()
 
-    def drain(self, process_ends: bool = False) -> None:
+    def drain(self) -> None:
         """Waits until the server has all that the blocks have used, and gives up on what it lacks.
 
-        A block that is still open goes on, unless the process ends.
+        A block that is still open goes on.
         """
-        self._wait_until_saved(self._hurry(process_ends), time.monotonic() + DRAIN_SECONDS)
+        self._wait_until_saved(self._hurry(process_ends=False), time.monotonic() + DRAIN_SECONDS)
 
     def _hurry(self, process_ends: bool) -> dict[Kept, int]:
         """Has all sent now. Returns how many changes each block has to save."""
