@@ -527,9 +527,7 @@ $$;
 
 create or replace function weir.spend_rate_limit_batch(hits jsonb, skip_locked boolean default false)
 returns setof json
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   v_rates weir_private.rate_limit[] := weir_private.parse_hits('hits', 'hit', hits);
   v_firsts weir_private.rate_limit[];  -- one hit of each window, in lock order
@@ -564,9 +562,7 @@ $$;
 create function weir_private.take_lease(
   key text, ttl interval, slots integer, caller name, raising boolean
 ) returns weir.lease_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
   v_ttl interval := weir_private.valid_duration('ttl', ttl);
@@ -624,9 +620,7 @@ $$;
 
 create function weir_private.renew_lease(key text, token bigint, ttl interval, caller name)
 returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   v_ttl interval := weir_private.valid_duration('ttl', ttl);
   v_expires_at timestamptz;
@@ -657,9 +651,7 @@ comment on function weir.renew_lease is
 another role''s and the caller lacks the manage level.';
 
 create function weir_private.release_lease(key text, token bigint, caller name) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 begin
   if not weir_private.lock_own_lease(key, token, caller) then
     return false;
@@ -836,9 +828,7 @@ create function weir_private.enqueue_job(
   job text, args jsonb, queue text, priority integer, run_at timestamptz, max_attempts integer,
   dedupe_key text, backoff interval, limit_key text, on_duplicate text, caller name
 ) returns weir.enqueue_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   v_job weir_private.jobs;
 begin
@@ -886,9 +876,7 @@ time and the new arguments; with debounce, the new time and the new arguments.';
 
 create function weir_private.enqueue_jobs(jobs jsonb, caller name) returns setof weir.enqueue_result
 language plpgsql security definer set search_path = pg_catalog, pg_temp
-set timezone = 'UTC' set datestyle = 'ISO, YMD'
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+set timezone = 'UTC' set datestyle = 'ISO, YMD' set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   v_now timestamptz := weir_private.now();
   v_role text := weir_private.level_holder(caller);
@@ -1339,9 +1327,7 @@ create or replace function weir_private.change_credits(
   idempotency_key text, allow_overdraft boolean, expires_at timestamptz, spender text[],
   caller name, raising boolean
 ) returns weir.credit_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 begin
   if (amount > 0) is not true then
     amount := weir_private.valid_amount(operation, amount);
@@ -1444,9 +1430,7 @@ create or replace function weir_private.settle_hold(
   owner text, hold_id bigint, amount bigint, allow_overdraft boolean, description text,
   metadata jsonb, caller name, raising boolean
 ) returns weir.credit_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   -- A hold's bucket is fixed. The rest may change until the owner is locked, so it is read again.
   v_account weir_private.account :=
@@ -1749,8 +1733,7 @@ create or replace function weir.renew_hold(
   owner text, hold_id bigint, holder text, ttl interval default '15 minutes'
 ) returns setof weir.hold_claim
 language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off set lock_timeout = '250ms' as $$
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off set lock_timeout = '250ms' as $$
 begin
   if weir_private.is_claimed(owner collate "C", hold_id, holder) then
     return query select * from weir.claim_hold(owner collate "C", hold_id, holder, ttl);
@@ -1773,9 +1756,7 @@ $$;
 create function weir.report_hold(
   owner text, hold_id bigint, holder text, used bigint, final boolean default false
 ) returns setof weir.finished_hold
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   v_hold weir_private.credit_holds;
   v_bill weir.finished_hold;
@@ -1802,9 +1783,7 @@ the owner. Until the claim is committed it stores nothing. It returns a row only
 create or replace function weir_private.finish_hold(
   owner text, hold_id bigint, holder text, used bigint, allow_overdraft boolean, caller name
 ) returns weir.finished_hold
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   v_hold weir_private.credit_holds;
   v_used bigint := weir_private.valid_number('used', used, 0);
@@ -1854,9 +1833,7 @@ set local citus.enable_ddl_propagation = off;
 
 create function weir.collect_unpaid(owner text, bucket text default 'default')
 returns setof weir.collection
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   v_account weir_private.account := weir_private.open_account(
     weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
@@ -1904,9 +1881,7 @@ create function weir.record_usage(
   bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
   spender text[] default null
 ) returns setof weir.credit_result
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   v_change bigint := -weir_private.valid_number('amount', amount, 1);
   v_spender text[] :=
@@ -2332,9 +2307,7 @@ end
 $$;
 
 create or replace function weir.check_admission(request jsonb) returns weir.admission
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   v_needs weir_private.needs := weir_private.needs_in(request, locking => false);
   v_credits weir_private.credit_need := v_needs.credits;
@@ -2505,9 +2478,7 @@ $$;
 
 create or replace function weir.extend_admission(ticket text, ttl interval default '15 minutes')
 returns setof weir.ticket_term
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   v_ttl interval := weir_private.valid_duration('ttl', coalesce(ttl, '15 minutes'));
   v_ticket weir_private.tickets := weir_private.lock_ticket(ticket);
@@ -2693,9 +2664,7 @@ end
 $$;
 
 create function weir.free_idempotency_key(ticket text) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   v_id uuid := (weir_private.lock_ticket(ticket)).ticket_id;
 begin
@@ -2892,9 +2861,7 @@ create or replace function weir.settle_admission(
   ticket text, credits numeric default null, costs jsonb default null,
   description text default null, metadata jsonb default null
 ) returns setof weir.settled_admission
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   v_stored weir_private.tickets := weir_private.lock_ticket(ticket);
   v_given weir_private.tickets := weir_private.with_usage(v_stored, credits, costs, true);
@@ -2918,9 +2885,7 @@ create function weir.report_usage(
   ticket text, credits numeric default null, costs jsonb default null,
   description text default null, metadata jsonb default null, final boolean default false
 ) returns setof weir.settled_admission
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   v_stored weir_private.tickets := weir_private.lock_ticket(ticket);
   v_given weir_private.tickets := weir_private.with_usage(v_stored, credits, costs, final);
@@ -2956,9 +2921,7 @@ create function weir.settle_unadmitted(
   request jsonb, credits numeric, idempotency_key text, occurred_at timestamptz default null,
   description text default null, metadata jsonb default null
 ) returns setof weir.settled_admission
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   v_need weir_private.credit_need := (weir_private.needs_in(request, locking => true)).credits;
   v_used bigint := weir_private.usage_in_ledger_units(credits, v_need.unit);
@@ -3254,9 +3217,7 @@ $$;
 create function weir_private.run_calls(
   calls jsonb, skip_locked boolean, wait_for jsonb, caller name
 ) returns json[]
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   v_calls jsonb[] := array(select jsonb_array_elements(weir_private.valid_batch('calls', calls)));
   v_firsts integer[] := weir_private.run_starts(v_calls);
@@ -3529,9 +3490,7 @@ $$;
 create or replace function weir_private.decide_transition(
   subject weir_private.subject, request weir_private.request
 ) returns weir_private.decision
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   v_decision weir_private.decision;
   v_rule weir_private.transitions;
@@ -3705,9 +3664,7 @@ $$;
 create or replace function weir_private.open_batch(
   lifecycle text, given text[], subjects weir_private.subject[], request weir_private.request
 ) returns weir_private.batch
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   v_lifecycle weir_private.lifecycles := weir_private.attached_lifecycle(lifecycle);
   v_rule weir_private.transitions := weir_private.find_transition(
@@ -3788,9 +3745,7 @@ $$;
 create or replace function weir_private.close_batch(
   results weir.subject_result[], lifecycle text, transition text, raising boolean
 ) returns weir.subject_result[]
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   v_last weir.subject_result := results[cardinality(results)];
   v_detail text;
@@ -3874,8 +3829,7 @@ $$;
 create or replace function weir_private.validate(definition jsonb, path text[])
 returns setof weir.definition_finding
 language plpgsql security definer set search_path = pg_catalog, pg_temp
-set intervalstyle = 'postgres' set datestyle = 'ISO, YMD'
-set plan_cache_mode = force_custom_plan set jit = off as $$
+set intervalstyle = 'postgres' set datestyle = 'ISO, YMD' set plan_cache_mode = force_custom_plan set jit = off as $$
 declare
   v_draft weir_private.draft := weir_private.new_draft(definition, path);
 begin
@@ -3964,8 +3918,7 @@ language sql stable as $$
 $$;
 
 create or replace function weir_private.restore_lifecycles() returns setof text
-language plpgsql set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_custom_plan set jit = off as $$
+language plpgsql set search_path = pg_catalog, pg_temp set plan_cache_mode = force_custom_plan set jit = off as $$
 declare
   v_lost weir_private.lifecycles;
   v_problems text;
@@ -3985,8 +3938,7 @@ end
 $$;
 
 create or replace function weir_private.recompile_lifecycles() returns void
-language plpgsql set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_custom_plan set jit = off as $$
+language plpgsql set search_path = pg_catalog, pg_temp set plan_cache_mode = force_custom_plan set jit = off as $$
 declare
   v_lifecycle weir_private.lifecycles;
   v_problems text;
@@ -4186,9 +4138,7 @@ end
 $$;
 
 create or replace function weir_private.tidy_up() returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   v_now timestamptz := weir_private.now();
 begin
@@ -4251,8 +4201,7 @@ end
 $$;
 
 create or replace function weir.redact_credits(owner text) returns bigint
-language plpgsql set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_custom_plan set jit = off as $$
+language plpgsql set search_path = pg_catalog, pg_temp set plan_cache_mode = force_custom_plan set jit = off as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
 begin
@@ -4655,8 +4604,7 @@ $$;
 
 create function weir_private.check_health(patience interval, caller name)
 returns setof weir.health_finding
-language sql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_custom_plan set jit = off as $$
+language sql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_custom_plan set jit = off as $$
   select f.*
   from weir_private.add_utc(
          weir_private.now(), -weir_private.valid_duration('patience', patience)) overdue,
@@ -4693,9 +4641,7 @@ $$;
 
 create or replace function weir_private.read_gauges()
 returns table (name text, labels jsonb, value double precision)
-language sql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language sql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
   with clock (at) as (select weir_private.now()),
   counts as (select * from weir_private.job_counts((select at from clock)))
   select 'jobs', jsonb_build_object('queue', queue, 'job', job, 'state', state), sum(jobs)

@@ -161,9 +161,7 @@ create function weir.admit(
   request jsonb, ttl interval default '15 minutes', idempotency_key text default null,
   holder text default null, description text default null, metadata jsonb default null
 ) returns setof weir.admission
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp :by_key as $$
 begin
   return next weir_private.require_admission(
     weir_private.admit(request, ttl, idempotency_key, holder, description, metadata));
@@ -181,9 +179,7 @@ create function weir.try_admit(
   request jsonb, ttl interval default '15 minutes', idempotency_key text default null,
   holder text default null, description text default null, metadata jsonb default null
 ) returns setof weir.admission
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp :by_key as $$
 begin
   return next weir_private.admit(request, ttl, idempotency_key, holder, description, metadata);
 end
@@ -193,9 +189,7 @@ comment on function weir.try_admit is
 'Like weir.admit, but returns a refusal as a row with `ok` false.';
 
 create function weir.free_idempotency_key(ticket text) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_id uuid := (weir_private.lock_ticket(ticket)).ticket_id;
 begin

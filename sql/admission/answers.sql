@@ -107,9 +107,7 @@ end
 $$;
 
 create function weir.check_admission(request jsonb) returns weir.admission
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_needs weir_private.needs := weir_private.needs_in(request, locking => false);
   v_credits weir_private.credit_need := v_needs.credits;

@@ -133,9 +133,7 @@ create function weir.settle_admission(
   ticket text, credits numeric default null, costs jsonb default null,
   description text default null, metadata jsonb default null
 ) returns setof weir.settled_admission
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_stored weir_private.tickets := weir_private.lock_ticket(ticket);
   v_given weir_private.tickets := weir_private.with_usage(v_stored, credits, costs, true);
@@ -159,9 +157,7 @@ create function weir.report_usage(
   ticket text, credits numeric default null, costs jsonb default null,
   description text default null, metadata jsonb default null, final boolean default false
 ) returns setof weir.settled_admission
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_stored weir_private.tickets := weir_private.lock_ticket(ticket);
   v_given weir_private.tickets := weir_private.with_usage(v_stored, credits, costs, final);
@@ -197,9 +193,7 @@ create function weir.settle_unadmitted(
   request jsonb, credits numeric, idempotency_key text, occurred_at timestamptz default null,
   description text default null, metadata jsonb default null
 ) returns setof weir.settled_admission
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_need weir_private.credit_need := (weir_private.needs_in(request, locking => true)).credits;
   v_used bigint := weir_private.usage_in_ledger_units(credits, v_need.unit);

@@ -87,9 +87,7 @@ $$;
 
 create function weir.extend_admission(ticket text, ttl interval default '15 minutes')
 returns setof weir.ticket_term
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_ttl interval := weir_private.valid_duration('ttl', coalesce(ttl, '15 minutes'));
   v_ticket weir_private.tickets := weir_private.lock_ticket(ticket);

@@ -188,9 +188,7 @@ $$;
 create function weir_private.run_calls(
   calls jsonb, skip_locked boolean, wait_for jsonb, caller name
 ) returns json[]
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_calls jsonb[] := array(select jsonb_array_elements(weir_private.valid_batch('calls', calls)));
   v_firsts integer[] := weir_private.run_starts(v_calls);

@@ -1,3 +1,4 @@
+\ir planner.sql
 \ir schemas.sql
 \ir errors.sql
 \ir clock.sql

@@ -70,9 +70,7 @@ create function weir.set_allowance(
   anchor timestamptz default null, time_zone text default null, rollover_max bigint default 0,
   on_change text default 'keep_usage'
 ) returns void
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
   v_account weir_private.account;
@@ -123,9 +121,7 @@ left comes on top. `anchor` and `time_zone` stay as they were if left out; at fi
 UTC. If the amount or the calendar changes, `on_change` is keep_usage, next_period or reset.';
 
 create function weir.cancel_allowance(owner text, bucket text default 'default') returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_account weir_private.account := weir_private.open_account(
     weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
@@ -155,8 +151,7 @@ returns table (
   amount bigint, period_start timestamptz, period_end timestamptz, used bigint, remaining bigint,
   rollover bigint
 ) language plpgsql rows 1 stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+:by_key as $$
 declare
   v_allowance weir_private.credit_allowances := stored;
   v_step weir_private.renewal;

@@ -1,9 +1,7 @@
 create function weir.credit_balance(
   owner text, bucket text default 'default', as_of timestamptz default null
 ) returns bigint
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
   v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
@@ -27,9 +25,7 @@ comment on function weir.credit_balance is
 however long the ledger is.';
 
 create function weir.credit_available(owner text, bucket text default 'default') returns bigint
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp :by_key as $$
 begin
   return (weir_private.view_account(
     weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket),
@@ -41,9 +37,7 @@ comment on function weir.credit_available is 'A bucket''s balance less its open 
 
 -- Hops through the index from one bucket to the next, without reading their entries.
 create function weir.credit_buckets(owner text) returns setof text
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
   v_bucket text collate "C" := '';
@@ -62,9 +56,7 @@ comment on function weir.credit_buckets is 'The buckets in which an owner has en
 create function weir.credit_accounts(
   after_owner text default '', after_bucket text default '', max_accounts integer default 100
 ) returns table (owner text, bucket text)
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp :by_key as $$
 begin
   owner := coalesce(after_owner, '');
   bucket := coalesce(after_bucket, '');

@@ -94,9 +94,7 @@ $$;
 -- and is raised if `raising`.
 create function weir_private.modify_batch(changes jsonb, atomic boolean, raising boolean)
 returns setof weir.batch_result
-language plpgsql
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql :by_key as $$
 declare
   v_results weir.credit_result[];
   v_refused integer;

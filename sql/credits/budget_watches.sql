@@ -87,9 +87,7 @@ create function weir.watch_budget(
   owner text, spender text[], share numeric, job text, every interval default '1 month',
   bucket text default 'default'
 ) returns void
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_share numeric := weir_private.valid_share(share);
   v_job text := weir_private.valid_name('job', job);
@@ -121,9 +119,7 @@ create function weir.unwatch_budget(
   owner text, spender text[], share numeric, job text, every interval default '1 month',
   bucket text default 'default'
 ) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 begin
   return weir_private.drop_budget_watches(
     weir_private.lock_budget(owner collate "C", spender, every, bucket),

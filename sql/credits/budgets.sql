@@ -35,9 +35,7 @@ create function weir.set_budget(
   owner text, spender text[], max bigint, every interval default '1 month',
   bucket text default 'default', anchor timestamptz default null, time_zone text default null
 ) returns void
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_account weir_private.account := weir_private.open_account(
     weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
@@ -82,9 +80,7 @@ as they were if left out; at first, periods are the days, weeks or months of the
 create function weir.remove_budget(
   owner text, spender text[], every interval default '1 month', bucket text default 'default'
 ) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_account weir_private.account := weir_private.open_account(
     weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
@@ -105,9 +101,7 @@ comment on function weir.remove_budget is 'Removes one budget, and says whether 
 -- A row of credit_budgets as it is now. It is taken as a record, as in allowance_now.
 create function weir_private.budget_now(stored record)
 returns table (used bigint, held bigint, period_start timestamptz, period_end timestamptz)
-language plpgsql rows 1 stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 stable security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_budget weir_private.credit_budgets := stored;
   v_now timestamptz := weir_private.now();

@@ -53,9 +53,7 @@ create function weir_private.settle_hold(
   owner text, hold_id bigint, amount bigint, allow_overdraft boolean, description text,
   metadata jsonb, caller name, raising boolean
 ) returns weir.credit_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   -- A hold's bucket is fixed. The rest may change until the owner is locked, so it is read again.
   v_account weir_private.account :=

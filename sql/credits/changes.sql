@@ -75,9 +75,7 @@ create function weir_private.change_credits(
   idempotency_key text, allow_overdraft boolean, expires_at timestamptz, spender text[],
   caller name, raising boolean
 ) returns weir.credit_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 begin
   if (amount > 0) is not true then
     amount := weir_private.valid_amount(operation, amount);

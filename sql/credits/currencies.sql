@@ -177,9 +177,7 @@ converts the amounts and the denials, and leaves ids and metadata alone.';
 
 create function weir.id_in_bucket(owner text, id bigint, bucket text default 'default')
 returns bigint
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
   v_wanted text collate "C" := weir_private.bucket_or_default(bucket);

@@ -134,9 +134,7 @@ create function weir.check_deduction(
   owner text, amount bigint, bucket text default 'default', allow_overdraft boolean default null,
   spender text[] default null
 ) returns weir.credit_result
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_change bigint := -weir_private.valid_number('amount', amount, 1);
   v_account weir_private.account := weir_private.view_account(

@@ -11,9 +11,7 @@ comment on type weir.hold_claim is 'When a claimed hold will lapse, and how long
 create function weir.claim_hold(
   owner text, hold_id bigint, holder text, ttl interval default '15 minutes'
 ) returns setof weir.hold_claim
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_holder text collate "C" := weir_private.valid_key('holder', holder);
   v_hold weir_private.credit_holds := weir_private.lock_hold(owner collate "C", hold_id);
@@ -59,8 +57,7 @@ create function weir.renew_hold(
   owner text, hold_id bigint, holder text, ttl interval default '15 minutes'
 ) returns setof weir.hold_claim
 language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off set lock_timeout = '250ms' as $$
+:by_key set lock_timeout = '250ms' as $$
 begin
   if weir_private.is_claimed(owner collate "C", hold_id, holder) then
     return query select * from weir.claim_hold(owner collate "C", hold_id, holder, ttl);
@@ -89,9 +86,7 @@ $$;
 create function weir.report_hold(
   owner text, hold_id bigint, holder text, used bigint, final boolean default false
 ) returns setof weir.finished_hold
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_hold weir_private.credit_holds;
   v_bill weir.finished_hold;
@@ -119,9 +114,7 @@ the owner. Until the claim is committed it stores nothing. It returns a row only
 create function weir_private.finish_hold(
   owner text, hold_id bigint, holder text, used bigint, allow_overdraft boolean, caller name
 ) returns weir.finished_hold
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_hold weir_private.credit_holds;
   v_used bigint := weir_private.valid_number('used', used, 0);

@@ -72,9 +72,7 @@ create function weir_private.place_hold(
   owner text, amount bigint, ttl interval, bucket text, description text, metadata jsonb,
   idempotency_key text, allow_overdraft boolean, spender text[], caller name, raising boolean
 ) returns weir.hold_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_account weir_private.account;
   v_request jsonb;
@@ -239,9 +237,7 @@ end
 $$;
 
 create function weir.extend_hold(owner text, hold_id bigint, ttl interval) returns timestamptz
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_hold weir_private.credit_holds := weir_private.lock_hold(owner collate "C", hold_id);
 begin

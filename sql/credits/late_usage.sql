@@ -19,9 +19,7 @@ comment on type weir.collection is
 
 create function weir.collect_unpaid(owner text, bucket text default 'default')
 returns setof weir.collection
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_account weir_private.account := weir_private.open_account(
     weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
@@ -70,9 +68,7 @@ create function weir.record_usage(
   bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
   spender text[] default null
 ) returns setof weir.credit_result
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_change bigint := -weir_private.valid_number('amount', amount, 1);
   v_spender text[] :=

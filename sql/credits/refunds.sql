@@ -47,9 +47,7 @@ create function weir.refund_credits(
   owner text, entry_id bigint, amount bigint default null, description text default null,
   metadata jsonb default null, idempotency_key text default null
 ) returns setof weir.credit_result
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
   v_deduction weir_private.credit_entries := weir_private.find_entry(v_owner, entry_id);

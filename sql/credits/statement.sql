@@ -19,8 +19,7 @@ create function weir.credit_statement(
   max_entries integer default 100,
   newest_first boolean default false
 ) returns setof weir.statement_line
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_custom_plan set jit = off as $$
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp :planned_afresh as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
   v_bucket text collate "C" := weir_private.bucket_or_default(bucket);

@@ -65,9 +65,7 @@ create function weir_private.transfer(
   from_owner text, to_owner text, amount bigint, description text, bucket text, metadata jsonb,
   idempotency_key text, allow_overdraft boolean, spender text[], raising boolean
 ) returns weir.transfer_result
-language plpgsql
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql :by_key as $$
 declare
   v_from weir_private.account;
   v_to weir_private.account;

@@ -38,8 +38,7 @@ create function weir.credit_usage(
   owner text, since timestamptz, until timestamptz default null, every interval default '1 day',
   by text default null, bucket text default 'default', time_zone text default 'UTC'
 ) returns setof weir.usage_line
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_custom_plan set jit = off as $$
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp :planned_afresh as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
   v_bucket text collate "C" := weir_private.bucket_or_default(bucket);

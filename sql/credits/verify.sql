@@ -199,8 +199,7 @@ language sql stable as $$
 $$;
 
 create function weir.verify_credits(owner text default null) returns setof weir.credit_problem
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_custom_plan set jit = off as $$
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp :planned_afresh as $$
 declare
   v_owner text collate "C" := owner;
 begin

@@ -84,9 +84,7 @@ $$;
 create function weir.watch_credits(
   owner text, below bigint, job text, bucket text default 'default'
 ) returns void
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_account weir_private.account := weir_private.open_account(
     weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
@@ -109,9 +107,7 @@ are `owner`, `bucket`, `below`, `balance` and `at`. The same call again changes 
 create function weir.unwatch_credits(
   owner text, below bigint, job text, bucket text default 'default'
 ) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_below bigint := weir_private.valid_number('below', below, -9223372036854775808);
   v_job text collate "C" := weir_private.valid_name('job', job);

@@ -78,9 +78,7 @@ create function weir.claim_jobs(
   jobs text[] default null,
   defaults jsonb default null
 ) returns setof weir.claimed_job
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_worker text := weir_private.valid_key('worker', worker);
   v_count bigint := weir_private.valid_number('max_jobs', max_jobs, 1, 10000);
@@ -113,9 +111,7 @@ spends an attempt. `defaults` maps a job''s name to the `max_attempts` and `back
 it was enqueued without.';
 
 create function weir.has_jobs(queues text[] default null, jobs text[] default null) returns boolean
-language sql stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language sql stable security definer set search_path = pg_catalog, pg_temp :by_key as $$
   select exists (
     select from (
       select k.queue, k.job from weir_private.ready_kinds() k

@@ -114,9 +114,7 @@ $$;
 
 create function weir.seconds_to_next_job(queues text[] default null, jobs text[] default null)
 returns double precision
-language sql stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language sql stable security definer set search_path = pg_catalog, pg_temp :by_key as $$
   select extract(epoch from weir_private.next_due(queues, jobs) - weir_private.now())
 $$;
 

@@ -158,9 +158,7 @@ create function weir_private.enqueue_job(
   job text, args jsonb, queue text, priority integer, run_at timestamptz, max_attempts integer,
   dedupe_key text, backoff interval, limit_key text, on_duplicate text, caller name
 ) returns weir.enqueue_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_job weir_private.jobs;
 begin
@@ -228,9 +226,7 @@ $$;
 
 create function weir_private.enqueue_jobs(jobs jsonb, caller name) returns setof weir.enqueue_result
 language plpgsql security definer set search_path = pg_catalog, pg_temp
-set timezone = 'UTC' set datestyle = 'ISO, YMD'
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+set timezone = 'UTC' set datestyle = 'ISO, YMD' :by_key as $$
 declare
   v_now timestamptz := weir_private.now();
   v_role text := weir_private.level_holder(caller);

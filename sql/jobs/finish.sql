@@ -191,9 +191,7 @@ end
 $$;
 
 create function weir.finish_jobs(outcomes jsonb) returns setof bigint
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_outcomes weir_private.job_outcome[] := weir_private.parse_outcomes(outcomes);
   v_now timestamptz := weir_private.now();

@@ -98,9 +98,7 @@ $$;
 
 create function weir.unlabelled_jobs(job text, max_jobs integer default 1000)
 returns table (job_id bigint, args jsonb)
-language sql stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language sql stable security definer set search_path = pg_catalog, pg_temp :by_key as $$
   -- Every parked job has a limit key. Naming both phases keeps the plan off the index of ready
   -- jobs, where it would read past those that are labelled.
   select j.job_id, j.args from weir_private.jobs j
@@ -113,9 +111,7 @@ comment on function weir.unlabelled_jobs is
 'Due jobs of one name that have no `limit_key`, for a worker to pass to weir.label_jobs.';
 
 create function weir.label_jobs(labels jsonb) returns bigint
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_label record;
   v_count bigint := 0;

@@ -2,9 +2,7 @@
 
 create function weir.renew_jobs(claims jsonb, ttl interval default '30 seconds')
 returns setof bigint
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_now timestamptz := weir_private.now();
   v_until timestamptz := weir_private.add_utc(v_now, weir_private.valid_duration('ttl', ttl));
@@ -22,9 +20,7 @@ comment on function weir.renew_jobs is
 still the caller''s. It must stop working on the others.';
 
 create function weir.report_progress(job_id bigint, claim integer, progress jsonb) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_progress jsonb := weir_private.valid_document('progress', progress, 16384);
   v_claim weir_private.job_outcome;
@@ -44,9 +40,7 @@ no longer stands.';
 
 create function weir.worker_claims(worker text)
 returns table (job_id bigint, claim integer, job text, cancel_requested boolean)
-language sql stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language sql stable security definer set search_path = pg_catalog, pg_temp :by_key as $$
   select j.job_id, j.claim, j.job, j.cancel_requested from weir_private.jobs j
   where j.phase = 'running' and j.worker = weir_private.valid_key('worker', worker_claims.worker)
 $$;

@@ -67,9 +67,7 @@ $$;
 create function weir.adopt_subjects(
   lifecycle text, after_subject text default null, batch_size integer default 1000
 ) returns setof weir.adoption_result language plpgsql rows 1
-security definer set search_path = pg_catalog, pg_temp set row_security = off
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+security definer set search_path = pg_catalog, pg_temp set row_security = off :by_key as $$
 declare
   v_lifecycle weir_private.lifecycles := weir_private.attached_lifecycle(lifecycle);
   v_size bigint := weir_private.valid_number('batch_size', coalesce(batch_size, 1000), 1, 10000);

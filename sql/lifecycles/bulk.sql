@@ -61,9 +61,7 @@ $$;
 create function weir_private.open_batch(
   lifecycle text, given text[], subjects weir_private.subject[], request weir_private.request
 ) returns weir_private.batch
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_lifecycle weir_private.lifecycles := weir_private.attached_lifecycle(lifecycle);
   v_rule weir_private.transitions := weir_private.find_transition(
@@ -148,9 +146,7 @@ $$;
 create function weir_private.close_batch(
   results weir.subject_result[], lifecycle text, transition text, raising boolean
 ) returns weir.subject_result[]
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_last weir.subject_result := results[cardinality(results)];
   v_detail text;

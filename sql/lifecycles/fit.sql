@@ -160,8 +160,7 @@ $$;
 -- the table among those constants, PostgreSQL drops that plan whenever the table is altered.
 create function weir_caller.require_fit(lifecycle text, code_revision integer, relation regclass)
 returns boolean language plpgsql immutable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+:by_key as $$
 begin
   return weir_private.require_fit(lifecycle, code_revision);
 end

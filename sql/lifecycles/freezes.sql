@@ -2,9 +2,7 @@
 create function weir_private.set_freeze(
   subject weir_private.subject, until timestamptz, actor text, reason text
 ) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_record weir_private.records := weir_private.claim_record(subject, actor, reason);
   v_now timestamptz := weir_private.now();

@@ -15,9 +15,7 @@ for each statement when (not weir_private.is_pruning())
 execute function weir_private.refuse_rewrite();
 
 create function weir.prune_history(older_than interval, batch_size integer default 10000)
-returns bigint language plpgsql set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+returns bigint language plpgsql set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_size bigint := weir_private.valid_number('batch_size', coalesce(batch_size, 10000), 1, 1000000);
   v_before timestamptz := weir_private.add_utc(weir_private.now(), -case
@@ -102,9 +100,7 @@ it can see, since they were inserted. The installing role sees all, that of dele
 create function weir_private.history_of(
   subject weir_private.subject, before bigint, max_rows integer
 ) returns setof weir.lifecycle_history
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 begin
   perform weir_private.require_subject(subject);
   return query

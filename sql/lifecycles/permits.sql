@@ -23,9 +23,7 @@ $$;
 
 -- Whether the pipeline's last change of the subject's state came after any direct write of it.
 create function weir_private.entered_by_pipeline(lifecycle text, subject text) returns boolean
-language plpgsql
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql :by_key as $$
 begin
   return coalesce((
     select h.kind <> 'direct_write' from weir_private.history h

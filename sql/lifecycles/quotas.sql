@@ -151,9 +151,7 @@ $$;
 -- Holds a plain write to a quota. It has already brought these subjects into their scopes.
 create function weir_private.enforce_quota(
   lifecycle text, code_revision integer, state text, place integer, subjects text[]
-) returns void language plpgsql
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+) returns void language plpgsql :by_key as $$
 declare
   v_quota weir_private.quota;
   v_subject text collate "C";
@@ -183,9 +181,7 @@ $$;
 
 -- Counts every scope that the pipeline has brought a subject into once more; see mark_recount.
 create function weir_private.recount_entry(lifecycle text, subject text, state text) returns void
-language plpgsql
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql :by_key as $$
 begin
   perform weir_private.recount(lifecycle, subject, state, q.place)
   from weir_private.quotas_of(lifecycle) q where (q.quota).state = recount_entry.state;

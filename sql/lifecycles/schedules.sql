@@ -2,9 +2,7 @@
 create function weir_private.move_expiry(
   subject weir_private.subject, expires_at timestamptz, actor text, reason text
 ) returns timestamptz
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_record weir_private.records := weir_private.claim_record(subject, actor, reason);
 begin
@@ -41,9 +39,7 @@ warnings count from the new instant, and a ttl column no longer moves it.';
 create function weir_private.postpone_expiry(
   subject weir_private.subject, duration interval, actor text, reason text
 ) returns timestamptz
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_duration interval := weir_private.valid_duration('by', duration);
   v_record weir_private.records := weir_private.claim_record(subject, actor, reason);
@@ -177,9 +173,7 @@ comment on function weir.cancel_schedule is
 create function weir_private.revive_schedule(
   subject weir_private.subject, schedule_id bigint, actor text, reason text
 ) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_id bigint := weir_private.valid_number('schedule_id', schedule_id, 1);
   v_record weir_private.records := weir_private.claim_record(subject, actor, reason);

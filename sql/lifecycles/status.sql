@@ -13,9 +13,7 @@ comment on type weir.subject_status is
 
 -- Where a subject that the caller has found stands. Writes nothing.
 create function weir_private.status_of(subject weir_private.subject) returns weir.subject_status
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_record weir_private.records;
   v_status weir.subject_status;

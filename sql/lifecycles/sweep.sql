@@ -127,8 +127,7 @@ $$;
 -- with no right to a table leaves its schedules to others, and does not even read them.
 create function weir_private.claim_schedule(caller name) returns weir_private.schedule_run
 language plpgsql security definer set search_path = pg_catalog, pg_temp set lock_timeout = '1s'
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+:by_key as $$
 declare
   v_now timestamptz := weir_private.now();
   v_lifecycle weir_private.lifecycles;
@@ -227,9 +226,7 @@ $$;
 -- Deletes the run's schedule if it was applied, and else has it wait, retry or fail. Returns
 -- whether the step did any work.
 create function weir_private.settle_schedule(run weir_private.schedule_run) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_schedule weir_private.schedules := run.schedule;
   v_codes text[];

@@ -8,9 +8,7 @@ comment on type weir.breaker_result is
 '`retry_at` is when an open breaker''s count returns to zero.';
 
 create function weir.record_failure(key text, decay interval) returns bigint
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
   v_decay interval := weir_private.valid_duration('decay', decay);
@@ -43,9 +41,7 @@ where decays_at > (select weir_private.now());
 comment on view weir.breakers is 'The keys that have failures counted now.';
 
 create function weir.check_breaker(key text, max_failures bigint) returns weir.breaker_result
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
   v_max bigint := weir_private.valid_number('max_failures', max_failures, 1);
@@ -62,9 +58,7 @@ $$;
 comment on function weir.check_breaker is '`ok` is false once a key has `max_failures` failures.';
 
 create function weir.reset_breaker(key text) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
   v_now timestamptz := weir_private.now();

@@ -84,9 +84,7 @@ return jsonb_build_object(
 create function weir_private.take_lease(
   key text, ttl interval, slots integer, caller name, raising boolean
 ) returns weir.lease_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
   v_ttl interval := weir_private.valid_duration('ttl', ttl);
@@ -152,9 +150,7 @@ $$;
 
 create function weir_private.renew_lease(key text, token bigint, ttl interval, caller name)
 returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_ttl interval := weir_private.valid_duration('ttl', ttl);
   v_expires_at timestamptz;
@@ -186,9 +182,7 @@ comment on function weir.renew_lease is
 another role''s and the caller lacks the manage level.';
 
 create function weir_private.release_lease(key text, token bigint, caller name) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 begin
   if not weir_private.lock_own_lease(key, token, caller) then
     return false;

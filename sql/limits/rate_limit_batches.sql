@@ -106,9 +106,7 @@ $$;
 
 create function weir.spend_rate_limit_batch(hits jsonb, skip_locked boolean default false)
 returns setof json
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_rates weir_private.rate_limit[] := weir_private.parse_hits('hits', 'hit', hits);
   v_firsts weir_private.rate_limit[];  -- one hit of each window, in lock order

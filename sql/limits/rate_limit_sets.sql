@@ -101,9 +101,7 @@ end
 $$;
 
 create function weir.try_spend_rate_limits(limits jsonb) returns setof weir.rate_result
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp :by_key as $$
 begin
   return next weir_private.spend_all(weir_private.parse_rate_limits(limits));
 end
@@ -113,9 +111,7 @@ comment on function weir.try_spend_rate_limits is
 'Like weir.spend_rate_limits, but returns a refusal as a row with `ok` false.';
 
 create function weir.spend_rate_limits(limits jsonb) returns setof weir.rate_result
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp :by_key as $$
 begin
   return next weir_private.require_rate(
     weir_private.spend_all(weir_private.parse_rate_limits(limits)));

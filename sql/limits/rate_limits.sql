@@ -148,9 +148,7 @@ $$;
 create function weir.try_spend_rate_limit(
   key text, max_hits bigint, per interval, cost bigint default 1
 ) returns setof weir.rate_result
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp :by_key as $$
 begin
   return next weir_private.spend_one(weir_private.valid_rate_limit(key, max_hits, per, cost));
 end
@@ -162,9 +160,7 @@ comment on function weir.try_spend_rate_limit is
 create function weir.spend_rate_limit(
   key text, max_hits bigint, per interval, cost bigint default 1
 ) returns setof weir.rate_result
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp :by_key as $$
 begin
   return next weir_private.require_rate(
     weir_private.spend_one(weir_private.valid_rate_limit(key, max_hits, per, cost)));
@@ -178,9 +174,7 @@ WR004 and spends nothing. Each `per` of a key is a window of its own.';
 create function weir.check_rate_limit(
   key text, max_hits bigint, per interval, cost bigint default 1
 ) returns weir.rate_result
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp :by_key as $$
 begin
   return weir_private.peek_rate_limit(weir_private.valid_rate_limit(key, max_hits, per, cost));
 end
@@ -190,9 +184,7 @@ comment on function weir.check_rate_limit is
 'Whether the cost would fit now, and how many hits remain. Takes no lock and spends nothing.';
 
 create function weir.reset_rate_limit(key text, per interval default null) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
   v_generation uuid := gen_random_uuid();

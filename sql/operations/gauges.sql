@@ -48,9 +48,7 @@ language sql as $$ select count(*) from weir.breakers $$;
 -- The rows of weir.gauges. It is a function because a view cannot have planner settings.
 create function weir_private.read_gauges()
 returns table (name text, labels jsonb, value double precision)
-language sql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language sql security definer set search_path = pg_catalog, pg_temp :by_key as $$
   with clock (at) as (select weir_private.now()),
   counts as (select * from weir_private.job_counts((select at from clock)))
   select 'jobs', jsonb_build_object('queue', queue, 'job', job, 'state', state), sum(jobs)

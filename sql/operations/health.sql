@@ -219,8 +219,7 @@ language plpgsql as $$ begin return; end $$;
 
 create function weir_private.check_health(patience interval, caller name)
 returns setof weir.health_finding
-language sql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_custom_plan set jit = off as $$
+language sql security definer set search_path = pg_catalog, pg_temp :planned_afresh as $$
   select f.*
   from weir_private.add_utc(
          weir_private.now(), -weir_private.valid_duration('patience', patience)) overdue,

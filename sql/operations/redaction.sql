@@ -76,8 +76,7 @@ end
 $$;
 
 create function weir.redact_credits(owner text) returns bigint
-language plpgsql set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_custom_plan set jit = off as $$
+language plpgsql set search_path = pg_catalog, pg_temp :planned_afresh as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
 begin
@@ -123,8 +122,7 @@ language sql as $$
 $$;
 
 create function weir.redact_subject(lifecycle text, subject text) returns bigint
-language plpgsql set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_custom_plan set jit = off as $$
+language plpgsql set search_path = pg_catalog, pg_temp :planned_afresh as $$
 declare
   v_lifecycle text collate "C" := weir_private.valid_name('lifecycle', lifecycle);
   v_subject text collate "C" := weir_private.valid_key('subject', subject);
@@ -168,8 +166,7 @@ have been deleted. Returns how many rows it changed. A move that loses its snaps
 be rolled back.';
 
 create function weir.redact_actor(actor text) returns bigint
-language plpgsql set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_custom_plan set jit = off as $$
+language plpgsql set search_path = pg_catalog, pg_temp :planned_afresh as $$
 declare
   v_actor text collate "C" := weir_private.valid_key('actor', actor);
   v_events weir_private.history[];

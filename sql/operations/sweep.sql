@@ -1,8 +1,6 @@
 -- One batch of the first kind of upkeep that has anything due.
 create function weir_private.tidy_up() returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_now timestamptz := weir_private.now();
 begin

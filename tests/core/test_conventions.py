@@ -139,5 +139,5 @@ def test_function_bodies_keep_the_line_length_that_sqlfluff_cannot_see():
         f"{path.name}:{number}"
         for path in [*SOURCES, *scripts]
         for number, line in enumerate(path.read_text().splitlines(), start=1)
-        if len(line) > 100
+        if len(line) > 100 and not line.startswith("\\set ")  # psql cannot continue those
     ]

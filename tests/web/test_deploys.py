@@ -26,6 +26,7 @@ from tests.support import wait_until
 pytestmark = pytest.mark.slow
 FUNDS = 300  # less than is delivered, so that some of it is unpaid
 ENDLESS = 3000
+REPORTS = "select from weir_private.usage_reports where owner = %s"
 
 
 class Server:
@@ -91,7 +92,8 @@ class Server:
     def billed(self):
         """What was charged plus what is unpaid. No credit is left held, and no slot."""
         with Weir(self.dsn) as weir:
-            wait_until(lambda: not weir.sweep_step(), 30)
+            # The sweep skips an owner whom the server's own keeper is billing just then.
+            wait_until(lambda: not weir.sweep_step() and not self.ask(REPORTS), 30)
             account = weir.credits(self.owner)
             assert account.available() == account.balance()
             assert weir.check_admission(leases={self.owner: 1, f"streams:{self.owner}": 1})

@@ -17,6 +17,7 @@ IS_DISTRIBUTED = "pg_catalog.to_regclass('weir_node.routes') is not null"
 CITUS_CODE = ("originals", "tables", "routing", "plumbing", "plan", "code", "levels", "health")
 
 _INCLUDE = re.compile(r"^\\ir (\S+)$", re.MULTILINE)
+_VARIABLE = re.compile(r"^\\set (\w+) '(.*)'$", re.MULTILINE)
 _LOCK_LINE = re.compile(r"^-- Locks (.+) in (.+) mode\.$", re.MULTILINE)
 # The second migration ends by finishing the run, which is now left to the newest code.
 _OWN_FINISH = "-- The hand-written part of the unreleased migration that runs once the new code"
@@ -35,9 +36,16 @@ def latest_version() -> int:
 
 
 def expand(script: Path) -> str:
-    """A script's text, with each of psql's include lines replaced by the file that it names."""
+    """A script's text as psql would send it, with its includes and its variables filled in."""
+    text = _with_includes(script)
+    for name, value in _VARIABLE.findall(text):
+        text = re.sub(rf"(?<=\s):{name}\b", value, text)
+    return _VARIABLE.sub("", text)
+
+
+def _with_includes(script: Path) -> str:
     text = script.read_text(encoding="utf-8")
-    return _INCLUDE.sub(lambda include: expand(script.parent / include[1]), text)
+    return _INCLUDE.sub(lambda include: _with_includes(script.parent / include[1]), text)
 
 
 def citus_sql(*names: str) -> str:

@@ -126,8 +126,7 @@ $$;
 -- Validates, stores and attaches a definition, whose unqualified names are looked for on `path`.
 create function weir_private.define(definition jsonb, path text[]) returns weir.definition_result
 language plpgsql security definer set search_path = pg_catalog, pg_temp
-set intervalstyle = 'postgres' set datestyle = 'ISO, YMD'
-set plan_cache_mode = force_custom_plan set jit = off as $$
+set intervalstyle = 'postgres' set datestyle = 'ISO, YMD' :planned_afresh as $$
 declare
   v_draft weir_private.draft := weir_private.new_draft(definition, path);
   v_old weir_private.lifecycles;

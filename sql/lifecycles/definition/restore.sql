@@ -133,8 +133,7 @@ $$;
 -- Gives lost lifecycles their rows back and stale ones their code, and returns their names. If
 -- there are none to restore, it locks and writes nothing.
 create function weir_private.restore_lifecycles() returns setof text
-language plpgsql set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_custom_plan set jit = off as $$
+language plpgsql set search_path = pg_catalog, pg_temp :planned_afresh as $$
 declare
   v_lost weir_private.lifecycles;
   v_problems text;
@@ -157,8 +156,7 @@ $$;
 -- cannot be compiled fails the upgrade, which would otherwise leave its table unguarded. One whose
 -- table was dropped has nothing to guard.
 create function weir_private.recompile_lifecycles() returns void
-language plpgsql set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_custom_plan set jit = off as $$
+language plpgsql set search_path = pg_catalog, pg_temp :planned_afresh as $$
 declare
   v_lifecycle weir_private.lifecycles;
   v_problems text;

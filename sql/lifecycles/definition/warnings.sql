@@ -119,8 +119,7 @@ comment on type weir.definition_finding is '`severity` is error or warning.';
 create function weir_private.validate(definition jsonb, path text[])
 returns setof weir.definition_finding
 language plpgsql security definer set search_path = pg_catalog, pg_temp
-set intervalstyle = 'postgres' set datestyle = 'ISO, YMD'
-set plan_cache_mode = force_custom_plan set jit = off as $$
+set intervalstyle = 'postgres' set datestyle = 'ISO, YMD' :planned_afresh as $$
 declare
   v_draft weir_private.draft := weir_private.new_draft(definition, path);
 begin

@@ -125,9 +125,7 @@ $$;
 -- for a rollback, and the jobs.
 create function weir_private.finish_effects(
   subject text, effects weir_private.effects, history_id bigint
-) returns void language plpgsql
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+) returns void language plpgsql :by_key as $$
 declare
   v_lifecycle text collate "C" := (effects.context).lifecycle;
   v_record weir_private.records;

@@ -125,9 +125,7 @@ comment on type weir.hits_result is '`receipt` is for weir.apply_transition, and
 create function weir.try_spend_transition_hits(
   lifecycle text, subject text, transition text, actor text, version bigint
 ) returns setof weir.hits_result
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_rule weir_private.transitions := weir_private.declared_transition(lifecycle, transition);
   -- The key as the row spells it, or would: the row itself may not be committed yet.

@@ -165,9 +165,7 @@ $$;
 create function weir_private.decide_rollback(
   subject weir_private.subject, request weir_private.request
 ) returns weir_private.decision
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_decision weir_private.decision := weir_private.screen_request(subject, request);
   v_now timestamptz := weir_private.now();

@@ -86,9 +86,7 @@ $$;
 create function weir_private.decide_transition(
   subject weir_private.subject, request weir_private.request
 ) returns weir_private.decision
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_decision weir_private.decision;
   v_rule weir_private.transitions;
@@ -185,9 +183,7 @@ $$;
 create function weir_private.decide_override(
   subject weir_private.subject, request weir_private.request, state text
 ) returns weir_private.decision
-language plpgsql security definer set search_path = pg_catalog, pg_temp
-set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
-set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_effects weir_private.effects;
 begin
