@@ -2439,20 +2439,28 @@ begin
 end
 $$;
 
+create function weir_private.id_of_ticket(ticket text) returns uuid
+language sql immutable
+return case when length(ticket) = 64 and ticket collate "C" !~ '[^0-9a-f]'
+  then left(ticket, 32)::uuid end;
+
+create function weir_private.id_from(seed bytea) returns uuid
+language sql immutable
+return encode(substr(sha256(seed), 1, 16), 'hex')::uuid;
+
 create function weir_private.spare_ticket_id(secret uuid) returns uuid
 language sql immutable
-return encode(substr(sha256(uuid_send(secret)), 1, 16), 'hex')::uuid;
+return weir_private.id_from(uuid_send(secret));
 
 create or replace function weir_private.lock_ticket(ticket text) returns weir_private.tickets
 language plpgsql as $$
 declare
-  v_id uuid;
+  v_id uuid := weir_private.id_of_ticket(ticket);
   v_ticket weir_private.tickets;
 begin
   if ticket is null then
     perform weir_private.reject_null('ticket');
-  elsif length(ticket) = 64 and ticket collate "C" !~ '[^0-9a-f]' then
-    v_id := left(ticket, 32)::uuid;
+  elsif v_id is not null then
     select * into v_ticket from weir_private.tickets t
     where t.ticket_id = v_id and t.secret = right(ticket, 32)::uuid for no key update;
     if not found then
@@ -2596,6 +2604,19 @@ begin
 end
 $$;
 
+create or replace function weir_private.keyed_ticket_id(needs weir_private.needs, idempotency_key text)
+returns uuid language sql stable as $$
+  select weir_private.id_from(convert_to(jsonb_build_array(
+    idempotency_key,
+    coalesce(to_jsonb((needs.credits).owner), to_jsonb(array(
+      select key from unnest(needs.rates) union select key from unnest(needs.leases) order by 1)))
+  )::text, 'UTF8'))
+$$;
+
+create function weir_private.held_ticket_id(holder text) returns uuid
+language sql stable
+return weir_private.id_from(convert_to('holder ' || holder, 'UTF8'));
+
 create function weir_private.lock_keyed_ticket(id uuid) returns weir_private.tickets
 language plpgsql as $$
 declare
@@ -2620,10 +2641,11 @@ declare
   v_ticket weir_private.tickets;
   v_answer weir.admission;
   v_outcome record;
+  v_id uuid;
 begin
   perform weir_private.valid_notes(description, metadata, idempotency_key);
+  holder := case when holder is not null then weir_private.valid_key('holder', holder) end;
   if idempotency_key is not null then
-    holder := case when holder is not null then weir_private.valid_key('holder', holder) end;
     v_keyed :=
       weir_private.lock_keyed_ticket(weir_private.keyed_ticket_id(v_needs, idempotency_key));
     if v_keyed.limits is not null then
@@ -2650,33 +2672,24 @@ begin
     v_ticket.holder := holder;
     v_ticket.limits := v_answer.limits;
   end if;
-  insert into weir_private.tickets (
-    ticket_id, secret, expires_at, request, holder, limits, hold_id, hits, slots, owner, bucket,
-    spender, reserved, unit)
-  values (
-    coalesce(v_keyed.ticket_id, gen_random_uuid()), gen_random_uuid(), v_ticket.expires_at,
-    v_ticket.request, v_ticket.holder, v_ticket.limits, v_ticket.hold_id, v_ticket.hits,
-    v_ticket.slots, v_credits.owner, v_credits.bucket, v_credits.spender, v_credits.amount,
-    v_credits.unit)
-  returning * into v_ticket;
+  v_id := coalesce(v_keyed.ticket_id, weir_private.held_ticket_id(holder), gen_random_uuid());
+  loop
+    insert into weir_private.tickets (
+      ticket_id, secret, expires_at, request, holder, limits, hold_id, hits, slots, owner, bucket,
+      spender, reserved, unit)
+    values (
+      v_id, gen_random_uuid(), v_ticket.expires_at, v_ticket.request, v_ticket.holder,
+      v_ticket.limits, v_ticket.hold_id, v_ticket.hits, v_ticket.slots, v_credits.owner,
+      v_credits.bucket, v_credits.spender, v_credits.amount, v_credits.unit)
+    on conflict on constraint tickets_pkey do nothing
+    returning secret into v_ticket.secret;
+    exit when found;
+    v_id := gen_random_uuid();
+  end loop;
+  v_ticket.ticket_id := v_id;
   return weir_private.with_ticket(v_answer, v_ticket, v_outcome.at);
 end
 $$;
-
-create function weir.free_idempotency_key(ticket text) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
-declare
-  v_id uuid := (weir_private.lock_ticket(ticket)).ticket_id;
-begin
-  update weir_private.tickets t set ticket_id = weir_private.spare_ticket_id(t.secret)
-  where t.ticket_id = v_id and t.is_settled and t.used = 0;
-  return found;
-end
-$$;
-
-comment on function weir.free_idempotency_key is
-'For work that failed: lets the ticket''s idempotency key admit another try. It returns false, and
-does nothing, unless the ticket was settled for no credit.';
 
 create function weir_private.true_costs(ticket weir_private.tickets, costs jsonb) returns bigint[]
 language plpgsql as $$
@@ -2813,13 +2826,18 @@ create function weir_private.finish_ticket(
   ticket weir_private.tickets, description text, metadata jsonb, waits boolean
 ) returns weir.settled_admission language plpgsql as $$
 declare
+  v_report weir_private.usage_reports :=
+    weir_private.report_of(ticket, true, description, metadata);
   v_bill weir.finished_hold;
   v_result weir.settled_admission;
 begin
   if ticket.hold_id is not null then
-    waits := waits and weir_private.take_lock_if_soon('owner', ticket.owner, null, waits);
-    v_bill := weir_private.submit_report(
-      weir_private.report_of(ticket, true, description, metadata));
+    if weir_private.take_lock_if_soon('owner', ticket.owner, null, waits) then
+      v_bill := weir_private.bill_usage(v_report);
+    else
+      waits := false;
+      perform weir_private.store_report(v_report);
+    end if;
   end if;
   ticket := weir_private.correct_rates(ticket, waits);
   if ticket.slots <> '[]' then
@@ -2946,9 +2964,54 @@ that weir.admit would have had; only its `credits` say who pays. It takes what t
 budgets allow, and keeps the rest as `unpaid`. A repeat of the key can raise the charge, and never
 lowers it.';
 
-create function weir_private.id_of_ticket(ticket text) returns uuid
-language sql immutable
-return case when ticket collate "C" ~ '^[0-9a-f]{64}$' then left(ticket, 32)::uuid end;
+create function weir_private.free_key(id uuid) returns boolean
+language plpgsql as $$
+begin
+  update weir_private.tickets t set ticket_id = weir_private.spare_ticket_id(t.secret)
+  where t.ticket_id = id and t.is_settled and t.used = 0;
+  return found;
+end
+$$;
+
+create function weir.free_idempotency_key(ticket text) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+begin
+  return weir_private.free_key((weir_private.lock_ticket(ticket)).ticket_id);
+end
+$$;
+
+comment on function weir.free_idempotency_key is
+'For work that failed: lets the ticket''s idempotency key admit another try. It returns false, and
+does nothing, unless the ticket was settled for no credit.';
+
+create function weir.abandon_admission(
+  request jsonb, holder text, idempotency_key text default null
+) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_holder text collate "C" := weir_private.valid_key('holder', holder);
+  v_id uuid := case when idempotency_key is null then weir_private.held_ticket_id(v_holder)
+    else weir_private.keyed_ticket_id(
+      weir_private.needs_in(request, locking => false), idempotency_key) end;
+  v_ticket weir_private.tickets;
+begin
+  select * into v_ticket from weir_private.tickets t
+  where t.ticket_id = v_id and (idempotency_key is null or t.holder = v_holder) and t.used is null
+  for no key update skip locked;
+  if not found then
+    return false;
+  end if;
+  v_ticket.used := 0;
+  v_ticket.costs := array_fill(0, array[jsonb_array_length(v_ticket.hits)]);
+  perform weir_private.finish_ticket(v_ticket, null, null, waits => false);
+  return weir_private.free_key(v_id);
+end
+$$;
+
+comment on function weir.abandon_admission is
+'For an admission whose answer was lost: gives back all that it took, and frees its idempotency key.
+Pass what weir.admit was given. It waits for no lock, and returns false if there is no such ticket,
+or not yet, or if its work has reported.';
 
 create function weir_private.locks_of(calls jsonb[]) returns weir_private.lock[]
 language plpgsql as $$
@@ -2957,7 +3020,7 @@ begin
     with needs as materialized (
       -- A report waits for nothing but its ticket.
       select c.place::integer, c.call, t.ticket_id, t.owner, t.hits,
-             c.call ->> 'call' in ('report_usage', 'report_hold') as is_report
+             c.call ->> 'call' in ('report_usage', 'report_hold', 'abandon_admission') as is_report
       from unnest(calls) with ordinality c (call, place)
       left join weir_private.tickets t
         on t.ticket_id = weir_private.id_of_ticket(c.call ->> 'ticket')
@@ -3063,6 +3126,7 @@ return case
   when name = 'report_usage' then '{call,ticket,credits,costs,description,metadata,final}'
   when name = 'settle_unadmitted'
     then '{call,request,credits,idempotency_key,occurred_at,description,metadata}'
+  when name = 'abandon_admission' then '{call,request,holder,idempotency_key}'
   when name = 'renew_admission' then '{call,ticket,ttl}'
   when name = 'renew_lease' then '{call,key,token,ttl}'
   when name = 'release_lease' then '{call,key,token}'
@@ -3143,6 +3207,9 @@ begin
     return to_json(weir.settle_unadmitted(
       nullif(item -> 'request', 'null'), (item ->> 'credits')::numeric, v_key,
       (item ->> 'occurred_at')::timestamptz, v_description, v_metadata));
+  when 'abandon_admission' then
+    return to_json(weir.abandon_admission(
+      nullif(item -> 'request', 'null'), item ->> 'holder', v_key));
   when 'renew_admission' then
     return to_json(weir.extend_admission(item ->> 'ticket', v_ttl));
   when 'renew_hold' then
@@ -3278,10 +3345,10 @@ comment on function weir.run_calls is
 its arguments by name, and as `call` one of add_credits, try_deduct_credits, try_modify_credits,
 try_set_credits, try_transfer_credits, try_hold_credits, try_capture_hold, release_hold, claim_hold,
 renew_hold, report_hold, finish_hold, try_admit, renew_admission, report_usage, settle_admission,
-settle_unadmitted, renew_lease, release_lease and try_spend_rate_limits. Each needs the level that
-it needs alone. With `currency` and `bucket`, a credit call''s amounts are decimals. An error undoes
-all. With `skip_locked`, a call whose ticket, owner, rate or lease another transaction has locked is
-not made, and answers such as {"locked": ["owner", "org:1"]}.
+abandon_admission, settle_unadmitted, renew_lease, release_lease and try_spend_rate_limits. Each
+needs the level that it needs alone. With `currency` and `bucket`, a credit call''s amounts are
+decimals. An error undoes all. With `skip_locked`, a call whose ticket, owner, rate or lease another
+transaction has locked is not made, and answers such as {"locked": ["owner", "org:1"]}.
 Pass that array as `wait_for` to wait for that lock alone.';
 
 create or replace function weir_private.generate_accessors() returns void
@@ -4277,7 +4344,7 @@ from (values
     'acquire_lease', 'record_failure', 'release_lease', 'renew_lease', 'spend_rate_limit',
     'spend_rate_limit_batch', 'spend_rate_limits', 'run_calls',
     'admit', 'extend_admission', 'renew_admission', 'settle_admission',
-    'free_idempotency_key', 'report_usage', 'settle_unadmitted',
+    'abandon_admission', 'free_idempotency_key', 'report_usage', 'settle_unadmitted',
     'enqueue_job', 'enqueue_jobs',
     'apply_transitions',
     'apply_transition', 'prepare_transition', 'rollback_transition', 'spend_transition_hits'

@@ -80,12 +80,17 @@ $$;
 -- to the request's owner, or without credits, to its rate and lease keys.
 create function weir_private.keyed_ticket_id(needs weir_private.needs, idempotency_key text)
 returns uuid language sql stable as $$
-  select encode(substr(sha256(convert_to(jsonb_build_array(
+  select weir_private.id_from(convert_to(jsonb_build_array(
     idempotency_key,
     coalesce(to_jsonb((needs.credits).owner), to_jsonb(array(
       select key from unnest(needs.rates) union select key from unnest(needs.leases) order by 1)))
-  )::text, 'UTF8')), 1, 16), 'hex')::uuid
+  )::text, 'UTF8'))
 $$;
+
+-- The id of the first ticket that a holder takes without a key; null without a holder.
+create function weir_private.held_ticket_id(holder text) returns uuid
+language sql stable
+return weir_private.id_from(convert_to('holder ' || holder, 'UTF8'));
 
 -- Locks and returns the row of a keyed ticket. If there is none, it makes a blank one, without
 -- `limits`, for rivals with the same key to wait on.
@@ -114,10 +119,11 @@ declare
   v_ticket weir_private.tickets;
   v_answer weir.admission;
   v_outcome record;
+  v_id uuid;
 begin
   perform weir_private.valid_notes(description, metadata, idempotency_key);
+  holder := case when holder is not null then weir_private.valid_key('holder', holder) end;
   if idempotency_key is not null then
-    holder := case when holder is not null then weir_private.valid_key('holder', holder) end;
     v_keyed :=
       weir_private.lock_keyed_ticket(weir_private.keyed_ticket_id(v_needs, idempotency_key));
     if v_keyed.limits is not null then
@@ -144,15 +150,21 @@ begin
     v_ticket.holder := holder;
     v_ticket.limits := v_answer.limits;
   end if;
-  insert into weir_private.tickets (
-    ticket_id, secret, expires_at, request, holder, limits, hold_id, hits, slots, owner, bucket,
-    spender, reserved, unit)
-  values (
-    coalesce(v_keyed.ticket_id, gen_random_uuid()), gen_random_uuid(), v_ticket.expires_at,
-    v_ticket.request, v_ticket.holder, v_ticket.limits, v_ticket.hold_id, v_ticket.hits,
-    v_ticket.slots, v_credits.owner, v_credits.bucket, v_credits.spender, v_credits.amount,
-    v_credits.unit)
-  returning * into v_ticket;
+  v_id := coalesce(v_keyed.ticket_id, weir_private.held_ticket_id(holder), gen_random_uuid());
+  loop
+    insert into weir_private.tickets (
+      ticket_id, secret, expires_at, request, holder, limits, hold_id, hits, slots, owner, bucket,
+      spender, reserved, unit)
+    values (
+      v_id, gen_random_uuid(), v_ticket.expires_at, v_ticket.request, v_ticket.holder,
+      v_ticket.limits, v_ticket.hold_id, v_ticket.hits, v_ticket.slots, v_credits.owner,
+      v_credits.bucket, v_credits.spender, v_credits.amount, v_credits.unit)
+    on conflict on constraint tickets_pkey do nothing
+    returning secret into v_ticket.secret;
+    exit when found;
+    v_id := gen_random_uuid();
+  end loop;
+  v_ticket.ticket_id := v_id;
   return weir_private.with_ticket(v_answer, v_ticket, v_outcome.at);
 end
 $$;
@@ -187,18 +199,3 @@ $$;
 
 comment on function weir.try_admit is
 'Like weir.admit, but returns a refusal as a row with `ok` false.';
-
-create function weir.free_idempotency_key(ticket text) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
-declare
-  v_id uuid := (weir_private.lock_ticket(ticket)).ticket_id;
-begin
-  update weir_private.tickets t set ticket_id = weir_private.spare_ticket_id(t.secret)
-  where t.ticket_id = v_id and t.is_settled and t.used = 0;
-  return found;
-end
-$$;
-
-comment on function weir.free_idempotency_key is
-'For work that failed: lets the ticket''s idempotency key admit another try. It returns false, and
-does nothing, unless the ticket was settled for no credit.';

@@ -6,3 +6,4 @@
 \ir admit.sql
 \ir costs.sql
 \ir settle.sql
+\ir abandon.sql

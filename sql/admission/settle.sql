@@ -84,13 +84,18 @@ create function weir_private.finish_ticket(
   ticket weir_private.tickets, description text, metadata jsonb, waits boolean
 ) returns weir.settled_admission language plpgsql as $$
 declare
+  v_report weir_private.usage_reports :=
+    weir_private.report_of(ticket, true, description, metadata);
   v_bill weir.finished_hold;
   v_result weir.settled_admission;
 begin
   if ticket.hold_id is not null then
-    waits := waits and weir_private.take_lock_if_soon('owner', ticket.owner, null, waits);
-    v_bill := weir_private.submit_report(
-      weir_private.report_of(ticket, true, description, metadata));
+    if weir_private.take_lock_if_soon('owner', ticket.owner, null, waits) then
+      v_bill := weir_private.bill_usage(v_report);
+    else
+      waits := false;
+      perform weir_private.store_report(v_report);
+    end if;
   end if;
   ticket := weir_private.correct_rates(ticket, waits);
   if ticket.slots <> '[]' then

@@ -1,5 +1,5 @@
 -- What one admission took. The caller's ticket is `ticket_id` followed by `secret`. With an
--- idempotency key the id is a hash of that key, so the primary key also finds a repeated request.
+-- idempotency key or a holder the id is a hash of that, so the primary key also finds the request.
 create table weir_private.tickets (
   ticket_id uuid constraint tickets_pkey primary key,
   secret uuid not null,

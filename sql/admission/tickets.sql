@@ -44,23 +44,33 @@ begin
 end
 $$;
 
+-- The id in a ticket; null if it is not the text of one.
+create function weir_private.id_of_ticket(ticket text) returns uuid
+language sql immutable
+return case when length(ticket) = 64 and ticket collate "C" !~ '[^0-9a-f]'
+  then left(ticket, 32)::uuid end;
+
+-- An id by which a ticket can be found again.
+create function weir_private.id_from(seed bytea) returns uuid
+language sql immutable
+return encode(substr(sha256(seed), 1, 16), 'hex')::uuid;
+
 -- The id of a ticket that has left its own to the next use of its idempotency key.
 create function weir_private.spare_ticket_id(secret uuid) returns uuid
 language sql immutable
-return encode(substr(sha256(uuid_send(secret)), 1, 16), 'hex')::uuid;
+return weir_private.id_from(uuid_send(secret));
 
 -- Locks and returns a ticket's row, or raises unknown_ticket. A lock without a write is enough,
 -- since whoever acts on the ticket updates the row. No message has the ticket, which is a secret.
 create function weir_private.lock_ticket(ticket text) returns weir_private.tickets
 language plpgsql as $$
 declare
-  v_id uuid;
+  v_id uuid := weir_private.id_of_ticket(ticket);
   v_ticket weir_private.tickets;
 begin
   if ticket is null then
     perform weir_private.reject_null('ticket');
-  elsif length(ticket) = 64 and ticket collate "C" !~ '[^0-9a-f]' then
-    v_id := left(ticket, 32)::uuid;
+  elsif v_id is not null then
     select * into v_ticket from weir_private.tickets t
     where t.ticket_id = v_id and t.secret = right(ticket, 32)::uuid for no key update;
     if not found then

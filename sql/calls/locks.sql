@@ -2,11 +2,6 @@
 -- locks, in the order of one admission: tickets, owners, rate windows, lease keys. Or it skips the
 -- calls whose locks are not free, and so waits for nobody.
 
--- The id in a ticket; null if it is not the text of one.
-create function weir_private.id_of_ticket(ticket text) returns uuid
-language sql immutable
-return case when ticket collate "C" ~ '^[0-9a-f]{64}$' then left(ticket, 32)::uuid end;
-
 -- Each lock that the calls need, in lock order. What is not valid is left for its call to refuse.
 create function weir_private.locks_of(calls jsonb[]) returns weir_private.lock[]
 language plpgsql as $$
@@ -15,7 +10,7 @@ begin
     with needs as materialized (
       -- A report waits for nothing but its ticket.
       select c.place::integer, c.call, t.ticket_id, t.owner, t.hits,
-             c.call ->> 'call' in ('report_usage', 'report_hold') as is_report
+             c.call ->> 'call' in ('report_usage', 'report_hold', 'abandon_admission') as is_report
       from unnest(calls) with ordinality c (call, place)
       left join weir_private.tickets t
         on t.ticket_id = weir_private.id_of_ticket(c.call ->> 'ticket')

@@ -27,6 +27,7 @@ return case
   when name = 'report_usage' then '{call,ticket,credits,costs,description,metadata,final}'
   when name = 'settle_unadmitted'
     then '{call,request,credits,idempotency_key,occurred_at,description,metadata}'
+  when name = 'abandon_admission' then '{call,request,holder,idempotency_key}'
   when name = 'renew_admission' then '{call,ticket,ttl}'
   when name = 'renew_lease' then '{call,key,token,ttl}'
   when name = 'release_lease' then '{call,key,token}'
@@ -110,6 +111,9 @@ begin
     return to_json(weir.settle_unadmitted(
       nullif(item -> 'request', 'null'), (item ->> 'credits')::numeric, v_key,
       (item ->> 'occurred_at')::timestamptz, v_description, v_metadata));
+  when 'abandon_admission' then
+    return to_json(weir.abandon_admission(
+      nullif(item -> 'request', 'null'), item ->> 'holder', v_key));
   when 'renew_admission' then
     return to_json(weir.extend_admission(item ->> 'ticket', v_ttl));
   when 'renew_hold' then
@@ -250,8 +254,8 @@ comment on function weir.run_calls is
 its arguments by name, and as `call` one of add_credits, try_deduct_credits, try_modify_credits,
 try_set_credits, try_transfer_credits, try_hold_credits, try_capture_hold, release_hold, claim_hold,
 renew_hold, report_hold, finish_hold, try_admit, renew_admission, report_usage, settle_admission,
-settle_unadmitted, renew_lease, release_lease and try_spend_rate_limits. Each needs the level that
-it needs alone. With `currency` and `bucket`, a credit call''s amounts are decimals. An error undoes
-all. With `skip_locked`, a call whose ticket, owner, rate or lease another transaction has locked is
-not made, and answers such as {"locked": ["owner", "org:1"]}.
+abandon_admission, settle_unadmitted, renew_lease, release_lease and try_spend_rate_limits. Each
+needs the level that it needs alone. With `currency` and `bucket`, a credit call''s amounts are
+decimals. An error undoes all. With `skip_locked`, a call whose ticket, owner, rate or lease another
+transaction has locked is not made, and answers such as {"locked": ["owner", "org:1"]}.
 Pass that array as `wait_for` to wait for that lock alone.';

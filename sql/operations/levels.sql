@@ -32,7 +32,7 @@ from (values
     'acquire_lease', 'record_failure', 'release_lease', 'renew_lease', 'spend_rate_limit',
     'spend_rate_limit_batch', 'spend_rate_limits', 'run_calls',
     'admit', 'extend_admission', 'renew_admission', 'settle_admission',
-    'free_idempotency_key', 'report_usage', 'settle_unadmitted',
+    'abandon_admission', 'free_idempotency_key', 'report_usage', 'settle_unadmitted',
     'enqueue_job', 'enqueue_jobs',
     'apply_transitions',
     'apply_transition', 'prepare_transition', 'rollback_transition', 'spend_transition_hits'

@@ -358,3 +358,33 @@ def test_all_that_is_reported_ends_as_charged_or_unpaid(db, weir_clock, seed):
     weir_clock.advance("1 hour")
     sweep(db)
     assert spent(db) + added + unpaid(db) == sum(used.values()) > 0
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+def test_an_admission_is_abandoned_by_its_own_holder_once(db, key):
+    assert not db.call("abandon_admission", request(10), "me", key)
+    db.call("admit", request(10), holder="me", idempotency_key=key)
+    assert not db.call("abandon_admission", request(10), "you", key)
+    assert [db.call("abandon_admission", request(10), "me", key) for _ in "12"] == [True, False]
+    assert db.call("credit_available", "org") == 1000
+    assert db.rows("select from weir.leases") == db.rows("select from weir.rate_limits") == []
+
+
+def test_work_that_has_reported_is_not_abandoned(db):
+    db.call("report_usage", db.call("admit", request(10), holder="me").ticket, 3)
+    assert not db.call("abandon_admission", request(10), "me")
+
+
+def test_abandoning_frees_the_slot_while_the_owner_is_locked(db, connect):
+    db.call("admit", request(10), holder="me")
+    with (other := connect()).transaction():
+        other.call("add_credits", "org", 1)
+        assert db.call("abandon_admission", request(10), "me")
+        assert db.rows("select from weir.leases") == []
+    sweep(db)
+    assert db.call("credit_available", "org") == 1001
+
+
+def test_a_holder_without_a_key_gets_a_new_ticket_each_time(db):
+    tickets = [db.call("admit", request(10), holder="me").ticket for _ in "12"]
+    assert [db.call("settle_admission", ticket).charged for ticket in tickets] == [10, 10]

@@ -58,6 +58,7 @@ FIRST_ALLOWED = {
         "settle_admission": [TICKET],
         "settle_unadmitted": [{"credits": {"owner": "u"}}, 1, "key"],
         "free_idempotency_key": [TICKET],
+        "abandon_admission": [{}, "me"],
         "report_usage": [TICKET],
         "report_hold": ["u", 3, "me", 1],
         "apply_transition": [*SUBJECT, "close"],

@@ -9,6 +9,7 @@ from datetime import timedelta
 
 import pytest
 
+from pgweir import OutcomeUnknown
 from pgweir.blocks import keeper
 from tests.wrapper.conftest import until
 
@@ -211,3 +212,23 @@ def test_the_end_of_a_process_settles_its_own_blocks(weir_dsn, db, ending):
     program = f"{start}; weir = pgweir.Weir(dsn)\nif True:{ENDINGS[ending]}"
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
     assert (ran.returncode, ran.stderr, spent(db), slots(db)) == (0, b"", 7, 0)
+
+
+@pytest.mark.parametrize("key", [None, "request:1"])
+async def test_an_admission_whose_answer_is_lost_is_given_back(client, db, relay, key):
+    def hang_up(sender, data):
+        if b"try_admit" in data:
+            relay.silence(sender)
+
+    def take(weir):
+        rates = [weir.rate_limit("r", 1, "1 day")]
+        return weir.admit(weir.credits("a"), 10, rates=rates, leases={"s": 1}, idempotency_key=key)
+
+    relay.on_request = hang_up
+    async with client(relay.dsn, timeout=timedelta(seconds=0.5), prepare=False) as callers:
+        with pytest.raises(OutcomeUnknown):
+            await callers.call(take)
+        await until(lambda: db.column("select status from weir.tickets") == ["settled"])
+    assert (db.call("credit_available", "a"), slots(db)) == (1000, 0)
+    async with client() as callers, callers.block(take) as ticket:
+        assert not ticket.replayed

@@ -2,9 +2,10 @@
 
 import secrets
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
-from typing import Any, TypedDict, Unpack, overload
+from functools import partial
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from pgweir.admission.results import (
     Admission,
@@ -16,6 +17,7 @@ from pgweir.admission.results import (
     settlement_of,
 )
 from pgweir.admission.tickets import Ticket, keys_of
+from pgweir.admission.unanswered import Unanswered
 from pgweir.admission.unmetered import Unmetered
 from pgweir.blocks.block import Pending
 from pgweir.calls.arguments import converted
@@ -29,6 +31,8 @@ from pgweir.credits.money import Money
 from pgweir.credits.scope import Spender, path_of
 from pgweir.limits.calls import rate_item
 from pgweir.limits.rates import RateLimit
+
+T = TypeVar("T")
 
 
 class Needs(TypedDict, total=False):
@@ -109,12 +113,7 @@ class AdmissionCalls(CallGroup[E]):
                 raise refusal_of(row)
             return Ticket(self._executor, row, request, ttl, notes, asked_at)
 
-        # The holder tells this call, sent again after a lost connection, from another caller's.
-        holder = None if key is None else secrets.token_hex(12)
-        admitting = side_call(
-            call("try_admit", decode, request, ttl=ttl, idempotency_key=key, holder=holder, **notes)
-        )
-        admitting.keys = keys_of(request)
+        admitting = _admitting(decode, request, _holder(), ttl=ttl, idempotency_key=key, **notes)
         if isinstance(self._executor, AsyncExecutor):
             return Pending(self._executor, admitting, "ticket")
         return self._executor.run(admitting)
@@ -134,10 +133,9 @@ class AdmissionCalls(CallGroup[E]):
         terms = {
             name: value for name, value in options.items() if name not in Needs.__annotations__
         }
-        request = _request(credits, amount, options)
-        admitting = side_call(call("try_admit", _admission, request, **terms))
-        admitting.keys = keys_of(request)
-        return admitting
+        # With a key, the caller gets a lost ticket by repeating the call.
+        holder = _holder() if terms.get("idempotency_key") is None else None
+        return _admitting(_admission, _request(credits, amount, options), holder, **terms)
 
     @operation
     def check_admission(
@@ -204,6 +202,21 @@ class AdmissionCalls(CallGroup[E]):
     def extend_admission(self, ticket: str, ttl: Duration | None = None) -> Call[TicketTerm]:
         """Keeps an open ticket for at least `ttl` from now, or raises InvalidArgument."""
         return side_call(repeatable("extend_admission", one(TicketTerm), ticket, ttl=ttl))
+
+
+def _holder() -> str:
+    """Tells one call, sent again or abandoned after a lost connection, from another caller's."""
+    return secrets.token_hex(12)
+
+
+def _admitting(
+    decode: Callable[[Rows], T], request: dict[str, Any], holder: str | None, **terms: Any
+) -> Call[T]:
+    admitting = side_call(call("try_admit", decode, request, holder=holder, **terms))
+    admitting.keys = keys_of(request)
+    if holder:
+        admitting.if_lost = partial(Unanswered, request, holder, terms.get("idempotency_key"))
+    return admitting
 
 
 def _notes(options: TicketOptions) -> dict[str, Any]:

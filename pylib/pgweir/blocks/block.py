@@ -3,11 +3,12 @@
 import math
 import os
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from abc import abstractmethod
+from collections.abc import Generator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, TypeVar
 
+from pgweir.blocks.ending import Ending
 from pgweir.blocks.keeper import Keeper
 from pgweir.blocks.sender import send_from_a_thread
 from pgweir.calls.call import Call, side_call
@@ -20,10 +21,9 @@ SyncBlock = TypeVar("SyncBlock", bound="Block[Executor]")
 AsyncBlock = TypeVar("AsyncBlock", bound="Block[AsyncExecutor]")
 
 _IN_FAILED_TRANSACTION = "25P02"
-_FOLLOW_UP_SECONDS = 60
 
 
-class Block(CallGroup[E], ABC):
+class Block(CallGroup[E], Ending):
     """Subclasses supply the calls. An end that does not get through is handed to the keeper."""
 
     _noun: ClassVar[str]
@@ -32,13 +32,9 @@ class Block(CallGroup[E], ABC):
     """The executor for its keeper, once that has been looked up."""
     _term = 0.0
     """In seconds; 0 until the block is known to be this caller's."""
-    _due_at = _lapses_at = math.inf
-    _entered_at = _handed_over_at = 0.0
     _process = 0
     """The id of the process that entered it; 0 until then."""
-    _has_ended = _was_lost = False
-    _changes = _saved = _finished = 0
-    """Counts its end and each change of its usage; those that are stored; those that are billed."""
+    _was_lost = False
 
     def __init__(self, executor: E, label: str) -> None:
         super().__init__(executor)
@@ -65,9 +61,6 @@ class Block(CallGroup[E], ABC):
         """The same for the keeper, which must not wait or raise a refusal."""
         return self._finishing()
 
-    def _reporting(self) -> Call[None]:
-        return self._resending()
-
     @abstractmethod
     def _abandoning(self) -> list[Call[Any]]:
         """Calls that give up what no block will use."""
@@ -92,53 +85,17 @@ class Block(CallGroup[E], ABC):
             self._lapses_at, self._due_at = 0, math.inf
 
     def _put_off(self, refusal: Exception | None = None) -> None:
-        now = time.monotonic()
-        if not self._is_handed_over():
-            self._due_at = now + min(max(self._term / 12, 0.01), 5)
-            if refusal:
-                self._lapse()
+        if self._is_handed_over():
+            super()._put_off(refusal)
         elif refusal:
-            self._give_up(refusal)
-        elif self._saved < self._changes:
-            self._due_at = now + min(max((now - self._handed_over_at) / 2, 0.1), 1)
-        elif now < self._handed_over_at + _FOLLOW_UP_SECONDS:
-            self._due_at = now + max((now - self._handed_over_at) / 2, 0.1)
-        else:  # The database has it, and will finish it.
-            self._finish(self._saved)
-
-    def _storing(self) -> Callable[[bool], None]:
-        """A function for when the server has all changes so far, and has perhaps finished them."""
-        changes = self._changes
-
-        def stored(is_finished: bool) -> None:
-            self._saved = max(self._saved, changes)
-            if is_finished:
-                self._finish(changes)
-            if self._is_handed_over():
-                self._put_off()
-
-        return stored
-
-    def _finish(self, changes: int) -> None:
-        self._finished = max(self._finished, changes)
-
-    def _is_done(self) -> bool:
-        return self._has_ended and self._finished == self._changes
-
-    def _is_handed_over(self) -> bool:
-        return self._handed_over_at > 0
+            self._lapse()
+        else:
+            self._due_at = time.monotonic() + min(max(self._term / 12, 0.01), 5)
 
     def _hand_over(self, after: float = 0) -> None:
         self._handed_over_at = time.monotonic()
         self._lapses_at, self._due_at = math.inf, self._handed_over_at + after
         self._keeper().keep(self)
-
-    def _hurry(self, process_ends: bool) -> None:
-        if self._is_handed_over():
-            self._due_at = 0
-
-    def _give_up(self, reason: object) -> None:
-        self._finish(self._changes)
 
     def _mark_ended(self) -> None:
         if not self._has_ended:

@@ -13,9 +13,10 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 from weakref import WeakKeyDictionary, ref
 
+from pgweir.blocks.ending import Ending
 from pgweir.blocks.sender import Sender
 from pgweir.calls.batches import Skipped, answer_to, as_batch
 from pgweir.calls.call import Call, LockKey
@@ -32,40 +33,6 @@ _SHORTEST_TIMEOUT, _LONGEST_TIMEOUT = 0.5, 3
 _REPORT_SECONDS, _YOUNGEST_REPORTED = 1.5, 0.3
 
 
-class Kept(Protocol):
-    """What the keeper needs of a block. Its instants are of the monotonic clock."""
-
-    _label: str
-    _entered_at: float
-    _due_at: float
-    _lapses_at: float
-    _changes: int
-    """Counts each change of its usage, and its end."""
-    _saved: int
-    """How many of those the server has stored."""
-
-    def _upkeep(self) -> Call[None]:
-        """The call that renews it, or else ends it. Its decoder moves `_due_at` on."""
-
-    def _reporting(self) -> Call[None]:
-        """The call that stores its usage so far."""
-
-    def _put_off(self, refusal: Exception | None = None) -> None:
-        """Hears that its upkeep was not made, and why if the server says that none can be."""
-
-    def _hurry(self, process_ends: bool) -> None:
-        """Hears that what it has not saved is wanted now."""
-
-    def _give_up(self, reason: object) -> None:
-        """Hears that the keeper will not try again to end it."""
-
-    def _is_handed_over(self) -> bool:
-        """Whether it has ended, and left the rest to the keeper."""
-
-    def _is_done(self) -> bool:
-        """Whether it has ended, and there is nothing more to send."""
-
-
 class Keeper:
     """The keeper of one client's blocks. One that ends before it is due costs a set's entry."""
 
@@ -74,8 +41,8 @@ class Keeper:
     def __init__(self, executor: Executor | AsyncExecutor) -> None:
         self._executor = ref(executor)
         self._changed = threading.Condition()
-        self._blocks: set[Kept] = set()
-        self._locked: dict[LockKey, list[Kept]] = {}
+        self._blocks: set[Ending] = set()
+        self._locked: dict[LockKey, list[Ending]] = {}
         self._wakes_at = self._reports_at = math.inf
         self._thread: threading.Thread | None = None
         self._is_connected = False
@@ -92,7 +59,7 @@ class Keeper:
         keeper = cls._all.get(executor)
         return cls._all.setdefault(executor, cls(executor)) if keeper is None else keeper
 
-    def keep(self, block: Kept) -> None:
+    def keep(self, block: Ending) -> None:
         """Sends the block's upkeep whenever it is due, until it is done or forgotten."""
         with self._changed:
             if len(self._blocks) >= MAX_BLOCKS and block._is_handed_over():
@@ -109,7 +76,7 @@ class Keeper:
             elif block._due_at < self._wakes_at:
                 self._changed.notify_all()
 
-    def forget(self, block: Kept, only_if_done: bool = False) -> None:
+    def forget(self, block: Ending, only_if_done: bool = False) -> None:
         """Stops that. A statement that has begun runs to its end."""
         with self._changed:
             if not only_if_done or block._is_done():
@@ -124,7 +91,7 @@ class Keeper:
         """
         self._wait_until_saved(self._hurry(process_ends=False), time.monotonic() + DRAIN_SECONDS)
 
-    def _hurry(self, process_ends: bool) -> dict[Kept, int]:
+    def _hurry(self, process_ends: bool) -> dict[Ending, int]:
         """Has all sent now. Returns how many changes each block has to save."""
         with self._changed:
             for block in self._blocks:
@@ -133,8 +100,8 @@ class Keeper:
             self._changed.notify_all()
             return {block: block._changes for block in self._blocks}
 
-    def _wait_until_saved(self, wanted: dict[Kept, int], deadline: float) -> None:
-        def unsaved() -> list[Kept]:
+    def _wait_until_saved(self, wanted: dict[Ending, int], deadline: float) -> None:
+        def unsaved() -> list[Ending]:
             return [block for block in self._blocks if block._saved < wanted.get(block, 0)]
 
         with self._changed:
@@ -175,13 +142,13 @@ class Keeper:
             self._thread, self._is_connected = None, False
             return None
 
-    def _to_report(self, now: float) -> list[Kept]:
+    def _to_report(self, now: float) -> list[Ending]:
         self._reports_at = now + (0.2 if self._drainers else self._turn)
         entered_by = now if self._drainers else now - _YOUNGEST_REPORTED
         changed = [b for b in self._blocks if b._saved < b._changes and b._entered_at <= entered_by]
         return [block for block in changed if not block._is_handed_over()]
 
-    def _report(self, blocks: list[Kept], sender: Sender) -> None:
+    def _report(self, blocks: list[Ending], sender: Sender) -> None:
         """What is skipped or fails here is still unsaved at the next turn."""
         while blocks:
             some, blocks = blocks[:_MAX_REPORTS], blocks[_MAX_REPORTS:]
@@ -194,7 +161,7 @@ class Keeper:
                     return
                 blocks += some[: position - 1] + some[position:]
 
-    def _send_upkeep(self, due: list[Kept], wait_for: LockKey | None, sender: Sender) -> None:
+    def _send_upkeep(self, due: list[Ending], wait_for: LockKey | None, sender: Sender) -> None:
         blocks = due[:_MAX_BATCH]
         renewed = {block for block in blocks if not block._is_handed_over()}
         try:
@@ -227,7 +194,7 @@ class Keeper:
                 made.decode(answer)
         return [answer.key if isinstance(answer, Skipped) else None for answer in answers]
 
-    def _recover(self, due: list[Kept], renewed: set[Kept], error: Exception) -> None:
+    def _recover(self, due: list[Ending], renewed: set[Ending], error: Exception) -> None:
         """An error that names one block is that one's alone. The others are still due."""
         position = _position_in(error)
         failed = [due[position - 1]] if position else due
@@ -245,7 +212,7 @@ def _position_in(error: Exception) -> int | None:
     return error.details.get("position") if isinstance(error, WeirError) else None
 
 
-def _named(blocks: list[Kept]) -> str:
+def _named(blocks: list[Ending]) -> str:
     return blocks[0]._label + (f" and {len(blocks) - 1} more" if blocks[1:] else "")
 
 

@@ -70,6 +70,8 @@ class Call(Generic[T]):
     """Seconds that it waits for a lock, in place of the client's."""
     may_be_shed: bool = True
     """Whether it may be turned away when too many calls are waiting."""
+    if_lost: Callable[[Any], object] | None = None
+    """Is given the keeper's executor if the call ends in OutcomeUnknown."""
 
 
 def call(function: str, decode: Decoder[T], /, *required: object, **optional: object) -> Call[T]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from pgweir.calls import observers
 from pgweir.calls.call import Call, Dialogue, Rows
-from pgweir.errors import InvalidArgument
+from pgweir.errors import InvalidArgument, OutcomeUnknown
 
 T = TypeVar("T")
 
@@ -42,7 +42,12 @@ class AsyncExecutor(ABC):
     async def run(self, call: Call[T] | Dialogue[T]) -> T:
         """Sends the call, and any that its decoder asks for, and returns the result."""
         with observers.current.calling(call) if observers.current else nullcontext(call) as call:
-            result = call.decode(await self.fetch(call)) if isinstance(call, Call) else call
+            try:
+                result = call.decode(await self.fetch(call)) if isinstance(call, Call) else call
+            except OutcomeUnknown:
+                if isinstance(call, Call) and call.if_lost:
+                    call.if_lost(await self.for_keeper())
+                raise
             return await self.converse(result) if isinstance(result, Dialogue) else result
 
     async def converse(self, dialogue: Dialogue[T]) -> T:
