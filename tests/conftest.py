@@ -1,6 +1,9 @@
 """Chooses the quick tier, and runs the credit and limit tests on one server and on Citus."""
 
+import gc
 import os
+import shutil
+import tempfile
 
 import pytest
 
@@ -8,6 +11,7 @@ from pgweir.schema import distribute, migrate
 from tests.citus.support import NodesClock, database_on, needs_citus
 
 DISTRIBUTED = {"admission", "calls", "credits", "limits"}
+MEMORY = "/dev/shm"
 SLOW_FILES = {
     "test_release",
     "test_model",
@@ -41,6 +45,24 @@ def pytest_collection_modifyitems(items):
 
 def is_slow(test):
     return test.get_closest_marker("slow") is not None
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector from walking every module and test, again and again."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def servers_in_memory(tmp_path_factory):
+    """Each test copies and removes some 500 files, which is cheaper off the disk."""
+    tmp_path_factory.getbasetemp()  # This stays on the disk, since pytest keeps it afterwards.
+    has_room = os.access(MEMORY, os.W_OK) and shutil.disk_usage(MEMORY).free > 4 * 2**30
+    with pytest.MonkeyPatch.context() as patch:
+        if has_room and "TMPDIR" not in os.environ:
+            patch.setenv("TMPDIR", MEMORY)
+            patch.setattr(tempfile, "tempdir", MEMORY)
+        yield
 
 
 def pytest_generate_tests(metafunc):
