@@ -12,15 +12,18 @@ def test_the_demo_runs_from_a_built_wheel(tmp_path):
         environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
         return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
 
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)  # by way of the sdist
-    run(sys.executable, "-m", "venv", "venv")
-    run("venv/bin/pip", "install", "--quiet", "--no-compile", *tmp_path.glob("*.whl"))
+    python = sys.executable, "-m"
+    run(*python, "build", "--installer=uv", "--outdir", tmp_path, ROOT)  # by way of the sdist
+    run(*python, "venv", "--without-pip", "venv")
+    run(*python, "pip", "--python=venv", "install", "-q", "--no-compile", *tmp_path.glob("*.whl"))
     assert "Every limit held" in run("venv/bin/pgweir", "demo")
 
 
 def test_the_demo_fails_if_a_limit_does_not_hold_and_cleans_up(weir_cluster, empty_dsn):
     sabotage = """if True:
-        import sys, pgweir.cli, pgweir.cluster as cluster
+        import sys, pgweir.demo.bursts as bursts
+        bursts.CLIENTS = 12  # still more than any limit allows
+        import pgweir.cli, pgweir.cluster as cluster
         def migrate(dsn, real=cluster.migrate):
             real(dsn)
             with cluster.connect(dsn) as db:
