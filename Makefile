@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := .venv-lowest
+PIP := $(BIN)/pip
 
 # The tests start hundreds of Python processes, which would each compile what they import.
 unexport PYTHONDONTWRITEBYTECODE
@@ -54,11 +55,11 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.base: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	$(PIP) install --quiet --editable .
 	@touch $@
 
 .venv/.%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(PIP) install --quiet --editable '.[$*]'
 	@touch $@ .venv/.base
 
 $(LOWEST)/.installed: pyproject.toml scripts/lowest_versions.py | .venv/.dev
