@@ -12,6 +12,8 @@ from tests.citus.support import NodesClock, database_on, needs_citus
 
 DISTRIBUTED = {"admission", "calls", "credits", "limits"}
 MEMORY = "/dev/shm"
+WAITING = {"jobs", "web", "wrapper"}
+SHARING_A_SETUP = {"test_move", "test_node", "test_worker_failover"}
 SLOW_FILES = {
     "test_release",
     "test_model",
@@ -28,7 +30,7 @@ def pytest_xdist_auto_num_workers():
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Adds each file's first fast test to the quick tier, and puts the slow tests first.
 
     A slow test that started last would keep one core busy while the others had nothing to do.
@@ -40,7 +42,24 @@ def pytest_collection_modifyitems(items):
         if not is_slow(test) and test.path not in files:
             files.add(test.path)
             test.add_marker("quick")
-    items.sort(key=is_slow, reverse=True)
+        if test.path.stem in SHARING_A_SETUP:
+            test.add_marker(pytest.mark.xdist_group(test.path.stem))
+    if hasattr(config, "workerinput"):
+        spread_waiting_tests(items)
+    items.sort(key=lambda test: (not is_slow(test), not is_race(test)))
+
+
+def spread_waiting_tests(items):
+    """Mixes them evenly with the rest, so that the workers do not all wait at the same time."""
+    waiting = [test for test in items if test.path.parent.name in WAITING]
+    busy = [test for test in items if test.path.parent.name not in WAITING]
+    place = {test: n / len(tests) for tests in (waiting, busy) for n, test in enumerate(tests)}
+    items.sort(key=place.get)
+
+
+def is_race(test):
+    """Its many connections would take the cores from a waiting test that has a lease to renew."""
+    return "race" in test.function.__code__.co_names
 
 
 def is_slow(test):
