@@ -13,39 +13,49 @@ from tests.jobs.support import enqueue
 from tests.listings import quota
 
 DEDUCT = "select weir.deduct_credits('u', 1)"
+STATISTICS = ["stale statistics", "fresh statistics"]
 
 
-@pytest.fixture(params=["stale statistics", "fresh statistics"])
+def measure(db, statement, statistics):
+    """The pages that a statement touches. It is undone."""
+    if statistics == "fresh statistics":
+        db.run("vacuum analyze")
+    for _ in range(7):  # past the five plans that PostgreSQL makes before it keeps one
+        with db.transaction(force_rollback=True):
+            plan = db.value(f"explain (analyze, buffers, format json) {statement}")[0]["Plan"]
+    return plan["Shared Hit Blocks"] + plan["Shared Read Blocks"]
+
+
+@pytest.fixture(params=STATISTICS)
 def pages(request, db):
-    """Measures a statement, and undoes it."""
+    db.run("vacuum analyze")
+    return lambda statement: measure(db, statement, request.param)
 
-    def measure(statement):
-        if request.param == "fresh statistics":
-            db.run("vacuum analyze")
-        for _ in range(7):  # past the five plans that PostgreSQL makes before it keeps one
-            with db.transaction(force_rollback=True):
-                plan = db.value(f"explain (analyze, buffers, format json) {statement}")[0]["Plan"]
-        return plan["Shared Hit Blocks"] + plan["Shared Read Blocks"]
+
+@pytest.fixture
+def stays_flat(db):
+    """Checks the bounds after one growth: with stale statistics, and then with fresh ones."""
+
+    def check(bounds, grow):
+        for statement in bounds:
+            measure(db, statement, "stale statistics")
+        grow()
+        assert not {
+            (statistics, statement): count
+            for statistics in STATISTICS
+            for statement, bound in bounds.items()
+            if (count := measure(db, statement, statistics)) > bound
+        }
 
     db.run("vacuum analyze")
-    return measure
-
-
-def stays_flat(pages, bounds, grow):
-    for statement in bounds:
-        pages(statement)
-    grow()
-    touched = {statement: pages(statement) for statement in bounds}
-    assert not {
-        statement: count for statement, count in touched.items() if count > bounds[statement]
-    }
+    return check
 
 
 def add_entries(db, owner, count):
     db.call_rows("modify_credits_batch", Jsonb([{"owner": owner, "amount": 1}] * count))
 
 
-def test_a_long_ledger(db, pages, weir_clock):
+def test_a_long_ledger(db, stays_flat, weir_clock):
     def grow():
         for _ in range(3):
             add_entries(db, "u", 10_000)
@@ -64,11 +74,11 @@ def test_a_long_ledger(db, pages, weir_clock):
         "select weir.credit_total('u')": 35,
         "select weir.credit_statement('u', max_entries => 10, newest_first => true)": 60,
     }
-    stays_flat(pages, bounds, grow)
+    stays_flat(bounds, grow)
 
 
 @pytest.mark.parametrize("others", [0, 20_000])
-def test_one_long_past_among_many_short_ones(db, pages, others):
+def test_one_long_past_among_many_short_ones(db, stays_flat, others):
     """Plans are made for the average owner, and must serve the biggest too."""
 
     def grow():
@@ -91,7 +101,7 @@ def test_one_long_past_among_many_short_ones(db, pages, others):
         "select weir.credit_statement('u', max_entries => 10)": 60,
         "select weir.capture_hold('u', (weir.hold_credits('u', 1)).hold_id)": 220,
     }
-    stays_flat(pages, bounds, grow)
+    stays_flat(bounds, grow)
 
 
 def test_a_batch_grows_with_its_size_and_no_faster(db, pages):
@@ -104,7 +114,7 @@ def test_a_batch_grows_with_its_size_and_no_faster(db, pages):
     assert batch(2000) < 15 * batch(200)
 
 
-def test_a_big_table(listings, db, pages, weir_clock):
+def test_a_big_table(listings, db, stays_flat, weir_clock):
     def grow():
         db.run("""insert into listings (id, user_id, status)
                   select n, n / 5, 'active' from generate_series(10, 15000) n""")
@@ -121,7 +131,7 @@ def test_a_big_table(listings, db, pages, weir_clock):
         "select weir.subject_history('listing', '1')": 30,
         "select weir.sweep_step()": 90,
     }
-    stays_flat(pages, bounds, grow)
+    stays_flat(bounds, grow)
 
 
 @pytest.mark.parametrize("obstacle", ["detached", "no rights"])
@@ -147,7 +157,7 @@ def test_attaching_does_not_read_the_table(listings, db):
         assert db.value(scans) == before
 
 
-def test_many_rate_keys_and_leases(db, pages):
+def test_many_rate_keys_and_leases(db, stays_flat):
     def grow():
         db.run("""select weir.spend_rate_limit(n::text, 9, '1 day'),
                          weir.acquire_lease(n::text, '1 day')
@@ -159,10 +169,10 @@ def test_many_rate_keys_and_leases(db, pages):
         "select weir.acquire_lease('k', '1 day')": 35,
         "select weir.sweep_step()": 90,
     }
-    stays_flat(pages, bounds, grow)
+    stays_flat(bounds, grow)
 
 
-def test_a_long_queue(db, pages):
+def test_a_long_queue(db, stays_flat):
     def grow():
         enqueue(db, "later", [{}] * 10_000, run_at="2999-01-01Z", priority=9)
         enqueue(db, "now", [{}] * 10_000)
@@ -179,7 +189,7 @@ def test_a_long_queue(db, pages):
         "select weir.claim_jobs('w', 1, jobs => '{absent}')": 40,
         "select weir.enqueue_job('a', dedupe_key => 'k')": 40,
     }
-    stays_flat(pages, bounds, grow)
+    stays_flat(bounds, grow)
 
 
 def defer(count, limit_key):
@@ -190,7 +200,7 @@ def defer(count, limit_key):
         from weir.claim_jobs('w', {count}, jobs => '{{other}}')"""
 
 
-def test_the_gates_and_due_jobs_of_another_name(db, pages, weir_clock):
+def test_the_gates_and_due_jobs_of_another_name(db, stays_flat, weir_clock):
     def grow():
         enqueue(db, "other", [{}] * 3000)
         db.run(defer(3000, "job_id::text"))
@@ -205,14 +215,14 @@ def test_the_gates_and_due_jobs_of_another_name(db, pages, weir_clock):
         "select weir.has_jobs(jobs => '{absent}')": 50,
         "select weir.jobs_to_stop('w')": 10,
     }
-    stays_flat(pages, bounds, grow)
+    stays_flat(bounds, grow)
     assert db.call("claim_jobs", "w", jobs=["mine"]).job == "mine"
 
 
-def test_ready_jobs_with_other_limit_keys(db, pages):
+def test_ready_jobs_with_other_limit_keys(db, stays_flat):
     enqueue(db, "other", [{}], limit_key="own")
     bounds = {defer(1, "'own'"): 200, "select weir.unlabelled_jobs('other')": 20}
-    stays_flat(pages, bounds, lambda: enqueue(db, "other", [{}] * 10_000, limit_key="k"))
+    stays_flat(bounds, lambda: enqueue(db, "other", [{}] * 10_000, limit_key="k"))
 
 
 def test_a_backlog_is_parked_a_batch_at_a_time(db):
@@ -222,7 +232,7 @@ def test_a_backlog_is_parked_a_batch_at_a_time(db):
         assert db.value("select throttled from weir.queues") == parked
 
 
-def test_a_workers_reports_read_only_their_own_jobs(db, pages):
+def test_a_workers_reports_read_only_their_own_jobs(db, stays_flat):
     def grow():
         db.call_rows("enqueue_jobs", Jsonb([{"job": "a"}] * 10_000))
         db.call_rows("claim_jobs", "w", 2000, "1 hour")
@@ -235,4 +245,4 @@ def test_a_workers_reports_read_only_their_own_jobs(db, pages):
         f"""select weir.finish_jobs('[{{{claim}, "outcome": "deferred", {wait}}}]')""": 100,
         """select weir.label_jobs('[{"job_id": 9000, "limit_key": "k"}]')""": 40,
     }
-    stays_flat(pages, bounds, grow)
+    stays_flat(bounds, grow)
