@@ -1,4 +1,4 @@
-"""Chooses the quick tier, and runs the credit and limit tests on one server and on Citus."""
+"""Chooses the quick tier and the order, and runs the credit and limit tests on Citus too."""
 
 import gc
 import os

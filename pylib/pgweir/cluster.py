@@ -95,9 +95,9 @@ class Cluster:
         with ExitStack() as undo:
             # A socket's path may have only about 100 bytes, and the server's account may have no
             # access to root's TMPDIR. In either case the folder goes in /tmp.
-            temp = Path(tempfile.gettempdir()).resolve()
-            is_open = all(folder.stat().st_mode & 0o001 for folder in (temp, *temp.parents))
-            fits = len(tempfile.gettempdir()) < 60 and (is_open or not server_account())
+            temp = Path(tempfile.gettempdir())
+            is_open = all(p.stat().st_mode & 0o001 for p in (temp, *temp.resolve().parents))
+            fits = len(str(temp)) < 60 and (is_open or not server_account())
             self.folder = Path(tempfile.mkdtemp(prefix="pgweir-", dir=None if fits else "/tmp"))
             self.data = self.folder / "data"
             undo.callback(shutil.rmtree, self.folder)

@@ -24,9 +24,8 @@ __all__ = ["Clock", "new_database", "run_due_jobs", "run_due_jobs_async"]
 def new_database(cluster: Cluster, template: str | None = None) -> Iterator[str]:
     """The name of a database that lasts as long as the block."""
     name = f"test_{secrets.token_hex(6)}"
-    janitor = DatabaseJanitor(
-        user=cluster.user, host=str(cluster.folder), port=cluster.port, dbname=name
-    )
+    host, port = str(cluster.folder), cluster.port
+    janitor = DatabaseJanitor(user=cluster.user, host=host, port=port, dbname=name)
     # As an argument, this strategy would need a `copy_method`, which only PostgreSQL 18 has.
     janitor.template_dbname, janitor.strategy = template, "FILE_COPY"
     with janitor:
