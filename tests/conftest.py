@@ -1,6 +1,9 @@
-"""Chooses the quick tier, and runs the credit and limit tests on one server and on Citus."""
+"""Chooses the quick tier and the order, and runs the credit and limit tests on Citus too."""
 
+import gc
 import os
+import shutil
+import tempfile
 
 import pytest
 
@@ -8,6 +11,9 @@ from pgweir.schema import distribute, migrate
 from tests.citus.support import NodesClock, database_on, needs_citus
 
 DISTRIBUTED = {"admission", "calls", "credits", "limits"}
+MEMORY = "/dev/shm"
+WAITING = {"jobs", "web", "wrapper"}
+SHARING_A_SETUP = {"test_move", "test_node", "test_worker_failover"}
 SLOW_FILES = {
     "test_release",
     "test_model",
@@ -24,7 +30,7 @@ def pytest_xdist_auto_num_workers():
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Adds each file's first fast test to the quick tier, and puts the slow tests first.
 
     A slow test that started last would keep one core busy while the others had nothing to do.
@@ -36,11 +42,46 @@ def pytest_collection_modifyitems(items):
         if not is_slow(test) and test.path not in files:
             files.add(test.path)
             test.add_marker("quick")
-    items.sort(key=is_slow, reverse=True)
+        if test.path.stem in SHARING_A_SETUP:
+            test.add_marker(pytest.mark.xdist_group(test.path.stem))
+    if hasattr(config, "workerinput"):
+        spread_waiting_tests(items)
+    items.sort(key=lambda test: (not is_slow(test), not is_race(test)))
+
+
+def spread_waiting_tests(items):
+    """Mixes them evenly with the rest, so that the workers do not all wait at the same time."""
+    waiting = [test for test in items if test.path.parent.name in WAITING]
+    busy = [test for test in items if test.path.parent.name not in WAITING]
+    place = {test: n / len(tests) for tests in (waiting, busy) for n, test in enumerate(tests)}
+    items.sort(key=place.get)
+
+
+def is_race(test):
+    """Its many connections would take the cores from a waiting test that has a lease to renew."""
+    return "race" in test.function.__code__.co_names
 
 
 def is_slow(test):
     return test.get_closest_marker("slow") is not None
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector from walking every module and test, again and again."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def servers_in_memory(tmp_path_factory):
+    """Each test copies and removes some 500 files, which is cheaper off the disk."""
+    tmp_path_factory.getbasetemp()  # This stays on the disk, since pytest keeps it afterwards.
+    has_room = os.access(MEMORY, os.W_OK) and shutil.disk_usage(MEMORY).free > 4 * 2**30
+    with pytest.MonkeyPatch.context() as patch:
+        if has_room and "TMPDIR" not in os.environ:
+            patch.setenv("TMPDIR", MEMORY)
+            patch.setattr(tempfile, "tempdir", MEMORY)
+        yield
 
 
 def pytest_generate_tests(metafunc):
