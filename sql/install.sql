@@ -6,6 +6,7 @@
 \ir admission/install.sql
 \ir calls/install.sql
 \ir lifecycles/install.sql
+\ir plans/install.sql
 \ir operations/install.sql
 
 -- Starts from no grants at all, whatever default privileges the installing role has.

@@ -1,28 +1,37 @@
 -- Upgrades pgweir. Made from sql/ by `make generated`; do not edit.
 -- Locks governed tables in exclusive mode.
+-- Locks weir.credit_allowances in access exclusive mode.
+-- Locks weir.credit_budgets in access exclusive mode.
+-- Locks weir.credit_draws in access exclusive mode.
 -- Locks weir.credit_entries in access exclusive mode.
+-- Locks weir.credit_grants in access exclusive mode.
+-- Locks weir.credit_watches in access exclusive mode.
 -- Locks weir.jobs in access exclusive mode.
 -- Locks weir.leases in access exclusive mode.
 -- Locks weir.periodic_jobs in access exclusive mode.
 -- Locks weir.rate_limits in access exclusive mode.
 -- Locks weir_private.accessor_branches in exclusive mode.
+-- Locks weir_private.additions in access exclusive mode.
 -- Locks weir_private.batch_items in access exclusive mode.
 -- Locks weir_private.bound_columns in exclusive mode.
 -- Locks weir_private.breakers in exclusive mode.
 -- Locks weir_private.budget_watches in exclusive mode.
 -- Locks weir_private.column_images in exclusive mode.
--- Locks weir_private.credit_allowances in exclusive mode.
--- Locks weir_private.credit_budgets in exclusive mode.
+-- Locks weir_private.credit_allowances in access exclusive mode.
+-- Locks weir_private.credit_budgets in access exclusive mode.
 -- Locks weir_private.credit_currencies in exclusive mode.
--- Locks weir_private.credit_draws in exclusive mode.
+-- Locks weir_private.credit_defaults in exclusive mode.
+-- Locks weir_private.credit_draws in access exclusive mode.
 -- Locks weir_private.credit_entries in access exclusive mode.
--- Locks weir_private.credit_grants in exclusive mode.
+-- Locks weir_private.credit_grants in access exclusive mode.
 -- Locks weir_private.credit_holds in access exclusive mode.
+-- Locks weir_private.credit_owner_settings in exclusive mode.
 -- Locks weir_private.credit_owners in exclusive mode.
 -- Locks weir_private.credit_pins in exclusive mode.
 -- Locks weir_private.credit_requests in exclusive mode.
 -- Locks weir_private.credit_subtotals in exclusive mode.
--- Locks weir_private.credit_watches in exclusive mode.
+-- Locks weir_private.credit_watches in access exclusive mode.
+-- Locks weir_private.grammar in access exclusive mode.
 -- Locks weir_private.history in access exclusive mode.
 -- Locks weir_private.imports in exclusive mode.
 -- Locks weir_private.job_gates in exclusive mode.
@@ -144,6 +153,138 @@ create table weir_private.unpaid_usage (
   constraint unpaid_usage_pkey primary key (owner, hold_id)
 );
 
+-- What the books need besides the ledger.
+
+-- One row: the instant before which no report changes.
+create table weir_private.credit_books (
+  closed_until timestamptz constraint credit_books_pkey primary key
+);
+
+insert into weir_private.credit_books (closed_until) values ('-infinity');
+
+-- How far each closing has got, so that one that was interrupted goes on from there.
+create table weir_private.closings (
+  until timestamptz constraint closings_pkey primary key,
+  closed_by text not null,
+  after_owner text collate "C",
+  finished_at timestamptz
+);
+
+-- The entries that have a `counts_at`, by the instant under which usage reports show them.
+create table weir_private.late_entries (
+  owner text collate "C" not null,
+  bucket text collate "C" not null,
+  reported_at timestamptz not null,
+  entry_id bigint not null,
+  constraint late_entries_pkey primary key (owner, bucket, reported_at, entry_id)
+);
+
+-- Credit that was there from `since` to `until` and expired unused. It pays for work of that time
+-- which is billed late. A row with a calendar stands for idle periods, which each lost `amount`.
+create table weir_private.unused_credit (
+  owner text collate "C" not null,
+  bucket text collate "C" not null,
+  until timestamptz not null,
+  grant_id bigint not null,
+  since timestamptz not null,
+  amount bigint not null constraint unused_is_not_negative check (amount >= 0),
+  anchor timestamptz,
+  every interval,
+  time_zone text,
+  constraint unused_credit_pkey primary key (owner, bucket, until, grant_id)
+);
+
+-- Additions with a `starts_at`. The entry that one becomes refers to its `addition_id`.
+create table weir_private.scheduled_credits (
+  owner text collate "C" not null,
+  addition_id bigint not null,
+  bucket text collate "C" not null,
+  amount bigint not null constraint scheduled_is_not_negative check (amount >= 0),
+  is_waiting boolean not null,
+  created_at timestamptz not null,
+  starts_at timestamptz not null,
+  expires_at timestamptz,
+  priority integer not null,
+  category text,
+  description text,
+  metadata jsonb,
+  constraint scheduled_credits_pkey primary key (owner, addition_id)
+);
+
+create table weir_private.allowance_watches (
+  owner text collate "C" not null,
+  bucket text collate "C" not null,
+  share numeric not null,
+  job text collate "C" not null,
+  reached_until timestamptz,  -- as in budget_watches
+  constraint allowance_watches_pkey primary key (owner, bucket, share, job)
+);
+
+-- Named plans, and who is on them.
+
+create table weir_private.plans (
+  plan text collate "C" constraint plans_pkey primary key,
+  revision integer not null constraint plan_revision_is_positive check (revision > 0),
+  definition jsonb not null,
+  terms jsonb not null,          -- its allowances and budgets, in the ledger's units
+  terms_since integer not null,  -- the revision that last changed those
+  on_change text not null,       -- how that change reaches the subscribers
+  rate_names text[] not null     -- of all its revisions, since open tickets may name any
+);
+
+-- What of a plan is read as it stands: its rates, slots and values.
+create table weir_private.plan_limits (
+  plan text collate "C" not null,
+  kind text not null constraint limit_has_a_kind check (kind in ('rates', 'slots', 'values')),
+  name text collate "C" not null,
+  max bigint not null,
+  per interval,
+  prefix text,
+  constraint plan_limits_pkey primary key (plan, kind, name)
+);
+
+-- `plan` is in force from `starts_at` on, and `earlier_plan` until then. Null is no plan.
+create table weir_private.subscriptions (
+  owner text collate "C" constraint subscriptions_pkey primary key,
+  plan text collate "C",
+  earlier_plan text collate "C",
+  starts_at timestamptz not null,
+  as_of timestamptz not null,       -- of the last change that was applied
+  anchor timestamptz not null,      -- of its months, if it has no allowance to go by
+  terms_since integer,              -- of the terms that were carried to this owner
+  budgets_due_at timestamptz        -- when the plan's budgets are to replace the present ones
+);
+
+create index subscriptions_by_terms on weir_private.subscriptions (plan, terms_since);
+
+create index subscriptions_due
+on weir_private.subscriptions (budgets_due_at) where budgets_due_at is not null;
+
+create table weir_private.subscription_changes (
+  owner text collate "C" not null,
+  change_id bigint not null,
+  plan text collate "C",
+  as_of timestamptz not null,
+  on_change text not null,
+  created_at timestamptz not null,
+  starts_at timestamptz not null,
+  constraint subscription_changes_pkey primary key (owner, change_id)
+);
+
+-- The budgets of an owner's plan. One with a `prefix` becomes a budget of each spender that it
+-- matches, when that first spends.
+create table weir_private.planned_budgets (
+  owner text collate "C" not null,
+  bucket text collate "C" not null,
+  prefix text collate "C" not null,  -- '' for the whole owner
+  every interval not null,
+  months integer not null,
+  max bigint not null,
+  anchor timestamptz not null,
+  time_zone text not null,
+  constraint planned_budgets_pkey primary key (owner, bucket, prefix, every, months)
+);
+
 
 -- Citus sends its workers the whole text that a statement came in, and a constraint only by itself.
 do $$
@@ -152,7 +293,52 @@ begin
   alter table weir_private.credit_holds
   add constraint hold_is_not_negative check (amount >= 0) not valid;
   alter table weir_private.credit_holds add column used bigint, add column is_provisional boolean;
-  alter table weir_private.credit_entries add column occurred_at timestamptz;
+  alter table weir_private.credit_entries
+  add column occurred_at timestamptz, add column counts_at timestamptz, add column category text,
+  add column rolled_over bigint;
+  alter table weir_private.credit_grants
+  add column priority integer not null default 50, add column category text;
+  drop index weir_private.credit_grants_in_line;
+  create index credit_grants_in_line
+  on weir_private.credit_grants (owner, bucket, priority, expires_at, grant_id) where live;
+  alter table weir_private.credit_draws add column place integer;
+  alter table weir_private.credit_watches
+  add column repeat_every interval, add column fired_at timestamptz;
+  alter table weir_private.credit_budgets
+  add column counts_after bigint, add column from_plan boolean;
+  alter table weir_private.credit_allowances
+  add column overage_max bigint, add column period_rollover_max bigint,
+  add column period_overage_max bigint, add column overage bigint, add column counts_after bigint,
+  add column reset_anchor timestamptz, add column from_plan boolean;
+end
+$$;
+
+update weir_private.credit_budgets set counts_after = 0, from_plan = false;
+
+update weir_private.credit_allowances
+set overage_max = 0, period_rollover_max = rollover_max, period_overage_max = 0, overage = 0,
+    counts_after = 0, from_plan = false;
+
+-- A cancelled allowance now keeps its grant until its period has ended, and has none after that.
+do $$
+declare
+  v_now timestamptz := weir_private.now();
+begin
+  update weir_private.credit_allowances a
+  set grant_id = null, granted = 0, period_amount = 0, rollover = 0, used_earlier = 0
+  where a.cancelled and a.period_end <= v_now;
+  update weir_private.credit_grants g set renews = true from weir_private.credit_allowances a
+  where a.cancelled and g.owner = a.owner and g.grant_id = a.grant_id;
+  update weir_private.credit_owners o set due_at = '-infinity'
+  where exists (select from weir_private.credit_allowances a
+                where a.owner = o.owner and a.cancelled and a.grant_id is not null);
+
+  alter table weir_private.credit_budgets
+  alter column counts_after set not null, alter column from_plan set not null;
+  alter table weir_private.credit_allowances
+  alter column overage_max set not null, alter column period_rollover_max set not null,
+  alter column period_overage_max set not null, alter column overage set not null,
+  alter column counts_after set not null, alter column from_plan set not null;
 end
 $$;
 
@@ -208,23 +394,46 @@ create index tickets_by_expiry on weir_private.tickets (expires_at);
 create index tickets_due on weir_private.tickets (sweep_at) where sweep_at is not null;
 
 
+alter function weir.add_credits set schema weir_retired_3;
+alter function weir.add_money set schema weir_retired_3;
+alter function weir.credit_usage set schema weir_retired_3;
+alter function weir.redact_credits set schema weir_retired_3;
+alter function weir.revoke_grant set schema weir_retired_3;
 alter function weir.run_calls set schema weir_retired_3;
+alter function weir.set_allowance set schema weir_retired_3;
+alter function weir.watch_credits set schema weir_retired_3;
 alter function weir_caller.run_calls set schema weir_retired_3_caller;
 alter function weir_private.account_without set schema weir_retired_3_private;
 alter function weir_private.add_lease_holder set schema weir_retired_3_private;
+alter function weir_private.allowance_now set schema weir_retired_3_private;
+alter function weir_private.allowance_to_change set schema weir_retired_3_private;
 alter function weir_private.asks_user_code set schema weir_retired_3_private;
+alter function weir_private.balance_after_expiries set schema weir_retired_3_private;
 alter function weir_private.batch_account set schema weir_retired_3_private;
 alter function weir_private.carried set schema weir_retired_3_private;
 alter function weir_private.carried_item set schema weir_retired_3_private;
 alter function weir_private.carry set schema weir_retired_3_private;
 alter function weir_private.carry_account set schema weir_retired_3_private;
 alter function weir_private.carry_out set schema weir_retired_3_private;
+alter function weir_private.catch_up set schema weir_retired_3_private;
+alter function weir_private.change_credits set schema weir_retired_3_private;
+alter function weir_private.change_money set schema weir_retired_3_private;
 alter function weir_private.charge_ticket set schema weir_retired_3_private;
+alter function weir_private.check_watches set schema weir_retired_3_private;
 alter function weir_private.correct_rates set schema weir_retired_3_private;
+alter function weir_private.count_spending set schema weir_retired_3_private;
+alter function weir_private.cover_debt set schema weir_retired_3_private;
 alter function weir_private.credit_need_in set schema weir_retired_3_private;
 alter function weir_private.denials_for set schema weir_retired_3_private;
+alter function weir_private.due_expiries set schema weir_retired_3_private;
+alter function weir_private.due_renewals set schema weir_retired_3_private;
+alter function weir_private.expiry_of_grant set schema weir_retired_3_private;
 alter function weir_private.fail_waiting_calls set schema weir_retired_3_private;
+alter function weir_private.fund_allowance set schema weir_retired_3_private;
+alter function weir_private.held_excess set schema weir_retired_3_private;
 alter function weir_private.judge_batch_hits set schema weir_retired_3_private;
+alter function weir_private.left_of_addition set schema weir_retired_3_private;
+alter function weir_private.live_grants set schema weir_retired_3_private;
 alter function weir_private.lock_bucket set schema weir_retired_3_private;
 alter function weir_private.lock_keyed_ticket set schema weir_retired_3_private;
 alter function weir_private.lock_payers set schema weir_retired_3_private;
@@ -232,30 +441,45 @@ alter function weir_private.lock_rates set schema weir_retired_3_private;
 alter function weir_private.lock_tickets_of set schema weir_retired_3_private;
 alter function weir_private.may_be_in_batch set schema weir_retired_3_private;
 alter function weir_private.note_use set schema weir_retired_3_private;
+alter function weir_private.open_grant set schema weir_retired_3_private;
+alter function weir_private.paid_earlier set schema weir_retired_3_private;
+alter function weir_private.pay_from_grants set schema weir_retired_3_private;
 alter function weir_private.payable set schema weir_retired_3_private;
 alter function weir_private.phase_at set schema weir_retired_3_private;
 alter function weir_private.post_entry set schema weir_retired_3_private;
+alter function weir_private.post_expiry set schema weir_retired_3_private;
+alter function weir_private.post_to_grant set schema weir_retired_3_private;
 alter function weir_private.progress_findings set schema weir_retired_3_private;
 alter function weir_private.read_clock_while_planning set schema weir_retired_3_private;
 alter function weir_private.recall_use set schema weir_retired_3_private;
+alter function weir_private.record_renewal set schema weir_retired_3_private;
+alter function weir_private.redact_entries set schema weir_retired_3_private;
+alter function weir_private.redact_ledger set schema weir_retired_3_private;
 alter function weir_private.reject_disturbed_batch set schema weir_retired_3_private;
 alter function weir_private.reject_old_call set schema weir_retired_3_private;
 alter function weir_private.renewed set schema weir_retired_3_private;
+alter function weir_private.resize_allowance set schema weir_retired_3_private;
+alter function weir_private.return_to_grants set schema weir_retired_3_private;
 alter function weir_private.run_call set schema weir_retired_3_private;
 alter function weir_private.run_calls set schema weir_retired_3_private;
 alter function weir_private.save_window set schema weir_retired_3_private;
 alter function weir_private.spell_of set schema weir_retired_3_private;
 alter function weir_private.spend_from set schema weir_retired_3_private;
+alter function weir_private.spending set schema weir_retired_3_private;
 alter function weir_private.store_account set schema weir_retired_3_private;
 alter function weir_private.store_carried set schema weir_retired_3_private;
 alter function weir_private.store_window set schema weir_retired_3_private;
 alter function weir_private.tables_of set schema weir_retired_3_private;
 alter function weir_private.take_charge set schema weir_retired_3_private;
+alter function weir_private.take_from_grants set schema weir_retired_3_private;
 alter function weir_private.take_lease set schema weir_retired_3_private;
+alter function weir_private.take_needs set schema weir_retired_3_private;
 alter function weir_private.ticket_kept_until set schema weir_retired_3_private;
 alter function weir_private.true_costs set schema weir_retired_3_private;
 alter function weir_private.verdict set schema weir_retired_3_private;
 alter function weir_private.write_capture set schema weir_retired_3_private;
+alter type weir_private.renewal set schema weir_retired_3_private;
+alter view weir_private.additions set schema weir_retired_3_private;
 
 set local citus.enable_ddl_propagation = off;
 
@@ -284,6 +508,21 @@ $$;
 create function weir_private.next_id(ids regclass) returns bigint
 language sql
 return coalesce(nullif(greatest(nextval(ids), 0), 0), weir_private.first_id_after_move(ids));
+
+create function weir_private.instant_in(item jsonb, key text) returns timestamptz
+language plpgsql as $$
+begin
+  if item ->> key !~ '^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9:.]+ ?(Z|[+-][0-9:]+)$' then
+    perform weir_private.bad_argument(
+      'invalid_instant',
+      format('%s must be an instant with its zone, such as "2030-01-31T12:00:00Z", not %s', key,
+             weir_private.quoted(item ->> key)),
+      jsonb_build_object('argument', key));
+  end if;
+  return case when item ->> key is not null
+    then weir_private.valid_instant(key, (item ->> key)::timestamptz) end;
+end
+$$;
 
 create or replace function weir_private.lock_configuration() returns void
 language plpgsql as $$
@@ -388,13 +627,32 @@ begin
 end
 $$;
 
+create function weir_private.pull_back(recent weir_private.rate_buckets, at timestamptz)
+returns weir_private.rate_buckets language plpgsql as $$
+begin
+  select array_agg(s.hits order by s.ends_at), array_agg(s.ends_at order by s.ends_at)
+  into recent.hits, recent.ends
+  from (select least(ends_at, weir_private.add_utc(at, recent.per)), sum(hits)::bigint
+        from unnest(recent.ends, recent.hits) slice (ends_at, hits) group by 1) s (ends_at, hits);
+  return weir_private.save_window(recent);
+end
+$$;
+
+create function weir_private.is_ahead(recent weir_private.rate_buckets, at timestamptz)
+returns boolean language sql immutable
+return (recent).ends[cardinality((recent).ends)] > weir_private.add_utc(at, (recent).per);
+
 create or replace function weir_private.spend_one(rate weir_private.rate_limit) returns weir.rate_result
 language plpgsql as $$
 declare
   v_window weir_private.rate_buckets := weir_private.lock_window(rate);
   v_now timestamptz := weir_private.now();
-  v_result weir.rate_result := weir_private.judge_hits(v_window, rate.max_hits, rate.cost, v_now);
+  v_result weir.rate_result;
 begin
+  if weir_private.is_ahead(v_window, v_now) then
+    v_window := weir_private.pull_back(v_window, v_now);
+  end if;
+  v_result := weir_private.judge_hits(v_window, rate.max_hits, rate.cost, v_now);
   if v_result.ok then
     v_window := weir_private.save_window(weir_private.with_hits(v_window, rate.cost, v_now));
     v_result.remaining := v_result.remaining - rate.cost;
@@ -512,6 +770,9 @@ begin
     v_window := coalesce(changed[v_place], windows[v_place]);
     continue when v_window.key is null;
     v_times[v_place] := coalesce(v_times[v_place], weir_private.now_for(v_rate.key));
+    if weir_private.is_ahead(v_window, v_times[v_place]) then
+      v_window := weir_private.pull_back(v_window, v_times[v_place]);
+    end if;
     v_result := weir_private.judge_hits(v_window, v_rate.max_hits, v_rate.cost, v_times[v_place]);
     unspent[i] := v_result;
     if v_result.ok then
@@ -1033,6 +1294,97 @@ begin
 end
 $$;
 
+create or replace function weir.configure_credits(
+  minimum_balance bigint default null,
+  allow_overdraft boolean default null,
+  bucket text default null,
+  owner text default null,
+  unset text[] default null
+) returns void language plpgsql set search_path = pg_catalog, pg_temp as $$
+declare
+  v_keep_minimum boolean := not coalesce('minimum_balance' = any (unset), false);
+  v_keep_overdraft boolean := not coalesce('allow_overdraft' = any (unset), false);
+begin
+  if not unset <@ array['minimum_balance', 'allow_overdraft'] then
+    perform weir_private.bad_argument(
+      'unknown_setting', 'unset takes the names minimum_balance and allow_overdraft');
+  end if;
+
+  if owner is null then
+    bucket := case when bucket is null then '' else weir_private.valid_name('bucket', bucket) end;
+    insert into weir_private.credit_defaults as s (bucket, minimum_balance, allow_overdraft)
+    values (bucket, minimum_balance, allow_overdraft)
+    on conflict on constraint credit_defaults_pkey do update set
+      minimum_balance =
+        coalesce(excluded.minimum_balance, case when v_keep_minimum then s.minimum_balance end),
+      allow_overdraft =
+        coalesce(excluded.allow_overdraft, case when v_keep_overdraft then s.allow_overdraft end);
+  else
+    bucket := weir_private.bucket_or_default(bucket);
+    perform weir_private.lock_owner(weir_private.valid_key('owner', owner) collate "C", ids => 0);
+    perform weir_private.note_rule(owner collate "C", bucket, 'settings', true);
+    insert into weir_private.credit_owner_settings as s
+      (owner, bucket, minimum_balance, allow_overdraft)
+    values (owner, bucket, minimum_balance, allow_overdraft)
+    on conflict on constraint credit_owner_settings_pkey do update set
+      minimum_balance =
+        coalesce(excluded.minimum_balance, case when v_keep_minimum then s.minimum_balance end),
+      allow_overdraft =
+        coalesce(excluded.allow_overdraft, case when v_keep_overdraft then s.allow_overdraft end);
+  end if;
+end
+$$;
+
+create or replace function weir_private.stored_account(
+  lock_row weir_private.credit_owners, bucket text, next_id bigint, now timestamptz
+) returns weir_private.account language plpgsql stable as $$
+declare
+  v_account weir_private.account;
+  v_last weir_private.credit_subtotals;
+  v_has_defaults boolean;
+begin
+  select * into v_last from weir_private.last_subtotal(lock_row.owner, bucket);
+  select (coalesce(v_last.balance, 0) + coalesce(sum(e.amount), 0))::bigint, count(*),
+         max(e.created_at) filter (where e.entry_id = next_id - 1),
+         lock_row.owner, stored_account.bucket, next_id, 0::bigint, false,
+         exists (select from weir_private.default_guards())
+  into v_account.balance, v_account.uncovered, v_account.at, v_account.owner,
+       v_account.bucket, v_account.next_id, v_account.minimum_balance, v_account.allow_overdraft,
+       v_has_defaults
+  from weir_private.entries_after(lock_row.owner, bucket, v_last.created_at, v_last.entry_id) e;
+  if v_account.at is null then  -- the owner's last entry is a subtotal's, or in another bucket
+    v_account.at := case when v_last.entry_id = next_id - 1 then v_last.created_at
+                         else weir_private.last_entry_time(lock_row.owner) end;
+  end if;
+  v_account.at := greatest(now, v_account.at);
+  v_account.available := v_account.balance;
+  if lock_row.extras_in is not null then
+    v_account.has_grants := bucket = any (lock_row.extras_in);
+  end if;
+  if lock_row.rules is null and not v_has_defaults then
+    return v_account;
+  end if;
+
+  v_account.rules := lock_row.rules -> bucket;
+  -- An entry was written while the clock was far ahead. Budgets then go by the clock.
+  if v_account.at > now + interval '1 minute' then
+    v_account.rules := v_account.rules || '["ahead"]';
+  end if;
+  if weir_private.has_rule(v_account.rules, 'holds') then
+    select (v_account.balance - coalesce(sum(h.amount), 0))::bigint into v_account.available
+    from weir_private.credit_holds h
+    where h.owner = lock_row.owner and h.bucket = stored_account.bucket
+      and h.captured is null and h.expires_at > v_account.at;
+  end if;
+  if v_has_defaults or weir_private.has_rule(v_account.rules, 'settings') then
+    select g.minimum_balance, g.allow_overdraft
+    into v_account.minimum_balance, v_account.allow_overdraft
+    from weir_private.guard_of(lock_row.owner, bucket) g;
+  end if;
+  return v_account;
+end
+$$;
+
 create or replace function weir_private.open_account(owner text, bucket text, ids bigint default 1)
 returns weir_private.account language plpgsql as $$
 declare
@@ -1051,14 +1403,376 @@ begin
     end if;
 
     v_now := coalesce(v_now, weir_private.now());
-    -- Their entries take later ids, so the call then takes new ones, to keep ids in ledger order.
-    if v_row.rules @? '$.*[*] ? (@ == "holds")' then
-      continue when weir_private.bill_due_reports(owner, v_now);
+    if v_row.due_at <= v_now then
+      perform weir_private.lock_owner(owner, -ids);  -- Readers have seen those ids on due entries.
+      perform weir_private.catch_up(owner, v_now);
+    else
+      -- Their entries take later ids, so the call then takes new ones, to keep ids in ledger order.
+      exit when (v_row.rules @? '$.*[*] ? (@ == "holds")') is not true;
+      exit when not weir_private.bill_due_reports(owner, v_now);
     end if;
-    exit when v_now < v_row.due_at;
-    perform weir_private.catch_up(owner, v_now);
   end loop;
   return weir_private.stored_account(v_row, bucket, v_row.version - ids + 1, v_now);
+end
+$$;
+
+create function weir_private.needs_grant(expires_at timestamptz, priority integer, category text)
+returns boolean language sql immutable
+return expires_at is not null or priority <> 50 or category is not null;
+
+create function weir_private.live_grants(owner text, bucket text, at timestamptz)
+returns table (
+  grant_id bigint, priority integer, expires_at timestamptz, remaining bigint, free bigint
+) language sql stable as $$
+  select g.grant_id, g.priority, g.expires_at, g.remaining,
+         greatest(g.remaining - reserved.total, 0)::bigint
+  from weir_private.credit_grants g
+  cross join lateral (
+    select coalesce(sum(p.amount), 0) as total from weir_private.credit_pins p
+    where p.owner = live_grants.owner and p.grant_id = g.grant_id and p.held_until > at
+  ) reserved
+  where g.owner = live_grants.owner and g.bucket = live_grants.bucket and g.live
+$$;
+
+create function weir_private.left_in_grant(owner text, grant_id bigint, otherwise bigint default 0)
+returns bigint language plpgsql stable as $$
+begin
+  return coalesce(
+    (select g.remaining from weir_private.credit_grants g
+     where g.owner = left_in_grant.owner and g.grant_id = left_in_grant.grant_id), otherwise);
+end
+$$;
+
+create function weir_private.scheduled_credit(owner text, addition_id bigint)
+returns weir_private.scheduled_credits language plpgsql stable as $$
+declare
+  v_addition weir_private.scheduled_credits;
+begin
+  select * into v_addition from weir_private.scheduled_credits s
+  where s.owner = scheduled_credit.owner and s.addition_id = scheduled_credit.addition_id;
+  return v_addition;
+end
+$$;
+
+create function weir_private.net_draws(owner text, entry_id bigint)
+returns table (grant_id bigint, amount numeric, place integer) language sql stable as $$
+  select d.grant_id, sum(d.amount), min(d.place)
+  from (
+    select net_draws.entry_id
+    union all
+    select r.entry_id from weir_private.credit_entries r
+    where r.owner = net_draws.owner and r.refers_to = net_draws.entry_id and r.kind = 'refund'
+  ) e (entry_id)
+  cross join lateral (
+    select * from weir_private.credit_draws d
+    where d.owner = net_draws.owner and d.entry_id = e.entry_id
+      and (d.entry_id = net_draws.entry_id or not d.covers_debt)
+    offset 0  -- keeps the planner from reading all the owner's draws
+  ) d
+  group by d.grant_id
+$$;
+
+create function weir_private.cover_debt(
+  account weir_private.account, entry_id bigint, spent bigint default null
+) returns void language plpgsql as $$
+declare
+  v_debt numeric;
+  v_grant weir_private.credit_grants;
+begin
+  select least(sum(g.remaining) - account.balance, spent + (
+    select coalesce(sum(d.amount), 0) from weir_private.credit_draws d
+    where d.owner = account.owner and d.entry_id = cover_debt.entry_id))
+  into v_debt from weir_private.credit_grants g
+  where g.owner = account.owner and g.bucket = account.bucket and g.live;
+  for v_grant in
+    select * from weir_private.credit_grants g
+    where v_debt > 0 and g.owner = account.owner and g.bucket = account.bucket and g.live
+      and (spent is not null or not g.renews)
+    order by g.priority, g.expires_at, g.grant_id
+  loop
+    exit when v_debt <= 0;
+    perform weir_private.record_draw(
+      account.owner, entry_id, v_grant.grant_id, -least(v_debt, v_grant.remaining)::bigint,
+      covers_debt => true);
+    v_debt := v_debt - v_grant.remaining;
+  end loop;
+end
+$$;
+
+create function weir_private.open_grant(
+  account weir_private.account, expires_at timestamptz, priority integer, category text,
+  from_allowance boolean default false
+) returns void language plpgsql as $$
+begin
+  expires_at := coalesce(expires_at, 'infinity');
+  perform weir_private.note_grant(account.owner, account.bucket, due_at => expires_at);
+  insert into weir_private.credit_grants (
+    owner, grant_id, bucket, expires_at, remaining, from_allowance, priority, category)
+  values (
+    account.owner, account.next_id, account.bucket, expires_at, 0, from_allowance,
+    coalesce(priority, 50), category);
+end
+$$;
+
+create function weir_private.next_grant(
+  inout account weir_private.account, lasting_only boolean, out priority integer
+) language plpgsql as $$
+begin
+  if account.drawn is not null then
+    account := weir_private.save_draws(account);
+  end if;
+  if account.grant_id is not null then
+    select g.priority into priority from weir_private.credit_grants g
+    where g.owner = account.owner and g.grant_id = account.grant_id;
+  end if;
+  select g.grant_id, g.expires_at, g.free, g.priority
+  into account.grant_id, account.grant_expires_at, account.grant_free, priority
+  from weir_private.live_grants(account.owner, account.bucket, account.at) g
+  where (g.priority, g.expires_at, g.grant_id) > (
+      coalesce(next_grant.priority, -1), coalesce(account.grant_expires_at, '-infinity'),
+      coalesce(account.grant_id, 0))
+    and g.free > 0 and (g.expires_at = 'infinity' or not lasting_only)
+  order by g.priority, g.expires_at, g.grant_id limit 1;
+  account.grant_id := coalesce(account.grant_id, 0);
+end
+$$;
+
+create function weir_private.take_from_grants(
+  account weir_private.account, amount bigint, held_until timestamptz default null,
+  lasting_only boolean default false
+) returns weir_private.account language plpgsql as $$
+declare
+  v_next record;
+  v_is_late boolean := false;  -- past the credit that has no grant
+  v_place integer := 0;
+  v_part bigint;
+begin
+  while amount > 0 and account.grant_id is distinct from 0 loop
+    if (account.grant_free > 0) is not true then
+      v_next := weir_private.next_grant(account, lasting_only);
+      account := v_next.account;
+      if v_next.priority > 50 and not v_is_late then
+        v_is_late := true;
+        select least(amount, sum(g.free) - account.available) into amount
+        from weir_private.live_grants(account.owner, account.bucket, account.at) g;
+      end if;
+      exit when account.grant_id = 0 or amount <= 0;
+    end if;
+
+    v_part := least(amount, account.grant_free);
+    v_place := v_place + 1;
+    if held_until is null then
+      insert into weir_private.credit_draws (owner, entry_id, grant_id, covers_debt, amount, place)
+      values (account.owner, account.next_id, account.grant_id, false, -v_part, v_place);
+      account.drawn := coalesce(account.drawn, 0) + v_part;
+    else
+      insert into weir_private.credit_pins (owner, grant_id, hold_id, amount, held_until)
+      values (account.owner, account.grant_id, account.next_id, v_part, held_until);
+    end if;
+    account.grant_free := account.grant_free - v_part;
+    amount := amount - v_part;
+  end loop;
+
+  if v_is_late and account.grant_id <> 0 then  -- The next spend must weigh that credit again.
+    account := weir_private.save_account(account);
+    account.grant_id := null;
+    account.grant_expires_at := null;
+    account.grant_free := null;
+  end if;
+  return account;
+end
+$$;
+
+create function weir_private.pay_from_grants(
+  account weir_private.account, amount bigint, lasting_only boolean
+) returns weir_private.account language plpgsql as $$
+declare
+  v_grant_id bigint;
+begin
+  if account.available = account.balance and account.defers is null and not lasting_only then
+    update weir_private.credit_grants g set remaining = g.remaining - amount
+    where g.owner = account.owner and g.remaining >= amount and g.priority <= 50 and g.grant_id = (
+      select f.grant_id from weir_private.credit_grants f
+      where f.owner = account.owner and f.bucket = account.bucket and f.live
+      order by f.priority, f.expires_at, f.grant_id limit 1)
+    returning g.grant_id into v_grant_id;
+    if found then
+      insert into weir_private.credit_draws (owner, entry_id, grant_id, covers_debt, amount, place)
+      values (account.owner, account.next_id, v_grant_id, false, -amount, 1);
+      return account;
+    end if;
+  end if;
+
+  account := weir_private.take_from_grants(account, amount, null, lasting_only);
+  if account.grant_id = 0 and account.available < account.balance then  -- the rest is reserved
+    perform weir_private.cover_debt(account, account.next_id, spent => amount);
+  end if;
+  return account;
+end
+$$;
+
+create function weir_private.budget_spending(budget weir_private.credit_budgets)
+returns table (spender text[], amount numeric) language plpgsql stable as $$
+declare
+  v_start timestamptz :=
+    weir_private.period_edge(budget.anchor, budget.every, budget.time_zone, budget.period_end, -1);
+begin
+  return query
+  select e.spender collate "default", -e.amount::numeric - (
+    select coalesce(sum(r.amount), 0) from weir_private.credit_entries r
+    where r.owner = budget.owner and r.refers_to = e.entry_id and r.kind = 'refund')
+  from weir_private.credit_entries e
+  where e.owner = budget.owner and e.bucket = budget.bucket and e.created_at >= v_start
+    and coalesce(e.counts_at, e.created_at) >= v_start and e.entry_id > budget.counts_after
+    and coalesce(e.counts_at, e.created_at) < budget.period_end
+    and weir_private.is_spending(e.kind, e.amount);
+end
+$$;
+
+create or replace function weir_private.spent_under(budget weir_private.credit_budgets) returns numeric
+language plpgsql stable as $$
+begin
+  return (select coalesce(sum(s.amount), 0) from weir_private.budget_spending(budget) s
+          where weir_private.is_within(s.spender, budget.spender));
+end
+$$;
+
+create function weir_private.budget_at(budget weir_private.credit_budgets, at timestamptz)
+returns weir_private.credit_budgets language plpgsql stable as $$
+declare
+  v_stored_end timestamptz := budget.period_end;
+begin
+  budget.used := weir_private.budget_used(budget, at);
+  budget.period_end :=
+    weir_private.period_edge(budget.anchor, budget.every, budget.time_zone, at, 1);
+  if budget.period_end < v_stored_end then
+    budget.used := weir_private.spent_under(budget);
+  end if;
+  return budget;
+end
+$$;
+
+create or replace function weir_private.budget_denials(
+  account weir_private.account, amount numeric, spender text[], except_hold bigint
+) returns jsonb language plpgsql stable as $$
+declare
+  v_paths text[] := weir_private.paths_of(spender);
+  v_all_held numeric := account.balance::numeric - account.available;
+  v_at timestamptz := account.at;
+begin
+  -- Nearly always there is room even for all the bucket's holds, whoever placed them.
+  perform from weir_private.budgets_on(account.owner, account.bucket, v_paths) b
+  where b.max - b.used - coalesce((account.spent -> b.path)::bigint, 0) < v_all_held + amount;
+  if not found and weir_private.has_rule(account.rules, 'planned_budgets') then
+    perform from weir_private.planned_budgets p
+    where p.owner = account.owner and p.bucket = account.bucket and p.max < v_all_held + amount;
+  end if;
+  if weir_private.has_rule(account.rules, 'ahead') then
+    v_at := weir_private.now();
+  elsif not found then
+    return '[]'::jsonb;
+  end if;
+
+  return (
+    select coalesce(jsonb_agg(weir_private.with_message(jsonb_strip_nulls(jsonb_build_object(
+      'code', 'budget_exceeded', 'owner', b.owner, 'bucket', b.bucket, 'spender', b.spender,
+      'every', weir_private.duration_text(b.every), 'requested', -amount, 'max', b.max,
+      'used', so_far.used, 'held', held,
+      'retry_at', case when amount <= b.max then weir_private.utc_text(b.period_end) end
+    ))) order by cardinality(b.spender), b.every), '[]')
+    from unnest(
+           array(select s from weir_private.budgets_on(account.owner, account.bucket, v_paths) s)
+           || array(select u from weir_private.unopened_budgets(account, spender) u)) stored,
+         weir_private.budget_at(stored, v_at) b,
+         weir_private.held_by(b.owner, b.bucket, b.spender, account.at, except_hold) held,
+         lateral (select b.used + coalesce((account.spent -> b.path)::numeric, 0)) so_far (used)
+    where so_far.used + held + amount > b.max);
+end
+$$;
+
+create function weir_private.count_spending(
+  account weir_private.account, paths text[], amount bigint, counts_at timestamptz default null
+) returns void language plpgsql as $$
+declare
+  v_path text collate "C";
+begin
+  foreach v_path in array paths loop
+    update weir_private.credit_budgets b
+    set used = weir_private.budget_used(row(b.*), account.at) + case
+          when counts_at is null then amount
+          when counts_at < weir_private.period_edge(b.anchor, b.every, b.time_zone, account.at, 0)
+            then 0
+          else amount
+        end,
+        period_end = weir_private.budget_period_end(row(b.*), account.at)
+    where b.owner = account.owner and b.bucket = account.bucket and b.path = v_path;
+    if weir_private.has_rule(account.rules, 'budget_watches') then
+      perform weir_private.check_budget_watches(account.owner, account.bucket, v_path);
+    end if;
+  end loop;
+end
+$$;
+
+create or replace function weir_private.refund_budgets(deduction weir_private.credit_entries, amount bigint)
+returns void language plpgsql as $$
+declare
+  v_path text collate "C";
+begin
+  foreach v_path in array weir_private.paths_of(deduction.spender) loop
+    update weir_private.credit_budgets b set used = b.used - amount
+    where b.owner = deduction.owner and b.bucket = deduction.bucket and b.path = v_path
+      and weir_private.is_spending(deduction.kind, deduction.amount)
+      and deduction.entry_id > b.counts_after and b.period_end = weir_private.period_edge(
+        b.anchor, b.every, b.time_zone, coalesce(deduction.counts_at, deduction.created_at), 1);
+    if found then
+      perform weir_private.check_budget_watches(deduction.owner, deduction.bucket, v_path);
+    end if;
+  end loop;
+end
+$$;
+
+set local citus.enable_ddl_propagation = on;
+
+create type weir_private.entry_extras as (
+  expires_at timestamptz,
+  occurred_at timestamptz,
+  counts_at timestamptz,
+  category text,
+  rolled_over bigint
+);
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.new_extras(
+  expires_at timestamptz default null, occurred_at timestamptz default null,
+  counts_at timestamptz default null, category text default null, rolled_over bigint default null
+) returns weir_private.entry_extras language sql immutable
+return row(expires_at, occurred_at, counts_at, category, rolled_over);
+
+create function weir_private.apply_rules(
+  account weir_private.account, kind text, change bigint, spender text[], counts_at timestamptz
+) returns weir_private.account language plpgsql as $$
+begin
+  if weir_private.has_rule(account.rules, 'watches') and not weir_private.may_be_offset(kind) then
+    perform weir_private.check_watches(account.owner, account.bucket, account.balance, account.at);
+  end if;
+  if weir_private.has_rule(account.rules, 'budgets') and weir_private.is_spending(kind, change) then
+    if weir_private.has_rule(account.rules, 'planned_budgets') then
+      perform weir_private.add_budget(b) from weir_private.unopened_budgets(account, spender) b;
+    end if;
+    if account.defers and counts_at is null then
+      account.spent := weir_private.add_spending(account.spent, spender, -change::numeric);
+    else
+      perform weir_private.count_spending(
+        account, weir_private.paths_of(spender), -change, counts_at);
+    end if;
+  end if;
+  if weir_private.has_rule(account.rules, 'allowance_watches')
+     and not weir_private.may_be_offset(kind) then
+    account := weir_private.save_account(account);
+    perform weir_private.check_allowance_watches(account.owner, account.bucket);
+  end if;
+  return account;
 end
 $$;
 
@@ -1069,24 +1783,40 @@ create function weir_private.post_entry(
   description text default null,
   metadata jsonb default null,
   spender text[] default null,
-  expires_at timestamptz default null,
   refers_to bigint default null,
   other_owner text default null,
   grant_id bigint default null,
-  occurred_at timestamptz default null
+  extras weir_private.entry_extras default null
 ) returns weir_private.account language plpgsql as $$
+declare
+  v_funded bigint;
 begin
   if weir_private.grants_are_lost() then
     perform weir_private.require_installer();
   end if;
+  if account.rules ?| '{overage,ahead}' or not extras is null then
+    if weir_private.is_spending(kind, change) then
+      v_funded := account.balance;
+      account := weir_private.fund_spend(account, kind, -change, spender, extras.occurred_at);
+      v_funded := account.balance - v_funded;
+      if weir_private.has_rule(account.rules, 'ahead') then
+        extras.counts_at := least(extras.counts_at, weir_private.now());
+      end if;
+    end if;
+    if extras.counts_at is not null then
+      perform weir_private.note_late_entry(account, extras.counts_at);
+    end if;
+  end if;
+
   account.balance := account.balance + change;
   account.available := account.available + change;
   insert into weir_private.credit_entries (
-    entry_id, amount, created_at, owner, bucket, kind, description, metadata,
-    expires_at, refers_to, other_owner, spender, occurred_at)
+    entry_id, amount, created_at, owner, bucket, kind, description, metadata, refers_to,
+    other_owner, spender, expires_at, occurred_at, counts_at, category, rolled_over)
   values (
     account.next_id, change, account.at, account.owner, account.bucket, kind, description, metadata,
-    expires_at, refers_to, other_owner, spender, occurred_at);
+    refers_to, other_owner, spender, extras.expires_at, extras.occurred_at, extras.counts_at,
+    extras.category, extras.rolled_over);
 
   account.uncovered := account.uncovered + 1;
   if account.uncovered >= weir_private.subtotal_spacing() then
@@ -1095,26 +1825,16 @@ begin
     account.uncovered := 0;
   end if;
 
-  if not (grant_id, expires_at) is null then
-    perform weir_private.post_to_grant(account, change, grant_id, expires_at);
+  if grant_id is not null then
+    perform weir_private.record_draw(account.owner, account.next_id, grant_id, change);
   elsif account.has_grants then
-    if change < 0 and kind not in ('transfer', 'revoke') then
-      account := weir_private.pay_from_grants(account, -change);
+    if change + coalesce(v_funded, 0) < 0 and kind not in ('revoke', 'expiry', 'overage') then
+      account := weir_private.pay_from_grants(
+        account, -change - coalesce(v_funded, 0), lasting_only => kind = 'transfer');
     end if;
   end if;
-  if account.rules is not null then
-    if weir_private.has_rule(account.rules, 'watches') and not weir_private.may_be_offset(kind) then
-      perform weir_private.check_watches(
-        account.owner, account.bucket, account.balance, account.at);
-    end if;
-    if weir_private.has_rule(account.rules, 'budgets') and weir_private.is_spending(kind, change)
-    then
-      if account.defers then
-        account.spent := weir_private.add_spending(account.spent, spender, -change::numeric);
-      else
-        perform weir_private.count_spending(account, weir_private.paths_of(spender), -change);
-      end if;
-    end if;
+  if account.rules not in ('[]', '["holds"]') then
+    account := weir_private.apply_rules(account, kind, change, spender, extras.counts_at);
   end if;
   account.next_id := account.next_id + 1;
   if (account.drawn, account.spent) is null then
@@ -1127,127 +1847,778 @@ begin
 end
 $$;
 
+create function weir_private.as_posted(result weir.credit_result, account weir_private.account)
+returns weir.credit_result language plpgsql immutable as $$
+begin
+  result.entry_id := account.next_id - 1;
+  result.balance := account.balance;
+  return result;
+end
+$$;
+
+create function weir_private.stored_allowance(owner text, bucket text)
+returns weir_private.credit_allowances language plpgsql stable as $$
+declare
+  v_allowance weir_private.credit_allowances;
+begin
+  select * into v_allowance from weir_private.credit_allowances a
+  where a.owner = stored_allowance.owner and a.bucket = stored_allowance.bucket;
+  return v_allowance;
+end
+$$;
+
+create function weir_private.store_allowance(allowance weir_private.credit_allowances) returns void
+language plpgsql as $$
+declare
+  v_old weir_private.credit_allowances :=
+    weir_private.stored_allowance(allowance.owner, allowance.bucket);
+begin
+  if v_old::text = allowance::text then
+    return;
+  end if;
+  update weir_private.credit_grants g set renews = false
+  where g.owner = allowance.owner and g.grant_id = nullif(v_old.grant_id, allowance.grant_id);
+  update weir_private.credit_grants g set renews = true, expires_at = allowance.period_end
+  where g.owner = allowance.owner and g.grant_id = allowance.grant_id;
+
+  delete from weir_private.credit_allowances a
+  where a.owner = allowance.owner and a.bucket = allowance.bucket;
+  insert into weir_private.credit_allowances (
+    owner, bucket, amount, every, anchor, time_zone, rollover_max, overage_max, cancelled,
+    from_plan, reset_anchor, period_start, period_end, period_amount, period_rollover_max,
+    period_overage_max, rollover, granted, used_earlier, overage, counts_after, grant_id)
+  values (
+    allowance.owner, allowance.bucket, allowance.amount, allowance.every, allowance.anchor,
+    allowance.time_zone, allowance.rollover_max, allowance.overage_max, allowance.cancelled,
+    allowance.from_plan, allowance.reset_anchor, allowance.period_start, allowance.period_end,
+    allowance.period_amount, allowance.period_rollover_max, allowance.period_overage_max,
+    allowance.rollover, allowance.granted, allowance.used_earlier, allowance.overage,
+    allowance.counts_after, allowance.grant_id);
+end
+$$;
+
+create function weir_private.allowance_used(
+  allowance weir_private.credit_allowances, remaining bigint
+) returns bigint language sql immutable
+return (allowance).used_earlier + (allowance).granted - remaining;
+
+create function weir_private.period_entries(allowance weir_private.credit_allowances)
+returns setof weir_private.credit_entries language sql stable as $$
+  select * from weir_private.credit_entries e
+  where e.owner = allowance.owner and e.bucket = allowance.bucket
+    and e.created_at >= allowance.period_start and e.entry_id > allowance.counts_after
+$$;
+
+create function weir_private.recounted(allowance weir_private.credit_allowances)
+returns weir_private.credit_allowances language plpgsql stable as $$
+begin
+  select coalesce(-sum(d.amount), 0) - allowance.granted
+         + weir_private.left_in_grant(allowance.owner, allowance.grant_id)
+  into allowance.used_earlier
+  from weir_private.period_entries(allowance) e,
+       weir_private.net_draws(allowance.owner, e.entry_id) d
+  join weir_private.credit_grants g on g.owner = allowance.owner and g.grant_id = d.grant_id
+  where e.amount < 0 and e.kind not in ('allowance', 'expiry') and g.from_allowance
+    and g.expires_at > allowance.period_start;
+  select coalesce(sum(e.amount), 0) into allowance.overage
+  from weir_private.period_entries(allowance) e where e.kind = 'overage';
+  return allowance;
+end
+$$;
+
+create function weir_private.keep_unused(
+  owner text, bucket text, grant_id bigint, since timestamptz, until timestamptz, amount bigint,
+  anchor timestamptz default null, every interval default null, time_zone text default null
+) returns void language plpgsql as $$
+begin
+  since := coalesce(since, (weir_private.find_entry(owner, grant_id)).created_at);
+  if amount > 0 and since < until then
+    insert into weir_private.unused_credit as u (
+      owner, bucket, until, grant_id, since, amount, anchor, every, time_zone)
+    values (owner, bucket, until, grant_id, since, amount, anchor, every, time_zone)
+    on conflict on constraint unused_credit_pkey do update set amount = u.amount + excluded.amount;
+  end if;
+end
+$$;
+
+create function weir_private.unused_at(owner text, bucket text, at timestamptz)
+returns setof weir_private.unused_credit language sql stable as $$
+  select * from weir_private.unused_credit u
+  where u.owner = unused_at.owner and u.bucket = unused_at.bucket and u.since <= at and at < u.until
+$$;
+
+create function weir_private.revivable(account weir_private.account, amount bigint, at timestamptz)
+returns bigint language plpgsql stable as $$
+begin
+  return (select least(revivable.amount, coalesce(sum(u.amount), 0))
+          from weir_private.unused_at(account.owner, account.bucket, at) u);
+end
+$$;
+
+create function weir_private.with_revivable(
+  account weir_private.account, amount bigint, at timestamptz
+) returns weir_private.account language plpgsql stable as $$
+begin
+  amount := weir_private.revivable(account, amount, at);
+  if amount > 0 then
+    account.available := amount + greatest(
+      account.available, account.minimum_balance - weir_private.overage_left(account, 'capture'));
+    account.balance := greatest(account.balance + amount, account.available);
+  end if;
+  return account;
+end
+$$;
+
+create function weir_private.take_unused(
+  account weir_private.account, amount bigint, at timestamptz
+) returns void language plpgsql as $$
+declare
+  v_row weir_private.unused_credit;
+  v_since timestamptz;
+  v_until timestamptz;
+begin
+  for v_row in
+    select * from weir_private.unused_at(account.owner, account.bucket, at) u
+    order by u.until, u.grant_id
+  loop
+    delete from weir_private.unused_credit u
+    where u.owner = account.owner and u.bucket = account.bucket and u.until = v_row.until
+      and u.grant_id = v_row.grant_id;
+    v_since := v_row.since;
+    v_until := v_row.until;
+    if v_row.every is not null then
+      v_since := weir_private.period_edge(v_row.anchor, v_row.every, v_row.time_zone, at, 0);
+      v_until := weir_private.period_edge(v_row.anchor, v_row.every, v_row.time_zone, at, 1);
+      perform weir_private.keep_unused(
+        v_row.owner, v_row.bucket, v_row.grant_id, span.since, span.until, v_row.amount,
+        v_row.anchor, v_row.every, v_row.time_zone)
+      from (values (v_row.since, v_since), (v_until, v_row.until)) span (since, until);
+    end if;
+    perform weir_private.keep_unused(
+      v_row.owner, v_row.bucket, v_row.grant_id, v_since, v_until, v_row.amount - amount);
+    amount := amount - v_row.amount;
+    exit when amount <= 0;
+  end loop;
+end
+$$;
+
+create function weir_private.overage_left(account weir_private.account, kind text) returns bigint
+language plpgsql stable as $$
+declare
+  v_allowance weir_private.credit_allowances;
+begin
+  if kind in ('set', 'transfer') or not weir_private.has_rule(account.rules, 'overage') then
+    return 0;
+  end if;
+  v_allowance := weir_private.stored_allowance(account.owner, account.bucket);
+  return case
+    when account.at < v_allowance.period_end
+      then greatest(v_allowance.period_overage_max - v_allowance.overage, 0)
+    when v_allowance.cancelled then 0
+    else v_allowance.overage_max
+  end;
+end
+$$;
+
+create function weir_private.overage_for(account weir_private.account, kind text, amount bigint)
+returns bigint language sql stable
+return greatest(0, least(
+  amount, weir_private.overage_left(account, kind),
+  greatest((account).minimum_balance, 0) + amount::numeric - (account).balance))::bigint;
+
+create function weir_private.post_funding(
+  account weir_private.account, kind text, change bigint, spend_id bigint, spender text[]
+) returns weir_private.account language plpgsql as $$
+begin
+  if change = 0 then
+    return account;
+  elsif kind = 'overage' then
+    update weir_private.credit_allowances a set overage = a.overage + change
+    where a.owner = account.owner and a.bucket = account.bucket;
+  end if;
+  perform weir_private.lock_owner(account.owner, ids => 1);
+  return weir_private.post_entry(account, kind, change, spender => spender, refers_to => spend_id);
+end
+$$;
+
+create function weir_private.fund_spend(
+  account weir_private.account, kind text, amount bigint, spender text[], occurred_at timestamptz
+) returns weir_private.account language plpgsql as $$
+declare
+  v_revived bigint := case when occurred_at is null then 0
+    else weir_private.revivable(account, amount, occurred_at) end;
+  v_overage bigint := weir_private.overage_for(account, kind, amount - v_revived);
+  v_spend_id bigint := account.next_id + (v_revived > 0)::integer + (v_overage > 0)::integer;
+begin
+  if v_revived > 0 then
+    perform weir_private.take_unused(account, v_revived, occurred_at);
+  end if;
+  account := weir_private.post_funding(account, 'expiry', v_revived, v_spend_id, spender);
+  return weir_private.post_funding(account, 'overage', v_overage, v_spend_id, spender);
+end
+$$;
+
+set local citus.enable_ddl_propagation = on;
+
+create type weir_private.step as (
+  bucket text collate "C",
+  at timestamptz,
+  kind text,
+  amount bigint,
+  grant_id bigint,         -- negative for one that an earlier step opens, until ids are given out
+  expires_at timestamptz,  -- if the step opens the grant, or prolongs it
+  since timestamptz,       -- when the periods began whose credit is lost
+  rolled_over bigint,      -- the part of an expiry that the allowance gives again
+  addition_id bigint,
+  allowance weir_private.credit_allowances,
+  entry_id bigint
+);
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.new_step(
+  bucket text, at timestamptz, kind text, amount bigint, grant_id bigint,
+  expires_at timestamptz default null, since timestamptz default null,
+  rolled_over bigint default null, addition_id bigint default null,
+  allowance weir_private.credit_allowances default null, entry_id bigint default null
+) returns weir_private.step language plpgsql immutable as $$
+declare
+  v_step weir_private.step;
+begin
+  select bucket, at, kind, amount, grant_id, expires_at, since, rolled_over, addition_id, entry_id
+  into v_step.bucket, v_step.at, v_step.kind, v_step.amount, v_step.grant_id, v_step.expires_at,
+       v_step.since, v_step.rolled_over, v_step.addition_id, v_step.entry_id;
+  v_step.allowance := allowance;
+  return v_step;
+end
+$$;
+
+set local citus.enable_ddl_propagation = on;
+
+create type weir_private.outlook as (
+  allowance weir_private.credit_allowances,
+  remaining bigint,  -- of the allowance's grant
+  debt bigint,       -- what the balance lacks of that
+  kept bigint,       -- what holds keep of the grant whose period ended first
+  opened integer,    -- how many grants the steps have opened
+  steps weir_private.step[]
+);
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.next_boundary(allowance weir_private.credit_allowances)
+returns timestamptz language sql immutable
+return case when not (allowance).cancelled or (allowance).grant_id is not null
+  then (allowance).period_end end;
+
+create function weir_private.reserved_of(allowance weir_private.credit_allowances, at timestamptz)
+returns bigint language plpgsql stable as $$
+begin
+  return case when allowance.grant_id > 0 then (
+    select coalesce(sum(p.amount), 0) from weir_private.credit_pins p
+    where p.owner = allowance.owner and p.grant_id = allowance.grant_id and p.held_until > at
+  ) else 0 end;
+end
+$$;
+
+create function weir_private.fit_to_terms(outlook weir_private.outlook, at timestamptz)
+returns weir_private.outlook language plpgsql stable as $$
+declare
+  v_allowance weir_private.credit_allowances := outlook.allowance;
+  v_change bigint := coalesce(-weir_private.excess(v_allowance), 0);
+  v_expires_at timestamptz;
+begin
+  if v_change < 0 then
+    v_change := greatest(
+      v_change, least(weir_private.reserved_of(v_allowance, at) - outlook.remaining, 0));
+  end if;
+  if v_change = 0 then
+    return outlook;
+  elsif v_allowance.grant_id is null then
+    outlook.opened := outlook.opened + 1;
+    v_allowance.grant_id := -outlook.opened;
+    v_expires_at := v_allowance.period_end;
+  end if;
+  v_allowance.granted := v_allowance.granted + v_change;
+  outlook.allowance := v_allowance;
+  outlook.remaining := outlook.remaining + v_change;
+  outlook.steps := outlook.steps || weir_private.new_step(
+    v_allowance.bucket, at, 'allowance', v_change, v_allowance.grant_id, v_expires_at);
+  return outlook;
+end
+$$;
+
+create function weir_private.renewed(
+  allowance weir_private.credit_allowances, at timestamptz, rollover bigint
+) returns weir_private.credit_allowances language plpgsql immutable as $$
+declare
+  v_number bigint :=
+    weir_private.period_number(allowance.anchor, allowance.every, allowance.time_zone, at);
+begin
+  allowance.period_start :=
+    weir_private.period_start(allowance.anchor, allowance.every, allowance.time_zone, v_number);
+  if allowance.period_start < allowance.period_end then  -- It overlaps the last, but starts afresh.
+    allowance.counts_after := null;
+  end if;
+  allowance.period_end :=
+    weir_private.period_start(allowance.anchor, allowance.every, allowance.time_zone, v_number + 1);
+  allowance.period_amount := allowance.amount;
+  allowance.period_rollover_max := allowance.rollover_max;
+  allowance.period_overage_max := allowance.overage_max;
+  allowance.rollover := rollover;
+  allowance.used_earlier := 0;
+  allowance.overage := 0;
+  return allowance;
+end
+$$;
+
+create function weir_private.is_idle(allowance weir_private.credit_allowances, free bigint)
+returns boolean language sql immutable
+return free = (allowance).granted
+  and free = (allowance).amount + least(free, (allowance).rollover_max)
+  and (allowance).period_rollover_max = (allowance).rollover_max
+  and (allowance).used_earlier = 0 and not (allowance).cancelled
+  and (allowance).period_start = weir_private.period_edge(
+    (allowance).anchor, (allowance).every, (allowance).time_zone, (allowance).period_end, -1)
+  and (allowance).period_end = weir_private.period_edge(
+    (allowance).anchor, (allowance).every, (allowance).time_zone, (allowance).period_end, 0);
+
+create function weir_private.end_period(outlook weir_private.outlook, until timestamptz)
+returns weir_private.outlook language plpgsql stable as $$
+declare
+  v_old weir_private.credit_allowances := outlook.allowance;
+  v_repaid bigint := least(outlook.debt, outlook.remaining);
+  v_free bigint :=
+    greatest(outlook.remaining - v_repaid - weir_private.reserved_of(v_old, v_old.period_end), 0);
+  v_rollover bigint :=
+    case when v_old.cancelled then 0 else least(v_free, v_old.period_rollover_max) end;
+  v_new weir_private.credit_allowances := v_old;
+begin
+  if weir_private.is_idle(v_old, v_free) then
+    v_new := weir_private.renewed(v_old, until, v_rollover);
+    outlook.allowance := v_new;
+    outlook.steps := outlook.steps || weir_private.new_step(
+      v_old.bucket, v_new.period_start, 'idle', v_old.amount, v_old.grant_id, v_new.period_end,
+      v_old.period_start, allowance => v_old);
+    return outlook;
+  end if;
+
+  outlook.steps := outlook.steps
+    || weir_private.new_step(v_old.bucket, v_old.period_end, 'repayment', -v_repaid, v_old.grant_id)
+    || weir_private.new_step(
+      v_old.bucket, v_old.period_end, 'expiry', -v_free, v_old.grant_id,
+      since => v_old.period_start, rolled_over => v_rollover);
+  outlook.debt := outlook.debt - v_repaid;
+  outlook.kept := coalesce(outlook.kept, outlook.remaining - v_repaid - v_free);
+  outlook.remaining := 0;
+  if v_old.cancelled then
+    select 0, 0, 0 into v_new.period_amount, v_new.rollover, v_new.used_earlier;
+  else
+    v_new := weir_private.renewed(v_old, v_old.period_end, v_rollover);
+  end if;
+  v_new.grant_id := null;
+  v_new.granted := 0;
+  outlook.allowance := v_new;
+  return weir_private.fit_to_terms(outlook, v_old.period_end);
+end
+$$;
+
+create function weir_private.due_expiries(owner text, at timestamptz)
+returns table (
+  bucket text, grant_id bigint, from_allowance boolean, expired_at timestamptz, amount bigint,
+  kept bigint
+) language sql stable as $$
+  select g.bucket, g.grant_id, g.from_allowance, step.instant, step.amount::bigint,
+         step.kept::bigint
+  from weir_private.credit_grants g
+  cross join lateral (
+    select instant, kept,
+           lag(kept, 1, g.remaining::numeric) over (order by instant) - kept as amount
+    from (
+      select instant, least(g.remaining, sum(freed) over ()
+                                         - sum(freed) over (order by instant)) as kept
+      from (
+        select g.expires_at, 0
+        union all
+        select p.held_until, sum(p.amount) from weir_private.credit_pins p
+        where p.owner = due_expiries.owner and p.grant_id = g.grant_id
+          and p.held_until > g.expires_at
+        group by p.held_until
+      ) ends (instant, freed)
+    ) shrinking
+  ) step
+  where g.owner = due_expiries.owner and g.live and g.expires_at <= at
+    and step.instant <= at and step.amount > 0 and not (g.renews and step.instant = g.expires_at)
+$$;
+
+create function weir_private.stored_outlook(owner text, bucket text) returns weir_private.outlook
+language plpgsql stable as $$
+declare
+  v_allowance weir_private.credit_allowances := weir_private.stored_allowance(owner, bucket);
+  v_outlook weir_private.outlook;
+begin
+  v_outlook.allowance := v_allowance;
+  v_outlook.remaining := weir_private.left_in_grant(owner, v_allowance.grant_id);
+  -- No other grant has credit left while there is a debt.
+  select least(greatest(v_outlook.remaining::numeric - l.balance, 0), 9223372036854775807), 0
+  into v_outlook.debt, v_outlook.opened from weir_private.ledger_sum(owner, bucket) l;
+  return v_outlook;
+end
+$$;
+
+create function weir_private.expire_credit(
+  outlook weir_private.outlook, bucket text, at timestamptz, grant_id bigint, amount bigint,
+  from_allowance boolean
+) returns weir_private.outlook language plpgsql immutable as $$
+declare
+  v_allowance weir_private.credit_allowances := outlook.allowance;
+  v_rolled_over bigint;
+begin
+  if from_allowance and not v_allowance.cancelled then
+    v_rolled_over :=
+      greatest(least(amount, v_allowance.period_rollover_max - v_allowance.rollover), 0);
+    v_allowance.rollover := v_allowance.rollover + v_rolled_over;
+    outlook.allowance := v_allowance;
+  end if;
+  outlook.steps := outlook.steps
+    || weir_private.new_step(bucket, at, 'expiry', -amount, grant_id, rolled_over => v_rolled_over);
+  return outlook;
+end
+$$;
+
+create function weir_private.start_credit(
+  outlook weir_private.outlook, addition weir_private.scheduled_credits, until timestamptz
+) returns weir_private.outlook language plpgsql immutable as $$
+declare
+  v_repaid bigint := least(outlook.debt, addition.amount);
+  v_grant_id bigint;
+begin
+  if weir_private.needs_grant(addition.expires_at, addition.priority, addition.category) then
+    outlook.opened := outlook.opened + 1;
+    v_grant_id := -outlook.opened;
+  end if;
+  outlook.debt := outlook.debt - v_repaid;
+  outlook.steps := outlook.steps || weir_private.new_step(
+    addition.bucket, addition.starts_at, 'add', addition.amount, v_grant_id, addition.expires_at,
+    addition_id => addition.addition_id);
+  if v_grant_id is not null then
+    outlook.steps := outlook.steps || weir_private.new_step(
+      addition.bucket, addition.starts_at, 'repayment', -v_repaid, v_grant_id);
+  end if;
+  if addition.expires_at <= until then
+    outlook.steps := outlook.steps || weir_private.new_step(
+      addition.bucket, addition.expires_at, 'expiry', v_repaid - addition.amount, v_grant_id);
+  end if;
+  return outlook;
+end
+$$;
+
+create function weir_private.bucket_steps(owner text, bucket text, until timestamptz)
+returns setof weir_private.step language plpgsql stable as $$
+declare
+  v_outlook weir_private.outlook := weir_private.stored_outlook(owner, bucket);
+  v_stored weir_private.credit_allowances := v_outlook.allowance;
+  v_event record;
+begin
+  for v_event in
+    select d.expired_at as at, 'expiry' as kind, d.grant_id as id, d.amount, d.kept,
+           d.from_allowance
+    from weir_private.due_expiries(owner, until) d where d.bucket = bucket_steps.bucket
+    union all
+    select s.starts_at, 'start', s.addition_id, null, null, null
+    from weir_private.scheduled_credits s
+    where s.owner = bucket_steps.owner and s.bucket = bucket_steps.bucket and s.is_waiting
+      and s.starts_at <= until
+    union all  -- As each hold ends, more of a lowered allowance can be taken back.
+    select p.held_until, 'stop', null, null, null, null from weir_private.credit_pins p
+    where weir_private.excess(v_stored) > 0 and p.owner = bucket_steps.owner
+      and p.grant_id = v_stored.grant_id and p.held_until < until
+    union all
+    select until, 'stop', null, null, null, null
+    order by at, kind, id
+  loop
+    while weir_private.next_boundary(v_outlook.allowance) <= v_event.at loop
+      v_outlook := weir_private.end_period(v_outlook, v_event.at);
+      return query select * from unnest(v_outlook.steps);
+      v_outlook.steps := null;
+    end loop;
+
+    if v_event.kind = 'start' then
+      v_outlook := weir_private.start_credit(
+        v_outlook, weir_private.scheduled_credit(owner, v_event.id), until);
+    elsif v_event.kind = 'expiry' then
+      if v_event.id = v_stored.grant_id then  -- It may have repaid debt since it was stored.
+        v_event.amount := greatest(v_outlook.kept - v_event.kept, 0);
+        v_outlook.kept := v_outlook.kept - v_event.amount;
+      end if;
+      v_outlook := weir_private.expire_credit(
+        v_outlook, bucket, v_event.at, v_event.id, v_event.amount, v_event.from_allowance);
+    end if;
+    v_outlook := weir_private.fit_to_terms(v_outlook, v_event.at);
+    return query select * from unnest(v_outlook.steps);
+    v_outlook.steps := null;
+  end loop;
+
+  if v_stored.owner is not null then
+    return next weir_private.new_step(
+      bucket, until, 'state', v_outlook.remaining, (v_outlook.allowance).grant_id,
+      allowance => v_outlook.allowance);
+  end if;
+end
+$$;
+
+create function weir_private.is_entry(step_kind text) returns boolean
+language sql immutable
+return step_kind in ('add', 'allowance', 'expiry');
+
+create or replace function weir_private.due_change(owner text, bucket text, at timestamptz) returns bigint
+language plpgsql stable as $$
+begin
+  return (
+    select coalesce(sum(s.amount), 0)
+    from weir_private.bucket_steps(owner, bucket, least(at, '9999-12-31 00:00+00')) s
+    where weir_private.is_entry(s.kind));
+end
+$$;
+
+create function weir_private.due_steps(
+  owner text, last_id bigint, until timestamptz, not_before timestamptz default null
+) returns setof weir_private.step language plpgsql stable as $$
+begin
+  not_before := greatest(not_before, weir_private.last_entry_time(owner));
+  return query
+  select s.bucket collate "C", greatest(s.at, not_before), s.kind, s.amount,
+         case when s.grant_id < 0 then first_value(s.id) over of_grant else s.grant_id end,
+         s.expires_at, s.since, s.rolled_over, s.addition_id, s.allowance,
+         case when s.kind not in ('idle', 'state') then s.id end
+  from (
+    select s.*, last_id + count(*) filter (where s.kind not in ('idle', 'state')) over (
+      order by s.at, s.bucket, s.ordinality rows unbounded preceding) as id
+    from unnest(array(
+      select a.bucket from weir_private.credit_allowances a where a.owner = due_steps.owner
+      union
+      select g.bucket from weir_private.credit_grants g
+      where g.owner = due_steps.owner and g.live and g.expires_at <= until
+      union
+      select c.bucket from weir_private.scheduled_credits c
+      where c.owner = due_steps.owner and c.is_waiting
+    )) b (bucket), weir_private.bucket_steps(owner, b.bucket, until) with ordinality s
+    where s.amount <> 0 or s.kind = 'state' or s.kind = 'idle' and s.grant_id is not null
+  ) s
+  window of_grant as (partition by s.bucket, s.grant_id order by s.ordinality)
+  order by s.at, s.bucket, s.ordinality;
+end
+$$;
+
+create function weir_private.unrecorded_steps(owner text) returns setof weir_private.step
+language plpgsql stable as $$
+declare
+  v_now timestamptz := weir_private.now();
+  v_last_id bigint;
+begin
+  select o.version into v_last_id from weir_private.credit_owners o
+  where o.owner = unrecorded_steps.owner and o.due_at <= v_now;
+  if found then
+    return query select * from weir_private.due_steps(owner, v_last_id, v_now);
+  end if;
+end
+$$;
+
+create function weir_private.due_entries(owner text)
+returns table (
+  entry_id bigint, bucket text, amount bigint, kind text, description text, metadata jsonb,
+  created_at timestamptz, expires_at timestamptz, refers_to bigint, category text,
+  rolled_over bigint
+) language plpgsql rows 2 stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+begin
+  return query
+  select s.entry_id, s.bucket collate "default", s.amount, s.kind, c.description, c.metadata, s.at,
+         s.expires_at, coalesce(s.addition_id, nullif(s.grant_id, s.entry_id)), c.category,
+         nullif(s.rolled_over, 0)
+  from weir_private.unrecorded_steps(owner) s
+  left join weir_private.scheduled_credit(owner, s.addition_id) c on true
+  where weir_private.is_entry(s.kind);
+end
+$$;
+
 set local citus.enable_ddl_propagation = on;
 
 create or replace view weir.credit_entries as
 select
   entry_id, owner, bucket, amount, kind, description, metadata, created_at,
-  expires_at, refers_to, other_owner, spender, occurred_at
-from weir_private.credit_entries;
+  expires_at, refers_to, other_owner, spender, occurred_at, category, rolled_over
+from weir_private.credit_entries
+union all
+select
+  (e).entry_id, owner, (e).bucket collate "C", (e).amount, (e).kind, (e).description, (e).metadata,
+  (e).created_at, (e).expires_at, (e).refers_to, null, null, null, (e).category, (e).rolled_over
+from (
+  select owner, weir_private.due_entries(owner) as e from weir_private.credit_owners
+  where due_at <= (select weir_private.now())
+) as due;
 
 comment on view weir.credit_entries is
-'The ledger. `kind` is add, deduct, modify, set, capture, refund, revoke, transfer, allowance or
-expiry. `refers_to` is the hold captured, the deduction refunded, the addition that was revoked,
-adjusted or expired, or the entry of `other_owner` in a transfer. `occurred_at` is set for work
-that was billed after the fact.';
+'The ledger, with the expiries, renewals and scheduled additions that are due and not yet stored.
+`kind` is add, deduct, modify, set, capture, refund, revoke, transfer, allowance, overage or expiry.
+`refers_to` is the hold captured, the deduction refunded or funded, the addition that was scheduled,
+revoked, adjusted or expired, or the entry of `other_owner` in a transfer. `occurred_at` is set for
+work that was billed after the fact. `rolled_over` is the part of an expiry that was given again.';
 
 set local citus.enable_ddl_propagation = off;
 
-create function weir_private.rollover_after(
-  allowance weir_private.credit_allowances, "position" numeric, periods bigint
-) returns bigint language sql immutable
-return least("position" + (periods - 1) * (allowance).amount::numeric, (allowance).rollover_max);
-
-create function weir_private.renewed(
-  allowance weir_private.credit_allowances, number bigint, rolled_over bigint
-) returns weir_private.credit_allowances language plpgsql immutable as $$
+create or replace function weir_private.next_credit_event(owner text, at timestamptz) returns timestamptz
+language plpgsql stable as $$
+#variable_conflict use_variable
 begin
-  allowance.period_start := weir_private.period_start(
-    allowance.anchor, allowance.every, allowance.time_zone, number);
-  allowance.period_end := weir_private.period_start(
-    allowance.anchor, allowance.every, allowance.time_zone, number + 1);
-  allowance.period_amount := allowance.amount;
-  allowance.used_earlier := 0;
-  allowance.rollover := greatest(rolled_over, 0);
-  allowance.granted := allowance.amount + allowance.rollover;
-  return allowance;
+  return least(
+    'infinity',
+    (select min(weir_private.next_boundary(row(a.*))) from weir_private.credit_allowances a
+     where a.owner = owner),
+    (select min(p.held_until) from weir_private.credit_allowances a
+     join weir_private.credit_pins p on p.owner = owner and p.grant_id = a.grant_id
+     where a.owner = owner and weir_private.excess(row(a.*)) > 0 and p.held_until > at),
+    (select g.expires_at from weir_private.credit_grants g
+     where g.owner = owner and g.live and g.expires_at > at order by g.expires_at limit 1),
+    (select min(p.held_until) from weir_private.credit_grants g
+     join weir_private.credit_pins p on p.owner = owner and p.grant_id = g.grant_id
+     where g.owner = owner and g.live and g.expires_at <= at and p.held_until > at),
+    (select min(s.starts_at) from weir_private.scheduled_credits s
+     where s.owner = owner and s.is_waiting),
+    (select s.budgets_due_at from weir_private.subscriptions s where s.owner = owner));
 end
 $$;
 
-create or replace function weir_private.due_renewals(
-  allowance weir_private.credit_allowances, until timestamptz, each_change boolean default false
-) returns setof weir_private.renewal language plpgsql stable as $$
+create function weir_private.post_step(account weir_private.account, step weir_private.step)
+returns weir_private.account language plpgsql as $$
 declare
-  v_step weir_private.renewal;
-  v_position bigint;
-  v_reserved bigint;  -- by holds that outlast the stored period
-  v_freed record;
-  v_first bigint;
-  v_last bigint;
-  v_rolled_over bigint;
-  v_kept bigint;
-  v_taken bigint;
+  v_addition weir_private.scheduled_credits;
 begin
-  select coalesce(g.remaining, least(ledger.balance, 0)), coalesce(g.remaining - g.free, 0)
-  into v_position, v_reserved
-  from weir_private.ledger_sum(allowance.owner, allowance.bucket) ledger
-  left join weir_private.live_grants(allowance.owner, allowance.bucket, allowance.period_end) g
-    on g.expires_at = allowance.period_end and g.grant_id = allowance.grant_id;
-
-  for v_freed in
-    select d.expired_at as at, d.amount from weir_private.due_expiries(allowance.owner, until) d
-    where d.bucket = allowance.bucket and d.from_allowance
-    union all
-    select p.held_until, 0 from weir_private.held_excess(allowance) p where p.held_until < until
-    union all
-    select until, 0
-    order by at, amount desc
-  loop
-    while allowance.period_end <= v_freed.at loop
-      v_position := v_position - v_reserved;
-      v_reserved := 0;
-      v_first := weir_private.period_number(
-        allowance.anchor, allowance.every, allowance.time_zone, allowance.period_end);
-      v_last := case
-        when each_change
-          and weir_private.rollover_after(allowance, v_position, 1) + allowance.amount
-            <> v_position
-        then v_first
-        else weir_private.period_number(
-          allowance.anchor, allowance.every, allowance.time_zone, v_freed.at)
-      end;
-      v_rolled_over := weir_private.rollover_after(allowance, v_position, v_last - v_first + 1);
-
-      v_step.at := allowance.period_end;
-      v_step.change := v_rolled_over + allowance.amount - v_position;
-      v_step.leftover := case when v_position < allowance.granted then greatest(v_position, 0) end;
-      allowance := weir_private.renewed(allowance, v_last, v_rolled_over);
-      v_position := v_position + v_step.change;
-      v_step.remaining := greatest(v_position, 0);
-      v_step.allowance := allowance;
-      return next v_step;
-    end loop;
-
-    v_kept := greatest(least(v_freed.amount, allowance.rollover_max - allowance.rollover), 0);
-    allowance.rollover := allowance.rollover + v_kept;
-    allowance.granted := allowance.granted + v_kept;
-    v_position := v_position + v_kept;
-    v_taken := 0;
-    if weir_private.excess(allowance) > 0 then
-      select greatest(
-        least(weir_private.excess(allowance), v_position - coalesce(sum(p.amount), 0)), 0)
-      into v_taken from weir_private.held_excess(allowance) p where p.held_until > v_freed.at;
-      allowance.granted := allowance.granted - v_taken;
-      v_position := v_position - v_taken;
-    end if;
-
-    if v_kept + v_taken > 0 then
-      v_step.change := v_kept - v_taken;
-      v_step.at := v_freed.at;
-      v_step.leftover := null;
-      v_step.remaining := v_position;
-      v_step.allowance := allowance;
-      return next v_step;
-    end if;
-  end loop;
+  if step.kind = 'add' then
+    update weir_private.scheduled_credits s set is_waiting = false
+    where s.owner = account.owner and s.addition_id = step.addition_id returning * into v_addition;
+  end if;
+  if step.grant_id = account.next_id then
+    perform weir_private.open_grant(
+      account, step.expires_at, v_addition.priority, v_addition.category, step.kind = 'allowance');
+  end if;
+  return weir_private.post_entry(
+    account, step.kind, step.amount, v_addition.description, v_addition.metadata,
+    refers_to => coalesce(step.addition_id, nullif(step.grant_id, account.next_id)),
+    grant_id => step.grant_id,
+    extras => weir_private.new_extras(
+      expires_at => step.expires_at, category => v_addition.category,
+      rolled_over => nullif(step.rolled_over, 0)));
 end
 $$;
 
-create or replace function weir_private.post_expiry(
-  account weir_private.account, grant_id bigint, amount bigint
-) returns weir_private.account language sql
-return weir_private.post_entry(
-  account, 'expiry', -amount, refers_to => grant_id, grant_id => grant_id);
+create function weir_private.store_step(owner text, step weir_private.step, last_id bigint)
+returns void language plpgsql as $$
+declare
+  v_allowance weir_private.credit_allowances := step.allowance;
+begin
+  case step.kind
+  when 'expiry' then
+    perform weir_private.keep_unused(
+      owner, step.bucket, step.grant_id, step.since, step.at,
+      -step.amount - coalesce(step.rolled_over, 0));
+  when 'repayment' then
+    perform weir_private.record_draw(owner, step.entry_id, step.grant_id, step.amount, true);
+  when 'idle' then
+    update weir_private.credit_grants g set expires_at = step.expires_at
+    where g.owner = store_step.owner and g.grant_id = step.grant_id;
+    perform weir_private.keep_unused(
+      owner, step.bucket, step.grant_id, step.since, step.at, step.amount, v_allowance.anchor,
+      v_allowance.every, v_allowance.time_zone);
+  when 'state' then
+    v_allowance.grant_id := step.grant_id;
+    v_allowance.counts_after := coalesce(v_allowance.counts_after, last_id);
+    perform weir_private.store_allowance(v_allowance);
+  else
+    null;
+  end case;
+end
+$$;
+
+create function weir_private.catch_up(
+  owner text, at timestamptz, not_before timestamptz default null
+) returns void language plpgsql as $$
+declare
+  v_row weir_private.credit_owners;
+  v_step weir_private.step;
+  v_last_id bigint;
+  v_account weir_private.account;
+begin
+  select * into v_row from weir_private.credit_owners o where o.owner = catch_up.owner;
+  for v_step in select * from weir_private.due_steps(owner, v_row.version, at, not_before) loop
+    if weir_private.is_entry(v_step.kind) then
+      if v_account.bucket is distinct from v_step.bucket then
+        v_account := weir_private.stored_account(v_row, v_step.bucket, v_step.entry_id, v_step.at);
+      end if;
+      v_account.at := v_step.at;
+      v_account.next_id := v_step.entry_id;
+      v_account := weir_private.post_step(v_account, v_step);
+    end if;
+    perform weir_private.store_step(owner, v_step, v_row.version);
+    v_last_id := coalesce(v_step.entry_id, v_last_id);
+  end loop;
+  delete from weir_private.credit_pins p where p.owner = catch_up.owner and p.held_until <= at;
+  perform weir_private.carry_due_budgets(owner, at);
+
+  update weir_private.credit_owners o
+  set version = coalesce(v_last_id, o.version),
+      due_at = weir_private.next_credit_event(catch_up.owner, at)
+  where o.owner = catch_up.owner;
+  if v_row.rules is not null then
+    perform weir_private.review_watches(owner, v_row.version, at);
+  end if;
+end
+$$;
+
+create function weir_private.settled_balance(account weir_private.account) returns bigint
+language plpgsql as $$
+begin
+  perform weir_private.catch_up(account.owner, account.at, not_before => account.at);
+  return (select balance from weir_private.ledger_sum(account.owner, account.bucket));
+end
+$$;
+
+create or replace function weir.configure_money(bucket text, currency text, scale integer) returns void
+language plpgsql set search_path = pg_catalog, pg_temp as $$
+declare
+  v_new weir_private.credit_currencies;
+begin
+  v_new.bucket := weir_private.valid_name('bucket', bucket);
+  v_new.currency := weir_private.valid_name('currency', currency);
+  v_new.scale := weir_private.valid_number('scale', scale, 0, 18)::integer;
+  if exists (select from weir_private.credit_currencies c where c = v_new) then
+    return;
+  end if;
+  perform weir_private.require_read_committed('setting a currency');
+
+  -- The delete waits for money calls in progress, and fails those that have an older snapshot.
+  delete from weir_private.credit_currencies c where c.bucket = v_new.bucket;
+  if exists (select 1 from weir_private.credit_entries e where e.bucket = v_new.bucket)
+     or exists (select 1 from weir_private.credit_holds h where h.bucket = v_new.bucket)
+     or exists (select 1 from weir_private.credit_allowances a where a.bucket = v_new.bucket)
+     or exists (select 1 from weir_private.credit_budgets b where b.bucket = v_new.bucket)
+     or exists (select 1 from weir_private.scheduled_credits s where s.bucket = v_new.bucket)
+     or exists (select 1 from weir_private.plans p
+                where p.terms -> 'allowances' ? v_new.bucket or p.terms -> 'budgets'
+                  @> jsonb_build_array(jsonb_build_object('bucket', v_new.bucket))) then
+    perform weir_private.bad_argument(
+      'currency_fixed',
+      format('bucket %s has amounts in it, so its currency and scale are fixed',
+             weir_private.quoted(bucket)));
+  end if;
+  insert into weir_private.credit_currencies (bucket, currency, scale)
+  values (v_new.bucket, v_new.currency, v_new.scale);
+end
+$$;
+
+comment on function weir.configure_money is
+'Gives a bucket, for all owners, a currency and a number of decimals. They are fixed once the bucket
+has entries, holds, allowances or budgets, or is named in a plan.';
 
 create or replace function weir.in_currency(answer jsonb, currency text, bucket text default 'default')
 returns jsonb
@@ -1270,15 +2641,330 @@ begin
     select coalesce(jsonb_object_agg(name, (answer -> name)::numeric * v_unit), '{}')
     from unnest(array[
       'amount', 'available', 'balance', 'below', 'captured', 'collected', 'held', 'max',
-      'minimum_balance', 'next_amount', 'remaining', 'reported', 'requested', 'reserved',
-      'rollover', 'rollover_max', 'unpaid', 'used']) name
+      'minimum_balance', 'next_amount', 'overage', 'overage_max', 'remaining', 'reported',
+      'requested', 'reserved', 'rolled_over', 'rollover', 'rollover_max', 'unpaid', 'used']) name
     where jsonb_typeof(answer -> name) = 'number');
 end
 $$;
 
+create or replace function weir.id_in_bucket(owner text, id bigint, bucket text default 'default')
+returns bigint
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_wanted text collate "C" := weir_private.bucket_or_default(bucket);
+  v_actual text collate "C";
+begin
+  select e.bucket into v_actual from weir_private.credit_entries e
+  where e.owner = v_owner and e.entry_id = id
+  union all
+  select h.bucket from weir_private.credit_holds h where h.owner = v_owner and h.hold_id = id;
+  if not found then
+    v_actual := coalesce(
+      (weir_private.scheduled_credit(v_owner, id)).bucket,
+      (select d.bucket collate "C" from weir_private.due_entries(v_owner) d where d.entry_id = id));
+  end if;
+
+  if v_actual <> v_wanted then
+    perform weir_private.bad_argument(
+      'wrong_bucket',
+      format('entry or hold %s is in bucket %s, not %s', id, weir_private.quoted(v_actual),
+             weir_private.quoted(v_wanted)));
+  end if;
+  return id;
+end
+$$;
+
+create function weir_private.passes_with_overage(
+  account weir_private.account, kind text, change bigint, allow_overdraft boolean
+) returns boolean language sql stable
+return weir_private.passes_guard(account, change, allow_overdraft)
+  or (account).available::numeric + weir_private.overage_left(account, kind) + change
+    >= (account).minimum_balance;
+
+create or replace function weir_private.with_message(denial jsonb) returns jsonb
+language plpgsql stable as $$
+declare
+  v_bucket text collate "C" := denial ->> 'bucket';
+  v_money weir_private.credit_currencies := weir_private.find_currency(v_bucket);
+  v_place text := format(
+    '%s%s in bucket %s: tried to take %s', weir_private.quoted(denial ->> 'owner'),
+    ', spender ' || nullif(denial ->> 'spender', '[]'), weir_private.quoted(v_bucket),
+    weir_private.amount_text(v_money, -(denial -> 'requested')::numeric));
+begin
+  return denial || jsonb_build_object('message', case denial ->> 'code'
+    when 'insufficient_credits' then format(
+      'insufficient credits for %s, but %s is available%s%s%s', v_place,
+      weir_private.amount_text(v_money, (denial -> 'available')::numeric),
+      ', with ' || weir_private.amount_text(v_money, (denial -> 'overage_left')::numeric)
+        || ' of overage left',
+      ' and the minimum is '
+        || weir_private.amount_text(v_money, nullif((denial -> 'minimum_balance')::numeric, 0)),
+      '; another ' || weir_private.amount_text(v_money, (denial -> 'expiring')::numeric)
+        || ' cannot be transferred, because it expires')
+    else format(
+      'budget exceeded for %s, but %s of %s per %s is used%s', v_place,
+      weir_private.amount_text(v_money, (denial -> 'used')::numeric),
+      weir_private.amount_text(v_money, (denial -> 'max')::numeric), denial ->> 'every',
+      ' and ' || weir_private.amount_text(v_money, nullif((denial -> 'held')::numeric, 0))
+        || ' is held')
+  end);
+end
+$$;
+
+create or replace function weir_private.affordable_at(account weir_private.account, change bigint)
+returns timestamptz language plpgsql stable as $$
+declare
+  v_renewal timestamptz;
+begin
+  select greatest(
+    a.period_end, case when a.period_end <= account.at then
+      weir_private.period_edge(a.anchor, a.every, a.time_zone, account.at, 1) end)
+  into v_renewal from weir_private.credit_allowances a
+  where a.owner = account.owner and a.bucket = account.bucket and not a.cancelled;
+
+  if found then
+    account := weir_private.view_account(account.owner, account.bucket, v_renewal);
+    return case when weir_private.passes_with_overage(account, 'deduct', change, false)
+      then v_renewal end;
+  end if;
+  return null;
+end
+$$;
+
+create or replace function weir_private.shortfall(account weir_private.account, kind text, change bigint)
+returns jsonb language plpgsql stable as $$
+begin
+  return weir_private.with_message(jsonb_strip_nulls(jsonb_build_object(
+    'code', 'insufficient_credits', 'owner', account.owner, 'bucket', account.bucket,
+    'requested', change, 'available', account.available, 'minimum_balance', account.minimum_balance,
+    'overage_left', case when weir_private.has_rule(account.rules, 'overage')
+      then weir_private.overage_left(account, kind) end,
+    'retry_at', case when kind <> 'transfer' and weir_private.has_rule(account.rules, 'allowance')
+      then weir_private.utc_text(weir_private.affordable_at(account, change)) end)));
+end
+$$;
+
+create or replace function weir_private.list_denials(
+  account weir_private.account, kind text, change bigint, allow_overdraft boolean, spender text[],
+  except_hold bigint
+) returns jsonb language plpgsql stable as $$
+declare
+  v_denials jsonb := '[]'::jsonb;
+begin
+  if weir_private.has_rule(account.rules, 'budgets') and weir_private.is_spending(kind, change) then
+    v_denials := weir_private.budget_denials(account, -change::numeric, spender, except_hold);
+  end if;
+  if not weir_private.passes_with_overage(account, kind, change, allow_overdraft) then
+    v_denials := v_denials || weir_private.shortfall(account, kind, change);
+  end if;
+  return nullif(v_denials, '[]');
+end
+$$;
+
+create or replace function weir.check_deduction(
+  owner text, amount bigint, bucket text default 'default', allow_overdraft boolean default null,
+  spender text[] default null
+) returns weir.credit_result
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_change bigint := -weir_private.valid_number('amount', amount, 1);
+  v_account weir_private.account := weir_private.view_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket),
+    weir_private.now());
+  v_spender text[] := weir_private.valid_spender(spender);
+  v_denials jsonb :=
+    weir_private.denials_of(v_account, 'deduct' collate "C", v_change, allow_overdraft, v_spender);
+begin
+  if v_denials is null then
+    v_account.balance :=
+      v_account.balance + weir_private.overage_for(v_account, 'deduct' collate "C", amount);
+    return weir_private.credit_accepted(v_account, v_change, null);
+  end if;
+  return weir_private.refuse_change(v_account, v_change, v_denials, raising => false);
+end
+$$;
+
+create function weir_private.is_repeat(owner text, idempotency_key text, request jsonb)
+returns boolean language plpgsql as $$
+declare
+  v_first weir.credit_result;
+begin
+  if idempotency_key is null or not weir_private.valid_notes(null, null, idempotency_key) then
+    return false;
+  end if;
+  v_first := weir_private.replay(v_first, owner, idempotency_key, request);
+  if v_first.replayed then
+    return true;
+  end if;
+  perform weir_private.remember(owner, idempotency_key, request, '{}');
+  return false;
+end
+$$;
+
+set local citus.enable_ddl_propagation = on;
+
+create type weir_private.grant_terms as (
+  expires_at timestamptz,
+  priority integer,
+  starts_at timestamptz,
+  category text
+);
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.terms_of(
+  expires_at timestamptz, priority integer, starts_at timestamptz, category text
+) returns weir_private.grant_terms language plpgsql as $$
+declare
+  v_terms weir_private.grant_terms;
+begin
+  if (expires_at, priority, starts_at, category) is null then
+    return null;
+  elsif category in ('allowance', 'expired', 'overage') then
+    perform weir_private.bad_argument(
+      'invalid_category', format('reports use the name %s, so it cannot be a category', category),
+      '{"argument": "category"}');
+  end if;
+  v_terms.expires_at := expires_at;
+  v_terms.priority := weir_private.valid_number('priority', coalesce(priority, 50), 0, 100);
+  if starts_at is not null then
+    v_terms.starts_at := weir_private.valid_instant('starts_at', starts_at);
+  end if;
+  if category is not null then
+    v_terms.category := weir_private.valid_name('category', category);
+  end if;
+  return v_terms;
+end
+$$;
+
+create function weir_private.post_addition(
+  account weir_private.account, amount bigint, description text, metadata jsonb,
+  terms weir_private.grant_terms
+) returns weir_private.account language plpgsql as $$
+declare
+  v_grant_id bigint;
+begin
+  if terms.expires_at is not null then
+    perform weir_private.valid_future('expires_at', terms.expires_at, account.at);
+  end if;
+  if terms.expires_at <= terms.starts_at then
+    perform weir_private.bad_argument(
+      'invalid_range', 'expires_at must be after starts_at', '{"argument": "expires_at"}');
+  elsif terms.starts_at > account.at then
+    amount := weir_private.valid_limit('amount', amount);
+    insert into weir_private.scheduled_credits (
+      owner, addition_id, bucket, amount, is_waiting, created_at, starts_at, expires_at, priority,
+      category, description, metadata)
+    values (
+      account.owner, account.next_id, account.bucket, amount, true, account.at, terms.starts_at,
+      terms.expires_at, terms.priority, terms.category, description, metadata);
+    perform weir_private.note_grant(account.owner, account.bucket, due_at => terms.starts_at);
+    account.next_id := account.next_id + 1;
+    return account;
+  elsif weir_private.needs_grant(terms.expires_at, terms.priority, terms.category) then
+    v_grant_id := account.next_id;
+    perform weir_private.open_grant(account, terms.expires_at, terms.priority, terms.category);
+  end if;
+
+  account := weir_private.post_entry(
+    account, 'add', amount, description, metadata, grant_id => v_grant_id,
+    extras => weir_private.new_extras(expires_at => terms.expires_at, category => terms.category));
+  if v_grant_id is not null and (account.balance < amount or account.rules is not null) then
+    perform weir_private.cover_debt(account, v_grant_id);
+  end if;
+  return account;
+end
+$$;
+
+create function weir_private.is_addition(kind text, amount bigint, refers_to bigint) returns boolean
+language sql immutable
+return amount > 0 and kind not in ('refund', 'expiry', 'overage')
+  and (kind <> 'allowance' or refers_to is null);
+
+create function weir_private.additions_of(owner text, of_bucket text default null)
+returns table (
+  entry_id bigint, bucket text, amount bigint, remaining bigint, expires_at timestamptz,
+  description text, metadata jsonb, created_at timestamptz, priority integer, category text,
+  starts_at timestamptz
+) language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_custom_plan set jit = off as $$
+#variable_conflict use_column
+declare
+  v_steps weir_private.step[] := array(select s from weir_private.unrecorded_steps(owner) s);
+begin
+  return query
+  with entries as (
+    select e.entry_id, e.bucket, e.amount, e.description, e.metadata, e.created_at, e.category,
+           g.priority, g.expires_at, g.remaining, (
+             select coalesce(sum(r.amount), 0) from weir_private.credit_entries r
+             where r.owner = additions_of.owner and r.refers_to = e.entry_id
+               and r.kind = case e.kind when 'allowance' then 'allowance' else 'revoke' end
+           ) as adjusted, e.kind = 'allowance' as is_allowance
+    from weir_private.credit_entries e
+    left join weir_private.credit_grants g on g.owner = e.owner and g.grant_id = e.entry_id
+    where e.owner = additions_of.owner and (of_bucket is null or e.bucket = of_bucket)
+      and weir_private.is_addition(e.kind, e.amount, e.refers_to)
+    union all
+    select s.entry_id, s.bucket, s.amount, c.description, c.metadata, s.at, c.category, c.priority,
+           null, case when s.grant_id is not null then 0 end, 0, s.kind = 'allowance'
+    from unnest(v_steps) s
+    left join weir_private.scheduled_credits c
+      on c.owner = additions_of.owner and c.addition_id = s.addition_id
+    where (s.kind = 'add' or s.entry_id = s.grant_id) and s.bucket = coalesce(of_bucket, s.bucket)
+  ), additions as (
+    select e.*, e.remaining + coalesce(due.change, 0) as in_grant,
+           e.amount + e.adjusted + coalesce(due.adjusted, 0) as size,
+           greatest(e.expires_at, due.expires_at) as ends_at
+    from entries e left join (
+      select s.grant_id, sum(s.amount) filter (where s.entry_id is not null) as change,
+             sum(s.amount) filter (where s.kind = 'allowance' and s.entry_id <> s.grant_id)
+               as adjusted,
+             max(s.expires_at) as expires_at
+      from unnest(v_steps) s group by s.grant_id
+    ) due on due.grant_id = e.entry_id
+  ), balances as materialized (
+    select b.bucket, l.balance + (
+      select coalesce(sum(s.amount), 0) from unnest(v_steps) s
+      where s.bucket = b.bucket and weir_private.is_entry(s.kind)) - b.in_grants as lasting
+    from (select a.bucket, coalesce(sum(a.in_grant), 0) as in_grants from additions a group by 1) b,
+         weir_private.ledger_sum(additions_of.owner, b.bucket) l
+  )
+  select a.entry_id, a.bucket collate "default",
+         (case when a.is_allowance then a.size else a.amount end)::bigint,
+         coalesce(a.in_grant, greatest(0, a.size + least(0, b.lasting - sum(a.size) filter (
+           where a.in_grant is null) over (partition by a.bucket order by a.entry_id desc)
+         )))::bigint,
+         nullif(a.ends_at, 'infinity'), a.description, a.metadata, a.created_at,
+         coalesce(a.priority, 50), a.category, a.created_at
+  from additions a join balances b on b.bucket = a.bucket
+  union all
+  select c.addition_id, c.bucket collate "default", c.amount, 0, c.expires_at, c.description,
+         c.metadata, c.created_at, c.priority, c.category, c.starts_at
+  from weir_private.scheduled_credits c
+  where c.owner = additions_of.owner and c.bucket = coalesce(of_bucket, c.bucket) and c.is_waiting
+    and c.addition_id <> all (array(
+      select s.addition_id from unnest(v_steps) s where s.kind = 'add'));
+end
+$$;
+
+set local citus.enable_ddl_propagation = on;
+
+create or replace view weir.credit_grants as
+select
+  owner, (a).entry_id, (a).bucket collate "C" as bucket, (a).amount, (a).remaining, (a).expires_at,
+  (a).description, (a).metadata, (a).created_at, (a).priority, (a).category, (a).starts_at
+from (select owner, weir_private.additions_of(owner) as a from weir_private.credit_owners) as owned;
+
+comment on view weir.credit_grants is
+'Every addition, with what is left of it now. `expires_at` is null if it does not expire. One whose
+`starts_at` is still to come has nothing remaining yet.';
+
+set local citus.enable_ddl_propagation = off;
+
 create function weir_private.apply_change(
   inout account weir_private.account, operation text, amount bigint, description text,
-  metadata jsonb, idempotency_key text, allow_overdraft boolean, expires_at timestamptz,
+  metadata jsonb, idempotency_key text, allow_overdraft boolean, terms weir_private.grant_terms,
   spender text[], raising boolean, out result weir.credit_result
 ) language plpgsql as $$
 declare
@@ -1306,15 +2992,19 @@ begin
   if v_denials is not null then
     result := weir_private.refuse_change(account, v_change, v_denials, raising);
     return;
-  elsif expires_at is not null then
-    expires_at := weir_private.valid_future('expires_at', expires_at, account.at);
   end if;
 
   result := weir_private.credit_accepted(
     account, v_change, case when v_change <> 0 then account.next_id end);
-  if v_change <> 0 then
-    account := weir_private.post_entry(
-      account, operation, v_change, description, metadata, spender, expires_at);
+  if terms.priority is not null then
+    account := weir_private.post_addition(account, v_change, description, metadata, terms);
+    result := weir_private.as_posted(result, account);
+  elsif v_change <> 0 then
+    account :=
+      weir_private.post_entry(account, operation, v_change, description, metadata, spender);
+    if account.balance <> result.balance then
+      result := weir_private.as_posted(result, account);
+    end if;
   end if;
   if idempotency_key is not null then
     perform weir_private.remember(account.owner, idempotency_key, v_request, to_jsonb(result));
@@ -1322,10 +3012,10 @@ begin
 end
 $$;
 
-create or replace function weir_private.change_credits(
+create function weir_private.change_credits(
   operation text, owner text, amount bigint, description text, bucket text, metadata jsonb,
-  idempotency_key text, allow_overdraft boolean, expires_at timestamptz, spender text[],
-  caller name, raising boolean
+  idempotency_key text, allow_overdraft boolean, terms weir_private.grant_terms,
+  spender text[], caller name, raising boolean
 ) returns weir.credit_result
 language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 begin
@@ -1340,10 +3030,385 @@ begin
   return (weir_private.apply_change(
     weir_private.open_account(
       weir_private.valid_key('owner', owner), weir_private.bucket_or_default(bucket)),
-    operation, amount, description, metadata, idempotency_key, allow_overdraft, expires_at, spender,
+    operation, amount, description, metadata, idempotency_key, allow_overdraft, terms, spender,
     raising)).result;
 end
 $$;
+
+create function weir.add_credits(
+  owner text, amount bigint, description text default null, bucket text default 'default',
+  metadata jsonb default null, idempotency_key text default null,
+  expires_at timestamptz default null, priority integer default null,
+  starts_at timestamptz default null, category text default null
+) returns setof weir.credit_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  return next weir_private.change_credits(
+    'add', owner collate "C", amount, description, bucket, metadata, idempotency_key, null,
+    weir_private.terms_of(expires_at, priority, starts_at, category), spender => null,
+    caller => null, raising => true);
+end
+$$;
+
+comment on function weir.add_credits is
+'Adds a positive amount. With `expires_at`, what is left of it then leaves the balance. Credit of
+a lower `priority`, from 0 to 100 and by default 50, is spent first. With a `starts_at` to come, it
+joins the balance then, and `entry_id` stands for it. `category` names it in reports.';
+
+create or replace function weir_caller.deduct_credits(
+  owner text, amount bigint, description text, bucket text, metadata jsonb, idempotency_key text,
+  allow_overdraft boolean, spender text[], raising boolean
+) returns weir.credit_result language sql
+return weir_private.change_credits(
+  'deduct', owner collate "C", amount, description, bucket, metadata, idempotency_key,
+  allow_overdraft, null, spender, current_user, raising);
+
+create or replace function weir_caller.modify_credits(
+  owner text, amount bigint, description text, bucket text, metadata jsonb, idempotency_key text,
+  allow_overdraft boolean, spender text[], raising boolean
+) returns weir.credit_result language sql
+return weir_private.change_credits(
+  'modify', owner collate "C", amount, description, bucket, metadata, idempotency_key,
+  allow_overdraft, null, spender, current_user, raising);
+
+create or replace function weir_caller.set_credits(
+  owner text, balance bigint, description text, bucket text, metadata jsonb, idempotency_key text,
+  allow_overdraft boolean, raising boolean
+) returns weir.credit_result language sql
+return weir_private.change_credits(
+  'set', owner collate "C", balance, description, bucket, metadata, idempotency_key,
+  allow_overdraft, null, null, current_user, raising);
+
+create or replace function weir.credit_buckets(owner text) returns setof text
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_due text[] := array(select distinct d.bucket from weir_private.due_entries(v_owner) d);
+  v_bucket text collate "C" := '';
+begin
+  loop
+    v_bucket := least(
+      (select e.bucket from weir_private.credit_entries e
+       where e.owner = v_owner and e.bucket > v_bucket order by e.bucket limit 1),
+      (select min(due collate "C") from unnest(v_due) due where due collate "C" > v_bucket));
+    exit when v_bucket is null;
+    return next v_bucket;
+  end loop;
+end
+$$;
+
+create or replace function weir.credit_statement(
+  owner text,
+  bucket text default 'default',
+  after_entry_id bigint default null,
+  max_entries integer default 100,
+  newest_first boolean default false
+) returns setof weir.statement_line
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_custom_plan set jit = off as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
+  v_count bigint := weir_private.valid_number('max_entries', coalesce(max_entries, 100), 1, 10000);
+  v_time timestamptz := case when newest_first then 'infinity'::timestamptz else '-infinity' end;
+  v_id bigint := coalesce(after_entry_id, 0);
+begin
+  if v_id <> 0 then
+    v_time := coalesce(
+      (select d.created_at from weir_private.due_entries(v_owner) d where d.entry_id = v_id),
+      (weir_private.find_entry(v_owner, v_id)).created_at);
+  end if;
+
+  return query
+  with due as materialized (
+    select * from weir_private.due_entries(v_owner) d where d.bucket = v_bucket
+  ), stored as (
+    (select e.* from weir_private.credit_entries e
+     where e.owner = v_owner and e.bucket = v_bucket and newest_first is not true
+       and (e.created_at, e.entry_id) > (v_time, v_id)
+     order by e.created_at, e.entry_id limit v_count)
+    union all
+    (select e.* from weir_private.credit_entries e
+     where e.owner = v_owner and e.bucket = v_bucket and newest_first
+       and (e.created_at, e.entry_id) < (v_time, v_id)
+     order by e.created_at desc, e.entry_id desc limit v_count)
+  ), page as (
+    select * from (
+      select s.entry_id, s.amount, s.kind, s.description, s.metadata, s.created_at, s.spender
+      from stored s
+      union all
+      select d.entry_id, d.amount, d.kind, d.description, d.metadata, d.created_at, null from due d
+      where v_id = 0 or case when newest_first then d.entry_id < v_id else d.entry_id > v_id end
+    ) p order by case when newest_first then -p.entry_id else p.entry_id end limit v_count
+  ), opening as materialized (
+    select ledger.balance + (
+      select coalesce(sum(d.amount), 0) from due d where d.entry_id < first.entry_id) as balance
+    from (select min(p.created_at), min(p.entry_id) from page p) first (created_at, entry_id),
+         weir_private.ledger_sum(v_owner, v_bucket, first.created_at, first.entry_id - 1) ledger
+  )
+  select p.entry_id, v_bucket collate "default", p.amount,
+         (opening.balance + sum(p.amount) over (order by p.entry_id))::bigint,
+         p.kind, p.description, p.metadata, p.created_at, p.spender collate "default"
+  from page p, opening
+  order by case when newest_first then -p.entry_id else p.entry_id end;
+end
+$$;
+
+comment on function weir.credit_statement is
+'A page of a bucket''s entries with a running balance. For the next page, pass the last line''s id
+as `after_entry_id`.';
+
+set local citus.enable_ddl_propagation = on;
+
+alter type weir.usage_line add attribute keys jsonb;
+
+alter type weir.usage_line add attribute sums jsonb;
+
+comment on type weir.usage_line is
+'What one group spent in one period, less refunds, and in how many entries. `spender` is set in a
+report by spender. `keys` has the group''s value of each metadata key, null for entries without it,
+and `value` that of the first. `sums` has the total of each summed key.';
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.note_late_entry(account weir_private.account, counts_at timestamptz)
+returns void language plpgsql as $$
+begin
+  counts_at := greatest(counts_at, weir_private.closed_until());
+  insert into weir_private.late_entries (owner, bucket, reported_at, entry_id)
+  values (account.owner, account.bucket, counts_at, account.next_id);
+end
+$$;
+
+create function weir_private.spending(owner text, bucket text, since timestamptz, until timestamptz)
+returns table (at timestamptz, spender text[], metadata jsonb, amount numeric, is_refund boolean)
+language sql stable as $$
+  select e.at, e.spender, e.metadata, -e.amount::numeric - (
+    select coalesce(sum(r.amount), 0) from weir_private.credit_entries r
+    where r.owner = spending.owner and r.refers_to = e.entry_id and r.kind = 'refund'
+      and r.counts_at is null), e.amount > 0
+  from (
+    select e.created_at, e.entry_id, e.spender, e.metadata, e.amount
+    from weir_private.credit_entries e
+    where e.owner = spending.owner and e.bucket = spending.bucket and e.counts_at is null
+      and e.created_at >= since and e.created_at < until
+      and weir_private.is_spending(e.kind, e.amount)
+    union all
+    select l.reported_at, e.entry_id, spend.spender, spend.metadata, e.amount
+    from weir_private.late_entries l
+    join weir_private.credit_entries e on e.owner = spending.owner and e.entry_id = l.entry_id
+    join weir_private.credit_entries spend on spend.owner = spending.owner
+      and spend.entry_id = case e.kind when 'refund' then e.refers_to else e.entry_id end
+    where l.owner = spending.owner and l.bucket = spending.bucket
+      and l.reported_at >= since and l.reported_at < until
+      and weir_private.is_spending(spend.kind, spend.amount)
+  ) e (at, entry_id, spender, metadata, amount)
+$$;
+
+create function weir_private.valid_keys(argument text, keys text[]) returns text[]
+language plpgsql immutable as $$
+begin
+  if array_ndims(keys) > 1 or cardinality(keys) > 8 then
+    perform weir_private.bad_argument(
+      'invalid_value', argument || ' must be a flat list of at most 8 keys',
+      jsonb_build_object('argument', argument));
+  end if;
+  return array(select weir_private.valid_key(argument, key) from unnest(keys) key);
+end
+$$;
+
+create function weir.credit_usage(
+  owner text, since timestamptz, until timestamptz default null, every interval default '1 day',
+  by text default null, bucket text default 'default', time_zone text default 'UTC',
+  sums text[] default null
+) returns setof weir.usage_line
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_custom_plan set jit = off as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
+  v_since timestamptz := weir_private.valid_instant('since', since);
+  v_until timestamptz := weir_private.valid_instant('until', coalesce(
+    until, greatest(weir_private.now() + interval '1 microsecond', v_since)));
+  v_by text[] := weir_private.valid_keys(
+    'by', case when $5 like '{%}' then $5::text[] when $5 is not null then array[$5] end);
+  v_keys text[] := array_remove(v_by, 'spender');
+  v_sums text[] := weir_private.valid_keys('sums', sums);
+  v_edges timestamptz[] := weir_private.period_edges(
+    v_since, v_until, weir_private.valid_every(coalesce(every, '1 day')),
+    weir_private.valid_zone(coalesce(time_zone, 'UTC')));
+begin
+  if v_until < v_since then
+    perform weir_private.bad_argument(
+      'invalid_range', 'until must not be before since', '{"argument": "until"}');
+  end if;
+
+  -- An entry has a row for each summed key, and only the first of those carries its amount.
+  return query
+  select v_edges[g.period], v_edges[g.period + 1], g.spender collate "default",
+         g.key_values[1] collate "default", sum(g.amount), sum(g.entries)::bigint,
+         jsonb_object(v_keys, g.key_values),
+         coalesce(jsonb_object_agg(v_sums[g.place], g.total) filter (where v_sums <> '{}'), '{}')
+  from (
+    select width_bucket(s.at, v_edges) as period,
+           case when 'spender' = any (v_by) then coalesce(s.spender, '{}') end collate "C"
+             as spender,
+           array(select s.metadata ->> key from unnest(v_keys) key) collate "C" as key_values,
+           place, sum(s.amount) filter (where place = 1) as amount,
+           count(*) filter (where place = 1 and not s.is_refund) as entries,
+           coalesce(sum((s.metadata -> v_sums[place])::numeric) filter (
+             where jsonb_typeof(s.metadata -> v_sums[place]) = 'number' and not s.is_refund), 0)
+             as total
+    from weir_private.spending(v_owner, v_bucket, v_since, v_until) s,
+         generate_series(1, greatest(cardinality(v_sums), 1)) place
+    group by 1, 2, 3, 4
+  ) g
+  group by g.period, g.spender, g.key_values order by g.period, g.spender, g.key_values;
+end
+$$;
+
+comment on function weir.credit_usage is
+'Sums a bucket''s spending from `since` up to, but not including, `until` (by default now), for each
+period of the calendar in `time_zone` that has any. `by` is ''spender'' or a metadata key, or
+several as in ''{spender,model}''. `sums` names metadata keys whose numbers are added up. A refund
+lowers the period that paid, or if that is closed, the first open one.';
+
+set local citus.enable_ddl_propagation = on;
+
+create or replace view weir.credit_draws as
+select
+  d.owner, d.entry_id, d.grant_id, g.bucket, d.amount,
+  nullif(g.expires_at, 'infinity') as expires_at, d.covers_debt
+from weir_private.credit_draws as d
+inner join weir_private.credit_grants as g on d.owner = g.owner and d.grant_id = g.grant_id;
+
+comment on view weir.credit_draws is
+'What each entry took from a grant (negative) or gave to it. The rest of the entry''s amount is
+credit that has no grant. `covers_debt` marks what a grant lost to a debt; at the end of an
+allowance''s period, that has an id but no entry.';
+
+set local citus.enable_ddl_propagation = off;
+
+create or replace function weir_private.may_be_offset(kind text) returns boolean
+language sql immutable
+return kind in ('expiry', 'allowance', 'refund', 'overage');
+
+create function weir_private.check_watches(
+  owner text, bucket text, balance bigint, at timestamptz, now timestamptz default null
+) returns void language plpgsql as $$
+declare
+  v_watch weir_private.credit_watches;
+begin
+  now := coalesce(now, at);
+  for v_watch in
+    update weir_private.credit_watches w set is_below = balance < w.below, fired_at = now
+    where w.owner = check_watches.owner and w.bucket = check_watches.bucket
+      and (w.is_below <> (balance < w.below)
+           or w.is_below and weir_private.add_utc(w.fired_at, w.repeat_every) <= at)
+    returning w.*
+  loop
+    if v_watch.repeat_every is not null then
+      perform weir_private.schedule_watches(owner, bucket);
+    end if;
+    continue when not v_watch.is_below;
+    perform weir_private.enqueue_for_watch(v_watch.job, jsonb_build_object(
+      'owner', owner, 'bucket', bucket, 'below', v_watch.below, 'balance', balance,
+      'at', weir_private.utc_text(at)));
+  end loop;
+end
+$$;
+
+create or replace function weir_private.schedule_watches(owner text, bucket text) returns void
+language plpgsql as $$
+declare
+  v_allowance weir_private.credit_allowances := weir_private.stored_allowance(owner, bucket);
+  v_falls_at timestamptz := case
+    when v_allowance.cancelled or v_allowance.granted
+      > v_allowance.amount + least(v_allowance.rollover_max, v_allowance.period_rollover_max)
+    then weir_private.next_boundary(v_allowance) end;
+begin
+  update weir_private.credit_watches w
+  set due_at = least(
+    v_falls_at, case when w.is_below then weir_private.add_utc(w.fired_at, w.repeat_every) end)
+  where w.owner = schedule_watches.owner and w.bucket = schedule_watches.bucket
+    and (w.due_at is distinct from v_falls_at or w.repeat_every is not null);
+end
+$$;
+
+create or replace function weir_private.review_watches(owner text, after_id bigint, at timestamptz)
+returns void language plpgsql as $$
+declare
+  v_bucket text collate "C";
+  v_balance bigint;
+  v_step record;
+begin
+  for v_bucket in
+    select distinct w.bucket from weir_private.credit_watches w where w.owner = review_watches.owner
+  loop
+    select ledger.balance into v_balance from weir_private.ledger_sum(owner, v_bucket) ledger;
+    for v_step in
+      with recorded as materialized (
+        select e.bucket, e.created_at, e.amount from weir_private.credit_entries e
+        where e.owner = review_watches.owner and e.entry_id > after_id)
+      select r.created_at,
+             sum(sum(r.amount)) over (order by r.created_at desc) - sum(r.amount) as later
+      from recorded r where r.bucket = v_bucket group by r.created_at order by r.created_at
+    loop
+      perform weir_private.check_watches(
+        owner, v_bucket, (v_balance - v_step.later)::bigint, v_step.created_at, at);
+    end loop;
+    perform weir_private.check_watches(owner, v_bucket, v_balance, at);
+    perform weir_private.schedule_watches(owner, v_bucket);
+  end loop;
+  for v_bucket in
+    select distinct w.bucket from weir_private.allowance_watches w
+    where w.owner = review_watches.owner
+  loop
+    perform weir_private.check_allowance_watches(owner, v_bucket);
+  end loop;
+end
+$$;
+
+create function weir.watch_credits(
+  owner text, below bigint, job text, bucket text default 'default',
+  repeat_every interval default null
+) returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_account weir_private.account := weir_private.open_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+begin
+  below := weir_private.valid_number('below', below, -9223372036854775808);
+  job := weir_private.valid_name('job', job);
+  if repeat_every is not null then
+    repeat_every := weir_private.valid_every(repeat_every);
+  end if;
+  insert into weir_private.credit_watches as w (
+    owner, bucket, below, job, is_below, repeat_every, fired_at)
+  values (
+    v_account.owner, v_account.bucket, below, job, v_account.balance < below, repeat_every,
+    v_account.at)
+  on conflict on constraint credit_watches_pkey do update
+    set repeat_every = excluded.repeat_every, fired_at = coalesce(w.fired_at, excluded.fired_at);
+  perform weir_private.note_rule(v_account.owner, v_account.bucket, 'watches', true);
+  perform weir_private.schedule_watches(v_account.owner, v_account.bucket);
+end
+$$;
+
+comment on function weir.watch_credits is
+'Enqueues `job` when the balance falls below the mark, by any cause. With `repeat_every`, it does so
+again at that interval for as long as the balance stays below; otherwise the balance must first be
+back at the mark. The job''s arguments are `owner`, `bucket`, `below`, `balance` and `at`.';
+
+set local citus.enable_ddl_propagation = on;
+
+create or replace view weir.credit_watches as
+select
+  owner, bucket, below, job, weir.credit_balance(owner, bucket) < below as is_below, repeat_every
+from weir_private.credit_watches;
+
+comment on view weir.credit_watches is
+'Each watch on a balance. While `is_below`, it enqueues nothing more, unless it repeats.';
+
+set local citus.enable_ddl_propagation = off;
 
 create or replace function weir_private.open_hold(
   account weir_private.account, amount bigint, ttl interval, description text, metadata jsonb,
@@ -1400,8 +3465,7 @@ create function weir_private.write_capture(
   metadata jsonb, occurred_at timestamptz default null
 ) returns weir.credit_result language plpgsql as $$
 declare
-  v_result weir.credit_result := weir_private.credit_accepted(
-    account, -amount, case when amount > 0 then account.next_id end);
+  v_result weir.credit_result := weir_private.credit_accepted(account, -amount, null);
   v_may_lose_some boolean;
 begin
   with freed as (
@@ -1417,10 +3481,11 @@ begin
     account := weir_private.post_entry(
       account, 'capture', -amount, coalesce(description, hold.description),
       coalesce(metadata, hold.metadata), hold.spender, refers_to => hold.hold_id,
-      occurred_at => occurred_at);
+      extras => weir_private.new_extras(occurred_at => occurred_at));
+    v_result := weir_private.as_posted(v_result, account);
   end if;
   if v_may_lose_some then
-    v_result.balance := weir_private.balance_after_expiries(account, rolls_over => true);
+    v_result.balance := weir_private.settled_balance(account);
   end if;
   return v_result;
 end
@@ -1475,9 +3540,11 @@ create function weir_private.payable(
 begin
   if denials is not null then
     select least(wanted, greatest(
-      covered, min(coalesce(d.available - d.minimum_balance, d.max - d.used - d.held))))
-    into wanted from jsonb_to_recordset(denials)
-      d (available numeric, minimum_balance numeric, max numeric, used numeric, held numeric);
+      covered, min(coalesce(
+        d.available + coalesce(d.overage_left, 0) - d.minimum_balance, d.max - d.used - d.held))))
+    into wanted from jsonb_to_recordset(denials) d (
+      available numeric, overage_left numeric, minimum_balance numeric, max numeric, used numeric,
+      held numeric);
   end if;
   return least(wanted, available + 9223372036854775808)::bigint;
 end
@@ -1529,38 +3596,8 @@ return weir_private.as_replay(
   '{"unpaid": 0}' || (hold).settlement
     || jsonb_build_object('ok', coalesce((hold).settlement -> 'unpaid', '0') = '0'));
 
-create function weir_private.kept_expired_credit(hold weir_private.credit_holds) returns boolean
-language plpgsql as $$
-begin
-  if hold.captured is not null or weir_private.now() < hold.expires_at then
-    return false;
-  end if;
-  perform from weir_private.credit_pins p
-  join weir_private.credit_grants g on g.owner = p.owner and g.grant_id = p.grant_id
-  where p.owner = hold.owner and p.hold_id = hold.hold_id and g.live
-    and g.expires_at <= hold.expires_at;
-  return found;
-end
-$$;
-
-create function weir_private.account_at(owner text, bucket text, at timestamptz)
-returns weir_private.account language plpgsql as $$
-declare
-  v_row weir_private.credit_owners;
-begin
-  perform from weir_private.credit_owners o where o.owner = account_at.owner and o.due_at <= at;
-  if found then
-    perform weir_private.catch_up(owner, at);
-  end if;
-  update weir_private.credit_owners o set version = o.version + 1
-  where o.owner = account_at.owner returning * into v_row;
-  return weir_private.stored_account(v_row, bucket, v_row.version, at);
-end
-$$;
-
 create function weir_private.bill_usage(
-  report weir_private.usage_reports, allow_overdraft boolean default null,
-  as_of timestamptz default null
+  report weir_private.usage_reports, allow_overdraft boolean default null
 ) returns weir.finished_hold language plpgsql as $$
 declare
   v_hold weir_private.credit_holds := weir_private.find_hold(report.owner, report.hold_id);
@@ -1572,10 +3609,6 @@ declare
   v_capture weir.credit_result;
   v_unpaid bigint;
 begin
-  if as_of is null and weir_private.kept_expired_credit(v_hold) then
-    perform weir_private.bill_due_reports(report.owner, weir_private.now());
-    v_hold := weir_private.find_hold(report.owner, report.hold_id);
-  end if;
   if v_hold.captured is not null and v_hold.used is null then
     perform weir_private.reject_settled(v_hold);
   elsif not weir_private.accepts_report(v_hold, report.used, report.is_final) then
@@ -1589,11 +3622,16 @@ begin
     v_due := weir_private.reopen_bill(v_hold, report.used);
   end if;
 
-  v_account := case when as_of is null then weir_private.open_account(report.owner, report.bucket)
-    else weir_private.account_at(report.owner, report.bucket, as_of) end;
+  v_account := weir_private.open_account(report.owner, report.bucket);
   v_covered := weir_private.covered_by(v_hold, v_account.at);
   v_account.available := v_account.available + v_covered;
-  v_denials := weir_private.capture_denials(v_hold, v_account, v_due, allow_overdraft);
+  if v_hold.expires_at <= v_account.at then
+    report.occurred_at := coalesce(report.occurred_at, v_last.occurred_at);
+  end if;
+  v_denials := weir_private.capture_denials(
+    v_hold, case when report.occurred_at is null then v_account
+      else weir_private.with_revivable(v_account, v_due, report.occurred_at) end,
+    v_due, allow_overdraft);
   v_capture := weir_private.write_capture(
     v_hold, v_account, weir_private.payable(v_due, v_covered, v_account.available, v_denials),
     report.description, report.metadata, report.occurred_at);
@@ -1687,15 +3725,13 @@ begin
     delete from weir_private.usage_reports r
     where r.owner = v_hold.owner and r.hold_id = v_hold.hold_id;
     v_due := coalesce(v_due, '{}');
-    v_report.due_at := case when weir_private.kept_expired_credit(v_hold)
-      then v_hold.expires_at - interval '1 microsecond' end;
     if v_hold.captured is null or v_hold.used is not null then  -- else it was captured by its id
       v_due := v_due || v_report;
     end if;
   end loop;
   if v_due is not null then
-    for v_report in select * from unnest(v_due) d order by d.due_at, d.hold_id loop
-      perform weir_private.bill_usage(v_report, as_of => v_report.due_at);
+    for v_report in select * from unnest(v_due) d order by d.hold_id loop
+      perform weir_private.bill_usage(v_report);
     end loop;
   end if;
   return v_due is not null;
@@ -1864,15 +3900,16 @@ comment on function weir.collect_unpaid is
 'Charges as much of the bucket''s unpaid usage as the guard and the budgets now allow, oldest first.
 Each entry has the spender, the notes and the `occurred_at` of its work.';
 
-create function weir_private.valid_occurrence(occurred_at timestamptz, now timestamptz)
-returns timestamptz language plpgsql as $$
+create function weir_private.valid_occurrence(
+  at timestamptz, now timestamptz, argument text default 'occurred_at'
+) returns timestamptz language plpgsql as $$
 begin
-  if not isfinite(occurred_at) or occurred_at > now + interval '24 hours' then
+  if not isfinite(at) or at > now + interval '24 hours' then
     perform weir_private.bad_argument(
-      'invalid_value', format('occurred_at must be a time in the past, not %s', occurred_at),
-      jsonb_build_object('argument', 'occurred_at'));
+      'invalid_value', format('%s must be a time in the past, not %s', argument, at),
+      jsonb_build_object('argument', argument));
   end if;
-  return least(occurred_at, now);
+  return weir_private.valid_instant(argument, least(at, now));
 end
 $$;
 
@@ -1888,6 +3925,7 @@ declare
     weir_private.check_write(description, metadata, idempotency_key, null, spender, null);
   v_account weir_private.account := weir_private.open_account(
     weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+  v_at timestamptz := weir_private.valid_occurrence(occurred_at, v_account.at);
   v_request jsonb :=
     weir_private.credit_request('record_usage', v_account.bucket, amount, null, v_spender);
   v_result weir.credit_result;
@@ -1895,10 +3933,11 @@ begin
   v_result :=
     weir_private.replay(v_result, v_account.owner, idempotency_key collate "C", v_request);
   if v_result.replayed is null then
-    v_result := weir_private.credit_accepted(v_account, v_change, v_account.next_id);
-    perform weir_private.post_entry(
+    v_result := weir_private.credit_accepted(v_account, v_change, null);
+    v_result := weir_private.as_posted(v_result, weir_private.post_entry(
       v_account, 'deduct' collate "C", v_change, description, metadata, v_spender,
-      occurred_at => weir_private.valid_occurrence(occurred_at, v_account.at));
+      extras => weir_private.new_extras(
+        occurred_at => v_at, counts_at => nullif(v_at, v_account.at))));
     perform weir_private.remember(v_account.owner, idempotency_key, v_request, to_jsonb(v_result));
   end if;
   return next v_result;
@@ -1906,8 +3945,1125 @@ end
 $$;
 
 comment on function weir.record_usage is
-'Deducts for work that is already done. No guard or budget refuses it, so it may leave a debt. The
-entry keeps `occurred_at`, and counts in the period when it is written.';
+'Deducts for work that is already done. No guard or budget refuses it, so it may leave a debt.
+Credit that was there at `occurred_at` and has since expired unused pays first. Budgets and usage
+reports count it at that time, or reports, if that is closed, in the first open period.';
+
+create function weir.record_usage_batch(usages jsonb) returns setof weir.credit_result
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_item jsonb;
+  v_place integer;
+  v_count integer := jsonb_array_length(weir_private.valid_batch('usages', usages));
+  v_results weir.credit_result[] := array_fill(null::weir.credit_result, array[v_count]);
+  v_detail text;
+begin
+  for v_item, v_place in  -- in lock order
+    select item, place::integer from jsonb_array_elements(usages) with ordinality i (item, place)
+    order by item ->> 'owner' collate "C", place
+  loop
+    v_item := weir_private.valid_item(
+      v_item,
+      '{owner,amount,currency,occurred_at,description,bucket,metadata,idempotency_key,spender}');
+    v_results[v_place] := weir.record_usage(
+      v_item ->> 'owner',
+      case when v_item ->> 'currency' is null then weir_private.whole_number(v_item, 'amount')
+        else weir.to_minor_units(
+          (v_item ->> 'amount')::numeric, v_item ->> 'currency', v_item ->> 'bucket') end,
+      weir_private.instant_in(v_item, 'occurred_at'), v_item ->> 'description',
+      v_item ->> 'bucket', nullif(v_item -> 'metadata', 'null'), v_item ->> 'idempotency_key',
+      weir_private.spender_in(v_item -> 'spender'));
+  end loop;
+  return query select * from unnest(v_results);
+exception when data_exception or sqlstate 'WR101' then
+  get stacked diagnostics v_detail = pg_exception_detail;
+  perform weir_private.fail_at('usage', v_place, sqlstate, sqlerrm, v_detail);
+end
+$$;
+
+comment on function weir.record_usage_batch is
+'Books up to 10,000 usages, all or none, and returns a row for each, in order. A usage is an object
+with the arguments of weir.record_usage. With `currency`, its amount is a decimal; results are in
+the ledger''s units.';
+
+create function weir_private.valid_on_change(on_change text) returns text
+language plpgsql as $$
+begin
+  if on_change not in ('keep_usage', 'next_period', 'reset') then
+    perform weir_private.bad_argument(
+      'invalid_on_change',
+      format('on_change must be keep_usage, next_period or reset, not %s',
+             weir_private.quoted(on_change)));
+  end if;
+  return on_change;
+end
+$$;
+
+create function weir_private.valid_limit(argument text, amount bigint) returns bigint
+language sql immutable
+return weir_private.valid_number(argument, amount, 0, 1000000000000000000);
+
+create function weir_private.allowance_to_change(
+  account weir_private.account, starts_at timestamptz
+) returns weir_private.credit_allowances language plpgsql stable as $$
+declare
+  v_old weir_private.credit_allowances :=
+    weir_private.stored_allowance(account.owner, account.bucket);
+  v_blank weir_private.credit_allowances;
+begin
+  if v_old.period_end > account.at then
+    return v_old;
+  end if;
+  return jsonb_populate_record(v_blank, jsonb_build_object(
+    'owner', account.owner, 'bucket', account.bucket, 'anchor', starts_at,
+    'period_start', account.at, 'period_end', starts_at, 'counts_after', account.next_id,
+    'reset_anchor', v_old.reset_anchor
+  ) || '{"amount": 0, "every": "1 month", "time_zone": "UTC", "rollover_max": 0, "overage_max": 0,
+         "period_amount": 0, "period_rollover_max": 0, "period_overage_max": 0, "rollover": 0,
+         "granted": 0, "used_earlier": 0, "overage": 0}');
+end
+$$;
+
+create function weir_private.put_allowance(
+  account weir_private.account, allowance weir_private.credit_allowances, on_change text
+) returns void language plpgsql as $$
+declare
+  v_in_force weir_private.credit_allowances;
+begin
+  if on_change = 'reset' then
+    allowance.period_end := account.at;
+    allowance.counts_after := account.next_id;
+  elsif on_change = 'keep_usage' and allowance.period_end > account.at then
+    v_in_force := weir_private.renewed(allowance, account.at, allowance.rollover);
+    allowance.period_amount := allowance.amount;
+    allowance.period_rollover_max := allowance.rollover_max;
+    allowance.period_overage_max := allowance.overage_max;
+    allowance.period_end := v_in_force.period_end;
+    if allowance.period_start <> v_in_force.period_start then
+      allowance.period_start := v_in_force.period_start;
+      allowance := weir_private.recounted(allowance);
+    end if;
+  end if;
+  perform weir_private.store_allowance(allowance);
+  perform weir_private.note_rule(
+            account.owner, account.bucket, 'allowance', not allowance.cancelled),
+          weir_private.note_rule(
+            account.owner, account.bucket, 'overage',
+            allowance.overage_max + allowance.period_overage_max > 0);
+end
+$$;
+
+create function weir_private.end_allowance(
+  account weir_private.account, allowance weir_private.credit_allowances, on_change text
+) returns void language plpgsql as $$
+begin
+  allowance.cancelled := true;
+  if on_change <> 'next_period' then
+    select 0, 0 into allowance.amount, allowance.overage_max;
+  end if;
+  perform weir_private.put_allowance(account, allowance, on_change);
+end
+$$;
+
+create function weir.set_allowance(
+  owner text, amount bigint, every interval default null, bucket text default 'default',
+  anchor timestamptz default null, time_zone text default null, rollover_max bigint default null,
+  on_change text default 'keep_usage', overage_max bigint default null,
+  idempotency_key text default null
+) returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_account weir_private.account := weir_private.open_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+  v_old weir_private.credit_allowances :=
+    weir_private.allowance_to_change(v_account, v_account.at);
+  v_new weir_private.credit_allowances := v_old;
+begin
+  on_change := weir_private.valid_on_change(coalesce(on_change, 'keep_usage'));
+  v_new.amount := weir_private.valid_limit('amount', amount);
+  v_new.every := weir_private.valid_every(coalesce(every, v_old.every));
+  v_new.anchor := weir_private.valid_instant('anchor', coalesce(anchor, v_old.anchor));
+  v_new.time_zone := weir_private.valid_zone(coalesce(time_zone, v_old.time_zone));
+  v_new.rollover_max :=
+    weir_private.valid_limit('rollover_max', coalesce(rollover_max, v_old.rollover_max));
+  v_new.overage_max :=
+    weir_private.valid_limit('overage_max', coalesce(overage_max, v_old.overage_max));
+  v_new.cancelled := false;
+  v_new.from_plan := false;
+  if weir_private.is_repeat(
+       v_account.owner, idempotency_key collate "C",
+       weir_private.credit_request('set_allowance', v_account.bucket, amount))
+     or on_change = 'reset' and anchor <= v_old.reset_anchor then
+    return;
+  end if;
+
+  if on_change = 'reset' then
+    v_new.reset_anchor := greatest(coalesce(anchor, v_account.at), v_old.reset_anchor);
+    if (v_new.amount, v_new.every::text, v_new.anchor, v_new.time_zone)
+       = (v_old.period_amount, v_old.every::text, v_old.anchor, v_old.time_zone) then
+      on_change := 'keep_usage';  -- It is the same call again.
+      v_new.reset_anchor := coalesce(anchor, v_old.reset_anchor);
+    else
+      v_new.anchor := coalesce(anchor, v_account.at);
+    end if;
+  end if;
+  perform weir_private.put_allowance(v_account, v_new, on_change);
+  perform weir_private.settled_balance(v_account);
+end
+$$;
+
+comment on function weir.set_allowance is
+'Gives the bucket `amount` for each period, from the current one on. Up to `rollover_max` of what is
+left comes on top, and up to `overage_max` may be spent beyond the balance. What is left out stays
+as it was; at first it is a month, from now, in UTC, with neither. `on_change` is keep_usage,
+next_period or reset. A reset whose `anchor` is no later than an earlier one''s changes nothing.';
+
+create or replace function weir.cancel_allowance(owner text, bucket text default 'default') returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_account weir_private.account := weir_private.open_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+  v_allowance weir_private.credit_allowances :=
+    weir_private.stored_allowance(v_account.owner, v_account.bucket);
+begin
+  if v_allowance.cancelled is not false then
+    return false;
+  elsif v_allowance.from_plan then
+    perform weir_private.reject_planned('allowance', v_account.owner);
+  end if;
+  perform weir_private.end_allowance(v_account, v_allowance, 'next_period');
+  perform weir_private.carry_allowances(v_account, 'next_period', only_bucket => v_account.bucket);
+  return true;
+end
+$$;
+
+comment on function weir.cancel_allowance is
+'Stops the renewals of an owner''s own allowance, and says whether there was one. This period stays
+as it is. If the owner''s plan has an allowance for the bucket, that takes over from the next.';
+
+create function weir_private.allowance_now(owner text, bucket text)
+returns table (
+  amount bigint, period_start timestamptz, period_end timestamptz, used bigint, remaining bigint,
+  rollover bigint, rollover_max bigint, overage bigint, overage_max bigint
+) language plpgsql rows 1 stable security definer set search_path = pg_catalog, pg_temp
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+begin
+  return query
+  select (s.allowance).period_amount, (s.allowance).period_start, (s.allowance).period_end,
+         weir_private.allowance_used(s.allowance, s.amount), s.amount, (s.allowance).rollover,
+         (s.allowance).period_rollover_max, (s.allowance).overage, (s.allowance).period_overage_max
+  from weir_private.bucket_steps(owner, bucket, weir_private.now()) s where s.kind = 'state';
+end
+$$;
+
+set local citus.enable_ddl_propagation = on;
+
+create or replace view weir.credit_allowances as
+select
+  owner, bucket, (n).amount, every, (n).period_start, (n).period_end, (n).used, (n).remaining,
+  (n).rollover, (n).rollover_max, amount as next_amount, anchor, time_zone, (n).overage,
+  (n).overage_max, from_plan
+from (
+  select
+    owner, bucket, every, amount, anchor, time_zone, from_plan,
+    weir_private.allowance_now(owner, bucket) as n
+  from weir_private.credit_allowances
+  where not cancelled
+) as allowances;
+
+comment on view weir.credit_allowances is
+'Each allowance in its current period. `remaining` includes `rollover`, and what holds have
+reserved. `overage` is what the period has spent beyond the balance, less refunds. `next_amount`
+differs from `amount` while a change waits for the next period.';
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.check_allowance_watches(
+  owner text, bucket text, quietly boolean default false
+) returns void language plpgsql as $$
+#variable_conflict use_variable
+declare
+  v_allowance weir_private.credit_allowances := weir_private.stored_allowance(owner, bucket);
+  v_size bigint := v_allowance.period_amount + v_allowance.rollover;
+  v_used bigint := weir_private.allowance_used(
+    v_allowance, weir_private.left_in_grant(owner, v_allowance.grant_id));
+  v_watch weir_private.allowance_watches;
+begin
+  for v_watch in
+    update weir_private.allowance_watches w
+    set reached_until =
+      case when v_used >= greatest(w.share * v_size, 1) then v_allowance.period_end end
+    where w.owner = owner and w.bucket = bucket and w.reached_until is distinct from
+      case when v_used >= greatest(w.share * v_size, 1) then v_allowance.period_end end
+    returning w.*
+  loop
+    continue when quietly or v_watch.reached_until is null;
+    perform weir_private.enqueue_for_watch(v_watch.job, jsonb_build_object(
+      'owner', owner, 'bucket', bucket, 'share', v_watch.share, 'amount', v_size, 'used', v_used,
+      'period_end', weir_private.utc_text(v_watch.reached_until)));
+  end loop;
+end
+$$;
+
+create function weir.watch_allowance(
+  owner text, share numeric, job text, bucket text default 'default'
+) returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_account weir_private.account := weir_private.open_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+begin
+  share := weir_private.valid_share(share);
+  job := weir_private.valid_name('job', job);
+  insert into weir_private.allowance_watches (owner, bucket, share, job)
+  values (v_account.owner, v_account.bucket, share, job) on conflict do nothing;
+  perform weir_private.note_rule(v_account.owner, v_account.bucket, 'allowance_watches', true);
+  perform weir_private.check_allowance_watches(v_account.owner, v_account.bucket, quietly => true);
+end
+$$;
+
+comment on function weir.watch_allowance is
+'Enqueues `job` when a period has used `share` of the allowance and its rollover: once in each,
+unless a refund or a larger allowance takes it back under. The job''s arguments are `owner`,
+`bucket`, `share`, `amount`, `used` and `period_end`. The watch outlasts changes of plan.';
+
+create function weir.unwatch_allowance(
+  owner text, share numeric, job text, bucket text default 'default'
+) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_share numeric := weir_private.valid_share(share);
+  v_job text collate "C" := weir_private.valid_name('job', job);
+  v_account weir_private.account := weir_private.open_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+begin
+  delete from weir_private.allowance_watches w
+  where w.owner = v_account.owner and w.bucket = v_account.bucket and w.share = v_share
+    and w.job = v_job;
+  return found;
+end
+$$;
+
+comment on function weir.unwatch_allowance is 'Removes one watch, and says whether it was there.';
+
+set local citus.enable_ddl_propagation = on;
+
+create view weir.allowance_watches as
+select
+  owner, bucket, share, job,
+  coalesce(reached_until > (select weir_private.now()), false) as is_reached
+from weir_private.allowance_watches;
+
+comment on view weir.allowance_watches is
+'Each watch on an allowance. While `is_reached`, it enqueues nothing more.';
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.add_budget(budget weir_private.credit_budgets) returns void
+language plpgsql as $$
+begin
+  insert into weir_private.credit_budgets (
+    owner, bucket, path, spender, every, months, anchor, time_zone, period_end, max, used,
+    counts_after, from_plan)
+  values (
+    budget.owner, budget.bucket, budget.path, budget.spender, budget.every, budget.months,
+    budget.anchor, budget.time_zone, budget.period_end, budget.max, budget.used,
+    budget.counts_after, budget.from_plan)
+  on conflict do nothing;
+  perform weir_private.check_budget_watches(budget.owner, budget.bucket, budget.path);
+end
+$$;
+
+create function weir_private.note_budgets(owner text, bucket text) returns void
+language plpgsql as $$
+#variable_conflict use_variable
+declare
+  v_has_planned boolean := exists (
+    select from weir_private.planned_budgets p
+    where p.owner = owner and p.bucket = bucket and p.prefix <> '');
+  v_has_stored boolean := exists (
+    select from weir_private.credit_budgets b where b.owner = owner and b.bucket = bucket);
+begin
+  perform weir_private.note_rule(owner, bucket, 'planned_budgets', v_has_planned),
+          weir_private.note_rule(owner, bucket, 'budgets', v_has_planned or v_has_stored);
+end
+$$;
+
+create or replace function weir.set_budget(
+  owner text, spender text[], max bigint, every interval default '1 month',
+  bucket text default 'default', anchor timestamptz default null, time_zone text default null
+) returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_account weir_private.account := weir_private.open_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+  v_old weir_private.credit_budgets;
+  v_new weir_private.credit_budgets;
+begin
+  v_new.owner := v_account.owner;
+  v_new.bucket := v_account.bucket;
+  v_new.spender := coalesce(weir_private.valid_spender(spender), '{}');
+  v_new.every := weir_private.valid_every(coalesce(every, '1 month'));
+  v_old := weir_private.take_out_budget(v_account, v_new.spender, v_new.every);
+  v_new.time_zone := weir_private.valid_zone(coalesce(time_zone, v_old.time_zone, 'UTC'));
+  v_new.anchor := weir_private.valid_instant('anchor', coalesce(
+    anchor, nullif(v_old.anchor, weir_private.calendar_anchor(v_old.time_zone)),
+    weir_private.calendar_anchor(v_new.time_zone)));
+  v_new.period_end :=
+    weir_private.period_edge(v_new.anchor, v_new.every, v_new.time_zone, v_account.at, 1);
+  v_new.path := weir_private.path_of(v_new.spender);
+  v_new.months := weir_private.months_in(v_new.every);
+  v_new.max := weir_private.valid_limit('max', set_budget.max);
+  v_new.counts_after := coalesce(v_old.counts_after, 0);
+  v_new.from_plan := false;
+  v_new.used := case
+    when (v_new.anchor, v_new.time_zone, v_new.period_end, v_new.every::text)
+       = (v_old.anchor, v_old.time_zone, v_old.period_end, v_old.every::text) then v_old.used
+    else weir_private.checked_bigint(weir_private.spent_under(v_new))
+  end;
+  perform weir_private.add_budget(v_new), weir_private.note_budgets(v_new.owner, v_new.bucket);
+end
+$$;
+
+create or replace function weir.remove_budget(
+  owner text, spender text[], every interval default '1 month', bucket text default 'default'
+) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_account weir_private.account := weir_private.open_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+  v_old weir_private.credit_budgets := weir_private.take_out_budget(
+    v_account, weir_private.valid_spender(spender),
+    weir_private.valid_every(coalesce(every, '1 month')));
+begin
+  if v_old.from_plan then
+    perform weir_private.reject_planned('budget', v_account.owner);
+  end if;
+  perform weir_private.drop_budget_watches(v_old),
+          weir_private.follow_planned_budgets(v_account.owner, v_account.at),
+          weir_private.note_budgets(v_account.owner, v_account.bucket);
+  return v_old.owner is not null;
+end
+$$;
+
+comment on function weir.remove_budget is
+'Removes one of an owner''s own budgets, and says whether it was there. If the owner''s plan has the
+same one, that applies again.';
+
+create function weir.clear_budget(
+  owner text, spender text[], every interval default '1 month', bucket text default 'default'
+) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_account weir_private.account := weir_private.open_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+  v_budget weir_private.credit_budgets := weir_private.take_out_budget(
+    v_account, weir_private.valid_spender(spender),
+    weir_private.valid_every(coalesce(every, '1 month')));
+begin
+  if v_budget.owner is null then
+    return false;
+  end if;
+  v_budget.used := 0;
+  v_budget.counts_after := v_account.next_id;
+  perform weir_private.add_budget(v_budget);
+  return true;
+end
+$$;
+
+comment on function weir.clear_budget is
+'Makes a budget forget what its current period has used, and says whether there is such a budget.';
+
+create or replace function weir_private.budget_now(stored record)
+returns table (used bigint, held bigint, period_start timestamptz, period_end timestamptz)
+language plpgsql rows 1 stable security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_budget weir_private.credit_budgets := stored;
+  v_now timestamptz := weir_private.now();
+begin
+  v_budget := weir_private.budget_at(v_budget, v_now);
+  used := v_budget.used;
+  held := weir_private.held_by(v_budget.owner, v_budget.bucket, v_budget.spender, v_now);
+  period_end := v_budget.period_end;
+  period_start :=
+    weir_private.period_edge(v_budget.anchor, v_budget.every, v_budget.time_zone, period_end, -1);
+  return next;
+end
+$$;
+
+set local citus.enable_ddl_propagation = on;
+
+create or replace view weir.credit_budgets as
+select
+  owner, bucket, spender, every, max, (n).used, (n).held, (n).period_start, (n).period_end, anchor,
+  time_zone, from_plan
+from (select b.*, weir_private.budget_now(b) as n from weir_private.credit_budgets as b) as budgets;
+
+set local citus.enable_ddl_propagation = off;
+
+create or replace function weir_private.lock_budget(owner text, spender text[], every interval, bucket text)
+returns weir_private.credit_budgets language plpgsql as $$
+declare
+  v_path text collate "C" :=
+    weir_private.path_of(coalesce(weir_private.valid_spender(spender), '{}'));
+  v_every interval := weir_private.valid_every(coalesce(every, '1 month'));
+  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
+  v_budget weir_private.credit_budgets;
+begin
+  perform weir_private.open_account(weir_private.valid_key('owner', owner), v_bucket, ids => 0);
+  select * into v_budget from weir_private.credit_budgets b
+  where b.owner = lock_budget.owner and b.bucket = v_bucket and b.path = v_path
+    and b.every = v_every and b.months = weir_private.months_in(v_every);
+  return v_budget;
+end
+$$;
+
+create function weir_private.spenders_matching(spender text[], prefix text) returns setof text[]
+language sql immutable as $$
+  select '{}' where coalesce(prefix, '') = ''
+  union all
+  select spender[:depth] from generate_subscripts(spender, 1) depth
+  where prefix <> '' and starts_with(spender[depth], prefix)
+$$;
+
+create function weir_private.budget_from(
+  planned weir_private.planned_budgets, spender text[], at timestamptz
+) returns weir_private.credit_budgets language plpgsql stable as $$
+declare
+  v_budget weir_private.credit_budgets := jsonb_populate_record(
+    null::weir_private.credit_budgets,
+    to_jsonb(planned) || '{"used": 0, "counts_after": 0, "from_plan": true}');
+begin
+  v_budget.spender := spender;
+  v_budget.path := weir_private.path_of(spender);
+  v_budget.period_end :=
+    weir_private.period_edge(planned.anchor, planned.every, planned.time_zone, at, 1);
+  return v_budget;
+end
+$$;
+
+create function weir_private.unopened_budgets(account weir_private.account, spender text[])
+returns setof weir_private.credit_budgets language plpgsql stable as $$
+declare
+  v_missing record;
+begin
+  for v_missing in
+    select p as planned, matching from weir_private.planned_budgets p,
+      weir_private.spenders_matching(spender, p.prefix) matching
+    where p.owner = account.owner and p.bucket = account.bucket and p.prefix <> '' and not exists (
+      select from weir_private.credit_budgets b
+      where b.owner = account.owner and b.bucket = account.bucket
+        and b.path = weir_private.path_of(matching) and (b.every, b.months) = (p.every, p.months)
+      offset 0)
+  loop
+    return next weir_private.budget_from(v_missing.planned, v_missing.matching, account.at);
+  end loop;
+end
+$$;
+
+create function weir_private.open_planned_budgets(
+  planned weir_private.planned_budgets, at timestamptz
+) returns void language plpgsql as $$
+declare
+  v_spent record;
+  v_budget weir_private.credit_budgets := weir_private.budget_from(planned, '{}', at);
+begin
+  for v_spent in
+    select matching, sum(s.amount) as amount
+    from (select * from weir_private.budget_spending(v_budget) union all select '{}', 0) s,
+         weir_private.spenders_matching(s.spender, planned.prefix) matching
+    group by 1
+  loop
+    v_budget := weir_private.budget_from(planned, v_spent.matching, at);
+    v_budget.used := weir_private.checked_bigint(v_spent.amount);
+    perform weir_private.add_budget(v_budget);
+  end loop;
+end
+$$;
+
+create function weir_private.follow_planned_budgets(owner text, at timestamptz) returns void
+language plpgsql as $$
+#variable_conflict use_variable
+declare
+  v_budget weir_private.credit_budgets;
+  v_planned weir_private.planned_budgets;
+begin
+  for v_budget in
+    delete from weir_private.credit_budgets b where b.owner = owner and b.from_plan returning *
+  loop
+    select p.max into v_budget.max from weir_private.planned_budgets p
+    where p.owner = owner and (p.bucket, p.every::text, p.anchor, p.time_zone)
+        = (v_budget.bucket, v_budget.every::text, v_budget.anchor, v_budget.time_zone)
+      and v_budget.spender in (select weir_private.spenders_matching(v_budget.spender, p.prefix));
+    if found then
+      perform weir_private.add_budget(v_budget);
+    end if;
+    perform weir_private.note_budgets(owner, v_budget.bucket);
+  end loop;
+  for v_planned in select * from weir_private.planned_budgets p where p.owner = owner loop
+    perform weir_private.open_planned_budgets(v_planned, at);
+    perform weir_private.note_budgets(owner, v_planned.bucket);
+  end loop;
+end
+$$;
+
+create function weir_private.carry_due_budgets(owner text, at timestamptz) returns void
+language plpgsql as $$
+#variable_conflict use_variable
+declare
+  v_plan text collate "C";
+  v_planned weir_private.planned_budgets;
+begin
+  update weir_private.subscriptions s set budgets_due_at = null
+  where s.owner = owner and s.budgets_due_at <= at returning s.plan into v_plan;
+  if not found then
+    return;
+  end if;
+  delete from weir_private.planned_budgets p where p.owner = owner;
+  for v_planned in
+    select * from jsonb_populate_recordset(v_planned, weir_private.plan_terms(v_plan) -> 'budgets')
+  loop
+    insert into weir_private.planned_budgets (
+      owner, bucket, prefix, every, months, max, anchor, time_zone)
+    values (
+      owner, v_planned.bucket, v_planned.prefix, v_planned.every,
+      weir_private.months_in(v_planned.every), v_planned.max, v_planned.anchor,
+      v_planned.time_zone);
+  end loop;
+  perform weir_private.follow_planned_budgets(owner, at);
+end
+$$;
+
+create function weir_private.stored_subscription(owner text) returns weir_private.subscriptions
+language plpgsql stable as $$
+declare
+  v_subscription weir_private.subscriptions;
+begin
+  select * into v_subscription from weir_private.subscriptions s
+  where s.owner = stored_subscription.owner;
+  return v_subscription;
+end
+$$;
+
+create function weir_private.plan_at(
+  earlier_plan text, plan text, starts_at timestamptz, at timestamptz
+) returns text language sql immutable
+return case when at < starts_at then earlier_plan else plan end;
+
+create function weir_private.limits_of(owner text) returns setof weir_private.plan_limits
+language plpgsql stable as $$
+declare
+  v_now timestamptz := weir_private.now();
+begin
+  return query
+  select l.* from weir_private.subscriptions s join weir_private.plan_limits l
+    on l.plan = weir_private.plan_at(s.earlier_plan, s.plan, s.starts_at, v_now)
+  where s.owner = limits_of.owner;
+end
+$$;
+
+create function weir_private.plan_terms(plan text) returns jsonb
+language plpgsql stable as $$
+begin
+  return (select p.terms from weir_private.plans p where p.plan = plan_terms.plan);
+end
+$$;
+
+create function weir_private.reject_planned(what text, owner text) returns void
+language sql as $$
+  select weir_private.bad_argument('set_by_plan', format(
+    'this %s comes from the plan of %s; change the plan, or override it with one of the owner''s '
+    'own', what, weir_private.quoted(owner)))
+$$;
+
+create function weir_private.subscription_period_end(
+  subscription weir_private.subscriptions, at timestamptz
+) returns timestamptz language plpgsql stable as $$
+begin
+  return coalesce(
+    (select max(a.period_end) from weir_private.credit_allowances a
+     where a.owner = subscription.owner and a.from_plan and a.period_end > at),
+    weir_private.period_edge(subscription.anchor, '1 month', 'UTC', at, 1));
+end
+$$;
+
+create function weir_private.carry_allowances(
+  account weir_private.account, on_change text, starts_at timestamptz default null,
+  anchor timestamptz default null, only_bucket text default null
+) returns void language plpgsql as $$
+declare
+  v_terms jsonb := weir_private.plan_terms(
+    (weir_private.stored_subscription(account.owner)).plan) -> 'allowances';
+  v_allowance weir_private.credit_allowances;
+  v_bucket text collate "C";
+begin
+  foreach v_bucket in array array(
+    select jsonb_object_keys(v_terms) union
+    select a.bucket from weir_private.credit_allowances a
+    where a.owner = account.owner and a.from_plan and a.period_end > account.at
+  ) loop
+    account.bucket := v_bucket;
+    v_allowance := weir_private.allowance_to_change(account, greatest(starts_at, account.at));
+    continue when v_bucket <> only_bucket or not (v_allowance.from_plan or v_allowance.cancelled);
+    if v_terms -> v_bucket is null then
+      perform weir_private.end_allowance(account, v_allowance, on_change);
+      continue;
+    elsif on_change = 'reset' or v_allowance.period_end = account.at then
+      v_allowance.anchor := coalesce(anchor, account.at);
+    end if;
+    perform weir_private.put_allowance(account, jsonb_populate_record(
+      v_allowance, v_terms -> v_bucket || '{"cancelled": false, "from_plan": true}'), on_change);
+  end loop;
+end
+$$;
+
+create function weir_private.carry_plan(
+  account weir_private.account, subscription weir_private.subscriptions, on_change text,
+  terms_at timestamptz
+) returns void language plpgsql as $$
+begin
+  subscription.terms_since :=
+    (select p.terms_since from weir_private.plans p where p.plan = subscription.plan);
+  insert into weir_private.subscriptions (
+    owner, plan, earlier_plan, starts_at, as_of, anchor, terms_since, budgets_due_at)
+  values (
+    account.owner, subscription.plan, subscription.earlier_plan, subscription.starts_at,
+    subscription.as_of, subscription.anchor, subscription.terms_since, terms_at)
+  on conflict on constraint subscriptions_pkey do update
+    set plan = excluded.plan, earlier_plan = excluded.earlier_plan, starts_at = excluded.starts_at,
+        as_of = excluded.as_of, anchor = excluded.anchor, terms_since = excluded.terms_since,
+        budgets_due_at = excluded.budgets_due_at;
+  perform weir_private.carry_allowances(account, on_change, terms_at, subscription.anchor);
+  perform weir_private.settled_balance(account);
+end
+$$;
+
+create function weir_private.require_plan(plan text) returns void
+language plpgsql as $$
+begin
+  perform from weir_private.plans p where p.plan = require_plan.plan for key share;
+  if not found then
+    perform weir_private.bad_argument(
+      'unknown_plan', format('there is no plan %s', weir_private.quoted(plan)));
+  end if;
+end
+$$;
+
+create function weir_private.is_stale_event(
+  subscription weir_private.subscriptions, plan text, as_of timestamptz
+) returns boolean language plpgsql stable as $$
+begin
+  return as_of < subscription.as_of or exists (
+    select from weir_private.subscription_changes c
+    where c.owner = subscription.owner and c.as_of = is_stale_event.as_of
+      and c.plan is not distinct from is_stale_event.plan);
+end
+$$;
+
+create function weir_private.change_plan(
+  owner text, plan text, as_of timestamptz, on_change text, idempotency_key text
+) returns boolean language plpgsql as $$
+declare
+  v_account weir_private.account := weir_private.open_account(owner, 'default');
+  v_new weir_private.subscriptions := weir_private.stored_subscription(owner);
+  v_began timestamptz := weir_private.valid_occurrence(as_of, v_account.at, 'as_of');
+begin
+  if weir_private.is_repeat(
+       owner, idempotency_key, weir_private.credit_request('subscribe', null, null, plan))
+     or weir_private.is_stale_event(v_new, plan, as_of) then
+    return false;
+  end if;
+  v_new.as_of := coalesce(as_of, greatest(v_account.at, v_new.as_of));
+  v_new.earlier_plan :=
+    weir_private.plan_at(v_new.earlier_plan, v_new.plan, v_new.starts_at, v_account.at);
+  if on_change = 'reset' and as_of is null and plan = v_new.earlier_plan then
+    on_change := 'keep_usage';  -- It is the same call again.
+  end if;
+  v_new.plan := plan;
+  v_new.starts_at := v_account.at;
+  if v_new.earlier_plan is null or on_change = 'reset' then
+    v_new.anchor := v_began;
+    on_change := case when plan is null then on_change
+      else replace(on_change, 'next_period', 'keep_usage') end;  -- There is no period to wait for.
+  elsif on_change = 'next_period' then
+    v_new.starts_at := weir_private.subscription_period_end(v_new, v_account.at);
+  end if;
+
+  insert into weir_private.subscription_changes (
+    owner, change_id, plan, as_of, on_change, created_at, starts_at)
+  values (owner, v_account.next_id, plan, v_new.as_of, on_change, v_account.at, v_new.starts_at);
+  perform weir_private.carry_plan(v_account, v_new, on_change, v_new.starts_at);
+  return true;
+end
+$$;
+
+create function weir.subscribe(
+  owner text, plan text, as_of timestamptz default null, on_change text default 'keep_usage',
+  idempotency_key text default null
+) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+begin
+  perform weir_private.require_plan(weir_private.valid_name('plan', plan) collate "C");
+  return weir_private.change_plan(
+    weir_private.valid_key('owner', owner) collate "C", plan, as_of,
+    weir_private.valid_on_change(coalesce(on_change, 'keep_usage')), idempotency_key);
+end
+$$;
+
+comment on function weir.subscribe is
+'Puts the owner on a plan. `on_change` is as in weir.set_allowance. `as_of` is when the payment
+provider says that this happened. A call with an older one than the last applied, and a repeat,
+change nothing and return false.';
+
+create function weir.unsubscribe(
+  owner text, as_of timestamptz default null, on_change text default 'next_period',
+  idempotency_key text default null
+) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+begin
+  return weir_private.change_plan(
+    weir_private.valid_key('owner', owner) collate "C", null, as_of,
+    weir_private.valid_on_change(coalesce(on_change, 'next_period')), idempotency_key);
+end
+$$;
+
+comment on function weir.unsubscribe is
+'Like weir.subscribe, to no plan. By default the owner keeps the plan until its period ends.';
+
+create function weir.plan_value(owner text, name text) returns bigint
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_name text collate "C" := weir_private.valid_name('name', name);
+begin
+  return (select l.max
+          from weir_private.limits_of(weir_private.valid_key('owner', owner) collate "C") l
+          where l.kind = 'values' and l.name = v_name);
+end
+$$;
+
+comment on function weir.plan_value is
+'One of the `values` of the owner''s plan; null if it has no plan, or the plan no such value.';
+
+set local citus.enable_ddl_propagation = on;
+
+create view weir.subscriptions as
+select
+  owner, in_force as plan,
+  case when plan is distinct from in_force then plan end as next_plan,
+  case when plan is distinct from in_force then starts_at end as changes_at, as_of
+from (
+  select
+    *, weir_private.plan_at(earlier_plan, plan, starts_at, (select weir_private.now())) as in_force
+  from weir_private.subscriptions
+) as subscribed
+where in_force is not null;
+
+comment on view weir.subscriptions is
+'Each owner that is on a plan now. If `changes_at` is set, `next_plan` takes over then, or if that
+is null, the subscription ends.';
+
+create view weir.subscription_changes as
+select owner, change_id, plan, as_of, on_change, created_at, starts_at
+from weir_private.subscription_changes;
+
+comment on view weir.subscription_changes is
+'Every call of weir.subscribe or weir.unsubscribe that was applied. `plan` is null for the latter.';
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.next_subscriber_due(at timestamptz, passed text[]) returns text
+language plpgsql stable as $$
+declare
+  v_plan record;
+  v_owner text;
+begin
+  for v_plan in select p.plan, p.terms_since from weir_private.plans p loop
+    select s.owner into v_owner from weir_private.subscriptions s
+    where s.plan = v_plan.plan and s.terms_since < v_plan.terms_since and s.owner <> all (passed)
+    limit 1;
+    if found then
+      return v_owner;
+    end if;
+  end loop;
+  return (select s.owner from weir_private.subscriptions s
+          where s.budgets_due_at <= at and s.owner <> all (passed) limit 1);
+end
+$$;
+
+create function weir_private.carry_new_terms(owner text) returns boolean
+language plpgsql as $$
+declare
+  v_subscription weir_private.subscriptions := weir_private.stored_subscription(owner);
+  v_on_change text;
+  v_account weir_private.account;
+begin
+  select p.on_change into v_on_change from weir_private.plans p
+  where p.plan = v_subscription.plan and p.terms_since > v_subscription.terms_since;
+  if not found then
+    return false;
+  end if;
+  v_account := weir_private.open_account(owner, 'default');
+  if v_subscription.starts_at > v_account.at then
+    v_on_change := 'next_period';
+  end if;
+  perform weir_private.carry_plan(v_account, v_subscription, v_on_change, case
+    when v_subscription.starts_at > v_account.at then v_subscription.starts_at
+    when v_on_change = 'keep_usage' then v_account.at
+    else weir_private.subscription_period_end(v_subscription, v_account.at)
+  end);
+  return true;
+end
+$$;
+
+create function weir_private.return_to_grants(
+  refund_id bigint, deduction weir_private.credit_entries, starts numeric, ends numeric
+) returns void language plpgsql as $$
+declare
+  v_part record;
+begin
+  for v_part in
+    select paid.grant_id, least(paid.upto, ends) - greatest(paid.upto - paid.size, starts) as amount
+    from (
+      select d.grant_id, -d.amount as size,
+             -sum(d.amount) over (order by d.place, g.priority, g.expires_at, d.grant_id) as upto
+      from weir_private.net_draws(deduction.owner, deduction.entry_id) d
+      join weir_private.credit_grants g on g.owner = deduction.owner and g.grant_id = d.grant_id
+      where d.amount < 0
+    ) paid
+    where paid.upto - paid.size < ends and starts < paid.upto
+  loop
+    perform weir_private.record_draw(
+      deduction.owner, refund_id, v_part.grant_id, v_part.amount::bigint);
+  end loop;
+end
+$$;
+
+create function weir_private.expire_returned(account weir_private.account)
+returns weir_private.account language plpgsql as $$
+declare
+  v_due record;
+begin
+  for v_due in
+    select d.grant_id, sum(d.amount)::bigint as amount, min(d.expired_at) as at
+    from weir_private.due_expiries(account.owner, account.at) d group by 1 order by 1
+  loop
+    perform weir_private.lock_owner(account.owner, ids => 1),
+            weir_private.keep_unused(
+              account.owner, account.bucket, v_due.grant_id, null, v_due.at, v_due.amount);
+    account := weir_private.post_entry(
+      account, 'expiry', -v_due.amount, refers_to => v_due.grant_id, grant_id => v_due.grant_id);
+  end loop;
+  return account;
+end
+$$;
+
+create function weir_private.post_refund(
+  account weir_private.account, deduction weir_private.credit_entries, amount bigint,
+  refundable numeric, description text, metadata jsonb
+) returns bigint language plpgsql as $$
+declare
+  v_refund_id bigint := account.next_id;
+  v_counts_at timestamptz := coalesce(deduction.counts_at, deduction.created_at);
+  v_revived numeric := weir_private.reversed(deduction, 'expiry');
+  v_allowance weir_private.credit_allowances :=
+    weir_private.stored_allowance(account.owner, account.bucket);
+begin
+  account := weir_private.post_entry(
+    account, 'refund', amount, description, metadata, deduction.spender,
+    refers_to => deduction.entry_id, extras => weir_private.new_extras(
+      counts_at => case when v_counts_at < weir_private.closed_until() then v_counts_at end));
+  perform weir_private.return_to_grants(
+    v_refund_id, deduction, refundable - amount - v_revived, refundable - v_revived);
+  if v_allowance.used_earlier <> 0 then
+    perform weir_private.store_allowance(weir_private.recounted(v_allowance));
+  end if;
+  account := weir_private.post_funding(
+    account, 'overage', -least(amount, weir_private.reversed(deduction, 'overage'))::bigint,
+    deduction.entry_id, deduction.spender);
+  account := weir_private.post_funding(
+    account, 'expiry', least(refundable - amount - v_revived, 0)::bigint, deduction.entry_id,
+    deduction.spender);
+  perform weir_private.cover_debt(account, v_refund_id),
+          weir_private.refund_budgets(deduction, amount);
+  return weir_private.settled_balance(weir_private.expire_returned(account));
+end
+$$;
+
+create or replace function weir.refund_credits(
+  owner text, entry_id bigint, amount bigint default null, description text default null,
+  metadata jsonb default null, idempotency_key text default null
+) returns setof weir.credit_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_deduction weir_private.credit_entries := weir_private.find_entry(v_owner, entry_id);
+  v_request jsonb := weir_private.credit_request('refund', null, amount, entry_id::text);
+  v_account weir_private.account;
+  v_refundable numeric;
+  v_result weir.credit_result;
+begin
+  perform weir_private.valid_notes(description, metadata, idempotency_key),
+          weir_private.valid_number('amount', coalesce(amount, 1), 1);
+  if v_deduction.amount > 0 or v_deduction.kind not in ('deduct', 'modify', 'set', 'capture') then
+    perform weir_private.bad_argument(
+      'not_a_deduction', format('entry %s is not a deduction, so it has no refund', entry_id));
+  end if;
+
+  v_account := weir_private.open_account(v_owner, v_deduction.bucket);
+  v_result := weir_private.replay(v_result, v_owner, idempotency_key collate "C", v_request);
+  if v_result.replayed then
+    return next v_result;
+    return;
+  end if;
+
+  v_refundable := -v_deduction.amount::numeric - weir_private.reversed(v_deduction, 'refund');
+  amount := coalesce(amount, v_refundable);
+  if amount not between 1 and v_refundable then
+    perform weir_private.bad_argument(
+      'refund_too_large',
+      format('entry %s has %s left to refund', entry_id,
+             weir_private.amount_text(weir_private.find_currency(v_account.bucket), v_refundable)),
+      jsonb_build_object('refundable', v_refundable));
+  end if;
+
+  v_result := weir_private.credit_accepted(v_account, amount, v_account.next_id);
+  v_result.balance := weir_private.post_refund(
+    v_account, v_deduction, amount, v_refundable, description collate "C", metadata);
+  perform weir_private.remember(v_owner, idempotency_key, v_request, to_jsonb(v_result));
+  return next v_result;
+end
+$$;
+
+comment on function weir.refund_credits is
+'Gives back part of one deduction, by default all that is left of it. Refunds never add up to more
+than the deduction. They lower its overage first, and refunded credit keeps its expiry.';
+
+create function weir_private.find_addition(owner text, entry_id bigint)
+returns weir_private.credit_entries language plpgsql as $$
+declare
+  v_entry weir_private.credit_entries;
+begin
+  select * into v_entry from weir_private.credit_entries e
+  where e.owner = find_addition.owner and e.refers_to = find_addition.entry_id and e.kind = 'add';
+  if not found then
+    v_entry := weir_private.find_entry(owner, entry_id);
+  end if;
+  if not weir_private.is_addition(v_entry.kind, v_entry.amount, v_entry.refers_to) then
+    perform weir_private.bad_argument(
+      'not_an_addition', format('entry %s is not an addition, so it cannot be revoked', entry_id));
+  end if;
+  return v_entry;
+end
+$$;
+
+create function weir_private.valid_revocation(
+  bucket text, entry_id bigint, amount bigint, most bigint
+) returns bigint language plpgsql as $$
+begin
+  if amount > most then
+    perform weir_private.bad_argument(
+      'revocation_too_large',
+      format('only %s is left of entry %s',
+             weir_private.amount_text(weir_private.find_currency(bucket), most), entry_id),
+      jsonb_build_object('remaining', most));
+  end if;
+  return coalesce(amount, most);
+end
+$$;
+
+create function weir_private.revoke_scheduled(
+  addition weir_private.scheduled_credits, amount bigint
+) returns weir.credit_result language plpgsql as $$
+begin
+  addition.amount := addition.amount
+    - weir_private.valid_revocation(addition.bucket, addition.addition_id, amount, addition.amount);
+  update weir_private.scheduled_credits s
+  set amount = addition.amount, is_waiting = addition.amount > 0
+  where s.owner = addition.owner and s.addition_id = addition.addition_id;
+  return weir_private.credit_accepted(
+    weir_private.open_account(addition.owner, addition.bucket), 0, null);
+end
+$$;
+
+create function weir_private.revoke_entry(
+  addition weir_private.credit_entries, amount bigint, into_debt boolean, description text,
+  metadata jsonb
+) returns weir.credit_result language plpgsql as $$
+declare
+  v_account weir_private.account := weir_private.open_account(addition.owner, addition.bucket);
+  v_in_grant bigint := weir_private.left_in_grant(addition.owner, addition.entry_id, null);
+  v_result weir.credit_result;
+begin
+  if into_debt and addition.kind = 'allowance' then
+    perform weir_private.bad_argument(
+      'not_an_addition', 'an allowance is no payment, so it cannot be revoked into debt');
+  end if;
+  amount := weir_private.valid_revocation(addition.bucket, addition.entry_id, amount, case
+    when into_debt then greatest(0, addition.amount - weir_private.reversed(addition, 'revoke')
+      - weir_private.reversed(addition, 'expiry'))::bigint
+    else coalesce(v_in_grant, (
+      select a.remaining from weir_private.additions_of(addition.owner, addition.bucket) a
+      where a.entry_id = addition.entry_id))
+  end);
+  v_result := weir_private.credit_accepted(
+    v_account, -amount, case when amount > 0 then v_account.next_id end);
+  if amount > 0 then
+    v_account := weir_private.post_entry(
+      v_account, 'revoke' collate "C", -amount, description, metadata,
+      refers_to => addition.entry_id);
+    if v_in_grant > 0 then
+      perform weir_private.record_draw(
+        addition.owner, v_result.entry_id, addition.entry_id, -least(amount, v_in_grant));
+    end if;
+    perform weir_private.cover_debt(v_account, v_result.entry_id);
+  end if;
+  return v_result;
+end
+$$;
+
+create function weir.revoke_grant(
+  owner text, entry_id bigint, amount bigint default null, description text default null,
+  metadata jsonb default null, idempotency_key text default null, into_debt boolean default false
+) returns setof weir.credit_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_request jsonb := weir_private.credit_request(
+    case when into_debt then 'reverse' else 'revoke' end, null, amount, entry_id::text);
+  v_scheduled weir_private.scheduled_credits;
+  v_result weir.credit_result;
+begin
+  perform weir_private.valid_notes(description, metadata, idempotency_key),
+          weir_private.valid_number('amount', coalesce(amount, 1), 1),
+          weir_private.open_account(v_owner, 'default' collate "C", ids => 0);
+  v_result := weir_private.replay(v_result, v_owner, idempotency_key collate "C", v_request);
+  if v_result.replayed is null then
+    v_scheduled := weir_private.scheduled_credit(v_owner, entry_id);
+    v_result := case when v_scheduled.is_waiting or v_scheduled.amount = 0
+      then weir_private.revoke_scheduled(v_scheduled, amount)
+      else weir_private.revoke_entry(
+        weir_private.find_addition(v_owner, entry_id), amount, into_debt, description, metadata)
+    end;
+    perform weir_private.remember(v_owner, idempotency_key, v_request, to_jsonb(v_result));
+  end if;
+  return next v_result;
+end
+$$;
+
+comment on function weir.revoke_grant is
+'Takes back what is left of one addition, or `amount` of that. Neither the guard nor a hold stands
+in its way. With `into_debt` it also takes what was spent of it, from other credit or as a debt, as
+for a chargeback. An addition that has not started is lowered or called off.';
+
+create or replace function weir_private.transferable(account weir_private.account) returns bigint
+language plpgsql stable as $$
+begin
+  return (
+    select greatest(least(account.available - sum(g.free), account.balance - sum(g.remaining)), 0)
+    from weir_private.live_grants(account.owner, account.bucket, account.at) g
+    where g.expires_at < 'infinity' having count(*) > 0);
+end
+$$;
 
 create or replace function weir_private.apply_changes(changes weir_private.batch_change[], operation text)
 returns weir.credit_result[] language plpgsql as $$
@@ -1946,7 +5102,7 @@ begin
       v_account, operation,
       case operation when 'deduct' then -v_change.amount else v_change.amount end,
       v_change.description, v_change.metadata, v_change.idempotency_key, v_change.allow_overdraft,
-      expires_at => null, spender => v_change.spender, raising => false);
+      terms => null, spender => v_change.spender, raising => false);
     v_account := v_applied.account;
     v_result := v_applied.result;
     if v_result.replayed or not v_result.ok then
@@ -1965,6 +5121,84 @@ exception when data_exception or sqlstate 'WR101' then
 end
 $$;
 
+create function weir_private.change_money(
+  operation text, owner text, amount numeric, currency text, description text, bucket text,
+  metadata jsonb, idempotency_key text, allow_overdraft boolean, terms weir_private.grant_terms,
+  spender text[], caller name, raising boolean
+) returns weir.money_result
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_bucket text := weir_private.bucket_or_default(bucket);
+  v_unit numeric;
+  v_minor weir.credit_result;
+  v_result weir.money_result;
+begin
+  perform weir_private.lock_currency(v_bucket);
+  v_unit := weir_private.minor_unit(v_bucket, currency);
+
+  v_minor := weir_private.change_credits(
+    operation, owner, weir_private.in_minor_units(amount, v_unit), description, v_bucket, metadata,
+    idempotency_key, allow_overdraft, terms, spender, caller, raising => false);
+  v_result.ok := v_minor.ok;
+  v_result.entry_id := v_minor.entry_id;
+  v_result.requested := v_minor.requested * v_unit;
+  v_result.available := v_minor.available * v_unit;
+  v_result.minimum_balance := v_minor.minimum_balance * v_unit;
+  v_result.balance := v_minor.balance * v_unit;
+  v_result.replayed := v_minor.replayed;
+  v_result.currency := currency;
+  v_result.denials :=
+    case when v_minor.ok then '[]' else weir_private.denials_in_units(v_minor.denials, v_unit) end;
+  v_result.retry_at := v_minor.retry_at;
+
+  if raising and not v_result.ok then
+    perform weir_private.raise_denials(v_result.denials);
+  end if;
+  return v_result;
+end
+$$;
+
+create function weir.add_money(
+  owner text, amount numeric, currency text, description text default null,
+  bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
+  expires_at timestamptz default null, priority integer default null,
+  starts_at timestamptz default null, category text default null
+) returns setof weir.money_result
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  return next weir_private.change_money(
+    'add', owner collate "C", amount, currency, description, bucket, metadata, idempotency_key,
+    null, weir_private.terms_of(expires_at, priority, starts_at, category), spender => null,
+    caller => null, raising => true);
+end
+$$;
+
+comment on function weir.add_money is 'weir.add_credits, for a money bucket.';
+
+create or replace function weir_caller.deduct_money(
+  owner text, amount numeric, currency text, description text, bucket text, metadata jsonb,
+  idempotency_key text, allow_overdraft boolean, spender text[], raising boolean
+) returns weir.money_result language sql
+return weir_private.change_money(
+  'deduct', owner collate "C", amount, currency, description, bucket, metadata, idempotency_key,
+  allow_overdraft, null, spender, current_user, raising);
+
+create or replace function weir_caller.modify_money(
+  owner text, amount numeric, currency text, description text, bucket text, metadata jsonb,
+  idempotency_key text, allow_overdraft boolean, spender text[], raising boolean
+) returns weir.money_result language sql
+return weir_private.change_money(
+  'modify', owner collate "C", amount, currency, description, bucket, metadata, idempotency_key,
+  allow_overdraft, null, spender, current_user, raising);
+
+create or replace function weir_caller.set_money(
+  owner text, balance numeric, currency text, description text, bucket text, metadata jsonb,
+  idempotency_key text, allow_overdraft boolean, raising boolean
+) returns weir.money_result language sql
+return weir_private.change_money(
+  'set', owner collate "C", balance, currency, description, bucket, metadata, idempotency_key,
+  allow_overdraft, null, null, current_user, raising);
+
 create or replace function weir_private.next_owner_due(at timestamptz, passed text[] default '{}')
 returns text language plpgsql stable as $$
 declare
@@ -1980,7 +5214,9 @@ begin
     select w.owner into v_owner from weir_private.credit_watches w
     where w.due_at <= at and w.owner <> all (passed) order by w.due_at limit 1;
   end if;
-  return coalesce(v_owner, weir_private.next_owner_to_bill(at, passed));
+  return coalesce(
+    v_owner, weir_private.next_owner_to_bill(at, passed),
+    weir_private.next_subscriber_due(at, passed));
 end
 $$;
 
@@ -1988,20 +5224,20 @@ create or replace function weir_private.sweep_owner(owner text) returns boolean
 language plpgsql as $$
 declare
   v_now timestamptz := weir_private.now();
-  v_has_billed boolean;
+  v_is_due boolean;
 begin
   if weir_private.lock_owner_if_free(owner) is not true then
     return false;
   end if;
-  v_has_billed := weir_private.bill_due_reports(owner, v_now);
-  perform from weir_private.credit_owners o where o.owner = sweep_owner.owner and o.due_at <= v_now;
-  if not found then
-    return v_has_billed;
+  select o.due_at <= v_now or exists (
+    select from weir_private.credit_watches w
+    where w.owner = sweep_owner.owner and w.due_at <= v_now)
+  into v_is_due from weir_private.credit_owners o where o.owner = sweep_owner.owner;
+  if v_is_due then
+    perform weir_private.catch_up(owner, v_now);
   end if;
-  perform weir_private.catch_up(owner, v_now);
-  delete from weir_private.credit_pins p
-  where p.owner = sweep_owner.owner and p.held_until <= v_now;
-  return true;
+  return v_is_due or weir_private.bill_due_reports(owner, v_now)
+    or weir_private.carry_new_terms(owner);
 end
 $$;
 
@@ -2052,6 +5288,14 @@ language sql stable as $$
     select owner, bucket, 'allowance' as rule from weir_private.credit_allowances
     where not cancelled
     union
+    select owner, bucket, 'overage' as rule from weir_private.credit_allowances
+    where overage_max > 0
+    union
+    select owner, bucket, unnest('{budgets,planned_budgets}'::text[]) as rule
+    from weir_private.planned_budgets where prefix <> ''
+    union
+    select owner, bucket, 'allowance_watches' as rule from weir_private.allowance_watches
+    union
     select owner, bucket, 'watches' as rule from weir_private.credit_watches
     union
     select owner, bucket, 'budget_watches' as rule from weir_private.budget_watches
@@ -2083,7 +5327,46 @@ language sql stable as $$
   select a.owner, a.bucket, 'allowance_period', a.grant_id, null, null
   from weir_private.credit_allowances as a
   inner join weir_private.credit_grants as g on a.owner = g.owner and a.grant_id = g.grant_id
-  where g.expires_at <> a.period_end or g.renews = a.cancelled or not g.from_allowance
+  where g.expires_at <> a.period_end or not g.renews or not g.from_allowance
+
+  union all
+  select a.owner, a.bucket, 'allowance_overage', null, counted.overage, a.overage
+  from weir_private.credit_allowances as a
+  cross join lateral (
+    select coalesce(sum(e.amount), 0) as overage from weir_private.credit_entries as e
+    where e.owner = a.owner and e.bucket = a.bucket and e.kind = 'overage'
+      and e.created_at >= a.period_start and e.entry_id > a.counts_after
+  ) as counted
+  where counted.overage <> a.overage
+
+  union all
+  select f.owner, f.bucket, 'funding', f.refers_to, -e.amount::numeric, sum(f.amount)
+  from weir_private.credit_entries as f
+  left join weir_private.credit_entries as e on f.owner = e.owner and f.refers_to = e.entry_id
+  where f.kind = 'overage' or f.kind = 'expiry' and (e.amount < 0 or f.amount > 0)
+  group by f.owner, f.bucket, f.refers_to, e.amount
+  having (sum(f.amount) between 0 and -e.amount::numeric) is not true
+
+  union all
+  select e.owner, e.bucket, 'late_entry', e.entry_id, 1, count(l.entry_id)
+  from weir_private.credit_entries as e
+  left join weir_private.late_entries as l
+    on e.owner = l.owner and e.entry_id = l.entry_id and e.counts_at <= l.reported_at
+  where e.counts_at is not null
+  group by e.owner, e.entry_id, e.bucket
+  having count(l.entry_id) <> 1
+
+  union all
+  select u.owner, u.bucket, 'unused_credit', u.grant_id, lost.total, sum(u.amount)
+  from weir_private.unused_credit as u
+  inner join weir_private.credit_grants as g on u.owner = g.owner and u.grant_id = g.grant_id
+  cross join lateral (
+    select coalesce(-sum(e.amount), 0) as total from weir_private.credit_entries as e
+    where e.owner = u.owner and e.refers_to = u.grant_id and e.kind = 'expiry'
+  ) as lost
+  where not g.from_allowance
+  group by u.owner, u.bucket, u.grant_id, lost.total
+  having sum(u.amount) > lost.total
 
   union all
   select g.owner, g.bucket, 'grant_without_allowance', g.grant_id, null, g.remaining
@@ -2096,39 +5379,43 @@ language sql stable as $$
   from weir_private.credit_entries as e
   left join weir_private.credit_grants as g
     on e.owner = g.owner and e.entry_id = g.grant_id
-      and e.bucket = g.bucket and (e.expires_at = g.expires_at or g.from_allowance)
+      and e.bucket = g.bucket
+      and (coalesce(e.expires_at, 'infinity') = g.expires_at or g.from_allowance)
   left join (
     select owner, grant_id, sum(amount) as total from weir_private.credit_draws
     group by owner, grant_id
   ) as d on e.owner = d.owner and e.entry_id = d.grant_id
-  where e.expires_at is not null and g.remaining is distinct from coalesce(d.total, 0)
+  where (e.expires_at is not null or e.category is not null or g.owner is not null)
+    and g.remaining is distinct from coalesce(d.total, 0)
 
   union all
   select g.owner, g.bucket, 'grant_without_entry', g.grant_id, null, g.remaining
   from weir_private.credit_grants as g
   left join weir_private.credit_entries as e on g.owner = e.owner and g.grant_id = e.entry_id
-  where e.expires_at is null
+  where e.expires_at is null and (e.owner is null or g.expires_at < 'infinity')
 
   union all
   select g.owner, g.bucket, 'grants_exceed_balance', null, ledger.balance, g.total
   from (
-    select owner, bucket, sum(remaining) as total from weir_private.credit_grants
+    select owner, bucket, sum(remaining) as total,
+           sum(remaining) filter (where not renews) as others
+    from weir_private.credit_grants
     group by owner, bucket
   ) as g
   cross join lateral (
     select sum(e.amount) as balance from weir_private.credit_entries as e
     where e.owner = g.owner and e.bucket = g.bucket
   ) as ledger
-  where g.total > greatest(ledger.balance, 0)
+  where g.others > 0 and g.total > ledger.balance
 
   union all
   select d.owner, e.bucket, 'draws', d.entry_id, e.amount, sum(d.amount)
   from weir_private.credit_draws as d
   left join weir_private.credit_entries as e on d.owner = e.owner and d.entry_id = e.entry_id
   group by d.owner, d.entry_id, e.bucket, e.amount, e.kind
-  having e.amount is null
+  having e.amount is null and not bool_and(d.covers_debt and d.amount < 0)
     or sum(d.amount) not between least(e.amount, 0) and greatest(e.amount, 0)
-    or (e.kind in ('expiry', 'revoke') and sum(d.amount) <> e.amount)
+    or (e.kind = 'expiry' and sum(d.amount) <> e.amount)
 
   union all
   select h.owner, h.bucket, 'hold_capture', h.hold_id, -sum(e.amount), h.captured
@@ -2163,11 +5450,385 @@ language sql stable as $$
   from weir_private.credit_requests as r
   left join weir_private.credit_entries as e
     on r.owner = e.owner and (r.result ->> 'entry_id')::bigint = e.entry_id
-  where r.result ->> 'entry_id' is not null
+  left join weir_private.scheduled_credits as s
+    on r.owner = s.owner and (r.result ->> 'entry_id')::bigint = s.addition_id
+  where r.result ->> 'entry_id' is not null and s.owner is null
     and e.amount is distinct from (r.result ->> 'requested')::bigint
   ) found (owner, bucket, problem, entry_id, expected, actual)
   where of_owner is null or owner = of_owner
 $$;
+
+create or replace function weir.list_grants(owner text, bucket text default 'default')
+returns setof weir.credit_grants
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
+begin
+  return query
+  select v_owner, a.entry_id, a.bucket collate "C", a.amount, a.remaining, a.expires_at,
+         a.description, a.metadata, a.created_at, a.priority, a.category, a.starts_at
+  from weir_private.additions_of(v_owner, v_bucket) a;
+end
+$$;
+
+create function weir_private.closed_until() returns timestamptz
+language plpgsql as $$
+begin
+  if current_setting('transaction_isolation') <> 'read committed' then
+    perform from weir_private.credit_books for key share;
+  end if;
+  return (select max(b.closed_until) from weir_private.credit_books b);
+end
+$$;
+
+create function weir_private.begin_closing(until timestamptz) returns void
+language plpgsql as $$
+declare
+  v_closed_until timestamptz := weir_private.closed_until();
+begin
+  if until > weir_private.now() then
+    perform weir_private.bad_argument(
+      'invalid_instant', format('until (%s) must be in the past', weir_private.utc_text(until)),
+      '{"argument": "until"}');
+  elsif until < v_closed_until then
+    perform weir_private.bad_argument(
+      'books_closed',
+      format('the books are closed until %s already', weir_private.utc_text(v_closed_until)),
+      jsonb_build_object('closed_until', weir_private.utc_text(v_closed_until)));
+  end if;
+  update weir_private.credit_books set closed_until = until;
+  if not found then
+    insert into weir_private.credit_books (closed_until) values (until);
+  end if;
+  insert into weir_private.closings (until, closed_by) values (until, session_user);
+end
+$$;
+
+create function weir_private.outwait_writers() returns void
+language plpgsql as $$
+declare
+  v_turns numeric := extract(epoch from coalesce(
+    nullif(current_setting('lock_timeout'), '0'), '1 minute')::interval) * 50;
+  v_writers text[];
+  v_pid integer;
+begin
+  loop
+    select array_agg(l.virtualtransaction), min(l.pid) into v_writers, v_pid from pg_locks l
+    where l.relation = 'weir_private.credit_owners'::regclass and l.mode = 'RowExclusiveLock'
+      and l.database = (select d.oid from pg_database d where d.datname = current_database())
+      and l.pid is distinct from pg_backend_pid()
+      and (v_writers is null or l.virtualtransaction = any (v_writers));
+    exit when v_writers is null;
+    v_turns := v_turns - 1;
+    if v_turns < 0 then
+      perform weir_private.fail('55P03', 'lock_timeout', format(
+        'process %s has a transaction open that wrote to the ledger; close the books again once '
+        'it has ended', v_pid));
+    end if;
+    perform pg_sleep(0.02);
+  end loop;
+end
+$$;
+
+create function weir_private.close_owners(after_owner text) returns text
+language plpgsql as $$
+declare
+  v_owner text collate "C";
+  v_last text;
+begin
+  foreach v_owner in array array(
+    select o.owner from weir_private.credit_owners o where o.owner > after_owner
+    order by o.owner limit 20
+  ) loop
+    exit when v_last is not null and not weir_private.lock_owner_if_free(v_owner);
+    perform weir_private.open_account(v_owner, 'default' collate "C", ids => 0);
+    v_last := v_owner;
+  end loop;
+  return v_last;
+end
+$$;
+
+create function weir.close_books_step(until timestamptz) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_closing weir_private.closings;
+begin
+  perform weir_private.valid_instant('until', until),
+          weir_private.require_read_committed('closing the books');
+  lock table weir_private.closings in exclusive mode;
+  select * into v_closing from weir_private.closings c where c.until = close_books_step.until;
+  if not found then
+    perform weir_private.begin_closing(until);
+    return true;
+  elsif v_closing.finished_at is not null then
+    return false;
+  elsif v_closing.after_owner is null then
+    perform weir_private.outwait_writers();
+  end if;
+
+  v_closing.after_owner :=
+    weir_private.close_owners(coalesce(v_closing.after_owner, '') collate "C");
+  v_closing.finished_at := case when v_closing.after_owner is null then weir_private.now() end;
+  update weir_private.closings c
+  set after_owner = v_closing.after_owner, finished_at = v_closing.finished_at
+  where c.until = v_closing.until;
+  return v_closing.finished_at is null;
+end
+$$;
+
+comment on function weir.close_books_step is
+'One short step of weir.close_books. Returns false once the books are closed. Give each step a
+transaction of its own.';
+
+create procedure weir.close_books(until timestamptz)
+language plpgsql as $$
+begin
+  loop
+    commit;
+    set transaction isolation level read committed;
+    exit when not weir.close_books_step(until);
+  end loop;
+end
+$$;
+
+comment on procedure weir.close_books is
+'Stores all that was due before `until`, a few owners at a time. From then on no entry or report
+before `until` changes. `until` must be in the past, and cannot go back. CALL it outside a
+transaction; if it is interrupted, the same call goes on from where it was.';
+
+set local citus.enable_ddl_propagation = on;
+
+create view weir.closings as
+select until, closed_by, finished_at from weir_private.closings;
+
+comment on view weir.closings is
+'Each closing of the books. `finished_at` is null while it is under way.';
+
+create type weir.movement as (
+  movement text,
+  source text,
+  amount numeric
+);
+
+comment on type weir.movement is
+'One line of a roll-forward. Amounts are signed, so the lines before `closing` add up to it.
+`source` is the category of what was added, or what paid for what was spent.';
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.movements_of(
+  owner text, bucket text, since timestamptz, until timestamptz
+) returns setof weir.movement language plpgsql stable as $$
+#variable_conflict use_variable
+begin
+  return query
+  select edge.movement, null, weir.credit_balance(owner, bucket, edge.at - interval '1 us')::numeric
+  from (values ('opening', since), ('closing', until)) edge (movement, at);
+
+  return query
+  select m.movement, m.source, sum(m.amount)::numeric
+  from (
+    select e.entry_id, e.kind, e.amount, e.category, e.rolled_over
+    from weir_private.credit_entries e
+    where e.owner = owner and e.bucket = bucket and e.created_at >= since and e.created_at < until
+    union all
+    select e.entry_id, e.kind, e.amount, e.category, e.rolled_over
+    from weir_private.due_entries(owner) e
+    where e.bucket = bucket and e.created_at >= since and e.created_at < until
+  ) e, lateral (
+    select case
+      when e.kind in ('add', 'modify') and e.amount > 0 then 'added'
+      when e.kind in ('deduct', 'modify', 'capture') then 'spent'
+      else '{"allowance": "allowances", "overage": "overage", "expiry": "expired",
+             "revoke": "revoked", "refund": "refunded", "transfer": "transferred",
+             "set": "adjusted"}'::jsonb ->> e.kind
+    end, e.category, e.amount + coalesce(e.rolled_over, 0)
+    union all
+    select 'allowances', null, -e.rolled_over where e.rolled_over is not null
+    union all  -- What a grant or a funding entry paid moves from no source to that one.
+    select 'spent', part.source, part.amount from (
+      select case when g.from_allowance then 'allowance' else g.category end, d.amount
+      from weir_private.credit_draws d
+      join weir_private.credit_grants g on g.owner = owner and g.grant_id = d.grant_id
+      where e.kind in ('deduct', 'modify', 'capture') and d.owner = owner
+        and d.entry_id = e.entry_id
+      union all
+      select case e.kind when 'expiry' then 'expired' else e.kind end, -e.amount
+      where e.kind in ('expiry', 'overage') and e.amount > 0
+    ) paid (source, amount),
+    lateral (values (paid.source, paid.amount), (null, -paid.amount)) part (source, amount)
+  ) m (movement, source, amount)
+  group by 1, 2;
+end
+$$;
+
+create function weir_private.summed_movements(
+  of_owner text, bucket text, since timestamptz, until timestamptz
+) returns setof weir.movement language plpgsql stable as $$
+begin
+  if of_owner is not null then
+    return query select * from weir_private.movements_of(of_owner, bucket, since, until);
+    return;
+  end if;
+  return query
+  select (m).movement, (m).source, sum((m).amount) from (
+    select weir_private.movements_of(o.owner, bucket, since, until) as m
+    from weir_private.credit_owners o
+  ) lines group by 1, 2;
+end
+$$;
+
+create function weir.credit_movements(
+  since timestamptz, until timestamptz, bucket text default 'default', owner text default null
+) returns setof weir.movement
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+begin
+  if weir_private.valid_instant('until', until) < weir_private.valid_instant('since', since) then
+    perform weir_private.bad_argument(
+      'invalid_range', 'until must not be before since', '{"argument": "until"}');
+  end if;
+  until := least(until, weir_private.now() + interval '1 us');
+  return query
+  select line.movement, m.source, coalesce(m.amount, 0)
+  from unnest(array[
+    'opening', 'added', 'allowances', 'overage', 'spent', 'expired', 'revoked', 'refunded',
+    'transferred', 'adjusted', 'closing']) with ordinality line (movement, place)
+  left join weir_private.summed_movements(
+    case when owner is not null then weir_private.valid_key('owner', owner) end collate "C",
+    weir_private.bucket_or_default(bucket) collate "C", least(since, until), until
+  ) m on m.movement = line.movement and m.amount <> 0
+  order by line.place, m.source collate "C";
+end
+$$;
+
+comment on function weir.credit_movements is
+'A bucket''s roll-forward from `since` up to, but not including, `until` or now, over all owners or
+one. Each movement has at least one line: opening, added, allowances, overage, spent, expired,
+revoked, refunded, transferred, adjusted and closing. An entry counts when it was written.';
+
+create function weir_private.as_summarised(money weir_private.credit_currencies, figures jsonb)
+returns jsonb language plpgsql stable as $$
+begin
+  if figures ? 'every' then
+    figures := figures
+      || jsonb_build_object('every', weir_private.duration_text((figures ->> 'every')::interval));
+  end if;
+  return case when money.currency is null then figures
+    else weir.in_currency(figures, money.currency, money.bucket) end;
+end
+$$;
+
+create function weir_private.bucket_summary(owner text, bucket text) returns jsonb
+language plpgsql stable as $$
+#variable_conflict use_variable
+declare
+  v_account weir_private.account := weir_private.view_account(owner, bucket, weir_private.now());
+  v_money weir_private.credit_currencies := weir_private.find_currency(bucket);
+begin
+  return weir_private.as_summarised(v_money, jsonb_build_object(
+    'currency', v_money.currency, 'balance', v_account.balance,
+    'available', v_account.available, 'minimum_balance', v_account.minimum_balance,
+    'holds', array(
+      select weir_private.as_summarised(v_money, to_jsonb(h)) from weir.credit_holds h
+      where h.owner = owner and h.bucket = bucket and h.captured is null
+        and h.expires_at > v_account.at order by h.hold_id),
+    'allowance', (
+      select weir_private.as_summarised(v_money, to_jsonb(a))
+      from weir.find_allowance(owner, bucket) a),
+    'grants', array(
+      select weir_private.as_summarised(v_money, to_jsonb(g))
+      from weir.list_grants(owner, bucket) g
+      where g.remaining > 0 or g.starts_at > v_account.at order by g.entry_id),
+    'budgets', array(
+      select weir_private.as_summarised(v_money, to_jsonb(b))
+      from weir.list_budgets(owner, bucket) b order by b.spender, b.every),
+    'unpaid', (
+      select coalesce(sum(u.amount), 0) from weir_private.unpaid_usage u
+      where u.owner = owner and u.bucket = bucket)));
+end
+$$;
+
+create function weir.credit_summary(owner text) returns jsonb
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off
+set timezone = 'UTC' set intervalstyle = 'postgres' as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+begin
+  return jsonb_build_object(
+    'owner', v_owner,
+    'subscription', (select to_jsonb(s) from weir.subscriptions s where s.owner = v_owner),
+    'values', (select coalesce(jsonb_object_agg(l.name, l.max), '{}')
+               from weir_private.limits_of(v_owner) l where l.kind = 'values'),
+    'buckets', (
+      select coalesce(
+        jsonb_object_agg(bucket, weir_private.bucket_summary(v_owner, bucket collate "C")), '{}')
+      from unnest(array(
+        select b collate "C" from weir.credit_buckets(v_owner) b
+        union
+        select unnest(o.extras_in) from weir_private.credit_owners o where o.owner = v_owner
+        union
+        select jsonb_object_keys(o.rules) from weir_private.credit_owners o where o.owner = v_owner
+      )) bucket));
+end
+$$;
+
+comment on function weir.credit_summary is
+'One owner in one answer: its `subscription`, its plan''s `values`, and for each of its `buckets`
+the `currency`, `balance`, `available`, `minimum_balance`, open `holds`, `allowance`,
+`grants` with credit left or to come, `budgets`, and the sum of `unpaid` usage. Money is in whole
+units of its currency.';
+
+create function weir_private.end_holds(owner text, at timestamptz) returns void
+language plpgsql as $$
+#variable_conflict use_variable
+declare
+  v_hold record;
+begin
+  for v_hold in
+    select h.hold_id, h.bucket, coalesce(r.used, 0) as used, r.is_final is true as is_final
+    from weir_private.credit_holds h
+    left join weir_private.usage_reports r on r.owner = owner and r.hold_id = h.hold_id
+    where h.owner = owner and h.captured is null and h.expires_at > at order by h.hold_id
+  loop
+    perform weir_private.bill_usage(
+      weir_private.new_report(owner, v_hold.hold_id, v_hold.bucket, v_hold.used, v_hold.is_final));
+  end loop;
+end
+$$;
+
+create function weir.close_owner(owner text) returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_account weir_private.account := weir_private.open_account(v_owner, 'default' collate "C");
+  v_allowance weir_private.credit_allowances;
+begin
+  delete from weir_private.credit_watches w where w.owner = v_owner;
+  delete from weir_private.allowance_watches w where w.owner = v_owner;
+  delete from weir_private.budget_watches w where w.owner = v_owner;
+  perform weir_private.end_holds(v_owner, v_account.at);
+  update weir_private.scheduled_credits s set amount = 0, is_waiting = false
+  where s.owner = v_owner and s.is_waiting;
+  if exists (select from weir.subscriptions s where s.owner = v_owner) then
+    perform weir_private.change_plan(v_owner, null, null, 'reset', null);
+  end if;
+
+  v_account := weir_private.open_account(v_owner, 'default' collate "C");
+  for v_allowance in
+    select * from weir_private.credit_allowances a
+    where a.owner = v_owner and a.period_end > v_account.at
+  loop
+    v_account.bucket := v_allowance.bucket;
+    perform weir_private.end_allowance(v_account, v_allowance, 'reset');
+  end loop;
+  perform weir_private.settled_balance(v_account);
+end
+$$;
+
+comment on function weir.close_owner is
+'For a customer who has left: ends the owner''s plan, allowances, scheduled additions, watches and
+holds, now. Its ledger, its other credit and any debt stay.';
 
 create function weir_private.credits_in(request jsonb, locking boolean)
 returns weir_private.credit_need language plpgsql as $$
@@ -2206,7 +5867,7 @@ begin
     perform weir_private.reject_null('request');
   end if;
   request := weir_private.valid_document('request', request, 16384);
-  request := weir_private.valid_item(request, '{credits,rates,leases}');
+  request := weir_private.valid_item(request, '{credits,rates,leases,costs}');
 
   v_needs.rates := '{}';
   if request ? 'rates' then
@@ -2231,13 +5892,76 @@ begin
 end
 $$;
 
+create function weir_private.planned_key(name text, owner text, spender text[]) returns text
+language sql stable
+return 'weir:plan:' || name || ':' || case
+  when length((owner || spender)::text) <= 170 then (owner || spender)::text
+  else weir_private.hashed_path(owner || spender)
+end;
+
+create function weir_private.planned_name(key text) returns text
+language sql immutable
+return case when starts_with(key, 'weir:plan:') then split_part(key, ':', 3) end;
+
+create function weir_private.with_name(figures jsonb) returns jsonb
+language sql immutable
+return case when weir_private.planned_name(figures ->> 'key') is null then figures
+  else jsonb_set(figures, '{name}', to_jsonb(weir_private.planned_name(figures ->> 'key'))) end;
+
+create function weir_private.valid_costs(costs jsonb, known text[]) returns jsonb
+language plpgsql stable as $$
+begin
+  if jsonb_typeof(costs) = 'object' and costs - known <> '{}' then
+    known := known || array(select unnest(p.rate_names) from weir_private.plans p);
+  end if;
+  return weir_private.valid_item(costs, known);
+end
+$$;
+
+create function weir_private.with_plan(needs weir_private.needs, costs jsonb)
+returns weir_private.needs language plpgsql stable as $$
+declare
+  v_credits weir_private.credit_need := needs.credits;
+  v_limit record;
+  v_slot weir_private.slot_need;
+  v_names text[] := array[]::text[];
+begin
+  for v_limit in
+    select l.*, weir_private.planned_key(l.name, v_credits.owner, matching) as key
+    from weir_private.limits_of(v_credits.owner) l,
+         weir_private.spenders_matching(v_credits.spender, l.prefix) matching
+    where l.kind <> 'values'
+  loop
+    if v_limit.kind = 'rates' then
+      v_names := v_names || v_limit.name;
+      needs.rates := needs.rates || weir_private.valid_rate_limit(
+        v_limit.key, v_limit.max, v_limit.per, weir_private.whole_number(costs, v_limit.name));
+    else
+      select v_limit.key, v_limit.max into v_slot.key, v_slot.slots;
+      needs.leases := needs.leases || v_slot;
+    end if;
+  end loop;
+  if costs <> 'null' then
+    costs := weir_private.valid_costs(costs, v_names);
+  end if;
+  if v_names <> '{}' then
+    needs.rates := weir_private.merged_rate_limits(needs.rates);
+  end if;
+  if v_slot.key is not null and cardinality(needs.leases) > 1 then
+    needs.leases := array(select l from unnest(needs.leases) l order by l.key);
+  end if;
+  return needs;
+end
+$$;
+
 set local citus.enable_ddl_propagation = on;
 
 comment on type weir.admission is
 '`denials` has every reason for a refusal, each with its `key`, and `retry_at` is when waiting will
 have lifted them all. `limits` has each rate''s `key`, `max_hits`, `per_seconds`, `remaining`,
-`reset_at` and `refills_at`. `status` is open, or in a replay perhaps lapsed or settled. For money,
-`unit` is the smallest amount that the ticket can be settled with.';
+`reset_at` and `refills_at`. A plan''s rates and slots also have their `name`, in both lists.
+`status` is open, or in a replay perhaps lapsed or settled. For money, `unit` is
+the smallest amount that the ticket can be settled with.';
 
 set local citus.enable_ddl_propagation = off;
 
@@ -2289,12 +6013,17 @@ begin
   for i in 1 .. cardinality(rates) loop
     v_rate := rates[i];
     if not v_rate.ok then
-      v_answer.denials := v_answer.denials || weir_private.rate_denial(v_rate);
+      v_answer.denials :=
+        v_answer.denials || weir_private.with_name(weir_private.rate_denial(v_rate));
     end if;
     v_answer.limits := v_answer.limits || jsonb_build_object(
       'key', v_rate.key, 'max_hits', v_rate.max_hits, 'per_seconds', date_part('epoch', v_rate.per),
       'remaining', v_rate.remaining, 'reset_at', weir_private.utc_text(v_rate.reset_at),
       'refills_at', weir_private.utc_text(weir_private.refills_at(v_rate, windows[i])));
+    if weir_private.planned_name(v_rate.key) is not null then
+      v_answer.limits := jsonb_set(
+        v_answer.limits, '{-1,name}', to_jsonb(weir_private.planned_name(v_rate.key)));
+    end if;
   end loop;
   v_answer.denials := v_answer.denials || lease_denials;
   v_answer.ok := v_answer.denials = '[]';
@@ -2312,6 +6041,9 @@ declare
   v_needs weir_private.needs := weir_private.needs_in(request, locking => false);
   v_credits weir_private.credit_need := v_needs.credits;
 begin
+  if v_credits.owner is not null then
+    v_needs := weir_private.with_plan(v_needs, request -> 'costs');
+  end if;
   return weir_private.verdict(
     case when v_credits.amount > 0 then weir_private.credit_denials(
       weir_private.view_account(
@@ -2320,7 +6052,7 @@ begin
     array(select weir_private.peek_rate_limit(rate) from unnest(v_needs.rates) rate),
     array(select weir_private.read_window(rate) from unnest(v_needs.rates) rate),
     to_jsonb(array(
-      select weir_private.lease_denial(l.key, r.retry_at)
+      select weir_private.with_name(weir_private.lease_denial(l.key, r.retry_at))
       from unnest(v_needs.leases) l,
            weir_private.lease_room(l.key, l.slots, weir_private.now_for(l.key)) r
       where r.room = 0 order by l.key)));
@@ -2532,8 +6264,8 @@ language sql as $$
   select count(*) from forgotten
 $$;
 
-create or replace function weir_private.take_needs(
-  needs weir_private.needs, ttl interval, description text, metadata jsonb,
+create function weir_private.take_needs(
+  needs weir_private.needs, costs jsonb, ttl interval, description text, metadata jsonb,
   out answer weir.admission, out taken weir_private.tickets, out at timestamptz
 ) language plpgsql as $$
 declare
@@ -2550,6 +6282,7 @@ declare
 begin
   if v_credits.owner is not null then
     v_account := weir_private.open_account(v_credits.owner, v_credits.bucket);
+    needs := weir_private.with_plan(needs, costs);
   end if;
   if v_credits.amount > 0 then
     v_credit_denials := weir_private.credit_denials(v_account, v_credits);
@@ -2567,8 +6300,8 @@ begin
     v_full_until :=
       weir_private.lease_full_until(needs.leases[i].key, needs.leases[i].slots, v_lease_times[i]);
     if v_full_until is not null then
-      v_lease_denials :=
-        v_lease_denials || weir_private.lease_denial(needs.leases[i].key, v_full_until);
+      v_lease_denials := v_lease_denials
+        || weir_private.with_name(weir_private.lease_denial(needs.leases[i].key, v_full_until));
     end if;
   end loop;
   if v_credit_denials || v_lease_denials <> '[]'
@@ -2660,7 +6393,7 @@ begin
     delete from weir_private.tickets t where t.ticket_id = v_keyed.ticket_id;
   end if;
 
-  v_outcome := weir_private.take_needs(v_needs, v_ttl, description, metadata);
+  v_outcome := weir_private.take_needs(v_needs, request -> 'costs', v_ttl, description, metadata);
   v_answer := v_outcome.answer;
   if not v_answer.ok then
     return v_answer;
@@ -2691,19 +6424,30 @@ begin
 end
 $$;
 
+comment on function weir.admit is
+'Takes all that the request names, or raises its first denial and takes nothing: a hold for
+`credits`, the cost of each of `rates`, and a slot of each of `leases`. With credits it also meets
+the rates and slots of their owner''s plan; a rate costs 1 unless `costs` has its name. The ticket
+lapses after `ttl`. A repeated idempotency key gives the first ticket, as `replayed` unless
+`holder`, any text that is unique to this run of the work, is also the same. `description` and
+`metadata` go on the hold, and on the entry unless the settlement has its own.';
+
 create function weir_private.true_costs(ticket weir_private.tickets, costs jsonb) returns bigint[]
 language plpgsql as $$
 begin
   if costs not in ('null', '{}') then
-    costs := weir_private.valid_item(
+    costs := weir_private.valid_costs(
       costs, array(select hit ->> 'key' from jsonb_array_elements(ticket.hits) hit));
   elsif ticket.costs is not null or ticket.hits = '[]' then
     return coalesce(ticket.costs, '{}');
   end if;
   return array(
     select weir_private.valid_number(
-      'cost', coalesce(weir_private.whole_number(costs, h.key), ticket.costs[h.place], h.cost), 0,
-      greatest(h.cost, 1000000000000000))
+      'cost', coalesce(
+        weir_private.whole_number(costs, h.key),
+        weir_private.whole_number(costs, weir_private.planned_name(h.key)), ticket.costs[h.place],
+        h.cost),
+      0, greatest(h.cost, 1000000000000000))
     from rows from (jsonb_to_recordset(ticket.hits) as (key text, cost bigint))
       with ordinality h (key, cost, place));
 end
@@ -3100,11 +6844,91 @@ begin
 end
 $$;
 
+create or replace function weir_private.account_for_run(
+  account weir_private.account, changes weir_private.batch_change[]
+) returns weir_private.account language plpgsql as $$
+declare
+  v_total bigint;
+  v_keys_are_new boolean;
+begin
+  if account.rules ?| '{budgets,watches,allowance_watches,overage}' then
+    return null;
+  end if;
+  select sum(c.amount), count(c.idempotency_key) = count(distinct c.idempotency_key) and count((
+    select 1 from weir_private.credit_requests r
+    where r.owner = account.owner and r.idempotency_key = c.idempotency_key)) = 0
+  into v_total, v_keys_are_new from unnest(changes) c;
+  if not v_keys_are_new
+     or not weir_private.passes_guard(account, v_total, changes[1].allow_overdraft) then
+    return null;
+  elsif account.has_grants then
+    select g.grant_id, case when g.priority <= 50 then g.free else 0 end, -v_total
+    into account.grant_id, account.grant_free, account.drawn
+    from weir_private.live_grants(account.owner, account.bucket, account.at) g
+    where g.free > 0 order by g.priority, g.expires_at, g.grant_id limit 1;
+    if coalesce(account.grant_free < account.drawn, account.available < account.balance) then
+      return null;
+    end if;
+  end if;
+  return account;
+end
+$$;
+
+create or replace function weir_private.post_run(
+  account weir_private.account, changes weir_private.batch_change[]
+) returns json[] language plpgsql as $$
+declare
+  v_uncovered bigint := least(account.uncovered, weir_private.subtotal_spacing() - 1);
+  v_before bigint := account.next_id - 1;  -- plus a change's place gives its id
+  v_balances bigint[];
+  v_answers json[];
+begin
+  select array_agg(account.balance + c.so_far order by c.place),
+         array_agg(to_json(weir_private.new_credit_result(
+           ok => true, entry_id => v_before + c.place, requested => c.amount,
+           available => account.available + (c.so_far - c.amount),
+           minimum_balance => account.minimum_balance, balance => account.balance + c.so_far
+         )) order by c.place)
+  into v_balances, v_answers
+  from (select c.amount, c.ordinality as place,
+               (sum(c.amount) over (order by c.ordinality rows unbounded preceding))::bigint
+                 as so_far
+        from unnest(changes) with ordinality c) c;
+
+  insert into weir_private.credit_entries (
+    entry_id, amount, created_at, owner, bucket, kind, description, metadata, spender)
+  select v_before + c.ordinality, c.amount, account.at, account.owner, account.bucket, 'deduct',
+         c.description, c.metadata, c.spender
+  from unnest(changes) with ordinality c;
+
+  insert into weir_private.credit_subtotals (entry_id, created_at, balance, owner, bucket)
+  select v_before + place, account.at, v_balances[place], account.owner, account.bucket
+  from generate_series(weir_private.subtotal_spacing() - v_uncovered, cardinality(changes),
+                       weir_private.subtotal_spacing()) place;
+
+  if account.grant_id is not null then
+    insert into weir_private.credit_draws (owner, entry_id, grant_id, covers_debt, amount, place)
+    select account.owner, v_before + c.ordinality, account.grant_id, false, c.amount, 1
+    from unnest(changes) with ordinality c;
+  end if;
+
+  insert into weir_private.credit_requests (owner, idempotency_key, request, result)
+  select account.owner, c.idempotency_key,
+         weir_private.credit_request('deduct', account.bucket, -c.amount, null, c.spender),
+         c.unnest::jsonb
+  from unnest(changes, v_answers) c
+  where c.idempotency_key is not null;
+  account := weir_private.save_account(account);
+  return v_answers;
+end
+$$;
+
 create or replace function weir_private.keys_of_call(name text) returns text[]
 language sql immutable
 return case
   when name = 'add_credits'
     then '{call,owner,amount,description,bucket,metadata,idempotency_key,expires_at}'::text[]
+      || '{priority,starts_at,category}'::text[]
   when name in ('try_deduct_credits', 'try_modify_credits')
     then '{call,owner,amount,description,bucket,metadata,idempotency_key,allow_overdraft,spender}'
   when name = 'try_set_credits'
@@ -3229,7 +7053,8 @@ begin
   when 'add_credits' then
     return to_json(weir.add_credits(
       v_owner, v_amount, v_description, v_bucket, v_metadata, v_key,
-      (item ->> 'expires_at')::timestamptz));
+      (item ->> 'expires_at')::timestamptz, weir_private.whole_number(item, 'priority')::integer,
+      (item ->> 'starts_at')::timestamptz, item ->> 'category'));
   when 'try_modify_credits' then
     return to_json(weir.try_modify_credits(
       v_owner, v_amount, v_description, v_bucket, v_metadata, v_key, v_overdraft, v_spender));
@@ -3546,11 +7371,12 @@ end
 $$;
 
 create function weir_private.take_charge(rule weir_private.transitions, charge weir_private.charge)
-returns void language plpgsql as $$
+returns bigint language plpgsql as $$
 begin
-  perform weir_private.post_entry(
+  return (weir_private.post_entry(
     charge.account, 'deduct', -charge.amount, format('%s %s', rule.transition, rule.lifecycle),
-    jsonb_build_object('lifecycle', rule.lifecycle, 'transition', rule.transition), charge.spender);
+    jsonb_build_object('lifecycle', rule.lifecycle, 'transition', rule.transition), charge.spender
+  )).next_id - 1;
 end
 $$;
 
@@ -3566,6 +7392,7 @@ declare
   v_facts weir_private.facts;
   v_denials jsonb;
   v_charge weir_private.charge;
+  v_entry_id bigint;
   v_result weir.transition_result;
   v_effects weir_private.effects;
 begin
@@ -3624,7 +7451,7 @@ begin
       return weir_private.new_decision(weir_private.new_answer(null, true, weir_private.new_receipt(
         subject.lifecycle, subject.subject, request.transition, request.actor, v_record.version)));
     elsif request.writes and v_charge.amount is not null then
-      perform weir_private.take_charge(v_rule, v_charge);
+      v_entry_id := weir_private.take_charge(v_rule, v_charge);
     end if;
   end if;
   if not request.writes then
@@ -3635,7 +7462,7 @@ begin
     v_record, v_context,
     case when request.system and weir_private.is_expiring(subject) then 'expiry'
          else 'transition' end,
-    v_facts.row_version, v_rule.ttl, (v_charge.account).owner, (v_charge.account).next_id);
+    v_facts.row_version, v_rule.ttl, (v_charge.account).owner, v_entry_id);
   if v_rule.has_effects or request.changes is not null then
     v_effects := weir_private.effects_of(v_rule, v_context, request.changes, v_facts.columns);
   end if;
@@ -3851,6 +7678,188 @@ return weir_private.apply_decision(weir_private.decide_rollback(
     actor => actor, reason => reason, to_history_id => to_history_id, system => system is true,
     expected_version => expected_version, idempotency_key => idempotency_key)));
 
+set local citus.enable_ddl_propagation = on;
+
+create or replace view weir_private.grammar (object, key, kind, is_required) as
+values
+  ('lifecycle', 'name', 'name', true),
+  ('lifecycle', 'table', 'text', true),
+  ('lifecycle', 'key', 'column', true),
+  ('lifecycle', 'column', 'column', true),
+  ('lifecycle', 'initial', 'state name', true),
+  ('lifecycle', 'states', 'map of state', true),
+  ('lifecycle', 'transitions', 'map of transition', true),
+  ('lifecycle', 'soft_delete', 'column', false),
+  ('lifecycle', 'entered_at', 'instant', false),
+  ('lifecycle', 'direct_writes', 'one of refuse, log', false),
+  ('lifecycle', 'insert_states', 'list of state name', false),
+  ('lifecycle', 'enqueues_on_failure', 'list of name', false),
+
+  ('state', 'terminal', 'boolean', false),
+  ('state', 'quotas', 'list of quota', false),
+  ('state', 'min_dwell', 'duration', false),
+  ('state', 'sealed_after', 'duration', false),
+  ('state', 'stamps', 'list of stamp', false),
+  ('state', 'ttl', 'ttl', false),
+  ('state', 'grace', 'duration', false),
+  ('state', 'warn_before', 'list of duration', false),
+  ('state', 'expires_via', 'transition name', false),
+  ('state', 'enqueues_on_warning', 'list of name', false),
+  ('state', 'on_enter', 'hook', false),
+  ('state', 'on_exit', 'hook', false),
+  ('state', 'renamed_from', 'name', false),
+
+  ('quota', 'max', 'max', true),
+  ('quota', 'name', 'name', false),
+  ('quota', 'scope', 'list of scope', false),
+  ('quota', 'checked', 'one of always, on_entry', false),
+
+  ('transition', 'from', 'sources', true),
+  ('transition', 'to', 'state name', true),
+  ('transition', 'run_by', 'one of user, system, any', false),
+  ('transition', 'ignores', 'list of one of freeze, seal, min_dwell', false),
+  ('transition', 'requires_actor', 'boolean', false),
+  ('transition', 'requires_reason', 'boolean', false),
+  ('transition', 'not_before', 'instant', false),
+  ('transition', 'not_after', 'instant', false),
+  ('transition', 'cooldown', 'duration', false),
+  ('transition', 'max_occurrences', 'count', false),
+  ('transition', 'guards', 'list of guard', false),
+  ('transition', 'guarded_by_client', 'boolean', false),
+  ('transition', 'rate_limits', 'list of rate limit', false),
+  ('transition', 'costs', 'cost', false),
+  ('transition', 'enqueues', 'list of name', false),
+  ('transition', 'handler', 'hook', false),
+  ('transition', 'compensation', 'hook', false),
+  ('transition', 'snapshots', 'list of snapshot', false),
+  ('transition', 'irreversible', 'boolean', false),
+  ('transition', 'rollback_within', 'duration', false),
+  ('transition', 'renamed_from', 'name', false),
+
+  ('rate limit', 'max_hits', 'count', true),
+  ('rate limit', 'per', 'duration', true),
+  ('rate limit', 'scope', 'one of actor, subject, actor_and_subject', true),
+
+  ('cost', 'amount', 'amount', true),
+  ('cost', 'owner', 'owner', true),
+  ('cost', 'bucket', 'name', false),
+  ('cost', 'spender', 'spender', false),
+
+  ('plan value', 'plan', 'name', true),
+  ('plan value', 'owner', 'owner', true),
+  ('plan value', 'default', 'count', false),
+
+  ('plan', 'name', 'name', true),
+  ('plan', 'allowances', 'map of allowance', false),
+  ('plan', 'budgets', 'list of budget', false),
+  ('plan', 'rates', 'map of plan rate', false),
+  ('plan', 'slots', 'map of slot', false),
+  ('plan', 'values', 'map of count', false),
+
+  -- A term is checked by plan_problems.
+  ('allowance', 'amount', 'term', true),
+  ('allowance', 'every', 'term', false),
+  ('allowance', 'rollover_max', 'term', false),
+  ('allowance', 'overage_max', 'term', false),
+  ('allowance', 'anchor', 'term', false),
+  ('allowance', 'time_zone', 'term', false),
+  ('allowance', 'currency', 'name', false),
+
+  ('budget', 'max', 'term', true),
+  ('budget', 'every', 'term', false),
+  ('budget', 'bucket', 'name', false),
+  ('budget', 'each', 'key', false),
+  ('budget', 'anchor', 'term', false),
+  ('budget', 'time_zone', 'term', false),
+  ('budget', 'currency', 'name', false),
+
+  ('plan rate', 'max_hits', 'count', true),
+  ('plan rate', 'per', 'duration', true),
+  ('plan rate', 'each', 'key', false),
+
+  ('slot', 'max', 'count', true),
+  ('slot', 'each', 'key', false);
+
+set local citus.enable_ddl_propagation = off;
+
+create or replace function weir_private.shape_problems(
+  draft weir_private.draft, path text, value jsonb, kind text
+) returns setof weir_private.problem language plpgsql as $$
+declare
+  v_inner text := substring(kind from '^(?:list|map) of (.*)');
+  v_is_object boolean := kind in (select g.object from weir_private.grammar g);
+begin
+  if kind = 'sources' then
+    return query select * from weir_private.shape_problems(draft, path, value, 'list of state name')
+    where value <> '"*"';
+  elsif kind = 'max' then
+    return query select * from weir_private.shape_problems(
+      draft, path, value, case when value -> 'plan' is null then 'amount' else 'plan value' end);
+  elsif kind = 'spender' then
+    return query select * from weir_private.shape_problems(draft, path, value, 'list of owner')
+    union all
+    select path, 'must have at most 8 keys' where value -> 8 is not null;
+  elsif kind like 'list of %' and jsonb_typeof(value) <> 'array' then
+    return query select path, 'must be a list';
+  elsif (v_is_object or kind like 'map of %') and jsonb_typeof(value) <> 'object' then
+    return query select coalesce(path, 'definition'), 'must be an object';
+  elsif kind like 'list of %' then
+    return query
+    select p.* from weir_private.items(shape_problems.value) i,
+      weir_private.shape_problems(draft, format('%s[%s]', path, i.index), i.value, v_inner) p;
+  elsif kind like 'map of %' then
+    return query
+    select p.* from weir_private.members(shape_problems.value) m, lateral (
+      select * from weir_private.shape_problems(
+        draft, path || '.' || m.key, to_jsonb(m.key), 'name')
+      union all
+      select * from weir_private.shape_problems(draft, path || '.' || m.key, m.value, v_inner)) p;
+  elsif v_is_object then
+    return query select * from weir_private.object_problems(draft, path, value, kind);
+  else
+    return query select path, message from weir_private.leaf_problem(draft, value, kind) message
+    where message is not null;
+  end if;
+end
+$$;
+
+create or replace function weir_private.leaf_problem(draft weir_private.draft, value jsonb, kind text)
+returns text language plpgsql as $$
+declare
+  v_text text := value #>> '{}';
+  v_literal_kind text := (
+    select s.literal_kind from weir_private.source_kinds s where s.kind = leaf_problem.kind);
+begin
+  if v_literal_kind is not null and jsonb_typeof(value) = 'object' then
+    return weir_private.source_problem(draft, value, kind);
+  end if;
+  kind := coalesce(v_literal_kind, kind);
+
+  return case
+    when kind = 'term' then null
+    when kind = 'boolean' then
+      case when jsonb_typeof(value) <> 'boolean' then 'must be true or false' end
+    when kind = 'count' then
+      case when value::text !~ '^[0-9]{1,18}([.]0+)?$' then
+        'must be a whole number, 0 or more' end
+    when kind in ('duration', 'instant') then weir_private.time_problem(v_text, kind)
+    when jsonb_typeof(value) <> 'string' then 'must be text'
+    when kind = 'name' and length(v_text) not between 1 and 64 then 'must have 1 to 64 characters'
+    when kind = 'key' and length(v_text) not between 1 and 250 then 'must have 1 to 250 characters'
+    when kind like 'one of %' and v_text <> all (string_to_array(substr(kind, 8), ', ')) then
+      'must be ' || kind
+    when kind = 'state name' and draft.definition -> 'states' -> v_text is null then
+      format('there is no state %s', weir_private.quoted(v_text))
+    when kind = 'transition name' and draft.definition -> 'transitions' -> v_text is null then
+      format('there is no transition %s', weir_private.quoted(v_text))
+    when kind in ('column', 'scope', 'stamp', 'snapshot') then
+      weir_private.column_problem(draft, v_text, kind)
+    when kind = 'guard' then weir_private.function_problem(draft, v_text, true, '{boolean,text}')
+    when kind = 'hook' then weir_private.function_problem(draft, v_text, true, null)
+  end;
+end
+$$;
+
 create or replace function weir_private.follow_renames(
   old weir_private.lifecycles, new weir_private.lifecycles
 ) returns void language plpgsql as $$
@@ -3891,6 +7900,44 @@ language sql as $$
          (select weir_private.next_id('weir_private.history_ids')), new_name
   from renamed;
   select weir_private.bind_columns(lifecycle);
+$$;
+
+create function weir_private.max_sql(draft weir_private.draft, source jsonb) returns text
+language sql stable
+return case
+  when source ? 'plan' then format(
+    'coalesce(weir.plan_value(%s, %L), %s)', weir_private.prefixed_sql(draft, source -> 'owner'),
+    source ->> 'plan', coalesce((source -> 'default')::bigint, 0))
+  else weir_private.source_sql(draft, source, 'int8')
+end;
+
+create or replace function weir_private.compile_quotas(draft weir_private.draft, state text)
+returns weir_private.quota[] language plpgsql stable as $$
+declare
+  v_given jsonb;
+  v_quota weir_private.quota;
+  v_quotas weir_private.quota[];
+begin
+  v_quota.lifecycle := draft.definition ->> 'name';
+  v_quota.state := state;
+  for v_given in
+    select q.value from weir_private.items(draft.definition -> 'states' -> state -> 'quotas') q
+  loop
+    v_quota.scope := weir_private.texts(v_given -> 'scope');
+    v_quota.name := coalesce(
+      v_given ->> 'name', concat(state, ' per ' || array_to_string(v_quota.scope, ', ')));
+    v_quota.quota_id := hashtextextended(jsonb_build_array(
+      v_quota.lifecycle, state, v_quota.scope, draft.definition -> 'soft_delete')::text, 0);
+    v_quota.max :=
+      case when jsonb_typeof(v_given -> 'max') = 'number' then (v_given -> 'max')::bigint end;
+    v_quota.max_sql :=
+      case when v_quota.max is null then weir_private.max_sql(draft, v_given -> 'max') end;
+    v_quota.holds_plain_writes := v_given ->> 'checked' is distinct from 'on_entry';
+    v_quotas := v_quotas || v_quota;
+  end loop;
+  return (select array_agg(v_quotas[place] order by v_quotas[place].quota_id, place)
+          from generate_subscripts(v_quotas, 1) place);
+end
 $$;
 
 create or replace function weir_private.validate(definition jsonb, path text[])
@@ -4030,6 +8077,242 @@ begin
   end loop;
 end
 $$;
+
+create function weir_private.planned_amount(item jsonb, bucket text, key text) returns bigint
+language plpgsql as $$
+declare
+  v_money weir_private.credit_currencies;
+begin
+  perform weir_private.lock_currency(bucket);
+  v_money := weir_private.find_currency(bucket);
+  if v_money.currency is not null and not item ? 'currency' then
+    perform weir_private.bad_argument('currency_mismatch', format(
+      'bucket %s holds money, so add currency = %s, and give amounts as decimals',
+      weir_private.quoted(bucket), weir_private.quoted(v_money.currency)));
+  end if;
+  return weir_private.valid_limit(key, weir_private.ledger_amount(
+    key, coalesce(item ->> key, '0'),
+    case when item ? 'currency' then weir_private.minor_unit(bucket, item ->> 'currency') end));
+end
+$$;
+
+create function weir_private.planned_term(item jsonb, bucket text, key text) returns jsonb
+language sql as $$
+  select case key
+    when 'every' then to_jsonb(weir_private.duration_text(
+      weir_private.valid_every(weir.parse_duration(coalesce(item ->> key, '1 month')))))
+    when 'time_zone' then to_jsonb(weir_private.valid_zone(coalesce(item ->> key, 'UTC')))
+    when 'anchor' then to_jsonb(weir_private.utc_text(weir_private.instant_in(item, key)))
+    else to_jsonb(weir_private.planned_amount(item, bucket, key))
+  end
+$$;
+
+create function weir_private.term_problem(item jsonb, bucket text, key text) returns text
+language plpgsql as $$
+begin
+  perform weir_private.planned_term(item, bucket, key);
+  return null;
+exception when data_exception then
+  return sqlerrm;
+end
+$$;
+
+create function weir_private.planned_items(definition jsonb)
+returns table (path text, bucket text, item jsonb, keys text[]) language sql immutable as $$
+  select 'allowances.' || m.key, m.key, m.value,
+         '{amount,rollover_max,overage_max,every,time_zone,anchor}'::text[]
+  from weir_private.members(definition -> 'allowances') m
+  union all
+  select format('budgets[%s]', i.index), coalesce(i.value ->> 'bucket', 'default'), i.value,
+         '{max,every,time_zone,anchor}'::text[]
+  from weir_private.items(definition -> 'budgets') i
+$$;
+
+create function weir_private.budget_clashes(definition jsonb) returns setof weir_private.problem
+language sql as $$
+  with budgets as materialized (
+    select row_number() over () as place, path, bucket, coalesce(item ->> 'each', '') as prefix,
+           (weir_private.planned_term(item, bucket, 'every') #>> '{}')::interval as every
+    from weir_private.planned_items(definition)
+    where path like 'budgets%' and weir_private.term_problem(item, bucket, 'every') is null
+  )
+  select b.path, 'has the bucket, period and spenders of ' || min(a.path)
+  from budgets a join budgets b
+    on a.place < b.place and (a.bucket, a.every) = (b.bucket, b.every)
+      and weir_private.months_in(a.every) = weir_private.months_in(b.every)
+      and (a.prefix = '') = (b.prefix = '')
+      and (starts_with(a.prefix, b.prefix) or starts_with(b.prefix, a.prefix))
+  group by b.path
+$$;
+
+create function weir_private.plan_problems(definition jsonb) returns setof weir_private.problem
+language plpgsql as $$
+declare
+  v_draft weir_private.draft;
+begin
+  v_draft.definition := definition;
+  return query
+  select * from (
+    select * from weir_private.shape_problems(v_draft, null, definition, 'plan')
+    union all
+    select i.path || '.' || key, weir_private.term_problem(i.item, i.bucket, key)
+    from weir_private.planned_items(definition) i, unnest(i.keys) key where i.item ? key
+    union all
+    select part || '.' || m.key, 'a name here takes only ASCII letters, digits, "_", "." and "-"'
+    from unnest('{rates,slots}'::text[]) part, weir_private.members(definition -> part) m
+    where m.key collate "C" ~ '[^A-Za-z0-9_.-]'
+    union all
+    select format('slots.%s.max', m.key), 'must be from 1 to 10000'
+    from weir_private.members(definition -> 'slots') m
+    where m.value @? '$.max ? (@ == 0 || @ > 10000)'
+    union all
+    select * from weir_private.budget_clashes(definition)
+  ) p
+  where p.message is not null
+  order by p.path collate "C";
+end
+$$;
+
+create function weir_private.terms_in(definition jsonb) returns jsonb
+language sql as $$
+  select jsonb_build_object(
+    'allowances', coalesce(jsonb_object_agg(bucket, terms) filter (where not is_budget), '{}'),
+    'budgets', coalesce(jsonb_agg(jsonb_build_object(
+      'bucket', bucket, 'prefix', coalesce(item ->> 'each', ''),
+      'anchor', weir_private.utc_text(weir_private.calendar_anchor(terms ->> 'time_zone'))
+    ) || terms order by path) filter (where is_budget), '[]'))
+  from weir_private.planned_items(definition), lateral (
+    select path like 'budgets%',
+           jsonb_strip_nulls(jsonb_object_agg(key, weir_private.planned_term(item, bucket, key)))
+    from unnest(keys) key
+  ) stored (is_budget, terms)
+$$;
+
+create function weir_private.store_limits(plan text, definition jsonb) returns void
+language plpgsql as $$
+declare
+  v_limit record;
+begin
+  delete from weir_private.plan_limits l where l.plan = store_limits.plan;
+  for v_limit in
+    select kind, m.key, m.value, weir.parse_duration(m.value ->> 'per') as per
+    from unnest('{rates,slots,values}'::text[]) kind, weir_private.members(definition -> kind) m
+  loop
+    insert into weir_private.plan_limits (plan, kind, name, max, per, prefix)
+    values (
+      plan, v_limit.kind, v_limit.key,
+      coalesce(v_limit.value -> 'max_hits', v_limit.value -> 'max', v_limit.value)::bigint,
+      v_limit.per, v_limit.value ->> 'each');
+  end loop;
+end
+$$;
+
+set local citus.enable_ddl_propagation = on;
+
+create type weir.plan_result as (
+  plan text,
+  revision integer,
+  changed boolean
+);
+
+comment on type weir.plan_result is '`changed` is false if the plan was defined like this already.';
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.store_plan(old weir_private.plans, definition jsonb, on_change text)
+returns integer language plpgsql as $$
+declare
+  v_new weir_private.plans := old;
+begin
+  v_new.revision := coalesce(old.revision, 0) + 1;
+  v_new.terms := weir_private.terms_in(definition);
+  v_new.rate_names := array(
+    select unnest(old.rate_names) union select jsonb_object_keys(definition -> 'rates'));
+  if v_new.terms is distinct from old.terms then
+    v_new.terms_since := v_new.revision;
+    v_new.on_change := on_change;
+  end if;
+  insert into weir_private.plans (
+    plan, revision, definition, terms, terms_since, on_change, rate_names)
+  values (
+    definition ->> 'name', v_new.revision, definition, v_new.terms, v_new.terms_since,
+    v_new.on_change, v_new.rate_names)
+  on conflict on constraint plans_pkey do update
+    set revision = excluded.revision, definition = excluded.definition, terms = excluded.terms,
+        terms_since = excluded.terms_since, on_change = excluded.on_change,
+        rate_names = excluded.rate_names;
+  perform weir_private.store_limits(definition ->> 'name' collate "C", definition);
+  return v_new.revision;
+end
+$$;
+
+create function weir.define_plan(document jsonb, on_change text default 'next_period')
+returns setof weir.plan_result
+language plpgsql rows 1 set search_path = pg_catalog, pg_temp as $$
+declare
+  v_old weir_private.plans;
+  v_result weir.plan_result;
+begin
+  perform weir_private.reject_null('document') where document is null;
+  document := jsonb_strip_nulls(weir_private.valid_document('document', document, 65536));
+  on_change := coalesce(on_change, 'next_period');
+  if on_change not in ('keep_usage', 'next_period') then
+    perform weir_private.bad_argument('invalid_on_change', format(
+      'on_change must be next_period or keep_usage, not %s', weir_private.quoted(on_change)));
+  end if;
+  perform weir_private.require_no_problems(
+    array(select p from weir_private.plan_problems(document) p));
+
+  perform weir_private.lock_configuration();
+  v_result.plan := document ->> 'name';
+  select * into v_old from weir_private.plans p where p.plan = v_result.plan collate "C";
+  v_result.changed := v_old.definition is distinct from document;
+  v_result.revision := case when v_result.changed
+    then weir_private.store_plan(v_old, document, on_change) else v_old.revision end;
+  return next v_result;
+end
+$$;
+
+comment on function weir.define_plan is
+'Defines a plan, or defines it again; a bad document raises WR102 with every problem. Its rates,
+slots and values apply at once. The sweep carries its allowances and budgets to the subscribers:
+from each one''s next period, or with `on_change` keep_usage, for the current one too.';
+
+create function weir.drop_plan(plan text) returns boolean
+language plpgsql set search_path = pg_catalog, pg_temp as $$
+declare
+  v_plan text collate "C" := weir_private.valid_name('plan', plan);
+  v_existed boolean;
+begin
+  perform weir_private.require_read_committed('dropping a plan'), weir_private.lock_configuration();
+  delete from weir_private.plans p where p.plan = v_plan;  -- waits for those who are subscribing
+  v_existed := found;
+  if exists (select from weir.subscriptions s where v_plan in (s.plan, s.next_plan)) then
+    perform weir_private.bad_argument(
+      'plan_in_use', format('plan %s still has subscribers', weir_private.quoted(plan)));
+  end if;
+  delete from weir_private.plan_limits l where l.plan = v_plan;
+  return v_existed;
+end
+$$;
+
+comment on function weir.drop_plan is
+'Removes a plan that nobody is on or waiting for, and says whether it was there.';
+
+create function weir_private.read_plans()
+returns table (plan text, revision integer, definition jsonb)
+language sql stable security definer set search_path = pg_catalog, pg_temp as $$
+  select p.plan, p.revision, p.definition from weir_private.plans p
+$$;
+
+set local citus.enable_ddl_propagation = on;
+
+create view weir.plans as
+select plan collate "C" as plan, revision, definition from weir_private.read_plans();
+
+comment on view weir.plans is 'What weir.define_plan has stored.';
+
+set local citus.enable_ddl_propagation = off;
 
 create function weir_private.reject_old_call(at timestamptz) returns timestamptz
 language plpgsql immutable security definer set search_path = pg_catalog, pg_temp as $$
@@ -4237,7 +8520,36 @@ begin
 end
 $$;
 
-create or replace function weir_private.redact_ledger(of_owner text) returns bigint
+create function weir_private.kept_metadata(metadata jsonb, keep text[]) returns jsonb
+language sql immutable as $$
+  select jsonb_object_agg(key, metadata -> key) from unnest(keep) key
+  where metadata -> key is not null
+$$;
+
+create function weir_private.has_notes(description text, metadata jsonb, keep text[])
+returns boolean language sql immutable
+return description is not null
+  or metadata is distinct from weir_private.kept_metadata(metadata, keep);
+
+create function weir_private.redact_entries(
+  owner text, keep text[], entry_ids bigint[] default null
+) returns bigint language plpgsql as $$
+declare
+  v_count bigint;
+begin
+  insert into weir_private.redacting (in_transaction) values (pg_current_xact_id())
+  on conflict do nothing;
+  update weir_private.credit_entries e
+  set description = null, metadata = weir_private.kept_metadata(e.metadata, keep)
+  where e.owner = redact_entries.owner and weir_private.has_notes(e.description, e.metadata, keep)
+    and (entry_ids is null or e.entry_id = any (entry_ids));
+  get diagnostics v_count = row_count;
+  delete from weir_private.redacting r where r.in_transaction = pg_current_xact_id();
+  return v_count;
+end
+$$;
+
+create function weir_private.redact_ledger(of_owner text, keep text[]) returns bigint
 language plpgsql as $$
 declare
   v_count bigint;
@@ -4245,41 +8557,51 @@ declare
 begin
   perform weir_private.lock_owner(of_owner, ids => 0);
   with holds as (
-    update weir_private.credit_holds set description = null, metadata = null
-    where owner = of_owner and num_nonnulls(description, metadata) > 0 returning 1
+    update weir_private.credit_holds
+    set description = null, metadata = weir_private.kept_metadata(metadata, keep)
+    where owner = of_owner and weir_private.has_notes(description, metadata, keep) returning 1
   ), reports as (
-    update weir_private.usage_reports set description = null, metadata = null
-    where owner = of_owner and num_nonnulls(description, metadata) > 0 returning 1
+    update weir_private.usage_reports
+    set description = null, metadata = weir_private.kept_metadata(metadata, keep)
+    where owner = of_owner and weir_private.has_notes(description, metadata, keep) returning 1
   ), unpaid as (
-    update weir_private.unpaid_usage set description = null, metadata = null
-    where owner = of_owner and num_nonnulls(description, metadata) > 0 returning 1
+    update weir_private.unpaid_usage
+    set description = null, metadata = weir_private.kept_metadata(metadata, keep)
+    where owner = of_owner and weir_private.has_notes(description, metadata, keep) returning 1
+  ), scheduled as (
+    update weir_private.scheduled_credits
+    set description = null, metadata = weir_private.kept_metadata(metadata, keep)
+    where owner = of_owner and weir_private.has_notes(description, metadata, keep) returning 1
   )
-  select count(*) into v_count from (table holds union all table reports union all table unpaid) t;
+  select count(*) into v_count
+  from (table holds union all table reports union all table unpaid union all table scheduled) t;
 
   for v_other in
     select e.other_owner as owner, array_agg(e.refers_to) as entry_ids
     from weir_private.credit_entries e
     where e.owner = of_owner and e.kind = 'transfer' group by e.other_owner
   loop
-    v_count := v_count + weir_private.redact_entries(v_other.owner collate "C", v_other.entry_ids);
+    v_count := v_count
+      + weir_private.redact_entries(v_other.owner collate "C", keep, v_other.entry_ids);
   end loop;
-  return v_count + weir_private.redact_entries(of_owner);
+  return v_count + weir_private.redact_entries(of_owner, keep);
 end
 $$;
 
-create or replace function weir.redact_credits(owner text) returns bigint
+create function weir.redact_credits(owner text, keep text[] default null) returns bigint
 language plpgsql set search_path = pg_catalog, pg_temp set plan_cache_mode = force_custom_plan set jit = off as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
 begin
   perform weir_private.begin_redaction();
-  return weir_private.end_redaction(weir_private.redact_ledger(v_owner), owner => v_owner);
+  return weir_private.end_redaction(weir_private.redact_ledger(v_owner, keep), owner => v_owner);
 end
 $$;
 
 comment on function weir.redact_credits is
 'Blanks the descriptions and metadata of an owner''s entries, holds, and reported or unpaid usage,
-in every bucket and on both sides of transfers. Returns how many rows it changed.';
+in every bucket and on both sides of transfers. The metadata keys in `keep` stay. Returns how many
+rows it changed.';
 
 create function weir_private.hidden_rate_keys(caller name) returns text[]
 language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
@@ -4331,6 +8653,8 @@ from (values
     'credit_draws', 'credit_requests', 'credit_usage', 'credit_watches', 'budget_watches',
     'find_allowance', 'find_request', 'list_budgets', 'list_draws', 'list_grants',
     'credit_accounts', 'id_in_bucket', 'in_currency', 'to_minor_units', 'tickets', 'unpaid_usage',
+    'allowance_watches', 'closings', 'credit_movements', 'credit_summary', 'plan_value', 'plans',
+    'subscription_changes', 'subscriptions',
     'breakers', 'check_admission', 'check_breaker', 'check_rate_limit', 'leases', 'rate_limits',
     'jobs', 'queues',
     'periodic_jobs',
@@ -4352,7 +8676,9 @@ from (values
   ('manage', array[
     'add_credits', 'add_money', 'modify_credits', 'modify_credits_batch', 'modify_money',
     'refund_credits', 'revoke_grant', 'set_credits', 'set_money', 'transfer_credits',
-    'collect_unpaid', 'record_usage',
+    'collect_unpaid', 'record_usage', 'record_usage_batch', 'close_books', 'close_books_step',
+    'clear_budget', 'close_owner', 'subscribe', 'unsubscribe', 'unwatch_allowance',
+    'watch_allowance',
     'cancel_allowance', 'remove_budget', 'set_allowance', 'set_budget',
     'set_minimum_balance', 'unwatch_budget', 'unwatch_credits', 'watch_budget', 'watch_credits',
     'break_lease', 'reset_breaker', 'reset_rate_limit',
@@ -4562,6 +8888,23 @@ language sql as $$
   from weir_private.schedules where status = 'failed' group by lifecycle
 $$;
 
+create function weir_private.clock_findings(patience interval) returns setof weir.health_finding
+language plpgsql as $$
+declare
+  v_limit timestamptz := weir_private.add_utc(weir_private.now(), patience);
+begin
+  return query
+  select 'clock', 'warning', format(
+    '%s owner(s), such as %s, wrote while the clock was ahead; until %s their entries bear that '
+    'time, and their holds do not lapse', count(*), weir_private.quoted(min(o.owner)),
+    weir_private.utc_text(max(o.at))) collate "default"
+  from (select owner, weir_private.last_entry_time(owner) as at from weir_private.credit_owners) o
+  where o.at > v_limit having count(*) > 0;
+exception when connection_failure then
+  return;
+end
+$$;
+
 create function weir_private.progress_findings(overdue timestamptz, shows_errors boolean)
 returns setof weir.health_finding language sql as $$
   select 'sweep', case when f.is_problem then 'problem' else 'warning' end, f.message
@@ -4679,6 +9022,7 @@ language sql security definer set search_path = pg_catalog, pg_temp set plan_cac
          select * from weir_private.sweep_findings(overdue)
          union all
          select * from weir_private.progress_findings(overdue, weir_private.can_manage(caller))
+         union all select * from weir_private.clock_findings(patience)
          union all select * from weir_private.queue_findings(overdue)
          union all select * from weir_private.trigger_findings()
          union all select * from weir_private.index_findings()
@@ -4697,7 +9041,8 @@ return weir_private.check_health(patience, current_user);
 comment on function weir.check_health is
 'A row for each thing that needs a look: a stalled sweep or queue, idle triggers, missing quota
 indexes, unsafe grants, wrong owners, an unfinished move by logical replication, blocked processes,
-and Citus workers that are out of step. Work is stalled once it is `patience` overdue.';
+entries from the future, and Citus workers that are out of step. Work is stalled once it is
+`patience` overdue.';
 
 create function weir_private.sum_usage() returns table (name text, bucket text, amount numeric)
 language sql stable as $$
@@ -4778,7 +9123,7 @@ declare
 begin
   foreach v_table in array array[
     'settings', 'lifecycles', 'states', 'transitions', 'accessor_branches', 'bound_columns',
-    'sweep_progress', 'receipt_secret'
+    'sweep_progress', 'receipt_secret', 'credit_books'
   ] loop
     execute format(
       'create trigger make_way_for_copy before insert on weir_private.%1$I '

@@ -5,7 +5,7 @@
 -- Takes what is needed until `ttl` has passed, or nothing. Returns the answer, still without its
 -- ticket, and the columns of the ticket's row that say what was taken.
 create function weir_private.take_needs(
-  needs weir_private.needs, ttl interval, description text, metadata jsonb,
+  needs weir_private.needs, costs jsonb, ttl interval, description text, metadata jsonb,
   out answer weir.admission, out taken weir_private.tickets, out at timestamptz
 ) language plpgsql as $$
 declare
@@ -22,6 +22,7 @@ declare
 begin
   if v_credits.owner is not null then
     v_account := weir_private.open_account(v_credits.owner, v_credits.bucket);
+    needs := weir_private.with_plan(needs, costs);
   end if;
   if v_credits.amount > 0 then
     v_credit_denials := weir_private.credit_denials(v_account, v_credits);
@@ -39,8 +40,8 @@ begin
     v_full_until :=
       weir_private.lease_full_until(needs.leases[i].key, needs.leases[i].slots, v_lease_times[i]);
     if v_full_until is not null then
-      v_lease_denials :=
-        v_lease_denials || weir_private.lease_denial(needs.leases[i].key, v_full_until);
+      v_lease_denials := v_lease_denials
+        || weir_private.with_name(weir_private.lease_denial(needs.leases[i].key, v_full_until));
     end if;
   end loop;
   if v_credit_denials || v_lease_denials <> '[]'
@@ -138,7 +139,7 @@ begin
     delete from weir_private.tickets t where t.ticket_id = v_keyed.ticket_id;
   end if;
 
-  v_outcome := weir_private.take_needs(v_needs, v_ttl, description, metadata);
+  v_outcome := weir_private.take_needs(v_needs, request -> 'costs', v_ttl, description, metadata);
   v_answer := v_outcome.answer;
   if not v_answer.ok then
     return v_answer;
@@ -182,10 +183,11 @@ $$;
 
 comment on function weir.admit is
 'Takes all that the request names, or raises its first denial and takes nothing: a hold for
-`credits`, the cost of each of `rates`, and a slot of each of `leases`. The ticket lapses after
-`ttl`. A repeated idempotency key gives the first ticket, as `replayed` unless `holder`, any text
-that is unique to this run of the work, is also the same. `description` and `metadata` go on the
-hold, and on the entry unless the settlement has its own.';
+`credits`, the cost of each of `rates`, and a slot of each of `leases`. With credits it also meets
+the rates and slots of their owner''s plan; a rate costs 1 unless `costs` has its name. The ticket
+lapses after `ttl`. A repeated idempotency key gives the first ticket, as `replayed` unless
+`holder`, any text that is unique to this run of the work, is also the same. `description` and
+`metadata` go on the hold, and on the entry unless the settlement has its own.';
 
 create function weir.try_admit(
   request jsonb, ttl interval default '15 minutes', idempotency_key text default null,

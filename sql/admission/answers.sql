@@ -16,8 +16,9 @@ create type weir.admission as (
 comment on type weir.admission is
 '`denials` has every reason for a refusal, each with its `key`, and `retry_at` is when waiting will
 have lifted them all. `limits` has each rate''s `key`, `max_hits`, `per_seconds`, `remaining`,
-`reset_at` and `refills_at`. `status` is open, or in a replay perhaps lapsed or settled. For money,
-`unit` is the smallest amount that the ticket can be settled with.';
+`reset_at` and `refills_at`. A plan''s rates and slots also have their `name`, in both lists.
+`status` is open, or in a replay perhaps lapsed or settled. For money, `unit` is
+the smallest amount that the ticket can be settled with.';
 
 -- The ledger's denials in the caller's units, each with the owner as its key. Null gives none.
 create function weir_private.denials_for(owner text, unit numeric, denials jsonb) returns jsonb
@@ -71,12 +72,17 @@ begin
   for i in 1 .. cardinality(rates) loop
     v_rate := rates[i];
     if not v_rate.ok then
-      v_answer.denials := v_answer.denials || weir_private.rate_denial(v_rate);
+      v_answer.denials :=
+        v_answer.denials || weir_private.with_name(weir_private.rate_denial(v_rate));
     end if;
     v_answer.limits := v_answer.limits || jsonb_build_object(
       'key', v_rate.key, 'max_hits', v_rate.max_hits, 'per_seconds', date_part('epoch', v_rate.per),
       'remaining', v_rate.remaining, 'reset_at', weir_private.utc_text(v_rate.reset_at),
       'refills_at', weir_private.utc_text(weir_private.refills_at(v_rate, windows[i])));
+    if weir_private.planned_name(v_rate.key) is not null then
+      v_answer.limits := jsonb_set(
+        v_answer.limits, '{-1,name}', to_jsonb(weir_private.planned_name(v_rate.key)));
+    end if;
   end loop;
   v_answer.denials := v_answer.denials || lease_denials;
   v_answer.ok := v_answer.denials = '[]';
@@ -112,6 +118,9 @@ declare
   v_needs weir_private.needs := weir_private.needs_in(request, locking => false);
   v_credits weir_private.credit_need := v_needs.credits;
 begin
+  if v_credits.owner is not null then
+    v_needs := weir_private.with_plan(v_needs, request -> 'costs');
+  end if;
   return weir_private.verdict(
     case when v_credits.amount > 0 then weir_private.credit_denials(
       weir_private.view_account(
@@ -120,7 +129,7 @@ begin
     array(select weir_private.peek_rate_limit(rate) from unnest(v_needs.rates) rate),
     array(select weir_private.read_window(rate) from unnest(v_needs.rates) rate),
     to_jsonb(array(
-      select weir_private.lease_denial(l.key, r.retry_at)
+      select weir_private.with_name(weir_private.lease_denial(l.key, r.retry_at))
       from unnest(v_needs.leases) l,
            weir_private.lease_room(l.key, l.slots, weir_private.now_for(l.key)) r
       where r.room = 0 order by l.key)));

@@ -7,15 +7,18 @@ create function weir_private.true_costs(ticket weir_private.tickets, costs jsonb
 language plpgsql as $$
 begin
   if costs not in ('null', '{}') then
-    costs := weir_private.valid_item(
+    costs := weir_private.valid_costs(
       costs, array(select hit ->> 'key' from jsonb_array_elements(ticket.hits) hit));
   elsif ticket.costs is not null or ticket.hits = '[]' then
     return coalesce(ticket.costs, '{}');
   end if;
   return array(
     select weir_private.valid_number(
-      'cost', coalesce(weir_private.whole_number(costs, h.key), ticket.costs[h.place], h.cost), 0,
-      greatest(h.cost, 1000000000000000))
+      'cost', coalesce(
+        weir_private.whole_number(costs, h.key),
+        weir_private.whole_number(costs, weir_private.planned_name(h.key)), ticket.costs[h.place],
+        h.cost),
+      0, greatest(h.cost, 1000000000000000))
     from rows from (jsonb_to_recordset(ticket.hits) as (key text, cost bigint))
       with ordinality h (key, cost, place));
 end

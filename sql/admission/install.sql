@@ -1,5 +1,6 @@
 \ir tables.sql
 \ir requests.sql
+\ir plans.sql
 \ir answers.sql
 \ir locks.sql
 \ir tickets.sql

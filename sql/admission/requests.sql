@@ -86,7 +86,7 @@ begin
     perform weir_private.reject_null('request');
   end if;
   request := weir_private.valid_document('request', request, 16384);
-  request := weir_private.valid_item(request, '{credits,rates,leases}');
+  request := weir_private.valid_item(request, '{credits,rates,leases,costs}');
 
   v_needs.rates := '{}';
   if request ? 'rates' then

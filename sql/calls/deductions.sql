@@ -30,8 +30,8 @@ end
 $$;
 
 -- The account with the whole run drawn from its first free grant, if it has one. Null if any
--- deduction needs a look of its own: it may be refused, repeats a key, meets a budget or a watch,
--- or is not paid as the others are.
+-- deduction needs a look of its own: it may be refused, repeats a key, meets a budget, a watch
+-- or overage, or is not paid as the others are.
 create function weir_private.account_for_run(
   account weir_private.account, changes weir_private.batch_change[]
 ) returns weir_private.account language plpgsql as $$
@@ -39,7 +39,7 @@ declare
   v_total bigint;
   v_keys_are_new boolean;
 begin
-  if account.rules ?| '{budgets,watches}' then
+  if account.rules ?| '{budgets,watches,allowance_watches,overage}' then
     return null;
   end if;
   select sum(c.amount), count(c.idempotency_key) = count(distinct c.idempotency_key) and count((
@@ -50,9 +50,10 @@ begin
      or not weir_private.passes_guard(account, v_total, changes[1].allow_overdraft) then
     return null;
   elsif account.has_grants then
-    select g.grant_id, g.free, -v_total into account.grant_id, account.grant_free, account.drawn
+    select g.grant_id, case when g.priority <= 50 then g.free else 0 end, -v_total
+    into account.grant_id, account.grant_free, account.drawn
     from weir_private.live_grants(account.owner, account.bucket, account.at) g
-    where g.free > 0 order by g.expires_at, g.grant_id limit 1;
+    where g.free > 0 order by g.priority, g.expires_at, g.grant_id limit 1;
     if coalesce(account.grant_free < account.drawn, account.available < account.balance) then
       return null;
     end if;
@@ -97,8 +98,8 @@ begin
                        weir_private.subtotal_spacing()) place;
 
   if account.grant_id is not null then
-    insert into weir_private.credit_draws (owner, entry_id, grant_id, covers_debt, amount)
-    select account.owner, v_before + c.ordinality, account.grant_id, false, c.amount
+    insert into weir_private.credit_draws (owner, entry_id, grant_id, covers_debt, amount, place)
+    select account.owner, v_before + c.ordinality, account.grant_id, false, c.amount, 1
     from unnest(changes) with ordinality c;
   end if;
 

@@ -6,6 +6,7 @@ language sql immutable
 return case
   when name = 'add_credits'
     then '{call,owner,amount,description,bucket,metadata,idempotency_key,expires_at}'::text[]
+      || '{priority,starts_at,category}'::text[]
   when name in ('try_deduct_credits', 'try_modify_credits')
     then '{call,owner,amount,description,bucket,metadata,idempotency_key,allow_overdraft,spender}'
   when name = 'try_set_credits'
@@ -133,7 +134,8 @@ begin
   when 'add_credits' then
     return to_json(weir.add_credits(
       v_owner, v_amount, v_description, v_bucket, v_metadata, v_key,
-      (item ->> 'expires_at')::timestamptz));
+      (item ->> 'expires_at')::timestamptz, weir_private.whole_number(item, 'priority')::integer,
+      (item ->> 'starts_at')::timestamptz, item ->> 'category'));
   when 'try_modify_credits' then
     return to_json(weir.try_modify_credits(
       v_owner, v_amount, v_description, v_bucket, v_metadata, v_key, v_overdraft, v_spender));

@@ -84,3 +84,19 @@ create function weir_private.fail_at(
     figures || jsonb_strip_nulls(jsonb_build_object('position', place)))
   from (select case when detail like '{"%' then detail else '{}' end::jsonb) as parsed (figures)
 $$;
+
+-- The instant under an item's key, or null. Without a zone it would depend on the connection.
+create function weir_private.instant_in(item jsonb, key text) returns timestamptz
+language plpgsql as $$
+begin
+  if item ->> key !~ '^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9:.]+ ?(Z|[+-][0-9:]+)$' then
+    perform weir_private.bad_argument(
+      'invalid_instant',
+      format('%s must be an instant with its zone, such as "2030-01-31T12:00:00Z", not %s', key,
+             weir_private.quoted(item ->> key)),
+      jsonb_build_object('argument', key));
+  end if;
+  return case when item ->> key is not null
+    then weir_private.valid_instant(key, (item ->> key)::timestamptz) end;
+end
+$$;

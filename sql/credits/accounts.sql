@@ -76,6 +76,10 @@ begin
   end if;
 
   v_account.rules := lock_row.rules -> bucket;
+  -- An entry was written while the clock was far ahead. Budgets then go by the clock.
+  if v_account.at > now + interval '1 minute' then
+    v_account.rules := v_account.rules || '["ahead"]';
+  end if;
   if weir_private.has_rule(v_account.rules, 'holds') then
     select (v_account.balance - coalesce(sum(h.amount), 0))::bigint into v_account.available
     from weir_private.credit_holds h
@@ -111,12 +115,14 @@ begin
     end if;
 
     v_now := coalesce(v_now, weir_private.now());
-    -- Their entries take later ids, so the call then takes new ones, to keep ids in ledger order.
-    if v_row.rules @? '$.*[*] ? (@ == "holds")' then
-      continue when weir_private.bill_due_reports(owner, v_now);
+    if v_row.due_at <= v_now then
+      perform weir_private.lock_owner(owner, -ids);  -- Readers have seen those ids on due entries.
+      perform weir_private.catch_up(owner, v_now);
+    else
+      -- Their entries take later ids, so the call then takes new ones, to keep ids in ledger order.
+      exit when (v_row.rules @? '$.*[*] ? (@ == "holds")') is not true;
+      exit when not weir_private.bill_due_reports(owner, v_now);
     end if;
-    exit when v_now < v_row.due_at;
-    perform weir_private.catch_up(owner, v_now);
   end loop;
   return weir_private.stored_account(v_row, bucket, v_row.version - ids + 1, v_now);
 end

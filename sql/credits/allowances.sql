@@ -1,174 +1,178 @@
--- Setting, changing and reading allowances. renewals.sql has what time does to them.
+-- Setting, changing and reading allowances. These only store terms: outlook.sql has what follows.
 
--- What the allowance's earlier grants have paid for since its period began. Only a change to a
--- longer period finds any; without it, a day on a daily plan would wipe out the month's usage.
-create function weir_private.paid_earlier(allowance weir_private.credit_allowances) returns bigint
-language plpgsql stable as $$
+create function weir_private.valid_on_change(on_change text) returns text
+language plpgsql as $$
 begin
-  return (
-    select greatest(-sum(d.amount), 0)
-    from weir_private.credit_entries e
-    join weir_private.credit_draws d on d.owner = e.owner and d.entry_id = e.entry_id
-    join weir_private.credit_grants g on g.owner = d.owner and g.grant_id = d.grant_id
-    where e.owner = allowance.owner and e.bucket = allowance.bucket
-      and e.created_at >= allowance.period_start
-      and g.from_allowance and g.grant_id is distinct from allowance.grant_id
-      and (d.covers_debt or e.kind not in ('allowance', 'expiry')));
-end
-$$;
-
--- Moves the allowance to the current period of its new calendar, and to its new amount. It is given
--- what it then lacks; catch_up takes back an excess.
-create function weir_private.resize_allowance(
-  account weir_private.account, allowance weir_private.credit_allowances
-) returns void language plpgsql as $$
-declare
-  v_start timestamptz := weir_private.period_edge(
-    allowance.anchor, allowance.every, allowance.time_zone, account.at, 0);
-  v_lacking bigint;
-begin
-  if v_start <> allowance.period_start then
-    allowance.period_start := v_start;
-    allowance.used_earlier := weir_private.paid_earlier(allowance);
-  end if;
-  allowance.period_end := weir_private.period_edge(
-    allowance.anchor, allowance.every, allowance.time_zone, account.at, 1);
-  allowance.period_amount := allowance.amount;
-
-  v_lacking := greatest(-weir_private.excess(allowance), 0);
-  allowance.granted := allowance.granted + v_lacking;
-  perform weir_private.fund_allowance(account, allowance, v_lacking);
-end
-$$;
-
--- The bucket's allowance. If it has none, or a cancelled one has run out, stores and returns a
--- blank one that starts now.
-create function weir_private.allowance_to_change(account weir_private.account)
-returns weir_private.credit_allowances language plpgsql as $$
-declare
-  v_allowance weir_private.credit_allowances;
-begin
-  delete from weir_private.credit_allowances a
-  where a.owner = account.owner and a.bucket = account.bucket and a.cancelled
-    and a.period_end <= account.at;
-  insert into weir_private.credit_allowances (
-    owner, bucket, amount, every, anchor, time_zone, rollover_max, cancelled, period_start,
-    period_end, period_amount, rollover, granted)
-  values (
-    account.owner, account.bucket, 0, '0', account.at, 'UTC', 0, false, account.at, account.at,
-    0, 0, 0)
-  on conflict do nothing;
-
-  select * into v_allowance from weir_private.credit_allowances a
-  where a.owner = account.owner and a.bucket = account.bucket;
-  return v_allowance;
-end
-$$;
-
-create function weir.set_allowance(
-  owner text, amount bigint, every interval default '1 month', bucket text default 'default',
-  anchor timestamptz default null, time_zone text default null, rollover_max bigint default 0,
-  on_change text default 'keep_usage'
-) returns void
-language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
-declare
-  v_owner text collate "C" := weir_private.valid_key('owner', owner);
-  v_account weir_private.account;
-  v_old weir_private.credit_allowances;
-  v_new weir_private.credit_allowances;
-begin
-  on_change := coalesce(on_change, 'keep_usage');
   if on_change not in ('keep_usage', 'next_period', 'reset') then
     perform weir_private.bad_argument(
       'invalid_on_change',
       format('on_change must be keep_usage, next_period or reset, not %s',
              weir_private.quoted(on_change)));
   end if;
+  return on_change;
+end
+$$;
 
-  v_account := weir_private.open_account(v_owner, weir_private.bucket_or_default(bucket));
-  v_old := weir_private.allowance_to_change(v_account);
-  v_new := v_old;
-  v_new.amount := weir_private.valid_number('amount', amount, 0, 1000000000000000000);
-  v_new.every := weir_private.valid_every(coalesce(every, '1 month'));
+create function weir_private.valid_limit(argument text, amount bigint) returns bigint
+language sql immutable
+return weir_private.valid_number(argument, amount, 0, 1000000000000000000);
+
+-- The bucket's allowance. If it has none, or a cancelled one has run out, a blank one whose empty
+-- period ends at `starts_at`.
+create function weir_private.allowance_to_change(
+  account weir_private.account, starts_at timestamptz
+) returns weir_private.credit_allowances language plpgsql stable as $$
+declare
+  v_old weir_private.credit_allowances :=
+    weir_private.stored_allowance(account.owner, account.bucket);
+  v_blank weir_private.credit_allowances;
+begin
+  if v_old.period_end > account.at then
+    return v_old;
+  end if;
+  return jsonb_populate_record(v_blank, jsonb_build_object(
+    'owner', account.owner, 'bucket', account.bucket, 'anchor', starts_at,
+    'period_start', account.at, 'period_end', starts_at, 'counts_after', account.next_id,
+    'reset_anchor', v_old.reset_anchor
+  ) || '{"amount": 0, "every": "1 month", "time_zone": "UTC", "rollover_max": 0, "overage_max": 0,
+         "period_amount": 0, "period_rollover_max": 0, "period_overage_max": 0, "rollover": 0,
+         "granted": 0, "used_earlier": 0, "overage": 0}');
+end
+$$;
+
+-- Stores an allowance whose terms have changed, with the current period as `on_change` leaves it.
+-- The caller then catches up, which gives or takes the credit.
+create function weir_private.put_allowance(
+  account weir_private.account, allowance weir_private.credit_allowances, on_change text
+) returns void language plpgsql as $$
+declare
+  v_in_force weir_private.credit_allowances;
+begin
+  if on_change = 'reset' then
+    allowance.period_end := account.at;
+    allowance.counts_after := account.next_id;
+  elsif on_change = 'keep_usage' and allowance.period_end > account.at then
+    v_in_force := weir_private.renewed(allowance, account.at, allowance.rollover);
+    allowance.period_amount := allowance.amount;
+    allowance.period_rollover_max := allowance.rollover_max;
+    allowance.period_overage_max := allowance.overage_max;
+    allowance.period_end := v_in_force.period_end;
+    if allowance.period_start <> v_in_force.period_start then
+      allowance.period_start := v_in_force.period_start;
+      allowance := weir_private.recounted(allowance);
+    end if;
+  end if;
+  perform weir_private.store_allowance(allowance);
+  perform weir_private.note_rule(
+            account.owner, account.bucket, 'allowance', not allowance.cancelled),
+          weir_private.note_rule(
+            account.owner, account.bucket, 'overage',
+            allowance.overage_max + allowance.period_overage_max > 0);
+end
+$$;
+
+-- Cancels the allowance. Unless that waits for the next period, nothing is left of this one.
+create function weir_private.end_allowance(
+  account weir_private.account, allowance weir_private.credit_allowances, on_change text
+) returns void language plpgsql as $$
+begin
+  allowance.cancelled := true;
+  if on_change <> 'next_period' then
+    select 0, 0 into allowance.amount, allowance.overage_max;
+  end if;
+  perform weir_private.put_allowance(account, allowance, on_change);
+end
+$$;
+
+create function weir.set_allowance(
+  owner text, amount bigint, every interval default null, bucket text default 'default',
+  anchor timestamptz default null, time_zone text default null, rollover_max bigint default null,
+  on_change text default 'keep_usage', overage_max bigint default null,
+  idempotency_key text default null
+) returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
+declare
+  v_account weir_private.account := weir_private.open_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+  v_old weir_private.credit_allowances :=
+    weir_private.allowance_to_change(v_account, v_account.at);
+  v_new weir_private.credit_allowances := v_old;
+begin
+  on_change := weir_private.valid_on_change(coalesce(on_change, 'keep_usage'));
+  v_new.amount := weir_private.valid_limit('amount', amount);
+  v_new.every := weir_private.valid_every(coalesce(every, v_old.every));
   v_new.anchor := weir_private.valid_instant('anchor', coalesce(anchor, v_old.anchor));
   v_new.time_zone := weir_private.valid_zone(coalesce(time_zone, v_old.time_zone));
   v_new.rollover_max :=
-    weir_private.valid_number('rollover_max', coalesce(rollover_max, 0), 0, 1000000000000000000);
+    weir_private.valid_limit('rollover_max', coalesce(rollover_max, v_old.rollover_max));
+  v_new.overage_max :=
+    weir_private.valid_limit('overage_max', coalesce(overage_max, v_old.overage_max));
   v_new.cancelled := false;
-
-  if v_old.period_end <= v_account.at
-     or (v_new.amount, v_new.every::text, v_new.anchor, v_new.time_zone)
-        = (v_old.period_amount, v_old.every::text, v_old.anchor, v_old.time_zone) then
-    on_change := 'next_period';  -- it is new, and its first period is due now; or nothing changes
-  elsif on_change = 'reset' then
-    v_new.anchor := coalesce(anchor, v_account.at);
-    v_new.period_end := v_account.at;
-  end if;
-  if on_change = 'keep_usage' then
-    perform weir_private.resize_allowance(v_account, v_new);
-  else
-    perform weir_private.fund_allowance(v_account, v_new, 0);
+  v_new.from_plan := false;
+  if weir_private.is_repeat(
+       v_account.owner, idempotency_key collate "C",
+       weir_private.credit_request('set_allowance', v_account.bucket, amount))
+     or on_change = 'reset' and anchor <= v_old.reset_anchor then
+    return;
   end if;
 
-  perform weir_private.note_rule(v_owner, v_account.bucket, 'allowance', true);
-  perform weir_private.catch_up(v_owner, v_account.at);
+  if on_change = 'reset' then
+    v_new.reset_anchor := greatest(coalesce(anchor, v_account.at), v_old.reset_anchor);
+    if (v_new.amount, v_new.every::text, v_new.anchor, v_new.time_zone)
+       = (v_old.period_amount, v_old.every::text, v_old.anchor, v_old.time_zone) then
+      on_change := 'keep_usage';  -- It is the same call again.
+      v_new.reset_anchor := coalesce(anchor, v_old.reset_anchor);
+    else
+      v_new.anchor := coalesce(anchor, v_account.at);
+    end if;
+  end if;
+  perform weir_private.put_allowance(v_account, v_new, on_change);
+  perform weir_private.settled_balance(v_account);
 end
 $$;
 
 comment on function weir.set_allowance is
 'Gives the bucket `amount` for each period, from the current one on. Up to `rollover_max` of what is
-left comes on top. `anchor` and `time_zone` stay as they were if left out; at first they are now and
-UTC. If the amount or the calendar changes, `on_change` is keep_usage, next_period or reset.';
+left comes on top, and up to `overage_max` may be spent beyond the balance. What is left out stays
+as it was; at first it is a month, from now, in UTC, with neither. `on_change` is keep_usage,
+next_period or reset. A reset whose `anchor` is no later than an earlier one''s changes nothing.';
 
 create function weir.cancel_allowance(owner text, bucket text default 'default') returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_account weir_private.account := weir_private.open_account(
     weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
-  v_allowance weir_private.credit_allowances;
+  v_allowance weir_private.credit_allowances :=
+    weir_private.stored_allowance(v_account.owner, v_account.bucket);
 begin
-  select * into v_allowance from weir_private.credit_allowances a
-  where a.owner = v_account.owner and a.bucket = v_account.bucket and not a.cancelled;
-  if not found then
+  if v_allowance.cancelled is not false then
     return false;
+  elsif v_allowance.from_plan then
+    perform weir_private.reject_planned('allowance', v_account.owner);
   end if;
-
-  v_allowance.cancelled := true;
-  perform weir_private.fund_allowance(v_account, v_allowance, 0);
-  perform weir_private.note_rule(v_account.owner, v_account.bucket, 'allowance', false);
+  perform weir_private.end_allowance(v_account, v_allowance, 'next_period');
+  perform weir_private.carry_allowances(v_account, 'next_period', only_bucket => v_account.bucket);
   return true;
 end
 $$;
 
 comment on function weir.cancel_allowance is
-'Stops the renewals, and says whether there was an allowance. This period''s credit stays until the
-period ends.';
+'Stops the renewals of an owner''s own allowance, and says whether there was one. This period stays
+as it is. If the owner''s plan has an allowance for the bucket, that takes over from the next.';
 
--- A row of credit_allowances as it is now: after its last due step, or else as it is stored. It is
--- taken as a record, since Citus refuses a table whose views pass its row type to a function.
-create function weir_private.allowance_now(stored record)
+-- A bucket's allowance as it is now.
+create function weir_private.allowance_now(owner text, bucket text)
 returns table (
   amount bigint, period_start timestamptz, period_end timestamptz, used bigint, remaining bigint,
-  rollover bigint
+  rollover bigint, rollover_max bigint, overage bigint, overage_max bigint
 ) language plpgsql rows 1 stable security definer set search_path = pg_catalog, pg_temp
 :by_key as $$
-declare
-  v_allowance weir_private.credit_allowances := stored;
-  v_step weir_private.renewal;
 begin
-  select coalesce(sum(g.remaining), 0) into remaining from weir_private.credit_grants g
-  where g.owner = v_allowance.owner and g.grant_id = v_allowance.grant_id;
-  for v_step in select * from weir_private.due_renewals(v_allowance, weir_private.now()) loop
-    v_allowance := v_step.allowance;
-    remaining := v_step.remaining;
-  end loop;
-
-  amount := v_allowance.period_amount;
-  period_start := v_allowance.period_start;
-  period_end := v_allowance.period_end;
-  used := v_allowance.used_earlier + v_allowance.granted - remaining;
-  rollover := v_allowance.rollover;
-  return next;
+  return query
+  select (s.allowance).period_amount, (s.allowance).period_start, (s.allowance).period_end,
+         weir_private.allowance_used(s.allowance, s.amount), s.amount, (s.allowance).rollover,
+         (s.allowance).period_rollover_max, (s.allowance).overage, (s.allowance).period_overage_max
+  from weir_private.bucket_steps(owner, bucket, weir_private.now()) s where s.kind = 'state';
 end
 $$;
 
@@ -176,12 +180,17 @@ $$;
 create view weir.credit_allowances as
 select
   owner, bucket, (n).amount, every, (n).period_start, (n).period_end, (n).used, (n).remaining,
-  (n).rollover, rollover_max, amount as next_amount, anchor, time_zone
+  (n).rollover, (n).rollover_max, amount as next_amount, anchor, time_zone, (n).overage,
+  (n).overage_max, from_plan
 from (
-  select a.*, weir_private.allowance_now(a) as n from weir_private.credit_allowances as a
-  where not a.cancelled
+  select
+    owner, bucket, every, amount, anchor, time_zone, from_plan,
+    weir_private.allowance_now(owner, bucket) as n
+  from weir_private.credit_allowances
+  where not cancelled
 ) as allowances;
 
 comment on view weir.credit_allowances is
 'Each allowance in its current period. `remaining` includes `rollover`, and what holds have
-reserved. `next_amount` differs from `amount` while a change waits for the next period.';
+reserved. `overage` is what the period has spent beyond the balance, less refunds. `next_amount`
+differs from `amount` while a change waits for the next period.';

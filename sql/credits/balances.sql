@@ -40,12 +40,15 @@ create function weir.credit_buckets(owner text) returns setof text
 language plpgsql stable security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_due text[] := array(select distinct d.bucket from weir_private.due_entries(v_owner) d);
   v_bucket text collate "C" := '';
 begin
   loop
-    select e.bucket into v_bucket from weir_private.credit_entries e
-    where e.owner = v_owner and e.bucket > v_bucket order by e.bucket limit 1;
-    exit when not found;
+    v_bucket := least(
+      (select e.bucket from weir_private.credit_entries e
+       where e.owner = v_owner and e.bucket > v_bucket order by e.bucket limit 1),
+      (select min(due collate "C") from unnest(v_due) due where due collate "C" > v_bucket));
+    exit when v_bucket is null;
     return next v_bucket;
   end loop;
 end

@@ -71,7 +71,7 @@ begin
       v_account, operation,
       case operation when 'deduct' then -v_change.amount else v_change.amount end,
       v_change.description, v_change.metadata, v_change.idempotency_key, v_change.allow_overdraft,
-      expires_at => null, spender => v_change.spender, raising => false);
+      terms => null, spender => v_change.spender, raising => false);
     v_account := v_applied.account;
     v_result := v_applied.result;
     if v_result.replayed or not v_result.ok then

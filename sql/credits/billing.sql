@@ -33,9 +33,11 @@ create function weir_private.payable(
 begin
   if denials is not null then
     select least(wanted, greatest(
-      covered, min(coalesce(d.available - d.minimum_balance, d.max - d.used - d.held))))
-    into wanted from jsonb_to_recordset(denials)
-      d (available numeric, minimum_balance numeric, max numeric, used numeric, held numeric);
+      covered, min(coalesce(
+        d.available + coalesce(d.overage_left, 0) - d.minimum_balance, d.max - d.used - d.held))))
+    into wanted from jsonb_to_recordset(denials) d (
+      available numeric, overage_left numeric, minimum_balance numeric, max numeric, used numeric,
+      held numeric);
   end if;
   return least(wanted, available + 9223372036854775808)::bigint;
 end
@@ -92,42 +94,10 @@ return weir_private.as_replay(
   '{"unpaid": 0}' || (hold).settlement
     || jsonb_build_object('ok', coalesce((hold).settlement -> 'unpaid', '0') = '0'));
 
--- Whether the hold has lapsed, and credit that it kept past its date has yet to be written off.
-create function weir_private.kept_expired_credit(hold weir_private.credit_holds) returns boolean
-language plpgsql as $$
-begin
-  if hold.captured is not null or weir_private.now() < hold.expires_at then
-    return false;
-  end if;
-  perform from weir_private.credit_pins p
-  join weir_private.credit_grants g on g.owner = p.owner and g.grant_id = p.grant_id
-  where p.owner = hold.owner and p.hold_id = hold.hold_id and g.live
-    and g.expires_at <= hold.expires_at;
-  return found;
-end
-$$;
-
--- A locked owner's account at a past instant, for an entry that must come before later expiries.
-create function weir_private.account_at(owner text, bucket text, at timestamptz)
-returns weir_private.account language plpgsql as $$
-declare
-  v_row weir_private.credit_owners;
-begin
-  perform from weir_private.credit_owners o where o.owner = account_at.owner and o.due_at <= at;
-  if found then
-    perform weir_private.catch_up(owner, at);
-  end if;
-  update weir_private.credit_owners o set version = o.version + 1
-  where o.owner = account_at.owner returning * into v_row;
-  return weir_private.stored_account(v_row, bucket, v_row.version, at);
-end
-$$;
-
 -- Bills a report, as far as the hold covers it or the guard and the budgets allow, and keeps the
--- rest as unpaid. The caller has locked the owner. With `as_of`, it is billed at that instant.
+-- rest as unpaid. The caller has locked the owner.
 create function weir_private.bill_usage(
-  report weir_private.usage_reports, allow_overdraft boolean default null,
-  as_of timestamptz default null
+  report weir_private.usage_reports, allow_overdraft boolean default null
 ) returns weir.finished_hold language plpgsql as $$
 declare
   v_hold weir_private.credit_holds := weir_private.find_hold(report.owner, report.hold_id);
@@ -139,10 +109,6 @@ declare
   v_capture weir.credit_result;
   v_unpaid bigint;
 begin
-  if as_of is null and weir_private.kept_expired_credit(v_hold) then
-    perform weir_private.bill_due_reports(report.owner, weir_private.now());
-    v_hold := weir_private.find_hold(report.owner, report.hold_id);
-  end if;
   if v_hold.captured is not null and v_hold.used is null then
     perform weir_private.reject_settled(v_hold);
   elsif not weir_private.accepts_report(v_hold, report.used, report.is_final) then
@@ -156,11 +122,16 @@ begin
     v_due := weir_private.reopen_bill(v_hold, report.used);
   end if;
 
-  v_account := case when as_of is null then weir_private.open_account(report.owner, report.bucket)
-    else weir_private.account_at(report.owner, report.bucket, as_of) end;
+  v_account := weir_private.open_account(report.owner, report.bucket);
   v_covered := weir_private.covered_by(v_hold, v_account.at);
   v_account.available := v_account.available + v_covered;
-  v_denials := weir_private.capture_denials(v_hold, v_account, v_due, allow_overdraft);
+  if v_hold.expires_at <= v_account.at then
+    report.occurred_at := coalesce(report.occurred_at, v_last.occurred_at);
+  end if;
+  v_denials := weir_private.capture_denials(
+    v_hold, case when report.occurred_at is null then v_account
+      else weir_private.with_revivable(v_account, v_due, report.occurred_at) end,
+    v_due, allow_overdraft);
   v_capture := weir_private.write_capture(
     v_hold, v_account, weir_private.payable(v_due, v_covered, v_account.available, v_denials),
     report.description, report.metadata, report.occurred_at);

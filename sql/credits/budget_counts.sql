@@ -12,6 +12,51 @@ return case
   else weir_private.period_edge((budget).anchor, (budget).every, (budget).time_zone, at, 1)
 end;
 
+-- What each spend of the budget's stored period counts, net of its refunds, whoever made it.
+create function weir_private.budget_spending(budget weir_private.credit_budgets)
+returns table (spender text[], amount numeric) language plpgsql stable as $$
+declare
+  v_start timestamptz :=
+    weir_private.period_edge(budget.anchor, budget.every, budget.time_zone, budget.period_end, -1);
+begin
+  return query
+  select e.spender collate "default", -e.amount::numeric - (
+    select coalesce(sum(r.amount), 0) from weir_private.credit_entries r
+    where r.owner = budget.owner and r.refers_to = e.entry_id and r.kind = 'refund')
+  from weir_private.credit_entries e
+  where e.owner = budget.owner and e.bucket = budget.bucket and e.created_at >= v_start
+    and coalesce(e.counts_at, e.created_at) >= v_start and e.entry_id > budget.counts_after
+    and coalesce(e.counts_at, e.created_at) < budget.period_end
+    and weir_private.is_spending(e.kind, e.amount);
+end
+$$;
+
+-- What the ledger shows as spent under the budget, in its stored period.
+create function weir_private.spent_under(budget weir_private.credit_budgets) returns numeric
+language plpgsql stable as $$
+begin
+  return (select coalesce(sum(s.amount), 0) from weir_private.budget_spending(budget) s
+          where weir_private.is_within(s.spender, budget.spender));
+end
+$$;
+
+-- The budget in the period that includes `at`. If a wrong clock has moved it past that period, the
+-- ledger says what was used.
+create function weir_private.budget_at(budget weir_private.credit_budgets, at timestamptz)
+returns weir_private.credit_budgets language plpgsql stable as $$
+declare
+  v_stored_end timestamptz := budget.period_end;
+begin
+  budget.used := weir_private.budget_used(budget, at);
+  budget.period_end :=
+    weir_private.period_edge(budget.anchor, budget.every, budget.time_zone, at, 1);
+  if budget.period_end < v_stored_end then
+    budget.used := weir_private.spent_under(budget);
+  end if;
+  return budget;
+end
+$$;
+
 -- What the open holds of a spender, and of those below it, add up to.
 create function weir_private.held_by(
   owner text, bucket text, spender text[], at timestamptz, except_hold bigint default null
@@ -42,11 +87,18 @@ create function weir_private.budget_denials(
 declare
   v_paths text[] := weir_private.paths_of(spender);
   v_all_held numeric := account.balance::numeric - account.available;
+  v_at timestamptz := account.at;
 begin
   -- Nearly always there is room even for all the bucket's holds, whoever placed them.
   perform from weir_private.budgets_on(account.owner, account.bucket, v_paths) b
   where b.max - b.used - coalesce((account.spent -> b.path)::bigint, 0) < v_all_held + amount;
-  if not found then
+  if not found and weir_private.has_rule(account.rules, 'planned_budgets') then
+    perform from weir_private.planned_budgets p
+    where p.owner = account.owner and p.bucket = account.bucket and p.max < v_all_held + amount;
+  end if;
+  if weir_private.has_rule(account.rules, 'ahead') then
+    v_at := weir_private.now();
+  elsif not found then
     return '[]'::jsonb;
   end if;
 
@@ -55,27 +107,34 @@ begin
       'code', 'budget_exceeded', 'owner', b.owner, 'bucket', b.bucket, 'spender', b.spender,
       'every', weir_private.duration_text(b.every), 'requested', -amount, 'max', b.max,
       'used', so_far.used, 'held', held,
-      'retry_at', case when amount <= b.max then
-        weir_private.utc_text(weir_private.budget_period_end(b, account.at)) end
+      'retry_at', case when amount <= b.max then weir_private.utc_text(b.period_end) end
     ))) order by cardinality(b.spender), b.every), '[]')
-    from weir_private.budgets_on(account.owner, account.bucket, v_paths) b,
+    from unnest(
+           array(select s from weir_private.budgets_on(account.owner, account.bucket, v_paths) s)
+           || array(select u from weir_private.unopened_budgets(account, spender) u)) stored,
+         weir_private.budget_at(stored, v_at) b,
          weir_private.held_by(b.owner, b.bucket, b.spender, account.at, except_hold) held,
-         lateral (select weir_private.budget_used(b, account.at)
-                         + coalesce((account.spent -> b.path)::numeric, 0)) so_far (used)
+         lateral (select b.used + coalesce((account.spent -> b.path)::numeric, 0)) so_far (used)
     where so_far.used + held + amount > b.max);
 end
 $$;
 
--- Adds `amount` to the budgets of these paths, each in its current period.
+-- Adds `amount` to the budgets of these paths, each in its current period, unless it `counts_at` a
+-- time before that.
 create function weir_private.count_spending(
-  account weir_private.account, paths text[], amount bigint
+  account weir_private.account, paths text[], amount bigint, counts_at timestamptz default null
 ) returns void language plpgsql as $$
 declare
   v_path text collate "C";
 begin
   foreach v_path in array paths loop
     update weir_private.credit_budgets b
-    set used = weir_private.budget_used(row(b.*), account.at) + amount,
+    set used = weir_private.budget_used(row(b.*), account.at) + case
+          when counts_at is null then amount
+          when counts_at < weir_private.period_edge(b.anchor, b.every, b.time_zone, account.at, 0)
+            then 0
+          else amount
+        end,
         period_end = weir_private.budget_period_end(row(b.*), account.at)
     where b.owner = account.owner and b.bucket = account.bucket and b.path = v_path;
     if weir_private.has_rule(account.rules, 'budget_watches') then
@@ -120,8 +179,8 @@ begin
     update weir_private.credit_budgets b set used = b.used - amount
     where b.owner = deduction.owner and b.bucket = deduction.bucket and b.path = v_path
       and weir_private.is_spending(deduction.kind, deduction.amount)
-      and b.period_end
-        = weir_private.period_edge(b.anchor, b.every, b.time_zone, deduction.created_at, 1);
+      and deduction.entry_id > b.counts_after and b.period_end = weir_private.period_edge(
+        b.anchor, b.every, b.time_zone, coalesce(deduction.counts_at, deduction.created_at), 1);
     if found then
       perform weir_private.check_budget_watches(deduction.owner, deduction.bucket, v_path);
     end if;

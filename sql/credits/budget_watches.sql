@@ -61,7 +61,7 @@ declare
   v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
   v_budget weir_private.credit_budgets;
 begin
-  perform weir_private.lock_owner(weir_private.valid_key('owner', owner), ids => 0);
+  perform weir_private.open_account(weir_private.valid_key('owner', owner), v_bucket, ids => 0);
   select * into v_budget from weir_private.credit_budgets b
   where b.owner = lock_budget.owner and b.bucket = v_bucket and b.path = v_path
     and b.every = v_every and b.months = weir_private.months_in(v_every);

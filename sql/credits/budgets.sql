@@ -1,17 +1,34 @@
 -- Setting and reading budgets. budget_counts.sql has how they count and refuse.
 
--- What the ledger shows as spent under the budget, in its stored period.
-create function weir_private.spent_under(budget weir_private.credit_budgets) returns numeric
-language plpgsql stable as $$
+-- Stores a budget of a locked owner, unless it has the same one already.
+create function weir_private.add_budget(budget weir_private.credit_budgets) returns void
+language plpgsql as $$
 begin
-  return (
-    select coalesce(sum(s.amount), 0)
-    from weir_private.spending(
-      budget.owner, budget.bucket,
-      weir_private.period_edge(
-        budget.anchor, budget.every, budget.time_zone, budget.period_end, -1),
-      budget.period_end) s
-    where weir_private.is_within(s.spender, budget.spender));
+  insert into weir_private.credit_budgets (
+    owner, bucket, path, spender, every, months, anchor, time_zone, period_end, max, used,
+    counts_after, from_plan)
+  values (
+    budget.owner, budget.bucket, budget.path, budget.spender, budget.every, budget.months,
+    budget.anchor, budget.time_zone, budget.period_end, budget.max, budget.used,
+    budget.counts_after, budget.from_plan)
+  on conflict do nothing;
+  perform weir_private.check_budget_watches(budget.owner, budget.bucket, budget.path);
+end
+$$;
+
+-- Tells later calls which kinds of budget the bucket has.
+create function weir_private.note_budgets(owner text, bucket text) returns void
+language plpgsql as $$
+#variable_conflict use_variable
+declare
+  v_has_planned boolean := exists (
+    select from weir_private.planned_budgets p
+    where p.owner = owner and p.bucket = bucket and p.prefix <> '');
+  v_has_stored boolean := exists (
+    select from weir_private.credit_budgets b where b.owner = owner and b.bucket = bucket);
+begin
+  perform weir_private.note_rule(owner, bucket, 'planned_budgets', v_has_planned),
+          weir_private.note_rule(owner, bucket, 'budgets', v_has_planned or v_has_stored);
 end
 $$;
 
@@ -55,20 +72,15 @@ begin
     weir_private.period_edge(v_new.anchor, v_new.every, v_new.time_zone, v_account.at, 1);
   v_new.path := weir_private.path_of(v_new.spender);
   v_new.months := weir_private.months_in(v_new.every);
-  v_new.max := weir_private.valid_number('max', set_budget.max, 0, 1000000000000000000);
+  v_new.max := weir_private.valid_limit('max', set_budget.max);
+  v_new.counts_after := coalesce(v_old.counts_after, 0);
+  v_new.from_plan := false;
   v_new.used := case
     when (v_new.anchor, v_new.time_zone, v_new.period_end, v_new.every::text)
        = (v_old.anchor, v_old.time_zone, v_old.period_end, v_old.every::text) then v_old.used
     else weir_private.checked_bigint(weir_private.spent_under(v_new))
   end;
-
-  insert into weir_private.credit_budgets (
-    owner, bucket, path, spender, every, months, anchor, time_zone, period_end, max, used)
-  values (
-    v_new.owner, v_new.bucket, v_new.path, v_new.spender, v_new.every, v_new.months, v_new.anchor,
-    v_new.time_zone, v_new.period_end, v_new.max, v_new.used);
-  perform weir_private.note_rule(v_new.owner, v_new.bucket, 'budgets', true);
-  perform weir_private.check_budget_watches(v_new.owner, v_new.bucket, v_new.path);
+  perform weir_private.add_budget(v_new), weir_private.note_budgets(v_new.owner, v_new.bucket);
 end
 $$;
 
@@ -88,17 +100,46 @@ declare
     v_account, weir_private.valid_spender(spender),
     weir_private.valid_every(coalesce(every, '1 month')));
 begin
-  perform weir_private.note_rule(v_account.owner, v_account.bucket, 'budgets', exists (
-    select from weir_private.credit_budgets b
-    where b.owner = v_account.owner and b.bucket = v_account.bucket));
-  perform weir_private.drop_budget_watches(v_old);
+  if v_old.from_plan then
+    perform weir_private.reject_planned('budget', v_account.owner);
+  end if;
+  perform weir_private.drop_budget_watches(v_old),
+          weir_private.follow_planned_budgets(v_account.owner, v_account.at),
+          weir_private.note_budgets(v_account.owner, v_account.bucket);
   return v_old.owner is not null;
 end
 $$;
 
-comment on function weir.remove_budget is 'Removes one budget, and says whether it was there.';
+comment on function weir.remove_budget is
+'Removes one of an owner''s own budgets, and says whether it was there. If the owner''s plan has the
+same one, that applies again.';
 
--- A row of credit_budgets as it is now. It is taken as a record, as in allowance_now.
+create function weir.clear_budget(
+  owner text, spender text[], every interval default '1 month', bucket text default 'default'
+) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
+declare
+  v_account weir_private.account := weir_private.open_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+  v_budget weir_private.credit_budgets := weir_private.take_out_budget(
+    v_account, weir_private.valid_spender(spender),
+    weir_private.valid_every(coalesce(every, '1 month')));
+begin
+  if v_budget.owner is null then
+    return false;
+  end if;
+  v_budget.used := 0;
+  v_budget.counts_after := v_account.next_id;
+  perform weir_private.add_budget(v_budget);
+  return true;
+end
+$$;
+
+comment on function weir.clear_budget is
+'Makes a budget forget what its current period has used, and says whether there is such a budget.';
+
+-- A row of credit_budgets as it is now. It is taken as a record, since Citus refuses a table whose
+-- views pass its row type to a function.
 create function weir_private.budget_now(stored record)
 returns table (used bigint, held bigint, period_start timestamptz, period_end timestamptz)
 language plpgsql rows 1 stable security definer set search_path = pg_catalog, pg_temp :by_key as $$
@@ -106,9 +147,10 @@ declare
   v_budget weir_private.credit_budgets := stored;
   v_now timestamptz := weir_private.now();
 begin
-  used := weir_private.budget_used(v_budget, v_now);
+  v_budget := weir_private.budget_at(v_budget, v_now);
+  used := v_budget.used;
   held := weir_private.held_by(v_budget.owner, v_budget.bucket, v_budget.spender, v_now);
-  period_end := weir_private.budget_period_end(v_budget, v_now);
+  period_end := v_budget.period_end;
   period_start :=
     weir_private.period_edge(v_budget.anchor, v_budget.every, v_budget.time_zone, period_end, -1);
   return next;
@@ -118,7 +160,7 @@ $$;
 create view weir.credit_budgets as
 select
   owner, bucket, spender, every, max, (n).used, (n).held, (n).period_start, (n).period_end, anchor,
-  time_zone
+  time_zone, from_plan
 from (select b.*, weir_private.budget_now(b) as n from weir_private.credit_budgets as b) as budgets;
 
 comment on view weir.credit_budgets is

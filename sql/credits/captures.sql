@@ -21,8 +21,7 @@ create function weir_private.write_capture(
   metadata jsonb, occurred_at timestamptz default null
 ) returns weir.credit_result language plpgsql as $$
 declare
-  v_result weir.credit_result := weir_private.credit_accepted(
-    account, -amount, case when amount > 0 then account.next_id end);
+  v_result weir.credit_result := weir_private.credit_accepted(account, -amount, null);
   v_may_lose_some boolean;
 begin
   with freed as (
@@ -38,10 +37,11 @@ begin
     account := weir_private.post_entry(
       account, 'capture', -amount, coalesce(description, hold.description),
       coalesce(metadata, hold.metadata), hold.spender, refers_to => hold.hold_id,
-      occurred_at => occurred_at);
+      extras => weir_private.new_extras(occurred_at => occurred_at));
+    v_result := weir_private.as_posted(v_result, account);
   end if;
   if v_may_lose_some then
-    v_result.balance := weir_private.balance_after_expiries(account, rolls_over => true);
+    v_result.balance := weir_private.settled_balance(account);
   end if;
   return v_result;
 end

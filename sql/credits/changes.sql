@@ -24,7 +24,7 @@ end;
 -- result.
 create function weir_private.apply_change(
   inout account weir_private.account, operation text, amount bigint, description text,
-  metadata jsonb, idempotency_key text, allow_overdraft boolean, expires_at timestamptz,
+  metadata jsonb, idempotency_key text, allow_overdraft boolean, terms weir_private.grant_terms,
   spender text[], raising boolean, out result weir.credit_result
 ) language plpgsql as $$
 declare
@@ -52,15 +52,19 @@ begin
   if v_denials is not null then
     result := weir_private.refuse_change(account, v_change, v_denials, raising);
     return;
-  elsif expires_at is not null then
-    expires_at := weir_private.valid_future('expires_at', expires_at, account.at);
   end if;
 
   result := weir_private.credit_accepted(
     account, v_change, case when v_change <> 0 then account.next_id end);
-  if v_change <> 0 then
-    account := weir_private.post_entry(
-      account, operation, v_change, description, metadata, spender, expires_at);
+  if terms.priority is not null then
+    account := weir_private.post_addition(account, v_change, description, metadata, terms);
+    result := weir_private.as_posted(result, account);
+  elsif v_change <> 0 then
+    account :=
+      weir_private.post_entry(account, operation, v_change, description, metadata, spender);
+    if account.balance <> result.balance then
+      result := weir_private.as_posted(result, account);
+    end if;
   end if;
   if idempotency_key is not null then
     perform weir_private.remember(account.owner, idempotency_key, v_request, to_jsonb(result));
@@ -72,8 +76,8 @@ $$;
 -- allowed an overdraft that the call asks for. A refusal is raised if `raising`.
 create function weir_private.change_credits(
   operation text, owner text, amount bigint, description text, bucket text, metadata jsonb,
-  idempotency_key text, allow_overdraft boolean, expires_at timestamptz, spender text[],
-  caller name, raising boolean
+  idempotency_key text, allow_overdraft boolean, terms weir_private.grant_terms,
+  spender text[], caller name, raising boolean
 ) returns weir.credit_result
 language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 begin
@@ -88,7 +92,7 @@ begin
   return (weir_private.apply_change(
     weir_private.open_account(
       weir_private.valid_key('owner', owner), weir_private.bucket_or_default(bucket)),
-    operation, amount, description, metadata, idempotency_key, allow_overdraft, expires_at, spender,
+    operation, amount, description, metadata, idempotency_key, allow_overdraft, terms, spender,
     raising)).result;
 end
 $$;

@@ -4,18 +4,22 @@
 create function weir.add_credits(
   owner text, amount bigint, description text default null, bucket text default 'default',
   metadata jsonb default null, idempotency_key text default null,
-  expires_at timestamptz default null
+  expires_at timestamptz default null, priority integer default null,
+  starts_at timestamptz default null, category text default null
 ) returns setof weir.credit_result
 language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp as $$
 begin
   return next weir_private.change_credits(
     'add', owner collate "C", amount, description, bucket, metadata, idempotency_key, null,
-    expires_at, spender => null, caller => null, raising => true);
+    weir_private.terms_of(expires_at, priority, starts_at, category), spender => null,
+    caller => null, raising => true);
 end
 $$;
 
 comment on function weir.add_credits is
-'Adds a positive amount. With `expires_at`, what is left of it then leaves the balance.';
+'Adds a positive amount. With `expires_at`, what is left of it then leaves the balance. Credit of
+a lower `priority`, from 0 to 100 and by default 50, is spent first. With a `starts_at` to come, it
+joins the balance then, and `entry_id` stands for it. `category` names it in reports.';
 
 -- Both forms of weir.deduct_credits, with the role that called them.
 create function weir_caller.deduct_credits(

@@ -36,7 +36,11 @@ begin
   if exists (select 1 from weir_private.credit_entries e where e.bucket = v_new.bucket)
      or exists (select 1 from weir_private.credit_holds h where h.bucket = v_new.bucket)
      or exists (select 1 from weir_private.credit_allowances a where a.bucket = v_new.bucket)
-     or exists (select 1 from weir_private.credit_budgets b where b.bucket = v_new.bucket) then
+     or exists (select 1 from weir_private.credit_budgets b where b.bucket = v_new.bucket)
+     or exists (select 1 from weir_private.scheduled_credits s where s.bucket = v_new.bucket)
+     or exists (select 1 from weir_private.plans p
+                where p.terms -> 'allowances' ? v_new.bucket or p.terms -> 'budgets'
+                  @> jsonb_build_array(jsonb_build_object('bucket', v_new.bucket))) then
     perform weir_private.bad_argument(
       'currency_fixed',
       format('bucket %s has amounts in it, so its currency and scale are fixed',
@@ -49,7 +53,7 @@ $$;
 
 comment on function weir.configure_money is
 'Gives a bucket, for all owners, a currency and a number of decimals. They are fixed once the bucket
-has entries, holds, allowances or budgets.';
+has entries, holds, allowances or budgets, or is named in a plan.';
 
 -- Keeps the bucket's scale from changing before an amount is written.
 create function weir_private.lock_currency(bucket text) returns void
@@ -165,8 +169,8 @@ begin
     select coalesce(jsonb_object_agg(name, (answer -> name)::numeric * v_unit), '{}')
     from unnest(array[
       'amount', 'available', 'balance', 'below', 'captured', 'collected', 'held', 'max',
-      'minimum_balance', 'next_amount', 'remaining', 'reported', 'requested', 'reserved',
-      'rollover', 'rollover_max', 'unpaid', 'used']) name
+      'minimum_balance', 'next_amount', 'overage', 'overage_max', 'remaining', 'reported',
+      'requested', 'reserved', 'rolled_over', 'rollover', 'rollover_max', 'unpaid', 'used']) name
     where jsonb_typeof(answer -> name) = 'number');
 end
 $$;
@@ -187,6 +191,11 @@ begin
   where e.owner = v_owner and e.entry_id = id
   union all
   select h.bucket from weir_private.credit_holds h where h.owner = v_owner and h.hold_id = id;
+  if not found then
+    v_actual := coalesce(
+      (weir_private.scheduled_credit(v_owner, id)).bucket,
+      (select d.bucket collate "C" from weir_private.due_entries(v_owner) d where d.entry_id = id));
+  end if;
 
   if v_actual <> v_wanted then
     perform weir_private.bad_argument(

@@ -1,4 +1,5 @@
--- How spending goes through a bucket's grants, soonest expiry first. It reads only those it needs.
+-- How spending goes through a bucket's grants: by priority, and then soonest expiry first. Credit
+-- that has no grant comes last of priority 50. It reads only the grants that it needs.
 
 -- Applies the draws that the account has summed to the row of its grant.
 create function weir_private.save_draws(account weir_private.account) returns weir_private.account
@@ -11,75 +12,104 @@ begin
 end
 $$;
 
+-- Moves the account on to the next grant that has free credit, and gives its priority.
+create function weir_private.next_grant(
+  inout account weir_private.account, lasting_only boolean, out priority integer
+) language plpgsql as $$
+begin
+  if account.drawn is not null then
+    account := weir_private.save_draws(account);
+  end if;
+  if account.grant_id is not null then
+    select g.priority into priority from weir_private.credit_grants g
+    where g.owner = account.owner and g.grant_id = account.grant_id;
+  end if;
+  select g.grant_id, g.expires_at, g.free, g.priority
+  into account.grant_id, account.grant_expires_at, account.grant_free, priority
+  from weir_private.live_grants(account.owner, account.bucket, account.at) g
+  where (g.priority, g.expires_at, g.grant_id) > (
+      coalesce(next_grant.priority, -1), coalesce(account.grant_expires_at, '-infinity'),
+      coalesce(account.grant_id, 0))
+    and g.free > 0 and (g.expires_at = 'infinity' or not lasting_only)
+  order by g.priority, g.expires_at, g.grant_id limit 1;
+  account.grant_id := coalesce(account.grant_id, 0);
+end
+$$;
+
 -- Takes `amount` from the free grants, as far as those reach, in the name of the account's next id.
--- With `held_until`, that is a hold's, and the credit is reserved rather than drawn.
+-- With `held_until`, that is a hold's, and the credit is reserved rather than drawn. The account's
+-- `available` is already lowered by it.
 create function weir_private.take_from_grants(
-  account weir_private.account, amount bigint, held_until timestamptz default null
+  account weir_private.account, amount bigint, held_until timestamptz default null,
+  lasting_only boolean default false
 ) returns weir_private.account language plpgsql as $$
 declare
+  v_next record;
+  v_is_late boolean := false;  -- past the credit that has no grant
+  v_place integer := 0;
   v_part bigint;
 begin
-  loop
+  while amount > 0 and account.grant_id is distinct from 0 loop
     if (account.grant_free > 0) is not true then
-      if account.drawn is not null then
-        account := weir_private.save_draws(account);
+      v_next := weir_private.next_grant(account, lasting_only);
+      account := v_next.account;
+      if v_next.priority > 50 and not v_is_late then
+        v_is_late := true;
+        select least(amount, sum(g.free) - account.available) into amount
+        from weir_private.live_grants(account.owner, account.bucket, account.at) g;
       end if;
-      exit when account.grant_id = 0;
-      select g.grant_id, g.expires_at, g.free
-      into account.grant_id, account.grant_expires_at, account.grant_free
-      from weir_private.live_grants(account.owner, account.bucket, account.at) g
-      where (g.expires_at, g.grant_id)
-              > (coalesce(account.grant_expires_at, '-infinity'), coalesce(account.grant_id, 0))
-        and g.free > 0
-      order by g.expires_at, g.grant_id limit 1;
-      if not found then
-        account.grant_id := 0;
-        exit;
-      end if;
+      exit when account.grant_id = 0 or amount <= 0;
     end if;
 
     v_part := least(amount, account.grant_free);
+    v_place := v_place + 1;
     if held_until is null then
-      insert into weir_private.credit_draws (owner, entry_id, grant_id, covers_debt, amount)
-      values (account.owner, account.next_id, account.grant_id, false, -v_part);
+      insert into weir_private.credit_draws (owner, entry_id, grant_id, covers_debt, amount, place)
+      values (account.owner, account.next_id, account.grant_id, false, -v_part, v_place);
       account.drawn := coalesce(account.drawn, 0) + v_part;
     else
       insert into weir_private.credit_pins (owner, grant_id, hold_id, amount, held_until)
       values (account.owner, account.grant_id, account.next_id, v_part, held_until);
     end if;
     account.grant_free := account.grant_free - v_part;
-    exit when amount = v_part;
     amount := amount - v_part;
   end loop;
+
+  if v_is_late and account.grant_id <> 0 then  -- The next spend must weigh that credit again.
+    account := weir_private.save_account(account);
+    account.grant_id := null;
+    account.grant_expires_at := null;
+    account.grant_free := null;
+  end if;
   return account;
 end
 $$;
 
 -- Pays for the entry being posted. Nearly always nothing is held and the first grant has enough,
 -- which takes one statement.
-create function weir_private.pay_from_grants(account weir_private.account, amount bigint)
-returns weir_private.account language plpgsql as $$
+create function weir_private.pay_from_grants(
+  account weir_private.account, amount bigint, lasting_only boolean
+) returns weir_private.account language plpgsql as $$
 declare
   v_grant_id bigint;
 begin
-  if account.available = account.balance and account.defers is null then
+  if account.available = account.balance and account.defers is null and not lasting_only then
     update weir_private.credit_grants g set remaining = g.remaining - amount
-    where g.owner = account.owner and g.remaining >= amount and g.grant_id = (
+    where g.owner = account.owner and g.remaining >= amount and g.priority <= 50 and g.grant_id = (
       select f.grant_id from weir_private.credit_grants f
       where f.owner = account.owner and f.bucket = account.bucket and f.live
-      order by f.expires_at, f.grant_id limit 1)
+      order by f.priority, f.expires_at, f.grant_id limit 1)
     returning g.grant_id into v_grant_id;
     if found then
-      insert into weir_private.credit_draws (owner, entry_id, grant_id, covers_debt, amount)
-      values (account.owner, account.next_id, v_grant_id, false, -amount);
+      insert into weir_private.credit_draws (owner, entry_id, grant_id, covers_debt, amount, place)
+      values (account.owner, account.next_id, v_grant_id, false, -amount, 1);
       return account;
     end if;
   end if;
 
-  account := weir_private.take_from_grants(account, amount);
+  account := weir_private.take_from_grants(account, amount, null, lasting_only);
   if account.grant_id = 0 and account.available < account.balance then  -- the rest is reserved
-    perform weir_private.cover_debt(
-      account.owner, account.bucket, account.next_id, account.balance);
+    perform weir_private.cover_debt(account, account.next_id, spent => amount);
   end if;
   return account;
 end

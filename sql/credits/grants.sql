@@ -1,17 +1,45 @@
--- Expiring grants. Credit that does not expire needs no tracking: it is the balance less what the
--- grants have left.
+-- Grants: additions that expire, or have a priority or a category. Other credit needs no tracking,
+-- since it is the balance less what the grants have left.
+
+create function weir_private.needs_grant(expires_at timestamptz, priority integer, category text)
+returns boolean language sql immutable
+return expires_at is not null or priority <> 50 or category is not null;
 
 -- A bucket's grants with credit left. `free` leaves out what open holds have reserved.
 create function weir_private.live_grants(owner text, bucket text, at timestamptz)
-returns table (grant_id bigint, expires_at timestamptz, remaining bigint, free bigint)
-language sql stable as $$
-  select g.grant_id, g.expires_at, g.remaining, greatest(g.remaining - reserved.total, 0)::bigint
+returns table (
+  grant_id bigint, priority integer, expires_at timestamptz, remaining bigint, free bigint
+) language sql stable as $$
+  select g.grant_id, g.priority, g.expires_at, g.remaining,
+         greatest(g.remaining - reserved.total, 0)::bigint
   from weir_private.credit_grants g
   cross join lateral (
     select coalesce(sum(p.amount), 0) as total from weir_private.credit_pins p
     where p.owner = live_grants.owner and p.grant_id = g.grant_id and p.held_until > at
   ) reserved
   where g.owner = live_grants.owner and g.bucket = live_grants.bucket and g.live
+$$;
+
+-- What a grant has left, as stored; `otherwise` if there is no such grant.
+create function weir_private.left_in_grant(owner text, grant_id bigint, otherwise bigint default 0)
+returns bigint language plpgsql stable as $$
+begin
+  return coalesce(
+    (select g.remaining from weir_private.credit_grants g
+     where g.owner = left_in_grant.owner and g.grant_id = left_in_grant.grant_id), otherwise);
+end
+$$;
+
+-- All null if there is none with this id.
+create function weir_private.scheduled_credit(owner text, addition_id bigint)
+returns weir_private.scheduled_credits language plpgsql stable as $$
+declare
+  v_addition weir_private.scheduled_credits;
+begin
+  select * into v_addition from weir_private.scheduled_credits s
+  where s.owner = scheduled_credit.owner and s.addition_id = scheduled_credit.addition_id;
+  return v_addition;
+end
 $$;
 
 -- Stores a draw, and applies it: what an entry took from a grant (negative) or gave to it.
@@ -27,36 +55,68 @@ begin
 end
 $$;
 
--- Grants that held more than the balance would overdraw it when they expired, so this draws any
--- excess from them, soonest expiry first, in the name of `entry_id`. Thus a new grant first repays
--- debt, and an overdraft uses up reserved credit before it makes a debt.
-create function weir_private.cover_debt(owner text, bucket text, entry_id bigint, balance bigint)
-returns void language plpgsql as $$
+-- What a spend has taken from each grant and not had refunded. `place` is the order of taking.
+create function weir_private.net_draws(owner text, entry_id bigint)
+returns table (grant_id bigint, amount numeric, place integer) language sql stable as $$
+  select d.grant_id, sum(d.amount), min(d.place)
+  from (
+    select net_draws.entry_id
+    union all
+    select r.entry_id from weir_private.credit_entries r
+    where r.owner = net_draws.owner and r.refers_to = net_draws.entry_id and r.kind = 'refund'
+  ) e (entry_id)
+  cross join lateral (
+    select * from weir_private.credit_draws d
+    where d.owner = net_draws.owner and d.entry_id = e.entry_id
+      and (d.entry_id = net_draws.entry_id or not d.covers_debt)
+    offset 0  -- keeps the planner from reading all the owner's draws
+  ) d
+  group by d.grant_id
+$$;
+
+-- Grants that held more than the balance would overdraw it when they expired, so this draws the
+-- difference from them, in the name of `entry_id`. Thus a new grant first repays debt. An allowance
+-- does so only as its period ends, so that until then a change of terms, or a payment, finds the
+-- debt as it was. But a spend of `spent` uses up any reserved credit before it makes a debt.
+create function weir_private.cover_debt(
+  account weir_private.account, entry_id bigint, spent bigint default null
+) returns void language plpgsql as $$
 declare
-  v_grant record;
+  v_debt numeric;
+  v_grant weir_private.credit_grants;
 begin
+  select least(sum(g.remaining) - account.balance, spent + (
+    select coalesce(sum(d.amount), 0) from weir_private.credit_draws d
+    where d.owner = account.owner and d.entry_id = cover_debt.entry_id))
+  into v_debt from weir_private.credit_grants g
+  where g.owner = account.owner and g.bucket = account.bucket and g.live;
   for v_grant in
-    select g.grant_id, least(g.remaining, sum(g.remaining) over latest_first - greatest(balance, 0))
-                         as excess
-    from weir_private.credit_grants g
-    where g.owner = cover_debt.owner and g.bucket = cover_debt.bucket and g.live
-    window latest_first as (order by g.expires_at desc, g.grant_id desc rows unbounded preceding)
+    select * from weir_private.credit_grants g
+    where v_debt > 0 and g.owner = account.owner and g.bucket = account.bucket and g.live
+      and (spent is not null or not g.renews)
+    order by g.priority, g.expires_at, g.grant_id
   loop
-    if v_grant.excess > 0 then
-      perform weir_private.record_draw(
-        owner, entry_id, v_grant.grant_id, -v_grant.excess::bigint, covers_debt => true);
-    end if;
+    exit when v_debt <= 0;
+    perform weir_private.record_draw(
+      account.owner, entry_id, v_grant.grant_id, -least(v_debt, v_grant.remaining)::bigint,
+      covers_debt => true);
+    v_debt := v_debt - v_grant.remaining;
   end loop;
 end
 $$;
 
--- Creates an addition's grant, empty until a draw fills it.
+-- Creates the grant of the entry that is posted next, empty until a draw fills it.
 create function weir_private.open_grant(
-  owner text, bucket text, entry_id bigint, expires_at timestamptz
+  account weir_private.account, expires_at timestamptz, priority integer, category text,
+  from_allowance boolean default false
 ) returns void language plpgsql as $$
 begin
-  perform weir_private.note_grant(owner, bucket, due_at => expires_at);
-  insert into weir_private.credit_grants (owner, grant_id, bucket, expires_at, remaining)
-  values (owner, entry_id, bucket, expires_at, 0);
+  expires_at := coalesce(expires_at, 'infinity');
+  perform weir_private.note_grant(account.owner, account.bucket, due_at => expires_at);
+  insert into weir_private.credit_grants (
+    owner, grant_id, bucket, expires_at, remaining, from_allowance, priority, category)
+  values (
+    account.owner, account.next_id, account.bucket, expires_at, 0, from_allowance,
+    coalesce(priority, 50), category);
 end
 $$;

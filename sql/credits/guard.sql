@@ -8,6 +8,14 @@ return change >= 0
   or coalesce(allow_overdraft, (account).allow_overdraft)
   or (account).available::numeric + change >= (account).minimum_balance;
 
+-- The same, with the overage that the account may still use.
+create function weir_private.passes_with_overage(
+  account weir_private.account, kind text, change bigint, allow_overdraft boolean
+) returns boolean language sql stable
+return weir_private.passes_guard(account, change, allow_overdraft)
+  or (account).available::numeric + weir_private.overage_left(account, kind) + change
+    >= (account).minimum_balance;
+
 -- The denial with a sentence made from its figures.
 create function weir_private.with_message(denial jsonb) returns jsonb
 language plpgsql stable as $$
@@ -21,8 +29,10 @@ declare
 begin
   return denial || jsonb_build_object('message', case denial ->> 'code'
     when 'insufficient_credits' then format(
-      'insufficient credits for %s, but %s is available%s%s', v_place,
+      'insufficient credits for %s, but %s is available%s%s%s', v_place,
       weir_private.amount_text(v_money, (denial -> 'available')::numeric),
+      ', with ' || weir_private.amount_text(v_money, (denial -> 'overage_left')::numeric)
+        || ' of overage left',
       ' and the minimum is '
         || weir_private.amount_text(v_money, nullif((denial -> 'minimum_balance')::numeric, 0)),
       '; another ' || weir_private.amount_text(v_money, (denial -> 'expiring')::numeric)
@@ -51,7 +61,8 @@ begin
 
   if found then
     account := weir_private.view_account(account.owner, account.bucket, v_renewal);
-    return case when weir_private.passes_guard(account, change, false) then v_renewal end;
+    return case when weir_private.passes_with_overage(account, 'deduct', change, false)
+      then v_renewal end;
   end if;
   return null;
 end
@@ -64,6 +75,8 @@ begin
   return weir_private.with_message(jsonb_strip_nulls(jsonb_build_object(
     'code', 'insufficient_credits', 'owner', account.owner, 'bucket', account.bucket,
     'requested', change, 'available', account.available, 'minimum_balance', account.minimum_balance,
+    'overage_left', case when weir_private.has_rule(account.rules, 'overage')
+      then weir_private.overage_left(account, kind) end,
     'retry_at', case when kind <> 'transfer' and weir_private.has_rule(account.rules, 'allowance')
       then weir_private.utc_text(weir_private.affordable_at(account, change)) end)));
 end
@@ -80,7 +93,7 @@ begin
   if weir_private.has_rule(account.rules, 'budgets') and weir_private.is_spending(kind, change) then
     v_denials := weir_private.budget_denials(account, -change::numeric, spender, except_hold);
   end if;
-  if not weir_private.passes_guard(account, change, allow_overdraft) then
+  if not weir_private.passes_with_overage(account, kind, change, allow_overdraft) then
     v_denials := v_denials || weir_private.shortfall(account, kind, change);
   end if;
   return nullif(v_denials, '[]');
@@ -145,6 +158,8 @@ declare
     weir_private.denials_of(v_account, 'deduct' collate "C", v_change, allow_overdraft, v_spender);
 begin
   if v_denials is null then
+    v_account.balance :=
+      v_account.balance + weir_private.overage_for(v_account, 'deduct' collate "C", amount);
     return weir_private.credit_accepted(v_account, v_change, null);
   end if;
   return weir_private.refuse_change(v_account, v_change, v_denials, raising => false);

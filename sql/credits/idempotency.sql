@@ -36,3 +36,21 @@ begin
   end if;
 end
 $$;
+
+-- For a call that returns no result: whether the key has been used. If not, it now is.
+create function weir_private.is_repeat(owner text, idempotency_key text, request jsonb)
+returns boolean language plpgsql as $$
+declare
+  v_first weir.credit_result;
+begin
+  if idempotency_key is null or not weir_private.valid_notes(null, null, idempotency_key) then
+    return false;
+  end if;
+  v_first := weir_private.replay(v_first, owner, idempotency_key, request);
+  if v_first.replayed then
+    return true;
+  end if;
+  perform weir_private.remember(owner, idempotency_key, request, '{}');
+  return false;
+end
+$$;

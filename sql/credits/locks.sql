@@ -45,7 +45,7 @@ begin
 end
 $$;
 
--- Tells later calls whether this bucket has holds, settings, an allowance, budgets or watches.
+-- Tells later calls whether this bucket has holds, settings, budgets, overage and the like.
 create function weir_private.note_rule(owner text, bucket text, rule text, applies boolean)
 returns void language plpgsql as $$
 declare

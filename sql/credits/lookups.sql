@@ -36,8 +36,10 @@ declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
   v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
 begin
-  return query select * from weir.credit_grants v
-  where v.owner = v_owner and v.bucket = v_bucket;
+  return query
+  select v_owner, a.entry_id, a.bucket collate "C", a.amount, a.remaining, a.expires_at,
+         a.description, a.metadata, a.created_at, a.priority, a.category, a.starts_at
+  from weir_private.additions_of(v_owner, v_bucket) a;
 end
 $$;
 

@@ -17,7 +17,7 @@ comment on type weir.money_result is 'The columns of weir.credit_result in whole
 -- units, and the ledger is in minor ones.
 create function weir_private.change_money(
   operation text, owner text, amount numeric, currency text, description text, bucket text,
-  metadata jsonb, idempotency_key text, allow_overdraft boolean, expires_at timestamptz,
+  metadata jsonb, idempotency_key text, allow_overdraft boolean, terms weir_private.grant_terms,
   spender text[], caller name, raising boolean
 ) returns weir.money_result
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
@@ -32,7 +32,7 @@ begin
 
   v_minor := weir_private.change_credits(
     operation, owner, weir_private.in_minor_units(amount, v_unit), description, v_bucket, metadata,
-    idempotency_key, allow_overdraft, expires_at, spender, caller, raising => false);
+    idempotency_key, allow_overdraft, terms, spender, caller, raising => false);
   v_result.ok := v_minor.ok;
   v_result.entry_id := v_minor.entry_id;
   v_result.requested := v_minor.requested * v_unit;
@@ -65,13 +65,15 @@ comment on function weir.money_balance is 'weir.credit_balance, for a money buck
 create function weir.add_money(
   owner text, amount numeric, currency text, description text default null,
   bucket text default 'default', metadata jsonb default null, idempotency_key text default null,
-  expires_at timestamptz default null
+  expires_at timestamptz default null, priority integer default null,
+  starts_at timestamptz default null, category text default null
 ) returns setof weir.money_result
 language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp as $$
 begin
   return next weir_private.change_money(
     'add', owner collate "C", amount, currency, description, bucket, metadata, idempotency_key,
-    null, expires_at, spender => null, caller => null, raising => true);
+    null, weir_private.terms_of(expires_at, priority, starts_at, category), spender => null,
+    caller => null, raising => true);
 end
 $$;
 

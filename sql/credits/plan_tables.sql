@@ -13,8 +13,15 @@ create table weir_private.credit_allowances (
   period_amount bigint not null,
   rollover bigint not null,       -- what rolled over into this period
   granted bigint not null,        -- put into this period's grant; what it lacks of that is used
-  used_earlier bigint not null default 0,  -- in this period, under another calendar
+  used_earlier bigint not null default 0,  -- corrects that after a change of calendar
   grant_id bigint,                -- null while nothing is granted
+  overage_max bigint not null,
+  period_rollover_max bigint not null,
+  period_overage_max bigint not null,
+  overage bigint not null,        -- derived: the sum of the period's overage entries
+  counts_after bigint not null,   -- entries up to this id belong to no later period
+  reset_anchor timestamptz,       -- the latest of its resets
+  from_plan boolean not null,
   constraint credit_allowances_pkey primary key (owner, bucket),
   constraint allowance_is_not_negative check (least(amount, rollover_max, rollover, granted) >= 0)
 ) with (fillfactor = 80);
@@ -32,5 +39,7 @@ create table weir_private.credit_budgets (
   path text collate "C" not null, -- the spender as a short key
   spender text[] collate "C" not null,
   time_zone text not null,
+  counts_after bigint not null,   -- the id at which it was last cleared
+  from_plan boolean not null,
   constraint credit_budgets_pkey primary key (owner, bucket, path, every, months)
 ) with (fillfactor = 70);

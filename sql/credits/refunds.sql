@@ -1,15 +1,14 @@
--- How much of an entry has been undone by entries of one kind.
+-- How much of an entry has been undone, or funded, by entries of one kind.
 create function weir_private.reversed(entry weir_private.credit_entries, kind text) returns numeric
 language sql stable as $$
   select coalesce(abs(sum(e.amount)), 0) from weir_private.credit_entries e
   where e.owner = entry.owner and e.refers_to = entry.entry_id and e.kind = reversed.kind
 $$;
 
--- Gives part of a deduction back to the grants that paid for it. `starts` and `ends` count the
--- credit that is not yet refunded, soonest expiry first. A change of plan can move an expiry, and
--- so that order; earlier refunds are therefore taken off each grant, or one could be repaid twice.
+-- Gives part of a deduction back to the grants that paid for it. `starts` and `ends` count what
+-- they have paid and not had back, in the order of paying.
 create function weir_private.return_to_grants(
-  account weir_private.account, deduction_id bigint, starts numeric, ends numeric
+  refund_id bigint, deduction weir_private.credit_entries, starts numeric, ends numeric
 ) returns void language plpgsql as $$
 declare
   v_part record;
@@ -17,29 +16,71 @@ begin
   for v_part in
     select paid.grant_id, least(paid.upto, ends) - greatest(paid.upto - paid.size, starts) as amount
     from (
-      select d.grant_id, -sum(d.amount) as size,
-             -sum(sum(d.amount)) over (order by g.expires_at, d.grant_id) as upto
-      from (
-        select deduction_id
-        union all
-        select r.entry_id from weir_private.credit_entries r
-        where r.owner = account.owner and r.refers_to = deduction_id and r.kind = 'refund'
-      ) e (entry_id)
-      cross join lateral (
-        select * from weir_private.credit_draws d
-        where d.owner = account.owner and d.entry_id = e.entry_id
-          and (d.entry_id = deduction_id or not d.covers_debt)
-        offset 0  -- keeps the planner from reading all the owner's draws
-      ) d
-      join weir_private.credit_grants g on g.owner = account.owner and g.grant_id = d.grant_id
-      group by g.expires_at, d.grant_id
-      having sum(d.amount) < 0
+      select d.grant_id, -d.amount as size,
+             -sum(d.amount) over (order by d.place, g.priority, g.expires_at, d.grant_id) as upto
+      from weir_private.net_draws(deduction.owner, deduction.entry_id) d
+      join weir_private.credit_grants g on g.owner = deduction.owner and g.grant_id = d.grant_id
+      where d.amount < 0
     ) paid
     where paid.upto - paid.size < ends and starts < paid.upto
   loop
     perform weir_private.record_draw(
-      account.owner, account.next_id, v_part.grant_id, v_part.amount::bigint);
+      deduction.owner, refund_id, v_part.grant_id, v_part.amount::bigint);
   end loop;
+end
+$$;
+
+-- Writes off what a refund has returned to grants that are past their date. It does not roll over.
+create function weir_private.expire_returned(account weir_private.account)
+returns weir_private.account language plpgsql as $$
+declare
+  v_due record;
+begin
+  for v_due in
+    select d.grant_id, sum(d.amount)::bigint as amount, min(d.expired_at) as at
+    from weir_private.due_expiries(account.owner, account.at) d group by 1 order by 1
+  loop
+    perform weir_private.lock_owner(account.owner, ids => 1),
+            weir_private.keep_unused(
+              account.owner, account.bucket, v_due.grant_id, null, v_due.at, v_due.amount);
+    account := weir_private.post_entry(
+      account, 'expiry', -v_due.amount, refers_to => v_due.grant_id, grant_id => v_due.grant_id);
+  end loop;
+  return account;
+end
+$$;
+
+-- Posts a refund, as if the deduction had been that much smaller: overage comes back first, then
+-- credit that has no grant, then the grants', and last what had expired. Returns the balance.
+create function weir_private.post_refund(
+  account weir_private.account, deduction weir_private.credit_entries, amount bigint,
+  refundable numeric, description text, metadata jsonb
+) returns bigint language plpgsql as $$
+declare
+  v_refund_id bigint := account.next_id;
+  v_counts_at timestamptz := coalesce(deduction.counts_at, deduction.created_at);
+  v_revived numeric := weir_private.reversed(deduction, 'expiry');
+  v_allowance weir_private.credit_allowances :=
+    weir_private.stored_allowance(account.owner, account.bucket);
+begin
+  account := weir_private.post_entry(
+    account, 'refund', amount, description, metadata, deduction.spender,
+    refers_to => deduction.entry_id, extras => weir_private.new_extras(
+      counts_at => case when v_counts_at < weir_private.closed_until() then v_counts_at end));
+  perform weir_private.return_to_grants(
+    v_refund_id, deduction, refundable - amount - v_revived, refundable - v_revived);
+  if v_allowance.used_earlier <> 0 then
+    perform weir_private.store_allowance(weir_private.recounted(v_allowance));
+  end if;
+  account := weir_private.post_funding(
+    account, 'overage', -least(amount, weir_private.reversed(deduction, 'overage'))::bigint,
+    deduction.entry_id, deduction.spender);
+  account := weir_private.post_funding(
+    account, 'expiry', least(refundable - amount - v_revived, 0)::bigint, deduction.entry_id,
+    deduction.spender);
+  perform weir_private.cover_debt(account, v_refund_id),
+          weir_private.refund_budgets(deduction, amount);
+  return weir_private.settled_balance(weir_private.expire_returned(account));
 end
 $$;
 
@@ -80,16 +121,9 @@ begin
       jsonb_build_object('refundable', v_refundable));
   end if;
 
-  -- The last credit spent comes back first, as if the deduction had been that much smaller.
   v_result := weir_private.credit_accepted(v_account, amount, v_account.next_id);
-  perform weir_private.post_entry(
-    v_account, 'refund' collate "C", amount, description, metadata, v_deduction.spender,
-    refers_to => entry_id);
-  perform weir_private.return_to_grants(v_account, entry_id, v_refundable - amount, v_refundable);
-  perform weir_private.cover_debt(v_owner, v_account.bucket, v_result.entry_id, v_result.balance);
-  perform weir_private.refund_budgets(v_deduction, amount);
-  v_result.balance := weir_private.balance_after_expiries(v_account, rolls_over => false);
-
+  v_result.balance := weir_private.post_refund(
+    v_account, v_deduction, amount, v_refundable, description collate "C", metadata);
   perform weir_private.remember(v_owner, idempotency_key, v_request, to_jsonb(v_result));
   return next v_result;
 end
@@ -97,4 +131,4 @@ $$;
 
 comment on function weir.refund_credits is
 'Gives back part of one deduction, by default all that is left of it. Refunds never add up to more
-than the deduction, and refunded credit keeps the expiry that it had.';
+than the deduction. They lower its overage first, and refunded credit keeps its expiry.';

@@ -39,8 +39,7 @@ create function weir_private.is_report_due(
 return is_final or captured is not null or expires_at <= at;
 
 -- Bills a locked owner's reports that are due by `at`, and says whether there were any. All are
--- deleted first, since billing one opens the account, which would come here again. A hold that kept
--- credit past its date is billed just before it lapsed, so that this credit pays, and comes first.
+-- deleted first, since billing one opens the account, which would come here again.
 create function weir_private.bill_due_reports(owner text, at timestamptz) returns boolean
 language plpgsql as $$
 declare
@@ -61,15 +60,13 @@ begin
     delete from weir_private.usage_reports r
     where r.owner = v_hold.owner and r.hold_id = v_hold.hold_id;
     v_due := coalesce(v_due, '{}');
-    v_report.due_at := case when weir_private.kept_expired_credit(v_hold)
-      then v_hold.expires_at - interval '1 microsecond' end;
     if v_hold.captured is null or v_hold.used is not null then  -- else it was captured by its id
       v_due := v_due || v_report;
     end if;
   end loop;
   if v_due is not null then
-    for v_report in select * from unnest(v_due) d order by d.due_at, d.hold_id loop
-      perform weir_private.bill_usage(v_report, as_of => v_report.due_at);
+    for v_report in select * from unnest(v_due) d order by d.hold_id loop
+      perform weir_private.bill_usage(v_report);
     end loop;
   end if;
   return v_due is not null;

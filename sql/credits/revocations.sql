@@ -1,127 +1,121 @@
--- What is left of one addition now. A grant keeps that figure itself, and an allowance's stands
--- for the current period even before the renewal is recorded. Credit that does not expire
--- is spent oldest first, so what the bucket has of it belongs to the newest such additions:
--- `lasting` is this addition's size, and `newer` that of the ones after it.
-create function weir_private.left_of_addition(
-  owner text, bucket text, entry_id bigint, lasting numeric, newer numeric
-) returns bigint
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+-- The addition with this id, or the one that this scheduled addition became. Raises if it is none.
+create function weir_private.find_addition(owner text, entry_id bigint)
+returns weir_private.credit_entries language plpgsql as $$
 declare
-  v_now timestamptz := weir_private.now();
+  v_entry weir_private.credit_entries;
 begin
-  return coalesce(
-    (select n.remaining from weir_private.credit_allowances a, weir_private.allowance_now(a) n
-     where a.owner = left_of_addition.owner and a.grant_id = entry_id and not a.cancelled),
-    (select g.remaining - (select coalesce(sum(d.amount), 0)
-                           from weir_private.due_expiries(left_of_addition.owner, v_now) d
-                           where d.grant_id = g.grant_id)
-     from weir_private.credit_grants g
-     where g.owner = left_of_addition.owner and g.grant_id = left_of_addition.entry_id),
-    (select greatest(least(ledger.balance - expiring.total - newer, lasting), 0)
-     from weir_private.ledger_sum(owner, bucket) ledger,
-          (select coalesce(sum(g.remaining), 0)
-           from weir_private.live_grants(owner, bucket, v_now) g) expiring (total)));
+  select * into v_entry from weir_private.credit_entries e
+  where e.owner = find_addition.owner and e.refers_to = find_addition.entry_id and e.kind = 'add';
+  if not found then
+    v_entry := weir_private.find_entry(owner, entry_id);
+  end if;
+  if not weir_private.is_addition(v_entry.kind, v_entry.amount, v_entry.refers_to) then
+    perform weir_private.bad_argument(
+      'not_an_addition', format('entry %s is not an addition, so it cannot be revoked', entry_id));
+  end if;
+  return v_entry;
 end
 $$;
 
--- When a grant expires. An allowance's stands for the current period, as in left_of_addition.
-create function weir_private.expiry_of_grant(owner text, grant_id bigint) returns timestamptz
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+-- The amount to revoke: by default `most`, and never more.
+create function weir_private.valid_revocation(
+  bucket text, entry_id bigint, amount bigint, most bigint
+) returns bigint language plpgsql as $$
 begin
-  return coalesce(
-    (select n.period_end from weir_private.credit_allowances a, weir_private.allowance_now(a) n
-     where a.owner = expiry_of_grant.owner and a.grant_id = expiry_of_grant.grant_id
-       and not a.cancelled),
-    (select g.expires_at from weir_private.credit_grants g
-     where g.owner = expiry_of_grant.owner and g.grant_id = expiry_of_grant.grant_id));
+  if amount > most then
+    perform weir_private.bad_argument(
+      'revocation_too_large',
+      format('only %s is left of entry %s',
+             weir_private.amount_text(weir_private.find_currency(bucket), most), entry_id),
+      jsonb_build_object('remaining', most));
+  end if;
+  return coalesce(amount, most);
 end
 $$;
 
--- `lasting` is an addition's size, less what was revoked, if it does not expire.
-create view weir_private.additions as
-select
-  e.owner, e.entry_id, e.bucket, e.amount, e.description, e.metadata, e.created_at, e.expires_at,
-  case when e.expires_at is null then e.amount + coalesce(sum(r.amount), 0) else 0 end as lasting
-from weir_private.credit_entries as e
-left join weir_private.credit_entries as r
-  on e.owner = r.owner and e.entry_id = r.refers_to and r.kind = 'revoke'
-where e.amount > 0 and e.kind <> 'refund' and (e.kind <> 'allowance' or e.refers_to is null)
-group by
-  e.owner, e.entry_id, e.bucket, e.amount, e.description, e.metadata, e.created_at, e.expires_at;
+-- Lowers an addition that has not started. The balance never had it.
+create function weir_private.revoke_scheduled(
+  addition weir_private.scheduled_credits, amount bigint
+) returns weir.credit_result language plpgsql as $$
+begin
+  addition.amount := addition.amount
+    - weir_private.valid_revocation(addition.bucket, addition.addition_id, amount, addition.amount);
+  update weir_private.scheduled_credits s
+  set amount = addition.amount, is_waiting = addition.amount > 0
+  where s.owner = addition.owner and s.addition_id = addition.addition_id;
+  return weir_private.credit_accepted(
+    weir_private.open_account(addition.owner, addition.bucket), 0, null);
+end
+$$;
 
-create view weir.credit_grants as
-select
-  owner, entry_id, bucket, amount,
-  weir_private.left_of_addition(owner, bucket, entry_id, lasting, newer) as remaining,
-  case when expires_at is not null then weir_private.expiry_of_grant(owner, entry_id) end
-    as expires_at,
-  description, metadata, created_at
-from (
-  select *, sum(lasting) over (partition by owner, bucket order by entry_id desc) - lasting as newer
-  from weir_private.additions
-) as ranked;
-
-comment on view weir.credit_grants is
-'Every addition, with what is left of it now. `expires_at` is null if it does not expire.';
+-- Revokes from an addition that is in the ledger. Going `into_debt`, only what has expired of it
+-- or was revoked before is spared.
+create function weir_private.revoke_entry(
+  addition weir_private.credit_entries, amount bigint, into_debt boolean, description text,
+  metadata jsonb
+) returns weir.credit_result language plpgsql as $$
+declare
+  v_account weir_private.account := weir_private.open_account(addition.owner, addition.bucket);
+  v_in_grant bigint := weir_private.left_in_grant(addition.owner, addition.entry_id, null);
+  v_result weir.credit_result;
+begin
+  if into_debt and addition.kind = 'allowance' then
+    perform weir_private.bad_argument(
+      'not_an_addition', 'an allowance is no payment, so it cannot be revoked into debt');
+  end if;
+  amount := weir_private.valid_revocation(addition.bucket, addition.entry_id, amount, case
+    when into_debt then greatest(0, addition.amount - weir_private.reversed(addition, 'revoke')
+      - weir_private.reversed(addition, 'expiry'))::bigint
+    else coalesce(v_in_grant, (
+      select a.remaining from weir_private.additions_of(addition.owner, addition.bucket) a
+      where a.entry_id = addition.entry_id))
+  end);
+  v_result := weir_private.credit_accepted(
+    v_account, -amount, case when amount > 0 then v_account.next_id end);
+  if amount > 0 then
+    v_account := weir_private.post_entry(
+      v_account, 'revoke' collate "C", -amount, description, metadata,
+      refers_to => addition.entry_id);
+    if v_in_grant > 0 then
+      perform weir_private.record_draw(
+        addition.owner, v_result.entry_id, addition.entry_id, -least(amount, v_in_grant));
+    end if;
+    perform weir_private.cover_debt(v_account, v_result.entry_id);
+  end if;
+  return v_result;
+end
+$$;
 
 create function weir.revoke_grant(
   owner text, entry_id bigint, amount bigint default null, description text default null,
-  metadata jsonb default null, idempotency_key text default null
+  metadata jsonb default null, idempotency_key text default null, into_debt boolean default false
 ) returns setof weir.credit_result
 language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
-  v_addition weir_private.credit_entries := weir_private.find_entry(v_owner, entry_id);
-  v_request jsonb := weir_private.credit_request('revoke', null, amount, entry_id::text);
-  v_account weir_private.account;
-  v_lasting numeric;
-  v_newer numeric;
-  v_left bigint;
+  v_request jsonb := weir_private.credit_request(
+    case when into_debt then 'reverse' else 'revoke' end, null, amount, entry_id::text);
+  v_scheduled weir_private.scheduled_credits;
   v_result weir.credit_result;
 begin
   perform weir_private.valid_notes(description, metadata, idempotency_key),
-          weir_private.valid_number('amount', coalesce(amount, 1), 1);
-
-  v_account := weir_private.open_account(v_owner, v_addition.bucket);
+          weir_private.valid_number('amount', coalesce(amount, 1), 1),
+          weir_private.open_account(v_owner, 'default' collate "C", ids => 0);
   v_result := weir_private.replay(v_result, v_owner, idempotency_key collate "C", v_request);
-  if v_result.replayed then
-    return next v_result;
-    return;
+  if v_result.replayed is null then
+    v_scheduled := weir_private.scheduled_credit(v_owner, entry_id);
+    v_result := case when v_scheduled.is_waiting or v_scheduled.amount = 0
+      then weir_private.revoke_scheduled(v_scheduled, amount)
+      else weir_private.revoke_entry(
+        weir_private.find_addition(v_owner, entry_id), amount, into_debt, description, metadata)
+    end;
+    perform weir_private.remember(v_owner, idempotency_key, v_request, to_jsonb(v_result));
   end if;
-
-  select a.lasting into v_lasting from weir_private.additions a
-  where a.owner = v_owner and a.entry_id = v_addition.entry_id;
-  if not found then
-    perform weir_private.bad_argument(
-      'not_an_addition', format('entry %s is not an addition, so it cannot be revoked', entry_id));
-  end if;
-  select coalesce(sum(n.lasting), 0) into v_newer from weir_private.additions n
-  where v_lasting > 0 and n.owner = v_owner and n.bucket = v_addition.bucket
-    and n.entry_id > v_addition.entry_id;
-  v_left := weir_private.left_of_addition(v_owner, v_addition.bucket, entry_id, v_lasting, v_newer);
-  if amount > v_left then
-    perform weir_private.bad_argument(
-      'revocation_too_large',
-      format('only %s is left of entry %s',
-             weir_private.amount_text(weir_private.find_currency(v_account.bucket), v_left),
-             entry_id),
-      jsonb_build_object('remaining', v_left));
-  end if;
-
-  amount := coalesce(amount, v_left);
-  v_result := weir_private.credit_accepted(
-    v_account, -amount, case when amount > 0 then v_account.next_id end);
-  if amount > 0 then
-    perform weir_private.post_entry(
-      v_account, 'revoke' collate "C", -amount, description, metadata, refers_to => entry_id,
-      grant_id => case when v_addition.expires_at is not null then entry_id end);
-  end if;
-
-  perform weir_private.remember(v_owner, idempotency_key, v_request, to_jsonb(v_result));
   return next v_result;
 end
 $$;
 
 comment on function weir.revoke_grant is
-'Takes back what is left of one addition, or `amount` of that, and leaves the others alone. Neither
-the guard nor a hold stands in its way. What was already spent stays spent.';
+'Takes back what is left of one addition, or `amount` of that. Neither the guard nor a hold stands
+in its way. With `into_debt` it also takes what was spent of it, from other credit or as a debt, as
+for a chargeback. An addition that has not started is lowered or called off.';

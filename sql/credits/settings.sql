@@ -41,7 +41,7 @@ begin
         coalesce(excluded.allow_overdraft, case when v_keep_overdraft then s.allow_overdraft end);
   else
     bucket := weir_private.bucket_or_default(bucket);
-    perform weir_private.lock_owner(weir_private.valid_key('owner', owner) collate "C");
+    perform weir_private.lock_owner(weir_private.valid_key('owner', owner) collate "C", ids => 0);
     perform weir_private.note_rule(owner collate "C", bucket, 'settings', true);
     insert into weir_private.credit_owner_settings as s
       (owner, bucket, minimum_balance, allow_overdraft)

@@ -73,16 +73,3 @@ return coalesce(spender[1:cardinality(prefix)], '{}') = prefix;
 create function weir_private.is_spending(kind text, change bigint) returns boolean
 language sql immutable
 return change < 0 and kind in ('deduct', 'modify', 'hold', 'capture', 'transfer');
-
--- What was spent from a bucket in a span of time: a row for each entry, net of its refunds.
-create function weir_private.spending(owner text, bucket text, since timestamptz, until timestamptz)
-returns table (created_at timestamptz, spender text[], metadata jsonb, amount numeric)
-language sql stable as $$
-  select e.created_at, e.spender, e.metadata, -e.amount::numeric - (
-    select coalesce(sum(r.amount), 0) from weir_private.credit_entries r
-    where r.owner = spending.owner and r.refers_to = e.entry_id and r.kind = 'refund')
-  from weir_private.credit_entries e
-  where e.owner = spending.owner and e.bucket = spending.bucket
-    and e.created_at >= since and e.created_at < until
-    and weir_private.is_spending(e.kind, e.amount)
-$$;

@@ -28,11 +28,15 @@ declare
   v_id bigint := coalesce(after_entry_id, 0);
 begin
   if v_id <> 0 then
-    v_time := (weir_private.find_entry(v_owner, v_id)).created_at;
+    v_time := coalesce(
+      (select d.created_at from weir_private.due_entries(v_owner) d where d.entry_id = v_id),
+      (weir_private.find_entry(v_owner, v_id)).created_at);
   end if;
 
   return query
-  with page as (
+  with due as materialized (
+    select * from weir_private.due_entries(v_owner) d where d.bucket = v_bucket
+  ), stored as (
     (select e.* from weir_private.credit_entries e
      where e.owner = v_owner and e.bucket = v_bucket and newest_first is not true
        and (e.created_at, e.entry_id) > (v_time, v_id)
@@ -42,12 +46,21 @@ begin
      where e.owner = v_owner and e.bucket = v_bucket and newest_first
        and (e.created_at, e.entry_id) < (v_time, v_id)
      order by e.created_at desc, e.entry_id desc limit v_count)
+  ), page as (
+    select * from (
+      select s.entry_id, s.amount, s.kind, s.description, s.metadata, s.created_at, s.spender
+      from stored s
+      union all
+      select d.entry_id, d.amount, d.kind, d.description, d.metadata, d.created_at, null from due d
+      where v_id = 0 or case when newest_first then d.entry_id < v_id else d.entry_id > v_id end
+    ) p order by case when newest_first then -p.entry_id else p.entry_id end limit v_count
   ), opening as materialized (
-    select ledger.balance
+    select ledger.balance + (
+      select coalesce(sum(d.amount), 0) from due d where d.entry_id < first.entry_id) as balance
     from (select min(p.created_at), min(p.entry_id) from page p) first (created_at, entry_id),
          weir_private.ledger_sum(v_owner, v_bucket, first.created_at, first.entry_id - 1) ledger
   )
-  select p.entry_id, p.bucket collate "default", p.amount,
+  select p.entry_id, v_bucket collate "default", p.amount,
          (opening.balance + sum(p.amount) over (order by p.entry_id))::bigint,
          p.kind, p.description, p.metadata, p.created_at, p.spender collate "default"
   from page p, opening
@@ -57,4 +70,4 @@ $$;
 
 comment on function weir.credit_statement is
 'A page of a bucket''s entries with a running balance. For the next page, pass the last line''s id
-as `after_entry_id`. An expiry or a renewal gets its line with the owner''s next write.';
+as `after_entry_id`.';

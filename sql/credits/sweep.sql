@@ -1,5 +1,5 @@
--- The sweep records what no write of the owner's has: expiries, renewals that a watch waits for,
--- and reports of usage.
+-- The sweep records what no write of the owner's has: expiries, what a watch waits for, reports of
+-- usage, and plans that were defined again.
 
 -- An owner, other than those `passed`, who has something of any such kind due by `at`; else null.
 create function weir_private.next_owner_due(at timestamptz, passed text[] default '{}')
@@ -17,7 +17,9 @@ begin
     select w.owner into v_owner from weir_private.credit_watches w
     where w.due_at <= at and w.owner <> all (passed) order by w.due_at limit 1;
   end if;
-  return coalesce(v_owner, weir_private.next_owner_to_bill(at, passed));
+  return coalesce(
+    v_owner, weir_private.next_owner_to_bill(at, passed),
+    weir_private.next_subscriber_due(at, passed));
 end
 $$;
 
@@ -26,20 +28,20 @@ create function weir_private.sweep_owner(owner text) returns boolean
 language plpgsql as $$
 declare
   v_now timestamptz := weir_private.now();
-  v_has_billed boolean;
+  v_is_due boolean;
 begin
   if weir_private.lock_owner_if_free(owner) is not true then
     return false;
   end if;
-  v_has_billed := weir_private.bill_due_reports(owner, v_now);
-  perform from weir_private.credit_owners o where o.owner = sweep_owner.owner and o.due_at <= v_now;
-  if not found then
-    return v_has_billed;
+  select o.due_at <= v_now or exists (
+    select from weir_private.credit_watches w
+    where w.owner = sweep_owner.owner and w.due_at <= v_now)
+  into v_is_due from weir_private.credit_owners o where o.owner = sweep_owner.owner;
+  if v_is_due then
+    perform weir_private.catch_up(owner, v_now);
   end if;
-  perform weir_private.catch_up(owner, v_now);
-  delete from weir_private.credit_pins p
-  where p.owner = sweep_owner.owner and p.held_until <= v_now;
-  return true;
+  return v_is_due or weir_private.bill_due_reports(owner, v_now)
+    or weir_private.carry_new_terms(owner);
 end
 $$;
 

@@ -28,6 +28,9 @@ create table weir_private.credit_entries (
   other_owner text,        -- of a transfer
   spender text[] collate "C",
   occurred_at timestamptz,  -- of work that was billed later
+  counts_at timestamptz,    -- when budgets count it, if not when it was written; see late_entries
+  category text,            -- of an addition
+  rolled_over bigint,       -- of an expiry: the part that the allowance gave again
   primary key (owner, entry_id)
 );
 
@@ -80,7 +83,7 @@ create table weir_private.credit_owner_settings (
   constraint credit_owner_settings_pkey primary key (owner, bucket)
 );
 
--- Additions that expire. `remaining` is derived: it is the sum of the grant's draws.
+-- See grants.sql. `remaining` is derived: it is the sum of the grant's draws.
 create table weir_private.credit_grants (
   owner text collate "C" not null,
   grant_id bigint not null,  -- the entry that added it
@@ -90,26 +93,30 @@ create table weir_private.credit_grants (
   live boolean generated always as (remaining > 0) stored,  -- lets most draws skip the indexes
   from_allowance boolean not null default false,
   renews boolean not null default false,  -- it is the current grant of an allowance
+  priority integer not null default 50,
+  category text,
   primary key (owner, grant_id)
 ) with (fillfactor = 80);
 
 create index credit_grants_live on weir_private.credit_grants (owner, expires_at) where live;
 
 create index credit_grants_in_line
-on weir_private.credit_grants (owner, bucket, expires_at, grant_id) where live;
+on weir_private.credit_grants (owner, bucket, priority, expires_at, grant_id) where live;
 
 -- For the sweep, which leaves a renewal to the owner's next write. Only the sweep's query states
 -- the second condition, so a query for one owner cannot pick this index and read every owner's
 -- grants.
 create index credit_grants_due on weir_private.credit_grants (expires_at) where live and not renews;
 
--- What an entry took from a grant (negative) or gave to it.
+-- What an entry took from a grant (negative) or gave to it. A repayment at the end of an
+-- allowance's period has an id of its own, but no entry.
 create table weir_private.credit_draws (
   owner text collate "C" not null,
   entry_id bigint not null,
   grant_id bigint not null,
   covers_debt boolean not null,
   amount bigint not null,
+  place integer,  -- among the draws of a spend
   primary key (owner, entry_id, grant_id, covers_debt)
 );
 

@@ -21,7 +21,7 @@ begin
   return (
     select greatest(least(account.available - sum(g.free), account.balance - sum(g.remaining)), 0)
     from weir_private.live_grants(account.owner, account.bucket, account.at) g
-    having count(*) > 0);
+    where g.expires_at < 'infinity' having count(*) > 0);
 end
 $$;
 

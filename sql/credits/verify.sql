@@ -63,6 +63,14 @@ language sql stable as $$
     select owner, bucket, 'allowance' as rule from weir_private.credit_allowances
     where not cancelled
     union
+    select owner, bucket, 'overage' as rule from weir_private.credit_allowances
+    where overage_max > 0
+    union
+    select owner, bucket, unnest('{budgets,planned_budgets}'::text[]) as rule
+    from weir_private.planned_budgets where prefix <> ''
+    union
+    select owner, bucket, 'allowance_watches' as rule from weir_private.allowance_watches
+    union
     select owner, bucket, 'watches' as rule from weir_private.credit_watches
     union
     select owner, bucket, 'budget_watches' as rule from weir_private.budget_watches
@@ -94,7 +102,46 @@ language sql stable as $$
   select a.owner, a.bucket, 'allowance_period', a.grant_id, null, null
   from weir_private.credit_allowances as a
   inner join weir_private.credit_grants as g on a.owner = g.owner and a.grant_id = g.grant_id
-  where g.expires_at <> a.period_end or g.renews = a.cancelled or not g.from_allowance
+  where g.expires_at <> a.period_end or not g.renews or not g.from_allowance
+
+  union all
+  select a.owner, a.bucket, 'allowance_overage', null, counted.overage, a.overage
+  from weir_private.credit_allowances as a
+  cross join lateral (
+    select coalesce(sum(e.amount), 0) as overage from weir_private.credit_entries as e
+    where e.owner = a.owner and e.bucket = a.bucket and e.kind = 'overage'
+      and e.created_at >= a.period_start and e.entry_id > a.counts_after
+  ) as counted
+  where counted.overage <> a.overage
+
+  union all
+  select f.owner, f.bucket, 'funding', f.refers_to, -e.amount::numeric, sum(f.amount)
+  from weir_private.credit_entries as f
+  left join weir_private.credit_entries as e on f.owner = e.owner and f.refers_to = e.entry_id
+  where f.kind = 'overage' or f.kind = 'expiry' and (e.amount < 0 or f.amount > 0)
+  group by f.owner, f.bucket, f.refers_to, e.amount
+  having (sum(f.amount) between 0 and -e.amount::numeric) is not true
+
+  union all
+  select e.owner, e.bucket, 'late_entry', e.entry_id, 1, count(l.entry_id)
+  from weir_private.credit_entries as e
+  left join weir_private.late_entries as l
+    on e.owner = l.owner and e.entry_id = l.entry_id and e.counts_at <= l.reported_at
+  where e.counts_at is not null
+  group by e.owner, e.entry_id, e.bucket
+  having count(l.entry_id) <> 1
+
+  union all
+  select u.owner, u.bucket, 'unused_credit', u.grant_id, lost.total, sum(u.amount)
+  from weir_private.unused_credit as u
+  inner join weir_private.credit_grants as g on u.owner = g.owner and u.grant_id = g.grant_id
+  cross join lateral (
+    select coalesce(-sum(e.amount), 0) as total from weir_private.credit_entries as e
+    where e.owner = u.owner and e.refers_to = u.grant_id and e.kind = 'expiry'
+  ) as lost
+  where not g.from_allowance
+  group by u.owner, u.bucket, u.grant_id, lost.total
+  having sum(u.amount) > lost.total
 
   union all
   select g.owner, g.bucket, 'grant_without_allowance', g.grant_id, null, g.remaining
@@ -107,39 +154,43 @@ language sql stable as $$
   from weir_private.credit_entries as e
   left join weir_private.credit_grants as g
     on e.owner = g.owner and e.entry_id = g.grant_id
-      and e.bucket = g.bucket and (e.expires_at = g.expires_at or g.from_allowance)
+      and e.bucket = g.bucket
+      and (coalesce(e.expires_at, 'infinity') = g.expires_at or g.from_allowance)
   left join (
     select owner, grant_id, sum(amount) as total from weir_private.credit_draws
     group by owner, grant_id
   ) as d on e.owner = d.owner and e.entry_id = d.grant_id
-  where e.expires_at is not null and g.remaining is distinct from coalesce(d.total, 0)
+  where (e.expires_at is not null or e.category is not null or g.owner is not null)
+    and g.remaining is distinct from coalesce(d.total, 0)
 
   union all
   select g.owner, g.bucket, 'grant_without_entry', g.grant_id, null, g.remaining
   from weir_private.credit_grants as g
   left join weir_private.credit_entries as e on g.owner = e.owner and g.grant_id = e.entry_id
-  where e.expires_at is null
+  where e.expires_at is null and (e.owner is null or g.expires_at < 'infinity')
 
   union all
   select g.owner, g.bucket, 'grants_exceed_balance', null, ledger.balance, g.total
   from (
-    select owner, bucket, sum(remaining) as total from weir_private.credit_grants
+    select owner, bucket, sum(remaining) as total,
+           sum(remaining) filter (where not renews) as others
+    from weir_private.credit_grants
     group by owner, bucket
   ) as g
   cross join lateral (
     select sum(e.amount) as balance from weir_private.credit_entries as e
     where e.owner = g.owner and e.bucket = g.bucket
   ) as ledger
-  where g.total > greatest(ledger.balance, 0)
+  where g.others > 0 and g.total > ledger.balance
 
   union all
   select d.owner, e.bucket, 'draws', d.entry_id, e.amount, sum(d.amount)
   from weir_private.credit_draws as d
   left join weir_private.credit_entries as e on d.owner = e.owner and d.entry_id = e.entry_id
   group by d.owner, d.entry_id, e.bucket, e.amount, e.kind
-  having e.amount is null
+  having e.amount is null and not bool_and(d.covers_debt and d.amount < 0)
     or sum(d.amount) not between least(e.amount, 0) and greatest(e.amount, 0)
-    or (e.kind in ('expiry', 'revoke') and sum(d.amount) <> e.amount)
+    or (e.kind = 'expiry' and sum(d.amount) <> e.amount)
 
   union all
   select h.owner, h.bucket, 'hold_capture', h.hold_id, -sum(e.amount), h.captured
@@ -174,7 +225,9 @@ language sql stable as $$
   from weir_private.credit_requests as r
   left join weir_private.credit_entries as e
     on r.owner = e.owner and (r.result ->> 'entry_id')::bigint = e.entry_id
-  where r.result ->> 'entry_id' is not null
+  left join weir_private.scheduled_credits as s
+    on r.owner = s.owner and (r.result ->> 'entry_id')::bigint = s.addition_id
+  where r.result ->> 'entry_id' is not null and s.owner is null
     and e.amount is distinct from (r.result ->> 'requested')::bigint
   ) found (owner, bucket, problem, entry_id, expected, actual)
   where of_owner is null or owner = of_owner

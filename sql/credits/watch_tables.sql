@@ -6,7 +6,9 @@ create table weir_private.credit_watches (
   below bigint not null,
   job text collate "C" not null,
   is_below boolean not null,  -- when the watch last looked
-  due_at timestamptz,         -- of a renewal that may lower the balance
+  due_at timestamptz,         -- of a repeat, or a renewal that may lower the balance
+  repeat_every interval,
+  fired_at timestamptz,
   constraint credit_watches_pkey primary key (owner, bucket, below, job)
 );
 

@@ -5,7 +5,7 @@
 -- and a refund may expire at once. Watches wait for catch_up, which ends each such call.
 create function weir_private.may_be_offset(kind text) returns boolean
 language sql immutable
-return kind in ('expiry', 'allowance', 'refund');
+return kind in ('expiry', 'allowance', 'refund', 'overage');
 
 -- The ledger's one way to the queue, which on Citus is on another node.
 create function weir_private.enqueue_for_watch(job text, args jsonb) returns void
@@ -15,18 +15,25 @@ begin
 end
 $$;
 
--- Notes which side of each mark the balance is on, and enqueues a job for each that it fell below.
-create function weir_private.check_watches(owner text, bucket text, balance bigint, at timestamptz)
-returns void language plpgsql as $$
+-- Notes which side of each mark the balance was on at `at`, and enqueues a job for each that it
+-- fell below, or that is due to repeat `now`.
+create function weir_private.check_watches(
+  owner text, bucket text, balance bigint, at timestamptz, now timestamptz default null
+) returns void language plpgsql as $$
 declare
   v_watch weir_private.credit_watches;
 begin
+  now := coalesce(now, at);
   for v_watch in
-    update weir_private.credit_watches w set is_below = not w.is_below
+    update weir_private.credit_watches w set is_below = balance < w.below, fired_at = now
     where w.owner = check_watches.owner and w.bucket = check_watches.bucket
-      and w.is_below <> (balance < w.below)
+      and (w.is_below <> (balance < w.below)
+           or w.is_below and weir_private.add_utc(w.fired_at, w.repeat_every) <= at)
     returning w.*
   loop
+    if v_watch.repeat_every is not null then
+      perform weir_private.schedule_watches(owner, bucket);
+    end if;
     continue when not v_watch.is_below;
     perform weir_private.enqueue_for_watch(v_watch.job, jsonb_build_object(
       'owner', owner, 'bucket', bucket, 'below', v_watch.below, 'balance', balance,
@@ -35,19 +42,22 @@ begin
 end
 $$;
 
--- Has the sweep come at the next renewal, but only if that can lower the balance: when the period
--- has more than the next can. Any other dormant owner costs the sweep nothing.
+-- Has the sweep come when a watch is to repeat, and at the next renewal if that can lower the
+-- balance: when the period has more than the next can. Any other dormant owner costs it nothing.
 create function weir_private.schedule_watches(owner text, bucket text) returns void
 language plpgsql as $$
 declare
-  v_due_at timestamptz;
+  v_allowance weir_private.credit_allowances := weir_private.stored_allowance(owner, bucket);
+  v_falls_at timestamptz := case
+    when v_allowance.cancelled or v_allowance.granted
+      > v_allowance.amount + least(v_allowance.rollover_max, v_allowance.period_rollover_max)
+    then weir_private.next_boundary(v_allowance) end;
 begin
-  select a.period_end into v_due_at from weir_private.credit_allowances a
-  where a.owner = schedule_watches.owner and a.bucket = schedule_watches.bucket
-    and not a.cancelled and a.granted > a.amount + a.rollover_max;
-  update weir_private.credit_watches w set due_at = v_due_at
+  update weir_private.credit_watches w
+  set due_at = least(
+    v_falls_at, case when w.is_below then weir_private.add_utc(w.fired_at, w.repeat_every) end)
   where w.owner = schedule_watches.owner and w.bucket = schedule_watches.bucket
-    and w.due_at is distinct from v_due_at;
+    and (w.due_at is distinct from v_falls_at or w.repeat_every is not null);
 end
 $$;
 
@@ -73,16 +83,23 @@ begin
       from recorded r where r.bucket = v_bucket group by r.created_at order by r.created_at
     loop
       perform weir_private.check_watches(
-        owner, v_bucket, (v_balance - v_step.later)::bigint, v_step.created_at);
+        owner, v_bucket, (v_balance - v_step.later)::bigint, v_step.created_at, at);
     end loop;
     perform weir_private.check_watches(owner, v_bucket, v_balance, at);
     perform weir_private.schedule_watches(owner, v_bucket);
+  end loop;
+  for v_bucket in
+    select distinct w.bucket from weir_private.allowance_watches w
+    where w.owner = review_watches.owner
+  loop
+    perform weir_private.check_allowance_watches(owner, v_bucket);
   end loop;
 end
 $$;
 
 create function weir.watch_credits(
-  owner text, below bigint, job text, bucket text default 'default'
+  owner text, below bigint, job text, bucket text default 'default',
+  repeat_every interval default null
 ) returns void
 language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
@@ -91,18 +108,25 @@ declare
 begin
   below := weir_private.valid_number('below', below, -9223372036854775808);
   job := weir_private.valid_name('job', job);
-  insert into weir_private.credit_watches (owner, bucket, below, job, is_below)
-  values (v_account.owner, v_account.bucket, below, job, v_account.balance < below)
-  on conflict do nothing;
+  if repeat_every is not null then
+    repeat_every := weir_private.valid_every(repeat_every);
+  end if;
+  insert into weir_private.credit_watches as w (
+    owner, bucket, below, job, is_below, repeat_every, fired_at)
+  values (
+    v_account.owner, v_account.bucket, below, job, v_account.balance < below, repeat_every,
+    v_account.at)
+  on conflict on constraint credit_watches_pkey do update
+    set repeat_every = excluded.repeat_every, fired_at = coalesce(w.fired_at, excluded.fired_at);
   perform weir_private.note_rule(v_account.owner, v_account.bucket, 'watches', true);
   perform weir_private.schedule_watches(v_account.owner, v_account.bucket);
 end
 $$;
 
 comment on function weir.watch_credits is
-'Enqueues `job` when the balance falls below the mark, by any cause, and again only once it has been
-back at the mark or above. A balance that is below it already must rise first. The job''s arguments
-are `owner`, `bucket`, `below`, `balance` and `at`. The same call again changes nothing.';
+'Enqueues `job` when the balance falls below the mark, by any cause. With `repeat_every`, it does so
+again at that interval for as long as the balance stays below; otherwise the balance must first be
+back at the mark. The job''s arguments are `owner`, `bucket`, `below`, `balance` and `at`.';
 
 create function weir.unwatch_credits(
   owner text, below bigint, job text, bucket text default 'default'
@@ -130,8 +154,9 @@ $$;
 comment on function weir.unwatch_credits is 'Removes one watch, and says whether it was there.';
 
 create view weir.credit_watches as
-select owner, bucket, below, job, weir.credit_balance(owner, bucket) < below as is_below
+select
+  owner, bucket, below, job, weir.credit_balance(owner, bucket) < below as is_below, repeat_every
 from weir_private.credit_watches;
 
 comment on view weir.credit_watches is
-'Each watch on a balance. While `is_below`, it enqueues nothing more.';
+'Each watch on a balance. While `is_below`, it enqueues nothing more, unless it repeats.';

@@ -55,7 +55,7 @@ begin
 end
 $$;
 
--- Judges each hit in turn, and adds it to its window if it fits. Writes nothing. `places` gives the
+-- Judges each hit in turn, and adds it to its window if it fits. Stores no hit. `places` gives the
 -- place of each hit's window in `windows`, by default the hit's own. A null window answers null.
 create function weir_private.count_hits(
   rates weir_private.rate_limit[], windows weir_private.rate_buckets[],
@@ -79,6 +79,9 @@ begin
     v_window := coalesce(changed[v_place], windows[v_place]);
     continue when v_window.key is null;
     v_times[v_place] := coalesce(v_times[v_place], weir_private.now_for(v_rate.key));
+    if weir_private.is_ahead(v_window, v_times[v_place]) then
+      v_window := weir_private.pull_back(v_window, v_times[v_place]);
+    end if;
     v_result := weir_private.judge_hits(v_window, v_rate.max_hits, v_rate.cost, v_times[v_place]);
     unspent[i] := v_result;
     if v_result.ok then

@@ -52,6 +52,23 @@ begin
 end
 $$;
 
+-- A locked window whose hits count for no longer than `per` from `at`. Those made while the clock
+-- was ahead would otherwise block the key until it had caught up.
+create function weir_private.pull_back(recent weir_private.rate_buckets, at timestamptz)
+returns weir_private.rate_buckets language plpgsql as $$
+begin
+  select array_agg(s.hits order by s.ends_at), array_agg(s.ends_at order by s.ends_at)
+  into recent.hits, recent.ends
+  from (select least(ends_at, weir_private.add_utc(at, recent.per)), sum(hits)::bigint
+        from unnest(recent.ends, recent.hits) slice (ends_at, hits) group by 1) s (ends_at, hits);
+  return weir_private.save_window(recent);
+end
+$$;
+
+create function weir_private.is_ahead(recent weir_private.rate_buckets, at timestamptz)
+returns boolean language sql immutable
+return (recent).ends[cardinality((recent).ends)] > weir_private.add_utc(at, (recent).per);
+
 -- Locks one limit's window, and spends from it if the cost fits. This is count_hits for a lone hit,
 -- which is the commonest call and would be slowed by the arrays.
 create function weir_private.spend_one(rate weir_private.rate_limit) returns weir.rate_result
@@ -59,8 +76,12 @@ language plpgsql as $$
 declare
   v_window weir_private.rate_buckets := weir_private.lock_window(rate);
   v_now timestamptz := weir_private.now();
-  v_result weir.rate_result := weir_private.judge_hits(v_window, rate.max_hits, rate.cost, v_now);
+  v_result weir.rate_result;
 begin
+  if weir_private.is_ahead(v_window, v_now) then
+    v_window := weir_private.pull_back(v_window, v_now);
+  end if;
+  v_result := weir_private.judge_hits(v_window, rate.max_hits, rate.cost, v_now);
   if v_result.ok then
     v_window := weir_private.save_window(weir_private.with_hits(v_window, rate.cost, v_now));
     v_result.remaining := v_result.remaining - rate.cost;

@@ -41,6 +41,24 @@ language sql as $$
   from weir_private.schedules where status = 'failed' group by lifecycle
 $$;
 
+-- Owners with an entry from the future. On Citus, a worker that is down is left to node_findings.
+create function weir_private.clock_findings(patience interval) returns setof weir.health_finding
+language plpgsql as $$
+declare
+  v_limit timestamptz := weir_private.add_utc(weir_private.now(), patience);
+begin
+  return query
+  select 'clock', 'warning', format(
+    '%s owner(s), such as %s, wrote while the clock was ahead; until %s their entries bear that '
+    'time, and their holds do not lapse', count(*), weir_private.quoted(min(o.owner)),
+    weir_private.utc_text(max(o.at))) collate "default"
+  from (select owner, weir_private.last_entry_time(owner) as at from weir_private.credit_owners) o
+  where o.at > v_limit having count(*) > 0;
+exception when connection_failure then
+  return;
+end
+$$;
+
 -- Lifecycles that the sweep cannot work on, and adoption that has got no further since `overdue`.
 -- That is a problem where rows should be expiring. An error may quote a row, so it is given only
 -- with `shows_errors`.
@@ -227,6 +245,7 @@ language sql security definer set search_path = pg_catalog, pg_temp :planned_afr
          select * from weir_private.sweep_findings(overdue)
          union all
          select * from weir_private.progress_findings(overdue, weir_private.can_manage(caller))
+         union all select * from weir_private.clock_findings(patience)
          union all select * from weir_private.queue_findings(overdue)
          union all select * from weir_private.trigger_findings()
          union all select * from weir_private.index_findings()
@@ -245,4 +264,5 @@ return weir_private.check_health(patience, current_user);
 comment on function weir.check_health is
 'A row for each thing that needs a look: a stalled sweep or queue, idle triggers, missing quota
 indexes, unsafe grants, wrong owners, an unfinished move by logical replication, blocked processes,
-and Citus workers that are out of step. Work is stalled once it is `patience` overdue.';
+entries from the future, and Citus workers that are out of step. Work is stalled once it is
+`patience` overdue.';

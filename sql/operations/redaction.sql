@@ -26,17 +26,31 @@ begin
 end
 $$;
 
+-- The part of the metadata that a redaction keeps; null if there is none.
+create function weir_private.kept_metadata(metadata jsonb, keep text[]) returns jsonb
+language sql immutable as $$
+  select jsonb_object_agg(key, metadata -> key) from unnest(keep) key
+  where metadata -> key is not null
+$$;
+
+create function weir_private.has_notes(description text, metadata jsonb, keep text[])
+returns boolean language sql immutable
+return description is not null
+  or metadata is distinct from weir_private.kept_metadata(metadata, keep);
+
 -- Blanks the notes of an owner's entries, and returns how many had any. With `entry_ids` it is only
 -- those. It opens the trigger itself, since on Citus the entries are on another node.
-create function weir_private.redact_entries(owner text, entry_ids bigint[] default null)
-returns bigint language plpgsql as $$
+create function weir_private.redact_entries(
+  owner text, keep text[], entry_ids bigint[] default null
+) returns bigint language plpgsql as $$
 declare
   v_count bigint;
 begin
   insert into weir_private.redacting (in_transaction) values (pg_current_xact_id())
   on conflict do nothing;
-  update weir_private.credit_entries e set description = null, metadata = null
-  where e.owner = redact_entries.owner and num_nonnulls(e.description, e.metadata) > 0
+  update weir_private.credit_entries e
+  set description = null, metadata = weir_private.kept_metadata(e.metadata, keep)
+  where e.owner = redact_entries.owner and weir_private.has_notes(e.description, e.metadata, keep)
     and (entry_ids is null or e.entry_id = any (entry_ids));
   get diagnostics v_count = row_count;
   delete from weir_private.redacting r where r.in_transaction = pg_current_xact_id();
@@ -45,7 +59,7 @@ end
 $$;
 
 -- Blanks the notes of an owner's holds, usage and entries, and of their transfers' other sides.
-create function weir_private.redact_ledger(of_owner text) returns bigint
+create function weir_private.redact_ledger(of_owner text, keep text[]) returns bigint
 language plpgsql as $$
 declare
   v_count bigint;
@@ -53,41 +67,51 @@ declare
 begin
   perform weir_private.lock_owner(of_owner, ids => 0);
   with holds as (
-    update weir_private.credit_holds set description = null, metadata = null
-    where owner = of_owner and num_nonnulls(description, metadata) > 0 returning 1
+    update weir_private.credit_holds
+    set description = null, metadata = weir_private.kept_metadata(metadata, keep)
+    where owner = of_owner and weir_private.has_notes(description, metadata, keep) returning 1
   ), reports as (
-    update weir_private.usage_reports set description = null, metadata = null
-    where owner = of_owner and num_nonnulls(description, metadata) > 0 returning 1
+    update weir_private.usage_reports
+    set description = null, metadata = weir_private.kept_metadata(metadata, keep)
+    where owner = of_owner and weir_private.has_notes(description, metadata, keep) returning 1
   ), unpaid as (
-    update weir_private.unpaid_usage set description = null, metadata = null
-    where owner = of_owner and num_nonnulls(description, metadata) > 0 returning 1
+    update weir_private.unpaid_usage
+    set description = null, metadata = weir_private.kept_metadata(metadata, keep)
+    where owner = of_owner and weir_private.has_notes(description, metadata, keep) returning 1
+  ), scheduled as (
+    update weir_private.scheduled_credits
+    set description = null, metadata = weir_private.kept_metadata(metadata, keep)
+    where owner = of_owner and weir_private.has_notes(description, metadata, keep) returning 1
   )
-  select count(*) into v_count from (table holds union all table reports union all table unpaid) t;
+  select count(*) into v_count
+  from (table holds union all table reports union all table unpaid union all table scheduled) t;
 
   for v_other in
     select e.other_owner as owner, array_agg(e.refers_to) as entry_ids
     from weir_private.credit_entries e
     where e.owner = of_owner and e.kind = 'transfer' group by e.other_owner
   loop
-    v_count := v_count + weir_private.redact_entries(v_other.owner collate "C", v_other.entry_ids);
+    v_count := v_count
+      + weir_private.redact_entries(v_other.owner collate "C", keep, v_other.entry_ids);
   end loop;
-  return v_count + weir_private.redact_entries(of_owner);
+  return v_count + weir_private.redact_entries(of_owner, keep);
 end
 $$;
 
-create function weir.redact_credits(owner text) returns bigint
+create function weir.redact_credits(owner text, keep text[] default null) returns bigint
 language plpgsql set search_path = pg_catalog, pg_temp :planned_afresh as $$
 declare
   v_owner text collate "C" := weir_private.valid_key('owner', owner);
 begin
   perform weir_private.begin_redaction();
-  return weir_private.end_redaction(weir_private.redact_ledger(v_owner), owner => v_owner);
+  return weir_private.end_redaction(weir_private.redact_ledger(v_owner, keep), owner => v_owner);
 end
 $$;
 
 comment on function weir.redact_credits is
 'Blanks the descriptions and metadata of an owner''s entries, holds, and reported or unpaid usage,
-in every bucket and on both sides of transfers. Returns how many rows it changed.';
+in every bucket and on both sides of transfers. The metadata keys in `keep` stay. Returns how many
+rows it changed.';
 
 -- Whether pgweir wrote this kind of history row's payload. Rules read those, so they stay.
 create function weir_private.has_own_payload(kind text) returns boolean

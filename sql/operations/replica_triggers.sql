@@ -5,7 +5,7 @@ declare
 begin
   foreach v_table in array array[
     'settings', 'lifecycles', 'states', 'transitions', 'accessor_branches', 'bound_columns',
-    'sweep_progress', 'receipt_secret'
+    'sweep_progress', 'receipt_secret', 'credit_books'
   ] loop
     execute format(
       'create trigger make_way_for_copy before insert on weir_private.%1$I '

@@ -61,6 +61,8 @@ end
 $$;
 
 \ir ../credits/billing_tables.sql
+\ir ../credits/book_tables.sql
+\ir ../credits/subscription_tables.sql
 
 -- Citus sends its workers the whole text that a statement came in, and a constraint only by itself.
 do $$
@@ -69,7 +71,52 @@ begin
   alter table weir_private.credit_holds
   add constraint hold_is_not_negative check (amount >= 0) not valid;
   alter table weir_private.credit_holds add column used bigint, add column is_provisional boolean;
-  alter table weir_private.credit_entries add column occurred_at timestamptz;
+  alter table weir_private.credit_entries
+  add column occurred_at timestamptz, add column counts_at timestamptz, add column category text,
+  add column rolled_over bigint;
+  alter table weir_private.credit_grants
+  add column priority integer not null default 50, add column category text;
+  drop index weir_private.credit_grants_in_line;
+  create index credit_grants_in_line
+  on weir_private.credit_grants (owner, bucket, priority, expires_at, grant_id) where live;
+  alter table weir_private.credit_draws add column place integer;
+  alter table weir_private.credit_watches
+  add column repeat_every interval, add column fired_at timestamptz;
+  alter table weir_private.credit_budgets
+  add column counts_after bigint, add column from_plan boolean;
+  alter table weir_private.credit_allowances
+  add column overage_max bigint, add column period_rollover_max bigint,
+  add column period_overage_max bigint, add column overage bigint, add column counts_after bigint,
+  add column reset_anchor timestamptz, add column from_plan boolean;
+end
+$$;
+
+update weir_private.credit_budgets set counts_after = 0, from_plan = false;
+
+update weir_private.credit_allowances
+set overage_max = 0, period_rollover_max = rollover_max, period_overage_max = 0, overage = 0,
+    counts_after = 0, from_plan = false;
+
+-- A cancelled allowance now keeps its grant until its period has ended, and has none after that.
+do $$
+declare
+  v_now timestamptz := weir_private.now();
+begin
+  update weir_private.credit_allowances a
+  set grant_id = null, granted = 0, period_amount = 0, rollover = 0, used_earlier = 0
+  where a.cancelled and a.period_end <= v_now;
+  update weir_private.credit_grants g set renews = true from weir_private.credit_allowances a
+  where a.cancelled and g.owner = a.owner and g.grant_id = a.grant_id;
+  update weir_private.credit_owners o set due_at = '-infinity'
+  where exists (select from weir_private.credit_allowances a
+                where a.owner = o.owner and a.cancelled and a.grant_id is not null);
+
+  alter table weir_private.credit_budgets
+  alter column counts_after set not null, alter column from_plan set not null;
+  alter table weir_private.credit_allowances
+  alter column overage_max set not null, alter column period_rollover_max set not null,
+  alter column period_overage_max set not null, alter column overage set not null,
+  alter column counts_after set not null, alter column from_plan set not null;
 end
 $$;
 

@@ -152,12 +152,15 @@ def test_refunds_around_a_change_of_plan_repay_each_grant_once(db):
     assert db.column("select remaining from weir.credit_grants") == [5, 5]
 
 
-def test_a_renewal_first_repays_debt(db, on):
+@pytest.mark.parametrize("writes_between", [False, True])
+def test_what_a_period_leaves_repays_debt(db, on, writes_between):
     db.call("set_allowance", "u", 100)
     use(db, 330, allow_overdraft=True)
-    for month, left, used in [("02", -130, 100), ("04", 70, 30), ("05", 100, 0)]:
+    for month, left in [("02", -130), ("04", 70), ("05", 100)]:
         on(f"{month}-01")
-        assert (balance(db), allowance(db).used) == (left, used)
+        if writes_between:
+            db.call("add_credits", "u", 1, bucket="other")
+        assert (balance(db), allowance(db).used) == (left, 0)
 
 
 def test_the_next_renewal_is_the_time_to_retry_if_it_is_enough(db, on):

@@ -32,7 +32,7 @@ def test_what_is_left_leaves_at_its_instant_and_is_recorded_later(db, grant, wei
     weir_clock.advance(DAY - MICROSECOND)
     assert db.call("credit_balance", "u") == 140
     instant = weir_clock.advance(MICROSECOND)
-    assert (db.call("credit_balance", "u"), remaining(db), expiries(db)) == (100, [0, 100], [])
+    assert (db.call("credit_balance", "u"), remaining(db), expiries(db)) == (100, [0, 100], [-40])
 
     weir_clock.advance(DAY)
     db.call("add_credits", "u", 1, bucket="other")

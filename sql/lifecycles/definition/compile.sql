@@ -23,6 +23,16 @@ language sql stable
 return format('pg_catalog.textcat(%L, ', coalesce(source ->> 'prefix', ''))
   || weir_private.source_sql(draft, source, 'text') || ')';
 
+-- A quota's max as an expression. An owner whose plan lacks the value has the default, or else 0.
+create function weir_private.max_sql(draft weir_private.draft, source jsonb) returns text
+language sql stable
+return case
+  when source ? 'plan' then format(
+    'coalesce(weir.plan_value(%s, %L), %s)', weir_private.prefixed_sql(draft, source -> 'owner'),
+    source ->> 'plan', coalesce((source -> 'default')::bigint, 0))
+  else weir_private.source_sql(draft, source, 'int8')
+end;
+
 -- The type of a {"column": ...} or {"function": ...}; null for anything else.
 create function weir_private.source_type(draft weir_private.draft, source jsonb) returns regtype
 language sql stable as $$
@@ -109,8 +119,8 @@ begin
       v_quota.lifecycle, state, v_quota.scope, draft.definition -> 'soft_delete')::text, 0);
     v_quota.max :=
       case when jsonb_typeof(v_given -> 'max') = 'number' then (v_given -> 'max')::bigint end;
-    v_quota.max_sql := case when v_quota.max is null then
-      weir_private.source_sql(draft, v_given -> 'max', 'int8') end;
+    v_quota.max_sql :=
+      case when v_quota.max is null then weir_private.max_sql(draft, v_given -> 'max') end;
     v_quota.holds_plain_writes := v_given ->> 'checked' is distinct from 'on_entry';
     v_quotas := v_quotas || v_quota;
   end loop;

@@ -104,6 +104,7 @@ begin
   kind := coalesce(v_literal_kind, kind);
 
   return case
+    when kind = 'term' then null
     when kind = 'boolean' then
       case when jsonb_typeof(value) <> 'boolean' then 'must be true or false' end
     when kind = 'count' then

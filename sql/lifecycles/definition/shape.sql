@@ -1,4 +1,4 @@
--- The grammar of a definition, and the walk that checks a document against it.
+-- The grammar of lifecycles and of plans, and the walk that checks a document against it.
 
 create type weir_private.problem as (
   path text,
@@ -43,7 +43,7 @@ values
   ('state', 'on_exit', 'hook', false),
   ('state', 'renamed_from', 'name', false),
 
-  ('quota', 'max', 'amount', true),
+  ('quota', 'max', 'max', true),
   ('quota', 'name', 'name', false),
   ('quota', 'scope', 'list of scope', false),
   ('quota', 'checked', 'one of always, on_entry', false),
@@ -77,7 +77,42 @@ values
   ('cost', 'amount', 'amount', true),
   ('cost', 'owner', 'owner', true),
   ('cost', 'bucket', 'name', false),
-  ('cost', 'spender', 'spender', false);
+  ('cost', 'spender', 'spender', false),
+
+  ('plan value', 'plan', 'name', true),
+  ('plan value', 'owner', 'owner', true),
+  ('plan value', 'default', 'count', false),
+
+  ('plan', 'name', 'name', true),
+  ('plan', 'allowances', 'map of allowance', false),
+  ('plan', 'budgets', 'list of budget', false),
+  ('plan', 'rates', 'map of plan rate', false),
+  ('plan', 'slots', 'map of slot', false),
+  ('plan', 'values', 'map of count', false),
+
+  -- A term is checked by plan_problems.
+  ('allowance', 'amount', 'term', true),
+  ('allowance', 'every', 'term', false),
+  ('allowance', 'rollover_max', 'term', false),
+  ('allowance', 'overage_max', 'term', false),
+  ('allowance', 'anchor', 'term', false),
+  ('allowance', 'time_zone', 'term', false),
+  ('allowance', 'currency', 'name', false),
+
+  ('budget', 'max', 'term', true),
+  ('budget', 'every', 'term', false),
+  ('budget', 'bucket', 'name', false),
+  ('budget', 'each', 'key', false),
+  ('budget', 'anchor', 'term', false),
+  ('budget', 'time_zone', 'term', false),
+  ('budget', 'currency', 'name', false),
+
+  ('plan rate', 'max_hits', 'count', true),
+  ('plan rate', 'per', 'duration', true),
+  ('plan rate', 'each', 'key', false),
+
+  ('slot', 'max', 'count', true),
+  ('slot', 'each', 'key', false);
 
 -- The kinds that may come from {"column": ...} or {"function": ...}, and the types that fit.
 create view weir_private.source_kinds (kind, literal_kind, types) as
@@ -121,6 +156,9 @@ begin
   if kind = 'sources' then
     return query select * from weir_private.shape_problems(draft, path, value, 'list of state name')
     where value <> '"*"';
+  elsif kind = 'max' then
+    return query select * from weir_private.shape_problems(
+      draft, path, value, case when value -> 'plan' is null then 'amount' else 'plan value' end);
   elsif kind = 'spender' then
     return query select * from weir_private.shape_problems(draft, path, value, 'list of owner')
     union all

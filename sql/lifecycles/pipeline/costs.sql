@@ -41,13 +41,14 @@ end
 $$;
 
 -- Writes the ledger entry of a charge that check_cost has allowed. It does not name the subject,
--- since every reader sees the ledger; the move's history row names the entry.
+-- since every reader sees the ledger; the move's history row names the entry. Returns its id.
 create function weir_private.take_charge(rule weir_private.transitions, charge weir_private.charge)
-returns void language plpgsql as $$
+returns bigint language plpgsql as $$
 begin
-  perform weir_private.post_entry(
+  return (weir_private.post_entry(
     charge.account, 'deduct', -charge.amount, format('%s %s', rule.transition, rule.lifecycle),
-    jsonb_build_object('lifecycle', rule.lifecycle, 'transition', rule.transition), charge.spender);
+    jsonb_build_object('lifecycle', rule.lifecycle, 'transition', rule.transition), charge.spender
+  )).next_id - 1;
 end
 $$;
 

@@ -95,6 +95,7 @@ declare
   v_facts weir_private.facts;
   v_denials jsonb;
   v_charge weir_private.charge;
+  v_entry_id bigint;
   v_result weir.transition_result;
   v_effects weir_private.effects;
 begin
@@ -153,7 +154,7 @@ begin
       return weir_private.new_decision(weir_private.new_answer(null, true, weir_private.new_receipt(
         subject.lifecycle, subject.subject, request.transition, request.actor, v_record.version)));
     elsif request.writes and v_charge.amount is not null then
-      perform weir_private.take_charge(v_rule, v_charge);
+      v_entry_id := weir_private.take_charge(v_rule, v_charge);
     end if;
   end if;
   if not request.writes then
@@ -164,7 +165,7 @@ begin
     v_record, v_context,
     case when request.system and weir_private.is_expiring(subject) then 'expiry'
          else 'transition' end,
-    v_facts.row_version, v_rule.ttl, (v_charge.account).owner, (v_charge.account).next_id);
+    v_facts.row_version, v_rule.ttl, (v_charge.account).owner, v_entry_id);
   if v_rule.has_effects or request.changes is not null then
     v_effects := weir_private.effects_of(v_rule, v_context, request.changes, v_facts.columns);
   end if;

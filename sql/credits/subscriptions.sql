@@ -1,0 +1,291 @@
+-- Putting owners on plans. Allowances and budgets are copied to each subscriber, under its lock.
+-- Rates, slots and values are read from the plan itself.
+
+create function weir_private.stored_subscription(owner text) returns weir_private.subscriptions
+language plpgsql stable as $$
+declare
+  v_subscription weir_private.subscriptions;
+begin
+  select * into v_subscription from weir_private.subscriptions s
+  where s.owner = stored_subscription.owner;
+  return v_subscription;
+end
+$$;
+
+create function weir_private.plan_at(
+  earlier_plan text, plan text, starts_at timestamptz, at timestamptz
+) returns text language sql immutable
+return case when at < starts_at then earlier_plan else plan end;
+
+-- The rates, slots and values of the plan that the owner is on now.
+create function weir_private.limits_of(owner text) returns setof weir_private.plan_limits
+language plpgsql stable as $$
+declare
+  v_now timestamptz := weir_private.now();
+begin
+  return query
+  select l.* from weir_private.subscriptions s join weir_private.plan_limits l
+    on l.plan = weir_private.plan_at(s.earlier_plan, s.plan, s.starts_at, v_now)
+  where s.owner = limits_of.owner;
+end
+$$;
+
+-- Null for no plan.
+create function weir_private.plan_terms(plan text) returns jsonb
+language plpgsql stable as $$
+begin
+  return (select p.terms from weir_private.plans p where p.plan = plan_terms.plan);
+end
+$$;
+
+create function weir_private.reject_planned(what text, owner text) returns void
+language sql as $$
+  select weir_private.bad_argument('set_by_plan', format(
+    'this %s comes from the plan of %s; change the plan, or override it with one of the owner''s '
+    'own', what, weir_private.quoted(owner)))
+$$;
+
+-- When the subscription's period ends: with the last of its allowances, or else by its own months.
+create function weir_private.subscription_period_end(
+  subscription weir_private.subscriptions, at timestamptz
+) returns timestamptz language plpgsql stable as $$
+begin
+  return coalesce(
+    (select max(a.period_end) from weir_private.credit_allowances a
+     where a.owner = subscription.owner and a.from_plan and a.period_end > at),
+    weir_private.period_edge(subscription.anchor, '1 month', 'UTC', at, 1));
+end
+$$;
+
+-- Gives the owner its plan's allowances, and ends those of an earlier plan. The owner's own stay.
+-- A bucket that has none yet gets its first period at `starts_at`.
+create function weir_private.carry_allowances(
+  account weir_private.account, on_change text, starts_at timestamptz default null,
+  anchor timestamptz default null, only_bucket text default null
+) returns void language plpgsql as $$
+declare
+  v_terms jsonb := weir_private.plan_terms(
+    (weir_private.stored_subscription(account.owner)).plan) -> 'allowances';
+  v_allowance weir_private.credit_allowances;
+  v_bucket text collate "C";
+begin
+  foreach v_bucket in array array(
+    select jsonb_object_keys(v_terms) union
+    select a.bucket from weir_private.credit_allowances a
+    where a.owner = account.owner and a.from_plan and a.period_end > account.at
+  ) loop
+    account.bucket := v_bucket;
+    v_allowance := weir_private.allowance_to_change(account, greatest(starts_at, account.at));
+    continue when v_bucket <> only_bucket or not (v_allowance.from_plan or v_allowance.cancelled);
+    if v_terms -> v_bucket is null then
+      perform weir_private.end_allowance(account, v_allowance, on_change);
+      continue;
+    elsif on_change = 'reset' or v_allowance.period_end = account.at then
+      v_allowance.anchor := coalesce(anchor, account.at);
+    end if;
+    perform weir_private.put_allowance(account, jsonb_populate_record(
+      v_allowance, v_terms -> v_bucket || '{"cancelled": false, "from_plan": true}'), on_change);
+  end loop;
+end
+$$;
+
+-- Stores the subscription, and brings its plan's terms to the owner, now or at `terms_at`.
+create function weir_private.carry_plan(
+  account weir_private.account, subscription weir_private.subscriptions, on_change text,
+  terms_at timestamptz
+) returns void language plpgsql as $$
+begin
+  subscription.terms_since :=
+    (select p.terms_since from weir_private.plans p where p.plan = subscription.plan);
+  insert into weir_private.subscriptions (
+    owner, plan, earlier_plan, starts_at, as_of, anchor, terms_since, budgets_due_at)
+  values (
+    account.owner, subscription.plan, subscription.earlier_plan, subscription.starts_at,
+    subscription.as_of, subscription.anchor, subscription.terms_since, terms_at)
+  on conflict on constraint subscriptions_pkey do update
+    set plan = excluded.plan, earlier_plan = excluded.earlier_plan, starts_at = excluded.starts_at,
+        as_of = excluded.as_of, anchor = excluded.anchor, terms_since = excluded.terms_since,
+        budgets_due_at = excluded.budgets_due_at;
+  perform weir_private.carry_allowances(account, on_change, terms_at, subscription.anchor);
+  perform weir_private.settled_balance(account);
+end
+$$;
+
+-- Raises unknown_plan unless the plan exists, and keeps it from being dropped.
+create function weir_private.require_plan(plan text) returns void
+language plpgsql as $$
+begin
+  perform from weir_private.plans p where p.plan = require_plan.plan for key share;
+  if not found then
+    perform weir_private.bad_argument(
+      'unknown_plan', format('there is no plan %s', weir_private.quoted(plan)));
+  end if;
+end
+$$;
+
+-- Whether an event is older than the last that was applied, or is one of that time again.
+create function weir_private.is_stale_event(
+  subscription weir_private.subscriptions, plan text, as_of timestamptz
+) returns boolean language plpgsql stable as $$
+begin
+  return as_of < subscription.as_of or exists (
+    select from weir_private.subscription_changes c
+    where c.owner = subscription.owner and c.as_of = is_stale_event.as_of
+      and c.plan is not distinct from is_stale_event.plan);
+end
+$$;
+
+-- Puts the owner on a plan, or with null on none. Returns false for a stale event or a repeat.
+create function weir_private.change_plan(
+  owner text, plan text, as_of timestamptz, on_change text, idempotency_key text
+) returns boolean language plpgsql as $$
+declare
+  v_account weir_private.account := weir_private.open_account(owner, 'default');
+  v_new weir_private.subscriptions := weir_private.stored_subscription(owner);
+  v_began timestamptz := weir_private.valid_occurrence(as_of, v_account.at, 'as_of');
+begin
+  if weir_private.is_repeat(
+       owner, idempotency_key, weir_private.credit_request('subscribe', null, null, plan))
+     or weir_private.is_stale_event(v_new, plan, as_of) then
+    return false;
+  end if;
+  v_new.as_of := coalesce(as_of, greatest(v_account.at, v_new.as_of));
+  v_new.earlier_plan :=
+    weir_private.plan_at(v_new.earlier_plan, v_new.plan, v_new.starts_at, v_account.at);
+  if on_change = 'reset' and as_of is null and plan = v_new.earlier_plan then
+    on_change := 'keep_usage';  -- It is the same call again.
+  end if;
+  v_new.plan := plan;
+  v_new.starts_at := v_account.at;
+  if v_new.earlier_plan is null or on_change = 'reset' then
+    v_new.anchor := v_began;
+    on_change := case when plan is null then on_change
+      else replace(on_change, 'next_period', 'keep_usage') end;  -- There is no period to wait for.
+  elsif on_change = 'next_period' then
+    v_new.starts_at := weir_private.subscription_period_end(v_new, v_account.at);
+  end if;
+
+  insert into weir_private.subscription_changes (
+    owner, change_id, plan, as_of, on_change, created_at, starts_at)
+  values (owner, v_account.next_id, plan, v_new.as_of, on_change, v_account.at, v_new.starts_at);
+  perform weir_private.carry_plan(v_account, v_new, on_change, v_new.starts_at);
+  return true;
+end
+$$;
+
+create function weir.subscribe(
+  owner text, plan text, as_of timestamptz default null, on_change text default 'keep_usage',
+  idempotency_key text default null
+) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
+begin
+  perform weir_private.require_plan(weir_private.valid_name('plan', plan) collate "C");
+  return weir_private.change_plan(
+    weir_private.valid_key('owner', owner) collate "C", plan, as_of,
+    weir_private.valid_on_change(coalesce(on_change, 'keep_usage')), idempotency_key);
+end
+$$;
+
+comment on function weir.subscribe is
+'Puts the owner on a plan. `on_change` is as in weir.set_allowance. `as_of` is when the payment
+provider says that this happened. A call with an older one than the last applied, and a repeat,
+change nothing and return false.';
+
+create function weir.unsubscribe(
+  owner text, as_of timestamptz default null, on_change text default 'next_period',
+  idempotency_key text default null
+) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
+begin
+  return weir_private.change_plan(
+    weir_private.valid_key('owner', owner) collate "C", null, as_of,
+    weir_private.valid_on_change(coalesce(on_change, 'next_period')), idempotency_key);
+end
+$$;
+
+comment on function weir.unsubscribe is
+'Like weir.subscribe, to no plan. By default the owner keeps the plan until its period ends.';
+
+create function weir.plan_value(owner text, name text) returns bigint
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp :by_key as $$
+declare
+  v_name text collate "C" := weir_private.valid_name('name', name);
+begin
+  return (select l.max
+          from weir_private.limits_of(weir_private.valid_key('owner', owner) collate "C") l
+          where l.kind = 'values' and l.name = v_name);
+end
+$$;
+
+comment on function weir.plan_value is
+'One of the `values` of the owner''s plan; null if it has no plan, or the plan no such value.';
+
+create view weir.subscriptions as
+select
+  owner, in_force as plan,
+  case when plan is distinct from in_force then plan end as next_plan,
+  case when plan is distinct from in_force then starts_at end as changes_at, as_of
+from (
+  select
+    *, weir_private.plan_at(earlier_plan, plan, starts_at, (select weir_private.now())) as in_force
+  from weir_private.subscriptions
+) as subscribed
+where in_force is not null;
+
+comment on view weir.subscriptions is
+'Each owner that is on a plan now. If `changes_at` is set, `next_plan` takes over then, or if that
+is null, the subscription ends.';
+
+create view weir.subscription_changes as
+select owner, change_id, plan, as_of, on_change, created_at, starts_at
+from weir_private.subscription_changes;
+
+comment on view weir.subscription_changes is
+'Every call of weir.subscribe or weir.unsubscribe that was applied. `plan` is null for the latter.';
+
+-- An owner, other than those `passed`, whose plan has newer terms, or whose budgets are due.
+create function weir_private.next_subscriber_due(at timestamptz, passed text[]) returns text
+language plpgsql stable as $$
+declare
+  v_plan record;
+  v_owner text;
+begin
+  for v_plan in select p.plan, p.terms_since from weir_private.plans p loop
+    select s.owner into v_owner from weir_private.subscriptions s
+    where s.plan = v_plan.plan and s.terms_since < v_plan.terms_since and s.owner <> all (passed)
+    limit 1;
+    if found then
+      return v_owner;
+    end if;
+  end loop;
+  return (select s.owner from weir_private.subscriptions s
+          where s.budgets_due_at <= at and s.owner <> all (passed) limit 1);
+end
+$$;
+
+-- Brings a plan that was defined again to one locked subscriber, and says whether it had to. A
+-- change that is waiting stays waiting.
+create function weir_private.carry_new_terms(owner text) returns boolean
+language plpgsql as $$
+declare
+  v_subscription weir_private.subscriptions := weir_private.stored_subscription(owner);
+  v_on_change text;
+  v_account weir_private.account;
+begin
+  select p.on_change into v_on_change from weir_private.plans p
+  where p.plan = v_subscription.plan and p.terms_since > v_subscription.terms_since;
+  if not found then
+    return false;
+  end if;
+  v_account := weir_private.open_account(owner, 'default');
+  if v_subscription.starts_at > v_account.at then
+    v_on_change := 'next_period';
+  end if;
+  perform weir_private.carry_plan(v_account, v_subscription, v_on_change, case
+    when v_subscription.starts_at > v_account.at then v_subscription.starts_at
+    when v_on_change = 'keep_usage' then v_account.at
+    else weir_private.subscription_period_end(v_subscription, v_account.at)
+  end);
+  return true;
+end
+$$;

@@ -1,0 +1,2 @@
+\ir checks.sql
+\ir define.sql
