@@ -20,6 +20,7 @@ from pgweir.admission.results import (
 from pgweir.admission.tickets import Ticket as Ticket
 from pgweir.blocks.block import Pending as Pending
 from pgweir.calls.executor import AsyncExecutor as AsyncExecutor, Executor as Executor
+from pgweir.calls.files import read_definition as read_definition
 from pgweir.calls.keys import Key as Key, Model as Model
 from pgweir.calls.values import Duration as Duration
 from pgweir.client import (
@@ -28,8 +29,9 @@ from pgweir.client import (
     Transaction as Transaction,
     Weir as Weir,
 )
+from pgweir.credits.books import Movement as Movement
 from pgweir.credits.bucket import Bucket as Bucket, Credits as Credits
-from pgweir.credits.calls import Change as Change
+from pgweir.credits.calls import Change as Change, UsageRecord as UsageRecord
 from pgweir.credits.holds import Hold as Hold, PendingHold as PendingHold
 from pgweir.credits.late_usage import (
     Collection as Collection,
@@ -64,6 +66,13 @@ from pgweir.credits.scope import (
     Notes as Notes,
     Spender as Spender,
     SpendNotes as SpendNotes,
+)
+from pgweir.credits.subscriptions import DefinedPlan as DefinedPlan, Plan as Plan
+from pgweir.credits.summaries import (
+    BucketSummary as BucketSummary,
+    CreditSummary as CreditSummary,
+    OpenHold as OpenHold,
+    Subscription as Subscription,
 )
 from pgweir.db.options import Isolation as Isolation
 from pgweir.db.retries import retry as retry
@@ -100,12 +109,12 @@ from pgweir.lifecycles.definition import (
     Definition as Definition,
     Function as Function,
     Instant as Instant,
+    PlanValue as PlanValue,
     Quota as Quota,
     Rate as Rate,
     State as State,
     Transition as Transition,
 )
-from pgweir.lifecycles.files import read_definition as read_definition
 from pgweir.lifecycles.imports import Import as Import
 from pgweir.lifecycles.results import (
     Adoption as Adoption,

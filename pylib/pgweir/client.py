@@ -19,7 +19,9 @@ from pgweir.calls.cancellation import despite_cancellation
 from pgweir.calls.executor import AsyncExecutor, Executor, at_once, awaited, finished, ready
 from pgweir.calls.group import E
 from pgweir.calls.values import flag, unfit, wrong_type
+from pgweir.credits.books import BookCalls
 from pgweir.credits.calls import CreditCalls
+from pgweir.credits.subscriptions import SubscriptionCalls
 from pgweir.db.borrowed import Borrowed
 from pgweir.db.links import Link
 from pgweir.db.options import Isolation, Options
@@ -47,6 +49,8 @@ _DEFAULT_LOCK_TIMEOUT = timedelta(seconds=10)
 
 class Calls(
     CreditCalls[E],
+    SubscriptionCalls[E],
+    BookCalls[E],
     RedactionCalls[E],
     LimitCalls[E],
     AdmissionCalls[E],

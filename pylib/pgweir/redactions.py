@@ -1,5 +1,7 @@
 """Erasing personal data from the ledger and from history."""
 
+from collections.abc import Sequence
+
 from pgweir.calls.call import Call, call, scalar
 from pgweir.calls.group import CallGroup, E, operation
 from pgweir.calls.keys import Key
@@ -9,9 +11,12 @@ class RedactionCalls(CallGroup[E]):
     """Each call is the installing role's, is logged, and returns how many rows it changed."""
 
     @operation
-    def redact_credits(self, owner: Key) -> Call[int]:
-        """Blanks the descriptions and metadata of an owner's entries and holds. Amounts stay."""
-        return call("redact_credits", scalar, owner)
+    def redact_credits(self, owner: Key, *, keep: Sequence[str] | None = None) -> Call[int]:
+        """Blanks the descriptions and metadata of an owner's entries and holds.
+
+        Amounts stay, and so do the metadata keys in `keep`.
+        """
+        return call("redact_credits", scalar, owner, keep=keep)
 
     @operation
     def redact_subject(self, lifecycle: str, subject: Key) -> Call[int]:

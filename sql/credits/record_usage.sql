@@ -51,13 +51,13 @@ comment on function weir.record_usage is
 Credit that was there at `occurred_at` and has since expired unused pays first. Budgets and usage
 reports count it at that time, or reports, if that is closed, in the first open period.';
 
-create function weir.record_usage_batch(usages jsonb) returns setof weir.credit_result
+create function weir.record_usage_batch(usages jsonb) returns setof jsonb
 language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_item jsonb;
   v_place integer;
   v_count integer := jsonb_array_length(weir_private.valid_batch('usages', usages));
-  v_results weir.credit_result[] := array_fill(null::weir.credit_result, array[v_count]);
+  v_results jsonb[] := array_fill(null::jsonb, array[v_count]);
   v_detail text;
 begin
   for v_item, v_place in  -- in lock order
@@ -67,14 +67,18 @@ begin
     v_item := weir_private.valid_item(
       v_item,
       '{owner,amount,currency,occurred_at,description,bucket,metadata,idempotency_key,spender}');
-    v_results[v_place] := weir.record_usage(
+    v_results[v_place] := to_jsonb(weir.record_usage(
       v_item ->> 'owner',
       case when v_item ->> 'currency' is null then weir_private.whole_number(v_item, 'amount')
         else weir.to_minor_units(
           (v_item ->> 'amount')::numeric, v_item ->> 'currency', v_item ->> 'bucket') end,
       weir_private.instant_in(v_item, 'occurred_at'), v_item ->> 'description',
       v_item ->> 'bucket', nullif(v_item -> 'metadata', 'null'), v_item ->> 'idempotency_key',
-      weir_private.spender_in(v_item -> 'spender'));
+      weir_private.spender_in(v_item -> 'spender')));
+    if v_item ->> 'currency' is not null then
+      v_results[v_place] :=
+        weir.in_currency(v_results[v_place], v_item ->> 'currency', v_item ->> 'bucket');
+    end if;
   end loop;
   return query select * from unnest(v_results);
 exception when data_exception or sqlstate 'WR101' then
@@ -84,6 +88,5 @@ end
 $$;
 
 comment on function weir.record_usage_batch is
-'Books up to 10,000 usages, all or none, and returns a row for each, in order. A usage is an object
-with the arguments of weir.record_usage. With `currency`, its amount is a decimal; results are in
-the ledger''s units.';
+'Books up to 10,000 usages, all or none, and returns the answer of each as JSON, in order. A usage
+is an object with the arguments of weir.record_usage. With `currency`, amounts are decimals.';

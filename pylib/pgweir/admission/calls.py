@@ -44,6 +44,8 @@ class Needs(TypedDict, total=False):
     """Rate limits, each paired with its cost if that is not 1."""
     leases: Mapping[Any, int]
     """The keys to take a slot of, each with the number of slots that it has."""
+    costs: Mapping[str, int]
+    """The costs of the rates of the owner's plan, by name. One that is left out costs 1."""
 
 
 class TicketOptions(Needs, total=False):
@@ -158,7 +160,7 @@ class AdmissionCalls(CallGroup[E]):
         description: str | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> Call[Settlement]:
-        """Charges `credits`, corrects the rates whose keys are in `costs`, and frees the slots.
+        """Charges `credits`, corrects the rates by key or name to `costs`, and frees the slots.
 
         What is left out is as last reported, or else as reserved. The result is false if part of an
         overrun is `unpaid`, and `pending` if the database will charge it once the owner is free.
@@ -238,7 +240,8 @@ def _request(
     if not isinstance(rates, Iterable):
         raise wrong_type("rates", "a list of rate limits", rates)
     leases = _by_key("leases", needs.get("leases", {}))
-    return {
+    costs = _by_key("costs", needs.get("costs", {}))
+    return ({"costs": costs} if costs else {}) | {
         "credits": _credit_item(credits, amount, needs.get("spender")),
         "rates": [rate_item(rate) for rate in rates],
         "leases": [{"key": key, "slots": slots} for key, slots in leases.items()],

@@ -24,6 +24,8 @@ class AdmissionDenial:
     """When waiting will have lifted this one; None if it will not."""
     details: dict[str, Any]
     """All of its figures, such as a budget's `spender`, `max` and `used`."""
+    name: str | None = None
+    """For a rate or slots of the owner's plan, their name there."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +44,8 @@ class LimitStatus:
     """When every hit so far will have left the window."""
     refills_at: datetime
     """When `remaining` next grows. With no hits in the window, it is the time of the answer."""
+    name: str | None = None
+    """For a rate of the owner's plan, its name there."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,14 +149,14 @@ def refusal_of(row: dict[str, Any]) -> AdmissionDenied:
 
 def _denials(row: dict[str, Any]) -> list[AdmissionDenial]:
     return [
-        build(AdmissionDenial, {"retry_at": None, **denial, "details": denial})
+        build(AdmissionDenial, {"retry_at": None, "name": None, **denial, "details": denial})
         for denial in row["denials"]
     ]
 
 
 def _limits(row: dict[str, Any]) -> list[LimitStatus]:
     # A ticket from before an upgrade is replayed without `refills_at`.
-    limits = [{"refills_at": limit["reset_at"], **limit} for limit in row["limits"]]
+    limits = [{"refills_at": limit["reset_at"], "name": None, **limit} for limit in row["limits"]]
     return [
         build(LimitStatus, {**limit, "per_seconds": float(limit["per_seconds"])})
         for limit in limits

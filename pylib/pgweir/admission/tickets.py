@@ -65,12 +65,13 @@ class Ticket(Usage[E, N]):
         self.expires_at = datetime.fromisoformat(row["expires_at"])
         self._keys, self._status, self._ttl = keys_of(request), row["status"], ttl
         self._costs: dict[str, int] = {}
+        self._named_costs = request.get("costs", ())
         self._lasts(float(row["seconds_left"]), asked_at)
 
     def set_cost(self, rate: RateLimit[Any] | Key, cost: int) -> None:
-        """Gives the true cost for one of the ticket's rates. The others stay as reserved."""
+        """Gives the true cost for one of the ticket's rates, or for a plan's by its name."""
         key = rate.key if isinstance(rate, RateLimit) else key_text("rate", rate)
-        if all(limit.key != key for limit in self.limits):
+        if key not in self._named_costs and all(key not in (r.key, r.name) for r in self.limits):
             raise InvalidArgument(f"the ticket has no rate {key!r}", {"code": "unknown_key"})
         if whole("cost", cost, _COST_BITS) < 0:
             raise unfit("cost", "must not be negative")

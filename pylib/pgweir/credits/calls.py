@@ -1,7 +1,10 @@
 """The credit methods of a client."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
 from typing import Any, Literal
 
 from pgweir.calls.arguments import batch
@@ -39,6 +42,30 @@ class Change:
     """Whose budgets count it, if it is negative."""
 
 
+@dataclass(frozen=True)
+class UsageRecord:
+    """One usage of a batch, with the arguments of `Credits.record_usage`."""
+
+    owner: Key
+    """Who pays."""
+    amount: int | Decimal
+    """Whole credits, or with `currency`, a Decimal."""
+    occurred_at: datetime | None = None
+    """When the work was done; by default now."""
+    description: str | None = None
+    """Text that is kept with the entry."""
+    bucket: str = "default"
+    """Which of the owner's buckets pays."""
+    metadata: Any = None
+    """A JSON value that is kept with the entry."""
+    idempotency_key: Key | None = None
+    """A repeat with this owner and key, in this batch or a later call, gets the first result."""
+    spender: Spender | None = None
+    """Whose budgets count it."""
+    currency: str | None = None
+    """For a money bucket."""
+
+
 class CreditCalls(CallGroup[E]):
     """The calls of the credit ledger."""
 
@@ -60,13 +87,7 @@ class CreditCalls(CallGroup[E]):
         BudgetExceeded or InsufficientCredits, and none does.
         """
         overdraft = {"allow_overdraft": overdraft_from_environment()}
-        items: list[dict[str, Any]] = [
-            overdraft
-            | {name: value for name, value in vars(change).items() if value is not None}
-            | {"owner": key_text("owner", change.owner)}
-            | ({} if change.spender is None else {"spender": path_of(change.spender)})
-            for change in changes
-        ]
+        items: list[dict[str, Any]] = [overdraft | _item(change) for change in changes]
 
         def decode(rows: Rows) -> list[BatchResult]:
             results = scalars(rows)
@@ -76,6 +97,20 @@ class CreditCalls(CallGroup[E]):
             return [with_denials(BatchResult, row) for row in results]
 
         made = call("try_modify_credits_batch", decode, batch("changes", items), atomic)
+        made.repeatable = all("idempotency_key" in item for item in items)
+        return made
+
+    @operation
+    def record_usage_batch(self, usages: Iterable[UsageRecord]) -> Call[list[CreditResult[Any]]]:
+        """Books up to 10,000 usages, all or none, and returns a result for each, in order."""
+        items = list(map(_item, usages))
+
+        def decode(rows: Rows) -> list[CreditResult[Any]]:
+            return [
+                with_denials(CreditResult, json.loads(row, parse_float=Decimal)) for row in rows
+            ]
+
+        made = call("record_usage_batch", decode, batch("usages", items))
         made.repeatable = all("idempotency_key" in item for item in items)
         return made
 
@@ -124,3 +159,9 @@ class CreditCalls(CallGroup[E]):
             many(CreditProblem),
             None if owner is None else key_text("owner", owner),
         )
+
+
+def _item(record: Change | UsageRecord) -> dict[str, Any]:
+    given = vars(record) | {"owner": key_text("owner", record.owner)}
+    given["spender"] = path_of(record.spender)
+    return {name: value for name, value in given.items() if value is not None}

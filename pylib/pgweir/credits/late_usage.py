@@ -94,9 +94,9 @@ class LateUsageCalls(Scope[E, N]):
     ) -> Call[CreditResult[N]]:
         """Deducts for work that is already done. It needs the manage level.
 
-        No guard or budget refuses it, so it may leave a debt. The entry keeps `occurred_at`, and
-        counts in the period when it is written. A time up to a day ahead is taken as now, and a
-        later one raises InvalidArgument.
+        No guard or budget refuses it, so it may leave a debt. Credit that has expired unused since
+        `occurred_at` pays first, and budgets and reports count it then. A time up to a day ahead is
+        taken as now, and a later one raises InvalidArgument.
         """
         return self._recording(amount, occurred_at=occurred_at, description=description, **notes)
 

@@ -73,16 +73,24 @@ class Ledger(Scope[E, N]):
         description: str | None = None,
         *,
         expires_at: datetime | None = None,
+        priority: int | None = None,
+        starts_at: datetime | None = None,
+        category: str | None = None,
         **notes: Unpack[Notes],
     ) -> Call[CreditResult[N]]:
-        """Adds a positive amount. With `expires_at`, what is left of it then leaves the balance."""
-        return self._change("add_credits", amount, description, expires_at=expires_at, **notes)
+        """Adds a positive amount, from `starts_at` if that is to come, and until `expires_at`.
+
+        Credit of a lower `priority`, from 0 to 100 and by default 50, is spent first. `category`
+        names it in the roll-forward.
+        """
+        terms = {"expires_at": expires_at, "priority": priority, "starts_at": starts_at}
+        return self._change("add_credits", amount, description, category=category, **terms, **notes)
 
     @operation
     def deduct(
         self, amount: N, description: str | None = None, **notes: Unpack[SpendNotes]
     ) -> Call[CreditResult[N]]:
-        """Deducts a positive amount, from the credit that expires soonest.
+        """Deducts a positive amount, by the credit's priority and then its expiry.
 
         Raises BudgetExceeded if a budget has no room for it, or else InsufficientCredits if it
         would leave the bucket below its minimum.
@@ -132,13 +140,17 @@ class Ledger(Scope[E, N]):
         entry_id: int | None,
         amount: N | None = None,
         description: str | None = None,
+        *,
+        into_debt: bool = False,
         **notes: Unpack[Notes],
     ) -> Call[CreditResult[N]]:
         """Takes back part of an addition, by default all that is left of it.
 
-        It ignores the guard and holds. More than is left raises InvalidArgument.
+        It ignores the guard and holds. With `into_debt` it also takes what was spent of it, as for
+        a chargeback. More than it can take raises InvalidArgument.
         """
-        return self._reverse("revoke_grant", entry_id, amount, description=description, **notes)
+        options = {"description": description, "into_debt": into_debt}
+        return self._reverse("revoke_grant", entry_id, amount, **options, **notes)
 
     @operation
     def transfer(

@@ -6,6 +6,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from pgweir.calls.call import Call, Rows, build, call, nothing, repeatable, scalar
 from pgweir.calls.group import E, operation
+from pgweir.calls.keys import Key
 from pgweir.calls.values import Duration
 from pgweir.credits.results import N
 from pgweir.credits.scope import Scope, Spender, path_of
@@ -35,19 +36,25 @@ class Allowance(Generic[N]):
     period_end: datetime
     """When it renews."""
     used: N
-    """How much of this period's credit is gone."""
+    """How much of this period's credit is gone, without overage."""
     remaining: N
     """What is left, with rollover, and with what holds have reserved."""
     rollover: N
     """What came over from earlier periods."""
     rollover_max: N
-    """The most that can come over."""
+    """The most that can go over to the next."""
     next_amount: N
     """What the next period will be given."""
     anchor: datetime
     """The instant from which periods are counted."""
     time_zone: str
     """The zone whose days and months they follow."""
+    overage: N
+    """What this period has spent beyond the balance, less refunds. It is the thing to invoice."""
+    overage_max: N
+    """The most that it may."""
+    from_plan: bool
+    """False if it is the owner's own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +79,8 @@ class Budget(Generic[N]):
     """The instant from which periods are counted."""
     time_zone: str
     """The zone whose days and months they follow."""
+    from_plan: bool
+    """False if it is the owner's own."""
 
 
 class PlanCalls(Scope[E, N]):
@@ -81,31 +90,36 @@ class PlanCalls(Scope[E, N]):
     def set_allowance(
         self,
         amount: N,
-        every: Duration = "1 month",
+        every: Duration | None = None,
         *,
         anchor: datetime | None = None,
         time_zone: str | None = None,
         rollover_max: N | None = None,
+        overage_max: N | None = None,
         on_change: OnChange = "keep_usage",
+        idempotency_key: Key | None = None,
     ) -> Call[None]:
         """Gives the bucket `amount` for each period, from the current one on.
 
-        Up to `rollover_max` of what is left comes on top; by default nothing does. `anchor` and
-        `time_zone` stay as they were if left out, and at first are now and UTC. If the amount or
-        the calendar changes, "keep_usage" counts what this period has used against the new amount,
-        "next_period" waits for the renewal, and "reset" starts a period now.
+        Up to `rollover_max` of what is left comes on top, and up to `overage_max` may be spent
+        beyond the balance. What is left out stays as it was; at first it is a month, from now, in
+        UTC, with neither. "keep_usage" counts what this period has used against the new terms,
+        "next_period" waits for the renewal, and "reset" starts a period now, unless its `anchor`
+        is no later than an earlier reset's.
         """
         return repeatable(
             "set_allowance",
             nothing,
             self.owner,
             self._units.amount("amount", amount),
-            every,
-            self.bucket,
+            every=every,
+            bucket=self.bucket,
             anchor=anchor,
             time_zone=time_zone,
             rollover_max=self._units.amount("rollover_max", rollover_max),
+            overage_max=self._units.amount("overage_max", overage_max),
             on_change=on_change,
+            idempotency_key=idempotency_key,
         )
 
     @operation
@@ -143,6 +157,11 @@ class PlanCalls(Scope[E, N]):
     def remove_budget(self, spender: Spender, every: Duration = "1 month") -> Call[bool]:
         """Removes one budget, and says whether it was there."""
         return call("remove_budget", scalar, self.owner, path_of(spender), every, self.bucket)
+
+    @operation
+    def clear_budget(self, spender: Spender, every: Duration = "1 month") -> Call[bool]:
+        """Makes a budget forget what this period has used, and says whether there is one."""
+        return call("clear_budget", scalar, self.owner, path_of(spender), every, self.bucket)
 
     @operation
     def budgets(self) -> Call[list[Budget[N]]]:

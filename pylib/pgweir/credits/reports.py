@@ -1,5 +1,6 @@
 """Reports on a bucket: what was spent, which grant paid, and what a key's call made."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Generic
@@ -7,7 +8,7 @@ from typing import Generic
 from pgweir.calls.call import Call, many, select
 from pgweir.calls.group import E, operation
 from pgweir.calls.keys import Key
-from pgweir.calls.values import Duration, Literal, text
+from pgweir.calls.values import Duration, Literal, document, texts
 from pgweir.credits.results import N
 from pgweir.credits.scope import Scope
 
@@ -26,23 +27,27 @@ class UsageLine(Generic[N]):
     spender: list[str] | None
     """The group's path, in a report by spender."""
     value: str | None
-    """The group's value, in a report by a metadata key; None for entries without that key."""
+    """The group's value of the first metadata key; None for entries without that key."""
     amount: N
     """What it spent, less refunds."""
     entries: int
     """In how many entries."""
+    keys: dict[str, str | None]
+    """The group's value of each metadata key that the report is by."""
+    sums: dict[str, float]
+    """The total of each metadata key that was to be summed."""
 
 
 @dataclass(frozen=True, slots=True)
 class Draw(Generic[N]):
-    """What an entry took from an expiring grant or an allowance, or gave to it."""
+    """What an entry took from a grant or an allowance, or gave to it."""
 
     grant_id: int
     """The entry that added the grant."""
     amount: N
     """Negative for what was taken."""
-    expires_at: datetime
-    """When the grant expires."""
+    expires_at: datetime | None
+    """When the grant expires, if it does."""
     covers_debt: bool
     """True if the grant lost this to an overdraft."""
 
@@ -60,9 +65,9 @@ class CreditRequest:
 
 
 class _Grouping(Literal):
-    """A report's `by` is text, where other functions' is a duration."""
+    """A report's `by`, which is the text of an array."""
 
-    cast = "cast({} as text)"
+    cast = "cast(array(select jsonb_array_elements_text(cast({} as jsonb))) as text)"
 
 
 class ReportCalls(Scope[E, N]):
@@ -75,27 +80,31 @@ class ReportCalls(Scope[E, N]):
         until: datetime | None = None,
         *,
         every: Duration = "1 day",
-        by: str | None = None,
+        by: str | Sequence[str] | None = None,
+        sums: Sequence[str] | None = None,
         time_zone: str = "UTC",
     ) -> Call[list[UsageLine[N]]]:
         """Spending from `since` up to `until` or now, for each period of the calendar that has any.
 
-        `by` is "spender" or a metadata key. Spending is what budgets count.
+        `by` is "spender" or a metadata key, or several. `sums` names metadata keys whose numbers
+        are added up. Spending is what budgets count.
         """
+        keys = [by] if isinstance(by, str) else by
         return self._repeatable(
             "credit_usage",
             self._each(UsageLine),
             since,
             until=until,
             every=every,
-            by=None if by is None else _Grouping(text("by", by)),
+            by=None if keys is None else _Grouping(document(texts("by", keys))),
+            sums=sums,
             bucket=self.bucket,
             time_zone=time_zone,
         )
 
     @operation
     def draws(self, entry_id: int | None) -> Call[list[Draw[N]]]:
-        """Which grants paid for an entry. The rest of its amount is credit that does not expire."""
+        """Which grants paid for an entry. Other credit, overage or debt paid the rest."""
         return self._select(_DRAWS, self._each(Draw), entry_id=entry_id)
 
     @operation

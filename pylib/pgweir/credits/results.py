@@ -85,7 +85,7 @@ class StatementLine(Generic[N]):
     balance: N
     """The bucket's balance after it."""
     kind: str
-    """One of add, deduct, modify, set, capture, refund, revoke, transfer, allowance and expiry."""
+    """add, deduct, modify, set, capture, refund, revoke, transfer, allowance, overage or expiry."""
     description: str | None
     """The text that the write gave, if any."""
     metadata: Any
@@ -112,6 +112,12 @@ class Grant(Generic[N]):
     """The text that the addition gave, if any."""
     created_at: datetime
     """When it was added."""
+    priority: int
+    """Lower is spent first."""
+    category: str | None
+    """Its name in the roll-forward, if any."""
+    starts_at: datetime
+    """When it joined the balance, or will."""
 
 
 @dataclass(frozen=True, slots=True)

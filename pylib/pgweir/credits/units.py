@@ -11,6 +11,7 @@ from pgweir.calls.values import Literal, document, text, unfit, whole, wrong_typ
 from pgweir.credits.results import N
 
 T = TypeVar("T")
+_NOT_AMOUNTS = "entries", "every_parts", "metadata", "priority", "sums"
 _ROUNDING_UP = Context(prec=40, rounding=ROUND_CEILING)
 
 
@@ -119,6 +120,6 @@ def _with_decimals(row: str) -> Any:
     exact = json.loads(row, parse_float=Decimal, parse_int=Decimal)
     if isinstance(exact, dict):
         for name, plain in json.loads(row).items():
-            if name.endswith("_id") or name in ("metadata", "entries", "every_parts"):
+            if name.endswith("_id") or name in _NOT_AMOUNTS:
                 exact[name] = plain
     return exact

@@ -16,19 +16,35 @@ class WatchCalls(Scope[E, N]):
     """
 
     @operation
-    def watch(self, below: N, job: str) -> Call[None]:
+    def watch(self, below: N, job: str, *, repeat_every: Duration | None = None) -> Call[None]:
         """Enqueues the job of this name each time the balance falls below the mark, by any cause.
 
-        The job's arguments are `owner`, `bucket`, `below`, `balance` and `at`.
+        With `repeat_every`, it comes again at that interval while the balance stays below. The
+        job's arguments are `owner`, `bucket`, `below`, `balance` and `at`.
         """
         mark = self._units.amount("below", below)
-        return repeatable("watch_credits", nothing, self.owner, mark, job, self.bucket)
+        return repeatable(
+            "watch_credits", nothing, self.owner, mark, job, self.bucket, repeat_every
+        )
 
     @operation
     def unwatch(self, below: N, job: str) -> Call[bool]:
         """Removes one watch on the balance, and says whether it was there."""
         mark = self._units.amount("below", below)
         return call("unwatch_credits", scalar, self.owner, mark, job, self.bucket)
+
+    @operation
+    def watch_allowance(self, share: float | Decimal, job: str) -> Call[None]:
+        """Enqueues the job of this name when a period has used `share` of the allowance.
+
+        The job's arguments are `owner`, `bucket`, `share`, `amount`, `used` and `period_end`.
+        """
+        return repeatable("watch_allowance", nothing, self.owner, share, job, self.bucket)
+
+    @operation
+    def unwatch_allowance(self, share: float | Decimal, job: str) -> Call[bool]:
+        """Removes one watch on the allowance, and says whether it was there."""
+        return call("unwatch_allowance", scalar, self.owner, share, job, self.bucket)
 
     @operation
     def watch_budget(

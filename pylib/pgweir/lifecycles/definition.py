@@ -15,7 +15,7 @@ class Column:
     column: str
     """The column's exact name, without quotes."""
     prefix: str | None = None
-    """For a cost's owner or spender only: text to put before the value, such as "user:"."""
+    """For an owner or a spender only: text to put before the value, such as "user:"."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,19 @@ class Function:
     function: str
     """Its name as in SQL, such as "app.plan_limit". It takes the row, and must not write."""
     prefix: str | None = None
-    """For a cost's owner or spender only: text to put before the value, such as "user:"."""
+    """For an owner or a spender only: text to put before the value, such as "user:"."""
+
+
+@dataclass(frozen=True)
+class PlanValue:
+    """A quota's max that is one of the values of an owner's plan."""
+
+    plan: str
+    """The value's name, such as "active_listings"."""
+    owner: str | Column | Function
+    """Whose plan it is read from."""
+    default: int | None = None
+    """For an owner whose plan lacks the value. Default: 0."""
 
 
 Instant = datetime | Column | Function
@@ -36,7 +48,7 @@ Instant = datetime | Column | Function
 class Quota:
     """A cap on how many rows may be in a state at once. Soft-deleted rows do not count."""
 
-    max: int | Column | Function
+    max: int | Column | Function | PlanValue
     """How many are allowed. 0 refuses everyone, and null is an error."""
     scope: Sequence[str] | None = None
     """Rows that are equal in these columns are counted together. Default: the whole table."""

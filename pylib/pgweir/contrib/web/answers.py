@@ -84,14 +84,12 @@ def refusal_for(error: Exception, demand: Demand) -> Refusal:
 def rate_headers(
     demand: Demand, limits: list[LimitStatus], retry_after: int | None, given_back: bool = False
 ) -> dict[str, str]:
-    """RateLimit and RateLimit-Policy for the demand's named rates; empty if there are none.
+    """RateLimit and RateLimit-Policy for the plan's rates and the demand's named ones, if any.
 
     `given_back` says that the figures in `limits` count costs that have since been returned.
     """
     policies, states = [], []
-    for name, item in demand.rates.items():
-        rate, cost = item if isinstance(item, Sequence) else (item, 1)
-        windows = [w for w in limits if (w.key, w.max_hits) == (rate.key, rate.max_hits)]
+    for name, (windows, cost) in _named_windows(demand, limits).items():
         if window := min(windows, key=lambda w: w.remaining, default=None):
             length = math.ceil(window.per_seconds)
             latest = length if retry_after is None else min(length, retry_after)
@@ -102,6 +100,20 @@ def rate_headers(
     if not policies:
         return {}
     return {"RateLimit-Policy": ", ".join(policies), "RateLimit": ", ".join(states)}
+
+
+def _named_windows(
+    demand: Demand, limits: list[LimitStatus]
+) -> dict[str, tuple[list[LimitStatus], int]]:
+    named: dict[str, tuple[list[LimitStatus], int]] = {}
+    for limit in limits:
+        if limit.name:
+            named.setdefault(limit.name, ([], demand.costs.get(limit.name, 1)))[0].append(limit)
+    for name, item in demand.rates.items():
+        rate, cost = item if isinstance(item, Sequence) else (item, 1)
+        windows = [w for w in limits if (w.key, w.max_hits) == (rate.key, rate.max_hits)]
+        named[name] = named.get(name, ([], cost))[0] + windows, cost
+    return named
 
 
 def _code_of(denial: AdmissionDenial) -> str:

@@ -27,6 +27,7 @@ class Demand:
     shared_rates: Iterable[Rate] = ()
     """Rates that others spend from too. They are enforced, but no header shows them."""
     leases: Mapping[Any, int] = field(default_factory=dict)
+    costs: Mapping[str, int] = field(default_factory=dict)
     spender: Iterable[str] | None = None
     ttl: Duration | None = None
     idempotency_key: Key | None = None
@@ -51,6 +52,7 @@ def admit(weir: Any, demand: Demand) -> Any:
         demand.amount,
         rates=[*demand.rates.values(), *demand.shared_rates],
         leases=demand.leases,
+        costs=demand.costs,
         spender=demand.spender,
         ttl=demand.ttl,
         idempotency_key=demand.idempotency_key,
