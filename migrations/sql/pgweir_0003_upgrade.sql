@@ -3012,7 +3012,7 @@ begin
 end
 $$;
 
-create function weir_private.change_credits(
+create function weir_private.change_balance(
   operation text, owner text, amount bigint, description text, bucket text, metadata jsonb,
   idempotency_key text, allow_overdraft boolean, terms weir_private.grant_terms,
   spender text[], caller name, raising boolean
@@ -3043,7 +3043,7 @@ create function weir.add_credits(
 ) returns setof weir.credit_result
 language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp as $$
 begin
-  return next weir_private.change_credits(
+  return next weir_private.change_balance(
     'add', owner collate "C", amount, description, bucket, metadata, idempotency_key, null,
     weir_private.terms_of(expires_at, priority, starts_at, category), spender => null,
     caller => null, raising => true);
@@ -3059,7 +3059,7 @@ create or replace function weir_caller.deduct_credits(
   owner text, amount bigint, description text, bucket text, metadata jsonb, idempotency_key text,
   allow_overdraft boolean, spender text[], raising boolean
 ) returns weir.credit_result language sql
-return weir_private.change_credits(
+return weir_private.change_balance(
   'deduct', owner collate "C", amount, description, bucket, metadata, idempotency_key,
   allow_overdraft, null, spender, current_user, raising);
 
@@ -3067,7 +3067,7 @@ create or replace function weir_caller.modify_credits(
   owner text, amount bigint, description text, bucket text, metadata jsonb, idempotency_key text,
   allow_overdraft boolean, spender text[], raising boolean
 ) returns weir.credit_result language sql
-return weir_private.change_credits(
+return weir_private.change_balance(
   'modify', owner collate "C", amount, description, bucket, metadata, idempotency_key,
   allow_overdraft, null, spender, current_user, raising);
 
@@ -3075,7 +3075,7 @@ create or replace function weir_caller.set_credits(
   owner text, balance bigint, description text, bucket text, metadata jsonb, idempotency_key text,
   allow_overdraft boolean, raising boolean
 ) returns weir.credit_result language sql
-return weir_private.change_credits(
+return weir_private.change_balance(
   'set', owner collate "C", balance, description, bucket, metadata, idempotency_key,
   allow_overdraft, null, null, current_user, raising);
 
@@ -5139,7 +5139,7 @@ begin
   perform weir_private.lock_currency(v_bucket);
   v_unit := weir_private.minor_unit(v_bucket, currency);
 
-  v_minor := weir_private.change_credits(
+  v_minor := weir_private.change_balance(
     operation, owner, weir_private.in_minor_units(amount, v_unit), description, v_bucket, metadata,
     idempotency_key, allow_overdraft, terms, spender, caller, raising => false);
   v_result.ok := v_minor.ok;
@@ -5416,9 +5416,11 @@ language sql stable as $$
   from weir_private.credit_draws as d
   left join weir_private.credit_entries as e on d.owner = e.owner and d.entry_id = e.entry_id
   group by d.owner, d.entry_id, e.bucket, e.amount, e.kind
-  having e.amount is null and not bool_and(d.covers_debt and d.amount < 0)
-    or sum(d.amount) not between least(e.amount, 0) and greatest(e.amount, 0)
-    or (e.kind = 'expiry' and sum(d.amount) <> e.amount)
+  having case
+    when e.amount is null then not bool_and(d.covers_debt and d.amount < 0)
+    when e.kind = 'expiry' then sum(d.amount) <> e.amount
+    else sum(d.amount) not between least(e.amount, 0) and greatest(e.amount, 0)
+  end
 
   union all
   select h.owner, h.bucket, 'hold_capture', h.hold_id, -sum(e.amount), h.captured

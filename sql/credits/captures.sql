@@ -48,7 +48,7 @@ end
 $$;
 
 -- Captures `amount` of a hold, or replays the same capture. A refusal leaves the hold as it was.
--- `caller` and `raising` are as in change_credits.
+-- `caller` and `raising` are as in change_balance.
 create function weir_private.settle_hold(
   owner text, hold_id bigint, amount bigint, allow_overdraft boolean, description text,
   metadata jsonb, caller name, raising boolean

@@ -74,7 +74,7 @@ $$;
 
 -- Checks the arguments, locks the owner, and applies the change. `caller` is the role that must be
 -- allowed an overdraft that the call asks for. A refusal is raised if `raising`.
-create function weir_private.change_credits(
+create function weir_private.change_balance(
   operation text, owner text, amount bigint, description text, bucket text, metadata jsonb,
   idempotency_key text, allow_overdraft boolean, terms weir_private.grant_terms,
   spender text[], caller name, raising boolean

@@ -1,4 +1,4 @@
--- The public forms of change_credits. Each returns a set of one row, since PostgreSQL would
+-- The public forms of change_balance. Each returns a set of one row, since PostgreSQL would
 -- otherwise run `select (f()).*`, and so the write, once for each column.
 
 create function weir.add_credits(
@@ -9,7 +9,7 @@ create function weir.add_credits(
 ) returns setof weir.credit_result
 language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp as $$
 begin
-  return next weir_private.change_credits(
+  return next weir_private.change_balance(
     'add', owner collate "C", amount, description, bucket, metadata, idempotency_key, null,
     weir_private.terms_of(expires_at, priority, starts_at, category), spender => null,
     caller => null, raising => true);
@@ -26,7 +26,7 @@ create function weir_caller.deduct_credits(
   owner text, amount bigint, description text, bucket text, metadata jsonb, idempotency_key text,
   allow_overdraft boolean, spender text[], raising boolean
 ) returns weir.credit_result language sql
-return weir_private.change_credits(
+return weir_private.change_balance(
   'deduct', owner collate "C", amount, description, bucket, metadata, idempotency_key,
   allow_overdraft, null, spender, current_user, raising);
 
@@ -66,7 +66,7 @@ create function weir_caller.modify_credits(
   owner text, amount bigint, description text, bucket text, metadata jsonb, idempotency_key text,
   allow_overdraft boolean, spender text[], raising boolean
 ) returns weir.credit_result language sql
-return weir_private.change_credits(
+return weir_private.change_balance(
   'modify', owner collate "C", amount, description, bucket, metadata, idempotency_key,
   allow_overdraft, null, spender, current_user, raising);
 
@@ -105,7 +105,7 @@ create function weir_caller.set_credits(
   owner text, balance bigint, description text, bucket text, metadata jsonb, idempotency_key text,
   allow_overdraft boolean, raising boolean
 ) returns weir.credit_result language sql
-return weir_private.change_credits(
+return weir_private.change_balance(
   'set', owner collate "C", balance, description, bucket, metadata, idempotency_key,
   allow_overdraft, null, null, current_user, raising);
 

@@ -110,7 +110,7 @@ comment on function weir.report_hold is
 the owner. Until the claim is committed it stores nothing. It returns a row only if the report is
 `final`, and could be charged at once.';
 
--- Bills a claimed hold, or replays that. `caller` is as in change_credits.
+-- Bills a claimed hold, or replays that. `caller` is as in change_balance.
 create function weir_private.finish_hold(
   owner text, hold_id bigint, holder text, used bigint, allow_overdraft boolean, caller name
 ) returns weir.finished_hold

@@ -67,7 +67,7 @@ end
 $$;
 
 -- Locks the owner, replays a repeated key, decides, and opens the hold. `caller` and `raising` are
--- as in change_credits.
+-- as in change_balance.
 create function weir_private.place_hold(
   owner text, amount bigint, ttl interval, bucket text, description text, metadata jsonb,
   idempotency_key text, allow_overdraft boolean, spender text[], caller name, raising boolean

@@ -13,7 +13,7 @@ create type weir.money_result as (
 
 comment on type weir.money_result is 'The columns of weir.credit_result in whole currency units.';
 
--- change_credits for a money bucket: the amount, the result and a refusal are in whole currency
+-- change_balance for a money bucket: the amount, the result and a refusal are in whole currency
 -- units, and the ledger is in minor ones.
 create function weir_private.change_money(
   operation text, owner text, amount numeric, currency text, description text, bucket text,
@@ -30,7 +30,7 @@ begin
   perform weir_private.lock_currency(v_bucket);
   v_unit := weir_private.minor_unit(v_bucket, currency);
 
-  v_minor := weir_private.change_credits(
+  v_minor := weir_private.change_balance(
     operation, owner, weir_private.in_minor_units(amount, v_unit), description, v_bucket, metadata,
     idempotency_key, allow_overdraft, terms, spender, caller, raising => false);
   v_result.ok := v_minor.ok;

@@ -188,9 +188,11 @@ language sql stable as $$
   from weir_private.credit_draws as d
   left join weir_private.credit_entries as e on d.owner = e.owner and d.entry_id = e.entry_id
   group by d.owner, d.entry_id, e.bucket, e.amount, e.kind
-  having e.amount is null and not bool_and(d.covers_debt and d.amount < 0)
-    or sum(d.amount) not between least(e.amount, 0) and greatest(e.amount, 0)
-    or (e.kind = 'expiry' and sum(d.amount) <> e.amount)
+  having case
+    when e.amount is null then not bool_and(d.covers_debt and d.amount < 0)
+    when e.kind = 'expiry' then sum(d.amount) <> e.amount
+    else sum(d.amount) not between least(e.amount, 0) and greatest(e.amount, 0)
+  end
 
   union all
   select h.owner, h.bucket, 'hold_capture', h.hold_id, -sum(e.amount), h.captured

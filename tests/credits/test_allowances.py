@@ -213,3 +213,102 @@ def test_two_sign_ups_give_one_allowance(db, weir_dsn, isolation):
 
     collide(weir_dsn, sign_up, sign_up, isolation)
     assert entries(db) == [("allowance", 100)]
+
+
+@pytest.mark.parametrize("spent_between", [0, 300])
+def test_up_and_down_again_wipes_no_debt(db, spent_between):
+    db.call("set_allowance", "u", 5)
+    use(db, 405, allow_overdraft=True)
+    db.call("set_allowance", "u", 1000)
+    assert balance(db) == 595
+    if spent_between:
+        use(db, spent_between)
+    db.call("set_allowance", "u", 5)
+    assert (balance(db), allowance(db).used) == (-400, 5 + spent_between)
+
+
+@pytest.mark.parametrize("by", ["payment", "refund"])
+def test_paying_or_waiving_a_debt_makes_no_lasting_credit(db, on, by):
+    db.call("set_allowance", "u", 100)
+    use(db, 100)
+    entry = use(db, 80, allow_overdraft=True).entry_id
+    on("02-01")
+    db.call("add_credits", "u", 80) if by == "payment" else db.call("refund_credits", "u", entry)
+    on("03-01")
+    assert balance(db) == 100
+
+
+def test_resets_that_come_twice_and_late_give_one_allowance_each(db, on):
+    first, second = on("01-02"), on("01-03")
+    for amount, anchor in [(100, first), (200, second)] * 2:
+        db.call("set_allowance", "u", amount, anchor=anchor, on_change="reset")
+        use(db, 10)
+    assert (balance(db), allowance(db).amount) == (170, 200)
+    db.call("cancel_allowance", "u")
+    on("03-01")
+    db.call("set_allowance", "u", 200, anchor=second, on_change="reset")
+    assert balance(db) == 0
+
+
+def test_a_repeated_key_does_not_put_old_terms_back(db):
+    for amount, key in [(100, "a"), (200, "b"), (100, "a")]:
+        db.call("set_allowance", "u", amount, idempotency_key=key)
+    assert balance(db) == 200
+    with raises("WR101"):
+        db.call("set_allowance", "u", 300, idempotency_key="a")
+
+
+def test_a_release_after_lower_terms_and_a_cancel_leaves_the_lower_amount(db):
+    db.call("set_allowance", "u", 1000)
+    hold = db.call("hold_credits", "u", 1000).hold_id
+    db.call("set_allowance", "u", 10), db.call("cancel_allowance", "u")
+    assert db.call("release_hold", "u", hold).balance == 10
+
+
+def test_a_partial_refund_after_a_reset_goes_to_what_was_spent_last(db, on):
+    db.call("set_allowance", "u", 100)
+    db.call("add_credits", "u", 50, expires_at="2021-01-02Z")
+    entry = use(db, 100).entry_id
+    on("01-01 01:00")
+    db.call("set_allowance", "u", 200, on_change="reset")
+    assert db.call("refund_credits", "u", entry, 50).balance == 200
+
+
+def test_a_refund_into_an_ended_period_erases_no_usage_under_a_new_calendar(db, on):
+    on("01-31 12:00")
+    db.call("set_allowance", "u", 100, "1 day", anchor="2021-01-01Z")
+    january = use(db, 100).entry_id
+    on("02-01 12:00")
+    use(db, 100), db.call("refund_credits", "u", january)
+    on("02-02")
+    db.call("set_allowance", "u", 1000, "1 month")
+    assert (allowance(db).used, balance(db)) == (100, 900)
+
+
+def test_a_refund_from_before_a_shorter_period_adds_nothing_to_it(db, on):
+    db.call("set_allowance", "u", 1000)
+    entry = use(db, 900).entry_id
+    on("01-20")
+    db.call("set_allowance", "u", 30, "1 day")
+    assert (balance(db), db.call("refund_credits", "u", entry).balance) == (30, 30)
+
+
+def test_terms_that_are_left_out_stay_and_a_new_rollover_max_waits(db, on):
+    db.call("set_allowance", "u", 100, "1 day", rollover_max=40)
+    db.call("set_allowance", "u", 100)
+    db.call("set_allowance", "u", 10, rollover_max=0, on_change="next_period")
+    assert allowance(db).rollover_max == 40
+    assert [balance(db, as_of=on(day)) for day in ("01-02", "01-03")] == [50, 10]
+
+
+@pytest.mark.one_server("it counts this server's buffers")
+def test_a_dormant_owners_first_write_is_linear_and_removes_lapsed_reservations(db, weir_clock):
+    def buffers(hours):
+        db.call("set_allowance", str(hours), 10, "1 hour", rollover_max=10**6)
+        db.call("hold_credits", str(hours), 1)
+        weir_clock.advance(f"{hours} hours")
+        query = f"explain (analyze, buffers, format json) select weir.deduct_credits('{hours}', 1)"
+        return db.value(query)[0]["Plan"]["Shared Hit Blocks"]
+
+    assert buffers(1000) < 10 * 1.5 * buffers(100)
+    assert db.rows("select from weir_private.credit_pins") == []

@@ -175,3 +175,11 @@ def test_a_bad_spender_is_refused_and_takes_nothing(db, spender):
     with raises("22023"):
         db.call("modify_credits_batch", Jsonb([{"owner": "u", "amount": -1, "spender": spender}]))
     assert (db.call("credit_available", "u"), counts(db)) == (1000, [])
+
+
+def test_a_cleared_budget_forgets_its_period_and_gets_no_refund_of_it(db):
+    db.call("add_credits", "c", 100), db.call("set_budget", "c", [], 30)
+    entry = db.call("deduct_credits", "c", 30).entry_id
+    assert [db.call("clear_budget", "c", path) for path in ([], ["other"])] == [True, False]
+    db.call("deduct_credits", "c", 20), db.call("refund_credits", "c", entry)
+    assert db.call("list_budgets", "c").used == 20

@@ -132,3 +132,56 @@ def test_only_credit_that_does_not_expire_is_transferred(db, grant):
     ]
     with raises("22023", "same_owner"):
         db.call("transfer_credits", "u", "u", 1)
+
+
+def test_spending_goes_by_priority_and_credit_with_no_terms_is_last_of_fifty(db, grant):
+    for terms in [{"priority": 90}, {}, {"category": "paid"}, {"priority": 0}]:
+        db.call("add_credits", "u", 10, **terms)
+    grant(10, days=1)
+    left = []
+    for _ in range(4):
+        db.call("deduct_credits", "u", 11)
+        left.append(remaining(db))
+    assert left == [[10, 10, 10, 0, 9], [10, 10, 8, 0, 0], [10, 7, 0, 0, 0], [6, 0, 0, 0, 0]]
+
+
+def test_a_transfer_takes_lasting_grants_and_leaves_those_that_expire(db, grant):
+    grant(10, days=1), db.call("add_credits", "u", 10, category="paid")
+    assert [db.call("try_transfer_credits", "u", "v", n).ok for n in (11, 10)] == [False, True]
+    assert db.column("select remaining from weir.list_grants('u') order by entry_id") == [10, 0]
+
+
+def test_an_addition_starts_later_repays_debt_and_can_be_revoked_by_its_first_id(db, weir_clock):
+    now = weir_clock.now()
+    terms = {"starts_at": now + DAY, "expires_at": now + 3 * DAY, "idempotency_key": "k"}
+    added = db.call("add_credits", "u", 100, **terms)
+    db.call("deduct_credits", "u", 30, allow_overdraft=True)
+    assert (added.balance, db.call("revoke_grant", "u", added.entry_id, 10).balance) == (0, -30)
+    days = [db.call("credit_balance", "u", as_of=now + n * DAY) for n in range(4)]
+    assert days == [-30, 60, 60, 0]
+    weir_clock.advance(DAY)
+    assert db.call("revoke_grant", "u", added.entry_id).requested == -60
+
+
+@pytest.mark.parametrize("days", [None, 1])
+def test_a_chargeback_reverses_the_whole_payment_once(db, grant, days):
+    grant(100, days=days)
+    db.call("deduct_credits", "u", 70)
+    grant(20, days=5)
+    assert db.call("revoke_grant", "u", 1, into_debt=True).balance == -50
+    assert db.call("revoke_grant", "u", 1, into_debt=True).requested == 0
+    assert remaining(db) == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"priority": 101},
+        {"category": "overage"},
+        {"starts_at": "2999-01-02Z", "expires_at": "2999-01-01Z"},
+    ],
+)
+def test_bad_terms_add_nothing(db, bad):
+    with raises("22023"):
+        db.call("add_credits", "u", 1, **bad)
+    assert remaining(db) == []

@@ -208,3 +208,30 @@ def test_a_deduction_that_waits_for_a_new_watch_is_seen_by_it(db, budget, weir_d
         isolation,
     )
     assert (alerts(db, "used"), alerts(db)) == ([10, None], [None, 980])
+
+
+def test_a_watch_repeats_while_the_balance_stays_below(db, on):
+    def jobs_after(time):
+        on(time)
+        db.run("call weir.sweep()")
+        return db.value("select count(*) from weir.jobs where job = 'again'")
+
+    db.call("add_credits", "r", 100)
+    db.call("watch_credits", "r", 50, "again", repeat_every="1 hour")
+    db.call("deduct_credits", "r", 90), db.call("add_credits", "r", 10)
+    assert [jobs_after(time) for time in ("01-01 00:59", "01-01 01:00", "01-05")] == [1, 2, 3]
+    db.call("add_credits", "r", 100)
+    assert jobs_after("01-09") == 3
+
+
+def test_an_allowance_is_watched_by_its_share_once_in_each_period(db, on):
+    def used_at_jobs():
+        return db.column("select args -> 'used' from weir.jobs where job = 'warn' order by job_id")
+
+    db.call("set_allowance", "r", 100), db.call("watch_allowance", "r", "0.8", "warn")
+    for amount in (79, 1, 5):
+        db.call("deduct_credits", "r", amount)
+    db.call("set_allowance", "r", 200), db.call("deduct_credits", "r", 75)
+    on("02-01")
+    db.call("deduct_credits", "r", 161)
+    assert used_at_jobs() == [80, 160, 161]

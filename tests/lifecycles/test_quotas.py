@@ -252,3 +252,14 @@ def test_the_rows_of_an_attached_partition_count_at_once(listings, db):
     assert codes(publish(db, 3)) == ["quota_exceeded"]
     with raises("WR104", "quota_exceeded"):
         listings.add(4, status="active")
+
+
+def test_a_quota_follows_the_owners_plan(db, listings):
+    owner = {"column": "user_id", "prefix": "user:"}
+    listings.define(active=quota({"plan": "listings", "owner": owner}, "user_id"))
+    for number in (1, 2):
+        listings.add(number, user_id=7)
+    assert listings.attempt(1, "publish") == ["quota_exceeded"]
+    db.call("define_plan", {"name": "pro", "values": {"listings": 1}})
+    db.call("subscribe", "user:7", "pro")
+    assert [listings.attempt(number, "publish") for number in (1, 2)] == [[], ["quota_exceeded"]]

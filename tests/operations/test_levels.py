@@ -49,6 +49,9 @@ FIRST_ALLOWED = {
         "subject_history": SUBJECT,
         "subject_status": SUBJECT,
         "verify_credits": [],
+        "credit_movements": ["2020-01-01Z", SOON],
+        "credit_summary": ["u"],
+        "plan_value": ["u", "seats"],
     },
     "use": {
         "acquire_lease": ["free", "1h"],
@@ -125,6 +128,14 @@ FIRST_ALLOWED = {
         "report_progress": [1, 1, "1"],
         "worker_claims": ["w"],
         "collect_unpaid": ["u"],
+        "clear_budget": ["u", []],
+        "close_books_step": ["2020-01-01Z"],
+        "close_owner": ["u"],
+        "record_usage_batch": [Jsonb([{"owner": "u", "amount": 1}])],
+        "subscribe": ["u", "pro"],
+        "unsubscribe": ["u"],
+        "unwatch_allowance": ["u", 1, "a"],
+        "watch_allowance": ["u", 1, "a"],
         "record_usage": ["u", 1],
         "set_credits": ["u", 1],
         "set_expiry": [*SUBJECT, SOON],
@@ -145,6 +156,8 @@ FIRST_ALLOWED = {
         "configure_credits": [],
         "configure_money": ["b", "USD", 2],
         "define_lifecycle": [definition()],
+        "define_plan": [{"name": "free"}],
+        "drop_plan": ["free"],
         "detach_lifecycle": ["listing"],
         "drop_lifecycle": ["listing"],
         "grant_access": ["pg_signal_backend", "read"],
@@ -176,6 +189,9 @@ def role(level, listings, db, login):
     db.call("spend_rate_limit", "k", 9, "1h"), db.call("record_failure", "k", "1h")
     db.call("acquire_lease", "k", "1h")
     db.call("admit", {})
+    db.call("define_plan", {"name": "pro", "allowances": {"other": {"amount": 1}}})
+    db.call("subscribe", "v", "pro"), db.call("watch_allowance", "v", 1, "a")
+    db.run("update weir_private.credit_owners set due_at = '-infinity'")
     db.run("update weir_private.tickets set ticket_id = %s, secret = %s", TICKET[:32], TICKET[32:])
     if level == "installer":
         return db
@@ -197,7 +213,7 @@ def is_allowed(db, attempt, read_only=False):
 @pytest.mark.parametrize("level", LEVELS)
 def test_each_level_may_call_exactly_its_functions(db, role, level):
     names = db.column("select proname from pg_proc where pronamespace = 'weir'::regnamespace")
-    for name in set(names) - {"sweep"}:
+    for name in set(names) - {"sweep", "close_books"}:
         needs, arguments = CALLS[name.removeprefix("try_")]
         allowed = is_allowed(role, lambda: role.call_rows(name, *arguments), needs == "read")  # noqa: B023
         assert allowed == (LEVELS.index(level) >= LEVELS.index(needs)), name
@@ -219,7 +235,8 @@ def test_each_level_reads_exactly_its_views_and_no_table_is_written(db, role, le
 
 
 @pytest.mark.parametrize("level", ["manage"])
-def test_the_manage_level_sweeps(listings, role, weir_clock):
+def test_the_manage_level_sweeps_and_closes_the_books(listings, role, weir_clock):
+    role.run("call weir.close_books('2020-01-01Z')")
     weir_clock.advance("2 days")
     Listings(role).sweep()
     assert listings.states() == ["expired"]
