@@ -5815,7 +5815,7 @@ begin
   perform weir_private.end_holds(v_owner, v_account.at);
   update weir_private.scheduled_credits s set amount = 0, is_waiting = false
   where s.owner = v_owner and s.is_waiting;
-  if exists (select from weir.subscriptions s where s.owner = v_owner) then
+  if exists (select 1 from weir.subscriptions s where s.owner = v_owner) then
     perform weir_private.change_plan(v_owner, null, null, 'reset', null);
   end if;
 
@@ -8292,7 +8292,7 @@ begin
   perform weir_private.require_read_committed('dropping a plan'), weir_private.lock_configuration();
   delete from weir_private.plans p where p.plan = v_plan;  -- waits for those who are subscribing
   v_existed := found;
-  if exists (select from weir.subscriptions s where v_plan in (s.plan, s.next_plan)) then
+  if exists (select 1 from weir.subscriptions s where v_plan in (s.plan, s.next_plan)) then
     perform weir_private.bad_argument(
       'plan_in_use', format('plan %s still has subscribers', weir_private.quoted(plan)));
   end if;

@@ -258,3 +258,11 @@ def test_python_has_money_in_decimals(weir, weir_clock):
     lines = weir.credit_movements(day("01-01"), until, "usd")
     assert [str(line.amount) for line in lines[:4]] == ["0.00", "1.00", "12.50", "0.75"]
     assert (weir.books_closed_until(), [p.plan for p in weir.plans()]) == (until, ["free", "pro"])
+
+
+def test_money_in_a_plan_file_keeps_every_digit(weir, tmp_path):
+    weir.configure_money("usd", "USD", 9)
+    text = 'name = "p"\nallowances.usd = { amount = 123456789.123456789, currency = "USD" }'
+    (tmp_path / "p.toml").write_text(text)
+    weir.define_plan(tmp_path / "p.toml"), weir.subscribe("u", "p")
+    assert weir.money("u", "USD", "usd").balance() == Decimal("123456789.123456789")

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 from psycopg.types.json import Jsonb
 
-from tests.support import MICROSECOND, Db, raises, wait_until
+from tests.support import MICROSECOND, Db, raises, wait_until, waiters_for
 
 pytestmark = pytest.mark.usefixtures("on")
 JANUARY = "2021-01-01Z", "2021-02-01Z"
@@ -140,25 +140,24 @@ def test_closing_stores_what_is_due_and_cannot_go_back_or_ahead(db, on):
         close(db, now + MICROSECOND)
 
 
-@pytest.mark.parametrize(
-    "owner", ["u", pytest.param("new", marks=pytest.mark.one_server("it cannot see a worker's"))]
-)
-def test_closing_waits_for_a_write_from_before_and_holds_up_no_other(db, weir_dsn, on, owner):
+@pytest.mark.parametrize("owner", ["u", "new"])
+def test_closing_waits_for_a_write_from_before_and_holds_up_no_other(db, weir_dsn, topology, owner):
+    if (topology, owner) == ("citus", "new"):
+        pytest.skip("the coordinator cannot see an owner that a worker has not committed")
     db.call("add_credits", "u", 1), db.call("add_credits", "a", 1)
     with ThreadPoolExecutor(1) as pool, Db.open(weir_dsn) as closer, Db.open(weir_dsn) as slow:
         with slow.transaction():
             slow.call("add_credits", owner, 5)
-            on("02-02")
             closer.run("set lock_timeout = '50ms'")
             with raises("55P03"):
-                close(closer, JANUARY[1])
+                close(closer, JANUARY[0])
             closer.run("reset lock_timeout")
-            closing = pool.submit(close, closer, JANUARY[1])
-            activity = "select wait_event_type from pg_stat_activity where pid = %s"
-            wait_until(lambda: db.value(activity, closer.info.backend_pid) not in (None, "Client"))
+            closing = pool.submit(close, closer, JANUARY[0])
+            sleeping = "select from pg_stat_activity where pid = %s and wait_event = 'PgSleep'"
+            wait_until(lambda: waiters_for(db, slow) or db.rows(sleeping, closer.info.backend_pid))
             assert db.call("add_credits", "a", 1).ok and not closing.done()
         closing.result()
-    assert movements(db, *JANUARY)["closing", None] == 7
+    assert movements(db, *JANUARY)["closing", None] == 8
 
 
 @pytest.mark.one_server("there is no snapshot across nodes")

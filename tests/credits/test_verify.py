@@ -90,3 +90,26 @@ def test_a_watch_that_deductions_would_skip_is_found(db, rule):
 def test_a_lookup_refuses_a_bad_bucket(db, lookup):
     with raises("22023", "name_empty"):
         db.call_rows(lookup, "u", "")
+
+
+@pytest.mark.parametrize(
+    ("damage", "problem"),
+    [
+        ("update credit_allowances set overage = 1", "allowance_overage"),
+        ("update credit_entries set amount = 99 where kind = 'overage'", "funding"),
+        ("delete from late_entries", "late_entry"),
+        ("update unused_credit set amount = 6", "unused_credit"),
+        ("update credit_owners set rules = rules #- '{default, 1}'", "rules"),
+    ],
+)
+def test_damage_to_the_books_is_found(db, on, damage, problem):
+    db.call("set_allowance", "u", 10, overage_max=50)
+    db.call("add_credits", "u", 5, expires_at="2021-01-02Z")
+    on("01-05")
+    db.call("record_usage", "u", 30, "2021-01-03Z")
+
+    with db.transaction(force_rollback=True):
+        db.run("set local citus.propagate_set_commands = 'local'")
+        db.run("set local session_replication_role = replica; set local search_path = weir_private")
+        db.run(damage)
+        assert problem in {row.problem for row in db.call_rows("verify_credits", "u")}

@@ -210,6 +210,35 @@ def finish_everything(logins, clock, old_format):
             finish(operator, clock)
 
 
+@pytest.mark.parametrize("old_format", [2])
+def test_allowances_in_every_state_go_on_as_they_would_have(old_dsn, old_db):
+    owners = ["ended", "unswept", "cancelled", "used up", "in debt", "dormant", "lowered"]
+
+    def balances():
+        times = [start + timedelta(hours=12 * n) for n in range(20)]
+        return [[old_db.call("credit_balance", o, as_of=at) for at in times] for o in owners]
+
+    with Clock(old_dsn) as clock:
+        start = clock.now()
+        for owner in owners:
+            old_db.call("set_allowance", owner, 100, "1 day", rollover_max=250)
+        old_db.call("deduct_credits", "in debt", 450, allow_overdraft=True)
+        old_db.call("cancel_allowance", "ended"), old_db.call("cancel_allowance", "unswept")
+        now = clock.advance("36 hours")
+        old_db.call("add_credits", "ended", 1), old_db.call("deduct_credits", "used up", 200)
+        old_db.call("hold_credits", "lowered", 150, "1 day")
+        old_db.call("set_allowance", "lowered", 10, "1 day", rollover_max=250)
+        old_db.call("cancel_allowance", "cancelled"), old_db.call("cancel_allowance", "used up")
+        before = balances()
+    migrate(old_dsn)
+
+    with Clock(old_dsn) as clock:
+        for at in (now, now + timedelta(days=2), now + timedelta(days=9)):
+            clock.set(at)
+            assert (balances(), old_db.call_rows("verify_credits")) == (before, [])
+            old_db.run("call weir.close_books(%s)", at)
+
+
 @pytest.mark.parametrize("old_format", [1])
 @pytest.mark.parametrize("fault", ["calls were waiting", "a member ran it"])
 def test_what_the_second_release_left_wrong_is_mended(

@@ -67,7 +67,8 @@ declare
                      'set plan_cache_mode = force_custom_plan';
 begin
   if plan.name ~ '^weir_caller' and plan.on_workers then
-    return replace(v_definition, 'weir_private.', 'weir_node.');  -- see wrap_definers
+    -- See wrap_definers.
+    return regexp_replace(v_definition, 'weir_private\.(?=\w+\()', 'weir_node.', 'g');
   elsif not plan.names_spread and plan.route_by is null then
     return v_definition;
   elsif plan.route_by is not null then

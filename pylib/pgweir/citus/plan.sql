@@ -83,7 +83,7 @@ language sql stable as $$
   join pg_proc p on o.kind = 'f' and p.oid = o.oid
   join pg_language l on l.oid = p.prolang
   where o.name = any (candidates) and weir_node.key_of(p) is not null
-    and o.name <> 'weir.verify_credits'  -- it also reads the other sides of transfers
+    and o.name not in ('weir.verify_credits', 'weir.credit_movements')  -- these read other owners
     and (p.prosecdef or o.name ~ '^weir_private' and (
       l.lanname = 'plpgsql' or o.may_read && (spread || 'weir_private.now'::text)))
 $$;

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal
 
@@ -54,7 +55,7 @@ class SubscriptionCalls(CallGroup[E]):
         subscribers, as `on_change` says.
         """
         if isinstance(document, str | Path):
-            document = read_definition(document)
+            document = read_definition(document, parse_float=Decimal)  # money keeps every digit
         return repeatable("define_plan", one(DefinedPlan), document, on_change)
 
     @operation
