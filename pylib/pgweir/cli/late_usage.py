@@ -1,17 +1,19 @@
 """The commands of `pgweir credits` for tickets, and for usage that is unpaid or was lost."""
 
 import json
+import shlex
 from collections.abc import Sequence
-from datetime import datetime
-from decimal import Decimal
 from typing import Any, TextIO, get_args
 
 import click
 
 from pgweir import IdempotencyConflict, InvalidArgument, TicketStatus, Weir
-from pgweir.cli.buckets import AnyBucket, amount, pass_bucket
-from pgweir.cli.options import json_option, pass_weir
-from pgweir.cli.output import print_change, print_json, print_records, say
+from pgweir.calls.group import executor_of
+from pgweir.cli.amounts import amount_argument, minor_units_option, unit_of
+from pgweir.cli.buckets import AnyBucket, currency_of, open_bucket, pass_bucket, print_change
+from pgweir.cli.options import idempotency_option, json_option, pass_weir, time_option
+from pgweir.cli.output import amount_text, print_json, print_records, say
+from pgweir.client import Calls
 from pgweir.credits.lost_usage import read_usage
 from pgweir.text import printable
 
@@ -41,6 +43,8 @@ def unpaid(bucket: AnyBucket, as_json: bool, **page: Any) -> None:
     found = bucket.unpaid_usage(**page)
     print_records(found, "hold_id occurred_at amount spender description", as_json)
     _offer_next_page(found, page["limit"], "--after")
+    if not found and page["after"] is None:
+        _point_at_other_buckets(bucket)
 
 
 @click.command()
@@ -52,48 +56,71 @@ def collect(bucket: AnyBucket, as_json: bool) -> None:
     if as_json:
         print_json(result)
     else:
-        say(
-            f"{bucket.owner} {bucket.bucket}: collected {Decimal(result.collected):f}, "
-            f"unpaid {Decimal(result.unpaid):f}, balance {Decimal(result.balance):f}"
-        )
+        figures = {name: getattr(result, name) for name in ("collected", "unpaid", "balance")}
+        told = [f"{name} {amount_text(n, currency_of(bucket))}" for name, n in figures.items()]
+        say(f"{bucket.owner} {bucket.bucket}: {', '.join(told)}")
+    if not result.collected and not result.unpaid:
+        _point_at_other_buckets(bucket)
+
+
+def _point_at_other_buckets(bucket: AnyBucket) -> None:
+    """Says where the owner does owe, so that an empty answer is not taken for no debt."""
+    for name, other in Calls(executor_of(bucket)).credit_summary(bucket.owner).buckets.items():
+        if other.unpaid and name != bucket.bucket:
+            owed = f"bucket {name!r} has {amount_text(other.unpaid, other.currency)}"
+            hint = f"Nothing is unpaid in bucket {bucket.bucket!r}, but {owed}"
+            click.echo(printable(f"{hint}: add --bucket {shlex.quote(name)}"), err=True)
 
 
 @click.command("record-usage")
-@click.option(
-    "--occurred-at", type=datetime.fromisoformat, metavar="TIME", help="ISO 8601, with a zone."
-)
+@time_option("--occurred-at", "When the work was done")
 @click.option("--description")
 @click.option("--metadata", type=json.loads, metavar="JSON")
-@click.option("--idempotency-key")
+@idempotency_option
 @click.option("--spender", multiple=True, metavar="KEY", help="Once for each key of the path.")
 @json_option
 @pass_bucket
-@click.argument("amount", type=amount)
+@amount_argument()
 def record_usage(bucket: AnyBucket, as_json: bool, **usage: Any) -> None:
     """Deduct AMOUNT for work that is done, even into debt."""
-    print_change(bucket.owner, bucket.bucket, bucket.record_usage(**usage), as_json)
+    print_change(bucket, bucket.record_usage(**usage), as_json)
 
 
 @click.command("record-lost-usage")
 @click.argument("file", type=click.File(encoding="utf-8", errors="surrogateescape"), default="-")
+@minor_units_option
 @pass_weir
-def record_lost_usage(weir: Weir, file: TextIO) -> None:
+def record_lost_usage(weir: Weir, file: TextIO, minor_units: bool) -> None:
     """Book the usage that clients logged as lost.
 
     FILE, or standard input, has the JSON object of one log message on each line. A line that
     fails is reported and skipped, and the exit status is then 1. A repeat writes nothing.
+    On a money bucket, an amount in quotes is in its currency, and any other needs --minor-units.
     """
     has_failed = False
     for number, line in enumerate(file, start=1):
         if line.isspace():
             continue
         try:
-            usage = read_usage(line)
-            print_change(usage["owner"], usage["bucket"], weir.record_lost_usage(usage))
+            _book(weir, read_usage(line), minor_units)
         except (InvalidArgument, IdempotencyConflict) as error:
             click.echo(printable(f"line {number}: {error}"), err=True)
             has_failed = True
     raise SystemExit(has_failed)
+
+
+def _book(weir: Weir, usage: dict[str, Any], in_minor_units: bool) -> None:
+    """Books one line. The log has money in quotes, so a bare number does not tell its unit."""
+    unit = unit_of(weir, usage["bucket"])
+    if unit.currency and type(count := usage["amount"]) is int:
+        if not in_minor_units:
+            raise InvalidArgument(
+                f"bucket {unit.bucket!r} holds money, so say what {count} means: "
+                f"put it in quotes for {unit.currency}, or add --minor-units"
+            )
+        usage["amount"] = unit.from_ledger(count)
+    result = weir.record_lost_usage(usage)
+    print_change(open_bucket(weir, usage["owner"], unit), result)
 
 
 def _offer_next_page(page: Sequence[Any], limit: int, option: str) -> None:

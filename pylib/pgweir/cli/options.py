@@ -1,13 +1,16 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
+from datetime import datetime
 from functools import wraps
-from typing import Any
+from typing import Any, get_args
 
 import click
 
-from pgweir import Weir
+from pgweir import OnChange, Weir
+from pgweir.text import printable
 
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 dsn_option = click.option(
     "--dsn",
     envvar="PGWEIR_DSN",
@@ -15,6 +18,31 @@ dsn_option = click.option(
     help="The database, as a libpq string. Default: PGWEIR_DSN, then the PG* variables.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+idempotency_option = click.option("--idempotency-key", help="A repeat with it changes nothing.")
+yes_option = click.option("--yes", is_flag=True, help="Do not ask.")
+
+
+def time_option(name: str, meaning: str) -> Decorator:
+    """An option that is an instant."""
+    described = f"{meaning}: ISO 8601, with a zone."
+    return click.option(name, type=datetime.fromisoformat, metavar="TIME", help=described)
+
+
+def on_change_option(default: OnChange) -> Decorator:
+    """Adds --on-change."""
+    return click.option(
+        "--on-change",
+        type=click.Choice(get_args(OnChange)),
+        default=default,
+        show_default=True,
+        help="What the change does to the current period.",
+    )
+
+
+def confirm(question: str, yes: bool) -> None:
+    """Ends the command with status 1 unless the user agrees, or gave --yes."""
+    if not yes:
+        click.confirm(printable(question), abort=True, err=True)
 
 
 def pass_weir(command: Callable[..., None]) -> Callable[..., None]:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, is_dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Any
 
 import click
 from rich import box
@@ -14,7 +13,6 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
-from pgweir import CreditResult
 from pgweir.text import printable
 
 
@@ -22,10 +20,20 @@ def say(line: str) -> None:
     click.echo(printable(line))
 
 
+def time_text(moment: datetime) -> str:
+    """An instant in UTC, to the second."""
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S}Z"
+
+
+def amount_text(amount: int | Decimal, currency: str | None, sign: str = "") -> str:
+    """An amount for a sentence: 150, or 1.50 USD. With the sign "+", it always has one."""
+    return f"{Decimal(amount):{sign}f}" + (f" {currency}" if currency else "")
+
+
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
     table = Table(box=box.SIMPLE_HEAD, title=_cell(title), title_justify="left", show_edge=False)
     for header in headers:
-        table.add_column(header, overflow="fold")
+        table.add_column(_cell(header), overflow="fold")
     for row in rows:
         table.add_row(*map(_cell, row))
     console = Console()
@@ -38,7 +46,7 @@ def _cell(value: object) -> Text:
     if isinstance(value, Text):
         return value
     if isinstance(value, datetime):
-        return Text(f"{value.astimezone(UTC):%Y-%m-%d %H:%M:%S}Z")
+        return Text(time_text(value))
     if isinstance(value, int) and not isinstance(value, bool):
         return Text(str(value), justify="right")
     if isinstance(value, Decimal):
@@ -57,15 +65,6 @@ def print_records(records: Sequence[object], columns: str, as_json: bool) -> Non
         print_table(names, [[getattr(record, name) for name in names] for record in records])
 
 
-def print_change(owner: str, bucket: str, result: CreditResult[Any], as_json: bool = False) -> None:
-    if as_json:
-        print_json(result)
-    else:
-        repeat = " (a repeat; nothing was written)" if result.replayed else ""
-        change = f"{Decimal(result.requested):+f}, balance {Decimal(result.balance):f}"
-        say(f"{owner} {bucket}: {change}{repeat}")
-
-
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2, default=_plain))
 
@@ -73,6 +72,8 @@ def print_json(value: object) -> None:
 def _plain(value: object) -> object:
     if is_dataclass(value) and not isinstance(value, type):
         return asdict(value)
+    if isinstance(value, Decimal):
+        return f"{value:f}"
     return value.astimezone(UTC).isoformat() if isinstance(value, datetime) else str(value)
 
 

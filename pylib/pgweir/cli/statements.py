@@ -1,29 +1,21 @@
-"""A bucket's statement as CSV, in which a spreadsheet takes users' text for nothing else."""
+"""A bucket's whole statement as CSV."""
 
-import csv
 import json
 from collections.abc import Iterator
-from datetime import UTC
-from typing import Any, TextIO
+from typing import Any
 
 from pgweir import StatementLine
 from pgweir.cli.buckets import AnyBucket
-from pgweir.text import printable
+from pgweir.cli.spreadsheets import print_csv
 
 PAGE = 1000
 _HEADER = "entry_id created_at kind amount balance spender description metadata"
 
 
-def write_statement(bucket: AnyBucket, file: TextIO) -> None:
+def print_statement(bucket: AnyBucket) -> None:
     """Writes every entry, oldest first, with one page in memory at a time."""
-    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-    shown = printable if file.isatty() else str
     page = bucket.statement(limit=PAGE)  # before the header, so that an error writes nothing
-    writer.writerow(_HEADER.split())
-    for line in _lines_from(page, bucket):
-        texts = _json(line.spender), line.description or "", _json(line.metadata)
-        figures = line.entry_id, line.created_at.astimezone(UTC).isoformat(), line.kind
-        writer.writerow([*figures, line.amount, line.balance, *(shown(_inert(t)) for t in texts)])
+    print_csv(_HEADER.split(), map(_row, _lines_from(page, bucket)))
 
 
 def _lines_from(page: list[StatementLine[Any]], bucket: AnyBucket) -> Iterator[StatementLine[Any]]:
@@ -32,10 +24,10 @@ def _lines_from(page: list[StatementLine[Any]], bucket: AnyBucket) -> Iterator[S
         page = bucket.statement(after=page[-1].entry_id, limit=PAGE)
 
 
+def _row(line: StatementLine[Any]) -> list[object]:
+    figures = line.entry_id, line.created_at, line.kind, line.amount, line.balance
+    return [*figures, _json(line.spender), line.description, _json(line.metadata)]
+
+
 def _json(value: object) -> str:
     return "" if value is None else json.dumps(value, ensure_ascii=False)
-
-
-def _inert(text: str) -> str:
-    """A spreadsheet would run "=1+1" and read "007" as 7. A leading apostrophe prevents both."""
-    return text if not text or text[0].isalpha() or text[0] in "{[" else f"'{text}"

@@ -2,11 +2,11 @@ from typing import Any
 
 import click
 
-from pgweir.cli.buckets import AnyBucket, amount, calendar_options, pass_bucket
-from pgweir.cli.options import json_option
+from pgweir.cli.amounts import amount, amount_argument
+from pgweir.cli.buckets import AnyBucket, calendar_options, pass_bucket
+from pgweir.cli.columns import ALLOWANCE_COLUMNS
+from pgweir.cli.options import idempotency_option, json_option, on_change_option
 from pgweir.cli.output import print_json, print_records, say
-
-_COLUMNS = "amount every rollover used remaining period_end next_amount"
 
 
 @click.group("allowance")
@@ -15,18 +15,21 @@ def command() -> None:
 
 
 @command.command("set")
+@click.option("--every", metavar="PERIOD", help="Default: as it was, or 1 month.")
 @calendar_options
-@click.option("--rollover-max", type=amount, help="The most that is carried over. Default: 0.")
 @click.option(
-    "--on-change",
-    type=click.Choice(["keep_usage", "next_period", "reset"]),
-    default="keep_usage",
-    show_default=True,
-    help="What another amount or calendar does to the current period.",
+    "--rollover-max", type=amount, help="The most that is carried over. Default: as it was, or 0."
 )
+@click.option(
+    "--overage-max",
+    type=amount,
+    help="The most that a period may spend beyond the balance. Default: as it was, or 0.",
+)
+@on_change_option("keep_usage")
+@idempotency_option
 @json_option
 @pass_bucket
-@click.argument("amount", type=amount)
+@amount_argument()
 def set_(bucket: AnyBucket, as_json: bool, **plan: Any) -> None:
     """Give OWNER's bucket AMOUNT for each period."""
     bucket.set_allowance(**plan)
@@ -55,7 +58,7 @@ def _show(bucket: AnyBucket, as_json: bool) -> None:
     if as_json:
         print_json(allowance)
     elif allowance:
-        print_records([allowance], _COLUMNS, as_json=False)
+        print_records([allowance], ALLOWANCE_COLUMNS, as_json=False)
     else:
         say(_none_in(bucket))
 

@@ -2,11 +2,13 @@ from typing import Any
 
 import click
 
-from pgweir.cli.buckets import AnyBucket, amount, calendar_options, every_option, pass_bucket
+from pgweir.cli.amounts import amount_argument
+from pgweir.cli.buckets import AnyBucket, calendar_options, pass_bucket
+from pgweir.cli.columns import BUDGET_COLUMNS
 from pgweir.cli.options import json_option
 from pgweir.cli.output import print_records, say
 
-_COLUMNS = "spender every max used held period_end"
+every_option = click.option("--every", default="1 month", show_default=True, metavar="PERIOD")
 spender_option = click.option(
     "--spender",
     multiple=True,
@@ -22,15 +24,16 @@ def command() -> None:
 
 @command.command("set")
 @spender_option
+@every_option
 @calendar_options
 @json_option
 @pass_bucket
-@click.argument("max", type=amount)
+@amount_argument("max")
 def set_(bucket: AnyBucket, as_json: bool, **budget: Any) -> None:
     """Let a spender take at most MAX from OWNER's bucket in each period."""
     bucket.set_budget(**budget)
     of_spender = [found for found in bucket.budgets() if found.spender == list(budget["spender"])]
-    print_records(of_spender, _COLUMNS, as_json)
+    print_records(of_spender, BUDGET_COLUMNS, as_json)
 
 
 @command.command()
@@ -38,7 +41,7 @@ def set_(bucket: AnyBucket, as_json: bool, **budget: Any) -> None:
 @pass_bucket
 def show(bucket: AnyBucket, as_json: bool) -> None:
     """List OWNER's budgets in their current periods."""
-    print_records(bucket.budgets(), _COLUMNS, as_json)
+    print_records(bucket.budgets(), BUDGET_COLUMNS, as_json)
 
 
 @command.command()
@@ -48,8 +51,23 @@ def show(bucket: AnyBucket, as_json: bool) -> None:
 def remove(bucket: AnyBucket, spender: tuple[str, ...], every: str) -> None:
     """Remove one of OWNER's budgets. Exits 1 if it is not there."""
     if not bucket.remove_budget(spender, every):
-        raise click.ClickException(
-            f"{bucket.owner!r} has no budget for {list(spender)} every {every!r} "
-            f"in bucket {bucket.bucket!r}"
-        )
+        raise _no_budget(bucket, spender, every)
     say("Removed.")
+
+
+@command.command()
+@spender_option
+@every_option
+@pass_bucket
+def clear(bucket: AnyBucket, spender: tuple[str, ...], every: str) -> None:
+    """Make one of OWNER's budgets forget what this period has used. Exits 1 if it is not there."""
+    if not bucket.clear_budget(spender, every):
+        raise _no_budget(bucket, spender, every)
+    say("Cleared.")
+
+
+def _no_budget(bucket: AnyBucket, spender: tuple[str, ...], every: str) -> click.ClickException:
+    return click.ClickException(
+        f"{bucket.owner!r} has no budget for {list(spender)} every {every!r} "
+        f"in bucket {bucket.bucket!r}"
+    )

@@ -1,20 +1,20 @@
 import json
-import sys
 from collections.abc import Callable
-from datetime import datetime
 from functools import wraps
 from typing import Any
 from zoneinfo import ZoneInfo
 
 import click
 
-from pgweir import CreditResult, Weir
-from pgweir.cli import late_usage
-from pgweir.cli.buckets import AnyBucket, amount, pass_bucket
-from pgweir.cli.options import json_option, pass_weir
-from pgweir.cli.output import print_change, print_json, print_records, print_table, say
-from pgweir.cli.statements import write_statement
-from pgweir.cli.usage import last_days, print_bars, start_of, zone
+from pgweir import CreditResult
+from pgweir.cli import books, late_usage, owners
+from pgweir.cli.amounts import amount_argument
+from pgweir.cli.buckets import AnyBucket, pass_bucket, print_change, require_entry_in
+from pgweir.cli.options import idempotency_option, json_option, time_option
+from pgweir.cli.output import print_json, print_records
+from pgweir.cli.statements import print_statement
+from pgweir.cli.times import last_days, start_of, zone
+from pgweir.cli.usage import print_bars
 
 _NEGATIVE_NUMBERS = {"ignore_unknown_options": True}
 overdraft_option = click.option(
@@ -22,32 +22,9 @@ overdraft_option = click.option(
 )
 
 
-@click.group("credits", commands=late_usage.COMMANDS)
+@click.group("credits", commands=[*books.COMMANDS, *late_usage.COMMANDS, *owners.COMMANDS])
 def command() -> None:
     """Read and change the credit ledger."""
-
-
-@command.command()
-@click.argument("owner")
-@click.option("--bucket", help="Default: all of the owner's buckets.")
-@click.option("--as-of", type=datetime.fromisoformat, metavar="TIME", help="ISO 8601, with a zone.")
-@json_option
-@pass_weir
-def balance(
-    weir: Weir, owner: str, bucket: str | None, as_of: datetime | None, as_json: bool
-) -> None:
-    """Show OWNER's balances."""
-    names = [bucket] if bucket else weir.credits(owner).buckets() or ["default"]
-    buckets = [weir.credits(owner, name) for name in names]
-    rows = [
-        {"bucket": credits.bucket, "balance": credits.balance(as_of)}
-        | ({} if as_of else {"available": credits.available()})
-        for credits in buckets
-    ]
-    if as_json:
-        print_json(rows)
-    else:
-        print_table(list(rows[0]), [list(row.values()) for row in rows])
 
 
 @command.command()
@@ -68,43 +45,58 @@ def statement(bucket: AnyBucket, as_json: bool, **page: Any) -> None:
 @pass_bucket
 def export(bucket: AnyBucket) -> None:
     """Write all of OWNER's statement as CSV, in UTF-8."""
-    with open(sys.stdout.fileno(), "w", encoding="utf-8", newline="", closefd=False) as file:
-        write_statement(bucket, file)
+    print_statement(bucket)
 
 
 @command.command()
 @click.option("--days", type=click.IntRange(1, 3660), default=14, show_default=True)
-@click.option("--by", metavar="KEY", help='Split each day by "spender", or by a metadata key.')
+@click.option(
+    "--by", multiple=True, metavar="KEY", help='Split by "spender" or a metadata key. Repeatable.'
+)
+@click.option(
+    "--sum", "sums", multiple=True, metavar="KEY", help="Add up a metadata key. Repeatable."
+)
 @click.option("--time-zone", type=zone, default="UTC", show_default=True)
 @json_option
 @pass_bucket
-def usage(bucket: AnyBucket, days: int, by: str | None, time_zone: ZoneInfo, as_json: bool) -> None:
+def usage(bucket: AnyBucket, days: int, time_zone: ZoneInfo, as_json: bool, **keys: Any) -> None:
     """Draw what OWNER spent on each of the last days."""
     shown = last_days(days, time_zone)
-    lines = bucket.usage(start_of(shown[0], time_zone), by=by, time_zone=time_zone.key)
+    given = {name: names for name, names in keys.items() if names}
+    lines = bucket.usage(start_of(shown[0], time_zone), time_zone=time_zone.key, **given)
     if as_json:
         print_json(lines)
     else:
-        print_bars(lines, shown, time_zone, by)
+        print_bars(lines, shown, time_zone, **keys)
+
+
+def note_options(write: Callable[..., None]) -> Callable[..., None]:
+    """Adds what any write may carry."""
+    description = click.option("--description")
+    metadata = click.option("--metadata", type=json.loads, metavar="JSON")
+    return description(metadata(idempotency_option(write)))
 
 
 def write_command(write: Callable[..., CreditResult[Any]]) -> click.Command:
+    """Makes a command with an AMOUNT from a function that changes a bucket."""
+
     @command.command(write.__name__.removesuffix("_"), context_settings=_NEGATIVE_NUMBERS)
-    @click.option("--description")
-    @click.option("--metadata", type=json.loads, metavar="JSON")
-    @click.option("--idempotency-key")
+    @note_options
     @json_option
     @pass_bucket
-    @click.argument("amount", type=amount)
+    @amount_argument()
     @wraps(write)
     def run(bucket: AnyBucket, as_json: bool, **arguments: Any) -> None:
-        print_change(bucket.owner, bucket.bucket, write(bucket, **arguments), as_json)
+        print_change(bucket, write(bucket, **arguments), as_json)
 
     return run
 
 
 @write_command
-@click.option("--expires-at", type=datetime.fromisoformat, metavar="TIME", help="ISO 8601.")
+@time_option("--starts-at", "When it joins the balance")
+@time_option("--expires-at", "When what is left of it goes")
+@click.option("--priority", type=int, help="From 0 to 100; lower is spent first. Default: 50.")
+@click.option("--category", help="Its name in the report, such as paid or promotional.")
 def add(credits: AnyBucket, **options: Any) -> CreditResult[Any]:
     """Add AMOUNT to OWNER's bucket."""
     return credits.add(**options)
@@ -126,14 +118,13 @@ def set_(credits: AnyBucket, **options: Any) -> CreditResult[Any]:
 
 
 @command.command()
-@click.argument("owner", required=False)
+@click.option("--into-debt", is_flag=True, help="Take what was spent too, as for a chargeback.")
+@note_options
 @json_option
-@pass_weir
-def verify(weir: Weir, owner: str | None, as_json: bool) -> None:
-    """Check everything derived from the ledger against it. Exits 1 on a disagreement."""
-    problems = weir.verify_credits(owner)
-    if problems or as_json:
-        print_records(problems, "owner bucket problem entry_id expected actual", as_json)
-    else:
-        say("The ledger and everything derived from it agree.")
-    raise SystemExit(bool(problems))
+@pass_bucket
+@click.argument("entry_id", type=int)
+@amount_argument(required=False)
+def revoke(bucket: AnyBucket, entry_id: int, as_json: bool, **options: Any) -> None:
+    """Take back AMOUNT of OWNER's addition ENTRY_ID, by default all that is left of it."""
+    require_entry_in(bucket, entry_id)
+    print_change(bucket, bucket.revoke(entry_id, **options), as_json)
