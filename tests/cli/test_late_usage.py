@@ -6,43 +6,43 @@ import pytest
 from pgweir import Weir
 
 
-def test_unpaid_usage_is_listed_and_collected(cli, db):
+def test_unpaid_usage_is_listed_and_collected(run, db):
     db.call("configure_money", "usd", "USD", 2)
     credits = {"owner": "u", "amount": 0, "bucket": "usd", "spender": ["[red]k\x1b[2J"]}
     ticket = db.call("admit", {"credits": credits}, description="[red]hi\x1b[2J").ticket
     db.call("settle_admission", ticket, 150)
     wallet = "u", "--bucket", "usd", "--currency", "USD"
 
-    unpaid = cli("credits", "unpaid", *wallet, "--limit", 1)
+    unpaid = run("credits", "unpaid", *wallet, "--limit", 1)
     assert "1.50" in unpaid.stdout and "[red]hi\\x1b[2J" in unpaid.stdout
     assert "--after" in unpaid.stderr
-    tickets = cli("credits", "tickets", *wallet).stdout
+    tickets = run("credits", "tickets", *wallet).stdout
     assert "settled" in tickets and "[red]k" in tickets and "\x1b" not in tickets + unpaid.stdout
-    assert json.loads(cli("credits", "tickets", *wallet, "--status=open", "--json").stdout) == []
+    assert json.loads(run("credits", "tickets", *wallet, "--status=open", "--json").stdout) == []
 
     db.call("add_credits", "u", 100, bucket="usd")
-    collected = cli("credits", "collect", *wallet).stdout
-    assert collected == "u usd: collected 1.00, unpaid 0.50, balance 0.00\n"
+    collected = run("credits", "collect", *wallet).stdout
+    assert collected == "u usd: collected 1.00 USD, unpaid 0.50 USD, balance 0.00 USD\n"
 
 
-def test_recording_usage(cli, db):
+def test_recording_usage(run, db):
     notes = "--occurred-at=2021-01-01T00:00Z", "--spender=key:1", "--metadata={}"
     command = "credits", "record-usage", "u\x1b", 5, "--idempotency-key=k", *notes
-    assert cli(*command).stdout == "u\\x1b default: -5, balance -5\n"
-    assert json.loads(cli(*command, "--json").stdout)["replayed"]
+    assert run(*command).stdout == "u\\x1b default: -5, balance -5\n"
+    assert json.loads(run(*command, "--json").stdout)["replayed"]
     assert db.value("select spender from weir.credit_entries") == ["key:1"]
 
 
-def test_a_bad_line_of_lost_usage_holds_up_no_other(cli, db):
+def test_a_bad_line_of_lost_usage_holds_up_no_other(run, db):
     lines = '{"\\u001b": 1}\n\n{"owner": "u", "amount": 5, "idempotency_key": "k"}\n'
-    booked = cli("credits", "record-lost-usage", input=lines)
+    booked = run("credits", "record-lost-usage", input=lines)
     assert (booked.returncode, booked.stderr) == (1, "line 1: unknown argument: \\x1b\n")
     assert db.call("credit_balance", "u") == -5
 
 
 @pytest.mark.parametrize("block", ["ticket", "hold"])
 @pytest.mark.parametrize(("used", "charged"), [(7, 7), (Decimal("0.061"), Decimal("0.07"))])
-def test_what_a_block_logs_is_booked_as_it_stands(weir_dsn, db, cli, caplog, block, used, charged):
+def test_what_a_block_logs_is_booked_as_it_stands(weir_dsn, db, run, caplog, block, used, charged):
     def bucket_of(weir):
         return weir.credits("u") if used == 7 else weir.money("u", "USD", "usd")
 
@@ -57,10 +57,23 @@ def test_what_a_block_logs_is_booked_as_it_stands(weir_dsn, db, cli, caplog, blo
     record, *_ = [record for record in caplog.records if hasattr(record, "usage")]
     logged = record.getMessage().partition("record_lost_usage: ")[2]
 
-    booked = cli("credits", "record-lost-usage", input=logged)
-    assert f"-{charged}, balance {100 - charged}\n" in booked.stdout, booked.stderr
+    booked = run("credits", "record-lost-usage", input=logged)
+    unit = "" if used == 7 else " USD"
+    assert f"-{charged}{unit}, balance {100 - charged}{unit}\n" in booked.stdout, booked.stderr
     with Weir(weir_dsn) as weir:
         assert weir.record_lost_usage(logged).replayed
         assert weir.record_lost_usage(record.usage).replayed
         assert bucket_of(weir).statement()[-1].spender == ["key:1"]
         assert weir.verify_credits() == []
+
+
+def test_an_empty_answer_points_at_the_bucket_that_owes(run, db):
+    db.call("configure_money", "usd", "USD", 2)
+    assert run("credits", "unpaid", "u").stderr == ""
+    ticket = db.call("admit", {"credits": {"owner": "u", "amount": 0, "bucket": "usd"}}).ticket
+    db.call("settle_admission", ticket, 150)
+    for command in "unpaid", "collect":
+        elsewhere = run("credits", command, "u", "--json")
+        assert "bucket 'usd' has 1.50 USD: add --bucket usd" in elsewhere.stderr
+        json.loads(elsewhere.stdout)
+        assert run("credits", command, "u", "--bucket", "usd").stderr == ""
