@@ -211,6 +211,8 @@ create table weir_private.scheduled_credits (
   constraint scheduled_credits_pkey primary key (owner, addition_id)
 );
 
+create index scheduled_credits_due on weir_private.scheduled_credits (starts_at) where is_waiting;
+
 create table weir_private.allowance_watches (
   owner text collate "C" not null,
   bucket text collate "C" not null,
@@ -5216,6 +5218,11 @@ begin
   if not found then
     select w.owner into v_owner from weir_private.credit_watches w
     where w.due_at <= at and w.owner <> all (passed) order by w.due_at limit 1;
+  end if;
+  if not found then
+    select s.owner into v_owner from weir_private.scheduled_credits s
+    where s.is_waiting and s.starts_at <= at and s.owner <> all (passed)
+    order by s.starts_at limit 1;
   end if;
   return coalesce(
     v_owner, weir_private.next_owner_to_bill(at, passed),

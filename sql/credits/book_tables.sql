@@ -56,6 +56,8 @@ create table weir_private.scheduled_credits (
   constraint scheduled_credits_pkey primary key (owner, addition_id)
 );
 
+create index scheduled_credits_due on weir_private.scheduled_credits (starts_at) where is_waiting;
+
 create table weir_private.allowance_watches (
   owner text collate "C" not null,
   bucket text collate "C" not null,

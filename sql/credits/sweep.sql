@@ -1,5 +1,5 @@
--- The sweep records what no write of the owner's has: expiries, what a watch waits for, reports of
--- usage, and plans that were defined again.
+-- The sweep records what no write of the owner's has: expiries, scheduled additions, what a watch
+-- waits for, reports of usage, and plans that were defined again.
 
 -- An owner, other than those `passed`, who has something of any such kind due by `at`; else null.
 create function weir_private.next_owner_due(at timestamptz, passed text[] default '{}')
@@ -16,6 +16,11 @@ begin
   if not found then
     select w.owner into v_owner from weir_private.credit_watches w
     where w.due_at <= at and w.owner <> all (passed) order by w.due_at limit 1;
+  end if;
+  if not found then
+    select s.owner into v_owner from weir_private.scheduled_credits s
+    where s.is_waiting and s.starts_at <= at and s.owner <> all (passed)
+    order by s.starts_at limit 1;
   end if;
   return coalesce(
     v_owner, weir_private.next_owner_to_bill(at, passed),
