@@ -1,42 +1,122 @@
-"""Bursts of requests under a team's budget, before and after an allowance renews."""
+"""A month on a plan: budgets and overage under bursts, its end, and books that stay closed."""
 
-import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
+
+from psycopg.sql import SQL
 
 from pgweir import Weir
 from pgweir.demo.bursts import PRICE, Connection, Seller, value
 
-ALLOWANCE, TEAM_BUDGET, TEAM = 100, 60, "team:1"
-_DAY = timedelta(days=1)
+ALLOWANCE, OVERAGE, TEAM_BUDGET, LATE = 100, 50, 80, 15
+JANUARY, FEBRUARY, MARCH = (datetime(2025, month, 1, tzinfo=UTC) for month in (1, 2, 3))
+_OWNER, _BUCKET, _HOUR = "org:1", "api", timedelta(hours=1)
+_PLAN = {
+    "name": "pro",
+    "allowances": {
+        _BUCKET: {"amount": ALLOWANCE, "overage_max": OVERAGE, "anchor": JANUARY.isoformat()}
+    },
+    "budgets": [{"bucket": _BUCKET, "each": "team:", "max": TEAM_BUDGET}],
+}
+_STOP_CLOCK = SQL("""
+    create or replace function weir_private.now() returns timestamptz
+    language sql volatile return {}""")
 
 
 @dataclass(frozen=True)
-class Days:
-    """How many requests each day served, and how things stand after the second."""
+class Burst:
+    """How many of a team's requests the plan allows, how many were served, and why no more."""
 
-    served: tuple[int, int]
-    left: int
-    refusals: list[str]
+    month: str
+    team: str
+    allowed: int
+    served: int
+    refusal: str
 
 
-def burst_across_renewal(seller: Seller, weir: Weir, db: Connection) -> Days:
-    """Sets up a day that ends in two seconds, and runs a burst on each side of its end."""
-    midnight: datetime = value(db, "select clock_timestamp() + interval '2 seconds'")
-    credits = weir.credits(seller.owner, "api")
-    credits.set_allowance(ALLOWANCE, _DAY, anchor=midnight)
-    credits.set_budget([TEAM], TEAM_BUDGET, _DAY, anchor=midnight)
+@dataclass(frozen=True)
+class Books:
+    """A month's roll-forward, without the movements that are 0, and its usage report's total."""
+
+    lines: dict[str, int]
+    usage: int
+
+
+@dataclass(frozen=True)
+class Months:
+    """The bursts, January as it was closed and after late usage, and February so far."""
+
+    bursts: list[Burst]
+    closed: Books
+    afterwards: Books
+    february: Books
+
+    @property
+    def is_as_planned(self) -> bool:
+        spent = TEAM_BUDGET + LATE
+        given = {"opening": 0, "allowances": ALLOWANCE}
+        january = given | {"spent (allowance)": -ALLOWANCE, "closing": 0}
+        january |= {"overage": OVERAGE, "spent (overage)": -OVERAGE}
+        february = given | {"spent (allowance)": -spent, "closing": ALLOWANCE - spent}
+        return (
+            all(burst.served == burst.allowed for burst in self.bursts)
+            and self.closed == self.afterwards == Books(january, ALLOWANCE + OVERAGE)
+            and self.february == Books(february, spent)
+        )
+
+
+def close_a_month(seller: Seller, weir: Weir, db: Connection) -> Months:
+    """Two teams use January up. In February one goes on, January closes, and usage comes late."""
+    weir.define_plan(_PLAN)
+    with _clock_at(db, FEBRUARY - _HOUR):
+        weir.subscribe(_OWNER, "pro")
+        bursts = [
+            _burst(seller, weir, "January", "team:1", TEAM_BUDGET),
+            _burst(seller, weir, "January", "team:2", ALLOWANCE + OVERAGE - TEAM_BUDGET),
+        ]
+    with _clock_at(db, FEBRUARY + _HOUR):
+        bursts.append(_burst(seller, weir, "February", "team:1", TEAM_BUDGET))
+        weir.close_books(FEBRUARY)
+        closed = _books(weir, JANUARY, FEBRUARY)
+        weir.credits(_OWNER, _BUCKET).record_usage(LATE, FEBRUARY - _HOUR, "export")
+        afterwards = _books(weir, JANUARY, FEBRUARY)
+        return Months(bursts, closed, afterwards, _books(weir, FEBRUARY, MARCH))
+
+
+@contextmanager
+def _clock_at(db: Connection, instant: datetime) -> Iterator[None]:
+    """Stops the scratch database's time. `pgweir.testing` has a clock too, but needs pytest."""
+    real = value(db, "select pg_get_functiondef('weir_private.now'::regproc)")
+    db.execute(_STOP_CLOCK.format(instant))
+    try:
+        yield
+    finally:
+        db.execute(real)
+
+
+def _burst(seller: Seller, weir: Weir, month: str, team: str, room: int) -> Burst:
+    credits = weir.credits(_OWNER, _BUCKET)
 
     def request(connection: Connection, key: int) -> None:
-        bucket = weir.using(connection).credits(seller.owner, "api")
-        bucket.deduct(PRICE, "request", spender=[TEAM, f"key:{key}"])
+        bucket = weir.using(connection).credits(_OWNER, _BUCKET)
+        bucket.deduct(PRICE, "request", spender=[team, f"key:{key}"])
 
-    seller.burst(request)
-    wait = value(db, "select %s - clock_timestamp()", midnight)
-    time.sleep(max(wait.total_seconds(), 0))
-    seller.burst(request)
+    def served() -> int:
+        return sum(line.kind == "deduct" for line in credits.statement())
 
-    times = [line.created_at for line in credits.statement() if line.kind == "deduct"]
-    before = sum(at < midnight for at in times)
-    refusals = [denial.message for denial in credits.check(PRICE, spender=[TEAM]).denials]
-    return Days((before, len(times) - before), credits.balance(), refusals)
+    before = served()
+    seller.burst(request)
+    refusal = ", ".join(denial.code for denial in credits.check(PRICE, spender=[team]).denials)
+    return Burst(month, team, room // PRICE, served() - before, refusal)
+
+
+def _books(weir: Weir, since: datetime, until: datetime) -> Books:
+    lines = {
+        f"{line.movement} ({line.source})" if line.source else line.movement: int(line.amount)
+        for line in weir.credit_movements(since, until, _BUCKET)
+        if line.amount or line.movement in ("opening", "closing")
+    }
+    usage = weir.credits(_OWNER, _BUCKET).usage(since, until)
+    return Books(lines, sum(line.amount for line in usage))

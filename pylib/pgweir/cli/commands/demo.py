@@ -30,7 +30,7 @@ def command(dsn: str | None) -> None:
         held = [
             _bursts(scratch, weir, db),
             _one_decision(scratch, weir, db),
-            _renewal(scratch, weir, db),
+            _month(scratch, weir, db),
         ]
         held += [_imports(scratch, db), not weir.verify_credits()]
     if not all(held):
@@ -92,24 +92,40 @@ def _one_decision(dsn: str, weir: Weir, db: Connection) -> bool:
     return set(counts) == {WALLET // PROMOTION_PRICE}
 
 
-def _renewal(dsn: str, weir: Weir, db: Connection) -> bool:
+def _month(dsn: str, weir: Weir, db: Connection) -> bool:
     _heading(
-        "3. A team's budget, across a renewal",
-        f"A plan gives {plans.ALLOWANCE} a day, of which one team may spend {plans.TEAM_BUDGET}. "
-        f"{CLIENTS} of its keys at once send a request that costs {PRICE}, just before midnight "
-        "and again just after. Nothing runs in between.",
+        "3. A month that closes",
+        f"A plan gives {plans.ALLOWANCE} a month and up to {plans.OVERAGE} of overage, and each "
+        f"team may spend {plans.TEAM_BUDGET}. {CLIENTS} keys of a team at once send a request that "
+        f"costs {PRICE}. The demo moves the clock past the month's end; nothing runs in between.",
     )
-    days = plans.burst_across_renewal(Seller(dsn, weir, db, "read committed"), weir, db)
-    allowed, (before, after) = plans.TEAM_BUDGET // PRICE, days.served
+    months = plans.close_a_month(Seller(dsn, weir, db, "read committed"), weir, db)
     print_table(
-        ["allowed each day", "served before", "served after", "left for other teams"],
-        [(allowed, _verdict(before, allowed), _verdict(after, allowed), days.left)],
+        ["month", "team", "allowed", "served", "the next is told"],
+        [
+            (b.month, b.team, b.allowed, _verdict(b.served, b.allowed), b.refusal)
+            for b in months.bursts
+        ],
     )
-    click.echo("\nThe team's next request is told:")
-    for refusal in days.refusals:
-        say(f"  - {refusal}")
-    # On a slow machine, midnight may come before the first burst has used up its day.
-    return before <= allowed == after and days.left == plans.ALLOWANCE - plans.TEAM_BUDGET
+    _print_books(months)
+    return months.is_as_planned
+
+
+def _print_books(months: plans.Months) -> None:
+    story = (
+        f"January is closed, and its overage is what to invoice. Then {plans.LATE} of usage from "
+        "its last hour arrives late, and counts in February."
+    )
+    click.echo(f"\n{click.wrap_text(story)}\n")
+    columns = months.closed, months.afterwards, months.february
+    names = dict.fromkeys(name for books in columns for name in books.lines)
+    print_table(
+        ["roll-forward", "January, closed", "after the late usage", "February so far"],
+        [
+            *((name, *(books.lines.get(name, 0) for books in columns)) for name in names),
+            ("the usage report", *(books.usage for books in columns)),
+        ],
+    )
 
 
 def _imports(dsn: str, db: Connection) -> bool:
