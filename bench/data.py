@@ -6,6 +6,13 @@ import time
 from bench.harness import Bench
 
 OWNERS, LISTINGS_PER_USER, QUOTA = 1000, 10, 6
+_OWNED_TABLES = """
+    select c.oid::regclass::text,
+           string_agg(quote_ident(a.attname), ', ') filter (where a.attname <> 'owner')
+    from pg_class c join pg_attribute a on a.attrelid = c.oid
+    where c.relnamespace = 'weir_private'::regnamespace and c.relkind = 'r'
+      and a.attnum > 0 and not a.attisdropped and a.attgenerated = ''
+    group by c.oid having bool_or(a.attname = 'owner')"""
 
 
 def fund(bench: Bench, owners: int = OWNERS) -> None:
@@ -17,6 +24,15 @@ def add_history(bench: Bench, owner: str, entries: int) -> None:
     for start in range(0, entries, 10_000):
         changes = [{"owner": owner, "amount": 10**6}] * min(entries - start, 10_000)
         bench.run("select count(*) from weir.modify_credits_batch(%s)", json.dumps(changes))
+
+
+def copy_first_owner(bench: Bench, owners: int) -> None:
+    """Gives `user:2` up to this number a copy of every row that `user:1` has."""
+    for table, columns in bench.db.execute(_OWNED_TABLES).fetchall():
+        bench.run(f"""insert into {table} (owner, {columns})
+                      select 'user:' || copy, {columns}
+                      from generate_series(2, {owners}) copy, {table} where owner = 'user:1'
+                      order by copy""")
 
 
 def ledger_floor(bench: Bench) -> None:

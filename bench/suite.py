@@ -8,6 +8,7 @@ from bench import (
     crowd_cases as crowd,
     python_cases as python,
     queue_cases as queue,
+    scale_cases as scale,
     sql_cases as sql,
     workloads,
 )
@@ -37,6 +38,12 @@ def _beside_redis(name: str, work: str, target: float | None, sides: Any) -> Com
     return _not_durable(name, work, "limits on Redis", target, sides)
 
 
+def _growth(name: str, work: str, prepare: scale.Prepare, size: int, small: int) -> Comparison:
+    """`work` has a place for the size. A cost that grew with its square would give 0.1 or less."""
+    sides = partial(scale.two_sizes, prepare, size, size // small)
+    return _not_durable(name, work.format(f"{size:,}"), f"{small:,}", 0.8, sides)
+
+
 USUAL = [
     *(
         _not_durable(workload.name, work, "0.1.0", target, partial(sql.beside_release, workload))
@@ -60,6 +67,7 @@ USUAL = [
 _ONE_MILLION = "Deduction and balance at 1,000,000 entries"
 _METERED_PAST = "The same after 100,000 holds and grants"
 _NEIGHBOUR = "Deduction beside a metered bucket"
+_REDEFINING = "Admit and settle while a plan of 100,000 is being defined"
 
 FURTHER = [
     *(
@@ -75,6 +83,17 @@ FURTHER = [
     Comparison("big-table", "Transition in 5,000,000 rows", "50,000 rows", 0.7, sql.big_table),
     Comparison("batch", "One hot owner, batches of 100", "single calls", 15, sql.batch),
     Comparison("big-batch", "The same, batches of 1,000", "batches of 100", None, sql.big_batch),
+    _growth("define-plan", "Defining a plan with {} subscribers", scale.defining, 100_000, 10),
+    _not_durable("plan-requests", _REDEFINING, "no definition", 0.9, scale.beside_a_definition),
+    _growth("close-books", "Owners closed, of {}", scale.closing, 20_000, 2000),
+    _growth(
+        "close-long", "Owners closed, with {} entries each", scale.closing_long_ledgers, 1000, 10
+    ),
+    _growth("movements", "Owners rolled forward, of {}", scale.rolling_forward, 20_000, 2000),
+    _growth(
+        "movements-long", "Entries rolled forward, of {}", scale.rolling_one_forward, 50_000, 5000
+    ),
+    _growth("idle-write", "Idle periods stored by one write, of {}", scale.waking, 5000, 500),
     Comparison("fsm", "One caller: transition with a quota", "django-fsm-2", 3, python.django_fsm),
     Comparison("pyrate", "One caller: rate limit", "PyrateLimiter", 3, python.pyrate),
     Comparison("pgqueuer-10", "Worker, batches of 10", "PgQueuer", 1, python.pgqueuer(10)),

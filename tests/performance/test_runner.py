@@ -6,7 +6,9 @@ import sys
 import click
 import pytest
 
-from bench.harness import Options, new_bench
+from bench import scale_cases
+from bench.harness import Bench, Options, new_bench
+from pgweir.db.dsn import connect
 from tests.support import ROOT
 
 
@@ -44,3 +46,12 @@ def test_the_runner_fails_if_a_limit_was_passed(weir_dsn):
     options = Options(weir_dsn, 1, 1, "read committed", 1, 1)
     with pytest.raises(click.ClickException, match="wallet"), new_bench(options, False) as bench:
         bench.run("select weir.deduct_credits('u', 1, allow_overdraft => true)")
+
+
+def test_each_copied_subscriber_has_a_renewal_for_the_closing_to_store(weir_dsn, db, weir_clock):
+    with connect(weir_dsn) as connection:
+        bench = Bench(Options(weir_dsn, 1, 1, "read committed", 1, 1), weir_dsn, connection)
+        assert scale_cases.closing(bench, weir_clock, owners=3)() > 0
+    stored = "select count(*) from weir_private.credit_entries where kind = 'allowance'"
+    assert (db.value(stored), db.value("select count(*) from weir.subscriptions")) == (6, 3)
+    assert db.rows("select from weir.verify_credits()") == []
