@@ -34,16 +34,19 @@ class Allowance:
         self.rollover = self.withheld = 0
 
     def used(self):
-        start = self.grant.since
-        own = [grant for grant in self.grants if grant.expires > start]
-        spends = [spend for spend in self.spends if spend.made >= start]
-        return sum(source in own for spend in spends for source in spend.paid_by)
+        """What a hold kept of a period that had ended does not count."""
+        return sum(
+            source in self.grants and spend.made < source.expires
+            for spend in self.spends
+            if spend.made >= self.grant.since
+            for source in spend.paid_by
+        )
 
     def overage(self):
         return sum(amount for at, amount in self.overages if at >= self.grant.since)
 
     def overage_left(self):
-        return max(self.terms.overage_max - self.overage(), 0)
+        return self.terms.overage_max and max(self.terms.overage_max - self.overage(), 0)
 
     def fit(self):
         """What is left is the amount and the rollover less what was used, or what holds keep."""

@@ -40,7 +40,8 @@ class Customer:
         allowance = self.wallet.allowance_to_change(now)
         old = allowance.next_terms.calendar
         calendar = replace(terms.calendar, anchor=anchor or old.anchor)
-        if on_change == "reset" and (terms.amount, calendar) == (allowance.terms.amount, old):
+        is_same = (terms.amount, calendar) == (allowance.terms.amount, old)
+        if on_change == "reset" and is_same and not allowance.withheld:
             on_change, self.last_reset = "keep_usage", anchor or self.last_reset
         elif on_change == "reset":
             calendar = replace(calendar, anchor=anchor or now)

@@ -109,6 +109,13 @@ class Purse:
         else:
             self.plain += change
 
+    def forget_used_reservations(self, grant):
+        """If a spend has taken held credit, it is the newest holds that lose it."""
+        left = grant.left
+        for hold in filter(self.covered, grant.reservations):
+            grant.reservations[hold] = min(grant.reservations[hold], left)
+            left -= grant.reservations[hold]
+
     def repay_from(self, grant):
         part = min(grant.left, max(-self.plain, 0))
         grant.left -= part

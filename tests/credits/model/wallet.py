@@ -128,6 +128,8 @@ class Wallet(Purse):
         rest = amount - len(revived)
         overage = self.overage_for(rest) if movement == "spent" else 0
         taken = self.take(rest - overage, lasting_only=movement == "transferred")
+        if self.allowance:
+            self.forget_used_reservations(self.allowance.grant)
         paid_by = revived + in_order_of_paying(taken) + [OVERAGE] * overage
         spend = Spend(self.now, counts_at or self.now, spender, movement, paid_by)
         self.book(spend)
