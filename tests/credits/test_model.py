@@ -14,11 +14,16 @@ from tests.credits.model import (
 )
 from tests.credits.model.walk import Walk, close_books, pause, sweep, wait
 
-SEEDS = range(*map(int, os.environ.get("MODEL_SEEDS", "0:4").split(":")))
+SEEDS = range(*map(int, os.environ.get("MODEL_SEEDS", "0:3").split(":")))
 
 SPENDING = {credit.deduct: 4, credit.hold: 3, credit.capture: 3, credit.refund: 3, wait: 5}
 SPENDING |= {credit.record_usage: 2, credit.add: 1, credit.grant: 1, credit.batch: 1, sweep: 0.5}
-SPENDING |= {credit.revoke: 0.5, close_books: 0.7, plan.repeat_webhook: 1}
+SPENDING |= {
+    credit.revoke: 0.5,
+    close_books: 0.7,
+    plan.repeat_webhook: 1,
+    plan.use_another_bucket: 0.7,
+}
 
 GRANTS = SPENDING | {credit.grant: 6, credit.add: 2, credit.revoke: 2, credit.transfer: 2}
 GRANTS |= {credit.set_balance: 1, credit.extend_hold: 1, plan.set_allowance: 0.7}

@@ -34,13 +34,17 @@ class Allowance:
         self.rollover = self.withheld = 0
 
     def used(self):
-        """What a hold kept of a period that had ended does not count."""
-        return sum(
+        """Debt that earlier periods repaid counts, but not what a hold kept beyond their end."""
+        repaid = sum(grant.repaid for grant in self.grants if grant.expires > self.grant.since)
+        return repaid + sum(
             source in self.grants and spend.made < source.expires
             for spend in self.spends
             if spend.made >= self.grant.since
             for source in spend.paid_by
         )
+
+    def follows(self, calendar):
+        return not self.withheld and self.grant.expires == period(calendar, self.purse.now)[1]
 
     def overage(self):
         return sum(amount for at, amount in self.overages if at >= self.grant.since)

@@ -7,6 +7,7 @@ from zoneinfo import ZoneInfo
 from tests.credits.model.credit_moves import NOTE
 from tests.credits.model.periods import BERLIN, DAY, period
 
+OWN_BUCKET = "and bucket = 'default'"
 SPENDERS = [(), ("team:1",), ("team:1", "key:1"), ("team:1", "key:2"), ("team:2", "key:1")]
 
 
@@ -49,8 +50,11 @@ class Audit:
         assert entries[: len(self.entries)] == self.entries
         times = [entry.created_at for entry in entries[len(self.entries) :]]
         assert sorted(times := [self.seen_at, *times, self.wallet.now]) == times
-        assert sum(entry.amount for entry in entries) == self.wallet.balance()
         self.entries, self.seen_at = entries, self.wallet.now
+        assert sum(entry.amount for entry in self.own_entries()) == self.wallet.balance()
+
+    def own_entries(self):
+        return [entry for entry in self.entries if entry.bucket == "default"]
 
     def check_balances(self, past):
         query = """
@@ -62,15 +66,15 @@ class Audit:
 
     def check_statement(self):
         lines = self.db.call_rows("credit_statement", self.owner, max_entries=10, newest_first=True)
-        balances = accumulate(entry.amount for entry in self.entries)
+        balances = accumulate(entry.amount for entry in self.own_entries())
         assert [(x.entry_id, x.amount, x.created_at, x.balance) for x in reversed(lines)] == [
             (entry.entry_id, entry.amount, entry.created_at, balance)
-            for entry, balance in zip(self.entries, balances, strict=True)
+            for entry, balance in zip(self.own_entries(), balances, strict=True)
         ][-10:]
 
     def check_grants(self):
         wallet = self.wallet
-        rows = self.select("*", "credit_grants", "order by entry_id")
+        rows = self.select("*", "credit_grants", f"{OWN_BUCKET} order by entry_id")
         added = [row for row in rows if row.description == NOTE]
         started = [row.remaining for row in added if row.starts_at <= wallet.now]
         assert started == [wallet.left_of(addition) for addition in wallet.additions]
@@ -80,7 +84,7 @@ class Audit:
         assert sum(row.remaining for row in rows if not row.description) == of_allowances
 
     def check_allowance(self):
-        rows = [row._asdict() for row in self.select("*", "credit_allowances")]
+        rows = [row._asdict() for row in self.select("*", "credit_allowances", OWN_BUCKET)]
         assert len(rows) == self.wallet.renews()
         for row in rows:
             allowance = self.wallet.allowance

@@ -41,7 +41,7 @@ class Customer:
         old = allowance.next_terms.calendar
         calendar = replace(terms.calendar, anchor=anchor or old.anchor)
         is_same = (terms.amount, calendar) == (allowance.terms.amount, old)
-        if on_change == "reset" and is_same and not allowance.withheld:
+        if on_change == "reset" and is_same and allowance.follows(calendar):
             on_change, self.last_reset = "keep_usage", anchor or self.last_reset
         elif on_change == "reset":
             calendar = replace(calendar, anchor=anchor or now)

@@ -68,6 +68,17 @@ def cancel_allowance(walk, customer):
         customer.cancel_allowance()
 
 
+def use_another_bucket(walk, customer):
+    """The model ignores it, but its renewals and expiries share the owner's ids."""
+    bucket = walk.pick(["before", "later"])
+    if walk.chance(0.5):
+        walk.write(customer, "set_allowance", bucket=bucket, **as_arguments(some_terms(walk)))
+    else:
+        term = {walk.pick(["starts_at", "expires_at"]): walk.now + DAY}
+        walk.write(customer, "add_credits", 5, bucket=bucket, **term)
+    walk.write(customer, "try_deduct_credits", 2, bucket=bucket)
+
+
 def set_budget(walk, customer):
     path, every = walk.spender(), walk.pick(["1 day", "1 month"])
     budget = some_budget(walk, every)
@@ -139,8 +150,9 @@ def subscribe(walk, customer):
 
 def figures(walk, customer):
     """The balance, the allowance and what its period has used. The debt is their difference."""
-    view = "select used, remaining, overage, period_end from weir.credit_allowances"
-    allowance = walk.db.rows(f"{view} where owner = %s", customer.owner)
+    query = """select used, remaining, overage, period_end from weir.credit_allowances
+               where owner = %s and bucket = 'default'"""
+    allowance = walk.db.rows(query, customer.owner)
     return walk.db.call("credit_balance", customer.owner), allowance
 
 

@@ -16,6 +16,7 @@ class Grant:
     priority: int = 50
     category: str | None = None
     left: int = 0  # not kept for an addition without terms
+    repaid: int = 0  # of debt, as an allowance's period ended
     reservations: dict = field(default_factory=dict)  # hold -> amount
 
     def has_terms(self):
@@ -120,6 +121,7 @@ class Purse:
         part = min(grant.left, max(-self.plain, 0))
         grant.left -= part
         self.plain += part
+        return part
 
     def hold(self, amount, lasts, spender):
         hold = Hold(amount, self.now + lasts, spender)

@@ -74,7 +74,7 @@ class Wallet(Purse):
         """If the allowance's period is over, returns its grant."""
         if not self.allowance or (grant := self.allowance.grant).expires > self.now:
             return None
-        self.repay_from(grant)
+        grant.repaid = self.repay_from(grant)
         if self.allowance.cancelled:
             self.allowance = None
         else:
