@@ -14,7 +14,7 @@ from tests.credits.model import (
 )
 from tests.credits.model.walk import Walk, close_books, pause, sweep, wait
 
-SEEDS = range(*map(int, os.environ.get("MODEL_SEEDS", "0:3").split(":")))
+SEEDS = range(*map(int, os.environ.get("MODEL_SEEDS", "0:4").split(":")))
 
 SPENDING = {credit.deduct: 4, credit.hold: 3, credit.capture: 3, credit.refund: 3, wait: 5}
 SPENDING |= {credit.record_usage: 2, credit.add: 1, credit.grant: 1, credit.batch: 1, sweep: 0.5}
@@ -36,15 +36,16 @@ PLANS |= {plan.set_budget: 1.5, plan.remove_budget: 0.7, plan.clear_budget: 1, c
 PLANS |= {plan.set_allowance: 0.4, plan.cancel_allowance: 1, plan.repeat_webhook: 2}
 
 TICKETS = {move: weight / 3 for move, weight in SPENDING.items()}
-TICKETS |= {ticket.admit: 9, ticket.report: 5, ticket.settle: 4, ticket.extend_ticket: 1.5}
+TICKETS |= {ticket.admit: 5, ticket.report: 5, ticket.settle: 4, ticket.extend_ticket: 1.5}
 TICKETS |= {ticket.collect_unpaid: 1.5, pause: 4, credit.add: 1.5, credit.grant: 2, sweep: 1}
-TICKETS |= {plan.subscribe: 1.5, plan.set_budget: 0.3}
+TICKETS |= {plan.subscribe: 2.5, plan.set_budget: 0.3, ticket.rush: 2.5, ticket.outlast: 4}
 
 MOVES = {"grants": GRANTS, "allowances": ALLOWANCES, "plans": PLANS, "tickets": TICKETS}
 
 
+@pytest.mark.one_server("its many reads would take too long on Citus")
 @pytest.mark.parametrize("kind", MOVES)
 def test_the_ledger_agrees_with_the_model(db, weir_clock, capsys, kind):
     for seed in SEEDS:
         capsys.readouterr()  # a failure shows the moves of its own walk alone
-        Walk(db, weir_clock, seed).run(MOVES[kind], steps=60)
+        Walk(db, weir_clock, seed).run(MOVES[kind], steps=75)

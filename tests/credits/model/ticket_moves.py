@@ -2,11 +2,11 @@
 
 from tests.admission.requests import rate
 from tests.credits.model.budgets import is_for, prefixes
-from tests.credits.model.credit_moves import denials_in
+from tests.credits.model.credit_moves import add, denials_in
 from tests.credits.model.periods import DAY, HOUR, SECOND
 from tests.support import raises
 
-RPM, TPM, STREAMS = 5, 30, 3
+RPM, TPM, STREAMS = 4, 30, 3
 
 
 def limits_of(customer, amount, spender):
@@ -54,6 +54,12 @@ def admit(walk, customer):
         customer.secrets[answer.ticket] = ticket
 
 
+def rush(walk, customer):
+    """Several requests at once and with credit for them, so that the rates and slots fill up."""
+    for move in add, add, admit, admit, walk.pick([settle, report]), admit, admit:
+        move(walk, customer)
+
+
 def some_ticket(walk, customer):
     """A ticket that the sweep cannot have deleted yet."""
     secrets = customer.secrets.items()
@@ -61,7 +67,7 @@ def some_ticket(walk, customer):
 
 
 def some_usage(walk):
-    return walk.pick([0, 2, 7, 7, 25])
+    return walk.pick([0, 2, 5, 9, 25])
 
 
 def charge(walk, customer, ticket, used, result):
@@ -71,8 +77,8 @@ def charge(walk, customer, ticket, used, result):
     assert (result.charged, result.unpaid, result.balance) == expected
 
 
-def settle(walk, customer):
-    text, ticket = some_ticket(walk, customer)
+def settle(walk, customer, chosen=None):
+    text, ticket = chosen or some_ticket(walk, customer)
     if not ticket:
         return
     used, tokens = some_usage(walk), ("tpm", ())
@@ -87,8 +93,8 @@ def settle(walk, customer):
             walk.call(*arguments)
 
 
-def report(walk, customer):
-    text, ticket = some_ticket(walk, customer)
+def report(walk, customer, chosen=None):
+    text, ticket = chosen or some_ticket(walk, customer)
     if not ticket:
         return
     used, final = some_usage(walk), walk.chance(0.2)
@@ -99,14 +105,31 @@ def report(walk, customer):
         customer.tickets.report(ticket, used)
 
 
-def extend_ticket(walk, customer):
-    text, ticket = some_ticket(walk, customer)
+def extend_ticket(walk, customer, chosen=None):
+    text, ticket = chosen or some_ticket(walk, customer)
     if ticket and customer.tickets.is_open(ticket):
-        ticket.hold.ends = max(ticket.hold.ends, walk.now + 45 * SECOND)
-        assert walk.call("extend_admission", text, "45 seconds").expires_at == ticket.hold.ends
+        lasts = walk.pick([45 * SECOND, 30 * HOUR])
+        ticket.hold.ends = max(ticket.hold.ends, walk.now + lasts)
+        assert walk.call("extend_admission", text, lasts).expires_at == ticket.hold.ends
     elif ticket:
         with raises("22023", "ticket_settled" if ticket.settled else "ticket_lapsed"):
             walk.call("extend_admission", text)
+
+
+def outlast(walk, customer):
+    """Work that reports, goes on until its ticket was to lapse, and settles after a write."""
+    add(walk, customer)
+    admit(walk, customer)
+    chosen = _, ticket = next(reversed(customer.secrets.items()), (None, None))
+    if ticket and customer.tickets.is_open(ticket):
+        ends = ticket.hold.ends
+        report(walk, customer, chosen)
+        if walk.chance(0.4):
+            extend_ticket(walk, customer, chosen)
+        walk.wait_until(ends)
+        add(walk, customer)
+        walk.audits[customer].check_tickets()
+        settle(walk, customer, chosen)
 
 
 def collect_unpaid(walk, customer):
