@@ -191,7 +191,18 @@ create table weir_private.unused_credit (
   anchor timestamptz,
   every interval,
   time_zone text,
-  constraint unused_credit_pkey primary key (owner, bucket, until, grant_id)
+  constraint unused_credit_pkey primary key (owner, bucket, until, grant_id, since)
+);
+
+-- What a late spend has taken of that, and not had refunded.
+create table weir_private.revived_credit (
+  owner text collate "C" not null,
+  entry_id bigint not null,
+  until timestamptz not null,
+  grant_id bigint not null,
+  since timestamptz not null,
+  amount bigint not null constraint revived_is_not_negative check (amount >= 0),
+  constraint revived_credit_pkey primary key (owner, entry_id, until, grant_id, since)
 );
 
 -- Additions with a `starts_at`. The entry that one becomes refers to its `addition_id`.
@@ -252,7 +263,7 @@ create table weir_private.subscriptions (
   earlier_plan text collate "C",
   starts_at timestamptz not null,
   as_of timestamptz not null,       -- of the last change that was applied
-  anchor timestamptz not null,      -- of its months, if it has no allowance to go by
+  anchor timestamptz not null,      -- of its periods, unless the plan has its own
   terms_since integer,              -- of the terms that were carried to this owner
   budgets_due_at timestamptz        -- when the plan's budgets are to replace the present ones
 );
@@ -299,7 +310,8 @@ begin
   add column occurred_at timestamptz, add column counts_at timestamptz, add column category text,
   add column rolled_over bigint;
   alter table weir_private.credit_grants
-  add column priority integer not null default 50, add column category text;
+  add column priority integer not null default 50, add column category text,
+  add column period_start timestamptz;
   drop index weir_private.credit_grants_in_line;
   create index credit_grants_in_line
   on weir_private.credit_grants (owner, bucket, priority, expires_at, grant_id) where live;
@@ -311,7 +323,7 @@ begin
   alter table weir_private.credit_allowances
   add column overage_max bigint, add column period_rollover_max bigint,
   add column period_overage_max bigint, add column overage bigint, add column counts_after bigint,
-  add column reset_anchor timestamptz, add column from_plan boolean;
+  add column reset_anchor timestamptz, add column from_plan boolean, add column rolls_after bigint;
 end
 $$;
 
@@ -454,6 +466,7 @@ alter function weir_private.post_to_grant set schema weir_retired_3_private;
 alter function weir_private.progress_findings set schema weir_retired_3_private;
 alter function weir_private.read_clock_while_planning set schema weir_retired_3_private;
 alter function weir_private.recall_use set schema weir_retired_3_private;
+alter function weir_private.record_draw set schema weir_retired_3_private;
 alter function weir_private.record_renewal set schema weir_retired_3_private;
 alter function weir_private.redact_entries set schema weir_retired_3_private;
 alter function weir_private.redact_ledger set schema weir_retired_3_private;
@@ -1456,6 +1469,19 @@ begin
 end
 $$;
 
+create function weir_private.record_draw(
+  owner text, entry_id bigint, grant_id bigint, amount bigint, covers_debt boolean default false,
+  place integer default null
+) returns void language plpgsql as $$
+begin
+  insert into weir_private.credit_draws (owner, entry_id, grant_id, covers_debt, amount, place)
+  values (owner, entry_id, grant_id, covers_debt, amount, place);
+
+  update weir_private.credit_grants g set remaining = g.remaining + amount
+  where g.owner = record_draw.owner and g.grant_id = record_draw.grant_id;
+end
+$$;
+
 create function weir_private.net_draws(owner text, entry_id bigint)
 returns table (grant_id bigint, amount numeric, place integer) language sql stable as $$
   select d.grant_id, sum(d.amount), min(d.place)
@@ -1474,17 +1500,42 @@ returns table (grant_id bigint, amount numeric, place integer) language sql stab
   group by d.grant_id
 $$;
 
+create function weir_private.trim_pins(account weir_private.account, grant_id bigint) returns void
+language plpgsql as $$
+declare
+  v_left bigint := weir_private.left_in_grant(account.owner, grant_id);
+  v_pin weir_private.credit_pins;
+begin
+  for v_pin in
+    select * from weir_private.credit_pins p
+    where p.owner = account.owner and p.grant_id = trim_pins.grant_id and p.held_until > account.at
+    order by p.hold_id
+  loop
+    if v_left <= 0 then
+      delete from weir_private.credit_pins p
+      where p.owner = account.owner and p.grant_id = v_pin.grant_id and p.hold_id = v_pin.hold_id;
+    elsif v_left < v_pin.amount then
+      update weir_private.credit_pins p set amount = v_left
+      where p.owner = account.owner and p.grant_id = v_pin.grant_id and p.hold_id = v_pin.hold_id;
+    end if;
+    v_left := v_left - v_pin.amount;
+  end loop;
+end
+$$;
+
 create function weir_private.cover_debt(
   account weir_private.account, entry_id bigint, spent bigint default null
 ) returns void language plpgsql as $$
 declare
   v_debt numeric;
+  v_place integer;
   v_grant weir_private.credit_grants;
 begin
-  select least(sum(g.remaining) - account.balance, spent + (
-    select coalesce(sum(d.amount), 0) from weir_private.credit_draws d
-    where d.owner = account.owner and d.entry_id = cover_debt.entry_id))
-  into v_debt from weir_private.credit_grants g
+  select spent + coalesce(sum(d.amount), 0), count(*) + 1 into v_debt, v_place
+  from weir_private.credit_draws d
+  where d.owner = account.owner and d.entry_id = cover_debt.entry_id;
+  select least(sum(g.remaining) - account.balance, v_debt) into v_debt
+  from weir_private.credit_grants g
   where g.owner = account.owner and g.bucket = account.bucket and g.live;
   for v_grant in
     select * from weir_private.credit_grants g
@@ -1495,7 +1546,11 @@ begin
     exit when v_debt <= 0;
     perform weir_private.record_draw(
       account.owner, entry_id, v_grant.grant_id, -least(v_debt, v_grant.remaining)::bigint,
-      covers_debt => true);
+      covers_debt => true, place => v_place);
+    v_place := v_place + 1;
+    if v_grant.renews then
+      perform weir_private.trim_pins(account, v_grant.grant_id);
+    end if;
     v_debt := v_debt - v_grant.remaining;
   end loop;
 end
@@ -1880,7 +1935,8 @@ begin
   end if;
   update weir_private.credit_grants g set renews = false
   where g.owner = allowance.owner and g.grant_id = nullif(v_old.grant_id, allowance.grant_id);
-  update weir_private.credit_grants g set renews = true, expires_at = allowance.period_end
+  update weir_private.credit_grants g
+  set renews = true, period_start = allowance.period_start, expires_at = allowance.period_end
   where g.owner = allowance.owner and g.grant_id = allowance.grant_id;
 
   delete from weir_private.credit_allowances a
@@ -1888,14 +1944,15 @@ begin
   insert into weir_private.credit_allowances (
     owner, bucket, amount, every, anchor, time_zone, rollover_max, overage_max, cancelled,
     from_plan, reset_anchor, period_start, period_end, period_amount, period_rollover_max,
-    period_overage_max, rollover, granted, used_earlier, overage, counts_after, grant_id)
+    period_overage_max, rollover, granted, used_earlier, overage, counts_after, grant_id,
+    rolls_after)
   values (
     allowance.owner, allowance.bucket, allowance.amount, allowance.every, allowance.anchor,
     allowance.time_zone, allowance.rollover_max, allowance.overage_max, allowance.cancelled,
     allowance.from_plan, allowance.reset_anchor, allowance.period_start, allowance.period_end,
     allowance.period_amount, allowance.period_rollover_max, allowance.period_overage_max,
     allowance.rollover, allowance.granted, allowance.used_earlier, allowance.overage,
-    allowance.counts_after, allowance.grant_id);
+    allowance.counts_after, allowance.grant_id, allowance.rolls_after);
 end
 $$;
 
@@ -1911,17 +1968,37 @@ returns setof weir_private.credit_entries language sql stable as $$
     and e.created_at >= allowance.period_start and e.entry_id > allowance.counts_after
 $$;
 
+create function weir_private.repaid_within(allowance weir_private.credit_allowances) returns bigint
+language plpgsql stable as $$
+declare
+  v_grants bigint[] := array(
+    select g.grant_id from weir_private.credit_grants g
+    where g.owner = allowance.owner and g.grant_id > allowance.counts_after
+      and g.bucket = allowance.bucket and g.from_allowance and g.expires_at > allowance.period_start
+    order by 1);
+begin
+  return (
+    select coalesce(-sum(d.amount), 0) from weir_private.credit_draws d
+    where d.owner = allowance.owner and d.entry_id > v_grants[1] and d.covers_debt
+      and d.grant_id = any (v_grants) and not exists (
+        select from weir_private.credit_entries e
+        where e.owner = allowance.owner and e.entry_id = d.entry_id));
+end
+$$;
+
 create function weir_private.recounted(allowance weir_private.credit_allowances)
 returns weir_private.credit_allowances language plpgsql stable as $$
+declare
+  v_spent numeric;
 begin
-  select coalesce(-sum(d.amount), 0) - allowance.granted
-         + weir_private.left_in_grant(allowance.owner, allowance.grant_id)
-  into allowance.used_earlier
+  select coalesce(-sum(d.amount), 0) into v_spent
   from weir_private.period_entries(allowance) e,
        weir_private.net_draws(allowance.owner, e.entry_id) d
   join weir_private.credit_grants g on g.owner = allowance.owner and g.grant_id = d.grant_id
   where e.amount < 0 and e.kind not in ('allowance', 'expiry') and g.from_allowance
-    and g.expires_at > allowance.period_start;
+    and g.expires_at > e.created_at;
+  allowance.used_earlier := v_spent + weir_private.repaid_within(allowance) - allowance.granted
+    + weir_private.left_in_grant(allowance.owner, allowance.grant_id);
   select coalesce(sum(e.amount), 0) into allowance.overage
   from weir_private.period_entries(allowance) e where e.kind = 'overage';
   return allowance;
@@ -1933,7 +2010,10 @@ create function weir_private.keep_unused(
   anchor timestamptz default null, every interval default null, time_zone text default null
 ) returns void language plpgsql as $$
 begin
-  since := coalesce(since, (weir_private.find_entry(owner, grant_id)).created_at);
+  since := coalesce(
+    since, (select g.period_start from weir_private.credit_grants g
+            where g.owner = keep_unused.owner and g.grant_id = keep_unused.grant_id),
+    (weir_private.find_entry(owner, grant_id)).created_at);
   if amount > 0 and since < until then
     insert into weir_private.unused_credit as u (
       owner, bucket, until, grant_id, since, amount, anchor, every, time_zone)
@@ -1972,7 +2052,7 @@ end
 $$;
 
 create function weir_private.take_unused(
-  account weir_private.account, amount bigint, at timestamptz
+  account weir_private.account, amount bigint, at timestamptz, spend_id bigint
 ) returns void language plpgsql as $$
 declare
   v_row weir_private.unused_credit;
@@ -1981,11 +2061,11 @@ declare
 begin
   for v_row in
     select * from weir_private.unused_at(account.owner, account.bucket, at) u
-    order by u.until, u.grant_id
+    order by u.until, u.grant_id, u.since
   loop
     delete from weir_private.unused_credit u
     where u.owner = account.owner and u.bucket = account.bucket and u.until = v_row.until
-      and u.grant_id = v_row.grant_id;
+      and u.grant_id = v_row.grant_id and u.since = v_row.since;
     v_since := v_row.since;
     v_until := v_row.until;
     if v_row.every is not null then
@@ -1998,6 +2078,8 @@ begin
     end if;
     perform weir_private.keep_unused(
       v_row.owner, v_row.bucket, v_row.grant_id, v_since, v_until, v_row.amount - amount);
+    insert into weir_private.revived_credit (owner, entry_id, until, grant_id, since, amount)
+    values (v_row.owner, spend_id, v_until, v_row.grant_id, v_since, least(amount, v_row.amount));
     amount := amount - v_row.amount;
     exit when amount <= 0;
   end loop;
@@ -2014,10 +2096,10 @@ begin
   end if;
   v_allowance := weir_private.stored_allowance(account.owner, account.bucket);
   return case
-    when account.at < v_allowance.period_end
-      then greatest(v_allowance.period_overage_max - v_allowance.overage, 0)
-    when v_allowance.cancelled then 0
-    else v_allowance.overage_max
+    when account.at >= v_allowance.period_end
+      then case when v_allowance.cancelled then 0 else v_allowance.overage_max end
+    when v_allowance.period_overage_max = 0 then 0  -- even after a refund of earlier overage
+    else greatest(v_allowance.period_overage_max - v_allowance.overage, 0)
   end;
 end
 $$;
@@ -2053,7 +2135,7 @@ declare
   v_spend_id bigint := account.next_id + (v_revived > 0)::integer + (v_overage > 0)::integer;
 begin
   if v_revived > 0 then
-    perform weir_private.take_unused(account, v_revived, occurred_at);
+    perform weir_private.take_unused(account, v_revived, occurred_at, v_spend_id);
   end if;
   account := weir_private.post_funding(account, 'expiry', v_revived, v_spend_id, spender);
   return weir_private.post_funding(account, 'overage', v_overage, v_spend_id, spender);
@@ -2190,8 +2272,8 @@ returns weir_private.outlook language plpgsql stable as $$
 declare
   v_old weir_private.credit_allowances := outlook.allowance;
   v_repaid bigint := least(outlook.debt, outlook.remaining);
-  v_free bigint :=
-    greatest(outlook.remaining - v_repaid - weir_private.reserved_of(v_old, v_old.period_end), 0);
+  v_reserved bigint := weir_private.reserved_of(v_old, v_old.period_end);
+  v_free bigint := greatest(outlook.remaining - v_repaid - v_reserved, 0);
   v_rollover bigint :=
     case when v_old.cancelled then 0 else least(v_free, v_old.period_rollover_max) end;
   v_new weir_private.credit_allowances := v_old;
@@ -2217,6 +2299,9 @@ begin
     select 0, 0, 0 into v_new.period_amount, v_new.rollover, v_new.used_earlier;
   else
     v_new := weir_private.renewed(v_old, v_old.period_end, v_rollover);
+  end if;
+  if v_reserved > 0 and weir_private.excess(v_old) > 0 then  -- Holds keep more than the terms gave.
+    v_new.rolls_after := v_old.grant_id;
   end if;
   v_new.grant_id := null;
   v_new.granted := 0;
@@ -2276,7 +2361,8 @@ declare
   v_allowance weir_private.credit_allowances := outlook.allowance;
   v_rolled_over bigint;
 begin
-  if from_allowance and not v_allowance.cancelled then
+  if from_allowance and not v_allowance.cancelled
+     and grant_id > coalesce(v_allowance.rolls_after, 0) then
     v_rolled_over :=
       greatest(least(amount, v_allowance.period_rollover_max - v_allowance.rollover), 0);
     v_allowance.rollover := v_allowance.rollover + v_rolled_over;
@@ -2998,7 +3084,7 @@ begin
 
   result := weir_private.credit_accepted(
     account, v_change, case when v_change <> 0 then account.next_id end);
-  if terms.priority is not null then
+  if not terms is null then
     account := weir_private.post_addition(account, v_change, description, metadata, terms);
     result := weir_private.as_posted(result, account);
   elsif v_change <> 0 then
@@ -4038,9 +4124,11 @@ begin
   if on_change = 'reset' then
     allowance.period_end := account.at;
     allowance.counts_after := account.next_id;
+    allowance.overage := 0;
   elsif on_change = 'keep_usage' and allowance.period_end > account.at then
     v_in_force := weir_private.renewed(allowance, account.at, allowance.rollover);
-    allowance.period_amount := allowance.amount;
+    allowance.period_amount :=  -- An allowance that ends now withholds its rollover too.
+      case when allowance.cancelled then -allowance.rollover else allowance.amount end;
     allowance.period_rollover_max := allowance.rollover_max;
     allowance.period_overage_max := allowance.overage_max;
     allowance.period_end := v_in_force.period_end;
@@ -4105,7 +4193,8 @@ begin
   if on_change = 'reset' then
     v_new.reset_anchor := greatest(coalesce(anchor, v_account.at), v_old.reset_anchor);
     if (v_new.amount, v_new.every::text, v_new.anchor, v_new.time_zone)
-       = (v_old.period_amount, v_old.every::text, v_old.anchor, v_old.time_zone) then
+       = (v_old.period_amount, v_old.every::text, v_old.anchor, v_old.time_zone)
+       and v_old.period_end = (weir_private.renewed(v_old, v_account.at, 0)).period_end then
       on_change := 'keep_usage';  -- It is the same call again.
       v_new.reset_anchor := coalesce(anchor, v_old.reset_anchor);
     else
@@ -4154,7 +4243,8 @@ returns table (
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 begin
   return query
-  select (s.allowance).period_amount, (s.allowance).period_start, (s.allowance).period_end,
+  select greatest((s.allowance).period_amount, 0), (s.allowance).period_start,
+         (s.allowance).period_end,
          weir_private.allowance_used(s.allowance, s.amount), s.amount, (s.allowance).rollover,
          (s.allowance).period_rollover_max, (s.allowance).overage, (s.allowance).period_overage_max
   from weir_private.bucket_steps(owner, bucket, weir_private.now()) s where s.kind = 'state';
@@ -4581,24 +4671,28 @@ language sql as $$
     'own', what, weir_private.quoted(owner)))
 $$;
 
-create function weir_private.subscription_period_end(
-  subscription weir_private.subscriptions, at timestamptz
-) returns timestamptz language plpgsql stable as $$
+create function weir_private.planned_period_end(owner text, at timestamptz) returns timestamptz
+language plpgsql stable as $$
 begin
-  return coalesce(
-    (select max(a.period_end) from weir_private.credit_allowances a
-     where a.owner = subscription.owner and a.from_plan and a.period_end > at),
-    weir_private.period_edge(subscription.anchor, '1 month', 'UTC', at, 1));
+  return (select max(a.period_end) from weir_private.credit_allowances a
+          where a.owner = planned_period_end.owner and a.from_plan and a.period_end > at);
 end
 $$;
 
+create function weir_private.subscription_period_end(
+  subscription weir_private.subscriptions, at timestamptz
+) returns timestamptz language sql stable
+return coalesce(
+  weir_private.planned_period_end((subscription).owner, at),
+  weir_private.period_edge((subscription).anchor, '1 month', 'UTC', at, 1));
+
 create function weir_private.carry_allowances(
   account weir_private.account, on_change text, starts_at timestamptz default null,
-  anchor timestamptz default null, only_bucket text default null
+  only_bucket text default null
 ) returns void language plpgsql as $$
 declare
-  v_terms jsonb := weir_private.plan_terms(
-    (weir_private.stored_subscription(account.owner)).plan) -> 'allowances';
+  v_subscription weir_private.subscriptions := weir_private.stored_subscription(account.owner);
+  v_terms jsonb := weir_private.plan_terms(v_subscription.plan) -> 'allowances';
   v_allowance weir_private.credit_allowances;
   v_bucket text collate "C";
 begin
@@ -4613,9 +4707,8 @@ begin
     if v_terms -> v_bucket is null then
       perform weir_private.end_allowance(account, v_allowance, on_change);
       continue;
-    elsif on_change = 'reset' or v_allowance.period_end = account.at then
-      v_allowance.anchor := coalesce(anchor, account.at);
     end if;
+    v_allowance.anchor := v_subscription.anchor;
     perform weir_private.put_allowance(account, jsonb_populate_record(
       v_allowance, v_terms -> v_bucket || '{"cancelled": false, "from_plan": true}'), on_change);
   end loop;
@@ -4638,7 +4731,7 @@ begin
     set plan = excluded.plan, earlier_plan = excluded.earlier_plan, starts_at = excluded.starts_at,
         as_of = excluded.as_of, anchor = excluded.anchor, terms_since = excluded.terms_since,
         budgets_due_at = excluded.budgets_due_at;
-  perform weir_private.carry_allowances(account, on_change, terms_at, subscription.anchor);
+  perform weir_private.carry_allowances(account, on_change, terms_at);
   perform weir_private.settled_balance(account);
 end
 $$;
@@ -4686,12 +4779,14 @@ begin
   end if;
   v_new.plan := plan;
   v_new.starts_at := v_account.at;
-  if v_new.earlier_plan is null or on_change = 'reset' then
+  if on_change = 'reset' or v_new.earlier_plan is null
+     and weir_private.planned_period_end(owner, v_account.at) is null then
     v_new.anchor := v_began;
-    on_change := case when plan is null then on_change
-      else replace(on_change, 'next_period', 'keep_usage') end;  -- There is no period to wait for.
-  elsif on_change = 'next_period' then
+  end if;
+  if on_change = 'next_period' and v_new.earlier_plan is not null then
     v_new.starts_at := weir_private.subscription_period_end(v_new, v_account.at);
+  elsif on_change = 'next_period' and plan is not null then
+    on_change := 'keep_usage';  -- There is no period to wait for.
   end if;
 
   insert into weir_private.subscription_changes (
@@ -4843,6 +4938,31 @@ begin
 end
 $$;
 
+create function weir_private.return_unused(
+  account weir_private.account, deduction weir_private.credit_entries, amount bigint
+) returns weir_private.account language plpgsql as $$
+declare
+  v_row weir_private.revived_credit;
+  v_left bigint := amount;
+begin
+  for v_row in
+    select * from weir_private.revived_credit r
+    where v_left > 0 and r.owner = deduction.owner and r.entry_id = deduction.entry_id
+    order by r.until desc, r.grant_id desc, r.since desc
+  loop
+    v_row.amount := least(v_row.amount, v_left);
+    update weir_private.revived_credit r set amount = r.amount - v_row.amount
+    where (r.owner, r.entry_id, r.until, r.grant_id, r.since)
+        = (deduction.owner, v_row.entry_id, v_row.until, v_row.grant_id, v_row.since);
+    perform weir_private.keep_unused(
+      account.owner, account.bucket, v_row.grant_id, v_row.since, v_row.until, v_row.amount);
+    v_left := v_left - v_row.amount;
+  end loop;
+  return weir_private.post_funding(
+    account, 'expiry', -amount, deduction.entry_id, deduction.spender);
+end
+$$;
+
 create function weir_private.expire_returned(account weir_private.account)
 returns weir_private.account language plpgsql as $$
 declare
@@ -4885,9 +5005,8 @@ begin
   account := weir_private.post_funding(
     account, 'overage', -least(amount, weir_private.reversed(deduction, 'overage'))::bigint,
     deduction.entry_id, deduction.spender);
-  account := weir_private.post_funding(
-    account, 'expiry', least(refundable - amount - v_revived, 0)::bigint, deduction.entry_id,
-    deduction.spender);
+  account := weir_private.return_unused(
+    account, deduction, greatest(v_revived - (refundable - amount), 0)::bigint);
   perform weir_private.cover_debt(account, v_refund_id),
           weir_private.refund_budgets(deduction, amount);
   return weir_private.settled_balance(weir_private.expire_returned(account));
@@ -4990,6 +5109,16 @@ begin
 end
 $$;
 
+create function weir_private.reversible(addition weir_private.credit_entries) returns bigint
+language plpgsql stable as $$
+begin
+  return greatest(0, addition.amount - weir_private.reversed(addition, 'revoke')
+    - weir_private.reversed(addition, 'expiry') + (
+      select coalesce(sum(r.amount), 0) from weir_private.revived_credit r
+      where r.owner = addition.owner and r.grant_id = addition.entry_id));
+end
+$$;
+
 create function weir_private.revoke_entry(
   addition weir_private.credit_entries, amount bigint, into_debt boolean, description text,
   metadata jsonb
@@ -5004,12 +5133,16 @@ begin
       'not_an_addition', 'an allowance is no payment, so it cannot be revoked into debt');
   end if;
   amount := weir_private.valid_revocation(addition.bucket, addition.entry_id, amount, case
-    when into_debt then greatest(0, addition.amount - weir_private.reversed(addition, 'revoke')
-      - weir_private.reversed(addition, 'expiry'))::bigint
+    when into_debt then weir_private.reversible(addition)
     else coalesce(v_in_grant, (
       select a.remaining from weir_private.additions_of(addition.owner, addition.bucket) a
       where a.entry_id = addition.entry_id))
   end);
+  if into_debt and amount = weir_private.reversible(addition) then  -- It pays for nothing more.
+    delete from weir_private.unused_credit u
+    where u.owner = addition.owner and u.bucket = addition.bucket
+      and u.grant_id = addition.entry_id;
+  end if;
   v_result := weir_private.credit_accepted(
     v_account, -amount, case when amount > 0 then v_account.next_id end);
   if amount > 0 then

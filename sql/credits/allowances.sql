@@ -51,9 +51,11 @@ begin
   if on_change = 'reset' then
     allowance.period_end := account.at;
     allowance.counts_after := account.next_id;
+    allowance.overage := 0;
   elsif on_change = 'keep_usage' and allowance.period_end > account.at then
     v_in_force := weir_private.renewed(allowance, account.at, allowance.rollover);
-    allowance.period_amount := allowance.amount;
+    allowance.period_amount :=  -- An allowance that ends now withholds its rollover too.
+      case when allowance.cancelled then -allowance.rollover else allowance.amount end;
     allowance.period_rollover_max := allowance.rollover_max;
     allowance.period_overage_max := allowance.overage_max;
     allowance.period_end := v_in_force.period_end;
@@ -119,7 +121,8 @@ begin
   if on_change = 'reset' then
     v_new.reset_anchor := greatest(coalesce(anchor, v_account.at), v_old.reset_anchor);
     if (v_new.amount, v_new.every::text, v_new.anchor, v_new.time_zone)
-       = (v_old.period_amount, v_old.every::text, v_old.anchor, v_old.time_zone) then
+       = (v_old.period_amount, v_old.every::text, v_old.anchor, v_old.time_zone)
+       and v_old.period_end = (weir_private.renewed(v_old, v_account.at, 0)).period_end then
       on_change := 'keep_usage';  -- It is the same call again.
       v_new.reset_anchor := coalesce(anchor, v_old.reset_anchor);
     else
@@ -169,7 +172,8 @@ returns table (
 :by_key as $$
 begin
   return query
-  select (s.allowance).period_amount, (s.allowance).period_start, (s.allowance).period_end,
+  select greatest((s.allowance).period_amount, 0), (s.allowance).period_start,
+         (s.allowance).period_end,
          weir_private.allowance_used(s.allowance, s.amount), s.amount, (s.allowance).rollover,
          (s.allowance).period_rollover_max, (s.allowance).overage, (s.allowance).period_overage_max
   from weir_private.bucket_steps(owner, bucket, weir_private.now()) s where s.kind = 'state';

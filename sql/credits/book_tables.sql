@@ -36,7 +36,18 @@ create table weir_private.unused_credit (
   anchor timestamptz,
   every interval,
   time_zone text,
-  constraint unused_credit_pkey primary key (owner, bucket, until, grant_id)
+  constraint unused_credit_pkey primary key (owner, bucket, until, grant_id, since)
+);
+
+-- What a late spend has taken of that, and not had refunded.
+create table weir_private.revived_credit (
+  owner text collate "C" not null,
+  entry_id bigint not null,
+  until timestamptz not null,
+  grant_id bigint not null,
+  since timestamptz not null,
+  amount bigint not null constraint revived_is_not_negative check (amount >= 0),
+  constraint revived_credit_pkey primary key (owner, entry_id, until, grant_id, since)
 );
 
 -- Additions with a `starts_at`. The entry that one becomes refers to its `addition_id`.

@@ -56,7 +56,7 @@ begin
 
   result := weir_private.credit_accepted(
     account, v_change, case when v_change <> 0 then account.next_id end);
-  if terms.priority is not null then
+  if not terms is null then
     account := weir_private.post_addition(account, v_change, description, metadata, terms);
     result := weir_private.as_posted(result, account);
   elsif v_change <> 0 then

@@ -58,7 +58,8 @@ declare
   v_allowance weir_private.credit_allowances := outlook.allowance;
   v_rolled_over bigint;
 begin
-  if from_allowance and not v_allowance.cancelled then
+  if from_allowance and not v_allowance.cancelled
+     and grant_id > coalesce(v_allowance.rolls_after, 0) then
     v_rolled_over :=
       greatest(least(amount, v_allowance.period_rollover_max - v_allowance.rollover), 0);
     v_allowance.rollover := v_allowance.rollover + v_rolled_over;

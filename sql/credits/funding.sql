@@ -1,13 +1,16 @@
 -- A spend may be funded by entries that come just before it and refer to it: credit that had
 -- expired unused when the work was done, and overage.
 
--- Notes credit that expired unused. Without `since`, it was there from its grant's entry on.
+-- Notes credit that expired unused. Without `since`, it was there for all of its grant's life.
 create function weir_private.keep_unused(
   owner text, bucket text, grant_id bigint, since timestamptz, until timestamptz, amount bigint,
   anchor timestamptz default null, every interval default null, time_zone text default null
 ) returns void language plpgsql as $$
 begin
-  since := coalesce(since, (weir_private.find_entry(owner, grant_id)).created_at);
+  since := coalesce(
+    since, (select g.period_start from weir_private.credit_grants g
+            where g.owner = keep_unused.owner and g.grant_id = keep_unused.grant_id),
+    (weir_private.find_entry(owner, grant_id)).created_at);
   if amount > 0 and since < until then
     insert into weir_private.unused_credit as u (
       owner, bucket, until, grant_id, since, amount, anchor, every, time_zone)
@@ -49,7 +52,7 @@ $$;
 
 -- Takes that much out of the unused credit. Of idle periods, only the one of `at` pays.
 create function weir_private.take_unused(
-  account weir_private.account, amount bigint, at timestamptz
+  account weir_private.account, amount bigint, at timestamptz, spend_id bigint
 ) returns void language plpgsql as $$
 declare
   v_row weir_private.unused_credit;
@@ -58,11 +61,11 @@ declare
 begin
   for v_row in
     select * from weir_private.unused_at(account.owner, account.bucket, at) u
-    order by u.until, u.grant_id
+    order by u.until, u.grant_id, u.since
   loop
     delete from weir_private.unused_credit u
     where u.owner = account.owner and u.bucket = account.bucket and u.until = v_row.until
-      and u.grant_id = v_row.grant_id;
+      and u.grant_id = v_row.grant_id and u.since = v_row.since;
     v_since := v_row.since;
     v_until := v_row.until;
     if v_row.every is not null then
@@ -75,6 +78,8 @@ begin
     end if;
     perform weir_private.keep_unused(
       v_row.owner, v_row.bucket, v_row.grant_id, v_since, v_until, v_row.amount - amount);
+    insert into weir_private.revived_credit (owner, entry_id, until, grant_id, since, amount)
+    values (v_row.owner, spend_id, v_until, v_row.grant_id, v_since, least(amount, v_row.amount));
     amount := amount - v_row.amount;
     exit when amount <= 0;
   end loop;
@@ -92,10 +97,10 @@ begin
   end if;
   v_allowance := weir_private.stored_allowance(account.owner, account.bucket);
   return case
-    when account.at < v_allowance.period_end
-      then greatest(v_allowance.period_overage_max - v_allowance.overage, 0)
-    when v_allowance.cancelled then 0
-    else v_allowance.overage_max
+    when account.at >= v_allowance.period_end
+      then case when v_allowance.cancelled then 0 else v_allowance.overage_max end
+    when v_allowance.period_overage_max = 0 then 0  -- even after a refund of earlier overage
+    else greatest(v_allowance.period_overage_max - v_allowance.overage, 0)
   end;
 end
 $$;
@@ -135,7 +140,7 @@ declare
   v_spend_id bigint := account.next_id + (v_revived > 0)::integer + (v_overage > 0)::integer;
 begin
   if v_revived > 0 then
-    perform weir_private.take_unused(account, v_revived, occurred_at);
+    perform weir_private.take_unused(account, v_revived, occurred_at, v_spend_id);
   end if;
   account := weir_private.post_funding(account, 'expiry', v_revived, v_spend_id, spender);
   return weir_private.post_funding(account, 'overage', v_overage, v_spend_id, spender);

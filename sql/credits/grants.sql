@@ -44,11 +44,12 @@ $$;
 
 -- Stores a draw, and applies it: what an entry took from a grant (negative) or gave to it.
 create function weir_private.record_draw(
-  owner text, entry_id bigint, grant_id bigint, amount bigint, covers_debt boolean default false
+  owner text, entry_id bigint, grant_id bigint, amount bigint, covers_debt boolean default false,
+  place integer default null
 ) returns void language plpgsql as $$
 begin
-  insert into weir_private.credit_draws (owner, entry_id, grant_id, covers_debt, amount)
-  values (owner, entry_id, grant_id, covers_debt, amount);
+  insert into weir_private.credit_draws (owner, entry_id, grant_id, covers_debt, amount, place)
+  values (owner, entry_id, grant_id, covers_debt, amount, place);
 
   update weir_private.credit_grants g set remaining = g.remaining + amount
   where g.owner = record_draw.owner and g.grant_id = record_draw.grant_id;
@@ -74,6 +75,31 @@ returns table (grant_id bigint, amount numeric, place integer) language sql stab
   group by d.grant_id
 $$;
 
+-- Lowers the newest reservations of a grant until they are no more than it has left. Higher terms
+-- would otherwise fill them again, and lower ones could not take that back.
+create function weir_private.trim_pins(account weir_private.account, grant_id bigint) returns void
+language plpgsql as $$
+declare
+  v_left bigint := weir_private.left_in_grant(account.owner, grant_id);
+  v_pin weir_private.credit_pins;
+begin
+  for v_pin in
+    select * from weir_private.credit_pins p
+    where p.owner = account.owner and p.grant_id = trim_pins.grant_id and p.held_until > account.at
+    order by p.hold_id
+  loop
+    if v_left <= 0 then
+      delete from weir_private.credit_pins p
+      where p.owner = account.owner and p.grant_id = v_pin.grant_id and p.hold_id = v_pin.hold_id;
+    elsif v_left < v_pin.amount then
+      update weir_private.credit_pins p set amount = v_left
+      where p.owner = account.owner and p.grant_id = v_pin.grant_id and p.hold_id = v_pin.hold_id;
+    end if;
+    v_left := v_left - v_pin.amount;
+  end loop;
+end
+$$;
+
 -- Grants that held more than the balance would overdraw it when they expired, so this draws the
 -- difference from them, in the name of `entry_id`. Thus a new grant first repays debt. An allowance
 -- does so only as its period ends, so that until then a change of terms, or a payment, finds the
@@ -83,12 +109,14 @@ create function weir_private.cover_debt(
 ) returns void language plpgsql as $$
 declare
   v_debt numeric;
+  v_place integer;
   v_grant weir_private.credit_grants;
 begin
-  select least(sum(g.remaining) - account.balance, spent + (
-    select coalesce(sum(d.amount), 0) from weir_private.credit_draws d
-    where d.owner = account.owner and d.entry_id = cover_debt.entry_id))
-  into v_debt from weir_private.credit_grants g
+  select spent + coalesce(sum(d.amount), 0), count(*) + 1 into v_debt, v_place
+  from weir_private.credit_draws d
+  where d.owner = account.owner and d.entry_id = cover_debt.entry_id;
+  select least(sum(g.remaining) - account.balance, v_debt) into v_debt
+  from weir_private.credit_grants g
   where g.owner = account.owner and g.bucket = account.bucket and g.live;
   for v_grant in
     select * from weir_private.credit_grants g
@@ -99,7 +127,11 @@ begin
     exit when v_debt <= 0;
     perform weir_private.record_draw(
       account.owner, entry_id, v_grant.grant_id, -least(v_debt, v_grant.remaining)::bigint,
-      covers_debt => true);
+      covers_debt => true, place => v_place);
+    v_place := v_place + 1;
+    if v_grant.renews then
+      perform weir_private.trim_pins(account, v_grant.grant_id);
+    end if;
     v_debt := v_debt - v_grant.remaining;
   end loop;
 end

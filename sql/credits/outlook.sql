@@ -143,8 +143,8 @@ returns weir_private.outlook language plpgsql stable as $$
 declare
   v_old weir_private.credit_allowances := outlook.allowance;
   v_repaid bigint := least(outlook.debt, outlook.remaining);
-  v_free bigint :=
-    greatest(outlook.remaining - v_repaid - weir_private.reserved_of(v_old, v_old.period_end), 0);
+  v_reserved bigint := weir_private.reserved_of(v_old, v_old.period_end);
+  v_free bigint := greatest(outlook.remaining - v_repaid - v_reserved, 0);
   v_rollover bigint :=
     case when v_old.cancelled then 0 else least(v_free, v_old.period_rollover_max) end;
   v_new weir_private.credit_allowances := v_old;
@@ -170,6 +170,9 @@ begin
     select 0, 0, 0 into v_new.period_amount, v_new.rollover, v_new.used_earlier;
   else
     v_new := weir_private.renewed(v_old, v_old.period_end, v_rollover);
+  end if;
+  if v_reserved > 0 and weir_private.excess(v_old) > 0 then  -- Holds keep more than the terms gave.
+    v_new.rolls_after := v_old.grant_id;
   end if;
   v_new.grant_id := null;
   v_new.granted := 0;

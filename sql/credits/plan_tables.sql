@@ -22,6 +22,7 @@ create table weir_private.credit_allowances (
   counts_after bigint not null,   -- entries up to this id belong to no later period
   reset_anchor timestamptz,       -- the latest of its resets
   from_plan boolean not null,
+  rolls_after bigint,             -- what holds kept of grants up to this one does not roll over
   constraint credit_allowances_pkey primary key (owner, bucket),
   constraint allowance_is_not_negative check (least(amount, rollover_max, rollover, granted) >= 0)
 ) with (fillfactor = 80);

@@ -30,6 +30,33 @@ begin
 end
 $$;
 
+-- Takes back `amount` of the expired credit that funded a deduction, the last taken first. It can
+-- then pay for other work of its time, such as the same work booked rightly.
+create function weir_private.return_unused(
+  account weir_private.account, deduction weir_private.credit_entries, amount bigint
+) returns weir_private.account language plpgsql as $$
+declare
+  v_row weir_private.revived_credit;
+  v_left bigint := amount;
+begin
+  for v_row in
+    select * from weir_private.revived_credit r
+    where v_left > 0 and r.owner = deduction.owner and r.entry_id = deduction.entry_id
+    order by r.until desc, r.grant_id desc, r.since desc
+  loop
+    v_row.amount := least(v_row.amount, v_left);
+    update weir_private.revived_credit r set amount = r.amount - v_row.amount
+    where (r.owner, r.entry_id, r.until, r.grant_id, r.since)
+        = (deduction.owner, v_row.entry_id, v_row.until, v_row.grant_id, v_row.since);
+    perform weir_private.keep_unused(
+      account.owner, account.bucket, v_row.grant_id, v_row.since, v_row.until, v_row.amount);
+    v_left := v_left - v_row.amount;
+  end loop;
+  return weir_private.post_funding(
+    account, 'expiry', -amount, deduction.entry_id, deduction.spender);
+end
+$$;
+
 -- Writes off what a refund has returned to grants that are past their date. It does not roll over.
 create function weir_private.expire_returned(account weir_private.account)
 returns weir_private.account language plpgsql as $$
@@ -75,9 +102,8 @@ begin
   account := weir_private.post_funding(
     account, 'overage', -least(amount, weir_private.reversed(deduction, 'overage'))::bigint,
     deduction.entry_id, deduction.spender);
-  account := weir_private.post_funding(
-    account, 'expiry', least(refundable - amount - v_revived, 0)::bigint, deduction.entry_id,
-    deduction.spender);
+  account := weir_private.return_unused(
+    account, deduction, greatest(v_revived - (refundable - amount), 0)::bigint);
   perform weir_private.cover_debt(account, v_refund_id),
           weir_private.refund_budgets(deduction, amount);
   return weir_private.settled_balance(weir_private.expire_returned(account));

@@ -48,8 +48,18 @@ begin
 end
 $$;
 
--- Revokes from an addition that is in the ledger. Going `into_debt`, only what has expired of it
--- or was revoked before is spared.
+-- What a chargeback takes: all of the addition but what was revoked before, or expired unused.
+create function weir_private.reversible(addition weir_private.credit_entries) returns bigint
+language plpgsql stable as $$
+begin
+  return greatest(0, addition.amount - weir_private.reversed(addition, 'revoke')
+    - weir_private.reversed(addition, 'expiry') + (
+      select coalesce(sum(r.amount), 0) from weir_private.revived_credit r
+      where r.owner = addition.owner and r.grant_id = addition.entry_id));
+end
+$$;
+
+-- Revokes from an addition that is in the ledger.
 create function weir_private.revoke_entry(
   addition weir_private.credit_entries, amount bigint, into_debt boolean, description text,
   metadata jsonb
@@ -64,12 +74,16 @@ begin
       'not_an_addition', 'an allowance is no payment, so it cannot be revoked into debt');
   end if;
   amount := weir_private.valid_revocation(addition.bucket, addition.entry_id, amount, case
-    when into_debt then greatest(0, addition.amount - weir_private.reversed(addition, 'revoke')
-      - weir_private.reversed(addition, 'expiry'))::bigint
+    when into_debt then weir_private.reversible(addition)
     else coalesce(v_in_grant, (
       select a.remaining from weir_private.additions_of(addition.owner, addition.bucket) a
       where a.entry_id = addition.entry_id))
   end);
+  if into_debt and amount = weir_private.reversible(addition) then  -- It pays for nothing more.
+    delete from weir_private.unused_credit u
+    where u.owner = addition.owner and u.bucket = addition.bucket
+      and u.grant_id = addition.entry_id;
+  end if;
   v_result := weir_private.credit_accepted(
     v_account, -amount, case when amount > 0 then v_account.next_id end);
   if amount > 0 then

@@ -28,7 +28,7 @@ create table weir_private.subscriptions (
   earlier_plan text collate "C",
   starts_at timestamptz not null,
   as_of timestamptz not null,       -- of the last change that was applied
-  anchor timestamptz not null,      -- of its months, if it has no allowance to go by
+  anchor timestamptz not null,      -- of its periods, unless the plan has its own
   terms_since integer,              -- of the terms that were carried to this owner
   budgets_due_at timestamptz        -- when the plan's budgets are to replace the present ones
 );

@@ -45,27 +45,32 @@ language sql as $$
     'own', what, weir_private.quoted(owner)))
 $$;
 
--- When the subscription's period ends: with the last of its allowances, or else by its own months.
-create function weir_private.subscription_period_end(
-  subscription weir_private.subscriptions, at timestamptz
-) returns timestamptz language plpgsql stable as $$
+-- When the last of the allowances that a plan has given the owner ends its period; null if none.
+create function weir_private.planned_period_end(owner text, at timestamptz) returns timestamptz
+language plpgsql stable as $$
 begin
-  return coalesce(
-    (select max(a.period_end) from weir_private.credit_allowances a
-     where a.owner = subscription.owner and a.from_plan and a.period_end > at),
-    weir_private.period_edge(subscription.anchor, '1 month', 'UTC', at, 1));
+  return (select max(a.period_end) from weir_private.credit_allowances a
+          where a.owner = planned_period_end.owner and a.from_plan and a.period_end > at);
 end
 $$;
+
+-- When the subscription's period ends: with its allowances, or else by its own months.
+create function weir_private.subscription_period_end(
+  subscription weir_private.subscriptions, at timestamptz
+) returns timestamptz language sql stable
+return coalesce(
+  weir_private.planned_period_end((subscription).owner, at),
+  weir_private.period_edge((subscription).anchor, '1 month', 'UTC', at, 1));
 
 -- Gives the owner its plan's allowances, and ends those of an earlier plan. The owner's own stay.
 -- A bucket that has none yet gets its first period at `starts_at`.
 create function weir_private.carry_allowances(
   account weir_private.account, on_change text, starts_at timestamptz default null,
-  anchor timestamptz default null, only_bucket text default null
+  only_bucket text default null
 ) returns void language plpgsql as $$
 declare
-  v_terms jsonb := weir_private.plan_terms(
-    (weir_private.stored_subscription(account.owner)).plan) -> 'allowances';
+  v_subscription weir_private.subscriptions := weir_private.stored_subscription(account.owner);
+  v_terms jsonb := weir_private.plan_terms(v_subscription.plan) -> 'allowances';
   v_allowance weir_private.credit_allowances;
   v_bucket text collate "C";
 begin
@@ -80,9 +85,8 @@ begin
     if v_terms -> v_bucket is null then
       perform weir_private.end_allowance(account, v_allowance, on_change);
       continue;
-    elsif on_change = 'reset' or v_allowance.period_end = account.at then
-      v_allowance.anchor := coalesce(anchor, account.at);
     end if;
+    v_allowance.anchor := v_subscription.anchor;
     perform weir_private.put_allowance(account, jsonb_populate_record(
       v_allowance, v_terms -> v_bucket || '{"cancelled": false, "from_plan": true}'), on_change);
   end loop;
@@ -106,7 +110,7 @@ begin
     set plan = excluded.plan, earlier_plan = excluded.earlier_plan, starts_at = excluded.starts_at,
         as_of = excluded.as_of, anchor = excluded.anchor, terms_since = excluded.terms_since,
         budgets_due_at = excluded.budgets_due_at;
-  perform weir_private.carry_allowances(account, on_change, terms_at, subscription.anchor);
+  perform weir_private.carry_allowances(account, on_change, terms_at);
   perform weir_private.settled_balance(account);
 end
 $$;
@@ -157,12 +161,14 @@ begin
   end if;
   v_new.plan := plan;
   v_new.starts_at := v_account.at;
-  if v_new.earlier_plan is null or on_change = 'reset' then
+  if on_change = 'reset' or v_new.earlier_plan is null
+     and weir_private.planned_period_end(owner, v_account.at) is null then
     v_new.anchor := v_began;
-    on_change := case when plan is null then on_change
-      else replace(on_change, 'next_period', 'keep_usage') end;  -- There is no period to wait for.
-  elsif on_change = 'next_period' then
+  end if;
+  if on_change = 'next_period' and v_new.earlier_plan is not null then
     v_new.starts_at := weir_private.subscription_period_end(v_new, v_account.at);
+  elsif on_change = 'next_period' and plan is not null then
+    on_change := 'keep_usage';  -- There is no period to wait for.
   end if;
 
   insert into weir_private.subscription_changes (

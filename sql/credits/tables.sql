@@ -95,6 +95,7 @@ create table weir_private.credit_grants (
   renews boolean not null default false,  -- it is the current grant of an allowance
   priority integer not null default 50,
   category text,
+  period_start timestamptz,  -- if it is an allowance's
   primary key (owner, grant_id)
 ) with (fillfactor = 80);
 

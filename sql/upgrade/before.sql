@@ -75,7 +75,8 @@ begin
   add column occurred_at timestamptz, add column counts_at timestamptz, add column category text,
   add column rolled_over bigint;
   alter table weir_private.credit_grants
-  add column priority integer not null default 50, add column category text;
+  add column priority integer not null default 50, add column category text,
+  add column period_start timestamptz;
   drop index weir_private.credit_grants_in_line;
   create index credit_grants_in_line
   on weir_private.credit_grants (owner, bucket, priority, expires_at, grant_id) where live;
@@ -87,7 +88,7 @@ begin
   alter table weir_private.credit_allowances
   add column overage_max bigint, add column period_rollover_max bigint,
   add column period_overage_max bigint, add column overage bigint, add column counts_after bigint,
-  add column reset_anchor timestamptz, add column from_plan boolean;
+  add column reset_anchor timestamptz, add column from_plan boolean, add column rolls_after bigint;
 end
 $$;
 

@@ -312,3 +312,25 @@ def test_a_dormant_owners_first_write_is_linear_and_removes_lapsed_reservations(
 
     assert buffers(1000) < 10 * 1.5 * buffers(100)
     assert db.rows("select from weir_private.credit_pins") == []
+
+
+def test_a_hold_across_the_boundary_rolls_nothing_of_the_higher_terms_over(db, on):
+    db.call("set_allowance", "u", 100, "1 day", rollover_max=100)
+    hold = db.call("hold_credits", "u", 100, "2 days").hold_id
+    db.call("set_allowance", "u", 10)
+    on("01-02")
+    assert db.call("release_hold", "u", hold).balance == 10
+
+
+def test_there_and_back_does_not_refill_reserved_credit_that_was_spent(db):
+    db.call("set_allowance", "u", 10, overage_max=5)
+    db.call("hold_credits", "u", 10), use(db, 5)
+    db.call("set_allowance", "u", 20), db.call("set_allowance", "u", 10)
+    assert balance(db) == 5
+
+
+def test_a_longer_period_counts_the_debt_that_shorter_ones_repaid(db, on):
+    db.call("set_allowance", "u", 10, "1 day"), db.call("record_usage", "u", 20)
+    on("01-03")
+    db.call("set_allowance", "u", 100, "1 month")
+    assert balance(db) == 80

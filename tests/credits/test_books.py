@@ -245,3 +245,19 @@ def test_a_clock_that_was_ahead_blocks_no_rate_and_no_budget(db, on, weir_clock)
         assert [db.call("try_deduct_credits", "u", 60).ok for _ in range(2)] == [True, False]
         assert db.value("select used from weir.credit_budgets") == 60
     assert "clock" in db.column("select topic from weir.check_health()")
+
+
+def test_late_usage_can_be_booked_again_rightly_and_a_chargeback_takes_what_it_spent(db, on):
+    paid = db.call("add_credits", "u", 10, expires_at="2021-01-07Z").entry_id
+    on("01-08")
+    db.call("refund_credits", "u", db.call("record_usage", "u", 10, "2021-01-06Z").entry_id)
+    assert db.call("record_usage", "u", 8, "2021-01-06Z").balance == 0
+    assert db.call("revoke_grant", "u", paid, into_debt=True).balance == -8
+    assert db.call("record_usage", "u", 2, "2021-01-06Z").balance == -10
+
+
+def test_what_a_reset_at_a_boundary_loses_does_not_pay_for_the_idle_periods_before(db, on):
+    db.call("set_allowance", "u", 3, "12 hours")
+    on("01-05 12:00")
+    db.call("set_allowance", "u", 8, "1 day"), db.call("set_allowance", "u", 0, on_change="reset")
+    assert db.call("record_usage", "u", 11, "2021-01-02Z").balance == -8

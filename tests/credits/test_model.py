@@ -43,9 +43,8 @@ TICKETS |= {plan.subscribe: 2.5, plan.set_budget: 0.3, ticket.rush: 2.5, ticket.
 MOVES = {"grants": GRANTS, "allowances": ALLOWANCES, "plans": PLANS, "tickets": TICKETS}
 
 
-@pytest.mark.one_server("its many reads would take too long on Citus")
 @pytest.mark.parametrize("kind", MOVES)
-def test_the_ledger_agrees_with_the_model(db, weir_clock, capsys, kind):
-    for seed in SEEDS:
+def test_the_ledger_agrees_with_the_model(db, weir_clock, capsys, topology, kind):
+    for seed in SEEDS if topology == "plain" else SEEDS[:1]:
         capsys.readouterr()  # a failure shows the moves of its own walk alone
         Walk(db, weir_clock, seed).run(MOVES[kind], steps=75)

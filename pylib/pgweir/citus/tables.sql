@@ -14,8 +14,9 @@ from unnest(array[
   'credit_subtotals', 'credit_requests', 'credit_owner_settings', 'credit_grants', 'credit_draws',
   'credit_holds', 'credit_pins', 'credit_allowances', 'credit_budgets', 'credit_watches',
   'budget_watches', 'usage_reports', 'unpaid_usage', 'late_entries', 'unused_credit',
-  'scheduled_credits', 'allowance_watches', 'subscriptions', 'subscription_changes',
-  'planned_budgets', 'credit_defaults', 'credit_currencies', 'credit_books', 'plans', 'plan_limits'
+  'revived_credit', 'scheduled_credits', 'allowance_watches', 'subscriptions',
+  'subscription_changes', 'planned_budgets', 'credit_defaults', 'credit_currencies', 'credit_books',
+  'plans', 'plan_limits'
 ]) with ordinality as t (name, place)
 left join pg_attribute as a
   on a.attrelid = ('weir_private.' || t.name)::regclass and a.attname in ('owner', 'key');

@@ -52,10 +52,12 @@ class Allowance:
     def overage_left(self):
         return self.terms.overage_max and max(self.terms.overage_max - self.overage(), 0)
 
+    def due(self):
+        return self.terms.amount + self.rollover - self.withheld - self.used()
+
     def fit(self):
         """What is left is the amount and the rollover less what was used, or what holds keep."""
-        due = self.terms.amount + self.rollover - self.withheld - self.used()
-        self.grant.left = max(due, self.purse.reserved(self.grant))
+        self.grant.left = max(self.due(), self.purse.reserved(self.grant))
 
     def roll_over(self, amount):
         """Takes what it may of credit that an earlier period left, and returns how much."""

@@ -161,5 +161,5 @@ def revoke(walk, customer):
     amount = walk.dice.randint(1, most) if most and walk.chance(0.4) else None
     options = {"into_debt": into_debt, "idempotency_key": walk.new_key()}
     result = walk.webhook(customer, "revoke_grant", entry_id, amount, **options)
-    customer.wallet.revoke(addition, amount or most)
+    customer.wallet.revoke(addition, amount or most, into_debt)
     assert result.balance == customer.wallet.balance()

@@ -17,6 +17,7 @@ class Grant:
     category: str | None = None
     left: int = 0  # not kept for an addition without terms
     repaid: int = 0  # of debt, as an allowance's period ended
+    rolls_over: bool = True  # what holds keep of it beyond its date
     reservations: dict = field(default_factory=dict)  # hold -> amount
 
     def has_terms(self):
@@ -38,6 +39,7 @@ class Loss:
     since: datetime
     until: datetime
     left: int
+    grant: Grant
 
 
 class Purse:

@@ -20,7 +20,7 @@ class Walk:
 
     def __init__(self, db, clock, seed):
         self.db, self.clock, self.dice = db, clock, random.Random(seed)
-        year = 2021 + 3 * (seed % 100)
+        year = 1997 + 3 * (seed % 100)
         self.start = self.now = clock.set(datetime(year, *self.pick(STARTS), tzinfo=UTC))
         self.anchors = [self.start, *(self.start.replace(month=1, day=day) for day in (29, 30, 31))]
         self.customers = [Customer(f"{side}{seed}", self.now) for side in "uv"]

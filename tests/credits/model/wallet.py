@@ -61,7 +61,8 @@ class Wallet(Purse):
         ended = self.end_period()
         for grant in self.grants:
             if grant.expires <= self.now and self.free(grant):
-                if self.allowance and grant.category == "allowance" and grant is not ended:
+                rolls_over = grant.category == "allowance" and grant.rolls_over
+                if self.allowance and rolls_over and grant is not ended:
                     grant.left -= self.allowance.roll_over(self.free(grant))
                 self.expire(grant, self.now)
         if self.allowance:
@@ -74,6 +75,9 @@ class Wallet(Purse):
         """If the allowance's period is over, returns its grant."""
         if not self.allowance or (grant := self.allowance.grant).expires > self.now:
             return None
+        if self.reserved(grant) > max(self.allowance.due(), 0) and not self.allowance.cancelled:
+            for earlier in self.grants:
+                earlier.rolls_over = False
         grant.repaid = self.repay_from(grant)
         if self.allowance.cancelled:
             self.allowance = None
@@ -85,7 +89,7 @@ class Wallet(Purse):
         lost = self.free(grant)
         grant.left -= lost
         grant.size -= lost
-        self.losses.append(Loss(grant.since, at, lost))
+        self.losses.append(Loss(grant.since, at, lost, grant))
 
     def repay(self):
         """All grants pay off a debt at once, but for the allowance's current one."""
@@ -125,6 +129,7 @@ class Wallet(Purse):
         revived = self.lost_credits(worked_at)[:amount]
         for loss in revived:
             loss.left -= 1
+            loss.grant.size += 1
         rest = amount - len(revived)
         overage = self.overage_for(rest) if movement == "spent" else 0
         taken = self.take(rest - overage, lasting_only=movement == "transferred")
@@ -181,6 +186,7 @@ class Wallet(Purse):
             self.book_overage(-1)
         elif isinstance(source, Loss):
             source.left += 1
+            source.grant.size -= 1
         else:
             self.move(source, 1)
 
@@ -189,8 +195,11 @@ class Wallet(Purse):
             return max(addition.size, 0)
         return self.left_of(addition)
 
-    def revoke(self, addition, amount):
+    def revoke(self, addition, amount, into_debt):
         addition.size -= amount
+        for loss in self.losses:
+            if into_debt and loss.grant is addition and addition.size <= 0:
+                loss.left = 0
         if addition in self.additions:
             self.movements["revoked", None] -= amount
             of_its_own = min(amount, addition.left)

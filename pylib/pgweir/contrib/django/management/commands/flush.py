@@ -5,11 +5,13 @@ from typing import Any
 from django.core.management.commands import flush
 from django.db import connections, router, transaction
 
-# These hold the lifecycles, which belong to the schema as the triggers compiled from them do.
+# These hold the lifecycles and the plans, which are definitions, as the schema is.
 _KEPT = [
     "accessor_branches",
     "bound_columns",
     "lifecycles",
+    "plan_limits",
+    "plans",
     "receipt_secret",
     "renames",
     "states",
