@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 
 SECOND, HOUR, DAY = timedelta(seconds=1), timedelta(hours=1), timedelta(days=1)
 NEVER = datetime.max.replace(tzinfo=UTC)
-LONG_AGO = datetime(2020, 1, 1, tzinfo=UTC)
+LONG_AGO = datetime(1990, 1, 1, tzinfo=UTC)
 BERLIN = "Europe/Berlin"
 
 
