@@ -484,6 +484,7 @@ alter function weir_private.spending set schema weir_retired_3_private;
 alter function weir_private.store_account set schema weir_retired_3_private;
 alter function weir_private.store_carried set schema weir_retired_3_private;
 alter function weir_private.store_window set schema weir_retired_3_private;
+alter function weir_private.sweep_credits set schema weir_retired_3_private;
 alter function weir_private.tables_of set schema weir_retired_3_private;
 alter function weir_private.take_charge set schema weir_retired_3_private;
 alter function weir_private.take_from_grants set schema weir_retired_3_private;
@@ -4848,9 +4849,8 @@ set local citus.enable_ddl_propagation = on;
 
 create view weir.subscriptions as
 select
-  owner, in_force as plan,
-  case when plan is distinct from in_force then plan end as next_plan,
-  case when plan is distinct from in_force then starts_at end as changes_at, as_of
+  owner, in_force as plan, nullif(plan, in_force) as next_plan,
+  case when plan is null or plan <> in_force then starts_at end as changes_at, as_of
 from (
   select
     *, weir_private.plan_at(earlier_plan, plan, starts_at, (select weir_private.now())) as in_force
@@ -5357,9 +5357,7 @@ begin
     where s.is_waiting and s.starts_at <= at and s.owner <> all (passed)
     order by s.starts_at limit 1;
   end if;
-  return coalesce(
-    v_owner, weir_private.next_owner_to_bill(at, passed),
-    weir_private.next_subscriber_due(at, passed));
+  return coalesce(v_owner, weir_private.next_owner_to_bill(at, passed));
 end
 $$;
 
@@ -5381,6 +5379,22 @@ begin
   end if;
   return v_is_due or weir_private.bill_due_reports(owner, v_now)
     or weir_private.carry_new_terms(owner);
+end
+$$;
+
+create function weir_private.sweep_credits(at timestamptz, for_plans boolean default false)
+returns boolean language plpgsql as $$
+declare
+  v_passed text[] := array[]::text[];
+  v_owner text collate "C";
+begin
+  loop
+    v_owner := case when for_plans then weir_private.next_subscriber_due(at, v_passed)
+      else weir_private.next_owner_due(at, v_passed) end;
+    exit when v_owner is null or weir_private.sweep_owner(v_owner);
+    v_passed := v_passed || v_owner;
+  end loop;
+  return v_owner is not null;
 end
 $$;
 
@@ -7215,18 +7229,22 @@ create function weir_private.run_money_call(item jsonb, caller name) returns jso
 language plpgsql as $$
 declare
   v_currency text := item ->> 'currency';
-  v_bucket text := weir_private.bucket_or_default(item ->> 'bucket');
+  v_bucket text collate "C" := weir_private.bucket_or_default(item ->> 'bucket');
   v_name text;
 begin
   if item ->> 'hold_id' is not null then
     perform weir.id_in_bucket(
       item ->> 'owner', weir_private.whole_number(item, 'hold_id'), v_bucket);
   end if;
-  foreach v_name in array '{amount,balance,used}'::text[] loop
+  foreach v_name in array '{amount,balance}'::text[] loop
     continue when item ->> v_name is null;
     item := item || jsonb_build_object(
       v_name, weir.to_minor_units((item ->> v_name)::numeric, v_currency, v_bucket));
   end loop;
+  if item ->> 'used' is not null then
+    item := item || jsonb_build_object('used', weir_private.usage_in_ledger_units(
+      (item ->> 'used')::numeric, weir_private.minor_unit(v_bucket, v_currency)));
+  end if;
   return weir.in_currency(weir_private.run_call(item, caller)::jsonb, v_currency, v_bucket);
 end
 $$;
@@ -8645,14 +8663,15 @@ begin
     or weir_private.sweep_tickets(v_now) > 0
     or weir_private.sweep_imports() > 0
     or weir_private.sweep_triggers()
+    or weir_private.sweep_credits(v_now, for_plans => true)
     or weir_private.sweep_adoption(v_now);
 end
 $$;
 
 comment on function weir.sweep_step is
 'Runs one due schedule, or else one batch of upkeep: expired grants, reported usage, lapsed claims
-and limits, old finished jobs, and last, rows to adopt. Returns false if nothing was due. Give each
-step a transaction of its own. Any number of sweepers can run at once.';
+and limits, old finished jobs, and last, changed plans and rows to adopt. Returns false if nothing
+was due. Give each step a transaction of its own. Any number of sweepers can run at once.';
 
 create or replace procedure weir.sweep()
 language plpgsql as $$

@@ -152,18 +152,22 @@ create function weir_private.run_money_call(item jsonb, caller name) returns jso
 language plpgsql as $$
 declare
   v_currency text := item ->> 'currency';
-  v_bucket text := weir_private.bucket_or_default(item ->> 'bucket');
+  v_bucket text collate "C" := weir_private.bucket_or_default(item ->> 'bucket');
   v_name text;
 begin
   if item ->> 'hold_id' is not null then
     perform weir.id_in_bucket(
       item ->> 'owner', weir_private.whole_number(item, 'hold_id'), v_bucket);
   end if;
-  foreach v_name in array '{amount,balance,used}'::text[] loop
+  foreach v_name in array '{amount,balance}'::text[] loop
     continue when item ->> v_name is null;
     item := item || jsonb_build_object(
       v_name, weir.to_minor_units((item ->> v_name)::numeric, v_currency, v_bucket));
   end loop;
+  if item ->> 'used' is not null then
+    item := item || jsonb_build_object('used', weir_private.usage_in_ledger_units(
+      (item ->> 'used')::numeric, weir_private.minor_unit(v_bucket, v_currency)));
+  end if;
   return weir.in_currency(weir_private.run_call(item, caller)::jsonb, v_currency, v_bucket);
 end
 $$;

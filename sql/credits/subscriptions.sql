@@ -228,9 +228,8 @@ comment on function weir.plan_value is
 
 create view weir.subscriptions as
 select
-  owner, in_force as plan,
-  case when plan is distinct from in_force then plan end as next_plan,
-  case when plan is distinct from in_force then starts_at end as changes_at, as_of
+  owner, in_force as plan, nullif(plan, in_force) as next_plan,
+  case when plan is null or plan <> in_force then starts_at end as changes_at, as_of
 from (
   select
     *, weir_private.plan_at(earlier_plan, plan, starts_at, (select weir_private.now())) as in_force

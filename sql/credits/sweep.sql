@@ -1,7 +1,7 @@
 -- The sweep records what no write of the owner's has: expiries, scheduled additions, what a watch
 -- waits for, reports of usage, and plans that were defined again.
 
--- An owner, other than those `passed`, who has something of any such kind due by `at`; else null.
+-- An owner, other than those `passed`, who has any of the first four due by `at`; else null.
 create function weir_private.next_owner_due(at timestamptz, passed text[] default '{}')
 returns text language plpgsql stable as $$
 declare
@@ -22,9 +22,7 @@ begin
     where s.is_waiting and s.starts_at <= at and s.owner <> all (passed)
     order by s.starts_at limit 1;
   end if;
-  return coalesce(
-    v_owner, weir_private.next_owner_to_bill(at, passed),
-    weir_private.next_subscriber_due(at, passed));
+  return coalesce(v_owner, weir_private.next_owner_to_bill(at, passed));
 end
 $$;
 
@@ -50,15 +48,17 @@ begin
 end
 $$;
 
--- Sweeps one owner, so that it never holds two locks, and says whether it found one.
-create function weir_private.sweep_credits(at timestamptz) returns boolean
-language plpgsql as $$
+-- Sweeps one owner, so that it never holds two locks, and says whether it found one. Plans have a
+-- turn of their own, since carrying one to all its subscribers must not hold up other upkeep.
+create function weir_private.sweep_credits(at timestamptz, for_plans boolean default false)
+returns boolean language plpgsql as $$
 declare
   v_passed text[] := array[]::text[];
   v_owner text collate "C";
 begin
   loop
-    v_owner := weir_private.next_owner_due(at, v_passed);
+    v_owner := case when for_plans then weir_private.next_subscriber_due(at, v_passed)
+      else weir_private.next_owner_due(at, v_passed) end;
     exit when v_owner is null or weir_private.sweep_owner(v_owner);
     v_passed := v_passed || v_owner;
   end loop;

@@ -12,6 +12,7 @@ begin
     or weir_private.sweep_tickets(v_now) > 0
     or weir_private.sweep_imports() > 0
     or weir_private.sweep_triggers()
+    or weir_private.sweep_credits(v_now, for_plans => true)
     or weir_private.sweep_adoption(v_now);
 end
 $$;
@@ -27,8 +28,8 @@ end;
 
 comment on function weir.sweep_step is
 'Runs one due schedule, or else one batch of upkeep: expired grants, reported usage, lapsed claims
-and limits, old finished jobs, and last, rows to adopt. Returns false if nothing was due. Give each
-step a transaction of its own. Any number of sweepers can run at once.';
+and limits, old finished jobs, and last, changed plans and rows to adopt. Returns false if nothing
+was due. Give each step a transaction of its own. Any number of sweepers can run at once.';
 
 -- A procedure that commits can be neither a definer nor have a SET clause.
 create procedure weir.sweep()

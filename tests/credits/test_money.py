@@ -1,6 +1,7 @@
 from decimal import Decimal
 
 import pytest
+from psycopg.types.json import Jsonb
 
 from pgweir import InsufficientCredits, InvalidArgument, WeirError
 from tests.support import collide, raises
@@ -84,3 +85,13 @@ def test_the_scale_is_fixed_by_an_entry_that_is_still_in_flight(db, weir_dsn):
     db.call("configure_money", "default", "USD", 2)
     with raises("22023", "not_a_money_bucket"):
         db.call("money_balance", "u", "USD", "points")
+
+
+def test_a_batch_rounds_finished_work_up(db):
+    db.call("configure_money", "cents", "USD", 2)
+    db.call("add_credits", "m", 100, bucket="cents")
+    hold = db.call("hold_credits", "m", 50, bucket="cents").hold_id
+    db.call("claim_hold", "m", hold, "me")
+    finish = {"call": "finish_hold", "owner": "m", "hold_id": hold, "holder": "me", "used": "0.071"}
+    db.call("run_calls", Jsonb([finish | {"currency": "USD", "bucket": "cents"}]))
+    assert db.call("credit_balance", "m", "cents") == 92

@@ -226,7 +226,7 @@ def test_allowances_in_every_state_go_on_as_they_would_have(old_dsn, old_db):
         old_db.call("cancel_allowance", "ended"), old_db.call("cancel_allowance", "unswept")
         now = clock.advance("36 hours")
         old_db.call("add_credits", "ended", 1), old_db.call("deduct_credits", "used up", 200)
-        old_db.call("hold_credits", "lowered", 150, "1 day")
+        old_db.call("hold_credits", "lowered", 150, "6 hours")
         old_db.call("set_allowance", "lowered", 10, "1 day", rollover_max=250)
         old_db.call("cancel_allowance", "cancelled"), old_db.call("cancel_allowance", "used up")
         before = balances()
