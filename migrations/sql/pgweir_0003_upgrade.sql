@@ -241,6 +241,7 @@ create table weir_private.plans (
   definition jsonb not null,
   terms jsonb not null,          -- its allowances and budgets, in the ledger's units
   terms_since integer not null,  -- the revision that last changed those
+  terms_at timestamptz not null,
   on_change text not null,       -- how that change reaches the subscribers
   rate_names text[] not null     -- of all its revisions, since open tickets may name any
 );
@@ -3995,7 +3996,7 @@ create function weir_private.valid_occurrence(
 begin
   if not isfinite(at) or at > now + interval '24 hours' then
     perform weir_private.bad_argument(
-      'invalid_value', format('%s must be a time in the past, not %s', argument, at),
+      'invalid_value', format('%s must be at most a day ahead, not %s', argument, at),
       jsonb_build_object('argument', argument));
   end if;
   return weir_private.valid_instant(argument, least(at, now));
@@ -4200,6 +4201,11 @@ begin
       v_new.reset_anchor := coalesce(anchor, v_old.reset_anchor);
     else
       v_new.anchor := coalesce(anchor, v_account.at);
+      -- A period that has begun since the payment is the one that it paid for.
+      if anchor < v_account.at and anchor <= v_old.period_start
+         and anchor = (weir_private.renewed(v_new, v_account.at, 0)).period_start then
+        on_change := 'keep_usage';
+      end if;
     end if;
   end if;
   perform weir_private.put_allowance(v_account, v_new, on_change);
@@ -4261,16 +4267,19 @@ select
   (n).overage_max, from_plan
 from (
   select
-    owner, bucket, every, amount, anchor, time_zone, from_plan,
+    owner, bucket, every, anchor, time_zone, from_plan,
+    case when cancelled then 0 else amount end as amount,
     weir_private.allowance_now(owner, bucket) as n
   from weir_private.credit_allowances
-  where not cancelled
+  where not cancelled or from_plan and period_end > (select weir_private.now())
+    and period_amount + period_overage_max > 0
 ) as allowances;
 
 comment on view weir.credit_allowances is
 'Each allowance in its current period. `remaining` includes `rollover`, and what holds have
 reserved. `overage` is what the period has spent beyond the balance, less refunds. `next_amount`
-differs from `amount` while a change waits for the next period.';
+differs from `amount` while a change waits for the next period. A plan''s allowance that is to end
+is listed until it does.';
 
 set local citus.enable_ddl_propagation = off;
 
@@ -4672,20 +4681,28 @@ language sql as $$
     'own', what, weir_private.quoted(owner)))
 $$;
 
-create function weir_private.planned_period_end(owner text, at timestamptz) returns timestamptz
+create function weir_private.planned_period(owner text, at timestamptz) returns tstzrange
 language plpgsql stable as $$
 begin
-  return (select max(a.period_end) from weir_private.credit_allowances a
-          where a.owner = planned_period_end.owner and a.from_plan and a.period_end > at);
+  return (select tstzrange(min(a.period_start), max(a.period_end))
+          from weir_private.credit_allowances a
+          where a.owner = planned_period.owner and a.from_plan and a.period_end > at
+          having count(*) > 0);
 end
 $$;
 
-create function weir_private.subscription_period_end(
-  subscription weir_private.subscriptions, at timestamptz
-) returns timestamptz language sql stable
-return coalesce(
-  weir_private.planned_period_end((subscription).owner, at),
-  weir_private.period_edge((subscription).anchor, '1 month', 'UTC', at, 1));
+create function weir_private.due_after_period(
+  subscription weir_private.subscriptions, decided_at timestamptz, at timestamptz
+) returns timestamptz language plpgsql stable as $$
+declare
+  v_period tstzrange := coalesce(
+    weir_private.planned_period(subscription.owner, at), tstzrange(
+      weir_private.period_edge(subscription.anchor, '1 month', 'UTC', at, 0),
+      weir_private.period_edge(subscription.anchor, '1 month', 'UTC', at, 1)));
+begin
+  return case when decided_at < lower(v_period) then at else upper(v_period) end;
+end
+$$;
 
 create function weir_private.carry_allowances(
   account weir_private.account, on_change text, starts_at timestamptz default null,
@@ -4716,23 +4733,35 @@ begin
 end
 $$;
 
-create function weir_private.carry_plan(
-  account weir_private.account, subscription weir_private.subscriptions, on_change text,
-  terms_at timestamptz
-) returns void language plpgsql as $$
+create function weir_private.store_subscription(subscription weir_private.subscriptions)
+returns void language plpgsql as $$
 begin
-  subscription.terms_since :=
-    (select p.terms_since from weir_private.plans p where p.plan = subscription.plan);
   insert into weir_private.subscriptions (
     owner, plan, earlier_plan, starts_at, as_of, anchor, terms_since, budgets_due_at)
   values (
-    account.owner, subscription.plan, subscription.earlier_plan, subscription.starts_at,
-    subscription.as_of, subscription.anchor, subscription.terms_since, terms_at)
+    subscription.owner, subscription.plan, subscription.earlier_plan, subscription.starts_at,
+    subscription.as_of, subscription.anchor, subscription.terms_since, subscription.budgets_due_at)
   on conflict on constraint subscriptions_pkey do update
     set plan = excluded.plan, earlier_plan = excluded.earlier_plan, starts_at = excluded.starts_at,
         as_of = excluded.as_of, anchor = excluded.anchor, terms_since = excluded.terms_since,
         budgets_due_at = excluded.budgets_due_at;
-  perform weir_private.carry_allowances(account, on_change, terms_at);
+end
+$$;
+
+create function weir_private.carry_plan(
+  account weir_private.account, subscription weir_private.subscriptions, terms_at timestamptz,
+  resets boolean default false
+) returns void language plpgsql as $$
+begin
+  subscription.terms_since :=
+    (select p.terms_since from weir_private.plans p where p.plan = subscription.plan);
+  subscription.budgets_due_at := terms_at;
+  perform weir_private.store_subscription(subscription);
+  perform weir_private.carry_allowances(
+    account,
+    case when terms_at > account.at then 'next_period' when resets then 'reset'
+      else 'keep_usage' end,
+    terms_at);
   perform weir_private.settled_balance(account);
 end
 $$;
@@ -4759,41 +4788,63 @@ begin
 end
 $$;
 
+create function weir_private.apply_event(
+  account weir_private.account, subscription weir_private.subscriptions, plan text,
+  happened timestamptz, on_change text
+) returns timestamptz language plpgsql as $$
+declare
+  v_old weir_private.subscriptions := subscription;
+  v_period tstzrange := weir_private.planned_period(account.owner, account.at);
+begin
+  subscription.earlier_plan :=
+    weir_private.plan_at(v_old.earlier_plan, v_old.plan, v_old.starts_at, account.at);
+  if plan = v_old.plan and plan = subscription.earlier_plan and on_change <> 'reset' then
+    perform weir_private.store_subscription(subscription);  -- New terms come as they were to.
+    return account.at;
+  end if;
+
+  subscription.plan := plan;
+  subscription.starts_at := account.at;
+  if on_change = 'reset' or v_period is null and subscription.earlier_plan is null
+     and weir_private.plan_at(v_old.earlier_plan, v_old.plan, v_old.starts_at, happened) is null
+  then
+    subscription.anchor := happened;
+  end if;
+  if on_change = 'next_period' and subscription.earlier_plan is not null then
+    subscription.starts_at := weir_private.due_after_period(subscription, happened, account.at);
+  end if;
+  -- A period that has begun since the payment is the one that it paid for.
+  perform weir_private.carry_plan(
+    account, subscription, subscription.starts_at, resets => on_change = 'reset'
+      and (plan is null or happened = account.at or (happened <= lower(v_period)) is not true));
+  return subscription.starts_at;
+end
+$$;
+
 create function weir_private.change_plan(
   owner text, plan text, as_of timestamptz, on_change text, idempotency_key text
 ) returns boolean language plpgsql as $$
 declare
   v_account weir_private.account := weir_private.open_account(owner, 'default');
   v_new weir_private.subscriptions := weir_private.stored_subscription(owner);
-  v_began timestamptz := weir_private.valid_occurrence(as_of, v_account.at, 'as_of');
+  v_happened timestamptz := weir_private.valid_occurrence(as_of, v_account.at, 'as_of');
+  v_starts_at timestamptz;
 begin
   if weir_private.is_repeat(
        owner, idempotency_key, weir_private.credit_request('subscribe', null, null, plan))
      or weir_private.is_stale_event(v_new, plan, as_of) then
     return false;
-  end if;
-  v_new.as_of := coalesce(as_of, greatest(v_account.at, v_new.as_of));
-  v_new.earlier_plan :=
-    weir_private.plan_at(v_new.earlier_plan, v_new.plan, v_new.starts_at, v_account.at);
-  if on_change = 'reset' and as_of is null and plan = v_new.earlier_plan then
+  elsif on_change = 'reset' and as_of is null
+    and plan = weir_private.plan_at(v_new.earlier_plan, v_new.plan, v_new.starts_at, v_account.at)
+  then
     on_change := 'keep_usage';  -- It is the same call again.
   end if;
-  v_new.plan := plan;
-  v_new.starts_at := v_account.at;
-  if on_change = 'reset' or v_new.earlier_plan is null
-     and weir_private.planned_period_end(owner, v_account.at) is null then
-    v_new.anchor := v_began;
-  end if;
-  if on_change = 'next_period' and v_new.earlier_plan is not null then
-    v_new.starts_at := weir_private.subscription_period_end(v_new, v_account.at);
-  elsif on_change = 'next_period' and plan is not null then
-    on_change := 'keep_usage';  -- There is no period to wait for.
-  end if;
-
+  v_new.owner := owner;
+  v_new.as_of := coalesce(as_of, greatest(v_account.at, v_new.as_of));
+  v_starts_at := weir_private.apply_event(v_account, v_new, plan, v_happened, on_change);
   insert into weir_private.subscription_changes (
     owner, change_id, plan, as_of, on_change, created_at, starts_at)
-  values (owner, v_account.next_id, plan, v_new.as_of, on_change, v_account.at, v_new.starts_at);
-  perform weir_private.carry_plan(v_account, v_new, on_change, v_new.starts_at);
+  values (owner, v_account.next_id, plan, v_new.as_of, on_change, v_account.at, v_starts_at);
   return true;
 end
 $$;
@@ -4877,7 +4928,9 @@ declare
   v_plan record;
   v_owner text;
 begin
-  for v_plan in select p.plan, p.terms_since from weir_private.plans p loop
+  for v_plan in
+    select p.plan, p.terms_since from weir_private.plans p where p.terms_at <= at
+  loop
     select s.owner into v_owner from weir_private.subscriptions s
     where s.plan = v_plan.plan and s.terms_since < v_plan.terms_since and s.owner <> all (passed)
     limit 1;
@@ -4894,22 +4947,19 @@ create function weir_private.carry_new_terms(owner text) returns boolean
 language plpgsql as $$
 declare
   v_subscription weir_private.subscriptions := weir_private.stored_subscription(owner);
-  v_on_change text;
+  v_plan weir_private.plans;
   v_account weir_private.account;
 begin
-  select p.on_change into v_on_change from weir_private.plans p
+  select * into v_plan from weir_private.plans p
   where p.plan = v_subscription.plan and p.terms_since > v_subscription.terms_since;
   if not found then
     return false;
   end if;
   v_account := weir_private.open_account(owner, 'default');
-  if v_subscription.starts_at > v_account.at then
-    v_on_change := 'next_period';
-  end if;
-  perform weir_private.carry_plan(v_account, v_subscription, v_on_change, case
+  perform weir_private.carry_plan(v_account, v_subscription, case
     when v_subscription.starts_at > v_account.at then v_subscription.starts_at
-    when v_on_change = 'keep_usage' then v_account.at
-    else weir_private.subscription_period_end(v_subscription, v_account.at)
+    when v_plan.on_change = 'keep_usage' then v_account.at
+    else weir_private.due_after_period(v_subscription, v_plan.terms_at, v_account.at)
   end);
   return true;
 end
@@ -5653,7 +5703,8 @@ begin
   elsif until < v_closed_until then
     perform weir_private.bad_argument(
       'books_closed',
-      format('the books are closed until %s already', weir_private.utc_text(v_closed_until)),
+      format('a closing until %s has been made or begun already',
+             weir_private.utc_text(v_closed_until)),
       jsonb_build_object('closed_until', weir_private.utc_text(v_closed_until)));
   end if;
   update weir_private.credit_books set closed_until = until;
@@ -5683,7 +5734,7 @@ begin
     if v_turns < 0 then
       perform weir_private.fail('55P03', 'lock_timeout', format(
         'process %s has a transaction open that wrote to the ledger; close the books again once '
-        'it has ended', v_pid));
+        'it has ended', v_pid), jsonb_build_object('process', v_pid));
     end if;
     perform pg_sleep(0.02);
   end loop;
@@ -8393,17 +8444,18 @@ begin
     select unnest(old.rate_names) union select jsonb_object_keys(definition -> 'rates'));
   if v_new.terms is distinct from old.terms then
     v_new.terms_since := v_new.revision;
+    v_new.terms_at := weir_private.now();
     v_new.on_change := on_change;
   end if;
   insert into weir_private.plans (
-    plan, revision, definition, terms, terms_since, on_change, rate_names)
+    plan, revision, definition, terms, terms_since, terms_at, on_change, rate_names)
   values (
     definition ->> 'name', v_new.revision, definition, v_new.terms, v_new.terms_since,
-    v_new.on_change, v_new.rate_names)
+    v_new.terms_at, v_new.on_change, v_new.rate_names)
   on conflict on constraint plans_pkey do update
     set revision = excluded.revision, definition = excluded.definition, terms = excluded.terms,
-        terms_since = excluded.terms_since, on_change = excluded.on_change,
-        rate_names = excluded.rate_names;
+        terms_since = excluded.terms_since, terms_at = excluded.terms_at,
+        on_change = excluded.on_change, rate_names = excluded.rate_names;
   perform weir_private.store_limits(definition ->> 'name' collate "C", definition);
   return v_new.revision;
 end
@@ -9032,6 +9084,17 @@ begin
 end
 $$;
 
+create or replace function weir_private.keys_wait_for_sweep(overdue timestamptz) returns boolean
+language plpgsql as $$
+begin
+  return exists (select from weir_private.limits_due(overdue))
+    or weir_private.next_owner_due(overdue) is not null
+    or weir_private.next_subscriber_due(overdue, '{}') is not null;
+exception when connection_failure then
+  return false;
+end
+$$;
+
 create or replace function weir_private.sweep_findings(overdue timestamptz) returns setof weir.health_finding
 language sql as $$
   select 'sweep', 'problem', format(
@@ -9040,7 +9103,8 @@ language sql as $$
   from weir_private.schedules join weir_private.lifecycles using (lifecycle)
   where due_at < overdue and due_at < 'infinity' and attached group by lifecycle
   union all
-  select 'sweep', 'warning', 'stalled: expired grants, lapsed limits or old jobs wait for it'
+  select 'sweep', 'warning',
+         'stalled: expired grants, changed plans, lapsed limits or old jobs wait for it'
   where weir_private.keys_wait_for_sweep(overdue)
      or exists (select from weir_private.tickets
                 where expires_at < weir_private.forgets_tickets_before(overdue))
@@ -9050,6 +9114,11 @@ language sql as $$
          format(
            '%s schedule(s) of lifecycle %s have failed; see weir.schedules', count(*), lifecycle)
   from weir_private.schedules where status = 'failed' group by lifecycle
+  union all
+  select 'books', 'warning', format(
+    'the closing until %s has not finished; run it again', weir_private.utc_text(until))
+  from weir_private.closings
+  where finished_at is null and until = (select max(until) from weir_private.closings)
 $$;
 
 create function weir_private.clock_findings(patience interval) returns setof weir.health_finding

@@ -132,7 +132,7 @@ def from_server(
             f"pgweir's schema is missing or out of date ({message}); run `pgweir migrate`, "
             "or if this is a Citus worker, use the coordinator"
         )
-    if sqlstate == LockTimeout.sqlstate:
+    if sqlstate == LockTimeout.sqlstate and "process" not in _figures(detail):  # which it names
         return LockTimeout.of_call(_figures(detail))
     if message.startswith(_LOST_WORKER):
         return OutcomeUnknown(f"a Citus worker was lost ({message.splitlines()[0]})")

@@ -127,6 +127,11 @@ begin
       v_new.reset_anchor := coalesce(anchor, v_old.reset_anchor);
     else
       v_new.anchor := coalesce(anchor, v_account.at);
+      -- A period that has begun since the payment is the one that it paid for.
+      if anchor < v_account.at and anchor <= v_old.period_start
+         and anchor = (weir_private.renewed(v_new, v_account.at, 0)).period_start then
+        on_change := 'keep_usage';
+      end if;
     end if;
   end if;
   perform weir_private.put_allowance(v_account, v_new, on_change);
@@ -188,13 +193,16 @@ select
   (n).overage_max, from_plan
 from (
   select
-    owner, bucket, every, amount, anchor, time_zone, from_plan,
+    owner, bucket, every, anchor, time_zone, from_plan,
+    case when cancelled then 0 else amount end as amount,
     weir_private.allowance_now(owner, bucket) as n
   from weir_private.credit_allowances
-  where not cancelled
+  where not cancelled or from_plan and period_end > (select weir_private.now())
+    and period_amount + period_overage_max > 0
 ) as allowances;
 
 comment on view weir.credit_allowances is
 'Each allowance in its current period. `remaining` includes `rollover`, and what holds have
 reserved. `overage` is what the period has spent beyond the balance, less refunds. `next_amount`
-differs from `amount` while a change waits for the next period.';
+differs from `amount` while a change waits for the next period. A plan''s allowance that is to end
+is listed until it does.';

@@ -26,7 +26,8 @@ begin
   elsif until < v_closed_until then
     perform weir_private.bad_argument(
       'books_closed',
-      format('the books are closed until %s already', weir_private.utc_text(v_closed_until)),
+      format('a closing until %s has been made or begun already',
+             weir_private.utc_text(v_closed_until)),
       jsonb_build_object('closed_until', weir_private.utc_text(v_closed_until)));
   end if;
   update weir_private.credit_books set closed_until = until;
@@ -58,7 +59,7 @@ begin
     if v_turns < 0 then
       perform weir_private.fail('55P03', 'lock_timeout', format(
         'process %s has a transaction open that wrote to the ledger; close the books again once '
-        'it has ended', v_pid));
+        'it has ended', v_pid), jsonb_build_object('process', v_pid));
     end if;
     perform pg_sleep(0.02);
   end loop;

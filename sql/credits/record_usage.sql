@@ -8,7 +8,7 @@ create function weir_private.valid_occurrence(
 begin
   if not isfinite(at) or at > now + interval '24 hours' then
     perform weir_private.bad_argument(
-      'invalid_value', format('%s must be a time in the past, not %s', argument, at),
+      'invalid_value', format('%s must be at most a day ahead, not %s', argument, at),
       jsonb_build_object('argument', argument));
   end if;
   return weir_private.valid_instant(argument, least(at, now));

@@ -6,6 +6,7 @@ create table weir_private.plans (
   definition jsonb not null,
   terms jsonb not null,          -- its allowances and budgets, in the ledger's units
   terms_since integer not null,  -- the revision that last changed those
+  terms_at timestamptz not null,
   on_change text not null,       -- how that change reaches the subscribers
   rate_names text[] not null     -- of all its revisions, since open tickets may name any
 );

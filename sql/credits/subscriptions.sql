@@ -45,22 +45,31 @@ language sql as $$
     'own', what, weir_private.quoted(owner)))
 $$;
 
--- When the last of the allowances that a plan has given the owner ends its period; null if none.
-create function weir_private.planned_period_end(owner text, at timestamptz) returns timestamptz
+-- The span of the current periods of the allowances that a plan has given the owner; null if none.
+create function weir_private.planned_period(owner text, at timestamptz) returns tstzrange
 language plpgsql stable as $$
 begin
-  return (select max(a.period_end) from weir_private.credit_allowances a
-          where a.owner = planned_period_end.owner and a.from_plan and a.period_end > at);
+  return (select tstzrange(min(a.period_start), max(a.period_end))
+          from weir_private.credit_allowances a
+          where a.owner = planned_period.owner and a.from_plan and a.period_end > at
+          having count(*) > 0);
 end
 $$;
 
--- When the subscription's period ends: with its allowances, or else by its own months.
-create function weir_private.subscription_period_end(
-  subscription weir_private.subscriptions, at timestamptz
-) returns timestamptz language sql stable
-return coalesce(
-  weir_private.planned_period_end((subscription).owner, at),
-  weir_private.period_edge((subscription).anchor, '1 month', 'UTC', at, 1));
+-- When a change is due that waits for the period in which it was decided: at `at`, if that period
+-- is over. An owner with no planned allowance has months from its anchor.
+create function weir_private.due_after_period(
+  subscription weir_private.subscriptions, decided_at timestamptz, at timestamptz
+) returns timestamptz language plpgsql stable as $$
+declare
+  v_period tstzrange := coalesce(
+    weir_private.planned_period(subscription.owner, at), tstzrange(
+      weir_private.period_edge(subscription.anchor, '1 month', 'UTC', at, 0),
+      weir_private.period_edge(subscription.anchor, '1 month', 'UTC', at, 1)));
+begin
+  return case when decided_at < lower(v_period) then at else upper(v_period) end;
+end
+$$;
 
 -- Gives the owner its plan's allowances, and ends those of an earlier plan. The owner's own stay.
 -- A bucket that has none yet gets its first period at `starts_at`.
@@ -93,24 +102,37 @@ begin
 end
 $$;
 
--- Stores the subscription, and brings its plan's terms to the owner, now or at `terms_at`.
-create function weir_private.carry_plan(
-  account weir_private.account, subscription weir_private.subscriptions, on_change text,
-  terms_at timestamptz
-) returns void language plpgsql as $$
+create function weir_private.store_subscription(subscription weir_private.subscriptions)
+returns void language plpgsql as $$
 begin
-  subscription.terms_since :=
-    (select p.terms_since from weir_private.plans p where p.plan = subscription.plan);
   insert into weir_private.subscriptions (
     owner, plan, earlier_plan, starts_at, as_of, anchor, terms_since, budgets_due_at)
   values (
-    account.owner, subscription.plan, subscription.earlier_plan, subscription.starts_at,
-    subscription.as_of, subscription.anchor, subscription.terms_since, terms_at)
+    subscription.owner, subscription.plan, subscription.earlier_plan, subscription.starts_at,
+    subscription.as_of, subscription.anchor, subscription.terms_since, subscription.budgets_due_at)
   on conflict on constraint subscriptions_pkey do update
     set plan = excluded.plan, earlier_plan = excluded.earlier_plan, starts_at = excluded.starts_at,
         as_of = excluded.as_of, anchor = excluded.anchor, terms_since = excluded.terms_since,
         budgets_due_at = excluded.budgets_due_at;
-  perform weir_private.carry_allowances(account, on_change, terms_at);
+end
+$$;
+
+-- Stores the subscription, and brings its plan's terms to the owner at `terms_at`. If that is now,
+-- it `resets` the period or else keeps its usage.
+create function weir_private.carry_plan(
+  account weir_private.account, subscription weir_private.subscriptions, terms_at timestamptz,
+  resets boolean default false
+) returns void language plpgsql as $$
+begin
+  subscription.terms_since :=
+    (select p.terms_since from weir_private.plans p where p.plan = subscription.plan);
+  subscription.budgets_due_at := terms_at;
+  perform weir_private.store_subscription(subscription);
+  perform weir_private.carry_allowances(
+    account,
+    case when terms_at > account.at then 'next_period' when resets then 'reset'
+      else 'keep_usage' end,
+    terms_at);
   perform weir_private.settled_balance(account);
 end
 $$;
@@ -139,6 +161,40 @@ begin
 end
 $$;
 
+-- Applies an event that `happened` then, and returns when its plan is in force.
+create function weir_private.apply_event(
+  account weir_private.account, subscription weir_private.subscriptions, plan text,
+  happened timestamptz, on_change text
+) returns timestamptz language plpgsql as $$
+declare
+  v_old weir_private.subscriptions := subscription;
+  v_period tstzrange := weir_private.planned_period(account.owner, account.at);
+begin
+  subscription.earlier_plan :=
+    weir_private.plan_at(v_old.earlier_plan, v_old.plan, v_old.starts_at, account.at);
+  if plan = v_old.plan and plan = subscription.earlier_plan and on_change <> 'reset' then
+    perform weir_private.store_subscription(subscription);  -- New terms come as they were to.
+    return account.at;
+  end if;
+
+  subscription.plan := plan;
+  subscription.starts_at := account.at;
+  if on_change = 'reset' or v_period is null and subscription.earlier_plan is null
+     and weir_private.plan_at(v_old.earlier_plan, v_old.plan, v_old.starts_at, happened) is null
+  then
+    subscription.anchor := happened;
+  end if;
+  if on_change = 'next_period' and subscription.earlier_plan is not null then
+    subscription.starts_at := weir_private.due_after_period(subscription, happened, account.at);
+  end if;
+  -- A period that has begun since the payment is the one that it paid for.
+  perform weir_private.carry_plan(
+    account, subscription, subscription.starts_at, resets => on_change = 'reset'
+      and (plan is null or happened = account.at or (happened <= lower(v_period)) is not true));
+  return subscription.starts_at;
+end
+$$;
+
 -- Puts the owner on a plan, or with null on none. Returns false for a stale event or a repeat.
 create function weir_private.change_plan(
   owner text, plan text, as_of timestamptz, on_change text, idempotency_key text
@@ -146,35 +202,24 @@ create function weir_private.change_plan(
 declare
   v_account weir_private.account := weir_private.open_account(owner, 'default');
   v_new weir_private.subscriptions := weir_private.stored_subscription(owner);
-  v_began timestamptz := weir_private.valid_occurrence(as_of, v_account.at, 'as_of');
+  v_happened timestamptz := weir_private.valid_occurrence(as_of, v_account.at, 'as_of');
+  v_starts_at timestamptz;
 begin
   if weir_private.is_repeat(
        owner, idempotency_key, weir_private.credit_request('subscribe', null, null, plan))
      or weir_private.is_stale_event(v_new, plan, as_of) then
     return false;
-  end if;
-  v_new.as_of := coalesce(as_of, greatest(v_account.at, v_new.as_of));
-  v_new.earlier_plan :=
-    weir_private.plan_at(v_new.earlier_plan, v_new.plan, v_new.starts_at, v_account.at);
-  if on_change = 'reset' and as_of is null and plan = v_new.earlier_plan then
+  elsif on_change = 'reset' and as_of is null
+    and plan = weir_private.plan_at(v_new.earlier_plan, v_new.plan, v_new.starts_at, v_account.at)
+  then
     on_change := 'keep_usage';  -- It is the same call again.
   end if;
-  v_new.plan := plan;
-  v_new.starts_at := v_account.at;
-  if on_change = 'reset' or v_new.earlier_plan is null
-     and weir_private.planned_period_end(owner, v_account.at) is null then
-    v_new.anchor := v_began;
-  end if;
-  if on_change = 'next_period' and v_new.earlier_plan is not null then
-    v_new.starts_at := weir_private.subscription_period_end(v_new, v_account.at);
-  elsif on_change = 'next_period' and plan is not null then
-    on_change := 'keep_usage';  -- There is no period to wait for.
-  end if;
-
+  v_new.owner := owner;
+  v_new.as_of := coalesce(as_of, greatest(v_account.at, v_new.as_of));
+  v_starts_at := weir_private.apply_event(v_account, v_new, plan, v_happened, on_change);
   insert into weir_private.subscription_changes (
     owner, change_id, plan, as_of, on_change, created_at, starts_at)
-  values (owner, v_account.next_id, plan, v_new.as_of, on_change, v_account.at, v_new.starts_at);
-  perform weir_private.carry_plan(v_account, v_new, on_change, v_new.starts_at);
+  values (owner, v_account.next_id, plan, v_new.as_of, on_change, v_account.at, v_starts_at);
   return true;
 end
 $$;
@@ -248,14 +293,16 @@ from weir_private.subscription_changes;
 comment on view weir.subscription_changes is
 'Every call of weir.subscribe or weir.unsubscribe that was applied. `plan` is null for the latter.';
 
--- An owner, other than those `passed`, whose plan has newer terms, or whose budgets are due.
+-- An owner, other than those `passed`, whose plan got new terms or whose budgets were due by `at`.
 create function weir_private.next_subscriber_due(at timestamptz, passed text[]) returns text
 language plpgsql stable as $$
 declare
   v_plan record;
   v_owner text;
 begin
-  for v_plan in select p.plan, p.terms_since from weir_private.plans p loop
+  for v_plan in
+    select p.plan, p.terms_since from weir_private.plans p where p.terms_at <= at
+  loop
     select s.owner into v_owner from weir_private.subscriptions s
     where s.plan = v_plan.plan and s.terms_since < v_plan.terms_since and s.owner <> all (passed)
     limit 1;
@@ -274,22 +321,19 @@ create function weir_private.carry_new_terms(owner text) returns boolean
 language plpgsql as $$
 declare
   v_subscription weir_private.subscriptions := weir_private.stored_subscription(owner);
-  v_on_change text;
+  v_plan weir_private.plans;
   v_account weir_private.account;
 begin
-  select p.on_change into v_on_change from weir_private.plans p
+  select * into v_plan from weir_private.plans p
   where p.plan = v_subscription.plan and p.terms_since > v_subscription.terms_since;
   if not found then
     return false;
   end if;
   v_account := weir_private.open_account(owner, 'default');
-  if v_subscription.starts_at > v_account.at then
-    v_on_change := 'next_period';
-  end if;
-  perform weir_private.carry_plan(v_account, v_subscription, v_on_change, case
+  perform weir_private.carry_plan(v_account, v_subscription, case
     when v_subscription.starts_at > v_account.at then v_subscription.starts_at
-    when v_on_change = 'keep_usage' then v_account.at
-    else weir_private.subscription_period_end(v_subscription, v_account.at)
+    when v_plan.on_change = 'keep_usage' then v_account.at
+    else weir_private.due_after_period(v_subscription, v_plan.terms_at, v_account.at)
   end);
   return true;
 end

@@ -14,13 +14,15 @@ create function weir_private.keys_wait_for_sweep(overdue timestamptz) returns bo
 language plpgsql as $$
 begin
   return exists (select from weir_private.limits_due(overdue))
-    or weir_private.next_owner_due(overdue) is not null;
+    or weir_private.next_owner_due(overdue) is not null
+    or weir_private.next_subscriber_due(overdue, '{}') is not null;
 exception when connection_failure then
   return false;
 end
 $$;
 
--- Schedules and upkeep that were due before `overdue`, and schedules that have failed.
+-- Schedules and upkeep that were due before `overdue`, schedules that have failed, and a closing
+-- that was interrupted.
 create function weir_private.sweep_findings(overdue timestamptz) returns setof weir.health_finding
 language sql as $$
   select 'sweep', 'problem', format(
@@ -29,7 +31,8 @@ language sql as $$
   from weir_private.schedules join weir_private.lifecycles using (lifecycle)
   where due_at < overdue and due_at < 'infinity' and attached group by lifecycle
   union all
-  select 'sweep', 'warning', 'stalled: expired grants, lapsed limits or old jobs wait for it'
+  select 'sweep', 'warning',
+         'stalled: expired grants, changed plans, lapsed limits or old jobs wait for it'
   where weir_private.keys_wait_for_sweep(overdue)
      or exists (select from weir_private.tickets
                 where expires_at < weir_private.forgets_tickets_before(overdue))
@@ -39,6 +42,11 @@ language sql as $$
          format(
            '%s schedule(s) of lifecycle %s have failed; see weir.schedules', count(*), lifecycle)
   from weir_private.schedules where status = 'failed' group by lifecycle
+  union all
+  select 'books', 'warning', format(
+    'the closing until %s has not finished; run it again', weir_private.utc_text(until))
+  from weir_private.closings
+  where finished_at is null and until = (select max(until) from weir_private.closings)
 $$;
 
 -- Owners with an entry from the future. On Citus, a worker that is down is left to node_findings.

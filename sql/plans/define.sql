@@ -55,17 +55,18 @@ begin
     select unnest(old.rate_names) union select jsonb_object_keys(definition -> 'rates'));
   if v_new.terms is distinct from old.terms then
     v_new.terms_since := v_new.revision;
+    v_new.terms_at := weir_private.now();
     v_new.on_change := on_change;
   end if;
   insert into weir_private.plans (
-    plan, revision, definition, terms, terms_since, on_change, rate_names)
+    plan, revision, definition, terms, terms_since, terms_at, on_change, rate_names)
   values (
     definition ->> 'name', v_new.revision, definition, v_new.terms, v_new.terms_since,
-    v_new.on_change, v_new.rate_names)
+    v_new.terms_at, v_new.on_change, v_new.rate_names)
   on conflict on constraint plans_pkey do update
     set revision = excluded.revision, definition = excluded.definition, terms = excluded.terms,
-        terms_since = excluded.terms_since, on_change = excluded.on_change,
-        rate_names = excluded.rate_names;
+        terms_since = excluded.terms_since, terms_at = excluded.terms_at,
+        on_change = excluded.on_change, rate_names = excluded.rate_names;
   perform weir_private.store_limits(definition ->> 'name' collate "C", definition);
   return v_new.revision;
 end

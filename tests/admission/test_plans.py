@@ -266,3 +266,40 @@ def test_money_in_a_plan_file_keeps_every_digit(weir, tmp_path):
     (tmp_path / "p.toml").write_text(text)
     weir.define_plan(tmp_path / "p.toml"), weir.subscribe("u", "p")
     assert weir.money("u", "USD", "usd").balance() == Decimal("123456789.123456789")
+
+
+@pytest.mark.parametrize("by", ["subscribe", "set_allowance"])
+def test_a_payment_that_arrives_after_the_renewal_gives_no_second_allowance(db, weir_clock, by):
+    def pay(at):
+        if by == "subscribe":
+            return db.call("subscribe", "u", "pro", at, "reset")
+        return db.call("set_allowance", "u", 1000, anchor=at, on_change="reset", overage_max=500)
+
+    pay(day("01-10"))
+    weir_clock.set(day("02-11"))
+    db.call("deduct_credits", "u", 1500), pay(day("02-10"))
+    assert not db.call("check_deduction", "u", 1).ok
+
+
+def test_a_late_cancellation_ends_the_period_in_which_it_was_made(db, weir_clock):
+    db.call("subscribe", "u", "pro")
+    weir_clock.set(day("02-10 00:01"))
+    db.call("unsubscribe", "u", day("02-09 23:59"))
+    assert terms(db) == ([0, 0], [], None)
+
+
+def test_a_cancellation_that_waits_still_shows_the_overage(db):
+    db.call("subscribe", "u", "pro"), db.call("unsubscribe", "u")
+    db.call("deduct_credits", "u", 1200)
+    allowance = db.call("find_allowance", "u")
+    assert (allowance.overage, allowance.next_amount) == (200, 0)
+
+
+def test_new_terms_begin_with_the_next_period_whatever_comes_between(db, weir_clock):
+    db.call("subscribe", "u", "free")
+    db.call("define_plan", FREE | {"allowances": {"default": {"amount": 70}}})
+    assert db.call("subscribe", "u", "free") and db.call("credit_balance", "u") == 100
+    weir_clock.set(day("02-11"))
+    assert "changed plans" in db.call("check_health").message
+    sweep(db)
+    assert (db.call("credit_balance", "u"), db.call_rows("check_health")) == (70, [])

@@ -151,6 +151,7 @@ def test_closing_waits_for_a_write_from_before_and_holds_up_no_other(db, weir_ds
             closer.run("set lock_timeout = '50ms'")
             with raises("55P03"):
                 close(closer, JANUARY[0])
+            assert "books" in db.column("select topic from weir.check_health()")
             closer.run("reset lock_timeout")
             closing = pool.submit(close, closer, JANUARY[0])
             sleeping = "select from pg_stat_activity where pid = %s and wait_event = 'PgSleep'"

@@ -18,9 +18,9 @@ GRANTS = """insert into weir_private.credit_grants (owner, grant_id, bucket, exp
             from generate_series(1, 10000) n"""
 BUDGETS = """insert into weir_private.credit_budgets (
                owner, bucket, path, spender, every, months, anchor, time_zone, period_end, max,
-               used)
+               used, counts_after, from_plan)
              select owner, bucket, weir_private.path_of(key), key, every, months, anchor, time_zone,
-                    period_end, max, used
+                    period_end, max, used, counts_after, from_plan
              from weir_private.credit_budgets,
                   (select array['team', n::text] from generate_series(11, 10000) n) keys (key)
              where spender = '{team}'"""
@@ -48,9 +48,7 @@ def test_ten_thousand_under_one_owner(db, costs, growth):
 
 def test_three_years_of_idle_days(db, weir_clock, costs):
     def steps():
-        return db.value("""
-            select count(*) from weir_private.credit_allowances a,
-              weir_private.due_renewals(a, weir_private.now(), each_change => true)""")
+        return db.value("select count(*) from weir_private.unrecorded_steps('u')")
 
     weir_clock.advance(timedelta(days=3))
     before = costs(), steps()

@@ -14,6 +14,7 @@ from pgweir.cli.buckets import bucket_option
 from pgweir.cli.options import confirm, json_option, pass_weir, yes_option
 from pgweir.cli.output import print_json, print_records, print_table, say
 from pgweir.cli.spreadsheets import print_csv
+from pgweir.text import printable
 
 _MOVEMENT = "movement", "source", "amount", "currency"
 _NO_END = datetime(9000, 1, 1, tzinfo=UTC)  # The server ends a report at its own now.
@@ -43,6 +44,8 @@ def report(
     if as_csv and as_json:
         raise click.UsageError("give --csv or --json, not both")
     lines = weir.credit_movements(*_range(**period), bucket, owner)
+    if not any(line.amount for line in lines):
+        click.echo(printable(f"Bucket {bucket!r} had nothing in that time; see --bucket"), err=True)
     if as_json:
         print_json(lines)
     else:

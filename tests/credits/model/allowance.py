@@ -52,6 +52,10 @@ class Allowance:
     def overage_left(self):
         return self.terms.overage_max and max(self.terms.overage_max - self.overage(), 0)
 
+    def is_listed(self):
+        gives = self.terms.amount or self.terms.overage_max
+        return not self.cancelled or (self.from_plan and gives)
+
     def due(self):
         return self.terms.amount + self.rollover - self.withheld - self.used()
 

@@ -85,12 +85,12 @@ class Audit:
 
     def check_allowance(self):
         rows = [row._asdict() for row in self.select("*", "credit_allowances", OWN_BUCKET)]
-        assert len(rows) == self.wallet.renews()
+        allowance = self.wallet.allowance
+        assert len(rows) == bool(allowance and allowance.is_listed())
         for row in rows:
-            allowance = self.wallet.allowance
             assert row == row | {
                 "amount": allowance.terms.amount,
-                "next_amount": allowance.next_terms.amount,
+                "next_amount": 0 if allowance.cancelled else allowance.next_terms.amount,
                 "period_start": allowance.grant.since,
                 "period_end": allowance.grant.expires,
                 "used": allowance.used(),

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tests.credits.model.budgets import Budgets
-from tests.credits.model.periods import LONG_AGO
+from tests.credits.model.periods import LONG_AGO, period
 from tests.credits.model.subscription import Subscription
 from tests.credits.model.tickets import Tickets
 from tests.credits.model.wallet import Wallet
@@ -46,6 +46,9 @@ class Customer:
         elif on_change == "reset":
             calendar = replace(calendar, anchor=anchor or now)
             self.last_reset = max(self.last_reset, calendar.anchor)
+            has_renewed = now > calendar.anchor <= allowance.grant.since
+            if has_renewed and period(calendar, now)[0] == anchor:
+                on_change = "keep_usage"
         allowance.change(replace(terms, calendar=calendar), on_change)
         allowance.from_plan = False
         self.wallet.settle()

@@ -126,7 +126,7 @@ def define(walk, plan):
     kinds = [("1 day", "key:"), ("1 month", "team:"), ("1 month", "")]
     budgets = tuple(some_budget(walk, *kind) for kind in kinds if walk.chance(0.35))
     on_change = walk.pick(["keep_usage", "next_period"])
-    plan.define(allowance, budgets, on_change)
+    plan.define(allowance, budgets, on_change, walk.now)
     plan.calls, plan.lanes = walk.pick([None, 1, 2]), walk.pick([None, 2, 4])
     walk.call("define_plan", document_of(plan), on_change)
 

@@ -1,6 +1,7 @@
 """Named plans, and how a change of plan reaches an owner's allowance and budgets."""
 
 from dataclasses import dataclass, replace
+from datetime import datetime
 
 from tests.credits.model.allowance import Terms
 from tests.credits.model.periods import LONG_AGO, NEVER, Calendar, period
@@ -15,11 +16,12 @@ class Plan:
     lanes: int | None = None  # slots of the whole owner
     version: int = 0  # of the allowance and the budgets
     on_change: str = "next_period"
+    defined_at: datetime = LONG_AGO
 
-    def define(self, allowance, budgets, on_change):
+    def define(self, allowance, budgets, on_change, now):
         if (allowance, budgets) != (self.allowance, self.budgets):
             self.allowance, self.budgets, self.on_change = allowance, budgets, on_change
-            self.version += 1
+            self.version, self.defined_at = self.version + 1, now
 
 
 class Subscription:
@@ -31,8 +33,8 @@ class Subscription:
         self.version = None
         self.budgets_due = NEVER
 
-    def in_force(self):
-        return self.plan if self.starts <= self.wallet.now else self.earlier_plan
+    def in_force(self, at=None):
+        return self.plan if self.starts <= (at or self.wallet.now) else self.earlier_plan
 
     def has_allowance(self):
         return bool(self.wallet.allowance) and self.wallet.allowance.from_plan
@@ -40,10 +42,14 @@ class Subscription:
     def is_behind(self):
         return bool(self.plan) and self.plan.version != self.version
 
-    def period_end(self):
+    def current_period(self):
         if self.has_allowance():
-            return self.wallet.allowance.grant.expires
-        return period(Calendar("1 month", self.anchor), self.wallet.now)[1]
+            return self.wallet.allowance.grant.since, self.wallet.allowance.grant.expires
+        return period(Calendar("1 month", self.anchor), self.wallet.now)
+
+    def after_period_of(self, decided_at):
+        start, end = self.current_period()
+        return self.wallet.now if decided_at < start else end
 
     def change(self, plan, as_of, on_change):
         """Subscribes, or with None unsubscribes. Returns false for a stale event."""
@@ -51,34 +57,37 @@ class Subscription:
             return False
         self.as_of = as_of or self.wallet.now
         self.events.add((self.as_of, plan))
-        self.earlier_plan, self.plan = self.in_force(), plan
-        on_change = self.meaning_of(on_change, as_of)
-        if on_change == "reset" or not (self.earlier_plan or self.has_allowance()):
-            self.anchor = self.as_of
-        waits = on_change == "next_period" and self.earlier_plan
-        self.starts = self.period_end() if waits else self.wallet.now
-        self.carry(on_change, self.starts)
+        stays = plan and plan is self.in_force()
+        resets = on_change == "reset" and (as_of or not stays)
+        if resets or not (stays and plan is self.plan):
+            self.move_to(plan, resets, waits=on_change == "next_period")
         return True
 
-    def meaning_of(self, on_change, as_of):
-        is_repeat = on_change == "reset" and not as_of and self.plan is self.earlier_plan
-        has_no_period = on_change == "next_period" and not self.earlier_plan
-        return "keep_usage" if self.plan and (is_repeat or has_no_period) else on_change
+    def move_to(self, plan, resets, waits):
+        now = self.wallet.now
+        is_new = not (self.in_force() or self.in_force(self.as_of) or self.has_allowance())
+        has_renewed = self.has_allowance() and now > self.as_of <= self.current_period()[0]
+        self.earlier_plan, self.plan = self.in_force(), plan
+        if resets or is_new:
+            self.anchor = self.as_of
+        self.starts = self.after_period_of(self.as_of) if waits and self.earlier_plan else now
+        self.carry(self.starts, resets and not (plan and has_renewed))
 
     def sweep(self):
         if not self.is_behind():
             return
         if self.starts > self.wallet.now:
-            self.carry("next_period", self.starts)
+            self.carry(self.starts)
         elif self.plan.on_change == "next_period":
-            self.carry("next_period", self.period_end())
+            self.carry(self.after_period_of(self.plan.defined_at))
         else:
-            self.carry("keep_usage", self.wallet.now)
+            self.carry(self.wallet.now)
 
-    def carry(self, on_change, at):
+    def carry(self, at, resets=False):
         self.version = self.plan and self.plan.version
         self.budgets_due = at
-        self.carry_allowance(on_change, at)
+        at_once = "reset" if resets else "keep_usage"
+        self.carry_allowance("next_period" if at > self.wallet.now else at_once, at)
         self.carry_budgets()
 
     def carry_allowance(self, on_change, at):
