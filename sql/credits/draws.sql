@@ -12,28 +12,14 @@ begin
 end
 $$;
 
--- Moves the account on to the next grant that has free credit, and gives its priority.
-create function weir_private.next_grant(
-  inout account weir_private.account, lasting_only boolean, out priority integer
-) language plpgsql as $$
-begin
-  if account.drawn is not null then
-    account := weir_private.save_draws(account);
-  end if;
-  if account.grant_id is not null then
-    select g.priority into priority from weir_private.credit_grants g
-    where g.owner = account.owner and g.grant_id = account.grant_id;
-  end if;
+-- The grants with free credit that come after the one that the account is at.
+create function weir_private.later_grants(account weir_private.account, after_priority integer)
+returns table (grant_id bigint, expires_at timestamptz, free bigint, priority integer)
+language sql stable as $$
   select g.grant_id, g.expires_at, g.free, g.priority
-  into account.grant_id, account.grant_expires_at, account.grant_free, priority
   from weir_private.live_grants(account.owner, account.bucket, account.at) g
-  where (g.priority, g.expires_at, g.grant_id) > (
-      coalesce(next_grant.priority, -1), coalesce(account.grant_expires_at, '-infinity'),
-      coalesce(account.grant_id, 0))
-    and g.free > 0 and (g.expires_at = 'infinity' or not lasting_only)
-  order by g.priority, g.expires_at, g.grant_id limit 1;
-  account.grant_id := coalesce(account.grant_id, 0);
-end
+  where g.free > 0 and (g.priority, g.expires_at, g.grant_id) > (
+    after_priority, coalesce(account.grant_expires_at, '-infinity'), coalesce(account.grant_id, 0))
 $$;
 
 -- Takes `amount` from the free grants, as far as those reach, in the name of the account's next id.
@@ -44,21 +30,34 @@ create function weir_private.take_from_grants(
   lasting_only boolean default false
 ) returns weir_private.account language plpgsql as $$
 declare
-  v_next record;
+  v_priority integer := -1;
   v_is_late boolean := false;  -- past the credit that has no grant
   v_place integer := 0;
   v_part bigint;
 begin
   while amount > 0 and account.grant_id is distinct from 0 loop
     if (account.grant_free > 0) is not true then
-      v_next := weir_private.next_grant(account, lasting_only);
-      account := v_next.account;
-      if v_next.priority > 50 and not v_is_late then
+      if account.drawn is not null then
+        account := weir_private.save_draws(account);
+      end if;
+      if v_priority < 0 and account.grant_id is not null then
+        select g.priority into v_priority from weir_private.credit_grants g
+        where g.owner = account.owner and g.grant_id = account.grant_id;
+      end if;
+      select g.grant_id, g.expires_at, g.free, g.priority
+      into account.grant_id, account.grant_expires_at, account.grant_free, v_priority
+      from weir_private.later_grants(account, v_priority) g
+      where g.expires_at = 'infinity' or not lasting_only
+      order by g.priority, g.expires_at, g.grant_id limit 1;
+      if not found then
+        account.grant_id := 0;
+        exit;
+      elsif v_priority > 50 and not v_is_late then
         v_is_late := true;
         select least(amount, sum(g.free) - account.available) into amount
         from weir_private.live_grants(account.owner, account.bucket, account.at) g;
+        exit when amount <= 0;
       end if;
-      exit when account.grant_id = 0 or amount <= 0;
     end if;
 
     v_part := least(amount, account.grant_free);

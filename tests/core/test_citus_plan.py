@@ -44,7 +44,7 @@ def test_code_that_may_run_on_any_node_takes_a_keys_time_from_now_for(plan):
         *("allowance_now", "budget_now", "ledger_problems"),  # a query on the shard calls them
         *("admit", "take_needs", "extend_admission"),  # the ticket's own time
         *("decide_transition", "decide_rollback", "lock_payers", "on_direct_write"),
-        *("begin_closing", "close_books_step", "clock_findings"),  # about no one key
+        *("begin_closing", "close_books_step", "clock_findings", "store_plan"),  # about no one key
         *("claim_jobs", "finish_jobs", "tidy_up", "check_health", "read_gauges"),
     }
 
