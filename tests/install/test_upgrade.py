@@ -230,7 +230,10 @@ def test_allowances_in_every_state_go_on_as_they_would_have(old_dsn, old_db):
         old_db.call("set_allowance", "lowered", 10, "1 day", rollover_max=250)
         old_db.call("cancel_allowance", "cancelled"), old_db.call("cancel_allowance", "used up")
         before = balances()
+    ledger = "select pg_relation_filenode(tableoid), xmin, ctid from weir_private.credit_entries"
+    stored = old_db.rows(ledger)
     migrate(old_dsn)
+    assert old_db.rows(ledger) == stored
 
     with Clock(old_dsn) as clock:
         for at in (now, now + timedelta(days=2), now + timedelta(days=9)):
