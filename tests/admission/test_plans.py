@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 from pgweir import AdmissionDenied, UsageRecord
-from tests.support import collide, every_isolation, race, raises
+from tests.support import collide, every_isolation, raises
 
 FREE = {
     "name": "free",
@@ -231,12 +231,13 @@ def test_no_race_passes_a_limit_of_the_plan(db, weir_dsn, isolation, limit, refu
 
 
 @every_isolation
-def test_racing_events_end_on_the_latest(db, weir_dsn, isolation):
-    def deliver(racer, number):
-        racer.call("subscribe", "u", ["free", "pro"][number % 2], day(f"01-0{number + 1}"))
+def test_an_older_event_that_races_a_newer_one_is_stale(db, weir_dsn, isolation):
+    def deliver(plan, at):
+        return lambda racer: racer.call("subscribe", "u", plan, day(at))
 
-    race(weir_dsn, 8, deliver, isolation)
-    assert (db.call("credit_balance", "u"), terms(db)[2]) == (1000, 9)
+    db.call("add_credits", "u", 1)
+    applied = collide(weir_dsn, deliver("pro", "01-09"), deliver("free", "01-08"), isolation)
+    assert (applied, db.call("credit_balance", "u")) == ((True, False), 1001)
 
 
 def test_python_has_money_in_decimals(weir, weir_clock):
