@@ -4765,11 +4765,18 @@ begin
 end
 $$;
 
+create function weir_private.lock_plan(plan text) returns void
+language plpgsql as $$
+begin
+  perform from weir_private.plans p where p.plan = lock_plan.plan for key share;
+end
+$$;
+
 create function weir_private.require_plan(plan text) returns void
 language plpgsql as $$
 begin
-  perform from weir_private.plans p where p.plan = require_plan.plan for key share;
-  if not found then
+  perform weir_private.lock_plan(plan);
+  if weir_private.plan_terms(plan) is null then
     perform weir_private.bad_argument(
       'unknown_plan', format('there is no plan %s', weir_private.quoted(plan)));
   end if;
@@ -5680,11 +5687,18 @@ begin
 end
 $$;
 
+create function weir_private.lock_books() returns void
+language plpgsql as $$
+begin
+  perform from weir_private.credit_books for key share;
+end
+$$;
+
 create function weir_private.closed_until() returns timestamptz
 language plpgsql as $$
 begin
   if current_setting('transaction_isolation') <> 'read committed' then
-    perform from weir_private.credit_books for key share;
+    perform weir_private.lock_books();
   end if;
   return (select max(b.closed_until) from weir_private.credit_books b);
 end

@@ -2,13 +2,20 @@
 -- under. So closing has only to keep refunds and late usage out of the reports before `until`, to
 -- outwait the writes in progress, and to store what is due.
 
--- For a caller who has an owner's lock, and whom a closing will therefore wait for. The row lock
--- fails a snapshot that is older than the closing.
+-- Fails a snapshot that is older than the last closing.
+create function weir_private.lock_books() returns void
+language plpgsql as $$
+begin
+  perform from weir_private.credit_books for key share;
+end
+$$;
+
+-- For a caller who has an owner's lock, and whom a closing will therefore wait for.
 create function weir_private.closed_until() returns timestamptz
 language plpgsql as $$
 begin
   if current_setting('transaction_isolation') <> 'read committed' then
-    perform from weir_private.credit_books for key share;
+    perform weir_private.lock_books();
   end if;
   return (select max(b.closed_until) from weir_private.credit_books b);
 end

@@ -137,12 +137,20 @@ begin
 end
 $$;
 
--- Raises unknown_plan unless the plan exists, and keeps it from being dropped.
+-- Keeps the plan from being dropped.
+create function weir_private.lock_plan(plan text) returns void
+language plpgsql as $$
+begin
+  perform from weir_private.plans p where p.plan = lock_plan.plan for key share;
+end
+$$;
+
+-- Locks the plan, or raises unknown_plan.
 create function weir_private.require_plan(plan text) returns void
 language plpgsql as $$
 begin
-  perform from weir_private.plans p where p.plan = require_plan.plan for key share;
-  if not found then
+  perform weir_private.lock_plan(plan);
+  if weir_private.plan_terms(plan) is null then
     perform weir_private.bad_argument(
       'unknown_plan', format('there is no plan %s', weir_private.quoted(plan)));
   end if;

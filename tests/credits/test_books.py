@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 from psycopg.types.json import Jsonb
 
-from tests.support import MICROSECOND, Db, raises, wait_until, waiters_for
+from tests.support import MICROSECOND, Db, every_isolation, raises, wait_until, waiters_for
 
 pytestmark = pytest.mark.usefixtures("on")
 JANUARY = "2021-01-01Z", "2021-02-01Z"
@@ -262,3 +262,10 @@ def test_what_a_reset_at_a_boundary_loses_does_not_pay_for_the_idle_periods_befo
     on("01-05 12:00")
     db.call("set_allowance", "u", 8, "1 day"), db.call("set_allowance", "u", 0, on_change="reset")
     assert db.call("record_usage", "u", 11, "2021-01-02Z").balance == -8
+
+
+@every_isolation
+def test_late_usage_is_booked_at_every_level(db, weir_dsn, isolation):
+    with Db.open(weir_dsn, isolation) as booker:
+        for owner in "uvwx":
+            assert booker.call("record_usage", owner, 1, "2020-12-01Z").balance == -1

@@ -33,17 +33,38 @@ begin
 end
 $$;
 
--- Citus would take this lock on the first worker, whichever node asks. This node's copy of the row
--- will do, since a change to the row must get past every copy.
+-- This node's copy of a table that every node has. Citus would take a row lock on the first worker,
+-- whichever node asks. The local row will do, since a change to it must get past every copy.
+create or replace function weir_node.local_copy(copied regclass) returns text
+language plpgsql stable as $$
+begin
+  return coalesce(
+    (select shard_name(logicalrelid, shardid) from pg_dist_shard where logicalrelid = copied),
+    copied::text);
+end
+$$;
+
 create or replace function weir_private.lock_currency(bucket text) returns void
 language plpgsql as $$
-declare  -- for Citus
-  v_table regclass := 'weir_private.credit_currencies'::regclass;
-  v_copy text := (
-    select shard_name(logicalrelid, shardid) from pg_dist_shard where logicalrelid = v_table);
-begin
-  execute format('select from %s where bucket = $1 for key share', coalesce(v_copy, v_table::text))
-  using bucket;
+begin  -- for Citus
+  execute format('select from %s where bucket = $1 for key share',
+                 weir_node.local_copy('weir_private.credit_currencies')) using bucket;
+end
+$$;
+
+create or replace function weir_private.lock_plan(plan text) returns void
+language plpgsql as $$
+begin  -- for Citus
+  execute format('select from %s where plan = $1 for key share',
+                 weir_node.local_copy('weir_private.plans')) using plan;
+end
+$$;
+
+create or replace function weir_private.lock_books() returns void
+language plpgsql as $$
+begin  -- for Citus
+  execute format(
+    'select from %s for key share', weir_node.local_copy('weir_private.credit_books'));
 end
 $$;
 
