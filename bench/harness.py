@@ -2,7 +2,6 @@
 
 import os
 import re
-import secrets
 import statistics
 import subprocess
 import tempfile
@@ -19,7 +18,6 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from pgweir.cluster import find_binaries, scratch_database
 from pgweir.db.dsn import connect
-from pgweir.schema.scripts import step_files
 
 Side = Callable[[], float]
 """Runs once, and returns operations a second."""
@@ -28,6 +26,10 @@ SCRIPTS = Path(__file__).parent / "scripts"
 INVARIANTS = {
     "the ledger does not add up": "select from weir.verify_credits()",
     "a wallet went under": "select from weir.credit_entries group by owner having sum(amount) < 0",
+    "a budget was passed": "select from weir.credit_budgets where used > max",
+    "a slot was not given back": "select from weir.leases",
+    "a ticket was not settled": "select from weir.tickets where status <> 'settled'",
+    "usage went unpaid": "select from weir.unpaid_usage",
     "a quota was passed": "select from weir.quota_usage where used > max",
     "a job did not complete": "select from weir.jobs where status <> 'completed'",
 }
@@ -138,21 +140,6 @@ def new_bench(options: Options, durable: bool) -> Iterator[Bench]:
                 raise click.ClickException(fault)
 
 
-@contextmanager
-def released_bench(options: Options) -> Iterator[Bench]:
-    """A scratch database with the schema of the last release."""
-    name = f"released_{secrets.token_hex(6)}"
-    dsn = make_conninfo(options.server, dbname=name)
-    with connect(options.server) as server:
-        server.execute(f"create database {name}".encode())
-        try:
-            with connect(dsn) as db:
-                db.execute(step_files()[1].read_bytes())
-                yield Bench(options, dsn, db)
-        finally:
-            server.execute(f"drop database {name} with (force)".encode())
-
-
 class MissingPeer(Exception):
     """A program that a comparison needs is not installed."""
 
@@ -162,7 +149,6 @@ class Comparison:
     name: str
     work: str
     against: str
-    target: float | None
     sides: Callable[[Bench], AbstractContextManager[tuple[Side, Side]]]
     durable: bool = True
 
@@ -173,7 +159,6 @@ class Result:
     work: str
     against: str
     durable: bool
-    target: float | None
     ours: list[float]
     theirs: list[float]
     notes: dict[str, float]
@@ -181,10 +166,6 @@ class Result:
     @property
     def ratio(self) -> float:
         return statistics.median(a / b for a, b in zip(self.ours, self.theirs, strict=True))
-
-    @property
-    def is_missed(self) -> bool:
-        return self.target is not None and self.ratio < self.target
 
 
 def compare(c: Comparison, options: Options) -> Result:
@@ -195,4 +176,4 @@ def compare(c: Comparison, options: Options) -> Result:
         bench.run("analyze")
         rounds = [(ours(), theirs()) for _ in range(options.rounds)]
     rates = [list(side) for side in zip(*rounds, strict=True)]
-    return Result(c.name, c.work, c.against, c.durable, c.target, rates[0], rates[1], bench.notes)
+    return Result(c.name, c.work, c.against, c.durable, rates[0], rates[1], bench.notes)

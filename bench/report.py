@@ -26,7 +26,7 @@ def print_result(result: Result) -> None:
 def print_results(results: list[Result], sweep: list[tuple[Point, Load]]) -> None:
     if results:
         print_table(
-            ["work", "against", "ours/s", "theirs/s", "ratio", "target", ""],
+            ["work", "against", "ours/s", "theirs/s", "ratio"],
             [
                 (
                     _work(r),
@@ -34,8 +34,6 @@ def print_results(results: list[Result], sweep: list[tuple[Point, Load]]) -> Non
                     round(median(r.ours)),
                     round(median(r.theirs)),
                     f"{r.ratio:.2f}",
-                    r.target,
-                    r.target and ("missed" if r.is_missed else "met"),
                 )
                 for r in results
             ],
@@ -95,17 +93,14 @@ def draw_chart(path: Path, results: list[Result]) -> None:
     figure = Figure(figsize=(10, 1.2 + 0.36 * len(results)), layout="constrained")
     axes = figure.subplots()
     for row, result in enumerate(results):
-        color = "#777777" if result.target is None else "#c0392b" if result.is_missed else "#1f6fb2"
+        color = "#1f6fb2" if result.ratio >= 1 else "#777777"
         axes.plot([1, result.ratio], [row, row], color=color, linewidth=7, solid_capstyle="butt")
-        axes.plot(result.target or [], [row] if result.target else [], "k|", markersize=15)
-        label = f"{result.ratio:.2f}" + (" missed" if result.is_missed else "")
+        label = f"{result.ratio:.2f}"
         axes.annotate(label, (1.01, row), xycoords=("axes fraction", "data"), va="center")
     axes.axvline(1, color="#bbbbbb", linewidth=1, zorder=0)
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_yticks(range(len(results)), [f"{_work(r)} / {r.against}" for r in results])
     axes.invert_yaxis()
-    axes.set_xlabel(
-        "pgweir's throughput over the other side's.  | target   * synchronous_commit off"
-    )
+    axes.set_xlabel("pgweir's throughput over the other side's.   * synchronous_commit off")
     figure.savefig(path, dpi=110)

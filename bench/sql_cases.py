@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from itertools import count
 
 from bench import data
-from bench.harness import Bench, Side, released_bench
+from bench.harness import Bench, Side
 from bench.workloads import Workload, allowances, closed_listings
 from pgweir.testing import Clock
 
@@ -16,23 +16,6 @@ Sides = Iterator[tuple[Side, Side]]
 
 def _script(bench: Bench, name: str, operations: int = 1, **variables: object) -> Side:
     return lambda: operations * bench.pgbench(name, None, False, **variables).per_second
-
-
-@contextmanager
-def beside_release(workload: Workload, bench: Bench) -> Sides:
-    with released_bench(bench.options) as old:
-        old.set_default("synchronous_commit", "off")
-        old.set_default("default_transaction_isolation", bench.options.isolation)
-        ours, theirs = (
-            _script(side, workload.script, workload.calls, **workload.prepare(side))
-            for side in (bench, old)
-        )
-        # The same start as `compare` gives our side.
-        old.run("vacuum analyze")
-        theirs()
-        old.run("analyze")
-        yield ours, theirs
-    bench.discard_jobs()
 
 
 @contextmanager

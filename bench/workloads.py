@@ -106,16 +106,33 @@ def _granted(bench: Bench) -> Variables:
 
 
 def allowances(bench: Bench, prefix: str, owners: int = data.OWNERS) -> Variables:
-    """The last release has no allowances, so this is in no workload."""
     bench.run(f"""select count(*) from generate_series(1, {owners}) n,
                   weir.set_allowance('{prefix}' || n, 10000000000)""")
     return {"owners": owners, "prefix": prefix}
 
 
+def metered_customers(
+    bench: Bench,
+    prefix: str = "org:",
+    owners: int = data.OWNERS,
+    allowance: int = 10**12,
+    budget: int = 10**11,
+) -> Variables:
+    """Each has an allowance of money, and a budget for a team and for one of its keys."""
+    bench.run("select weir.configure_money('usd', 'USD', 6)")
+    bench.run(f"""
+        select count(*) from generate_series(1, {owners}) n, concat('{prefix}', n) owner,
+          weir.set_allowance(owner, {allowance}, bucket => 'usd') a,
+          weir.set_budget(owner, '{{team:1}}', {5 * budget}, bucket => 'usd') team,
+          weir.set_budget(owner, '{{team:1,key:9}}', {budget}, bucket => 'usd') key""")
+    return {"owners": owners, "prefix": prefix}
+
+
+REQUEST = Workload("request", "request", metered_customers)
 PLAIN_PAIR = Workload("plain-pair", "pair", _plain, calls=2)
 RICH_PAIR = Workload("rich-pair", "pair", _rich, calls=2)
 DEDUCTION = Workload("deduction", "deduct", _funded)
 METERED = Workload("metered", "metered", _granted)
 HOLD_AND_CAPTURE = Workload("hold-and-capture", "hold_and_capture", _granted, calls=2)
 TRANSFER = Workload("transfer", "transfer", _funded)
-WORKLOADS = [DEDUCTION, METERED, HOLD_AND_CAPTURE, TRANSFER, PLAIN_PAIR, RICH_PAIR]
+WORKLOADS = [REQUEST, DEDUCTION, METERED, HOLD_AND_CAPTURE, TRANSFER, PLAIN_PAIR, RICH_PAIR]

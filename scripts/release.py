@@ -29,6 +29,14 @@ def _git(*arguments: str) -> str:
     return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True).strip()
 
 
+def unpack_release(commit: str, folder: Path) -> Path:
+    """Takes a released package from git, and returns the folder to import it from."""
+    command = ["git", "archive", commit, "pylib", "migrations", "sql"]
+    archive = subprocess.check_output(command, cwd=ROOT)
+    subprocess.run(["tar", "-xC", folder], input=archive, check=True)
+    return folder / "pylib"
+
+
 def _commit(subject: str) -> None:
     _git("add", "--all")
     _git("commit", "--quiet", f"--message={subject}")

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from scripts.release import RELEASES
-from tests.support import ROOT
+from scripts.release import RELEASES, unpack_release
 
 COMMITS = {release["format"]: release["commit"] for release in json.loads(RELEASES.read_text())}
 every_format = pytest.mark.parametrize("old_format", COMMITS)
@@ -20,11 +19,7 @@ every_format = pytest.mark.parametrize("old_format", COMMITS)
 def released_package(tmp_path_factory):
     @cache
     def unpack(version):
-        folder = tmp_path_factory.mktemp("released")
-        command = ["git", "archive", COMMITS[version], "pylib", "migrations", "sql"]
-        archive = subprocess.check_output(command, cwd=ROOT)
-        subprocess.run(["tar", "-xC", folder], input=archive, check=True)
-        return folder / "pylib"
+        return unpack_release(COMMITS[version], tmp_path_factory.mktemp("released"))
 
     return unpack
 
