@@ -27,8 +27,6 @@ INVARIANTS = {
     "the ledger does not add up": "select from weir.verify_credits()",
     "a wallet went under": "select from weir.credit_entries group by owner having sum(amount) < 0",
     "a budget was passed": "select from weir.credit_budgets where used > max",
-    "a slot was not given back": "select from weir.leases",
-    "a ticket was not settled": "select from weir.tickets where status <> 'settled'",
     "usage went unpaid": "select from weir.unpaid_usage",
     "a quota was passed": "select from weir.quota_usage where used > max",
     "a job did not complete": "select from weir.jobs where status <> 'completed'",

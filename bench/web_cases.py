@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -18,6 +19,7 @@ from bench.workloads import metered_customers
 
 _MICROS = int(TOKENS * PRICE * 1_000_000)
 _RESERVED_MICROS = int(ESTIMATED_TOKENS * PRICE * 1_000_000)
+_ROOM = 40  # requests
 _KEPT = ["credit_entries", "credit_subtotals", "credit_draws", "credit_holds"]
 _FLOOR = """
     create table floor_counters (owner text, name text, used bigint, primary key (owner, name))
@@ -77,22 +79,26 @@ def _require(is_so: bool, fault: str) -> None:
 def _audit_bills(bench: Bench, served: int) -> None:
     charged = bench.run("select -sum(amount) from weir.credit_entries where kind = 'capture'")
     _require(charged == served * _MICROS, f"{served} requests were charged {charged} in all")
+    _require(not bench.run("select count(*) from weir.leases"), "a slot was not given back")
 
 
-def _audit_limits(bench: Bench) -> None:
-    """The same crowd meets each kind of limit, on an owner of its own, with room for 40."""
-    room = 40 * _MICROS + _RESERVED_MICROS - 1
-    tight: dict[str, dict[str, int]] = {
-        "allowance": {},
-        "budget": {},
-        "rate": {"requests_a_minute": 40},
-        "slots": {"slots": 40},
-    }
-    for kind, limits in tight.items():
-        metered_customers(bench, f"{kind}:", 1, **({} if limits else {kind: room}))
-        traffic = load.run(Terms("pgweir", bench.dsn, 0.3, 1, f"{kind}:", **limits))  # type: ignore[arg-type]
-        let_in = traffic.most_at_once if kind == "slots" else traffic.served
-        _require(0 < let_in <= 40 and traffic.refused > 0, f"the {kind} of 40 let in {let_in}")
+def audit_limits(bench: Bench, most: int = _ROOM) -> None:
+    """The same crowd meets each kind of limit, on an owner of its own."""
+    credit = _ROOM * _MICROS + _RESERVED_MICROS - 1
+    metered_customers(bench, "allowance:", 1, allowance=credit)
+    metered_customers(bench, "budget:", 1, budget=credit)
+    metered_customers(bench, "rate:", 1)
+    metered_customers(bench, "slots:", 1)
+    crowd = partial(Terms, "pgweir", bench.dsn, 0.3, 1)
+    for terms in (
+        crowd("allowance:"),
+        crowd("budget:"),
+        crowd("rate:", requests_a_minute=_ROOM),
+        crowd("slots:", slots=_ROOM),
+    ):
+        traffic = load.run(terms)
+        let_in = traffic.most_at_once if terms.prefix == "slots:" else traffic.served
+        _require(0 < let_in <= most and traffic.refused > 0, f"{terms.prefix} {let_in} got in")
 
 
 def _bytes(bench: Bench, tables: list[str]) -> int:
@@ -144,7 +150,7 @@ def in_detail(bench: Bench) -> Sides:
     tickets = _bytes(bench, ["weir_private.tickets"])
     bench.notes["pgweir, bytes kept for a day"] = tickets // ours.served
     bench.notes["redis, bytes kept"] = _bytes(bench, ["charges"]) // theirs.served
-    _audit_limits(bench)
+    audit_limits(bench)
 
 
 @contextmanager

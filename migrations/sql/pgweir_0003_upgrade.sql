@@ -504,6 +504,13 @@ create or replace function weir.schema_version() returns integer
 language sql stable
 return 3;
 
+create or replace function weir_private.duration_text(duration interval) returns text
+language plpgsql stable set intervalstyle = 'postgres' as $$
+begin
+  return replace(duration::text, 'mon', 'month');
+end
+$$;
+
 create function weir_private.skip_ids(ids regclass) returns bigint
 language plpgsql as $$
 begin
@@ -525,6 +532,24 @@ $$;
 create function weir_private.next_id(ids regclass) returns bigint
 language sql
 return coalesce(nullif(greatest(nextval(ids), 0), 0), weir_private.first_id_after_move(ids));
+
+create or replace function weir.parse_duration(value text) returns interval
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set intervalstyle = 'postgres' as $$
+declare
+  v_problem text;
+begin
+  -- The usual forms are always right, and so are spared the subtransaction of a closer look.
+  if value !~ '^([0-9]{1,7}([.][0-9]{1,6})? (second|minute|hour|day)s?|[0-9]{2}(:[0-5][0-9]){2})$'
+  then
+    v_problem := weir_private.duration_problem(value);
+  end if;
+  if v_problem is not null then
+    perform weir_private.bad_argument('invalid_duration', v_problem);
+  end if;
+  return value::interval;
+end
+$$;
 
 create function weir_private.instant_in(item jsonb, key text) returns timestamptz
 language plpgsql as $$
@@ -693,7 +718,7 @@ begin
   else
     return;
   end if;
-  perform weir_private.save_window(v_window);
+  v_window := weir_private.save_window(v_window);
 end
 $$;
 
@@ -718,6 +743,20 @@ language plpgsql stable as $$
 begin
   return weir_private.judge_hits(
     weir_private.read_window(rate), rate.max_hits, rate.cost, weir_private.now());
+end
+$$;
+
+create or replace function weir_private.merged_rate_limits(rates weir_private.rate_limit[])
+returns weir_private.rate_limit[] language plpgsql immutable as $$
+begin
+  for i in 2 .. cardinality(rates) loop
+    if rates[i - 1].key >= rates[i].key then
+      return array(
+        select (r.key, min(r.max_hits), r.per, sum(r.cost))::weir_private.rate_limit
+        from unnest(rates) r group by r.key, r.per order by r.key, r.per);
+    end if;
+  end loop;
+  return rates;
 end
 $$;
 
@@ -750,10 +789,13 @@ $$;
 create or replace function weir_private.lock_windows(rates weir_private.rate_limit[], skip_locked boolean)
 returns weir_private.rate_buckets[] language plpgsql as $$
 declare
-  v_windows weir_private.rate_buckets[];
+  v_windows weir_private.rate_buckets[] := array[]::weir_private.rate_buckets[];
 begin
   if skip_locked is not true then
-    return array(select weir_private.lock_window(rate) from unnest(rates) rate);
+    for i in 1 .. coalesce(cardinality(rates), 0) loop
+      v_windows[i] := weir_private.lock_window(rates[i]);
+    end loop;
+    return v_windows;
   end if;
   v_windows := weir_private.lock_free_windows(rates);
   if num_nulls(variadic v_windows) = 0 then
@@ -824,6 +866,22 @@ begin
   perform weir_private.save_windows(v_counted.changed);
   return query
   select case when r.ok is not null then to_json(r) end from unnest(v_counted.results) r;
+end
+$$;
+
+create or replace function weir_private.lease_full_until(key text, slots bigint, at timestamptz)
+returns timestamptz language plpgsql as $$
+begin
+  perform from weir_private.lease_holders h
+  where h.key = lease_full_until.key offset slots - 1 limit 1;
+  if not found then
+    return null;
+  end if;
+  -- A holder that looks lapsed may have an uncommitted renewal. Deleting its row waits for that
+  -- renewal, where merely ignoring the row would give its slot away.
+  delete from weir_private.lease_holders h
+  where h.key = lease_full_until.key and h.expires_at <= at;
+  return (select r.retry_at from weir_private.lease_room(key, slots, at) r);
 end
 $$;
 
@@ -928,15 +986,22 @@ comment on function weir.renew_lease is
 'Makes a lease last `ttl` from now. Returns false if it has lapsed or been released, or if it is
 another role''s and the caller lacks the manage level.';
 
+create function weir_private.remove_lease_holder(key text, token bigint) returns boolean
+language plpgsql as $$
+begin
+  delete from weir_private.lease_holders h
+  where h.key = remove_lease_holder.key and h.token = remove_lease_holder.token;
+  return found;
+end
+$$;
+
 create function weir_private.release_lease(key text, token bigint, caller name) returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 begin
   if not weir_private.lock_own_lease(key, token, caller) then
     return false;
   end if;
-  delete from weir_private.lease_holders h
-  where h.key = release_lease.key and h.token = release_lease.token;
-  return true;
+  return weir_private.remove_lease_holder(key, token);
 end
 $$;
 
@@ -1352,6 +1417,24 @@ begin
 end
 $$;
 
+create or replace function weir_private.spender_in(value jsonb) returns text[]
+language plpgsql immutable as $$
+declare
+  v_spender text[];
+begin
+  if value <> 'null'
+     and (jsonb_typeof(value) <> 'array' or value @? 'strict $[*] ? (@.type() != "string")')
+  then
+    perform weir_private.bad_argument(
+      'invalid_spender', 'spender must be a JSON array of strings', '{"argument": "spender"}');
+  end if;
+  for i in 1 .. coalesce(jsonb_array_length(nullif(value, 'null')), 0) loop
+    v_spender[i] := value ->> (i - 1);
+  end loop;
+  return weir_private.valid_spender(v_spender);
+end
+$$;
+
 create or replace function weir_private.stored_account(
   lock_row weir_private.credit_owners, bucket text, next_id bigint, now timestamptz
 ) returns weir_private.account language plpgsql stable as $$
@@ -1426,7 +1509,8 @@ begin
     else
       -- Their entries take later ids, so the call then takes new ones, to keep ids in ledger order.
       exit when (v_row.rules @? '$.*[*] ? (@ == "holds")') is not true;
-      exit when not weir_private.bill_due_reports(owner, v_now);
+      perform from weir_private.usage_reports r where r.owner = v_row.owner and r.due_at <= v_now;
+      exit when not found or not weir_private.bill_due_reports(owner, v_now);
     end if;
   end loop;
   return weir_private.stored_account(v_row, bucket, v_row.version - ids + 1, v_now);
@@ -1641,18 +1725,37 @@ begin
 end
 $$;
 
+create function weir_private.ample_grant(account weir_private.account, amount bigint)
+returns setof bigint language sql stable as $$
+  select g.grant_id from (
+    select f.grant_id, f.priority, f.remaining from weir_private.credit_grants f
+    where f.owner = account.owner and f.bucket = account.bucket and f.live
+    order by f.priority, f.expires_at, f.grant_id limit 1) g
+  where g.priority <= 50 and g.remaining - amount >= account.balance::numeric - account.available
+$$;
+
+create function weir_private.reserve_from_grants(
+  account weir_private.account, amount bigint, held_until timestamptz
+) returns weir_private.account language plpgsql as $$
+begin
+  insert into weir_private.credit_pins (owner, grant_id, hold_id, amount, held_until)
+  select account.owner, ample, account.next_id, amount, held_until
+  from weir_private.ample_grant(account, 0) ample;
+  return case when found then account
+    else weir_private.take_from_grants(account, amount, held_until) end;
+end
+$$;
+
 create function weir_private.pay_from_grants(
   account weir_private.account, amount bigint, lasting_only boolean
 ) returns weir_private.account language plpgsql as $$
 declare
   v_grant_id bigint;
 begin
-  if account.available = account.balance and account.defers is null and not lasting_only then
+  if (account.defers, account.grant_id) is null and not lasting_only then
     update weir_private.credit_grants g set remaining = g.remaining - amount
-    where g.owner = account.owner and g.remaining >= amount and g.priority <= 50 and g.grant_id = (
-      select f.grant_id from weir_private.credit_grants f
-      where f.owner = account.owner and f.bucket = account.bucket and f.live
-      order by f.priority, f.expires_at, f.grant_id limit 1)
+    where g.owner = account.owner
+      and g.grant_id = (select ample from weir_private.ample_grant(account, amount) ample)
     returning g.grant_id into v_grant_id;
     if found then
       insert into weir_private.credit_draws (owner, entry_id, grant_id, covers_debt, amount, place)
@@ -3519,7 +3622,7 @@ begin
     v_until, spender);
 
   if account.has_grants and amount > 0 then
-    account := weir_private.take_from_grants(account, amount, held_until => v_until);
+    account := weir_private.reserve_from_grants(account, amount, v_until);
   end if;
   if not weir_private.has_rule(account.rules, 'holds') then
     perform weir_private.note_rule(account.owner, account.bucket, 'holds', true);
@@ -3557,14 +3660,15 @@ declare
   v_result weir.credit_result := weir_private.credit_accepted(account, -amount, null);
   v_may_lose_some boolean;
 begin
-  with freed as (
-    delete from weir_private.credit_pins p where p.owner = hold.owner and p.hold_id = hold.hold_id)
-  select exists (select from weir_private.credit_grants g
-                 where g.owner = hold.owner and g.live and g.expires_at <= account.at)
-      or exists (select from weir_private.credit_allowances a
-                 where a.owner = hold.owner and a.bucket = hold.bucket
-                   and weir_private.excess(row(a.*)) > 0)
-  into v_may_lose_some;
+  if account.has_grants then
+    delete from weir_private.credit_pins p where p.owner = hold.owner and p.hold_id = hold.hold_id;
+    select g.expires_at <= account.at into v_may_lose_some from weir_private.credit_grants g
+    where g.owner = hold.owner and g.live order by g.expires_at limit 1;
+    if not v_may_lose_some then
+      select weir_private.excess(row(a.*)) > 0 into v_may_lose_some
+      from weir_private.credit_allowances a where a.owner = hold.owner and a.bucket = hold.bucket;
+    end if;
+  end if;
 
   if amount > 0 then
     account := weir_private.post_entry(
@@ -3693,6 +3797,7 @@ declare
   v_last weir_private.usage_reports;
   v_due bigint := report.used;
   v_account weir_private.account;
+  v_judged weir_private.account;
   v_covered bigint;
   v_denials jsonb;
   v_capture weir.credit_result;
@@ -3717,10 +3822,9 @@ begin
   if v_hold.expires_at <= v_account.at then
     report.occurred_at := coalesce(report.occurred_at, v_last.occurred_at);
   end if;
-  v_denials := weir_private.capture_denials(
-    v_hold, case when report.occurred_at is null then v_account
-      else weir_private.with_revivable(v_account, v_due, report.occurred_at) end,
-    v_due, allow_overdraft);
+  v_judged := case when report.occurred_at is null then v_account
+    else weir_private.with_revivable(v_account, v_due, report.occurred_at) end;
+  v_denials := weir_private.capture_denials(v_hold, v_judged, v_due, allow_overdraft);
   v_capture := weir_private.write_capture(
     v_hold, v_account, weir_private.payable(v_due, v_covered, v_account.available, v_denials),
     report.description, report.metadata, report.occurred_at);
@@ -4653,6 +4757,14 @@ create function weir_private.plan_at(
   earlier_plan text, plan text, starts_at timestamptz, at timestamptz
 ) returns text language sql immutable
 return case when at < starts_at then earlier_plan else plan end;
+
+create function weir_private.has_subscribed(owner text) returns boolean
+language plpgsql stable as $$
+begin
+  perform from weir_private.subscriptions s where s.owner = has_subscribed.owner;
+  return found;
+end
+$$;
 
 create function weir_private.limits_of(owner text) returns setof weir_private.plan_limits
 language plpgsql stable as $$
@@ -6053,6 +6165,26 @@ comment on function weir.close_owner is
 'For a customer who has left: ends the owner''s plan, allowances, scheduled additions, watches and
 holds, now. Its ledger, its other credit and any debt stay.';
 
+create or replace function weir_private.ledger_amount(argument text, amount text, unit numeric) returns bigint
+language plpgsql as $$
+declare
+  v_item jsonb;
+  v_whole bigint;
+begin
+  if unit is null then
+    v_item := jsonb_build_object(argument, amount);
+    v_whole := weir_private.whole_number(v_item, argument);
+  elsif amount !~ '^[+-]?[0-9]{1,40}([.][0-9]{1,40})?([eE][+-]?[0-9]{1,2})?$' then
+    perform weir_private.bad_argument(
+      'invalid_value', format('%s must be a number, not %s', argument, weir_private.quoted(amount)),
+      jsonb_build_object('argument', argument));
+  else
+    v_whole := weir_private.in_minor_units(amount::numeric, unit);
+  end if;
+  return weir_private.valid_number(argument, v_whole, 0);
+end
+$$;
+
 create function weir_private.credits_in(request jsonb, locking boolean)
 returns weir_private.credit_need language plpgsql as $$
 declare
@@ -6080,36 +6212,60 @@ begin
 end
 $$;
 
+create or replace function weir_private.list_in(request jsonb, part text) returns jsonb
+language sql
+return case when jsonb_typeof(request -> part) = 'array' then request -> part
+  else weir_private.valid_batch(part, coalesce(nullif(request -> part, 'null'), '[]')) end;
+
+create function weir_private.leases_in(request jsonb) returns weir_private.slot_need[]
+language plpgsql as $$
+declare
+  v_items jsonb := weir_private.list_in(request, 'leases');
+  v_item jsonb;
+  v_lease weir_private.slot_need;
+  v_leases weir_private.slot_need[] := array[]::weir_private.slot_need[];
+begin
+  for i in 1 .. jsonb_array_length(v_items) loop
+    v_item := weir_private.valid_item(v_items -> (i - 1), '{key,slots}');
+    v_lease.key := weir_private.valid_key('key', v_item ->> 'key');
+    v_lease.slots := weir_private.whole_number(v_item, 'slots');
+    v_lease.slots := weir_private.valid_slots(v_lease.slots);
+    v_leases[i] := v_lease;
+  end loop;
+  return weir_private.merged_leases(v_leases);
+end
+$$;
+
+create function weir_private.merged_leases(leases weir_private.slot_need[])
+returns weir_private.slot_need[] language plpgsql immutable as $$
+begin
+  if cardinality(leases) < 2 then
+    return leases;
+  end if;
+  return array(
+    select (l.key, min(l.slots))::weir_private.slot_need from unnest(leases) l
+    group by l.key order by l.key);
+end
+$$;
+
 create or replace function weir_private.needs_in(request jsonb, locking boolean) returns weir_private.needs
 language plpgsql as $$
 declare
   v_needs weir_private.needs;
-  v_lease weir_private.slot_need;
+  v_items jsonb;
+  v_rates weir_private.rate_limit[] := array[]::weir_private.rate_limit[];
 begin
   if request is null then
     perform weir_private.reject_null('request');
   end if;
   request := weir_private.valid_document('request', request, 16384);
   request := weir_private.valid_item(request, '{credits,rates,leases,costs}');
-
-  v_needs.rates := '{}';
-  if request ? 'rates' then
-    v_needs.rates := weir_private.merged_rate_limits(array(
-      select weir_private.parse_rate_limit(item)
-      from jsonb_array_elements(weir_private.list_in(request, 'rates')) item));
-  end if;
-  v_needs.leases := '{}';
-  if request ? 'leases' then
-    for v_lease in
-      select weir_private.valid_key('key', item ->> 'key') collate "C",
-             min(weir_private.valid_slots(weir_private.whole_number(item, 'slots')))
-      from jsonb_array_elements(weir_private.list_in(request, 'leases')) given,
-           weir_private.valid_item(given, '{key,slots}') item
-      group by 1 order by 1
-    loop
-      v_needs.leases := v_needs.leases || v_lease;
-    end loop;
-  end if;
+  v_items := weir_private.list_in(request, 'rates');
+  for i in 1 .. jsonb_array_length(v_items) loop
+    v_rates[i] := weir_private.parse_rate_limit(v_items -> (i - 1));
+  end loop;
+  v_needs.rates := weir_private.merged_rate_limits(v_rates);
+  v_needs.leases := weir_private.leases_in(request);
   v_needs.credits := weir_private.credits_in(request, locking);
   return v_needs;
 end
@@ -6149,6 +6305,9 @@ declare
   v_slot weir_private.slot_need;
   v_names text[] := array[]::text[];
 begin
+  if costs is null and not weir_private.has_subscribed(v_credits.owner) then
+    return needs;
+  end if;
   for v_limit in
     select l.*, weir_private.planned_key(l.name, v_credits.owner, matching) as key
     from weir_private.limits_of(v_credits.owner) l,
@@ -6527,9 +6686,8 @@ begin
         || weir_private.with_name(weir_private.lease_denial(needs.leases[i].key, v_full_until));
     end if;
   end loop;
-  if v_credit_denials || v_lease_denials <> '[]'
-     or exists (select from unnest(v_rates) where not ok)
-  then
+  answer := weir_private.verdict(v_credit_denials, v_rates, v_counted.changed, v_lease_denials);
+  if not answer.ok then  -- Nothing is spent, so the figures are those from before the costs.
     answer := weir_private.verdict(v_credit_denials, v_counted.unspent, v_windows, v_lease_denials);
     return;
   end if;
@@ -6556,7 +6714,6 @@ begin
     taken.slots :=
       taken.slots || jsonb_build_object('key', needs.leases[i].key, 'token', v_tokens[i]);
   end loop;
-  answer := weir_private.verdict('[]', v_rates, v_counted.changed, '[]');
 end
 $$;
 
@@ -6657,22 +6814,27 @@ lapses after `ttl`. A repeated idempotency key gives the first ticket, as `repla
 
 create function weir_private.true_costs(ticket weir_private.tickets, costs jsonb) returns bigint[]
 language plpgsql as $$
+declare
+  v_keys text[] := array[]::text[];
+  v_reserved bigint;
+  v_cost bigint;
+  v_costs bigint[] := array[]::bigint[];
 begin
-  if costs not in ('null', '{}') then
-    costs := weir_private.valid_costs(
-      costs, array(select hit ->> 'key' from jsonb_array_elements(ticket.hits) hit));
-  elsif ticket.costs is not null or ticket.hits = '[]' then
-    return coalesce(ticket.costs, '{}');
+  for i in 1 .. jsonb_array_length(ticket.hits) loop
+    v_keys[i] := ticket.hits -> (i - 1) ->> 'key';
+  end loop;
+  if costs <> 'null' then
+    costs := weir_private.valid_costs(costs, v_keys);
   end if;
-  return array(
-    select weir_private.valid_number(
-      'cost', coalesce(
-        weir_private.whole_number(costs, h.key),
-        weir_private.whole_number(costs, weir_private.planned_name(h.key)), ticket.costs[h.place],
-        h.cost),
-      0, greatest(h.cost, 1000000000000000))
-    from rows from (jsonb_to_recordset(ticket.hits) as (key text, cost bigint))
-      with ordinality h (key, cost, place));
+  for i in 1 .. cardinality(v_keys) loop
+    v_reserved := (ticket.hits -> (i - 1) -> 'cost')::bigint;
+    v_cost := weir_private.whole_number(costs, case when costs ->> v_keys[i] is null
+      then weir_private.planned_name(v_keys[i]) else v_keys[i] end);
+    v_cost := coalesce(v_cost, ticket.costs[i], v_reserved);
+    v_costs[i] :=
+      weir_private.valid_number('cost', v_cost, 0, greatest(v_reserved, 1000000000000000));
+  end loop;
+  return v_costs;
 end
 $$;
 
@@ -6807,10 +6969,10 @@ begin
     end if;
   end if;
   ticket := weir_private.correct_rates(ticket, waits);
-  if ticket.slots <> '[]' then
-    perform weir.release_lease(s.key, s.token)
-    from jsonb_to_recordset(ticket.slots) s (key text, token bigint);
-  end if;
+  for i in 0 .. jsonb_array_length(ticket.slots) - 1 loop
+    perform weir_private.remove_lease_holder(
+      (ticket.slots -> i ->> 'key') collate "C", (ticket.slots -> i -> 'token')::bigint);
+  end loop;
 
   v_result := weir_private.settlement_of(
     v_bill, ticket.owner, ticket.unit, pending => ticket.hold_id is not null and v_bill.ok is null);
@@ -6842,20 +7004,30 @@ begin
 end
 $$;
 
+create function weir_private.settle_admission(
+  ticket text, credits numeric, costs jsonb, description text, metadata jsonb
+) returns weir.settled_admission language plpgsql as $$
+declare
+  v_stored weir_private.tickets := weir_private.lock_ticket(ticket);
+  v_given weir_private.tickets := weir_private.with_usage(v_stored, credits, costs, true);
+begin
+  if not (description, metadata) is null then
+    perform weir_private.valid_notes(description, metadata, null);
+  end if;
+  if v_stored.is_settled and (v_stored.used, v_stored.costs) <> (v_given.used, v_given.costs) then
+    perform weir_private.reject_settled_ticket(v_stored);
+  end if;
+  return weir_private.settle_ticket(v_stored, v_given, description, metadata, waits => true);
+end
+$$;
+
 create or replace function weir.settle_admission(
   ticket text, credits numeric default null, costs jsonb default null,
   description text default null, metadata jsonb default null
 ) returns setof weir.settled_admission
 language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
-declare
-  v_stored weir_private.tickets := weir_private.lock_ticket(ticket);
-  v_given weir_private.tickets := weir_private.with_usage(v_stored, credits, costs, true);
 begin
-  perform weir_private.valid_notes(description, metadata, null);
-  if v_stored.is_settled and (v_stored.used, v_stored.costs) <> (v_given.used, v_given.costs) then
-    perform weir_private.reject_settled_ticket(v_stored);
-  end if;
-  return next weir_private.settle_ticket(v_stored, v_given, description, metadata, waits => true);
+  return next weir_private.settle_admission(ticket, credits, costs, description, metadata);
 end
 $$;
 
@@ -7008,8 +7180,27 @@ begin
       where weir_private.is_key(w.key) and (w.kind <> 'rate' or w.per is not null)
         and (w.kind = 'ticket' or not n.is_report)
     )
-    select weir_private.new_lock(kind, key, weir.parse_duration(per), array_agg(place))
-    from wanted group by rank, kind, key, per order by rank, key, weir.parse_duration(per));
+    select weir_private.new_lock(kind, key, per, places) from (
+      select rank, kind, key, case when per is not null then weir.parse_duration(per) end as per,
+             array_agg(place) as places
+      from wanted group by rank, kind, key, wanted.per offset 0) locks
+    order by rank, key, per);
+end
+$$;
+
+create function weir_private.locks_not_free(locks weir_private.lock[]) returns weir_private.lock[]
+language plpgsql as $$
+begin
+  return array(select l from unnest(locks) l where case l.kind
+    when 'ticket' then (select true from weir_private.tickets t
+                        where t.ticket_id = l.key::uuid for no key update skip locked)
+    when 'owner' then (select true from weir_private.credit_owners o
+                       where o.owner = l.key for no key update skip locked)
+    when 'rate' then (select true from weir_private.rate_buckets b
+                      where b.key = l.key and b.per = l.per for no key update skip locked)
+    when 'lease' then (select true from weir_private.lease_keys k
+                       where k.key = l.key for no key update skip locked)
+  end is null);
 end
 $$;
 
@@ -7028,7 +7219,7 @@ begin
     where jsonb_build_array(l.kind, l.key) = wait_for;
     v_short_waits := 2;  -- Else a call with two busy keys might never find both free at once.
   end if;
-  foreach v_lock in array v_locks loop
+  foreach v_lock in array weir_private.locks_not_free(v_locks) loop
     continue when v_missing[v_lock.places[1]] is not null and cardinality(v_lock.places) = 1;
     if v_lock.kind = 'ticket' then
       perform from weir_private.tickets t
@@ -7235,11 +7426,11 @@ begin
   when 'release_hold' then
     return to_json(weir.release_hold(v_owner, v_hold_id));
   when 'try_admit' then
-    return to_json(weir.try_admit(
+    return to_json(weir_private.admit(
       nullif(item -> 'request', 'null'), v_ttl, v_key, item ->> 'holder', v_description,
       v_metadata));
   when 'settle_admission' then
-    return to_json(weir.settle_admission(
+    return to_json(weir_private.settle_admission(
       item ->> 'ticket', (item ->> 'credits')::numeric, nullif(item -> 'costs', 'null'),
       v_description, v_metadata));
   when 'report_usage' then

@@ -94,9 +94,7 @@ class _Client(Calls[E], Generic[E, UsersPool]):
         gather: bool = True,
     ) -> None:
         def gathered(owned: Owned, size: int) -> AsyncExecutor:
-            return (
-                self._gathering(owned, _lines(options, size)) if flag("gather", gather) else owned
-            )
+            return self._gathering(owned, _lines(owned, size)) if flag("gather", gather) else owned
 
         source = _source(database, self._pool_class.psycopg_pool)
         options = _options(attempts, lock_timeout, timeout, prepare)
@@ -277,9 +275,10 @@ def _seconds(name: str, timeout: timedelta) -> float:
     return timeout.total_seconds() or math.inf
 
 
-def _lines(options: Options, pool_size: int) -> Callable[[], Lines]:
+def _lines(owned: Owned, pool_size: int) -> Callable[[], Lines]:
     """Locked keys get up to half of a pool."""
-    return partial(Lines, options.lock_timeout, options.timeout, max((pool_size or 10) // 2, 1))
+    timeouts = owned.options.lock_timeout, owned.options.timeout
+    return partial(Lines, *timeouts, max((pool_size or 10) // 2, 1), lambda: owned.reads_committed)
 
 
 @lru_cache(maxsize=32)

@@ -44,9 +44,8 @@ begin
         || weir_private.with_name(weir_private.lease_denial(needs.leases[i].key, v_full_until));
     end if;
   end loop;
-  if v_credit_denials || v_lease_denials <> '[]'
-     or exists (select from unnest(v_rates) where not ok)
-  then
+  answer := weir_private.verdict(v_credit_denials, v_rates, v_counted.changed, v_lease_denials);
+  if not answer.ok then  -- Nothing is spent, so the figures are those from before the costs.
     answer := weir_private.verdict(v_credit_denials, v_counted.unspent, v_windows, v_lease_denials);
     return;
   end if;
@@ -73,7 +72,6 @@ begin
     taken.slots :=
       taken.slots || jsonb_build_object('key', needs.leases[i].key, 'token', v_tokens[i]);
   end loop;
-  answer := weir_private.verdict('[]', v_rates, v_counted.changed, '[]');
 end
 $$;
 

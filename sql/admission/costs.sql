@@ -5,22 +5,27 @@
 -- of its own, lest a window overflow.
 create function weir_private.true_costs(ticket weir_private.tickets, costs jsonb) returns bigint[]
 language plpgsql as $$
+declare
+  v_keys text[] := array[]::text[];
+  v_reserved bigint;
+  v_cost bigint;
+  v_costs bigint[] := array[]::bigint[];
 begin
-  if costs not in ('null', '{}') then
-    costs := weir_private.valid_costs(
-      costs, array(select hit ->> 'key' from jsonb_array_elements(ticket.hits) hit));
-  elsif ticket.costs is not null or ticket.hits = '[]' then
-    return coalesce(ticket.costs, '{}');
+  for i in 1 .. jsonb_array_length(ticket.hits) loop
+    v_keys[i] := ticket.hits -> (i - 1) ->> 'key';
+  end loop;
+  if costs <> 'null' then
+    costs := weir_private.valid_costs(costs, v_keys);
   end if;
-  return array(
-    select weir_private.valid_number(
-      'cost', coalesce(
-        weir_private.whole_number(costs, h.key),
-        weir_private.whole_number(costs, weir_private.planned_name(h.key)), ticket.costs[h.place],
-        h.cost),
-      0, greatest(h.cost, 1000000000000000))
-    from rows from (jsonb_to_recordset(ticket.hits) as (key text, cost bigint))
-      with ordinality h (key, cost, place));
+  for i in 1 .. cardinality(v_keys) loop
+    v_reserved := (ticket.hits -> (i - 1) -> 'cost')::bigint;
+    v_cost := weir_private.whole_number(costs, case when costs ->> v_keys[i] is null
+      then weir_private.planned_name(v_keys[i]) else v_keys[i] end);
+    v_cost := coalesce(v_cost, ticket.costs[i], v_reserved);
+    v_costs[i] :=
+      weir_private.valid_number('cost', v_cost, 0, greatest(v_reserved, 1000000000000000));
+  end loop;
+  return v_costs;
 end
 $$;
 

@@ -41,6 +41,9 @@ declare
   v_slot weir_private.slot_need;
   v_names text[] := array[]::text[];
 begin
+  if costs is null and not weir_private.has_subscribed(v_credits.owner) then
+    return needs;
+  end if;
   for v_limit in
     select l.*, weir_private.planned_key(l.name, v_credits.owner, matching) as key
     from weir_private.limits_of(v_credits.owner) l,

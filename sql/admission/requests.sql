@@ -25,10 +25,11 @@ create type weir_private.needs as (
 create function weir_private.ledger_amount(argument text, amount text, unit numeric) returns bigint
 language plpgsql as $$
 declare
-  v_item jsonb := jsonb_build_object(argument, amount);
+  v_item jsonb;
   v_whole bigint;
 begin
   if unit is null then
+    v_item := jsonb_build_object(argument, amount);
     v_whole := weir_private.whole_number(v_item, argument);
   elsif amount !~ '^[+-]?[0-9]{1,40}([.][0-9]{1,40})?([eE][+-]?[0-9]{1,2})?$' then
     perform weir_private.bad_argument(
@@ -70,42 +71,64 @@ begin
 end
 $$;
 
--- One of the request's lists, which is empty if it was left out.
+-- One of the request's lists, which is empty if it was left out. The request's own limit is the
+-- tighter one, so its length needs no check.
 create function weir_private.list_in(request jsonb, part text) returns jsonb
 language sql
-return weir_private.valid_batch(part, coalesce(nullif(request -> part, 'null'), '[]'));
+return case when jsonb_typeof(request -> part) = 'array' then request -> part
+  else weir_private.valid_batch(part, coalesce(nullif(request -> part, 'null'), '[]')) end;
 
--- The request as needs, or a coded error. A lease key that is named twice takes one slot.
+-- The request's `leases`, in lock order. A key that is named twice takes one slot.
+create function weir_private.leases_in(request jsonb) returns weir_private.slot_need[]
+language plpgsql as $$
+declare
+  v_items jsonb := weir_private.list_in(request, 'leases');
+  v_item jsonb;
+  v_lease weir_private.slot_need;
+  v_leases weir_private.slot_need[] := array[]::weir_private.slot_need[];
+begin
+  for i in 1 .. jsonb_array_length(v_items) loop
+    v_item := weir_private.valid_item(v_items -> (i - 1), '{key,slots}');
+    v_lease.key := weir_private.valid_key('key', v_item ->> 'key');
+    v_lease.slots := weir_private.whole_number(v_item, 'slots');
+    v_lease.slots := weir_private.valid_slots(v_lease.slots);
+    v_leases[i] := v_lease;
+  end loop;
+  return weir_private.merged_leases(v_leases);
+end
+$$;
+
+create function weir_private.merged_leases(leases weir_private.slot_need[])
+returns weir_private.slot_need[] language plpgsql immutable as $$
+begin
+  if cardinality(leases) < 2 then
+    return leases;
+  end if;
+  return array(
+    select (l.key, min(l.slots))::weir_private.slot_need from unnest(leases) l
+    group by l.key order by l.key);
+end
+$$;
+
+-- The request as needs, or a coded error.
 create function weir_private.needs_in(request jsonb, locking boolean) returns weir_private.needs
 language plpgsql as $$
 declare
   v_needs weir_private.needs;
-  v_lease weir_private.slot_need;
+  v_items jsonb;
+  v_rates weir_private.rate_limit[] := array[]::weir_private.rate_limit[];
 begin
   if request is null then
     perform weir_private.reject_null('request');
   end if;
   request := weir_private.valid_document('request', request, 16384);
   request := weir_private.valid_item(request, '{credits,rates,leases,costs}');
-
-  v_needs.rates := '{}';
-  if request ? 'rates' then
-    v_needs.rates := weir_private.merged_rate_limits(array(
-      select weir_private.parse_rate_limit(item)
-      from jsonb_array_elements(weir_private.list_in(request, 'rates')) item));
-  end if;
-  v_needs.leases := '{}';
-  if request ? 'leases' then
-    for v_lease in
-      select weir_private.valid_key('key', item ->> 'key') collate "C",
-             min(weir_private.valid_slots(weir_private.whole_number(item, 'slots')))
-      from jsonb_array_elements(weir_private.list_in(request, 'leases')) given,
-           weir_private.valid_item(given, '{key,slots}') item
-      group by 1 order by 1
-    loop
-      v_needs.leases := v_needs.leases || v_lease;
-    end loop;
-  end if;
+  v_items := weir_private.list_in(request, 'rates');
+  for i in 1 .. jsonb_array_length(v_items) loop
+    v_rates[i] := weir_private.parse_rate_limit(v_items -> (i - 1));
+  end loop;
+  v_needs.rates := weir_private.merged_rate_limits(v_rates);
+  v_needs.leases := weir_private.leases_in(request);
   v_needs.credits := weir_private.credits_in(request, locking);
   return v_needs;
 end

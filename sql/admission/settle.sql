@@ -98,10 +98,10 @@ begin
     end if;
   end if;
   ticket := weir_private.correct_rates(ticket, waits);
-  if ticket.slots <> '[]' then
-    perform weir.release_lease(s.key, s.token)
-    from jsonb_to_recordset(ticket.slots) s (key text, token bigint);
-  end if;
+  for i in 0 .. jsonb_array_length(ticket.slots) - 1 loop
+    perform weir_private.remove_lease_holder(
+      (ticket.slots -> i ->> 'key') collate "C", (ticket.slots -> i -> 'token')::bigint);
+  end loop;
 
   v_result := weir_private.settlement_of(
     v_bill, ticket.owner, ticket.unit, pending => ticket.hold_id is not null and v_bill.ok is null);
@@ -134,20 +134,30 @@ begin
 end
 $$;
 
+create function weir_private.settle_admission(
+  ticket text, credits numeric, costs jsonb, description text, metadata jsonb
+) returns weir.settled_admission language plpgsql as $$
+declare
+  v_stored weir_private.tickets := weir_private.lock_ticket(ticket);
+  v_given weir_private.tickets := weir_private.with_usage(v_stored, credits, costs, true);
+begin
+  if not (description, metadata) is null then
+    perform weir_private.valid_notes(description, metadata, null);
+  end if;
+  if v_stored.is_settled and (v_stored.used, v_stored.costs) <> (v_given.used, v_given.costs) then
+    perform weir_private.reject_settled_ticket(v_stored);
+  end if;
+  return weir_private.settle_ticket(v_stored, v_given, description, metadata, waits => true);
+end
+$$;
+
 create function weir.settle_admission(
   ticket text, credits numeric default null, costs jsonb default null,
   description text default null, metadata jsonb default null
 ) returns setof weir.settled_admission
 language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp :by_key as $$
-declare
-  v_stored weir_private.tickets := weir_private.lock_ticket(ticket);
-  v_given weir_private.tickets := weir_private.with_usage(v_stored, credits, costs, true);
 begin
-  perform weir_private.valid_notes(description, metadata, null);
-  if v_stored.is_settled and (v_stored.used, v_stored.costs) <> (v_given.used, v_given.costs) then
-    perform weir_private.reject_settled_ticket(v_stored);
-  end if;
-  return next weir_private.settle_ticket(v_stored, v_given, description, metadata, waits => true);
+  return next weir_private.settle_admission(ticket, credits, costs, description, metadata);
 end
 $$;
 

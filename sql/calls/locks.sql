@@ -31,8 +31,28 @@ begin
       where weir_private.is_key(w.key) and (w.kind <> 'rate' or w.per is not null)
         and (w.kind = 'ticket' or not n.is_report)
     )
-    select weir_private.new_lock(kind, key, weir.parse_duration(per), array_agg(place))
-    from wanted group by rank, kind, key, per order by rank, key, weir.parse_duration(per));
+    select weir_private.new_lock(kind, key, per, places) from (
+      select rank, kind, key, case when per is not null then weir.parse_duration(per) end as per,
+             array_agg(place) as places
+      from wanted group by rank, kind, key, wanted.per offset 0) locks
+    order by rank, key, per);
+end
+$$;
+
+-- Takes, in one statement, the locks whose rows exist and are free. Returns the others.
+create function weir_private.locks_not_free(locks weir_private.lock[]) returns weir_private.lock[]
+language plpgsql as $$
+begin
+  return array(select l from unnest(locks) l where case l.kind
+    when 'ticket' then (select true from weir_private.tickets t
+                        where t.ticket_id = l.key::uuid for no key update skip locked)
+    when 'owner' then (select true from weir_private.credit_owners o
+                       where o.owner = l.key for no key update skip locked)
+    when 'rate' then (select true from weir_private.rate_buckets b
+                      where b.key = l.key and b.per = l.per for no key update skip locked)
+    when 'lease' then (select true from weir_private.lease_keys k
+                       where k.key = l.key for no key update skip locked)
+  end is null);
 end
 $$;
 
@@ -53,7 +73,7 @@ begin
     where jsonb_build_array(l.kind, l.key) = wait_for;
     v_short_waits := 2;  -- Else a call with two busy keys might never find both free at once.
   end if;
-  foreach v_lock in array v_locks loop
+  foreach v_lock in array weir_private.locks_not_free(v_locks) loop
     continue when v_missing[v_lock.places[1]] is not null and cardinality(v_lock.places) = 1;
     if v_lock.kind = 'ticket' then
       perform from weir_private.tickets t

@@ -93,11 +93,11 @@ begin
   when 'release_hold' then
     return to_json(weir.release_hold(v_owner, v_hold_id));
   when 'try_admit' then
-    return to_json(weir.try_admit(
+    return to_json(weir_private.admit(
       nullif(item -> 'request', 'null'), v_ttl, v_key, item ->> 'holder', v_description,
       v_metadata));
   when 'settle_admission' then
-    return to_json(weir.settle_admission(
+    return to_json(weir_private.settle_admission(
       item ->> 'ticket', (item ->> 'credits')::numeric, nullif(item -> 'costs', 'null'),
       v_description, v_metadata));
   when 'report_usage' then

@@ -21,5 +21,8 @@ language sql stable
 return to_char(timezone('UTC', instant), 'YYYY-MM-DD"T"HH24:MI:SS.US"+00:00"');
 
 create function weir_private.duration_text(duration interval) returns text
-language sql stable set intervalstyle = 'postgres'
-return replace(duration::text, 'mon', 'month');
+language plpgsql stable set intervalstyle = 'postgres' as $$
+begin
+  return replace(duration::text, 'mon', 'month');
+end
+$$;

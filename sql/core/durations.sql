@@ -64,8 +64,9 @@ set intervalstyle = 'postgres' as $$
 declare
   v_problem text;
 begin
-  -- The usual form is always right, and so is spared the subtransaction of a closer look.
-  if value !~ '^[0-9]{1,7}([.][0-9]{1,6})? (second|minute|hour|day)s?$' then
+  -- The usual forms are always right, and so are spared the subtransaction of a closer look.
+  if value !~ '^([0-9]{1,7}([.][0-9]{1,6})? (second|minute|hour|day)s?|[0-9]{2}(:[0-5][0-9]){2})$'
+  then
     v_problem := weir_private.duration_problem(value);
   end if;
   if v_problem is not null then

@@ -121,7 +121,8 @@ begin
     else
       -- Their entries take later ids, so the call then takes new ones, to keep ids in ledger order.
       exit when (v_row.rules @? '$.*[*] ? (@ == "holds")') is not true;
-      exit when not weir_private.bill_due_reports(owner, v_now);
+      perform from weir_private.usage_reports r where r.owner = v_row.owner and r.due_at <= v_now;
+      exit when not found or not weir_private.bill_due_reports(owner, v_now);
     end if;
   end loop;
   return weir_private.stored_account(v_row, bucket, v_row.version - ids + 1, v_now);

@@ -104,6 +104,7 @@ declare
   v_last weir_private.usage_reports;
   v_due bigint := report.used;
   v_account weir_private.account;
+  v_judged weir_private.account;
   v_covered bigint;
   v_denials jsonb;
   v_capture weir.credit_result;
@@ -128,10 +129,9 @@ begin
   if v_hold.expires_at <= v_account.at then
     report.occurred_at := coalesce(report.occurred_at, v_last.occurred_at);
   end if;
-  v_denials := weir_private.capture_denials(
-    v_hold, case when report.occurred_at is null then v_account
-      else weir_private.with_revivable(v_account, v_due, report.occurred_at) end,
-    v_due, allow_overdraft);
+  v_judged := case when report.occurred_at is null then v_account
+    else weir_private.with_revivable(v_account, v_due, report.occurred_at) end;
+  v_denials := weir_private.capture_denials(v_hold, v_judged, v_due, allow_overdraft);
   v_capture := weir_private.write_capture(
     v_hold, v_account, weir_private.payable(v_due, v_covered, v_account.available, v_denials),
     report.description, report.metadata, report.occurred_at);

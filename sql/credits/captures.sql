@@ -24,14 +24,15 @@ declare
   v_result weir.credit_result := weir_private.credit_accepted(account, -amount, null);
   v_may_lose_some boolean;
 begin
-  with freed as (
-    delete from weir_private.credit_pins p where p.owner = hold.owner and p.hold_id = hold.hold_id)
-  select exists (select from weir_private.credit_grants g
-                 where g.owner = hold.owner and g.live and g.expires_at <= account.at)
-      or exists (select from weir_private.credit_allowances a
-                 where a.owner = hold.owner and a.bucket = hold.bucket
-                   and weir_private.excess(row(a.*)) > 0)
-  into v_may_lose_some;
+  if account.has_grants then
+    delete from weir_private.credit_pins p where p.owner = hold.owner and p.hold_id = hold.hold_id;
+    select g.expires_at <= account.at into v_may_lose_some from weir_private.credit_grants g
+    where g.owner = hold.owner and g.live order by g.expires_at limit 1;
+    if not v_may_lose_some then
+      select weir_private.excess(row(a.*)) > 0 into v_may_lose_some
+      from weir_private.credit_allowances a where a.owner = hold.owner and a.bucket = hold.bucket;
+    end if;
+  end if;
 
   if amount > 0 then
     account := weir_private.post_entry(

@@ -84,20 +84,41 @@ begin
 end
 $$;
 
--- Pays for the entry being posted. Nearly always nothing is held and the first grant has enough,
--- which takes one statement.
+-- The id of the bucket's first grant, if that comes before the credit that has no grant, and has
+-- `amount` free even if every hold has reserved from it. Nearly always it does.
+create function weir_private.ample_grant(account weir_private.account, amount bigint)
+returns setof bigint language sql stable as $$
+  select g.grant_id from (
+    select f.grant_id, f.priority, f.remaining from weir_private.credit_grants f
+    where f.owner = account.owner and f.bucket = account.bucket and f.live
+    order by f.priority, f.expires_at, f.grant_id limit 1) g
+  where g.priority <= 50 and g.remaining - amount >= account.balance::numeric - account.available
+$$;
+
+-- Reserves grants for the hold being opened. The account's `available` is already lowered by it.
+create function weir_private.reserve_from_grants(
+  account weir_private.account, amount bigint, held_until timestamptz
+) returns weir_private.account language plpgsql as $$
+begin
+  insert into weir_private.credit_pins (owner, grant_id, hold_id, amount, held_until)
+  select account.owner, ample, account.next_id, amount, held_until
+  from weir_private.ample_grant(account, 0) ample;
+  return case when found then account
+    else weir_private.take_from_grants(account, amount, held_until) end;
+end
+$$;
+
+-- Pays for the entry being posted.
 create function weir_private.pay_from_grants(
   account weir_private.account, amount bigint, lasting_only boolean
 ) returns weir_private.account language plpgsql as $$
 declare
   v_grant_id bigint;
 begin
-  if account.available = account.balance and account.defers is null and not lasting_only then
+  if (account.defers, account.grant_id) is null and not lasting_only then
     update weir_private.credit_grants g set remaining = g.remaining - amount
-    where g.owner = account.owner and g.remaining >= amount and g.priority <= 50 and g.grant_id = (
-      select f.grant_id from weir_private.credit_grants f
-      where f.owner = account.owner and f.bucket = account.bucket and f.live
-      order by f.priority, f.expires_at, f.grant_id limit 1)
+    where g.owner = account.owner
+      and g.grant_id = (select ample from weir_private.ample_grant(account, amount) ample)
     returning g.grant_id into v_grant_id;
     if found then
       insert into weir_private.credit_draws (owner, entry_id, grant_id, covers_debt, amount, place)

@@ -57,7 +57,7 @@ begin
     v_until, spender);
 
   if account.has_grants and amount > 0 then
-    account := weir_private.take_from_grants(account, amount, held_until => v_until);
+    account := weir_private.reserve_from_grants(account, amount, v_until);
   end if;
   if not weir_private.has_rule(account.rules, 'holds') then
     perform weir_private.note_rule(account.owner, account.bucket, 'holds', true);

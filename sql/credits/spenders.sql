@@ -26,6 +26,8 @@ $$;
 -- The same for a spender that arrives as a JSON array, or null.
 create function weir_private.spender_in(value jsonb) returns text[]
 language plpgsql immutable as $$
+declare
+  v_spender text[];
 begin
   if value <> 'null'
      and (jsonb_typeof(value) <> 'array' or value @? 'strict $[*] ? (@.type() != "string")')
@@ -33,8 +35,10 @@ begin
     perform weir_private.bad_argument(
       'invalid_spender', 'spender must be a JSON array of strings', '{"argument": "spender"}');
   end if;
-  return weir_private.valid_spender(
-    array(select jsonb_array_elements_text(nullif(value, 'null'))));
+  for i in 1 .. coalesce(jsonb_array_length(nullif(value, 'null')), 0) loop
+    v_spender[i] := value ->> (i - 1);
+  end loop;
+  return weir_private.valid_spender(v_spender);
 end
 $$;
 

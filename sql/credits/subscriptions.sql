@@ -17,6 +17,14 @@ create function weir_private.plan_at(
 ) returns text language sql immutable
 return case when at < starts_at then earlier_plan else plan end;
 
+create function weir_private.has_subscribed(owner text) returns boolean
+language plpgsql stable as $$
+begin
+  perform from weir_private.subscriptions s where s.owner = has_subscribed.owner;
+  return found;
+end
+$$;
+
 -- The rates, slots and values of the plan that the owner is on now.
 create function weir_private.limits_of(owner text) returns setof weir_private.plan_limits
 language plpgsql stable as $$

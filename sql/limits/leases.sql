@@ -49,6 +49,11 @@ $$;
 create function weir_private.lease_full_until(key text, slots bigint, at timestamptz)
 returns timestamptz language plpgsql as $$
 begin
+  perform from weir_private.lease_holders h
+  where h.key = lease_full_until.key offset slots - 1 limit 1;
+  if not found then
+    return null;
+  end if;
   -- A holder that looks lapsed may have an uncommitted renewal. Deleting its row waits for that
   -- renewal, where merely ignoring the row would give its slot away.
   delete from weir_private.lease_holders h
@@ -181,15 +186,22 @@ comment on function weir.renew_lease is
 'Makes a lease last `ttl` from now. Returns false if it has lapsed or been released, or if it is
 another role''s and the caller lacks the manage level.';
 
+create function weir_private.remove_lease_holder(key text, token bigint) returns boolean
+language plpgsql as $$
+begin
+  delete from weir_private.lease_holders h
+  where h.key = remove_lease_holder.key and h.token = remove_lease_holder.token;
+  return found;
+end
+$$;
+
 create function weir_private.release_lease(key text, token bigint, caller name) returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 begin
   if not weir_private.lock_own_lease(key, token, caller) then
     return false;
   end if;
-  delete from weir_private.lease_holders h
-  where h.key = release_lease.key and h.token = release_lease.token;
-  return true;
+  return weir_private.remove_lease_holder(key, token);
 end
 $$;
 

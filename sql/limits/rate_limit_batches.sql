@@ -40,10 +40,13 @@ $$;
 create function weir_private.lock_windows(rates weir_private.rate_limit[], skip_locked boolean)
 returns weir_private.rate_buckets[] language plpgsql as $$
 declare
-  v_windows weir_private.rate_buckets[];
+  v_windows weir_private.rate_buckets[] := array[]::weir_private.rate_buckets[];
 begin
   if skip_locked is not true then
-    return array(select weir_private.lock_window(rate) from unnest(rates) rate);
+    for i in 1 .. coalesce(cardinality(rates), 0) loop
+      v_windows[i] := weir_private.lock_window(rates[i]);
+    end loop;
+    return v_windows;
   end if;
   v_windows := weir_private.lock_free_windows(rates);
   if num_nulls(variadic v_windows) = 0 then

@@ -5,12 +5,14 @@
 create function weir_private.merged_rate_limits(rates weir_private.rate_limit[])
 returns weir_private.rate_limit[] language plpgsql immutable as $$
 begin
-  if cardinality(rates) < 2 then
-    return rates;
-  end if;
-  return array(
-    select weir_private.valid_rate_limit(r.key, min(r.max_hits), r.per, sum(r.cost)::bigint)
-    from unnest(rates) r group by r.key, r.per order by r.key, r.per);
+  for i in 2 .. cardinality(rates) loop
+    if rates[i - 1].key >= rates[i].key then
+      return array(
+        select (r.key, min(r.max_hits), r.per, sum(r.cost))::weir_private.rate_limit
+        from unnest(rates) r group by r.key, r.per order by r.key, r.per);
+    end if;
+  end loop;
+  return rates;
 end
 $$;
 

@@ -108,7 +108,7 @@ begin
   else
     return;
   end if;
-  perform weir_private.save_window(v_window);
+  v_window := weir_private.save_window(v_window);
 end
 $$;
 

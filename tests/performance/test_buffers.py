@@ -104,6 +104,15 @@ def test_one_long_past_among_many_short_ones(db, stays_flat, others):
     stays_flat(bounds, grow)
 
 
+def test_a_capture_among_many_live_grants(db, stays_flat):
+    def grow():
+        db.run("""select weir.add_credits('u', 1, expires_at => '2999-01-01Z')
+                  from generate_series(1, 3000)""")
+
+    db.call("add_credits", "u", 100, expires_at="2998-01-01Z")
+    stays_flat({"select weir.capture_hold('u', (weir.hold_credits('u', 1)).hold_id)": 220}, grow)
+
+
 def test_a_batch_grows_with_its_size_and_no_faster(db, pages):
     def batch(size):
         change = "jsonb_build_object('owner', 'u', 'amount', -1, 'idempotency_key', n::text)"

@@ -6,7 +6,7 @@ import sys
 import click
 import pytest
 
-from bench import scale_cases
+from bench import scale_cases, web_cases
 from bench.harness import Bench, Options, new_bench
 from pgweir.db.dsn import connect
 from tests.support import ROOT
@@ -46,6 +46,14 @@ def test_the_runner_fails_if_a_limit_was_passed(weir_dsn):
     options = Options(weir_dsn, 1, 1, "read committed", 1, 1)
     with pytest.raises(click.ClickException, match="wallet"), new_bench(options, False) as bench:
         bench.run("select weir.deduct_credits('u', 1, allow_overdraft => true)")
+
+
+def test_the_audit_of_web_requests_counts_what_each_limit_lets_in(weir_dsn):
+    options = Options(weir_dsn, 1, 1, "read committed", 1, 1)
+    with new_bench(options, False) as bench:
+        web_cases.audit_limits(bench)
+    with new_bench(options, False) as bench, pytest.raises(click.ClickException, match="40 got in"):
+        web_cases.audit_limits(bench, most=39)
 
 
 def test_each_copied_subscriber_has_a_renewal_for_the_closing_to_store(weir_dsn, db, weir_clock):

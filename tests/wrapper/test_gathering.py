@@ -260,3 +260,43 @@ async def test_two_clients_that_gather_never_overspend(db, client, isolation):
     assert sum(isinstance(answer, pgweir.InsufficientCredits) for answer in answers) == 30
     assert sum(isinstance(answer, pgweir.CreditResult) for answer in answers) == 50
     assert (db.call("credit_balance", "a"), db.call_rows("verify_credits")) == (0, [])
+
+
+@every_isolation
+async def test_one_clients_batches_of_many_owners_hold_a_shared_rate(db, weir_dsn, isolation):
+    async def serve(weir, owner):
+        try:
+            async with weir.admit(weir.credits(owner), 2, rates=[shared]) as ticket:
+                ticket.used = 1
+        except pgweir.AdmissionDenied:
+            return 0
+        return 1
+
+    db.run(f"alter database {db.info.dbname} set default_transaction_isolation = '{isolation}'")
+    db.run("select weir.add_credits(n::text, 100) from generate_series(0, 99) n")
+    async with pgweir.AsyncWeir(weir_dsn) as weir:
+        shared = weir.rate_limit("all", 250, "1 hour")
+        served = await asyncio.gather(*(serve(weir, n % 100) for n in range(300)))
+    charges = "from weir_private.credit_entries where kind = 'capture'"
+    assert sum(served) == db.value(f"select count(*) {charges}") == 250
+    assert db.value(f"select count(distinct xmin::text) {charges}") < 50
+
+
+@pytest.mark.parametrize(("isolation", "most"), [("read committed", 2), ("serializable", 1)])
+async def test_batches_overlap_only_where_they_cannot_conflict(
+    db, weir_dsn, monkeypatch, isolation, most
+):
+    async def spend(weir, owner):
+        return [(await weir.credits(owner).deduct(1)).balance for _ in range(5)]
+
+    def note(self, statement, outcome):
+        in_flight.append(sum(len(each.waiters) > 1 for each in self._in_flight))
+        finish(self, statement, outcome)
+
+    in_flight, finish = [], lines.Lines.finish
+    monkeypatch.setattr(lines.Lines, "finish", note)
+    db.run(f"alter database {db.info.dbname} set default_transaction_isolation = '{isolation}'")
+    db.run("select weir.add_credits(n::text, 5) from generate_series(0, 99) n")
+    async with pgweir.AsyncWeir(weir_dsn) as weir:
+        balances = await asyncio.gather(*(spend(weir, owner) for owner in range(100)))
+    assert (balances, max(in_flight)) == ([[4, 3, 2, 1, 0]] * 100, most)

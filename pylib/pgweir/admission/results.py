@@ -9,6 +9,8 @@ from typing import Any, Literal
 from pgweir.calls.call import Rows, build
 from pgweir.errors import Refused
 
+_decode_exactly = json.JSONDecoder(parse_float=Decimal).decode
+
 
 @dataclass(frozen=True, slots=True)
 class AdmissionDenial:
@@ -121,18 +123,18 @@ class AdmissionDenied(Refused):
     @property
     def limits(self) -> list[LimitStatus]:
         """Each rate's figures, for response headers."""
-        return _limits(self.details)
+        return limits_of(self.details)
 
 
 def exact_row(rows: Rows) -> dict[str, Any]:
     """Decodes a row without taking money through a float."""
-    row: dict[str, Any] = json.loads(rows[0], parse_float=Decimal)
+    row: dict[str, Any] = _decode_exactly(rows[0])
     return row
 
 
 def admission_of(row: dict[str, Any]) -> Admission:
     """Builds the answer from its row."""
-    return build(Admission, {**row, "denials": _denials(row), "limits": _limits(row)})
+    return build(Admission, {**row, "denials": _denials(row), "limits": limits_of(row)})
 
 
 def settlement_of(row: dict[str, Any]) -> Settlement:
@@ -154,10 +156,14 @@ def _denials(row: dict[str, Any]) -> list[AdmissionDenial]:
     ]
 
 
-def _limits(row: dict[str, Any]) -> list[LimitStatus]:
+def limits_of(row: dict[str, Any]) -> list[LimitStatus]:
+    """Builds each rate's figures from the row of an answer."""
     # A ticket from before an upgrade is replayed without `refills_at`.
-    limits = [{"refills_at": limit["reset_at"], "name": None, **limit} for limit in row["limits"]]
     return [
-        build(LimitStatus, {**limit, "per_seconds": float(limit["per_seconds"])})
-        for limit in limits
+        build(
+            LimitStatus,
+            {"refills_at": limit["reset_at"], "name": None, **limit}
+            | {"per_seconds": float(limit["per_seconds"])},
+        )
+        for limit in row["limits"]
     ]

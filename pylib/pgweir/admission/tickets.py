@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-from pgweir.admission.results import Settlement, admission_of, exact_row, settlement_of
+from pgweir.admission.results import Settlement, exact_row, limits_of, settlement_of
 from pgweir.admission.usage import Usage
 from pgweir.calls.call import Call, LockKey, Rows, repeatable, scalar, side_call
 from pgweir.calls.group import E
@@ -61,7 +61,7 @@ class Ticket(Usage[E, N]):
     ) -> None:
         super().__init__(executor, str(uuid.UUID(row["ticket"][:32])), request, notes, row["unit"])
         self.id, self.replayed, self.settled = row["ticket"], row["replayed"], None
-        self.limits = admission_of(row).limits
+        self.limits = limits_of(row)
         self.expires_at = datetime.fromisoformat(row["expires_at"])
         self._keys, self._status, self._ttl = keys_of(request), row["status"], ttl
         self._costs: dict[str, int] = {}

@@ -2,8 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from decimal import Decimal
-from fractions import Fraction
+from decimal import Context, Decimal
 from types import MappingProxyType
 from typing import Any, Generic
 
@@ -18,6 +17,7 @@ from pgweir.credits.results import N
 _DESCRIPTION_LENGTH = 1000
 _METADATA_BYTES = 16384
 _MOST_DECIMALS = 1000
+_EXACT = Context(prec=40)  # whatever the application has set
 
 
 class Usage(Metered[E], Generic[E, N]):
@@ -56,7 +56,7 @@ class Usage(Metered[E], Generic[E, N]):
             raise unfit("used", "must be a finite number")
         if amount < 0:
             raise unfit("used", "must not be negative")
-        if self._is_money and Fraction(amount) > (2**63 - 1) * Fraction(self._unit):
+        if self._is_money and amount > _EXACT.multiply(2**63 - 1, self._unit):
             raise unfit("used", f"is out of range: {amount}")
         if amount and self._credits is None:
             raise unfit("used", "must stay 0, since the ticket was admitted without credits")

@@ -129,10 +129,7 @@ def document(value: object, name: str = "a document", *, exact: bool = False) ->
     if value is None:
         return None
     try:
-        # An SQL_ASCII database refuses escapes such as \u00e9, so characters go as they are.
-        written = json.dumps(
-            value, ensure_ascii=False, allow_nan=False, default=None if exact else _plain
-        )
+        written = (_encode_exactly if exact else _encode)(value)
     except (TypeError, ValueError, RecursionError) as error:
         raise unfit(name, f"cannot be sent as JSON: {error}") from error
     # Once the escaped backslashes are gone, each remaining backslash starts an escape.
@@ -162,3 +159,8 @@ def _plain(value: object) -> str:
     if isinstance(value, date | Decimal | UUID):
         return str(value)
     raise TypeError(f"{type(value).__name__} has no JSON form")
+
+
+# An SQL_ASCII database refuses escapes such as \u00e9, so characters go as they are.
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_plain).encode
+_encode_exactly = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode

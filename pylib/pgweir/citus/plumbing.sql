@@ -84,6 +84,14 @@ begin  -- for Citus
 end
 $$;
 
+-- For the same reason, a batch's locks are all left to be taken one by one.
+create or replace function weir_private.locks_not_free(locks weir_private.lock[])
+returns weir_private.lock[] language plpgsql as $$
+begin  -- for Citus
+  return locks;
+end
+$$;
+
 -- One statement for all the windows would lock whole shards.
 create or replace function weir_private.save_windows(windows weir_private.rate_buckets[])
 returns void language plpgsql as $$

@@ -13,6 +13,7 @@ from psycopg.pq import TransactionStatus
 
 from pgweir.calls.call import Call, Dialogue, Rows
 from pgweir.calls.executor import AsyncExecutor, Executor, awaited
+from pgweir.db import probe
 from pgweir.db.borrowed import Borrowed
 from pgweir.db.deadlines import deadlines
 from pgweir.db.driver import means_lost
@@ -33,6 +34,9 @@ class Owned(AsyncExecutor):
     `side` serves the side calls of longer transactions. It has its own pool, because transactions
     that each hold one of this pool's connections would otherwise wait for ever for a second.
     """
+
+    reads_committed = False
+    """Whether its calls are known to run at READ COMMITTED."""
 
     def __init__(self, pool: Pool, side: AsyncExecutor | None = None) -> None:
         self.pool, self.side = pool, side or self
@@ -67,6 +71,8 @@ class Owned(AsyncExecutor):
             raise
         finally:
             ending.append(True)
+            if answer := probe.known(connection, self.options):
+                self.reads_committed = answer.isolation == "read committed"
             deadlines.stop(connection)
             await self.pool.give_back(pool, connection, _was_cut(connection))
 

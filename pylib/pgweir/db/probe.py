@@ -1,4 +1,4 @@
-"""What is asked once on each connection: the schema's version, and whether a pooler is between.
+"""What is asked once on each connection: schema version, isolation, and whether a pooler is between.
 
 A pooler hands one server connection to many clients, so a statement that one of them prepared may
 be missing, or may be another's. It also makes up the process id that it reports on connecting,
@@ -22,7 +22,8 @@ from pgweir.db.waiting import entered
 from pgweir.errors import SchemaMissing
 
 _PID = "select pg_catalog.pg_backend_pid()"
-QUESTION = "select pg_catalog.concat(pg_catalog.pg_backend_pid(), ' ', weir.schema_version())"
+QUESTION = """select pg_catalog.concat_ws(' ', pg_catalog.pg_backend_pid(), weir.schema_version(),
+    pg_catalog.current_setting('default_transaction_isolation'))"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +32,7 @@ class Answer:
 
     is_direct: bool
     schema_version: int
+    isolation: str
 
 
 _answers: WeakKeyDictionary[Any, Answer] = WeakKeyDictionary()
@@ -44,7 +46,8 @@ def known(connection: object, options: Options) -> Answer | None:
 
 def record(connection: object, rows: Rows, options: Options) -> Answer:
     """Keeps the answer to QUESTION, and raises SchemaMissing if the schema is too old."""
-    pid, version = map(int, rows[0].split())
+    *numbers, isolation = rows[0].split(maxsplit=2)
+    pid, version = map(int, numbers)
     if version < options.schema_version:
         raise SchemaMissing(
             f"pgweir's schema is at version {version}, and this package needs version "
@@ -53,7 +56,7 @@ def record(connection: object, rows: Rows, options: Options) -> Answer:
     direct = isinstance(connection, psycopg.BaseConnection) and connection.info.backend_pid == pid
     if direct:
         name_statements_uniquely(connection)
-    answer = _answers[connection] = Answer(direct, version)
+    answer = _answers[connection] = Answer(direct, version, isolation)
     return answer
 
 

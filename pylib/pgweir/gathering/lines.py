@@ -3,11 +3,16 @@
 A *line* is a queue of calls with one statement in flight at a time. Calls on free keys wait in a
 shared line, whose statements wait for no lock. A call that is skipped there moves to the line of
 the key that was locked, whose statements wait for that key alone.
+
+A batch takes the server several times as long as the client, so there are two shared lines. Above
+READ COMMITTED their statements would keep failing each other, and only the first is used.
 """
 
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import cycle
 from operator import attrgetter
 
 from pgweir.calls.batches import Skipped, answer_to, as_batch
@@ -19,7 +24,7 @@ MAX_BATCH = 100
 MAX_WAITING = 10_000
 TICK_SECONDS = 0.1
 _MAX_ALONE = 2
-_SHARED = "shared"
+_SHARED = ("shared", "also shared")
 _OWN_BAD_LUCK = {"pool_is_full", "timed_out"}  # Other calls may have more time.
 _DEADLINE = attrgetter("deadline")
 # How long one statement waits for a lock. It is sent again for as long as its callers have time,
@@ -29,7 +34,7 @@ _WAIT_IF_FREE, _WAIT_IF_LOCKED, _WAIT_IF_CROWDED, _SILENCE_SECONDS = 0.1, 1.0, 0
 
 @dataclass(slots=True, eq=False)
 class Line:
-    """The calls that wait for one key, or the shared line of one batch function."""
+    """The calls that wait for one key, or a shared line of one batch function."""
 
     key: LockKey
     waiting: deque[Waiter] = field(default_factory=deque)
@@ -55,14 +60,22 @@ class Lines:
     At most `max_long_waits` statements wait for locked keys, so that other keys find a connection.
     """
 
-    def __init__(self, lock_timeout: float, timeout: float, max_long_waits: int) -> None:
+    def __init__(
+        self,
+        lock_timeout: float,
+        timeout: float,
+        max_long_waits: int,
+        reads_committed: Callable[[], bool],
+    ) -> None:
         self._lock_timeout, self._timeout = lock_timeout, timeout
+        self._reads_committed, self._turns = reads_committed, cycle(_SHARED)
         self._spare_long_waits = max_long_waits
         self._lines: dict[LockKey, Line] = {}
         self._ready: deque[Line] = deque()  # with nothing in flight
         self._crowded_out: deque[Line] = deque()  # the same, but there is no long wait to spare
         self._in_flight: set[Statement] = set()
         self._counts: dict[LockKey, int] = {}  # of the calls that have this as their first key
+        self._shared_by: dict[LockKey, str] = {}  # the shared line that those calls take, in order
         self._ticks_at = 0.0
 
     def __bool__(self) -> bool:
@@ -91,12 +104,14 @@ class Lines:
         waiter.is_done, key = True, waiter.call.keys[0]
         if others := self._counts.pop(key, 1) - 1:
             self._counts[key] = others
+        else:
+            self._shared_by.pop(key, None)
 
     def _may_go_alone(self, call: Call[object]) -> bool:
         if not self._lines.keys().isdisjoint(call.keys):
             return False
         return not call.batch or (
-            (_SHARED, call.batch) not in self._lines
+            not any((kind, call.batch) in self._lines for kind in _SHARED)
             and sum(not statement.waits_long for statement in self._in_flight) < _MAX_ALONE
         )
 
@@ -106,8 +121,13 @@ class Lines:
         for key in call.keys:
             if key in self._lines and not (line and line.is_locked):
                 line = self._lines[key]
-        line = line or self._line((_SHARED, call.batch) if call.batch else call.keys[0])
+        line = line or self._line(self._shared_line(call) if call.batch else call.keys[0])
         line.waiting.append(waiter)
+
+    def _shared_line(self, call: Call[object]) -> LockKey:
+        if (key := call.keys[0]) not in self._shared_by:
+            self._shared_by[key] = next(self._turns) if self._reads_committed() else _SHARED[0]
+        return self._shared_by[key], call.batch
 
     def _line(self, key: LockKey) -> Line:
         if key not in self._lines:
@@ -129,7 +149,7 @@ class Lines:
         return statements
 
     def _statement(self, line: Line, waiters: list[Waiter]) -> Statement:
-        first, now, is_shared = waiters[0], time.monotonic(), line.key[0] == _SHARED
+        first, now, is_shared = waiters[0], time.monotonic(), line.key[0] in _SHARED
         call = first.call
         wait = _WAIT_IF_LOCKED if line.is_locked else _WAIT_IF_FREE
         # As itself, a call with several keys could not tell which of them is locked.
@@ -206,7 +226,7 @@ class Lines:
     def _after_lock_timeout(self, statement: Statement, error: LockTimeout, is_batch: bool) -> None:
         line, first, now = statement.line, statement.waiters[0], time.monotonic()
         fail([waiter for waiter in statement.waiters if now >= waiter.gives_up_lock_at], error)
-        if line.key[0] == _SHARED:
+        if line.key[0] in _SHARED:
             self._move_to_locked_keys(line, [(w, w.call.keys[0]) for w in statement.waiters])
         elif not is_batch and first.call.batch and first.call.keys[1:]:
             first.met_lock = True
