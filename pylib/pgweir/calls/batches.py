@@ -12,7 +12,7 @@ from pgweir.calls.call import Call, LockKey, Rows, call
 from pgweir.calls.catalog import facts_of
 from pgweir.calls.values import Jsonb, Literal, document
 
-_OF_ANY_CALLS = "run_calls"
+OF_ANY_CALLS = "run_calls"
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,8 +26,8 @@ def as_batch(calls: Sequence[Call[Any]], wait_for: LockKey | None) -> Call[Rows]
     """One call for these, which have the same `batch`. It waits for no key but `wait_for`."""
     items = Jsonb(f"[{','.join(map(_as_item, calls))}]")
     batch: Call[Rows]
-    if calls[0].batch == _OF_ANY_CALLS:
-        batch = call(_OF_ANY_CALLS, list, items, True, wait_for=document(wait_for))
+    if calls[0].batch == OF_ANY_CALLS:
+        batch = call(OF_ANY_CALLS, list, items, True, wait_for=document(wait_for))
     else:
         batch = call(calls[0].batch, list, items, wait_for is None)
     batch.repeatable = all(made.repeatable for made in calls)
@@ -38,7 +38,7 @@ def as_batch(calls: Sequence[Call[Any]], wait_for: LockKey | None) -> Call[Rows]
 def answer_to(made: Call[Any], row: str | None) -> Rows | Skipped:
     """What the call would have got alone, given its row of a batch."""
     if row is None:
-        return [] if made.batch == _OF_ANY_CALLS else Skipped(made.keys[0])
+        return [] if made.batch == OF_ANY_CALLS else Skipped(made.keys[0])
     if row.startswith('{"locked"'):
         kind, key = json.loads(row)["locked"]
         return Skipped((kind, key))
@@ -54,7 +54,7 @@ def _as_item(made: Call[Any]) -> str:
 def _template(function: str, count: int, keywords: tuple[str, ...]) -> str:
     facts = facts_of(function)
     names = *[*facts.parameters][: count - len(keywords)], *keywords
-    members = [f'"call":"{function}"'] if facts.batch == _OF_ANY_CALLS else []
+    members = [f'"call":"{function}"'] if facts.batch == OF_ANY_CALLS else []
     return "{" + ",".join(members + [f'"{name}":%s' for name in names]) + "}"
 
 

@@ -1,4 +1,4 @@
-"""What is asked once on each connection: schema version, isolation, and whether a pooler is between.
+"""What is asked once on each connection: schema version, isolation, and whether it has a pooler.
 
 A pooler hands one server connection to many clients, so a statement that one of them prepared may
 be missing, or may be another's. It also makes up the process id that it reports on connecting,

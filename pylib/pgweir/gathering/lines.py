@@ -4,8 +4,8 @@ A *line* is a queue of calls with one statement in flight at a time. Calls on fr
 shared line, whose statements wait for no lock. A call that is skipped there moves to the line of
 the key that was locked, whose statements wait for that key alone.
 
-A batch takes the server several times as long as the client, so there are two shared lines. Above
-READ COMMITTED their statements would keep failing each other, and only the first is used.
+Calls other than rate hits take the server several times as long as the client, so they have two
+shared lines. Above READ COMMITTED those would keep failing each other, and only the first is used.
 """
 
 import time
@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from itertools import cycle
 from operator import attrgetter
 
-from pgweir.calls.batches import Skipped, answer_to, as_batch
+from pgweir.calls.batches import OF_ANY_CALLS, Skipped, answer_to, as_batch
 from pgweir.calls.call import Call, LockKey, Rows
 from pgweir.errors import LockTimeout, OutcomeUnknown, Unavailable, WeirError, sqlstate_of
 from pgweir.gathering.waiters import Waiter, fail
@@ -125,6 +125,8 @@ class Lines:
         line.waiting.append(waiter)
 
     def _shared_line(self, call: Call[object]) -> LockKey:
+        if call.batch != OF_ANY_CALLS:
+            return _SHARED[0], call.batch
         if (key := call.keys[0]) not in self._shared_by:
             self._shared_by[key] = next(self._turns) if self._reads_committed() else _SHARED[0]
         return self._shared_by[key], call.batch
@@ -208,6 +210,9 @@ class Lines:
         if isinstance(error, LockTimeout):
             self._after_lock_timeout(statement, error, is_batch)
             return
+        if not is_batch and sqlstate_of(error) == "40001" and (rival := self._rival_of(statement)):
+            rival.waiting.appendleft(waiters[0])
+            return
         if isinstance(error, Unavailable) and not error.details.keys() & _OWN_BAD_LUCK:
             fail(line.waiting, error)  # In turns, each would wait to hear the same.
         elif isinstance(error, OutcomeUnknown):
@@ -222,6 +227,13 @@ class Lines:
         for waiter in reversed(again):
             key = line.key if waiter.max_batch else waiter.call.keys[0]
             self._line(key).waiting.appendleft(waiter)
+
+    def _rival_of(self, statement: Statement) -> Line | None:
+        """A line that a lone call may keep losing conflicts to, and that it can join."""
+        call = statement.call
+        keys = [*call.keys, (_SHARED[0], call.batch)] if call.batch else []
+        rivals = (self._lines.get(key) for key in keys if key != statement.line.key)
+        return next(filter(None, rivals), None)
 
     def _after_lock_timeout(self, statement: Statement, error: LockTimeout, is_batch: bool) -> None:
         line, first, now = statement.line, statement.waiters[0], time.monotonic()
