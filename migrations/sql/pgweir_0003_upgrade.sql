@@ -8,8 +8,10 @@
 -- Locks weir.credit_watches in access exclusive mode.
 -- Locks weir.jobs in access exclusive mode.
 -- Locks weir.leases in access exclusive mode.
+-- Locks weir.lifecycle_history in access exclusive mode.
 -- Locks weir.periodic_jobs in access exclusive mode.
 -- Locks weir.rate_limits in access exclusive mode.
+-- Locks weir.subjects in access exclusive mode.
 -- Locks weir_private.accessor_branches in exclusive mode.
 -- Locks weir_private.additions in access exclusive mode.
 -- Locks weir_private.batch_items in access exclusive mode.
@@ -39,13 +41,13 @@
 -- Locks weir_private.lease_holders in access exclusive mode.
 -- Locks weir_private.lease_keys in exclusive mode.
 -- Locks weir_private.levels in access exclusive mode.
--- Locks weir_private.lifecycles in exclusive mode.
+-- Locks weir_private.lifecycles in access exclusive mode.
 -- Locks weir_private.public_access in access exclusive mode.
 -- Locks weir_private.quota_bounds in exclusive mode.
 -- Locks weir_private.quota_locks in exclusive mode.
 -- Locks weir_private.rate_buckets in exclusive mode.
 -- Locks weir_private.receipt_secret in access exclusive mode.
--- Locks weir_private.records in exclusive mode.
+-- Locks weir_private.records in access exclusive mode.
 -- Locks weir_private.redacting in exclusive mode.
 -- Locks weir_private.redactions in access exclusive mode.
 -- Locks weir_private.renames in exclusive mode.
@@ -55,7 +57,7 @@
 -- Locks weir_private.sweep_progress in exclusive mode.
 -- Locks weir_private.tickets in access exclusive mode.
 -- Locks weir_private.transition_requests in exclusive mode.
--- Locks weir_private.transitions in exclusive mode.
+-- Locks weir_private.transitions in access exclusive mode.
 
 create schema weir_retired_3;
 create schema weir_retired_3_caller;
@@ -99,6 +101,23 @@ where dedupe_key is not null and phase <= 'ready' and claim = 0;
 
 alter table weir_private.receipt_secret add primary key (secret);
 alter table weir_private.records alter column subject set statistics 1;
+
+alter table weir_private.records add column children_in xid8;
+alter table weir_private.history add column transfers jsonb;
+alter table weir_private.lifecycles add column parent_test text;
+
+alter table weir_private.transitions
+drop column cost_amount, drop column cost_owner, drop column cost_bucket, drop column cost_spender,
+add column legs text, add column parent text collate "C", add column requires_parent text[],
+add column requires_children jsonb;
+
+-- The text that the keys of a table's rows start with, for clients that make owners and actors from
+-- rows. A regclass follows its table through a rename, and through a dump by its name.
+create table weir_private.table_keys (
+  relation regclass constraint table_keys_pkey primary key,
+  prefix text collate "C" not null
+);
+
 
 -- Each sequence of ids goes on from where it is.
 alter sequence weir_private.history_ids
@@ -416,6 +435,7 @@ alter function weir.redact_credits set schema weir_retired_3;
 alter function weir.revoke_grant set schema weir_retired_3;
 alter function weir.run_calls set schema weir_retired_3;
 alter function weir.set_allowance set schema weir_retired_3;
+alter function weir.unfreeze_subject set schema weir_retired_3;
 alter function weir.watch_credits set schema weir_retired_3;
 alter function weir_caller.run_calls set schema weir_retired_3_caller;
 alter function weir_private.account_without set schema weir_retired_3_private;
@@ -434,6 +454,7 @@ alter function weir_private.catch_up set schema weir_retired_3_private;
 alter function weir_private.change_credits set schema weir_retired_3_private;
 alter function weir_private.change_money set schema weir_retired_3_private;
 alter function weir_private.charge_ticket set schema weir_retired_3_private;
+alter function weir_private.check_cost set schema weir_retired_3_private;
 alter function weir_private.check_watches set schema weir_retired_3_private;
 alter function weir_private.correct_rates set schema weir_retired_3_private;
 alter function weir_private.count_spending set schema weir_retired_3_private;
@@ -447,6 +468,7 @@ alter function weir_private.fail_waiting_calls set schema weir_retired_3_private
 alter function weir_private.fund_allowance set schema weir_retired_3_private;
 alter function weir_private.held_excess set schema weir_retired_3_private;
 alter function weir_private.judge_batch_hits set schema weir_retired_3_private;
+alter function weir_private.judge_transition set schema weir_retired_3_private;
 alter function weir_private.left_of_addition set schema weir_retired_3_private;
 alter function weir_private.live_grants set schema weir_retired_3_private;
 alter function weir_private.lock_bucket set schema weir_retired_3_private;
@@ -461,6 +483,7 @@ alter function weir_private.paid_earlier set schema weir_retired_3_private;
 alter function weir_private.pay_from_grants set schema weir_retired_3_private;
 alter function weir_private.payable set schema weir_retired_3_private;
 alter function weir_private.phase_at set schema weir_retired_3_private;
+alter function weir_private.plan_undo set schema weir_retired_3_private;
 alter function weir_private.post_entry set schema weir_retired_3_private;
 alter function weir_private.post_expiry set schema weir_retired_3_private;
 alter function weir_private.post_to_grant set schema weir_retired_3_private;
@@ -468,9 +491,12 @@ alter function weir_private.progress_findings set schema weir_retired_3_private;
 alter function weir_private.read_clock_while_planning set schema weir_retired_3_private;
 alter function weir_private.recall_use set schema weir_retired_3_private;
 alter function weir_private.record_draw set schema weir_retired_3_private;
+alter function weir_private.record_move set schema weir_retired_3_private;
 alter function weir_private.record_renewal set schema weir_retired_3_private;
 alter function weir_private.redact_entries set schema weir_retired_3_private;
 alter function weir_private.redact_ledger set schema weir_retired_3_private;
+alter function weir_private.refund_charges set schema weir_retired_3_private;
+alter function weir_private.refuse_transfer set schema weir_retired_3_private;
 alter function weir_private.reject_disturbed_batch set schema weir_retired_3_private;
 alter function weir_private.reject_old_call set schema weir_retired_3_private;
 alter function weir_private.renewed set schema weir_retired_3_private;
@@ -495,8 +521,17 @@ alter function weir_private.ticket_kept_until set schema weir_retired_3_private;
 alter function weir_private.true_costs set schema weir_retired_3_private;
 alter function weir_private.verdict set schema weir_retired_3_private;
 alter function weir_private.write_capture set schema weir_retired_3_private;
+alter type weir_private.charge set schema weir_retired_3_private;
+alter type weir_private.facts set schema weir_retired_3_private;
 alter type weir_private.renewal set schema weir_retired_3_private;
 alter view weir_private.additions set schema weir_retired_3_private;
+
+alter function weir_private.open_schedule set schema weir_retired_3_private;
+alter function weir_private.read_facts set schema weir_retired_3_private;
+alter function weir_private.restored_row_denials set schema weir_retired_3_private;
+alter function weir_private.rule_denials set schema weir_retired_3_private;
+alter function weir_private.start_rollback set schema weir_retired_3_private;
+alter function weir_private.time_denials set schema weir_retired_3_private;
 
 set local citus.enable_ddl_propagation = off;
 
@@ -752,7 +787,7 @@ begin
   for i in 2 .. cardinality(rates) loop
     if rates[i - 1].key >= rates[i].key then
       return array(
-        select (r.key, min(r.max_hits), r.per, sum(r.cost))::weir_private.rate_limit
+        select weir_private.valid_rate_limit(r.key, min(r.max_hits), r.per, sum(r.cost)::bigint)
         from unnest(rates) r group by r.key, r.per order by r.key, r.per);
     end if;
   end loop;
@@ -5083,6 +5118,18 @@ begin
 end
 $$;
 
+create function weir_private.lasting_part(deduction weir_private.credit_entries) returns bigint
+language plpgsql stable as $$
+begin
+  return (
+    select greatest(0, coalesce(sum(d.amount), 0) - deduction.amount
+      - weir_private.reversed(deduction, 'refund') - weir_private.reversed(deduction, 'overage'))
+    from weir_private.net_draws(deduction.owner, deduction.entry_id) d
+    join weir_private.credit_grants g on g.owner = deduction.owner and g.grant_id = d.grant_id
+    where g.expires_at < 'infinity');
+end
+$$;
+
 create function weir_private.return_to_grants(
   refund_id bigint, deduction weir_private.credit_entries, starts numeric, ends numeric
 ) returns void language plpgsql as $$
@@ -5368,6 +5415,97 @@ begin
     select greatest(least(account.available - sum(g.free), account.balance - sum(g.remaining)), 0)
     from weir_private.live_grants(account.owner, account.bucket, account.at) g
     where g.expires_at < 'infinity' having count(*) > 0);
+end
+$$;
+
+create function weir_private.transfer_denials(
+  account weir_private.account, amount bigint, allow_overdraft boolean, spender text[]
+) returns jsonb language plpgsql stable as $$
+declare
+  v_denials jsonb :=
+    weir_private.denials_of(account, 'transfer', -amount, allow_overdraft, spender);
+  v_transferable bigint := case when account.has_grants then weir_private.transferable(account) end;
+  v_expiring numeric;
+  v_shortfall jsonb;
+begin
+  if (amount > v_transferable or v_denials @> '[{"code": "insufficient_credits"}]') is not true then
+    return v_denials;
+  end if;
+  v_expiring := account.available::numeric - v_transferable;
+  account.available := least(account.available, v_transferable);
+  v_shortfall := weir_private.shortfall(account, 'transfer', -amount);
+  if v_expiring > 0 then
+    v_shortfall :=
+      weir_private.with_message(v_shortfall || jsonb_build_object('expiring', v_expiring));
+  end if;
+  return coalesce(jsonb_path_query_array(v_denials, '$[*] ? (@.code == "budget_exceeded")'), '[]')
+    || v_shortfall;
+end
+$$;
+
+create or replace function weir_private.transfer(
+  from_owner text, to_owner text, amount bigint, description text, bucket text, metadata jsonb,
+  idempotency_key text, allow_overdraft boolean, spender text[], raising boolean
+) returns weir.transfer_result
+language plpgsql set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_from weir_private.account;
+  v_to weir_private.account;
+  v_request jsonb;
+  v_denials jsonb;
+  v_result weir.transfer_result;
+begin
+  amount := weir_private.valid_number('amount', amount, 1);
+  bucket := weir_private.bucket_or_default(bucket);
+  if not (description, metadata, idempotency_key, spender) is null then
+    spender :=
+      weir_private.check_write(description, metadata, idempotency_key, null, spender, null);
+  end if;
+
+  -- In sorted order, so that transfers in opposite directions cannot deadlock.
+  if weir_private.valid_key('from_owner', from_owner) < weir_private.valid_key('to_owner', to_owner)
+  then
+    v_from := weir_private.open_account(from_owner, bucket);
+    v_to := weir_private.open_account(to_owner, bucket);
+  elsif from_owner > to_owner then
+    v_to := weir_private.open_account(to_owner, bucket);
+    v_from := weir_private.open_account(from_owner, bucket);
+  else
+    perform weir_private.bad_argument('same_owner', 'a transfer needs two different owners');
+  end if;
+  if idempotency_key is not null then
+    v_request := weir_private.credit_request('transfer', bucket, amount, to_owner, spender);
+    v_result := weir_private.replay(v_result, from_owner, idempotency_key, v_request);
+    if v_result.replayed then
+      return v_result;
+    end if;
+  end if;
+
+  v_denials := weir_private.transfer_denials(v_from, amount, allow_overdraft, spender);
+  if v_denials is not null then
+    v_from.available := least(v_from.available, weir_private.transferable(v_from));
+    return jsonb_populate_record(
+      v_result, to_jsonb(weir_private.refuse_change(v_from, -amount, v_denials, raising)));
+  end if;
+
+  v_result := weir_private.new_transfer_result(
+    ok => true, entry_id => v_from.next_id, requested => -amount, available => v_from.available,
+    minimum_balance => v_from.minimum_balance,
+    balance => weir_private.checked_sum(v_from.balance, -amount), replayed => false,
+    to_entry_id => v_to.next_id, denials => '[]', retry_at => null);
+  if v_to.balance > 9223372036854775807 - amount then
+    perform weir_private.checked_sum(v_to.balance, amount);
+  end if;
+  v_from := weir_private.post_entry(
+    v_from, 'transfer', -amount, description, metadata, spender,
+    refers_to => v_result.to_entry_id, other_owner => to_owner);
+  v_to := weir_private.post_entry(
+    v_to, 'transfer', amount, description, metadata,
+    refers_to => v_result.entry_id, other_owner => from_owner);
+  if idempotency_key is not null then
+    perform weir_private.remember(from_owner, idempotency_key, v_request, to_jsonb(v_result));
+  end if;
+  return v_result;
 end
 $$;
 
@@ -6242,9 +6380,7 @@ begin
   if cardinality(leases) < 2 then
     return leases;
   end if;
-  return array(
-    select (l.key, min(l.slots))::weir_private.slot_need from unnest(leases) l
-    group by l.key order by l.key);
+  return array(select distinct on (l.key) l from unnest(leases) l order by l.key, l.slots);
 end
 $$;
 
@@ -7594,6 +7730,65 @@ decimals. An error undoes all. With `skip_locked`, a call whose ticket, owner, r
 transaction has locked is not made, and answers such as {"locked": ["owner", "org:1"]}.
 Pass that array as `wait_for` to wait for that lock alone.';
 
+set local citus.enable_ddl_propagation = on;
+
+create type weir_private.leg as (
+  kind text,  -- transfer; deduct, which has no payee; or refund, which has no payer
+  payer text collate "C",
+  payee text collate "C",
+  amount bigint,
+  bucket text collate "C",
+  spender text[] collate "C"
+);
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.new_leg(
+  kind text, payer text, payee text, amount bigint, bucket text, spender text[]
+) returns weir_private.leg language sql immutable
+return row(kind, payer, payee, amount, bucket, spender)::weir_private.leg;
+
+set local citus.enable_ddl_propagation = on;
+
+create type weir_private.facts as (
+  state text collate "C",  -- null if the row is gone
+  row_version tid,
+  is_deleted boolean,
+  guard_codes text[],      -- one for each guard; null where it allows
+  opens_at timestamptz,
+  deadline timestamptz,
+  legs weir_private.leg[],
+  parent_key text collate "C",
+  maxes bigint[],          -- one for each quota whose max is computed
+  full_quotas weir_private.full_quota[],
+  ttl interval,
+  expires_at timestamptz,
+  entered_at timestamptz,
+  columns jsonb
+);
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.parent_sql(lifecycle weir_private.lifecycles, row_sql text default 't')
+returns text language sql immutable
+return row_sql || '.' || weir_private.name_sql((lifecycle).definition #>> '{parent,column}')
+  || '::pg_catalog.text collate pg_catalog."C"';
+
+create function weir_private.read_facts(
+  lifecycle text, subject text, transition text default null,
+  context weir.transition_context default null, enters text default null,
+  locks boolean default false, has_entered integer default null, stay_in text default null,
+  wants_entry boolean default false, wants_columns boolean default false,
+  restored jsonb default null
+) returns weir_private.facts language plpgsql as $$
+begin
+  -- ======================== Generated from here on: read_facts =========================
+  -- ======================== Generated up to here: read_facts ===========================
+  perform weir_private.reject_old_snapshot();
+  return null;
+end
+$$;
+
 create or replace function weir_private.generate_accessors() returns void
 language sql as $$
   select weir_private.write_section(p.oid, section)
@@ -7606,11 +7801,45 @@ language sql as $$
   where p.prosrc ~ 'Generated from here on'  -- not a namesake that an upgrade has retired
 $$;
 
+create or replace function weir_private.trigger_roles() returns setof text
+language sql immutable as $$
+  select unnest('{fit,record,family,quota_row,quota_insert,quota_update}'::text[])
+$$;
+
 create or replace function weir_private.generate_function(name text, parameters text, options text, body text)
 returns void language sql as $$
   select weir_private.execute_here(format(
     'create or replace function weir_private.%1$I(%2$s) %3$s language plpgsql as %4$L; '
     'revoke all on function weir_private.%1$I from public', name, parameters, options, body))
+$$;
+
+create or replace function weir_private.evaluations(lifecycle weir_private.lifecycles)
+returns table (parameter text, value text, code text) language sql stable as $$
+  select * from (
+    select 'transition', t.transition, concat(
+      weir_private.fact_sql('opens_at', t.not_before),
+      weir_private.fact_sql('deadline', t.not_after),
+      weir_private.fact_sql('guard_codes', 'array[' || array_to_string(t.guards, ', ') || ']'),
+      t.legs)
+    from weir_private.transitions t where t.lifecycle = ($1).lifecycle
+    union all
+    select 'enters', (q.quota).state, string_agg(weir_private.fact_sql(
+      format('maxes[%s]', q.place), (q.quota).max_sql), '' order by q.place)
+    from weir_private.quotas_of(lifecycle.lifecycle) q group by (q.quota).state
+    union all
+    select 'stay_in', s.state, concat(
+      weir_private.fact_sql('ttl', s.ttl_sql), weir_private.fact_sql('expires_at', s.expires_at))
+    from weir_private.states s where s.lifecycle = ($1).lifecycle
+    union all
+    select 'wants_entry', 'true', weir_private.fact_sql('entered_at', lifecycle.entered_at)
+    union all
+    select 'wants_columns', 'true', weir_private.fact_sql('columns', string_agg(
+      format('pg_catalog.jsonb_build_object(%L, t.%s)', name, weir_private.name_sql(name)),
+      ' || ' order by name))
+    from weir_private.remembered_columns(lifecycle.lifecycle) name
+  ) e (parameter, value, code)
+  where code <> ''
+  order by 1, 2
 $$;
 
 create or replace function weir_private.quota_sql(
@@ -7646,6 +7875,57 @@ return format($$
     'weir_private.valid_max(facts.maxes[%s], %L, subject)', place, (quota).name)),
   quote_literal((quota).quota_id), weir_private.column_list((quota).scope),
   weir_private.count_sql(lifecycle, quota), (quota).holds_plain_writes);
+
+create or replace function weir_private.reader_body(lifecycle weir_private.lifecycles) returns text
+language sql stable as $body$
+  select format($$#variable_conflict use_variable
+declare
+  t record;
+  v_whole record;
+  v_limit bigint;
+  v_used bigint;
+begin
+  if row_security_active(%2$L::regclass) then
+    perform weir_private.reject_filtered_table(%2$L);
+  elsif restored is not null%1$s then
+    select o.ctid, o.*::%2$s as row into v_whole from %2$s o where %3$s;
+    if not found then
+      return;
+    end if;
+    t := case when restored is null then v_whole.row
+              else jsonb_populate_record(v_whole.row, restored) end;%4$s
+    facts := weir_private.%5$I(t, transition, context, enters, stay_in, wants_entry, wants_columns);
+    facts.row_version := v_whole.ctid;
+  else
+    select o.ctid, %6$s into t from %2$s o where %3$s;
+    if not found then
+      return;
+    end if;
+    facts.row_version := t.ctid;%4$s
+  end if;
+  facts.state := %7$s;%8$s%10$s%9$s
+end$$,
+    (select string_agg(format(' or %s = %L', parameter, value), '')
+     from weir_private.evaluations(lifecycle)),
+    lifecycle.table_sql, weir_private.key_is(lifecycle, 'subject', 'o'),
+    E'\n    if ' || weir_private.is_deleted(lifecycle)
+      || E' then\n      transition := null;\n      enters := null;\n    end if;',
+    weir_private.generated_name(lifecycle, 'evaluate'),
+    weir_private.column_list(array(
+      select unnest(array[lifecycle.state_column, lifecycle.definition ->> 'soft_delete',
+                          lifecycle.definition #>> '{parent,column}'])
+      union select unnest((q.quota).scope) from weir_private.quotas_of(lifecycle.lifecycle) q
+    ), 'o.'),
+    weir_private.state_sql(lifecycle),
+    E'\n  facts.is_deleted := ' || weir_private.is_deleted(lifecycle) || ';',
+    (select string_agg(weir_private.when_sql('enters', state, code), '' order by state)
+     from (
+       select (q.quota).state,
+              string_agg(weir_private.quota_sql(lifecycle, q.quota, q.place), '' order by q.place)
+       from weir_private.quotas_of(lifecycle.lifecycle) q group by 1
+     ) entries (state, code)),
+    E'\n  facts.parent_key := ' || weir_private.parent_sql(lifecycle) || ';')
+$body$;
 
 create or replace function weir_private.first_record(lifecycle text, subject text, state text)
 returns weir_private.records language plpgsql as $$
@@ -7727,6 +8007,80 @@ begin
 end
 $$;
 
+create function weir_private.time_denials(
+  request weir_private.request, rule weir_private.transitions, record weir_private.records,
+  facts weir_private.facts, min_dwell interval, at timestamptz
+) returns jsonb language plpgsql as $$
+declare
+  v_tally jsonb := record.counters -> rule.transition;
+  v_until timestamptz;
+  v_denials jsonb := '[]'::jsonb;
+begin
+  if at < facts.opens_at then
+    v_denials :=
+      weir_private.wait_denial('not_yet_available', 'it is not available', facts.opens_at);
+  end if;
+  if at > facts.deadline then
+    v_denials := v_denials || weir_private.denial(
+      'deadline_passed', format('the deadline was %s', weir_private.utc_text(facts.deadline)),
+      jsonb_build_object('deadline', weir_private.utc_text(facts.deadline)));
+  end if;
+
+  if min_dwell is not null and not request.system and 'min_dwell' <> all (rule.ignores) then
+    v_until := weir_private.add_utc(record.entered_at, min_dwell);
+    if at < v_until then
+      v_denials := v_denials || weir_private.wait_denial(
+        'min_dwell_not_reached', 'it must stay ' || weir_private.quoted(record.state), v_until);
+    end if;
+  end if;
+  if rule.cooldown is not null and not request.system then
+    v_until := weir_private.add_utc((v_tally ->> 1)::timestamptz, rule.cooldown);
+    if at < v_until then
+      v_denials :=
+        v_denials || weir_private.wait_denial('cooldown_active', 'it is cooling down', v_until);
+    end if;
+  end if;
+
+  if coalesce((v_tally -> 0)::bigint, 0) >= rule.max_occurrences then
+    v_denials := v_denials || weir_private.denial(
+      'max_occurrences_reached', format('it may happen only %s time(s)', rule.max_occurrences),
+      jsonb_build_object('occurrences', coalesce(v_tally -> 0, '0'),
+                         'max_occurrences', rule.max_occurrences));
+  end if;
+  return v_denials;
+end
+$$;
+
+create function weir_private.rule_denials(
+  request weir_private.request, rule weir_private.transitions, record weir_private.records,
+  facts weir_private.facts, at timestamptz
+) returns jsonb language plpgsql as $$
+declare
+  v_state weir_private.states;
+begin
+  if rule.has_stay_rules then
+    v_state := weir_private.find_state(record.lifecycle, record.state);
+  end if;
+  return weir_private.standing_denials(request, record, v_state.sealed_after, rule.ignores, at)
+    || weir_private.actor_denials(request, rule)
+    || weir_private.time_denials(request, rule, record, facts, v_state.min_dwell, at);
+end
+$$;
+
+create function weir_private.has_own_hits(rule weir_private.transitions) returns boolean
+language sql stable
+return strpos(
+  current_setting('pgweir.own_hits', true), array[(rule).lifecycle, (rule).transition]::text) > 0;
+
+create function weir_private.note_own_hits(rule weir_private.transitions) returns void
+language plpgsql as $$
+begin
+  perform set_config('pgweir.own_hits', concat(
+    current_setting('pgweir.own_hits', true), array[rule.lifecycle, rule.transition]), true)
+  where weir_private.has_own_hits(rule) is not true;
+end
+$$;
+
 create or replace function weir_private.rate_denials(
   subject weir_private.subject, request weir_private.request, rule weir_private.transitions,
   version bigint, at timestamptz, all_else_passed boolean
@@ -7739,11 +8093,13 @@ begin
   if request.receipt is not null then
     perform weir_private.check_receipt(subject, request, version, at) where all_else_passed;
     return '[]'::jsonb;
-  elsif v_spends and request.require_receipt then
+  elsif v_spends and request.require_receipt and weir_private.has_own_hits(rule) is not true then
     -- The windows are not read, since a retried call's own hit may be what has filled them.
     return weir_private.denial(
       'receipt_required', 'spend its hits with weir.spend_transition_hits',
       jsonb_build_object('subject', subject.subject));
+  elsif v_spends then
+    perform weir_private.note_own_hits(rule);
   end if;
 
   v_rates := weir_private.rates_of(rule, request.actor, subject.subject);
@@ -7756,45 +8112,487 @@ begin
 end
 $$;
 
-create or replace function weir_private.check_cost(
-  subject weir_private.subject, rule weir_private.transitions, facts weir_private.facts
-) returns weir_private.charge language plpgsql as $$
-declare
-  v_charge weir_private.charge;
-begin
-  v_charge.denials := '[]'::jsonb;
-  if facts.cost_amount = 0 then
-    return v_charge;
-  elsif facts.cost_amount is null then
-    perform weir_private.reject_null_limit('the cost', subject.subject);
-  elsif facts.cost_owner is null then
-    perform weir_private.reject_null_limit('the owner to charge', subject.subject);
-  elsif array_position(facts.cost_spender, null) is not null then
-    perform weir_private.reject_null_limit('a key of the spender', subject.subject);
-  elsif facts.cost_spender is not null then
-    v_charge.spender := weir_private.valid_spender(facts.cost_spender);
-  end if;
-  v_charge.amount := weir_private.valid_number('amount', facts.cost_amount, 0);
-  facts.cost_owner := weir_private.valid_key('owner', facts.cost_owner);
+set local citus.enable_ddl_propagation = on;
 
-  v_charge.account := case
-    when not subject.is_locked then weir_private.view_account(
-      facts.cost_owner, rule.cost_bucket, weir_private.now_for(facts.cost_owner))
-    else weir_private.open_account(facts.cost_owner, rule.cost_bucket)
-  end;
-  v_charge.denials := coalesce(weir_private.denials_of(
-    v_charge.account, 'deduct', -v_charge.amount, null, v_charge.spender), '[]');
-  return v_charge;
+create type weir_private.payment as (
+  legs weir_private.leg[],  -- only those that move something
+  last_account weir_private.account,  -- of the last leg's payer
+  denials jsonb
+);
+
+create type weir_private.paid as (
+  charged_owner text,
+  charge_entry_id bigint,
+  transfers jsonb
+);
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.valid_legs(legs weir_private.leg[], subject text)
+returns weir_private.leg[] language plpgsql as $$
+declare
+  v_leg weir_private.leg;
+  v_legs weir_private.leg[] := array[]::weir_private.leg[];
+begin
+  foreach v_leg in array legs loop
+    continue when v_leg.amount = 0 or v_leg.payer = v_leg.payee;
+    if v_leg.amount is null then
+      perform weir_private.reject_null_limit(
+        case v_leg.kind when 'deduct' then 'the cost' else 'the amount to transfer' end, subject);
+    elsif v_leg.payer is null then
+      perform weir_private.reject_null_limit('the owner to charge', subject);
+    elsif v_leg.payee is null and v_leg.kind = 'transfer' then
+      perform weir_private.reject_null_limit('the owner to pay', subject);
+    elsif array_position(v_leg.spender, null) is not null then
+      perform weir_private.reject_null_limit('a key of the spender', subject);
+    elsif v_leg.spender is not null then
+      v_leg.spender := weir_private.valid_spender(v_leg.spender);
+    end if;
+    v_leg.amount := weir_private.valid_number('amount', v_leg.amount, 0);
+    v_leg.payer := weir_private.valid_key('owner', v_leg.payer);
+    v_leg.payee :=
+      case when v_leg.payee is not null then weir_private.valid_key('owner', v_leg.payee) end;
+    v_legs := v_legs || v_leg;
+  end loop;
+  return v_legs;
 end
 $$;
 
-create function weir_private.take_charge(rule weir_private.transitions, charge weir_private.charge)
-returns bigint language plpgsql as $$
+create function weir_private.lock_parties(legs weir_private.leg[]) returns void
+language plpgsql as $$
+declare
+  v_owner text collate "C";
 begin
-  return (weir_private.post_entry(
-    charge.account, 'deduct', -charge.amount, format('%s %s', rule.transition, rule.lifecycle),
-    jsonb_build_object('lifecycle', rule.lifecycle, 'transition', rule.transition), charge.spender
-  )).next_id - 1;
+  for v_owner in
+    select party from unnest(legs) l, unnest(array[l.payer, l.payee]) party
+    where weir_private.is_key(party) group by 1 order by 1
+  loop
+    perform weir_private.lock_owner(v_owner, ids => 0);
+  end loop;
+end
+$$;
+
+create function weir_private.after_legs(account weir_private.account, legs weir_private.leg[])
+returns weir_private.account language plpgsql as $$
+declare
+  v_leg weir_private.leg;
+  v_change bigint;
+begin
+  foreach v_leg in array legs loop
+    v_change :=
+      case account.owner when v_leg.payer then -v_leg.amount when v_leg.payee then v_leg.amount end;
+    continue when v_change is null or v_leg.bucket <> account.bucket;
+    account.balance := weir_private.checked_sum(account.balance, v_change);
+    account.available := weir_private.checked_sum(account.available, v_change);
+    if v_change < 0 then
+      account.spent := weir_private.add_spending(account.spent, v_leg.spender, v_leg.amount);
+    end if;
+  end loop;
+  return account;
+end
+$$;
+
+create function weir_private.judge_legs(
+  legs weir_private.leg[], locks boolean, allow_overdraft boolean default null,
+  out denials jsonb, out last_account weir_private.account
+) language plpgsql as $$
+declare
+  v_leg weir_private.leg;
+begin
+  denials := '[]';
+  if locks and (cardinality(legs) > 1 or legs[1].payee is not null) then
+    perform weir_private.lock_parties(legs);
+  end if;
+  for i in 1 .. cardinality(legs) loop
+    v_leg := legs[i];
+    continue when v_leg.kind = 'refund';
+    last_account := case when locks then weir_private.open_account(v_leg.payer, v_leg.bucket)
+      else weir_private.view_account(v_leg.payer, v_leg.bucket, weir_private.now_for(v_leg.payer))
+    end;
+    if i > 1 then
+      last_account := weir_private.after_legs(last_account, legs[:i - 1]);
+    end if;
+    denials := denials || coalesce(case v_leg.kind
+      when 'deduct' then weir_private.denials_of(
+        last_account, 'deduct', -v_leg.amount, allow_overdraft, v_leg.spender)
+      else weir_private.transfer_denials(last_account, v_leg.amount, allow_overdraft, null)
+    end, '[]');
+  end loop;
+end
+$$;
+
+create function weir_private.make_transfers(
+  legs weir_private.leg[], description text, metadata jsonb, allow_overdraft boolean default null
+) returns jsonb language plpgsql as $$
+declare
+  v_leg weir_private.leg;
+  v_made jsonb;
+begin
+  foreach v_leg in array legs loop
+    continue when v_leg.kind <> 'transfer';
+    v_made := coalesce(v_made, '[]') || jsonb_build_object(
+      'from', v_leg.payer, 'to', v_leg.payee, 'amount', v_leg.amount, 'bucket', v_leg.bucket,
+      'entry_id', (weir_private.transfer(
+        v_leg.payer, v_leg.payee, v_leg.amount, description, v_leg.bucket, metadata, null,
+        allow_overdraft, null, raising => true)).entry_id);
+  end loop;
+  return v_made;
+end
+$$;
+
+create function weir_private.pay(rule weir_private.transitions, payment weir_private.payment)
+returns weir_private.paid language plpgsql as $$
+declare
+  v_description text := format('%s %s', rule.transition, rule.lifecycle);
+  v_metadata jsonb :=
+    jsonb_build_object('lifecycle', rule.lifecycle, 'transition', rule.transition);
+  v_last weir_private.leg := payment.legs[cardinality(payment.legs)];
+  v_paid weir_private.paid;
+begin
+  if payment.legs[1].kind = 'transfer' then
+    v_paid.transfers := weir_private.make_transfers(payment.legs, v_description, v_metadata);
+  end if;
+  if v_last.kind = 'deduct' then
+    if v_paid.transfers is not null then
+      payment.last_account := weir_private.open_account(v_last.payer, v_last.bucket);
+    end if;
+    v_paid.charged_owner := v_last.payer;
+    v_paid.charge_entry_id := (weir_private.post_entry(
+      payment.last_account, 'deduct', -v_last.amount, v_description, v_metadata, v_last.spender
+    )).next_id - 1;
+  end if;
+  return v_paid;
+end
+$$;
+
+create function weir_private.refund_leg(move weir_private.history) returns weir_private.leg
+language plpgsql stable as $$
+declare
+  v_entry weir_private.credit_entries;
+  v_leg weir_private.leg;
+begin
+  v_entry := weir_private.find_entry(move.charged_owner, move.charge_entry_id);
+  v_leg.kind := 'refund';
+  v_leg.payee := move.charged_owner;
+  v_leg.bucket := v_entry.bucket;
+  v_leg.amount := weir_private.lasting_part(v_entry);
+  return v_leg;
+end
+$$;
+
+create function weir_private.legs_to_undo(moves weir_private.history[]) returns weir_private.leg[]
+language plpgsql stable as $$
+declare
+  v_move weir_private.history;
+  v_leg weir_private.leg;
+  v_legs weir_private.leg[] := array[]::weir_private.leg[];
+begin
+  foreach v_move in array moves loop
+    if v_move.charged_owner is not null then
+      v_legs := v_legs || weir_private.refund_leg(v_move);
+    end if;
+    for v_leg.kind, v_leg.payer, v_leg.payee, v_leg.amount, v_leg.bucket in
+      select 'transfer', t.value ->> 'to', t.value ->> 'from', (t.value -> 'amount')::bigint,
+             t.value ->> 'bucket'
+      from weir_private.items(v_move.transfers) t order by t.index desc
+    loop
+      v_legs := v_legs || v_leg;
+    end loop;
+  end loop;
+  return v_legs;
+end
+$$;
+
+create function weir_private.refund_charge(move weir_private.history) returns void
+language plpgsql as $$
+declare
+  v_entry weir_private.credit_entries :=
+    weir_private.find_entry(move.charged_owner, move.charge_entry_id);
+begin
+  if weir_private.reversed(v_entry, 'refund') < -v_entry.amount then
+    perform weir.refund_credits(
+      v_entry.owner, v_entry.entry_id, description => 'rollback of ' || v_entry.description,
+      metadata => v_entry.metadata);
+  end if;
+end
+$$;
+
+create function weir_private.repay(moves weir_private.history[]) returns jsonb
+language plpgsql as $$
+declare
+  v_move weir_private.history;
+  v_transfers jsonb := '[]'::jsonb;
+begin
+  foreach v_move in array moves loop
+    perform weir_private.refund_charge(v_move) where v_move.charged_owner is not null;
+    continue when v_move.transfers is null;
+    v_transfers := v_transfers || weir_private.make_transfers(
+      weir_private.legs_to_undo(array[v_move]),
+      format('rollback of %s %s', v_move.transition, v_move.lifecycle),
+      jsonb_build_object('lifecycle', v_move.lifecycle, 'transition', v_move.transition),
+      allow_overdraft => false);
+  end loop;
+  return nullif(v_transfers, '[]');
+end
+$$;
+
+create function weir_private.lock_parent(lifecycle text, key text, locks boolean) returns text
+language plpgsql as $$
+declare
+  v_parent weir_private.subject := weir_private.lock_subject(lifecycle, key, locks);
+begin
+  if v_parent.revision is null then
+    perform weir_private.attached_lifecycle(lifecycle), weir_private.reject_old_snapshot();
+  end if;
+  if (weir_private.read_facts(lifecycle, v_parent.subject)).is_deleted then
+    return null;
+  elsif locks and v_parent.state is not null then
+    perform weir_private.claim_record(v_parent, null, null) where not exists (
+      select from weir_private.records r
+      where r.lifecycle = v_parent.lifecycle and r.subject = v_parent.subject);
+    update weir_private.records r set children_in = pg_current_xact_id()
+    where r.lifecycle = v_parent.lifecycle and r.subject = v_parent.subject
+      and r.children_in is distinct from pg_current_xact_id();
+  end if;
+  return v_parent.state;
+end
+$$;
+
+create function weir_private.require_states(lifecycle text, states text[]) returns void
+language sql as $$
+  select weir_private.declared_state(lifecycle, state, null) from unnest(states) state
+$$;
+
+create function weir_private.parent_denials(lifecycle text, key text, states text[], locks boolean)
+returns jsonb language plpgsql as $$
+declare
+  v_state text collate "C" :=
+    case when key is not null then weir_private.lock_parent(lifecycle, key, locks) end;
+begin
+  if states is null or v_state = any (states) then
+    return '[]'::jsonb;
+  end if;
+  perform weir_private.require_states(lifecycle, states);
+  return weir_private.denial(
+    'wrong_parent_state',
+    case when v_state is null then format('it has no %s', lifecycle) else format(
+      'its %s is %s, and must be %s', lifecycle, weir_private.quoted(v_state),
+      (select string_agg(weir_private.quoted(state), ' or ') from unnest(states) state)) end,
+    jsonb_build_object('parent', lifecycle, 'state', v_state, 'required', states));
+end
+$$;
+
+create function weir_private.own_parent_denials(
+  subject weir_private.subject, parent text, states text[], changes jsonb
+) returns jsonb language sql
+return weir_private.parent_denials(
+  parent collate "C",
+  (weir_private.read_facts((subject).lifecycle, (subject).subject, restored => changes)).parent_key,
+  states, (subject).is_locked);
+
+create function weir_private.on_child_write(
+  lifecycle text, parent text, old_key text, new_key text, joins boolean, states text[]
+) returns void language plpgsql as $$
+declare
+  v_denials jsonb;
+begin
+  if old_key <> new_key or new_key is null and old_key is not null then
+    perform weir_private.lock_parent(parent, key, locks => true)
+    from unnest(array[old_key, new_key]) key where key is not null order by length(key), key;
+  end if;
+  if new_key is not null then
+    v_denials := weir_private.parent_denials(
+      parent, new_key, case when joins then states end, locks => true);
+  end if;
+  if v_denials <> '[]' and not exists (select from weir_private.open_import(lifecycle)) then
+    perform weir_private.refuse('WR107', v_denials -> 0 || jsonb_build_object(
+      'lifecycle', lifecycle,
+      'message', format('cannot add this %s: %s', lifecycle, v_denials -> 0 ->> 'message')));
+  end if;
+end
+$$;
+
+create function weir_private.children_outside(
+  subject weir_private.subject, children text, states text[]
+) returns jsonb language plpgsql as $$
+declare
+  v_child weir_private.lifecycles := weir_private.attached_lifecycle(children);
+begin
+  if v_child.definition #>> '{parent,lifecycle}' is distinct from subject.lifecycle then
+    perform weir_private.bad_argument('not_a_child', format(
+      'lifecycle %s does not name %s as its parent', weir_private.quoted(children),
+      weir_private.quoted(subject.lifecycle)));
+  end if;
+  -- Looking any subject up has its generated code check that it still fits its table.
+  if (weir_private.lock_subject(children, '0', locks => false)).revision > v_child.revision then
+    perform weir_private.reject_old_snapshot();
+  end if;
+  return weir_private.ask(v_child, format(
+    'select pg_catalog.jsonb_object_agg(state, count) from ('
+    'select %s as state, pg_catalog.count(*) from %s t where %s%s group by 1) counted '
+    'where state <> all (%L::pg_catalog.text[])',
+    weir_private.state_sql(v_child), v_child.table_sql, v_child.parent_test,
+    ' and not ' || weir_private.is_deleted(v_child), states), array[subject.subject]);
+end
+$$;
+
+create function weir_private.children_denials(subject weir_private.subject, required jsonb)
+returns jsonb language plpgsql as $$
+declare
+  v_children text collate "C";
+  v_states text[];
+  v_found jsonb;
+  v_denials jsonb := '[]'::jsonb;
+begin
+  for v_children, v_states in
+    select m.key, weir_private.texts(m.value) from weir_private.members(required) m
+  loop
+    v_found := weir_private.children_outside(subject, v_children, v_states);
+    continue when v_found is null;
+    perform weir_private.require_states(v_children, v_states);
+    v_denials := v_denials || weir_private.denial(
+      'children_not_ready',
+      format('every %s must be %s, but %s', v_children,
+             (select string_agg(weir_private.quoted(state), ' or ') from unnest(v_states) state),
+             (select string_agg(format('%s: %s', weir_private.quoted(m.key), m.value), ', ')
+              from weir_private.members(v_found) m)),
+      jsonb_build_object('children', v_children, 'required', v_states, 'found', v_found));
+  end loop;
+  return v_denials;
+end
+$$;
+
+create function weir_private.reentry_denials(subject weir_private.subject, state text)
+returns jsonb language plpgsql as $$
+declare
+  v_required jsonb;
+  v_denials jsonb := '[]'::jsonb;
+begin
+  for v_required in
+    select t.requires_children from weir_private.transitions t
+    where t.lifecycle = ($1).lifecycle and t.to_state = state and t.from_states <> array[state]
+      and not (weir_private.find_state(t.lifecycle, state)).insertable
+    order by t.transition
+  loop
+    v_denials := weir_private.children_denials($1, v_required);
+    exit when v_denials = '[]';
+  end loop;
+  return v_denials;
+end
+$$;
+
+create function weir_private.record_move(
+  record weir_private.records, context weir.transition_context, kind text, row_version tid,
+  ttl interval default null, paid weir_private.paid default null
+) returns weir.transition_result language plpgsql as $$
+declare
+  v_leaves boolean := context.to_state <> record.state;
+  v_tally jsonb := record.counters -> context.transition;
+  v_earlier_permits text[];
+  v_history_id bigint;
+begin
+  if record.first_history_id is null then
+    record := weir_private.adopt(record);
+  end if;
+  if record.moved_in = pg_current_xact_id() then
+    v_earlier_permits := weir_private.keep_permit(record);
+  end if;
+
+  insert into weir_private.history (
+    lifecycle, subject, version, kind, transition, from_state, to_state, actor, reason, payload,
+    system, created_at, charged_owner, charge_entry_id, prior_head_id, prior_entered_at,
+    prior_expires_at, prior_warned_until, prior_counter, prior_expiry_is_set, transfers)
+  values (
+    record.lifecycle, record.subject, record.version + 1, kind, context.transition, record.state,
+    context.to_state, context.actor, context.reason, context.payload, context.system, context.at,
+    paid.charged_owner, paid.charge_entry_id, record.head_id, record.entered_at, record.expires_at,
+    record.warned_until, v_tally, record.expiry_is_set, paid.transfers)
+  returning history_id into v_history_id;
+
+  update weir_private.records r
+  set state = context.to_state, version = r.version + 1, head_id = v_history_id,
+      moved_in = pg_current_xact_id(), permit = row_version, earlier_permits = v_earlier_permits,
+      entered_at = case when v_leaves then context.at else r.entered_at end,
+      expires_at = case when v_leaves then weir_private.add_utc(context.at, ttl)
+                        else r.expires_at end,
+      warned_until = case when not v_leaves then r.warned_until end,
+      expiry_is_set = r.expiry_is_set and not v_leaves,
+      counters = case when context.transition is null then r.counters
+        else r.counters || jsonb_build_object(context.transition, jsonb_build_array(
+          coalesce((v_tally -> 0)::bigint, 0) + 1, context.at)) end
+  where r.lifecycle = record.lifecycle and r.subject = record.subject;
+
+  if v_leaves then
+    if record.has_stay_schedules then
+      perform weir_private.end_stay_schedules(record, v_history_id);
+    end if;
+    if record.expires_at is not null then
+      perform weir_private.cancel_expiry(record.lifecycle, record.subject);
+    end if;
+    if ttl is not null then
+      perform weir_private.add_expiry(
+        record.lifecycle, record.subject, context.to_state, weir_private.add_utc(context.at, ttl),
+        warned_until => null);
+    end if;
+  end if;
+  return weir_private.new_result(
+    ok => true, from_state => record.state, to_state => context.to_state,
+    version => record.version + 1, history_id => v_history_id);
+end
+$$;
+
+create function weir_private.with_changed_row(
+  facts weir_private.facts, subject weir_private.subject, context weir.transition_context,
+  changes jsonb
+) returns weir_private.facts language plpgsql as $$
+declare
+  v_changed weir_private.facts := weir_private.read_facts(
+    subject.lifecycle, subject.subject, context.transition, context, restored => changes);
+begin
+  if v_changed.is_deleted then  -- No rule is asked about a deleted row.
+    return facts;
+  elsif array(select l from unnest(facts.legs) l where l.kind = 'transfer')
+     <> array(select l from unnest(v_changed.legs) l where l.kind = 'transfer') then
+    perform weir_private.bad_argument(
+      'invalid_changes', 'changes would alter a transfer; set those columns first');
+  end if;
+  facts.guard_codes := v_changed.guard_codes;
+  return facts;
+end
+$$;
+
+create function weir_private.judge_transition(
+  subject weir_private.subject, request weir_private.request, rule weir_private.transitions,
+  record weir_private.records, facts weir_private.facts, parent_denials jsonb, at timestamptz
+) returns weir_private.payment language plpgsql as $$
+declare
+  v_denials jsonb := weir_private.rule_denials(request, rule, record, facts, at);
+  v_judged record;
+  v_payment weir_private.payment;
+begin
+  if rule.parent is not null or rule.requires_children is not null then
+    v_denials := v_denials || coalesce(parent_denials, '[]')
+      || weir_private.children_denials(subject, rule.requires_children);
+  end if;
+  if num_nonnulls(variadic facts.guard_codes) > 0 then
+    v_denials := v_denials || weir_private.guard_denials(rule, facts.guard_codes);
+  end if;
+  if facts.full_quotas is not null then
+    v_denials := v_denials || weir_private.quota_denials(
+      subject.lifecycle, subject.subject, rule.to_state, facts.full_quotas, request.caller);
+  end if;
+  if facts.legs is not null then
+    v_payment.legs := weir_private.valid_legs(facts.legs, subject.subject);
+    v_judged := weir_private.judge_legs(v_payment.legs, subject.is_locked);
+    v_payment.last_account := v_judged.last_account;
+    v_denials := v_denials || v_judged.denials;
+  end if;
+  if rule.rate_limits is not null and not request.system then
+    v_denials := v_denials
+      || weir_private.rate_denials(subject, request, rule, record.version, at, v_denials = '[]');
+  end if;
+  v_payment.denials := v_denials;
+  return v_payment;
 end
 $$;
 
@@ -7809,8 +8607,9 @@ declare
   v_context weir.transition_context;
   v_facts weir_private.facts;
   v_denials jsonb;
-  v_charge weir_private.charge;
-  v_entry_id bigint;
+  v_parent_denials jsonb;
+  v_payment weir_private.payment;
+  v_paid weir_private.paid;
   v_result weir.transition_result;
   v_effects weir_private.effects;
 begin
@@ -7835,6 +8634,10 @@ begin
     return weir_private.new_decision(weir_private.new_answer(null, true, request.receipt));
   end if;
 
+  if v_rule.parent is not null then
+    v_parent_denials := weir_private.own_parent_denials(
+      subject, v_rule.parent, v_rule.requires_parent, request.changes);
+  end if;
   v_context := weir_private.new_context(
     lifecycle => subject.lifecycle, transition => request.transition, from_state => subject.state,
     to_state => v_rule.to_state, actor => request.actor, reason => request.reason,
@@ -7858,18 +8661,21 @@ begin
   if v_rule.has_checks or not weir_private.may_run(v_rule.run_by, request.system)
      or request.expected_version <> v_record.version or v_context.at < v_record.frozen_until
      or v_facts.full_quotas is not null then
-    v_charge :=
-      weir_private.judge_transition(subject, request, v_rule, v_record, v_facts, v_context.at);
-    if v_charge.denials <> '[]' then
+    if request.changes is not null then
+      v_facts := weir_private.with_changed_row(v_facts, subject, v_context, request.changes);
+    end if;
+    v_payment := weir_private.judge_transition(
+      subject, request, v_rule, v_record, v_facts, v_parent_denials, v_context.at);
+    if v_payment.denials <> '[]' then
       return weir_private.refuse_move(
-        subject, request, v_rule.to_state, v_record.version, v_charge.denials,
+        subject, request, v_rule.to_state, v_record.version, v_payment.denials,
         waiting_helps => weir_private.rule_denials(
-          request, v_rule, v_record, v_facts, weir_private.lifted_at(v_charge.denials)) = '[]');
+          request, v_rule, v_record, v_facts, weir_private.lifted_at(v_payment.denials)) = '[]');
     elsif v_rule.has_hooks and request.writes and not request.raising then
       return weir_private.new_decision(weir_private.new_answer(null, true, weir_private.new_receipt(
         subject.lifecycle, subject.subject, request.transition, request.actor, v_record.version)));
-    elsif request.writes and v_charge.amount is not null then
-      v_entry_id := weir_private.take_charge(v_rule, v_charge);
+    elsif request.writes and cardinality(v_payment.legs) > 0 then
+      v_paid := weir_private.pay(v_rule, v_payment);
     end if;
   end if;
   if not request.writes then
@@ -7880,7 +8686,7 @@ begin
     v_record, v_context,
     case when request.system and weir_private.is_expiring(subject) then 'expiry'
          else 'transition' end,
-    v_facts.row_version, v_rule.ttl, (v_charge.account).owner, v_entry_id);
+    v_facts.row_version, v_rule.ttl, v_paid);
   if v_rule.has_effects or request.changes is not null then
     v_effects := weir_private.effects_of(v_rule, v_context, request.changes, v_facts.columns);
   end if;
@@ -7892,6 +8698,232 @@ begin
     outer_entering => case when v_rule.has_quotas and v_rule.to_state <> subject.state then
       weir_private.mark_entering(subject.lifecycle, subject.subject, v_rule.to_state) end,
     effects => v_effects);
+end
+$$;
+
+create or replace function weir_private.undo_denials(
+  request weir_private.request, move weir_private.history, rule weir_private.transitions,
+  context weir.transition_context, restored jsonb
+) returns jsonb language plpgsql as $$
+declare
+  v_name text := weir_private.quoted(move.transition);
+  v_figures jsonb :=
+    jsonb_build_object('transition', move.transition, 'history_id', move.history_id);
+  v_denials jsonb := weir_private.actor_denials(request, rule);
+begin
+  if rule.irreversible then
+    v_denials :=
+      v_denials || weir_private.denial('irreversible', v_name || ' is irreversible', v_figures);
+  end if;
+  if rule.handler is not null and rule.compensation is null then
+    v_denials := v_denials || weir_private.denial(
+      'no_compensation', v_name || ' has a handler but no compensation', v_figures);
+  end if;
+  if context.at >= weir_private.add_utc(move.created_at, rule.rollback_within) then
+    v_denials := v_denials || weir_private.denial(
+      'rollback_window_passed', format('the time to undo %s has passed', v_name), v_figures);
+  elsif rule.rollback_within is null and num_nonnulls(move.charged_owner, move.transfers) > 0
+    and not weir_private.can_manage(request.caller) then
+    if request.writes then
+      perform weir_private.require_manage(request.caller, 'roll back a payment');
+    end if;
+    v_denials := v_denials || weir_private.denial(
+      'access_denied', format('undoing %s gives credit back, which needs the manage level', v_name),
+      v_figures);
+  end if;
+
+  -- Whoever made the move has passed its guards. Anyone else must show that they could have.
+  if request.actor is distinct from move.actor and not request.system then
+    v_denials := v_denials || weir_private.guard_denials(rule, (weir_private.read_facts(
+      move.lifecycle, move.subject, move.transition, context,
+      restored => restored || jsonb_build_object(
+        (weir_private.find_lifecycle(move.lifecycle)).state_column, move.from_state))).guard_codes);
+  end if;
+  return v_denials;
+end
+$$;
+
+create function weir_private.plan_undo(
+  subject weir_private.subject, request weir_private.request, record weir_private.records,
+  moves weir_private.history[], columns jsonb, at timestamptz
+) returns weir_private.undo_plan language plpgsql as $$
+declare
+  v_move weir_private.history;
+  v_rule weir_private.transitions;
+  v_context weir.transition_context;
+  v_image weir_private.column_images;
+  v_plan weir_private.undo_plan;
+begin
+  v_plan.record := record;
+  v_plan.record.earlier_permits := case
+    when record.moved_in = pg_current_xact_id_if_assigned() then weir_private.keep_permit(record)
+  end;
+  v_plan.columns := '{}'::jsonb;
+  v_plan.ignores_freeze := true;
+  v_plan.denials := '[]'::jsonb;
+  foreach v_move in array moves loop
+    v_rule := weir_private.find_transition(record.lifecycle, v_move.transition);
+    v_context := weir_private.new_context(
+      lifecycle => record.lifecycle, transition => v_move.transition,
+      from_state => v_move.from_state, to_state => v_move.to_state, actor => request.actor,
+      reason => request.reason, payload => v_move.payload, system => request.system, at => at);
+
+    select * into v_image from weir_private.column_images i where i.history_id = v_move.history_id;
+    if v_image.before = 'null' then
+      v_plan.denials := v_plan.denials || weir_private.denial(
+        'irreversible',
+        format('the snapshots of %s were redacted', weir_private.quoted(v_move.transition)),
+        jsonb_build_object('transition', v_move.transition, 'history_id', v_move.history_id));
+    elsif found then
+      v_image.before := weir_private.with_present_columns(v_move, v_image.before);
+      v_image.after := weir_private.with_present_columns(v_move, v_image.after);
+      v_plan.denials := v_plan.denials
+        || weir_private.snapshot_denials(v_image.after, columns || v_plan.columns);
+      v_plan.columns := v_plan.columns
+        || weir_private.some_columns(v_image.before, array(select jsonb_object_keys(columns)));
+    end if;
+    if v_rule.parent is not null then
+      v_plan.denials := v_plan.denials || weir_private.own_parent_denials(
+        subject, v_rule.parent, v_rule.requires_parent, v_plan.columns);
+    end if;
+    v_plan.denials := v_plan.denials
+      || weir_private.undo_denials(request, v_move, v_rule, v_context, v_plan.columns);
+    v_plan.ignores_freeze := v_plan.ignores_freeze and 'freeze' = any (v_rule.ignores);
+    v_plan.hooks := v_plan.hooks || weir_private.hooks_for(v_context, array[v_rule.compensation]);
+    v_plan.record := weir_private.wound_back(v_plan.record, v_move);
+  end loop;
+  return v_plan;
+end
+$$;
+
+create function weir_private.start_rollback(
+  subject weir_private.subject, request weir_private.request, plan weir_private.undo_plan,
+  moves weir_private.history[], facts weir_private.facts, at timestamptz
+) returns weir_private.decision language plpgsql as $$
+declare
+  v_record weir_private.records := plan.record;
+  v_transfers jsonb := weir_private.repay(moves);
+  v_history_id bigint;
+  v_result weir.transition_result;
+  v_effects weir_private.effects;
+begin
+  v_record.version := v_record.version + 1;
+  v_record.permit := facts.row_version;
+  v_record.moved_in := pg_current_xact_id();
+  perform weir_private.save_record(v_record);
+  if exists (select from unnest(moves) m where m.from_state <> m.to_state) then
+    perform weir_private.schedule_expiry(v_record), weir_private.follow_ttl_column(v_record),
+            weir_private.restore_stay_schedules(v_record, moves);
+  end if;
+
+  insert into weir_private.history (
+    lifecycle, subject, kind, transition, from_state, to_state, version, actor, reason, system,
+    created_at, transfers, payload)
+  values (
+    subject.lifecycle, subject.subject, 'rollback', moves[1].transition, subject.state,
+    v_record.state, v_record.version, request.actor, request.reason, request.system, at,
+    v_transfers, jsonb_build_object(
+      'undone', array(select m.history_id from unnest(moves) m),
+      'transitions', array(select m.transition from unnest(moves) m)))
+  returning history_id into v_history_id;
+
+  v_result := weir_private.new_result(
+    ok => true, from_state => subject.state, to_state => v_record.state,
+    version => v_record.version, history_id => v_history_id);
+  perform weir_private.remember_request(subject, request, v_result)
+  where request.idempotency_key is not null;
+
+  v_effects.context.lifecycle := subject.lifecycle;
+  v_effects.hooks := plan.hooks;
+  v_effects.is_rollback := true;
+  return weir_private.new_decision(
+    weir_private.new_answer(v_result), subject.lifecycle, subject.subject, v_record.state,
+    -- A rollback that restores a scope may change it, so its mark names no state.
+    outer_entering => case when v_record.state <> subject.state then weir_private.mark_entering(
+      subject.lifecycle, subject.subject,
+      case when weir_private.quotas_rescoped(plan, facts.columns) is null then v_record.state end
+    ) end,
+    effects => weir_private.with_changes(v_effects, plan.columns));
+end
+$$;
+
+create function weir_private.restored_row_denials(
+  subject weir_private.subject, request weir_private.request, plan weir_private.undo_plan,
+  facts weir_private.facts
+) returns jsonb language plpgsql as $$
+declare
+  v_state text collate "C" := (plan.record).state;
+  v_enters_all boolean := v_state <> subject.state or coalesce(facts.is_deleted, false);
+  v_rescoped integer[] := weir_private.quotas_rescoped(plan, facts.columns);
+  v_restored weir_private.facts := weir_private.read_facts(
+    subject.lifecycle, subject.subject, locks => subject.is_locked, restored => plan.columns,
+    enters => case when v_enters_all or v_rescoped is not null then v_state end);
+begin
+  if v_restored.is_deleted then
+    return weir_private.deleted_subject();
+  end if;
+  return weir_private.quota_denials(
+    subject.lifecycle, subject.subject, v_state,
+    array(select f from unnest(v_restored.full_quotas) f
+          where v_enters_all or f.place = any (v_rescoped)),
+    request.caller, plan.columns);
+end
+$$;
+
+create or replace function weir_private.decide_rollback(
+  subject weir_private.subject, request weir_private.request
+) returns weir_private.decision
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_decision weir_private.decision := weir_private.screen_request(subject, request);
+  v_now timestamptz := weir_private.now();
+  v_record weir_private.records;
+  v_moves weir_private.history[];
+  v_facts weir_private.facts;
+  v_plan weir_private.undo_plan;
+  v_denials jsonb;
+begin
+  if v_decision.answer is distinct from null then
+    return v_decision;
+  end if;
+  perform weir_private.attached_lifecycle(subject.lifecycle, subject.revision);
+  v_record := weir_private.read_record(subject.lifecycle, subject.subject, subject.state);
+  v_moves := weir_private.moves_to_undo(v_record, request.to_history_id);
+  v_denials := weir_private.no_way_back(v_record, v_moves, request.to_history_id);
+  if v_denials is not null then
+    return weir_private.refuse_move(subject, request, null, v_record.version, v_denials);
+  end if;
+
+  v_facts := weir_private.read_facts(subject.lifecycle, subject.subject, wants_columns => true);
+  v_plan := weir_private.plan_undo(subject, request, v_record, v_moves, v_facts.columns, v_now);
+  if v_plan.hooks is not null and request.writes and not request.raising then
+    return weir_private.new_decision(weir_private.new_answer(null, needs_savepoint => true));
+  end if;
+
+  v_denials := weir_private.restored_row_denials(subject, request, v_plan, v_facts);
+  if v_denials <> weir_private.deleted_subject() then
+    v_denials := weir_private.standing_denials(
+      request, v_record, (weir_private.find_state(subject.lifecycle, subject.state)).sealed_after,
+      case when v_plan.ignores_freeze then '{freeze}' else '{}' end::text[], v_now
+    ) || v_plan.denials || v_denials;
+    if (v_plan.record).state <> subject.state then
+      v_denials := v_denials || weir_private.reentry_denials(subject, (v_plan.record).state);
+    end if;
+    v_denials := v_denials || (weir_private.judge_legs(
+      weir_private.legs_to_undo(v_moves), subject.is_locked, allow_overdraft => false)).denials;
+    if v_plan.hooks is not null then
+      v_denials :=
+        v_denials || weir_private.hook_denials(subject.lifecycle, request.caller, v_plan.hooks);
+    end if;
+  end if;
+
+  if v_denials <> '[]' then
+    return weir_private.refuse_move(
+      subject, request, (v_plan.record).state, v_record.version, v_denials);
+  elsif request.writes then
+    return weir_private.start_rollback(subject, request, v_plan, v_moves, v_facts, v_now);
+  end if;
+  return weir_private.allow_move(subject, (v_plan.record).state, v_record.version);
 end
 $$;
 
@@ -7925,24 +8957,25 @@ begin
 end
 $$;
 
+create function weir_private.lock_parents(subjects weir_private.subject[], parent text)
+returns void language plpgsql as $$
+begin
+  perform weir_private.lock_subjects(parent, array(
+    select (weir_private.read_facts(s.lifecycle, s.subject)).parent_key from unnest(subjects) s));
+end
+$$;
+
 create function weir_private.lock_payers(
   subjects weir_private.subject[], request weir_private.request, rule weir_private.transitions
 ) returns void language plpgsql as $$
-declare
-  v_owner text;
 begin
-  for v_owner in
-    select facts.cost_owner
-    from unnest(subjects) s, weir_private.read_facts(
+  perform weir_private.lock_parties(array(
+    select leg from unnest(subjects) s, weir_private.read_facts(
       s.lifecycle, s.subject, rule.transition, weir_private.new_context(
         lifecycle => s.lifecycle, transition => rule.transition, from_state => s.state,
         to_state => rule.to_state, actor => request.actor, reason => request.reason,
-        payload => request.payload, system => request.system, at => weir_private.now())) facts
-    where weir_private.is_key(facts.cost_owner)
-    group by 1 order by 1
-  loop
-    perform weir_private.lock_owner(v_owner, ids => 0);
-  end loop;
+        payload => request.payload, system => request.system, at => weir_private.now())) facts,
+      unnest(facts.legs) leg));
 end
 $$;
 
@@ -7953,6 +8986,7 @@ begin
   perform weir_private.lock_windows(weir_private.merged_rate_limits(array(
     select unnest(weir_private.rates_of(rule, request.actor, s.subject)) from unnest(subjects) s
   )), skip_locked => false);
+  perform weir_private.note_own_hits(rule);
 end
 $$;
 
@@ -7994,9 +9028,10 @@ begin
     where seen.subject <> g.subject);
   v_batch.runs_user_code := v_rule.has_hooks or weir_private.has_user_triggers(v_lifecycle);
   subjects := array(select s from unnest(subjects) s where s.state = any (v_rule.from_states));
+  perform weir_private.lock_parents(subjects, v_rule.parent) where v_rule.parent is not null;
   perform weir_private.lock_scopes(v_lifecycle, v_rule.to_state, array(
     select s.subject from unnest(subjects) s where s.state <> v_rule.to_state));
-  if v_rule.cost_amount is not null then
+  if v_rule.legs is not null then
     perform weir_private.lock_payers(subjects, request, v_rule);
   end if;
   if v_rule.rate_limits is not null and not request.system then
@@ -8040,7 +9075,7 @@ begin
   end loop;
   return v_results;
 exception when sqlstate 'WR101' or sqlstate 'WR103' or sqlstate 'WR104' or sqlstate 'WR105'
-  or invalid_parameter_value then
+  or sqlstate 'WR107' or invalid_parameter_value then
   get stacked diagnostics v_detail = pg_exception_detail;
   if not pg_catalog.starts_with(v_detail, '{"') then  -- it is not one of ours
     raise;
@@ -8096,6 +9131,265 @@ return weir_private.apply_decision(weir_private.decide_rollback(
     actor => actor, reason => reason, to_history_id => to_history_id, system => system is true,
     expected_version => expected_version, idempotency_key => idempotency_key)));
 
+comment on function weir.rollback_transition is
+'Undoes the last transition that still stands, or all after a history row, or raises WR003. It
+restores the entry time, tallies, stamps, snapshots and expiry, refunds charges, reverses
+transfers, and runs compensations. Giving credit back needs the manage level, unless the transition
+has `rollback_within`.';
+
+create or replace function weir_private.set_freeze(
+  subject weir_private.subject, until timestamptz, actor text, reason text
+) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_record weir_private.records := weir_private.claim_record(subject, actor, reason);
+  v_now timestamptz := weir_private.now();
+  v_was_frozen boolean := coalesce(v_now < v_record.frozen_until, false);
+begin
+  if until is null and not v_was_frozen then
+    return false;
+  elsif until <> 'infinity' then
+    perform weir_private.valid_future('until', until, v_now);
+  end if;
+
+  v_record.frozen_until := until;
+  v_record.frozen_reason := case when until is not null then reason end;
+  perform weir_private.save_record(v_record);
+  perform weir_private.wake_schedules(subject.lifecycle, subject.subject);
+  perform weir_private.log_event(
+    v_record, case when until is null then 'unfreeze' else 'freeze' end, v_now,
+    actor => actor, reason => reason,
+    payload => case when until < 'infinity' then
+      jsonb_build_object('until', weir_private.utc_text(until)) end);
+  return v_was_frozen;
+end
+$$;
+
+create function weir.unfreeze_subject(
+  lifecycle text, subject text, actor text default null, reason text default null
+) returns boolean language sql
+return weir_private.set_freeze(
+  weir_private.lock_subject(lifecycle, subject, locks => true), null, actor, reason);
+
+comment on function weir.unfreeze_subject is
+'Lifts a freeze. Returns whether the subject was frozen.';
+
+create function weir_private.open_schedule(
+  schedule weir_private.schedules, facts weir_private.facts
+) returns text language plpgsql as $$
+declare
+  v_record weir_private.records;
+  v_state weir_private.states;
+begin
+  if facts.state is null then
+    perform weir_private.end_record(schedule.lifecycle, schedule.subject);
+    return null;
+  end if;
+  v_record := weir_private.read_record(schedule.lifecycle, schedule.subject, facts.state);
+  v_state := weir_private.find_state(schedule.lifecycle, v_record.state);
+
+  if v_record.first_history_id is null then
+    perform weir_private.adopt(v_record);  -- it changed state while detached
+  elsif schedule.ended_by is not null then
+    delete from weir_private.schedules s where s.schedule_id = schedule.schedule_id;
+  elsif facts.is_deleted then
+    update weir_private.schedules s set status = 'waiting', due_at = 'infinity'
+    where s.schedule_id = schedule.schedule_id;
+  elsif schedule.kind <> 'transition' and v_state.expires_via is null then
+    v_record.expires_at := null;  -- a new definition took the expiry away
+    perform weir_private.save_record(v_record), weir_private.schedule_expiry(v_record);
+  elsif schedule.kind <> 'transition' and v_state.ttl is null
+    and weir_private.follow_ttl_column(v_record) then
+    null;  -- the column was edited while no trigger watched it, and the schedules are new
+  elsif schedule.kind = 'warning' then
+    perform weir_private.fire_warning(schedule, v_record, v_state);
+  else
+    update weir_private.schedules s set status = 'running'
+    where s.schedule_id = schedule.schedule_id;
+    return case schedule.kind when 'expiry' then v_state.expires_via else schedule.transition end;
+  end if;
+  return null;
+end
+$$;
+
+create or replace function weir_private.settle_schedule(run weir_private.schedule_run) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_schedule weir_private.schedules := run.schedule;
+  v_codes text[];
+  v_error text;
+begin
+  if run.worked is not true then
+    return false;
+  elsif weir_private.is_table_fault(run.error_state, run.error_detail) then
+    perform weir_private.put_off_schedule(v_schedule, run.error);
+    return true;
+  elsif run.denials @? '$[*] ? (@.code == "unknown_subject" && !exists(@.guard))' then
+    perform weir_private.put_off_schedule(v_schedule, format(
+      'row-level security hides rows from role %I, which sweeps', weir_private.session_role()));
+    return true;
+  end if;
+  perform weir_private.note_fault(v_schedule.lifecycle, null);
+  if run.transition is null then
+    return true;
+  end if;
+  select array_agg(d ->> 'code'), left(coalesce(run.error, string_agg(
+           format('%s: %s', d ->> 'code', d ->> 'message'), '; ')), 1000)
+  into v_codes, v_error from jsonb_array_elements(run.denials) d;
+
+  if v_error is null then
+    delete from weir_private.schedules s where s.schedule_id = v_schedule.schedule_id;
+  elsif run.denials @? '$[*] ? (@.code == "frozen" && !exists(@.guard))' then
+    update weir_private.schedules s set status = 'waiting', due_at = r.frozen_until
+    from weir_private.records r
+    where s.schedule_id = v_schedule.schedule_id
+      and (r.lifecycle, r.subject) = (s.lifecycle, s.subject);
+  elsif v_schedule.attempts + 1 >= 5 or v_codes && array[
+    'unknown_transition', 'terminal_state', 'not_from_current_state', 'sealed',
+    'system_not_allowed', 'deadline_passed', 'max_occurrences_reached'
+  ] then
+    perform weir_private.fail_schedule(run, v_error);
+  else
+    update weir_private.schedules s
+    set status = 'pending', attempts = s.attempts + 1, last_error = v_error,
+        due_at = coalesce(weir_private.lifted_at(run.denials),
+                          weir_private.now() + interval '1 minute' * 2 ^ s.attempts)
+    where s.schedule_id = v_schedule.schedule_id;
+  end if;
+  return true;
+end
+$$;
+
+set local citus.enable_ddl_propagation = on;
+
+create or replace view weir.lifecycle_history with (security_barrier) as
+select
+  h.history_id, h.lifecycle, h.subject, h.kind, h.transition, h.from_state, h.to_state, h.actor,
+  h.reason, h.payload, h.system, h.version, h.created_at, h.charged_owner, h.charge_entry_id,
+  h.transfers
+from weir_private.history as h
+where (select v.is_installer from weir_private.viewer as v) or h.history_id >= (
+  select r.first_history_id from weir_private.visible_records as r
+  where r.lifecycle = h.lifecycle and r.subject = h.subject
+);
+
+set local citus.enable_ddl_propagation = off;
+
+create or replace function weir_private.history_of(
+  subject weir_private.subject, before bigint, max_rows integer
+) returns setof weir.lifecycle_history
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+begin
+  perform weir_private.require_subject(subject);
+  return query
+  select
+    h.history_id, h.lifecycle, h.subject, h.kind, h.transition, h.from_state, h.to_state, h.actor,
+    h.reason, h.payload, h.system, h.version, h.created_at, h.charged_owner, h.charge_entry_id,
+    h.transfers
+  from weir_private.history h
+  where h.lifecycle = ($1).lifecycle and h.subject = ($1).subject
+    and h.history_id < coalesce(before, 9223372036854775807)
+    and h.history_id >= (select r.first_history_id from weir_private.records r
+                         where r.lifecycle = ($1).lifecycle and r.subject = ($1).subject)
+  order by h.history_id desc
+  limit weir_private.valid_number('max_rows', coalesce(max_rows, 100), 1, 10000);
+end
+$$;
+
+set local citus.enable_ddl_propagation = on;
+
+create or replace view weir.subjects as
+select
+  r.lifecycle, r.subject, s.state, s.entered_at, s.version,
+  s.frozen_until is not null as frozen, nullif(s.frozen_until, 'infinity') as frozen_until,
+  nullif(s.expires_at, 'infinity') as expires_at
+from weir_private.records as r
+cross join weir_private.record_at(r, (select weir_private.now())) as s
+where weir_private.can_see_first(
+  r.lifecycle, r.subject, (select v.is_installer from weir_private.viewer as v),
+  (select v.lifecycles from weir_private.viewer as v)
+) and weir_private.cost_of_seeing(r.subject);
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.family_trigger_body(lifecycle weir_private.lifecycles) returns text
+language sql stable
+return format($$begin%s
+  perform weir_private.on_child_write(
+    %L, %L collate "C", %s, %s, joins => %4$s is distinct from %5$s%s, states => %L);
+  return null;
+end$$,
+  weir_private.row_fit_sql(lifecycle), (lifecycle).lifecycle,
+  (lifecycle).definition #>> '{parent,lifecycle}', weir_private.parent_sql(lifecycle, 'old'),
+  weir_private.parent_sql(lifecycle, 'new'),
+  ' or ' || weir_private.is_deleted(lifecycle, 'old') || ' and not '
+    || weir_private.is_deleted(lifecycle, 'new'),
+  weir_private.texts((lifecycle).definition #> '{parent,insert_while}'));
+
+create or replace function weir_private.trigger_kinds(lifecycle weir_private.lifecycles)
+returns table (name text, events text, rest text, runs text) language sql stable as $$
+  select t.name, t.events, t.rest,
+         case when t.name in (select weir_private.trigger_roles()) then t.name else 'record' end
+  from (
+    select c.relkind = 'p', weir_private.quota_statements(lifecycle, '', null) is not null,
+           weir_private.quota_statements(lifecycle, '', '') is not null,
+           format(case lifecycle.key_kind
+                    when 'text' then 'old.%1$I::text collate "C" is distinct from new.%1$I::text'
+                    else 'old.%1$I is distinct from new.%1$I' end, lifecycle.key_column)
+    from pg_class c where c.oid = to_regclass(lifecycle.table_sql)
+  ) root (is_partitioned, limits_inserts, limits_updates, key_changed),
+  lateral (values
+    -- This one names no column, so no ALTER can drop it or leave it watching the wrong one.
+    (true, 'fit', 'before insert or update or delete or truncate', 'for each statement'),
+    (true, 'initial', 'before insert',
+     format('for each row when (new.%I is null)', lifecycle.state_column)),
+    (true, 'keep', 'before update',
+     format('for each row when (new.%1$I is null and old.%1$I is not null)',
+            lifecycle.state_column)),
+    (true, 'born', 'after insert or delete', 'for each row'),
+    (true, 'guard', 'after update',
+     format('for each row when (old.%1$I is distinct from new.%1$I or %2$s%3$s)',
+            lifecycle.state_column, key_changed,
+            concat(' or ' || weir_private.is_deleted(lifecycle, 'old'),
+                   ' or ' || weir_private.ttl_edited_sql(lifecycle)))),
+    (lifecycle.definition ? 'parent', 'family', 'after insert or update or delete', 'for each row'),
+    (true, 'truncate', 'after truncate', 'for each statement'),
+    -- A row that changes partition fires no AFTER UPDATE trigger.
+    (is_partitioned, 'key', 'before update', format('for each row when (%s)', key_changed)),
+    (limits_updates and is_partitioned, 'quota_row', 'after insert or update', 'for each row'),
+    (limits_inserts, 'quota_insert', 'after insert',
+     'referencing new table new_rows for each statement'),
+    (limits_updates, 'quota_update', 'after update',
+     'referencing old table old_rows new table new_rows for each statement')
+  ) t (is_wanted, name, events, rest)
+  where t.is_wanted
+$$;
+
+create or replace function weir_private.generate_trigger_functions(lifecycle weir_private.lifecycles)
+returns void language plpgsql as $$
+declare
+  v_roles text[] := array(select distinct runs from weir_private.trigger_kinds(lifecycle));
+begin
+  perform weir_private.drop_functions(
+    lifecycle, keeping => v_roles || '{read,evaluate,definition}'::text[]);
+  perform weir_private.generate_function(
+    weir_private.generated_name(lifecycle, role), '',
+    'returns trigger security definer' || case
+      when role = 'fit' then ''
+      when role like 'quota%' then ' set search_path = pg_catalog, pg_temp'
+      else ' set search_path = pg_catalog, pg_temp set enable_seqscan = off'
+        ' set plan_cache_mode = force_generic_plan set enable_bitmapscan = off set jit = off'
+    end,
+    case role
+      when 'record' then weir_private.record_trigger_body(lifecycle)
+      when 'family' then weir_private.family_trigger_body(lifecycle)
+      when 'fit' then format(E'begin%s\n  return null;\nend', weir_private.fit_sql(lifecycle))
+      else weir_private.quota_trigger_body(lifecycle, role)
+    end)
+  from unnest(v_roles) role;
+end
+$$;
+
 set local citus.enable_ddl_propagation = on;
 
 create or replace view weir_private.grammar (object, key, kind, is_required) as
@@ -8112,6 +9406,11 @@ values
   ('lifecycle', 'direct_writes', 'one of refuse, log', false),
   ('lifecycle', 'insert_states', 'list of state name', false),
   ('lifecycle', 'enqueues_on_failure', 'list of name', false),
+  ('lifecycle', 'parent', 'parent', false),
+
+  ('parent', 'lifecycle', 'name', true),
+  ('parent', 'column', 'column', true),
+  ('parent', 'insert_while', 'list of name', false),
 
   ('state', 'terminal', 'boolean', false),
   ('state', 'quotas', 'list of quota', false),
@@ -8146,6 +9445,9 @@ values
   ('transition', 'guarded_by_client', 'boolean', false),
   ('transition', 'rate_limits', 'list of rate limit', false),
   ('transition', 'costs', 'cost', false),
+  ('transition', 'transfers', 'list of transfer', false),
+  ('transition', 'requires_parent', 'list of name', false),
+  ('transition', 'requires_children', 'map of list of name', false),
   ('transition', 'enqueues', 'list of name', false),
   ('transition', 'handler', 'hook', false),
   ('transition', 'compensation', 'hook', false),
@@ -8162,6 +9464,11 @@ values
   ('cost', 'owner', 'owner', true),
   ('cost', 'bucket', 'name', false),
   ('cost', 'spender', 'spender', false),
+
+  ('transfer', 'from', 'owner', true),
+  ('transfer', 'to', 'owner', true),
+  ('transfer', 'amount', 'amount', true),
+  ('transfer', 'bucket', 'name', false),
 
   ('plan value', 'plan', 'name', true),
   ('plan value', 'owner', 'owner', true),
@@ -8278,6 +9585,50 @@ begin
 end
 $$;
 
+create or replace function weir_private.table_problems(draft weir_private.draft)
+returns setof weir_private.problem language sql as $$
+  select 'table', weir_private.table_problem(draft)
+  union all
+  select 'key', weir_private.key_problem(draft)
+  union all
+  select 'column', case
+    when c.category <> 'E' and c.type not in ('text'::regtype, 'varchar') then
+      format('must be text, varchar or an enum, not %s', c.type)
+    when c.name = draft.definition ->> 'key' or not c.is_writable then 'cannot be written'
+    else (select format('is governed by lifecycle %s already', weir_private.quoted(l.lifecycle))
+          from weir_private.lifecycles l
+          where l.attached and l.lifecycle <> draft.definition ->> 'name'
+            and weir_private.bound_table(l) = draft.relation
+            and c.name = case
+              when weir_private.misfit(l) is null then l.state_column
+              else weir_private.present_column(l.lifecycle, l.state_column, draft.relation) end
+          limit 1)
+  end
+  from weir_private.find_column(draft.relation, draft.definition ->> 'column') c
+  union all
+  select 'states.' || s.key, case
+    when length(s.key) > c.max_length then format('is longer than the column''s %s', c.max_length)
+    when c.category = 'E'
+      and s.key not in (select enumlabel from pg_enum where enumtypid = c.type) then
+      format('is not a value of enum %s', c.type)
+  end
+  from weir_private.find_column(draft.relation, draft.definition ->> 'column') c,
+       weir_private.members(draft.definition -> 'states') s
+  union all
+  select 'soft_delete', 'must be a boolean, or a column that is null until the row is deleted'
+  from weir_private.find_column(draft.relation, draft.definition ->> 'soft_delete') c
+  where c.category <> 'B' and not c.is_nullable
+  union all
+  select 'parent.column', format('must be an integer, uuid or text column, not %s', c.type)
+  from weir_private.find_column(draft.relation, draft.definition #>> '{parent,column}') c
+  where weir_private.key_kind(c.type, c.category) is null
+  union all
+  select 'parent.insert_while', 'must name a state'
+  where draft.definition #> '{parent,insert_while}' = '[]'
+  union all
+  select * from weir_private.succession_problems(draft)
+$$;
+
 create or replace function weir_private.follow_renames(
   old weir_private.lifecycles, new weir_private.lifecycles
 ) returns void language plpgsql as $$
@@ -8320,6 +9671,94 @@ language sql as $$
   select weir_private.bind_columns(lifecycle);
 $$;
 
+create or replace function weir_private.transition_problems(definition jsonb)
+returns setof weir_private.problem language sql stable as $$
+  select format('transitions.%s.%s', t.key, p.key), p.message
+  from weir_private.members(definition -> 'transitions') t
+  cross join lateral (
+    select 'from', 'must name a state' where t.value -> 'from' = '[]'
+    union all
+    select 'from', format('state %s is terminal', weir_private.quoted(state))
+    from unnest(weir_private.from_states(definition, t.value)) state
+    where definition -> 'states' -> state -> 'terminal' = 'true'
+    union all
+    select 'transfers', 'must have at most 16 legs' where t.value -> 'transfers' -> 16 is not null
+    union all
+    select 'requires_parent', 'needs the lifecycle to have a parent'
+    where t.value ? 'requires_parent' and not definition ? 'parent'
+    union all
+    select 'requires_parent', 'must name a state' where t.value -> 'requires_parent' = '[]'
+    union all
+    select 'requires_children.' || c.key, 'must name a state'
+    from weir_private.members(t.value -> 'requires_children') c where c.value = '[]'
+    union all
+    select format('rate_limits[%s]', max(r.index)), 'has the scope and window of an earlier limit'
+    from weir_private.items(t.value -> 'rate_limits') r
+    where weir_private.time_problem(r.value ->> 'per', 'duration') is null
+    group by r.value -> 'scope', (r.value ->> 'per')::interval having count(*) > 1
+  ) p (key, message)
+$$;
+
+create function weir_private.family_problems(definition jsonb) returns setof weir_private.problem
+language sql stable as $$
+  with named (path, lifecycle, states, is_child) as (
+    select 'parent', definition #>> '{parent,lifecycle}',
+           definition #> '{parent,insert_while}', false
+    where definition ? 'parent'
+    union all
+    select format('transitions.%s.requires_parent', t.key), definition #>> '{parent,lifecycle}',
+           t.value -> 'requires_parent', false
+    from weir_private.members(definition -> 'transitions') t where t.value ? 'requires_parent'
+    union all
+    select format('transitions.%s.requires_children.%s', t.key, c.key), c.key, c.value, true
+    from weir_private.members(definition -> 'transitions') t,
+         weir_private.members(t.value -> 'requires_children') c
+  )
+  select n.path, format('lifecycle %s %s', weir_private.quoted(n.lifecycle), fault)
+  from named n, lateral (
+    select case when n.lifecycle = $1 ->> 'name' then $1 else (
+      select l.definition from weir_private.lifecycles l
+      where l.lifecycle = n.lifecycle and l.attached) end
+  ) other (document), lateral (
+    select 'is not in force' where other.document is null
+    union all
+    select 'does not name this one as its parent'
+    where n.is_child and coalesce(other.document #>> '{parent,lifecycle}', '') <> $1 ->> 'name'
+      and other.document is not null
+    union all
+    select 'has no state ' || weir_private.quoted(state)
+    from unnest(weir_private.texts(n.states)) state where not other.document -> 'states' ? state
+  ) faults (fault)
+$$;
+
+create function weir_private.legs_sql(draft weir_private.draft, transition jsonb) returns text
+language sql stable as $legs$
+  select string_agg(format($$
+    facts.legs[%1$s].amount := %2$s;
+    if facts.legs[%1$s].amount <> 0 then
+      facts.legs[%1$s] := weir_private.new_leg(
+        kind => %3$L, payer => %4$s, payee => %5$s, amount => facts.legs[%1$s].amount,
+        bucket => %6$L, spender => %7$s);
+    end if;$$,
+    place, weir_private.source_sql(draft, leg -> 'amount', 'int8'),
+    case when leg ? 'to' then 'transfer' else 'deduct' end,
+    weir_private.prefixed_sql(draft, coalesce(leg -> 'from', leg -> 'owner')),
+    coalesce(weir_private.prefixed_sql(draft, leg -> 'to'), 'null'),
+    coalesce(leg ->> 'bucket', 'default'),
+    coalesce('array[' || (
+      select string_agg(weir_private.prefixed_sql(draft, k.value), ', ' order by k.index)
+      from weir_private.items(leg -> 'spender') k) || ']', 'null')), '' order by place)
+  from jsonb_array_elements(
+    coalesce(transition -> 'transfers', '[]') || coalesce(transition -> 'costs', '[]')
+  ) with ordinality legs (leg, place)
+$legs$;
+
+create function weir_private.key_cast(kind text, type_sql text, collation_sql text) returns text
+language sql stable
+return case kind
+  when 'integer' then '::pg_catalog.int8' else concat('::', type_sql, ' collate ' || collation_sql)
+end;
+
 create function weir_private.max_sql(draft weir_private.draft, source jsonb) returns text
 language sql stable
 return case
@@ -8328,6 +9767,52 @@ return case
     source ->> 'plan', coalesce((source -> 'default')::bigint, 0))
   else weir_private.source_sql(draft, source, 'int8')
 end;
+
+create or replace function weir_private.compile_lifecycle(draft weir_private.draft)
+returns weir_private.lifecycles language plpgsql as $$
+declare
+  v_document jsonb := draft.definition;
+  v_key record;
+  v_state record;
+  v_new weir_private.lifecycles;
+begin
+  select * into v_key from weir_private.find_column(draft.relation, v_document ->> 'key');
+  select * into v_state from weir_private.find_column(draft.relation, v_document ->> 'column');
+  v_new.lifecycle := v_document ->> 'name';
+  select l.number, l.revision, l.first_attached_at
+  into v_new.number, v_new.revision, v_new.first_attached_at
+  from weir_private.lifecycles l where l.lifecycle = v_new.lifecycle;
+  select n.nspname, c.relname into v_new.table_schema, v_new.table_name
+  from pg_class c join pg_namespace n on n.oid = c.relnamespace where c.oid = draft.relation;
+
+  v_new.revision := coalesce(v_new.revision, 0) + 1;
+  v_new.definition := v_document;
+  v_new.attached := true;
+  v_new.defined_at := weir_private.now();
+  v_new.first_attached_at := coalesce(v_new.first_attached_at, v_new.defined_at);
+  v_new.search_path := concat_ws(', ', weir_private.column_list(draft.path, ''), 'pg_temp');
+  v_new.table_sql := format('%I.%I', v_new.table_schema, v_new.table_name);
+  v_new.key_column := v_key.name;
+  v_new.key_kind := weir_private.key_kind(v_key.type, v_key.category);
+  v_new.key_cast := weir_private.key_cast(v_new.key_kind, v_key.type_sql, v_key.collation_sql);
+  v_new.key_equals := v_key.equals;
+  v_new.state_column := v_state.name;
+  v_new.state_type := v_state.type_sql;
+  v_new.initial := v_document ->> 'initial';
+  v_new.deletion_test := (
+    select weir_private.name_sql(name)
+      || case category when 'B' then ' is true' else ' is not null' end
+    from weir_private.find_column(draft.relation, v_document ->> 'soft_delete'));
+  v_new.entered_at := weir_private.source_sql(draft, v_document -> 'entered_at', 'timestamptz');
+  v_new.logs_direct_writes := coalesce(v_document ->> 'direct_writes' = 'log', false);
+  v_new.enqueues_on_failure := weir_private.texts(v_document -> 'enqueues_on_failure');
+  v_new.parent_test := (
+    select format('t.%s %s ($1[1])%s', weir_private.name_sql(name), equals, weir_private.key_cast(
+      weir_private.key_kind(type, category), type_sql, collation_sql))
+    from weir_private.find_column(draft.relation, v_document #>> '{parent,column}'));
+  return v_new;
+end
+$$;
 
 create or replace function weir_private.compile_quotas(draft weir_private.draft, state text)
 returns weir_private.quota[] language plpgsql stable as $$
@@ -8358,6 +9843,90 @@ begin
 end
 $$;
 
+create or replace function weir_private.insertable_states(definition jsonb) returns text[]
+language sql immutable as $$
+  with recursive reached (state) as (
+    select definition ->> 'initial'
+    union
+    select t.value ->> 'to' from reached, weir_private.members(definition -> 'transitions') t
+    where reached.state = any (weir_private.from_states(definition, t.value))
+      and not t.value ?| '{costs,requires_parent,requires_children}'
+      and coalesce(t.value -> 'guards', '[]') || coalesce(t.value -> 'transfers', '[]') = '[]'
+      and t.value ->> 'run_by' is distinct from 'system'
+      and t.value -> 'guarded_by_client' is distinct from 'true'
+  )
+  select case
+    when definition ? 'insert_states' then weir_private.texts(definition -> 'insert_states')
+    else array(select state from reached)
+  end
+$$;
+
+create or replace function weir_private.compile_transitions(draft weir_private.draft, revision integer)
+returns setof weir_private.transitions language plpgsql stable as $$
+declare
+  v_given jsonb;
+  v_sources jsonb;  -- the keys that any of its from_states has
+  v_target jsonb;
+  v_rule weir_private.transitions;
+begin
+  v_rule.lifecycle := draft.definition ->> 'name';
+  v_rule.revision := revision;
+  v_rule.parent := draft.definition #>> '{parent,lifecycle}';
+  for v_rule.transition, v_given in
+    select m.key, m.value from weir_private.members(draft.definition -> 'transitions') m
+  loop
+    v_rule.from_states := weir_private.from_states(draft.definition, v_given);
+    v_rule.to_state := v_given ->> 'to';
+    v_target := draft.definition -> 'states' -> v_rule.to_state;
+    select coalesce(jsonb_agg(key), '[]') into v_sources
+    from unnest(v_rule.from_states) state,
+         jsonb_object_keys(draft.definition -> 'states' -> state) key;
+
+    v_rule.has_stay_rules := v_sources ?| '{min_dwell,sealed_after}';
+    v_rule.has_checks := v_rule.has_stay_rules or v_given ?| array[
+      'requires_actor', 'requires_reason', 'not_before', 'not_after', 'cooldown',
+      'max_occurrences', 'guards', 'costs', 'transfers', 'rate_limits', 'requires_parent',
+      'requires_children'];
+    v_rule.has_hooks := v_sources ? 'on_exit' or v_given ? 'handler' or v_target ? 'on_enter';
+    v_rule.computes_ttl := v_target @? '$.ttl ? (@.type() == "object")';
+    v_rule.has_effects := v_rule.has_hooks or v_given ?| '{snapshots,enqueues}'
+      or v_target ? 'stamps' or v_rule.computes_ttl;
+    v_rule.has_quotas := v_target @? '$.quotas[*]';
+    v_rule.stamps := weir_private.texts(v_target -> 'stamps');
+    v_rule.ttl := case jsonb_typeof(v_target -> 'ttl')
+      when 'string' then (v_target ->> 'ttl')::interval end;
+    v_rule.run_by := coalesce(v_given ->> 'run_by', 'user');
+    v_rule.ignores := coalesce(weir_private.texts(v_given -> 'ignores'), '{}');
+    v_rule.requires_actor := coalesce((v_given -> 'requires_actor')::boolean, false);
+    v_rule.requires_reason := coalesce((v_given -> 'requires_reason')::boolean, false);
+    v_rule.irreversible := coalesce((v_given -> 'irreversible')::boolean, false);
+    v_rule.not_before := weir_private.source_sql(draft, v_given -> 'not_before', 'timestamptz');
+    v_rule.not_after := weir_private.source_sql(draft, v_given -> 'not_after', 'timestamptz');
+    v_rule.cooldown := (v_given ->> 'cooldown')::interval;
+    v_rule.max_occurrences := (v_given -> 'max_occurrences')::bigint;
+    v_rule.guard_names := weir_private.texts(v_given -> 'guards');
+    v_rule.guards := (
+      select array_agg(weir_private.guard_sql(draft, g.value #>> '{}') order by g.index)
+      from weir_private.items(v_given -> 'guards') g);
+    v_rule.rate_limits := (
+      select array_agg(jsonb_populate_record(
+        null::weir_private.transition_rate,
+        r.value || jsonb_build_object('max_hits', (r.value -> 'max_hits')::bigint)
+      ) order by r.index)
+      from weir_private.items(v_given -> 'rate_limits') r);
+    v_rule.legs := weir_private.legs_sql(draft, v_given);
+    v_rule.requires_parent := weir_private.texts(v_given -> 'requires_parent');
+    v_rule.requires_children := v_given -> 'requires_children';
+    v_rule.handler := weir_private.function_sql(draft, v_given ->> 'handler', true);
+    v_rule.compensation := weir_private.function_sql(draft, v_given ->> 'compensation', true);
+    v_rule.snapshots := weir_private.texts(v_given -> 'snapshots');
+    v_rule.rollback_within := (v_given ->> 'rollback_within')::interval;
+    v_rule.enqueues := weir_private.texts(v_given -> 'enqueues');
+    return next v_rule;
+  end loop;
+end
+$$;
+
 create or replace function weir_private.validate(definition jsonb, path text[])
 returns setof weir.definition_finding
 language plpgsql security definer set search_path = pg_catalog, pg_temp
@@ -8373,8 +9942,61 @@ begin
     return query
     select 'error', p.* from weir_private.dropped_states(weir_private.compile_lifecycle(v_draft)) p
     union all
-    select 'warning', p.* from weir_private.warnings_of(v_draft) p;
+    select 'warning', p.* from weir_private.warnings_of(v_draft) p
+    union all
+    select 'warning', p.* from weir_private.family_problems(v_draft.definition) p;
   end if;
+end
+$$;
+
+comment on function weir.validate_lifecycle is
+'The errors that weir.define_lifecycle would raise, or if there are none, warnings: unreachable
+states, undeclared values in the table, missing quota indexes, rate keys that may not fit,
+functions that bind the row type, and a parent or children that are not as it says.';
+
+create or replace function weir_private.store_rules(draft weir_private.draft, new weir_private.lifecycles)
+returns weir_private.lifecycles language plpgsql as $$
+begin
+  perform weir_private.clear_rules(new.lifecycle);
+  delete from weir_private.lifecycles l where l.lifecycle = new.lifecycle;
+  new.number := coalesce(new.number, weir_private.free_number());
+  insert into weir_private.lifecycles (
+    lifecycle, number, revision, definition, attached, first_attached_at, defined_at, search_path,
+    table_schema, table_name, table_sql, key_column, key_kind, key_cast, key_equals, state_column,
+    state_type, initial, deletion_test, entered_at, logs_direct_writes, enqueues_on_failure,
+    parent_test)
+  overriding system value values (
+    new.lifecycle, new.number, new.revision, new.definition, new.attached, new.first_attached_at,
+    new.defined_at, new.search_path, new.table_schema, new.table_name, new.table_sql,
+    new.key_column, new.key_kind, new.key_cast, new.key_equals, new.state_column, new.state_type,
+    new.initial, new.deletion_test, new.entered_at, new.logs_direct_writes,
+    new.enqueues_on_failure, new.parent_test);
+
+  insert into weir_private.states (
+    lifecycle, state, revision, terminal, insertable, min_dwell, sealed_after, ttl, expires_at,
+    grace, warn_before, expires_via, enqueues_on_warning, stamps, on_enter, on_exit, quotas,
+    ttl_sql)
+  select
+    lifecycle, state, revision, terminal, insertable, min_dwell, sealed_after, ttl, expires_at,
+    grace, warn_before, expires_via, enqueues_on_warning, stamps, on_enter, on_exit, quotas,
+    ttl_sql
+  from weir_private.compile_states(draft, new.revision);
+
+  insert into weir_private.transitions (
+    lifecycle, transition, revision, has_checks, has_effects, has_hooks, from_states, to_state,
+    run_by, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
+    cooldown, max_occurrences, guards, rate_limits, legs, parent, requires_parent, handler,
+    compensation, snapshots, rollback_within, enqueues, guard_names, has_stay_rules, has_quotas,
+    stamps, ttl, computes_ttl, requires_children)
+  select
+    lifecycle, transition, revision, has_checks, has_effects, has_hooks, from_states, to_state,
+    run_by, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
+    cooldown, max_occurrences, guards, rate_limits, legs, parent, requires_parent, handler,
+    compensation, snapshots, rollback_within, enqueues, guard_names, has_stay_rules, has_quotas,
+    stamps, ttl, computes_ttl, requires_children
+  from weir_private.compile_transitions(draft, new.revision);
+  perform weir_private.ensure_receipt_secret(), weir_private.restart_sweep(new.lifecycle);
+  return new;
 end
 $$;
 
@@ -8486,6 +10108,9 @@ begin
         weir_private.quoted(v_lifecycle.lifecycle);
       continue;
     end if;
+    -- The reader and the evaluator return a type of ours, which the upgrade may have replaced.
+    perform weir_private.drop_functions(
+      v_lifecycle, keeping => array(select weir_private.trigger_roles()) || 'definition'::text);
     v_problems := weir_private.recompile(v_lifecycle);
     perform weir_private.fail('WR102', 'invalid_definition', format(
       'pgweir was not upgraded, since lifecycle %s no longer fits (%s); detach it, define it '
@@ -9080,6 +10705,7 @@ from (values
     'periodic_jobs',
     'check_rollback', 'check_transition', 'freezes', 'lifecycle_edges', 'lifecycle_history',
     'lifecycles', 'list_transitions', 'quota_usage', 'schedules', 'subject_history',
+    'table_key',
     'subject_status', 'subjects', 'list_page_statuses', 'list_page_transitions'
   ]),
   ('use', array[
@@ -9107,7 +10733,7 @@ from (values
     'has_jobs', 'jobs_to_stop', 'report_progress', 'worker_claims',
     'declare_periodic_jobs', 'delete_periodic_job', 'tick_periodic_job',
     'begin_import', 'cancel_schedule', 'end_import', 'freeze_subject', 'schedule_transition',
-    'set_expiry', 'unfreeze_subject',
+    'set_expiry', 'unfreeze_subject', 'keep_table_key',
     'extend_expiry', 'retry_schedule', 'sweep', 'sweep_step'
   ])
 ) as added (level, names)
@@ -9288,6 +10914,39 @@ begin
 end
 $$;
 
+create function weir.table_key(relation regclass) returns text
+language sql stable security definer set search_path = pg_catalog, pg_temp as $$
+  select k.prefix from weir_private.table_keys k where k.relation = table_key.relation
+$$;
+
+comment on function weir.table_key is 'What weir.keep_table_key has kept for the table, or null.';
+
+create function weir.keep_table_key(relation regclass, prefix text, replace boolean default false)
+returns text language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_prefix text collate "C" := weir_private.valid_key('prefix', prefix);
+begin
+  perform weir_private.reject_null('relation') where relation is null;
+  if replace is not true and weir.table_key(relation) is not null then
+    return weir.table_key(relation);
+  end if;
+  delete from weir_private.table_keys k
+  where not exists (select from pg_class c where c.oid = k.relation);
+  while replace is not true and exists (
+    select from weir_private.table_keys k where k.prefix = v_prefix
+  ) loop
+    v_prefix := v_prefix || '+';
+  end loop;
+  insert into weir_private.table_keys (relation, prefix) values (keep_table_key.relation, v_prefix)
+  on conflict on constraint table_keys_pkey do update set prefix = excluded.prefix;
+  return v_prefix;
+end
+$$;
+
+comment on function weir.keep_table_key is
+'Notes how the keys of a table''s rows start, unless that is known, and returns what is kept. If
+another table has the prefix, this one gets it with a "+". With `replace` it is kept as given.';
+
 create or replace function weir_private.keys_wait_for_sweep(overdue timestamptz) returns boolean
 language plpgsql as $$
 begin
@@ -9390,6 +11049,9 @@ language sql as $$
   select 'triggers', 'problem', weir_private.lost_message(lost)
   from weir_private.lost_lifecycles() lost where not weir_private.is_subscriber()
   union all
+  select 'triggers', 'problem', format('lifecycle %s, at %s: %s', l.lifecycle, p.path, p.message)
+  from weir_private.lifecycles l, weir_private.family_problems(l.definition) p where l.attached
+  union all
   select 'triggers', 'warning', format('lifecycle %s is detached', lifecycle)
   from weir_private.lifecycles where not attached
   union all
@@ -9413,6 +11075,11 @@ language sql as $$
   from weir_private.lifecycles l, pg_namespace n
   where n.nspname = 'weir' and l.attached
     and not has_any_column_privilege(n.nspowner, to_regclass(l.table_sql), 'select')
+  union all
+  select 'ownership', 'problem', format(
+    'row-level security on %s applies to the installing role %I, so lifecycle %s cannot work; give '
+    'that role BYPASSRLS', l.table_sql, current_user, l.lifecycle)
+  from weir_private.lifecycles l where l.attached and row_security_active(to_regclass(l.table_sql))
 $$;
 
 create function weir_private.replication_findings() returns setof weir.health_finding

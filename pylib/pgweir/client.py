@@ -94,7 +94,9 @@ class _Client(Calls[E], Generic[E, UsersPool]):
         gather: bool = True,
     ) -> None:
         def gathered(owned: Owned, size: int) -> AsyncExecutor:
-            return self._gathering(owned, _lines(owned, size)) if flag("gather", gather) else owned
+            return (
+                self._gathering(owned, _lines(options, size)) if flag("gather", gather) else owned
+            )
 
         source = _source(database, self._pool_class.psycopg_pool)
         options = _options(attempts, lock_timeout, timeout, prepare)
@@ -275,10 +277,9 @@ def _seconds(name: str, timeout: timedelta) -> float:
     return timeout.total_seconds() or math.inf
 
 
-def _lines(owned: Owned, pool_size: int) -> Callable[[], Lines]:
+def _lines(options: Options, pool_size: int) -> Callable[[], Lines]:
     """Locked keys get up to half of a pool."""
-    timeouts = owned.options.lock_timeout, owned.options.timeout
-    return partial(Lines, *timeouts, max((pool_size or 10) // 2, 1), lambda: owned.reads_committed)
+    return partial(Lines, options.lock_timeout, options.timeout, max((pool_size or 10) // 2, 1))
 
 
 @lru_cache(maxsize=32)

@@ -104,9 +104,7 @@ begin
   if cardinality(leases) < 2 then
     return leases;
   end if;
-  return array(
-    select (l.key, min(l.slots))::weir_private.slot_need from unnest(leases) l
-    group by l.key order by l.key);
+  return array(select distinct on (l.key) l from unnest(leases) l order by l.key, l.slots);
 end
 $$;
 

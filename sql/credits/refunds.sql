@@ -5,6 +5,19 @@ language sql stable as $$
   where e.owner = entry.owner and e.refers_to = entry.entry_id and e.kind = reversed.kind
 $$;
 
+-- How much of what is left of a deduction would come back as credit that does not expire.
+create function weir_private.lasting_part(deduction weir_private.credit_entries) returns bigint
+language plpgsql stable as $$
+begin
+  return (
+    select greatest(0, coalesce(sum(d.amount), 0) - deduction.amount
+      - weir_private.reversed(deduction, 'refund') - weir_private.reversed(deduction, 'overage'))
+    from weir_private.net_draws(deduction.owner, deduction.entry_id) d
+    join weir_private.credit_grants g on g.owner = deduction.owner and g.grant_id = d.grant_id
+    where g.expires_at < 'infinity');
+end
+$$;
+
 -- Gives part of a deduction back to the grants that paid for it. `starts` and `ends` count what
 -- they have paid and not had back, in the order of paying.
 create function weir_private.return_to_grants(

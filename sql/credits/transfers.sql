@@ -25,29 +25,30 @@ begin
 end
 $$;
 
--- A refusal that gives as available only what can be transferred, and the rest as `expiring`.
-create function weir_private.refuse_transfer(
-  account weir_private.account, amount bigint, transferable bigint, denials jsonb, raising boolean
-) returns weir.transfer_result language plpgsql as $$
+-- Why the account may not send `amount`; null if it may. A shortfall gives as available only what
+-- can be transferred, and the rest as `expiring`.
+create function weir_private.transfer_denials(
+  account weir_private.account, amount bigint, allow_overdraft boolean, spender text[]
+) returns jsonb language plpgsql stable as $$
 declare
-  v_is_short boolean := amount > transferable or denials @> '[{"code": "insufficient_credits"}]';
-  v_expiring numeric := account.available::numeric - transferable;
+  v_denials jsonb :=
+    weir_private.denials_of(account, 'transfer', -amount, allow_overdraft, spender);
+  v_transferable bigint := case when account.has_grants then weir_private.transferable(account) end;
+  v_expiring numeric;
   v_shortfall jsonb;
 begin
-  account.available := least(account.available, transferable);
-  denials :=
-    coalesce(jsonb_path_query_array(denials, '$[*] ? (@.code == "budget_exceeded")'), '[]');
-  if v_is_short then
-    v_shortfall := weir_private.shortfall(account, 'transfer', -amount);
-    if v_expiring > 0 then
-      v_shortfall :=
-        weir_private.with_message(v_shortfall || jsonb_build_object('expiring', v_expiring));
-    end if;
-    denials := denials || v_shortfall;
+  if (amount > v_transferable or v_denials @> '[{"code": "insufficient_credits"}]') is not true then
+    return v_denials;
   end if;
-  return jsonb_populate_record(
-    null::weir.transfer_result,
-    to_jsonb(weir_private.refuse_change(account, -amount, denials, raising)));
+  v_expiring := account.available::numeric - v_transferable;
+  account.available := least(account.available, v_transferable);
+  v_shortfall := weir_private.shortfall(account, 'transfer', -amount);
+  if v_expiring > 0 then
+    v_shortfall :=
+      weir_private.with_message(v_shortfall || jsonb_build_object('expiring', v_expiring));
+  end if;
+  return coalesce(jsonb_path_query_array(v_denials, '$[*] ? (@.code == "budget_exceeded")'), '[]')
+    || v_shortfall;
 end
 $$;
 
@@ -70,7 +71,6 @@ declare
   v_from weir_private.account;
   v_to weir_private.account;
   v_request jsonb;
-  v_transferable bigint;
   v_denials jsonb;
   v_result weir.transfer_result;
 begin
@@ -100,12 +100,11 @@ begin
     end if;
   end if;
 
-  v_denials := weir_private.denials_of(v_from, 'transfer', -amount, allow_overdraft, spender);
-  if v_from.has_grants then
-    v_transferable := weir_private.transferable(v_from);
-  end if;
-  if v_denials is not null or amount > v_transferable then
-    return weir_private.refuse_transfer(v_from, amount, v_transferable, v_denials, raising);
+  v_denials := weir_private.transfer_denials(v_from, amount, allow_overdraft, spender);
+  if v_denials is not null then
+    v_from.available := least(v_from.available, weir_private.transferable(v_from));
+    return jsonb_populate_record(
+      v_result, to_jsonb(weir_private.refuse_change(v_from, -amount, v_denials, raising)));
   end if;
 
   v_result := weir_private.new_transfer_result(

@@ -3,7 +3,7 @@
 --
 --   valid_subjects  installer  checks the list
 --   lock_subjects   caller     locks the rows
---   open_batch      installer  locks quota scopes, credit owners and rate keys
+--   open_batch      installer  locks parents, quota scopes, credit owners and rate keys
 --   move_each       caller     applies the transition to each subject
 --   close_batch     installer  drops the notes of quota_bounds.sql
 
@@ -79,9 +79,10 @@ begin
     where seen.subject <> g.subject);
   v_batch.runs_user_code := v_rule.has_hooks or weir_private.has_user_triggers(v_lifecycle);
   subjects := array(select s from unnest(subjects) s where s.state = any (v_rule.from_states));
+  perform weir_private.lock_parents(subjects, v_rule.parent) where v_rule.parent is not null;
   perform weir_private.lock_scopes(v_lifecycle, v_rule.to_state, array(
     select s.subject from unnest(subjects) s where s.state <> v_rule.to_state));
-  if v_rule.cost_amount is not null then
+  if v_rule.legs is not null then
     perform weir_private.lock_payers(subjects, request, v_rule);
   end if;
   if v_rule.rate_limits is not null and not request.system then
@@ -128,7 +129,7 @@ begin
   end loop;
   return v_results;
 exception when sqlstate 'WR101' or sqlstate 'WR103' or sqlstate 'WR104' or sqlstate 'WR105'
-  or invalid_parameter_value then
+  or sqlstate 'WR107' or invalid_parameter_value then
   get stacked diagnostics v_detail = pg_exception_detail;
   if not pg_catalog.starts_with(v_detail, '{"') then  -- it is not one of ours
     raise;

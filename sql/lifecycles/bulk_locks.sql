@@ -16,6 +16,15 @@ return array(
     order by case when seen.subject ~ '^-?[0-9]+$' then seen.subject::numeric end, seen.subject
   ) as sorted);  -- noqa: enable=RF03
 
+-- Locks these subjects' parents.
+create function weir_private.lock_parents(subjects weir_private.subject[], parent text)
+returns void language plpgsql as $$
+begin
+  perform weir_private.lock_subjects(parent, array(
+    select (weir_private.read_facts(s.lifecycle, s.subject)).parent_key from unnest(subjects) s));
+end
+$$;
+
 -- Locks the scopes that these subjects would enter, in the order that every other writer uses.
 create function weir_private.lock_scopes(
   lifecycle weir_private.lifecycles, state text, subjects text[]
@@ -41,25 +50,18 @@ begin
 end
 $$;
 
--- Locks the owners that these subjects would charge. The pipeline reports one that is not valid.
+-- Locks the owners whose credit these subjects would move.
 create function weir_private.lock_payers(
   subjects weir_private.subject[], request weir_private.request, rule weir_private.transitions
 ) returns void language plpgsql as $$
-declare
-  v_owner text;
 begin
-  for v_owner in
-    select facts.cost_owner
-    from unnest(subjects) s, weir_private.read_facts(
+  perform weir_private.lock_parties(array(
+    select leg from unnest(subjects) s, weir_private.read_facts(
       s.lifecycle, s.subject, rule.transition, weir_private.new_context(
         lifecycle => s.lifecycle, transition => rule.transition, from_state => s.state,
         to_state => rule.to_state, actor => request.actor, reason => request.reason,
-        payload => request.payload, system => request.system, at => weir_private.now())) facts
-    where weir_private.is_key(facts.cost_owner)
-    group by 1 order by 1
-  loop
-    perform weir_private.lock_owner(v_owner, ids => 0);
-  end loop;
+        payload => request.payload, system => request.system, at => weir_private.now())) facts,
+      unnest(facts.legs) leg));
 end
 $$;
 
@@ -71,5 +73,6 @@ begin
   perform weir_private.lock_windows(weir_private.merged_rate_limits(array(
     select unnest(weir_private.rates_of(rule, request.actor, s.subject)) from unnest(subjects) s
   )), skip_locked => false);
+  perform weir_private.note_own_hits(rule);
 end
 $$;

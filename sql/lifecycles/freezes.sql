@@ -15,7 +15,7 @@ begin
   end if;
 
   v_record.frozen_until := until;
-  v_record.frozen_reason := reason;
+  v_record.frozen_reason := case when until is not null then reason end;
   perform weir_private.save_record(v_record);
   perform weir_private.wake_schedules(subject.lifecycle, subject.subject);
   perform weir_private.log_event(
@@ -39,10 +39,11 @@ comment on function weir.freeze_subject is
 'Refuses the subject''s transitions, but for those that ignore a freeze, until a time or until it is
 lifted. Replaces any earlier freeze, and returns whether there was one.';
 
-create function weir.unfreeze_subject(lifecycle text, subject text, actor text default null)
-returns boolean language sql
+create function weir.unfreeze_subject(
+  lifecycle text, subject text, actor text default null, reason text default null
+) returns boolean language sql
 return weir_private.set_freeze(
-  weir_private.lock_subject(lifecycle, subject, locks => true), null, actor, null);
+  weir_private.lock_subject(lifecycle, subject, locks => true), null, actor, reason);
 
 comment on function weir.unfreeze_subject is
 'Lifts a freeze. Returns whether the subject was frozen.';

@@ -83,7 +83,8 @@ where weir_private.can_see(
 create view weir.lifecycle_history with (security_barrier) as
 select
   h.history_id, h.lifecycle, h.subject, h.kind, h.transition, h.from_state, h.to_state, h.actor,
-  h.reason, h.payload, h.system, h.version, h.created_at, h.charged_owner, h.charge_entry_id
+  h.reason, h.payload, h.system, h.version, h.created_at, h.charged_owner, h.charge_entry_id,
+  h.transfers
 from weir_private.history as h
 where (select v.is_installer from weir_private.viewer as v) or h.history_id >= (
   select r.first_history_id from weir_private.visible_records as r
@@ -106,7 +107,8 @@ begin
   return query
   select
     h.history_id, h.lifecycle, h.subject, h.kind, h.transition, h.from_state, h.to_state, h.actor,
-    h.reason, h.payload, h.system, h.version, h.created_at, h.charged_owner, h.charge_entry_id
+    h.reason, h.payload, h.system, h.version, h.created_at, h.charged_owner, h.charge_entry_id,
+    h.transfers
   from weir_private.history h
   where h.lifecycle = ($1).lifecycle and h.subject = ($1).subject
     and h.history_id < coalesce(before, 9223372036854775807)

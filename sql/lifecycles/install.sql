@@ -22,7 +22,9 @@
 \ir pipeline/requests.sql
 \ir pipeline/checks.sql
 \ir pipeline/rates.sql
-\ir pipeline/costs.sql
+\ir pipeline/payments.sql
+\ir pipeline/repayments.sql
+\ir families.sql
 \ir pipeline/moves.sql
 \ir pipeline/transition.sql
 \ir pipeline/rollback_checks.sql

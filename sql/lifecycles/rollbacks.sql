@@ -25,8 +25,9 @@ $$;
 
 comment on function weir.rollback_transition is
 'Undoes the last transition that still stands, or all after a history row, or raises WR003. It
-restores the entry time, tallies, stamps, snapshots and expiry, refunds charges, and runs
-compensations.';
+restores the entry time, tallies, stamps, snapshots and expiry, refunds charges, reverses
+transfers, and runs compensations. Giving credit back needs the manage level, unless the transition
+has `rollback_within`.';
 
 create function weir.try_rollback_transition(
   lifecycle text, subject text, actor text default null, reason text default null,

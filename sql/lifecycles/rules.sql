@@ -24,6 +24,7 @@ create table weir_private.lifecycles (
   entered_at text,  -- SQL
   logs_direct_writes boolean not null,
   enqueues_on_failure text[],
+  parent_test text,  -- SQL: the row is a child of the subject $1[1]
   constraint revisions_count_from_one check (revision >= 1),
   constraint key_kind_is_known check (key_kind in ('integer', 'uuid', 'text'))
 );
@@ -91,9 +92,6 @@ create table weir_private.transitions (
   max_occurrences bigint,
   guards text[],  -- SQL, each giving a denial's code or null
   rate_limits weir_private.transition_rate[],
-  cost_amount text,  -- SQL
-  cost_owner text,   -- SQL
-  cost_bucket text,
   handler text,
   compensation text,
   snapshots text[],
@@ -105,7 +103,10 @@ create table weir_private.transitions (
   stamps text[],
   ttl interval,
   computes_ttl boolean not null,
-  cost_spender text[],  -- SQL, for each key
+  legs text,  -- SQL statements that work out its transfers and its cost
+  parent text collate "C",  -- the lifecycle of the subject's parent
+  requires_parent text[],
+  requires_children jsonb,
   primary key (lifecycle, transition),
   constraint run_by_is_known check (run_by in ('user', 'system', 'any')),
   constraint hooks_are_effects check (has_effects or not has_hooks)

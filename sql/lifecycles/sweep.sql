@@ -237,6 +237,10 @@ begin
   elsif weir_private.is_table_fault(run.error_state, run.error_detail) then
     perform weir_private.put_off_schedule(v_schedule, run.error);
     return true;
+  elsif run.denials @? '$[*] ? (@.code == "unknown_subject" && !exists(@.guard))' then
+    perform weir_private.put_off_schedule(v_schedule, format(
+      'row-level security hides rows from role %I, which sweeps', weir_private.session_role()));
+    return true;
   end if;
   perform weir_private.note_fault(v_schedule.lifecycle, null);
   if run.transition is null then

@@ -19,6 +19,7 @@ create table weir_private.records (
   earlier_permits text[] collate "C",
   expiry_is_set boolean,             -- by hand, for this stay; null in a record from format 1
   has_stay_schedules boolean,        -- whether any schedule may end with this stay
+  children_in xid8,                  -- the transaction that last locked it for a child
   constraint records_pkey primary key (lifecycle, subject)
 ) with (fillfactor = 80);
 
@@ -52,6 +53,7 @@ create table weir_private.history (
   prior_warned_until timestamptz,
   prior_counter jsonb,  -- this transition's tally
   prior_expiry_is_set boolean,
+  transfers jsonb,  -- a list of from, to, amount, bucket and the sender's entry_id
   primary key (lifecycle, subject, history_id)
 );
 

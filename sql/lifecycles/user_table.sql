@@ -27,6 +27,12 @@ create function weir_private.subject_sql(
 return format('%s.%s::pg_catalog.text collate pg_catalog."C"',
               row_sql, weir_private.name_sql((lifecycle).key_column));
 
+-- The key of the row's parent, as a subject; null if the lifecycle has no parent.
+create function weir_private.parent_sql(lifecycle weir_private.lifecycles, row_sql text default 't')
+returns text language sql immutable
+return row_sql || '.' || weir_private.name_sql((lifecycle).definition #>> '{parent,column}')
+  || '::pg_catalog.text collate pg_catalog."C"';
+
 -- The subject if it can be cast to the key's type, and else null, which matches no row.
 create function weir_private.castable(lifecycle weir_private.lifecycles, subject_sql text)
 returns text language sql stable

@@ -8,7 +8,7 @@ begin
   for i in 2 .. cardinality(rates) loop
     if rates[i - 1].key >= rates[i].key then
       return array(
-        select (r.key, min(r.max_hits), r.per, sum(r.cost))::weir_private.rate_limit
+        select weir_private.valid_rate_limit(r.key, min(r.max_hits), r.per, sum(r.cost)::bigint)
         from unnest(rates) r group by r.key, r.per order by r.key, r.per);
     end if;
   end loop;

@@ -140,6 +140,9 @@ language sql as $$
   select 'triggers', 'problem', weir_private.lost_message(lost)
   from weir_private.lost_lifecycles() lost where not weir_private.is_subscriber()
   union all
+  select 'triggers', 'problem', format('lifecycle %s, at %s: %s', l.lifecycle, p.path, p.message)
+  from weir_private.lifecycles l, weir_private.family_problems(l.definition) p where l.attached
+  union all
   select 'triggers', 'warning', format('lifecycle %s is detached', lifecycle)
   from weir_private.lifecycles where not attached
   union all
@@ -173,7 +176,7 @@ language sql as $$
 $$;
 
 -- Objects of ours that are not the installing role's, as after an upgrade by one of its members,
--- and tables with a lifecycle that it may not read.
+-- and tables with a lifecycle that it may not read in full.
 create function weir_private.ownership_findings() returns setof weir.health_finding
 language sql as $$
   select 'ownership', 'problem', format(
@@ -189,6 +192,11 @@ language sql as $$
   from weir_private.lifecycles l, pg_namespace n
   where n.nspname = 'weir' and l.attached
     and not has_any_column_privilege(n.nspowner, to_regclass(l.table_sql), 'select')
+  union all
+  select 'ownership', 'problem', format(
+    'row-level security on %s applies to the installing role %I, so lifecycle %s cannot work; give '
+    'that role BYPASSRLS', l.table_sql, current_user, l.lifecycle)
+  from weir_private.lifecycles l where l.attached and row_security_active(to_regclass(l.table_sql))
 $$;
 
 -- What a move has left undone, and sequences that are behind.

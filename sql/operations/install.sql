@@ -7,5 +7,7 @@
 \ir replication.sql
 \ir replica_triggers.sql
 \ir upgrades.sql
+\ir table_key_tables.sql
+\ir table_keys.sql
 \ir health.sql
 \ir gauges.sql

@@ -26,6 +26,7 @@ from (values
     'periodic_jobs',
     'check_rollback', 'check_transition', 'freezes', 'lifecycle_edges', 'lifecycle_history',
     'lifecycles', 'list_transitions', 'quota_usage', 'schedules', 'subject_history',
+    'table_key',
     'subject_status', 'subjects', 'list_page_statuses', 'list_page_transitions'
   ]),
   ('use', array[
@@ -53,7 +54,7 @@ from (values
     'has_jobs', 'jobs_to_stop', 'report_progress', 'worker_claims',
     'declare_periodic_jobs', 'delete_periodic_job', 'tick_periodic_job',
     'begin_import', 'cancel_schedule', 'end_import', 'freeze_subject', 'schedule_transition',
-    'set_expiry', 'unfreeze_subject',
+    'set_expiry', 'unfreeze_subject', 'keep_table_key',
     'extend_expiry', 'retry_schedule', 'sweep', 'sweep_step'
   ])
 ) as added (level, names)

@@ -37,6 +37,17 @@ where dedupe_key is not null and phase <= 'ready' and claim = 0;
 alter table weir_private.receipt_secret add primary key (secret);
 alter table weir_private.records alter column subject set statistics 1;
 
+alter table weir_private.records add column children_in xid8;
+alter table weir_private.history add column transfers jsonb;
+alter table weir_private.lifecycles add column parent_test text;
+
+alter table weir_private.transitions
+drop column cost_amount, drop column cost_owner, drop column cost_bucket, drop column cost_spender,
+add column legs text, add column parent text collate "C", add column requires_parent text[],
+add column requires_children jsonb;
+
+\ir ../operations/table_key_tables.sql
+
 -- Each sequence of ids goes on from where it is.
 alter sequence weir_private.history_ids
 minvalue -9223372036854775808 start with -9223372036854775808;

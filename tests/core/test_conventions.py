@@ -130,7 +130,7 @@ def test_no_table_has_a_column_that_pg_upgrade_refuses(db):
     assert not db.column("""
         select attname from pg_attribute join pg_class c on c.oid = attrelid
         where relnamespace = 'weir_private'::regnamespace and relkind = 'r' and attnum > 0
-          and atttypid::regtype::text like 'reg%'""")
+          and atttypid::regtype::text like 'reg%' and atttypid <> 'regclass'::regtype""")
 
 
 def test_function_bodies_keep_the_line_length_that_sqlfluff_cannot_see():

@@ -144,6 +144,9 @@ def finish_lifecycles(db, clock):
     with raises("WR104"):
         db.run("update listings set user_id = 1 where id = 6")
 
+
+def undo_a_paid_transition(db):
+    listings = Listings(db)
     balance = db.call("credit_balance", "bob")
     assert listings.undo(5, actor="ann") == listings.undo(5, actor="ann") == []
     assert db.row("select status, price, published_at from listings where id = 5") == (
@@ -204,6 +207,7 @@ def finish_everything(logins, clock, old_format):
         assert not app.call("try_acquire_lease", "export", "1 hour").ok
         finish_lifecycles(app, clock)
     with Db.open(logins["manage"]) as operator:
+        undo_a_paid_transition(operator)
         if old_format > 1:
             finish_plans(operator, clock)
         for finish in (finish_running_jobs, finish_credits, finish_jobs, finish_schedules):

@@ -129,3 +129,15 @@ def test_a_null_key_does_not_escape_its_budget(listings, db):
 def test_a_bad_spender_is_refused_when_it_is_defined(listings, spender):
     with pytest.raises(psycopg.Error, match=r"costs\.spender"):
         listings.define(publish={"costs": COST | {"spender": spender}})
+
+
+def test_guards_see_the_row_as_changes_leave_it_and_the_cost_as_it_was(listings, db):
+    priced = listings.function("priced", "boolean", "return l.title is not null")
+    listings.define(publish={"guards": [priced], "costs": COST | {"amount": {"column": "price"}}})
+    listings.add(1, title="Bike", price=30)
+    listings.add(2, price=30)
+    db.call("add_credits", "user:1", 100)
+    assert listings.attempt(1, "publish", changes={"title": None}) == ["guard_failed"]
+    assert listings.attempt(2, "publish", changes={"deleted_at": "2030-01-01"}) == ["guard_failed"]
+    assert listings.attempt(2, "publish", changes={"title": "Lamp", "price": 0}) == []
+    assert db.call("credit_balance", "user:1") == 70

@@ -371,7 +371,7 @@ class Auditor:
 
 @pytest.mark.parametrize("mode", ["refuse", "log"])
 def test_nested_statements_keep_every_rule(listings, db, login, weir_clock, mode):
-    cost = {"costs": {"amount": 1, "owner": "shop"}}
+    cost = {"costs": {"amount": 1, "owner": "shop"}, "rollback_within": "1000 years"}
     active = quota(1, "user_id") | {"min_dwell": f"{DWELL}h"}
     listings.define(direct_writes=mode, active=active, publish=cost, reopen=cost)
     db.call("add_credits", "shop", FUNDS)

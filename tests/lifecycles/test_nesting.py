@@ -9,7 +9,7 @@ from tests.listings import Listings, quota
 from tests.support import raises
 
 both_modes = pytest.mark.parametrize("mode", ["refuse", "log"])
-COST = {"costs": {"amount": 1, "owner": "shop"}}
+COST = {"costs": {"amount": 1, "owner": "shop"}, "rollback_within": "1000 years"}
 TRIGGERS = {
     "before row": ("before", "row", "before_row"),
     "before statement": ("before", "statement", "before_statement"),

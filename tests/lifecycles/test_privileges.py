@@ -127,6 +127,7 @@ def test_a_table_that_the_installer_cannot_count_in_full(empty_dsn):
         with raises("WR102") as error:
             db.call("define_lifecycle", definition())
         assert "counted in full" in error.message
+        assert any("BYPASSRLS" in finding.message for finding in db.call_rows("check_health"))
 
 
 def test_a_sweeper_with_no_right_to_the_table_spends_no_attempt(listings, db, login, weir_clock):

@@ -5,7 +5,7 @@ from datetime import timedelta
 import psycopg
 import pytest
 
-from pgweir import AsyncWeir, LockTimeout, TransitionDenied, Weir
+from pgweir import AsyncWeir, TransitionDenied, Weir
 from pgweir.db.links import PsycopgLink
 from pgweir.db.owned import Owned
 from pgweir.lifecycles.receipts import without_hits
@@ -151,11 +151,14 @@ def test_autocommit_callers_race_on_one_subject(limited, weir, weir_dsn, db):
     assert sorted(result.version for result in race(weir_dsn, 10, bump)) == list(range(1, 11))
 
 
-def test_holding_the_rate_row_oneself_times_out(limited, weir_dsn, db):
+@pytest.mark.parametrize("function", ["apply_transition", "apply_transitions"])
+def test_a_transaction_that_has_the_rate_row_spends_further_hits_itself(
+    limited, weir_dsn, db, function
+):
     with Weir(weir_dsn, lock_timeout=timedelta(milliseconds=50)) as weir, db.transaction():
-        limited.apply(1, "bump", actor="ann")
-        with pytest.raises(LockTimeout):
-            weir.using(db).lifecycle("listing").subject(2).apply("bump", actor="ann")
+        db.call(function, "listing", ["1"] if function.endswith("s") else "1", "bump", actor="ann")
+        assert weir.using(db).lifecycle("listing").subject(2).apply("bump", actor="ann")
+    assert db.value("select sum(hits) from weir.rate_limits") == 2
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from tests.listings import Listings, definition
+from tests.listings import Listings, definition, problems
 from tests.support import every_isolation, race
 
 DAY = timedelta(days=1)
@@ -162,5 +162,23 @@ def test_the_rows_of_an_attached_partition_are_adopted(listings, db, weir_clock)
     db.run("""insert into model (id, status) values (1, 'active');
               alter table listings attach partition model default""")
     weir_clock.advance(DAY)
+    listings.sweep()
+    assert listings.states() == ["expired"]
+
+
+def test_a_sweeper_that_cannot_see_a_row_spends_none_of_its_attempts(
+    listings, db, login, weir_clock
+):
+    listings.define(active={"ttl": "1 day", "expires_via": "expire"})
+    listings.add(1, status="active")
+    blind = login("manage")
+    db.run(f"""grant select, update on listings to {blind.info.user};
+               alter table listings enable row level security""")
+    for _ in range(6):
+        weir_clock.advance("1 day")
+        blind.run("call weir.sweep()")
+    assert db.rows("select status, attempts from weir.schedules") == [("pending", 0)]
+    assert any("row-level security hides rows" in problem for problem in problems(db))
+    weir_clock.advance("1 day")
     listings.sweep()
     assert listings.states() == ["expired"]

@@ -27,6 +27,7 @@ FIRST_ALLOWED = {
         "check_rollback": SUBJECT,
         "check_transition": [*SUBJECT, "close"],
         "find_allowance": ["u"],
+        "table_key": ["listings"],
         "find_request": ["u", "k"],
         "list_budgets": ["u"],
         "list_draws": ["u", 1],
@@ -89,6 +90,7 @@ FIRST_ALLOWED = {
         "spend_transition_hits": [*SUBJECT, "close", None, 1],
     },
     "manage": {
+        "keep_table_key": ["listings", "shop.listing"],
         "cancel_allowance": ["u"],
         "remove_budget": ["u", ["team"]],
         "set_allowance": ["u", 10],

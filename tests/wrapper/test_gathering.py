@@ -13,7 +13,7 @@ import pytest
 import pgweir
 from pgweir.db.options import Options
 from pgweir.gathering import lines
-from tests.support import every_isolation
+from tests.support import every_isolation, waiters_for
 from tests.wrapper.conftest import Callers, blocked, deduct, outcomes
 
 pytestmark = pytest.mark.anyio
@@ -282,10 +282,8 @@ async def test_one_clients_batches_of_many_owners_hold_a_shared_rate(db, weir_ds
     assert db.value(f"select count(distinct xmin::text) {charges}") < 50
 
 
-@pytest.mark.parametrize(("isolation", "most"), [("read committed", 2), ("serializable", 1)])
-async def test_batches_overlap_only_where_they_cannot_conflict(
-    db, weir_dsn, monkeypatch, isolation, most
-):
+@every_isolation
+async def test_two_batches_overlap_and_never_conflict(db, weir_dsn, monkeypatch, isolation):
     async def spend(weir, owner):
         return [(await weir.credits(owner).deduct(1)).balance for _ in range(5)]
 
@@ -297,6 +295,23 @@ async def test_batches_overlap_only_where_they_cannot_conflict(
     monkeypatch.setattr(lines.Lines, "finish", note)
     db.run(f"alter database {db.info.dbname} set default_transaction_isolation = '{isolation}'")
     db.run("select weir.add_credits(n::text, 5) from generate_series(0, 99) n")
-    async with pgweir.AsyncWeir(weir_dsn) as weir:
+    async with pgweir.AsyncWeir(weir_dsn, attempts=2) as weir:
         balances = await asyncio.gather(*(spend(weir, owner) for owner in range(100)))
-    assert (balances, max(in_flight)) == ([[4, 3, 2, 1, 0]] * 100, most)
+    assert (balances, max(in_flight)) == ([[4, 3, 2, 1, 0]] * 100, 2)
+
+
+async def test_locked_owners_do_not_keep_a_shared_rate_from_its_turn(weir_dsn, db, connect):
+    owners, rate = connect(), connect()
+    db.run("select weir.add_credits(n::text, 5) from generate_series(0, 3) n")
+    async with pgweir.AsyncWeir(weir_dsn, pool_size=6) as weir:
+        await (limit := weir.rate_limit("all", 9, "1 hour")).spend()
+        with owners.transaction():
+            owners.run("select weir.add_credits(n::text, 1) from generate_series(0, 3) n")
+            stuck = asyncio.gather(*(weir.credits(n).deduct(1) for n in range(4)))
+            await asyncio.sleep(0.3)
+            with rate.transaction():
+                rate.call("spend_rate_limit", "all", 9, "1 hour")
+                hit = asyncio.ensure_future(limit.spend())
+                await asyncio.sleep(0.3)
+                waiting = [waiters_for(db, holder) for holder in (owners, rate)]
+        assert (waiting, (await hit).remaining, len(await stuck)) == ([3, 1], 6, 4)

@@ -45,6 +45,7 @@ _BY_NAME: dict[str, Converter] = {
 _BY_TYPE: dict[str, Converter] = {
     "text": text,
     "_text": texts,
+    "regclass": text,
     "int8": whole,
     "int4": partial(whole, bits=32),
     "numeric": _numeric,

@@ -30,6 +30,7 @@ def as_batch(calls: Sequence[Call[Any]], wait_for: LockKey | None) -> Call[Rows]
         batch = call(OF_ANY_CALLS, list, items, True, wait_for=document(wait_for))
     else:
         batch = call(calls[0].batch, list, items, wait_for is None)
+    batch.batch = calls[0].batch
     batch.repeatable = all(made.repeatable for made in calls)
     batch.durable = any(made.durable for made in calls)
     return batch

@@ -1,6 +1,6 @@
 """What may stand for a key: an owner, an actor, a subject, an idempotency key, and so on."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 from uuid import UUID
 
@@ -22,14 +22,24 @@ Key = str | int | UUID | Model
 """Keys are stored as text, so 7 and "7" are the same key."""
 
 
+def own_prefix(model: Any, alias: str | None = None) -> str:
+    """A model's `weir_key`, or else "app_label.model"."""
+    return str(getattr(model, "weir_key", None) or model._meta.label_lower)
+
+
+find_prefix: Callable[[Any, str | None], str] = own_prefix
+"""Django's app replaces it with one that asks the instance's database."""
+
+
 def key_text(name: str, key: Key) -> str:
-    """The text of the key given as argument `name`. A model instance is "app_label.model:pk"."""
+    """The text of the key given as argument `name`. A model instance is "prefix:pk"."""
     if isinstance(key, str):
         return text(name, key)
     if isinstance(key, int | UUID):
         return subject_text(name, key)
     primary_key = subject_text(name, key)
-    return f"{key._meta.concrete_model._meta.label_lower}:{primary_key}"
+    alias = getattr(getattr(key, "_state", None), "db", None)
+    return f"{find_prefix(key._meta.concrete_model, alias)}:{primary_key}"
 
 
 def subject_text(name: str, key: Key) -> str:

@@ -35,9 +35,6 @@ class Owned(AsyncExecutor):
     that each hold one of this pool's connections would otherwise wait for ever for a second.
     """
 
-    reads_committed = False
-    """Whether its calls are known to run at READ COMMITTED."""
-
     def __init__(self, pool: Pool, side: AsyncExecutor | None = None) -> None:
         self.pool, self.side = pool, side or self
         self.options, self._waiting = pool.options, pool.waiting
@@ -60,21 +57,26 @@ class Owned(AsyncExecutor):
             deadlines.start(connection, deadline)
             link = connection.link if type(connection) is OwnConnection else PsycopgLink(connection)
             statement = self.options.statement(call, deadline)
-            if not (role := taking_up(self.pool.source)) and connection.autocommit:
+            opening = self._lowering(call, connection) + taking_up(self.pool.source)
+            if not opening and connection.autocommit:
                 return await link.send(*statement, self.options)
             async with entered(connection.transaction()):
-                if role:
-                    await awaited(connection.execute(role.encode(), prepare=False))
+                if opening:
+                    await awaited(connection.execute(opening.encode(), prepare=False))
                 return await link.send(*statement, self.options)
         except psycopg.Error as error:
             raise_if_lost(connection, error, call.repeatable)
             raise
         finally:
             ending.append(True)
-            if answer := probe.known(connection, self.options):
-                self.reads_committed = answer.isolation == "read committed"
             deadlines.stop(connection)
             await self.pool.give_back(pool, connection, _was_cut(connection))
+
+    def _lowering(self, call: Call[Any], connection: Connection) -> str:
+        """What can be batched runs no code of the user's, so a higher level only adds conflicts."""
+        answer = probe.known(connection, self.options) if call.batch else None
+        is_high = answer and answer.isolation != "read committed"
+        return "set transaction isolation level read committed;" if is_high else ""
 
     async def converse(self, dialogue: Dialogue[T]) -> T:
         return await retried(

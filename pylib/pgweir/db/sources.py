@@ -12,6 +12,7 @@ from pgweir.compat.psycopg_pool import configure_of, pool_of
 from pgweir.db import driver
 from pgweir.db.dsn import OWN_SETTINGS, checked
 from pgweir.db.waiting import THREADS, Waiting
+from pgweir.errors import InvalidArgument
 
 Parameters = str | Mapping[str, Any]
 """A libpq string, or the keyword arguments of `psycopg.connect`."""
@@ -93,10 +94,21 @@ class DefaultSource(Source):
     stand_in: ClassVar[str | None] = None
     """A DSN that takes its place in the whole process, as a test's database does."""
 
+    needs_stand_in: ClassVar[Callable[[], bool]] = bool
+    """Whether tests are running, which must not reach the real database."""
+
     def may_be_pooled(self) -> bool:
-        return self.stand_in is None or self.stand_in == self._database
+        if self.stand_in is None:
+            return not DefaultSource.needs_stand_in()
+        return self.stand_in == self._database
 
     def _parts(self) -> tuple[Any, Any]:
+        if self.stand_in is None and DefaultSource.needs_stand_in():
+            raise InvalidArgument(
+                "this test has no test database, so the call would reach the real one; use a "
+                "TestCase, or pytest-django's `db`",
+                {"code": "no_test_database"},
+            )
         return self.stand_in or self._database, self._settings
 
     def covers(self, connection: object, parameters: Mapping[str, str]) -> bool:

@@ -5,12 +5,11 @@ shared line, whose statements wait for no lock. A call that is skipped there mov
 the key that was locked, whose statements wait for that key alone.
 
 Calls other than rate hits take the server several times as long as the client, so they have two
-shared lines. Above READ COMMITTED those would keep failing each other, and only the first is used.
+shared lines.
 """
 
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import cycle
 from operator import attrgetter
@@ -58,17 +57,11 @@ class Lines:
     """The lines of one executor, in one process or event loop. Timeouts are in seconds.
 
     At most `max_long_waits` statements wait for locked keys, so that other keys find a connection.
+    One more may wait for a key that is no owner, lest locked owners hold up a shared rate.
     """
 
-    def __init__(
-        self,
-        lock_timeout: float,
-        timeout: float,
-        max_long_waits: int,
-        reads_committed: Callable[[], bool],
-    ) -> None:
-        self._lock_timeout, self._timeout = lock_timeout, timeout
-        self._reads_committed, self._turns = reads_committed, cycle(_SHARED)
+    def __init__(self, lock_timeout: float, timeout: float, max_long_waits: int) -> None:
+        self._lock_timeout, self._timeout, self._turns = lock_timeout, timeout, cycle(_SHARED)
         self._spare_long_waits = max_long_waits
         self._lines: dict[LockKey, Line] = {}
         self._ready: deque[Line] = deque()  # with nothing in flight
@@ -128,7 +121,7 @@ class Lines:
         if call.batch != OF_ANY_CALLS:
             return _SHARED[0], call.batch
         if (key := call.keys[0]) not in self._shared_by:
-            self._shared_by[key] = next(self._turns) if self._reads_committed() else _SHARED[0]
+            self._shared_by[key] = next(self._turns)
         return self._shared_by[key], call.batch
 
     def _line(self, key: LockKey) -> Line:
@@ -140,9 +133,10 @@ class Lines:
     def next_statements(self) -> list[Statement]:
         """What to send now. A line with nothing left in it closes."""
         statements = []
-        while (may_wait := self._spare_long_waits and self._crowded_out) or self._ready:
+        while (may_wait := self._spare_long_waits > 0 and self._crowded_out) or self._ready:
             line = (self._crowded_out if may_wait else self._ready).popleft()
-            if line.is_locked and line.waiting and not self._spare_long_waits:
+            spare = self._spare_long_waits + (line.key[0] != "owner")
+            if line.is_locked and line.waiting and spare <= 0:
                 self._crowded_out.append(line)
             elif waiters := _take(line.waiting):
                 statements.append(self._statement(line, waiters))
@@ -210,9 +204,6 @@ class Lines:
         if isinstance(error, LockTimeout):
             self._after_lock_timeout(statement, error, is_batch)
             return
-        if not is_batch and sqlstate_of(error) == "40001" and (rival := self._rival_of(statement)):
-            rival.waiting.appendleft(waiters[0])
-            return
         if isinstance(error, Unavailable) and not error.details.keys() & _OWN_BAD_LUCK:
             fail(line.waiting, error)  # In turns, each would wait to hear the same.
         elif isinstance(error, OutcomeUnknown):
@@ -227,13 +218,6 @@ class Lines:
         for waiter in reversed(again):
             key = line.key if waiter.max_batch else waiter.call.keys[0]
             self._line(key).waiting.appendleft(waiter)
-
-    def _rival_of(self, statement: Statement) -> Line | None:
-        """A line that a lone call may keep losing conflicts to, and that it can join."""
-        call = statement.call
-        keys = [*call.keys, (_SHARED[0], call.batch)] if call.batch else []
-        rivals = (self._lines.get(key) for key in keys if key != statement.line.key)
-        return next(filter(None, rivals), None)
 
     def _after_lock_timeout(self, statement: Statement, error: LockTimeout, is_batch: bool) -> None:
         line, first, now = statement.line, statement.waiters[0], time.monotonic()

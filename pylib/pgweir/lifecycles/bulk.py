@@ -16,7 +16,7 @@ class BatchOptions(Audit, total=False):
     payload: Any
     """Any JSON. It is kept in history, and given to guards and hooks."""
     changes: Mapping[str, Any] | None
-    """Other columns to set in the same write. Guards and limits see the row without them."""
+    """Other columns to set in the same write. Guards see the row with them, and limits without."""
     system: bool
     """Makes it a system call, which needs the manage level."""
     idempotency_key: Key | None

@@ -85,6 +85,32 @@ class Cost:
     """The path whose budgets it counts against, such as `[Column("team_id", prefix="team:")]`."""
 
 
+@dataclass(frozen=True)
+class Transfer:
+    """Credit that a transition moves between two owners, and that a rollback moves back."""
+
+    from_: str | Column | Function
+    """Who pays, such as `Column("buyer_id", prefix="user:")`."""
+    to: str | Column | Function
+    """Who is paid."""
+    amount: int | Column | Function
+    """How much. 0 moves nothing."""
+    bucket: str | None = None
+    """Which of the owners' balances. Default: "default"."""
+
+
+@dataclass(frozen=True)
+class Parent:
+    """The row, under another lifecycle, that each subject belongs to."""
+
+    lifecycle: str
+    """The parent's lifecycle."""
+    column: str
+    """The column of this table that has the parent's key."""
+    insert_while: Sequence[str] | None = None
+    """The states in which a parent takes new children. Default: any."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class State:
     """The rules that hold while a subject is in one state. `State()` has none."""
@@ -154,6 +180,12 @@ class Transition:
     """Limits on how fast it may run. Hits are spent only once every other rule has passed."""
     costs: Cost | None = None
     """What it charges. Too little credit is one more denial."""
+    transfers: Sequence[Transfer] | None = None
+    """Credit that it moves, in this order. All of it commits with the move, or none."""
+    requires_parent: Sequence[str] | None = None
+    """The subject's parent must be in one of these states."""
+    requires_children: Mapping[str, Sequence[str]] | None = None
+    """For each lifecycle of children, the states that all of the subject's must be in."""
     enqueues: Sequence[str] | None = None
     """Names of the jobs to enqueue in the same transaction."""
     handler: str | None = None
@@ -206,6 +238,8 @@ class Definition:
     """The states that a row may be inserted in. Default: those that cost nothing to enter."""
     enqueues_on_failure: Sequence[str] | None = None
     """Names of the jobs to enqueue when an expiry or a scheduled transition fails for good."""
+    parent: Parent | None = None
+    """What each row belongs to. Every write of a row then locks its parent."""
 
 
 def as_document(value: Any) -> Any:

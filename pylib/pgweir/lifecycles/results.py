@@ -234,3 +234,9 @@ class QuotaScopeChanged(WeirError):
     """A transition also changed a quota's scope column. Change that in a statement of its own."""
 
     sqlstate = "WR105"
+
+
+class WrongParentState(WeirError):
+    """A plain write would have given a child to a parent that takes none in its state."""
+
+    sqlstate = "WR107"

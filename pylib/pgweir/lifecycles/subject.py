@@ -65,7 +65,7 @@ class TransitionOptions(MoveOptions, total=False):
     payload: Any
     """Any JSON. It is kept in history, and given to guards and hooks."""
     changes: Mapping[str, Any] | None
-    """Other columns to set in the same write. Guards and limits see the row without them."""
+    """Other columns to set in the same write. Guards see the row with them, and limits without."""
 
 
 class RollbackOptions(MoveOptions, total=False):
@@ -95,7 +95,9 @@ class Subject(CallGroup[E]):
         if row["ok"]:
             return with_denials(TransitionResult, row)
         causes = "; ".join(denial["message"] for denial in row["denials"])
-        raise refusal(f"cannot {action} {self.lifecycle} {self.key!r}: {causes}", row)
+        raise refusal(
+            f"cannot {action} {self.lifecycle} {self.key!r}: {causes}", row | {"subject": self.key}
+        )
 
     @operation
     def apply(
@@ -139,7 +141,7 @@ class Subject(CallGroup[E]):
     def rollback(self, **options: Unpack[RollbackOptions]) -> Call[TransitionResult]:
         """Undoes the last transition, or all after `to_history_id`, or raises RollbackDenied.
 
-        It restores the state, stamps and snapshots, refunds charges and runs compensations. It
+        It restores the state, stamps and snapshots, undoes payments and runs compensations. It
         gives back no rate limit hits and no jobs.
         """
         return call(
@@ -172,9 +174,9 @@ class Subject(CallGroup[E]):
         return call("freeze_subject", nothing, self.lifecycle, self.key, until, **named)
 
     @operation
-    def unfreeze(self, *, actor: Key | None = None) -> Call[bool]:
+    def unfreeze(self, **audit: Unpack[Audit]) -> Call[bool]:
         """Lifts the freeze, and returns whether there was one."""
-        return call("unfreeze_subject", scalar, self.lifecycle, self.key, actor=actor)
+        return call("unfreeze_subject", scalar, self.lifecycle, self.key, **_for_sql(audit, Audit))
 
     @operation
     def set_expiry(self, expires_at: datetime | None, **audit: Unpack[Audit]) -> Call[None]:

@@ -23,6 +23,37 @@ language sql stable
 return format('pg_catalog.textcat(%L, ', coalesce(source ->> 'prefix', ''))
   || weir_private.source_sql(draft, source, 'text') || ')';
 
+-- The evaluator's statements for a transition's legs; null if it has none. Nothing else is worked
+-- out for a leg whose amount is 0.
+create function weir_private.legs_sql(draft weir_private.draft, transition jsonb) returns text
+language sql stable as $legs$
+  select string_agg(format($$
+    facts.legs[%1$s].amount := %2$s;
+    if facts.legs[%1$s].amount <> 0 then
+      facts.legs[%1$s] := weir_private.new_leg(
+        kind => %3$L, payer => %4$s, payee => %5$s, amount => facts.legs[%1$s].amount,
+        bucket => %6$L, spender => %7$s);
+    end if;$$,
+    place, weir_private.source_sql(draft, leg -> 'amount', 'int8'),
+    case when leg ? 'to' then 'transfer' else 'deduct' end,
+    weir_private.prefixed_sql(draft, coalesce(leg -> 'from', leg -> 'owner')),
+    coalesce(weir_private.prefixed_sql(draft, leg -> 'to'), 'null'),
+    coalesce(leg ->> 'bucket', 'default'),
+    coalesce('array[' || (
+      select string_agg(weir_private.prefixed_sql(draft, k.value), ', ' order by k.index)
+      from weir_private.items(leg -> 'spender') k) || ']', 'null')), '' order by place)
+  from jsonb_array_elements(
+    coalesce(transition -> 'transfers', '[]') || coalesce(transition -> 'costs', '[]')
+  ) with ordinality legs (leg, place)
+$legs$;
+
+-- What turns a subject into a value that a column of keys can be compared with.
+create function weir_private.key_cast(kind text, type_sql text, collation_sql text) returns text
+language sql stable
+return case kind
+  when 'integer' then '::pg_catalog.int8' else concat('::', type_sql, ' collate ' || collation_sql)
+end;
+
 -- A quota's max as an expression. An owner whose plan lacks the value has the default, or else 0.
 create function weir_private.max_sql(draft weir_private.draft, source jsonb) returns text
 language sql stable
@@ -79,10 +110,7 @@ begin
   v_new.table_sql := format('%I.%I', v_new.table_schema, v_new.table_name);
   v_new.key_column := v_key.name;
   v_new.key_kind := weir_private.key_kind(v_key.type, v_key.category);
-  v_new.key_cast := case v_new.key_kind
-    when 'integer' then '::pg_catalog.int8'
-    else concat('::', v_key.type_sql, ' collate ' || v_key.collation_sql)
-  end;
+  v_new.key_cast := weir_private.key_cast(v_new.key_kind, v_key.type_sql, v_key.collation_sql);
   v_new.key_equals := v_key.equals;
   v_new.state_column := v_state.name;
   v_new.state_type := v_state.type_sql;
@@ -94,6 +122,10 @@ begin
   v_new.entered_at := weir_private.source_sql(draft, v_document -> 'entered_at', 'timestamptz');
   v_new.logs_direct_writes := coalesce(v_document ->> 'direct_writes' = 'log', false);
   v_new.enqueues_on_failure := weir_private.texts(v_document -> 'enqueues_on_failure');
+  v_new.parent_test := (
+    select format('t.%s %s ($1[1])%s', weir_private.name_sql(name), equals, weir_private.key_cast(
+      weir_private.key_kind(type, category), type_sql, collation_sql))
+    from weir_private.find_column(draft.relation, v_document #>> '{parent,column}'));
   return v_new;
 end
 $$;
@@ -130,7 +162,8 @@ end
 $$;
 
 -- The states that a row may be inserted in. By default, those that it could reach from the initial
--- one with no cost, system-only step or guard, whether that is in SQL or in the client.
+-- one with no payment, system-only step or guard, whether that is in SQL or in the client. A
+-- requirement on its family counts as a guard.
 create function weir_private.insertable_states(definition jsonb) returns text[]
 language sql immutable as $$
   with recursive reached (state) as (
@@ -138,7 +171,8 @@ language sql immutable as $$
     union
     select t.value ->> 'to' from reached, weir_private.members(definition -> 'transitions') t
     where reached.state = any (weir_private.from_states(definition, t.value))
-      and not t.value ? 'costs' and coalesce(t.value -> 'guards', '[]') = '[]'
+      and not t.value ?| '{costs,requires_parent,requires_children}'
+      and coalesce(t.value -> 'guards', '[]') || coalesce(t.value -> 'transfers', '[]') = '[]'
       and t.value ->> 'run_by' is distinct from 'system'
       and t.value -> 'guarded_by_client' is distinct from 'true'
   )
@@ -197,6 +231,7 @@ declare
 begin
   v_rule.lifecycle := draft.definition ->> 'name';
   v_rule.revision := revision;
+  v_rule.parent := draft.definition #>> '{parent,lifecycle}';
   for v_rule.transition, v_given in
     select m.key, m.value from weir_private.members(draft.definition -> 'transitions') m
   loop
@@ -210,7 +245,8 @@ begin
     v_rule.has_stay_rules := v_sources ?| '{min_dwell,sealed_after}';
     v_rule.has_checks := v_rule.has_stay_rules or v_given ?| array[
       'requires_actor', 'requires_reason', 'not_before', 'not_after', 'cooldown',
-      'max_occurrences', 'guards', 'costs', 'rate_limits'];
+      'max_occurrences', 'guards', 'costs', 'transfers', 'rate_limits', 'requires_parent',
+      'requires_children'];
     v_rule.has_hooks := v_sources ? 'on_exit' or v_given ? 'handler' or v_target ? 'on_enter';
     v_rule.computes_ttl := v_target @? '$.ttl ? (@.type() == "object")';
     v_rule.has_effects := v_rule.has_hooks or v_given ?| '{snapshots,enqueues}'
@@ -238,12 +274,9 @@ begin
         r.value || jsonb_build_object('max_hits', (r.value -> 'max_hits')::bigint)
       ) order by r.index)
       from weir_private.items(v_given -> 'rate_limits') r);
-    v_rule.cost_amount := weir_private.source_sql(draft, v_given #> '{costs,amount}', 'int8');
-    v_rule.cost_owner := weir_private.prefixed_sql(draft, v_given #> '{costs,owner}');
-    v_rule.cost_spender := (
-      select array_agg(weir_private.prefixed_sql(draft, k.value) order by k.index)
-      from weir_private.items(v_given #> '{costs,spender}') k);
-    v_rule.cost_bucket := coalesce(v_given #>> '{costs,bucket}', 'default');
+    v_rule.legs := weir_private.legs_sql(draft, v_given);
+    v_rule.requires_parent := weir_private.texts(v_given -> 'requires_parent');
+    v_rule.requires_children := v_given -> 'requires_children';
     v_rule.handler := weir_private.function_sql(draft, v_given ->> 'handler', true);
     v_rule.compensation := weir_private.function_sql(draft, v_given ->> 'compensation', true);
     v_rule.snapshots := weir_private.texts(v_given -> 'snapshots');

@@ -67,13 +67,14 @@ begin
   insert into weir_private.lifecycles (
     lifecycle, number, revision, definition, attached, first_attached_at, defined_at, search_path,
     table_schema, table_name, table_sql, key_column, key_kind, key_cast, key_equals, state_column,
-    state_type, initial, deletion_test, entered_at, logs_direct_writes, enqueues_on_failure)
+    state_type, initial, deletion_test, entered_at, logs_direct_writes, enqueues_on_failure,
+    parent_test)
   overriding system value values (
     new.lifecycle, new.number, new.revision, new.definition, new.attached, new.first_attached_at,
     new.defined_at, new.search_path, new.table_schema, new.table_name, new.table_sql,
     new.key_column, new.key_kind, new.key_cast, new.key_equals, new.state_column, new.state_type,
     new.initial, new.deletion_test, new.entered_at, new.logs_direct_writes,
-    new.enqueues_on_failure);
+    new.enqueues_on_failure, new.parent_test);
 
   insert into weir_private.states (
     lifecycle, state, revision, terminal, insertable, min_dwell, sealed_after, ttl, expires_at,
@@ -88,15 +89,15 @@ begin
   insert into weir_private.transitions (
     lifecycle, transition, revision, has_checks, has_effects, has_hooks, from_states, to_state,
     run_by, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
-    cooldown, max_occurrences, guards, rate_limits, cost_amount, cost_owner, cost_bucket, handler,
+    cooldown, max_occurrences, guards, rate_limits, legs, parent, requires_parent, handler,
     compensation, snapshots, rollback_within, enqueues, guard_names, has_stay_rules, has_quotas,
-    stamps, ttl, computes_ttl, cost_spender)
+    stamps, ttl, computes_ttl, requires_children)
   select
     lifecycle, transition, revision, has_checks, has_effects, has_hooks, from_states, to_state,
     run_by, ignores, requires_actor, requires_reason, irreversible, not_before, not_after,
-    cooldown, max_occurrences, guards, rate_limits, cost_amount, cost_owner, cost_bucket, handler,
+    cooldown, max_occurrences, guards, rate_limits, legs, parent, requires_parent, handler,
     compensation, snapshots, rollback_within, enqueues, guard_names, has_stay_rules, has_quotas,
-    stamps, ttl, computes_ttl, cost_spender
+    stamps, ttl, computes_ttl, requires_children
   from weir_private.compile_transitions(draft, new.revision);
   perform weir_private.ensure_receipt_secret(), weir_private.restart_sweep(new.lifecycle);
   return new;

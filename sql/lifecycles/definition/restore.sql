@@ -172,6 +172,9 @@ begin
         weir_private.quoted(v_lifecycle.lifecycle);
       continue;
     end if;
+    -- The reader and the evaluator return a type of ours, which the upgrade may have replaced.
+    perform weir_private.drop_functions(
+      v_lifecycle, keeping => array(select weir_private.trigger_roles()) || 'definition'::text);
     v_problems := weir_private.recompile(v_lifecycle);
     perform weir_private.fail('WR102', 'invalid_definition', format(
       'pgweir was not upgraded, since lifecycle %s no longer fits (%s); detach it, define it '

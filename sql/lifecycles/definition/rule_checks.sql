@@ -53,11 +53,54 @@ returns setof weir_private.problem language sql stable as $$
     from unnest(weir_private.from_states(definition, t.value)) state
     where definition -> 'states' -> state -> 'terminal' = 'true'
     union all
+    select 'transfers', 'must have at most 16 legs' where t.value -> 'transfers' -> 16 is not null
+    union all
+    select 'requires_parent', 'needs the lifecycle to have a parent'
+    where t.value ? 'requires_parent' and not definition ? 'parent'
+    union all
+    select 'requires_parent', 'must name a state' where t.value -> 'requires_parent' = '[]'
+    union all
+    select 'requires_children.' || c.key, 'must name a state'
+    from weir_private.members(t.value -> 'requires_children') c where c.value = '[]'
+    union all
     select format('rate_limits[%s]', max(r.index)), 'has the scope and window of an earlier limit'
     from weir_private.items(t.value -> 'rate_limits') r
     where weir_private.time_problem(r.value ->> 'per', 'duration') is null
     group by r.value -> 'scope', (r.value ->> 'per')::interval having count(*) > 1
   ) p (key, message)
+$$;
+
+-- What a definition says of other lifecycles that is not so, or not yet.
+create function weir_private.family_problems(definition jsonb) returns setof weir_private.problem
+language sql stable as $$
+  with named (path, lifecycle, states, is_child) as (
+    select 'parent', definition #>> '{parent,lifecycle}',
+           definition #> '{parent,insert_while}', false
+    where definition ? 'parent'
+    union all
+    select format('transitions.%s.requires_parent', t.key), definition #>> '{parent,lifecycle}',
+           t.value -> 'requires_parent', false
+    from weir_private.members(definition -> 'transitions') t where t.value ? 'requires_parent'
+    union all
+    select format('transitions.%s.requires_children.%s', t.key, c.key), c.key, c.value, true
+    from weir_private.members(definition -> 'transitions') t,
+         weir_private.members(t.value -> 'requires_children') c
+  )
+  select n.path, format('lifecycle %s %s', weir_private.quoted(n.lifecycle), fault)
+  from named n, lateral (
+    select case when n.lifecycle = $1 ->> 'name' then $1 else (
+      select l.definition from weir_private.lifecycles l
+      where l.lifecycle = n.lifecycle and l.attached) end
+  ) other (document), lateral (
+    select 'is not in force' where other.document is null
+    union all
+    select 'does not name this one as its parent'
+    where n.is_child and coalesce(other.document #>> '{parent,lifecycle}', '') <> $1 ->> 'name'
+      and other.document is not null
+    union all
+    select 'has no state ' || weir_private.quoted(state)
+    from unnest(weir_private.texts(n.states)) state where not other.document -> 'states' ? state
+  ) faults (fault)
 $$;
 
 -- A document without its nulls, with its table looked up on the path.

@@ -28,6 +28,11 @@ values
   ('lifecycle', 'direct_writes', 'one of refuse, log', false),
   ('lifecycle', 'insert_states', 'list of state name', false),
   ('lifecycle', 'enqueues_on_failure', 'list of name', false),
+  ('lifecycle', 'parent', 'parent', false),
+
+  ('parent', 'lifecycle', 'name', true),
+  ('parent', 'column', 'column', true),
+  ('parent', 'insert_while', 'list of name', false),
 
   ('state', 'terminal', 'boolean', false),
   ('state', 'quotas', 'list of quota', false),
@@ -62,6 +67,9 @@ values
   ('transition', 'guarded_by_client', 'boolean', false),
   ('transition', 'rate_limits', 'list of rate limit', false),
   ('transition', 'costs', 'cost', false),
+  ('transition', 'transfers', 'list of transfer', false),
+  ('transition', 'requires_parent', 'list of name', false),
+  ('transition', 'requires_children', 'map of list of name', false),
   ('transition', 'enqueues', 'list of name', false),
   ('transition', 'handler', 'hook', false),
   ('transition', 'compensation', 'hook', false),
@@ -78,6 +86,11 @@ values
   ('cost', 'owner', 'owner', true),
   ('cost', 'bucket', 'name', false),
   ('cost', 'spender', 'spender', false),
+
+  ('transfer', 'from', 'owner', true),
+  ('transfer', 'to', 'owner', true),
+  ('transfer', 'amount', 'amount', true),
+  ('transfer', 'bucket', 'name', false),
 
   ('plan value', 'plan', 'name', true),
   ('plan value', 'owner', 'owner', true),

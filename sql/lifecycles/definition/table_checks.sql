@@ -113,5 +113,12 @@ returns setof weir_private.problem language sql as $$
   from weir_private.find_column(draft.relation, draft.definition ->> 'soft_delete') c
   where c.category <> 'B' and not c.is_nullable
   union all
+  select 'parent.column', format('must be an integer, uuid or text column, not %s', c.type)
+  from weir_private.find_column(draft.relation, draft.definition #>> '{parent,column}') c
+  where weir_private.key_kind(c.type, c.category) is null
+  union all
+  select 'parent.insert_while', 'must name a state'
+  where draft.definition #> '{parent,insert_while}' = '[]'
+  union all
   select * from weir_private.succession_problems(draft)
 $$;

@@ -131,7 +131,9 @@ begin
     return query
     select 'error', p.* from weir_private.dropped_states(weir_private.compile_lifecycle(v_draft)) p
     union all
-    select 'warning', p.* from weir_private.warnings_of(v_draft) p;
+    select 'warning', p.* from weir_private.warnings_of(v_draft) p
+    union all
+    select 'warning', p.* from weir_private.family_problems(v_draft.definition) p;
   end if;
 end
 $$;
@@ -142,5 +144,5 @@ return weir_private.validate(definition, current_schemas(false));
 
 comment on function weir.validate_lifecycle is
 'The errors that weir.define_lifecycle would raise, or if there are none, warnings: unreachable
-states, undeclared values in the table, missing quota indexes, rate keys that may not fit, and
-functions that bind the row type.';
+states, undeclared values in the table, missing quota indexes, rate keys that may not fit,
+functions that bind the row type, and a parent or children that are not as it says.';

@@ -57,7 +57,7 @@ end
 $$;
 
 -- Reads the subject's row once, with the installer's rights, and answers these questions about it:
---   transition     its guards, instants and cost, given the `context`
+--   transition     its guards, instants and legs, given the `context`
 --   enters         which quotas of this state are full; `locks` locks their scopes first
 --   has_entered    only the quota at this place, whose count already includes the row
 --   stay_in        this state's computed ttl

@@ -13,7 +13,7 @@ return format('!weir_%s_%s', (lifecycle).number, role);
 -- The roles of the functions that triggers may run.
 create function weir_private.trigger_roles() returns setof text
 language sql immutable as $$
-  select unnest('{fit,record,quota_row,quota_insert,quota_update}'::text[])
+  select unnest('{fit,record,family,quota_row,quota_insert,quota_update}'::text[])
 $$;
 
 -- Runs DDL on this server alone. Citus would send it to workers that lack the user's table.

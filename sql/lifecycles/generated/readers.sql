@@ -20,12 +20,7 @@ returns table (parameter text, value text, code text) language sql stable as $$
       weir_private.fact_sql('opens_at', t.not_before),
       weir_private.fact_sql('deadline', t.not_after),
       weir_private.fact_sql('guard_codes', 'array[' || array_to_string(t.guards, ', ') || ']'),
-      weir_private.fact_sql('cost_amount', t.cost_amount),
-      weir_private.fact_sql(
-        'cost_owner', 'case when facts.cost_amount <> 0 then ' || t.cost_owner || ' end'),
-      weir_private.fact_sql(
-        'cost_spender', 'case when facts.cost_amount <> 0 then array['
-          || array_to_string(t.cost_spender, ', ') || '] end'))
+      t.legs)
     from weir_private.transitions t where t.lifecycle = ($1).lifecycle
     union all
     select 'enters', (q.quota).state, string_agg(weir_private.fact_sql(
@@ -163,7 +158,7 @@ begin
     end if;
     facts.row_version := t.ctid;%4$s
   end if;
-  facts.state := %7$s;%8$s%9$s
+  facts.state := %7$s;%8$s%10$s%9$s
 end$$,
     (select string_agg(format(' or %s = %L', parameter, value), '')
      from weir_private.evaluations(lifecycle)),
@@ -172,7 +167,8 @@ end$$,
       || E' then\n      transition := null;\n      enters := null;\n    end if;',
     weir_private.generated_name(lifecycle, 'evaluate'),
     weir_private.column_list(array(
-      select unnest(array[lifecycle.state_column, lifecycle.definition ->> 'soft_delete'])
+      select unnest(array[lifecycle.state_column, lifecycle.definition ->> 'soft_delete',
+                          lifecycle.definition #>> '{parent,column}'])
       union select unnest((q.quota).scope) from weir_private.quotas_of(lifecycle.lifecycle) q
     ), 'o.'),
     weir_private.state_sql(lifecycle),
@@ -182,7 +178,8 @@ end$$,
        select (q.quota).state,
               string_agg(weir_private.quota_sql(lifecycle, q.quota, q.place), '' order by q.place)
        from weir_private.quotas_of(lifecycle.lifecycle) q group by 1
-     ) entries (state, code)))
+     ) entries (state, code)),
+    E'\n  facts.parent_key := ' || weir_private.parent_sql(lifecycle) || ';')
 $body$;
 
 create function weir_private.generate_reader(lifecycle weir_private.lifecycles) returns void

@@ -1,5 +1,5 @@
 -- The code of the triggers on a user's table. It only passes the rows' keys and states on, to the
--- hand-written functions in plain_writes.sql and quotas.sql.
+-- hand-written functions in plain_writes.sql, families.sql and quotas.sql.
 
 -- Holds a pipeline's write that also changed a scope to that scope's quota, since the pipeline has
 -- counted the scope that the row had before.
@@ -102,6 +102,21 @@ end$$,
   weir_private.key_is(lifecycle, 'old.' || weir_private.name_sql((lifecycle).key_column)),
   weir_private.row_fit_sql(lifecycle), weir_private.trigger_name(lifecycle, 'keep'),
   weir_private.name_sql((lifecycle).state_column));
+
+-- In a row trigger, `old` is null for an insert and `new` for a delete.
+create function weir_private.family_trigger_body(lifecycle weir_private.lifecycles) returns text
+language sql stable
+return format($$begin%s
+  perform weir_private.on_child_write(
+    %L, %L collate "C", %s, %s, joins => %4$s is distinct from %5$s%s, states => %L);
+  return null;
+end$$,
+  weir_private.row_fit_sql(lifecycle), (lifecycle).lifecycle,
+  (lifecycle).definition #>> '{parent,lifecycle}', weir_private.parent_sql(lifecycle, 'old'),
+  weir_private.parent_sql(lifecycle, 'new'),
+  ' or ' || weir_private.is_deleted(lifecycle, 'old') || ' and not '
+    || weir_private.is_deleted(lifecycle, 'new'),
+  weir_private.texts((lifecycle).definition #> '{parent,insert_while}'));
 
 -- The keys of the rows that a write brought into a quota's scopes, less those whose state the
 -- pipeline changed, since it has counted them. Set operations keep this linear under any plan.

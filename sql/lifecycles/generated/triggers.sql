@@ -25,6 +25,7 @@ returns table (name text, events text, rest text, runs text) language sql stable
             lifecycle.state_column, key_changed,
             concat(' or ' || weir_private.is_deleted(lifecycle, 'old'),
                    ' or ' || weir_private.ttl_edited_sql(lifecycle)))),
+    (lifecycle.definition ? 'parent', 'family', 'after insert or update or delete', 'for each row'),
     (true, 'truncate', 'after truncate', 'for each statement'),
     -- A row that changes partition fires no AFTER UPDATE trigger.
     (is_partitioned, 'key', 'before update', format('for each row when (%s)', key_changed)),
@@ -75,14 +76,15 @@ begin
     lifecycle, keeping => v_roles || '{read,evaluate,definition}'::text[]);
   perform weir_private.generate_function(
     weir_private.generated_name(lifecycle, role), '',
-    'returns trigger security definer' || case role
-      when 'fit' then ''
-      when 'record' then ' set search_path = pg_catalog, pg_temp set enable_seqscan = off'
+    'returns trigger security definer' || case
+      when role = 'fit' then ''
+      when role like 'quota%' then ' set search_path = pg_catalog, pg_temp'
+      else ' set search_path = pg_catalog, pg_temp set enable_seqscan = off'
         ' set plan_cache_mode = force_generic_plan set enable_bitmapscan = off set jit = off'
-      else ' set search_path = pg_catalog, pg_temp'
     end,
     case role
       when 'record' then weir_private.record_trigger_body(lifecycle)
+      when 'family' then weir_private.family_trigger_body(lifecycle)
       when 'fit' then format(E'begin%s\n  return null;\nend', weir_private.fit_sql(lifecycle))
       else weir_private.quota_trigger_body(lifecycle, role)
     end)

@@ -4,7 +4,7 @@
 -- caller may now write, if any, and `ttl` that of the new stay. Returns the move's result.
 create function weir_private.record_move(
   record weir_private.records, context weir.transition_context, kind text, row_version tid,
-  ttl interval default null, charged_owner text default null, charge_entry_id bigint default null
+  ttl interval default null, paid weir_private.paid default null
 ) returns weir.transition_result language plpgsql as $$
 declare
   v_leaves boolean := context.to_state <> record.state;
@@ -22,12 +22,12 @@ begin
   insert into weir_private.history (
     lifecycle, subject, version, kind, transition, from_state, to_state, actor, reason, payload,
     system, created_at, charged_owner, charge_entry_id, prior_head_id, prior_entered_at,
-    prior_expires_at, prior_warned_until, prior_counter, prior_expiry_is_set)
+    prior_expires_at, prior_warned_until, prior_counter, prior_expiry_is_set, transfers)
   values (
     record.lifecycle, record.subject, record.version + 1, kind, context.transition, record.state,
     context.to_state, context.actor, context.reason, context.payload, context.system, context.at,
-    charged_owner, charge_entry_id, record.head_id, record.entered_at, record.expires_at,
-    record.warned_until, v_tally, record.expiry_is_set)
+    paid.charged_owner, paid.charge_entry_id, record.head_id, record.entered_at, record.expires_at,
+    record.warned_until, v_tally, record.expiry_is_set, paid.transfers)
   returning history_id into v_history_id;
 
   update weir_private.records r

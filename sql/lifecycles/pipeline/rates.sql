@@ -82,6 +82,23 @@ begin
 end
 $$;
 
+-- Whether this transaction has locked windows of the transition. A second connection would wait for
+-- it for ever, so further hits are spent here too. A caller that sets this gains nothing, since it
+-- could as well ask for no receipt.
+create function weir_private.has_own_hits(rule weir_private.transitions) returns boolean
+language sql stable
+return strpos(
+  current_setting('pgweir.own_hits', true), array[(rule).lifecycle, (rule).transition]::text) > 0;
+
+create function weir_private.note_own_hits(rule weir_private.transitions) returns void
+language plpgsql as $$
+begin
+  perform set_config('pgweir.own_hits', concat(
+    current_setting('pgweir.own_hits', true), array[rule.lifecycle, rule.transition]), true)
+  where weir_private.has_own_hits(rule) is not true;
+end
+$$;
+
 -- The denial of the transition's rate limits, if any. It checks the request's receipt if there is
 -- one, and else spends the hits, but only for a write that nothing else has denied.
 create function weir_private.rate_denials(
@@ -96,11 +113,13 @@ begin
   if request.receipt is not null then
     perform weir_private.check_receipt(subject, request, version, at) where all_else_passed;
     return '[]'::jsonb;
-  elsif v_spends and request.require_receipt then
+  elsif v_spends and request.require_receipt and weir_private.has_own_hits(rule) is not true then
     -- The windows are not read, since a retried call's own hit may be what has filled them.
     return weir_private.denial(
       'receipt_required', 'spend its hits with weir.spend_transition_hits',
       jsonb_build_object('subject', subject.subject));
+  elsif v_spends then
+    perform weir_private.note_own_hits(rule);
   end if;
 
   v_rates := weir_private.rates_of(rule, request.actor, subject.subject);

@@ -30,8 +30,8 @@ $$;
 -- Goes back through the moves, newest first. `columns` are the row's, as it is now; one that the
 -- definition no longer names is not put back.
 create function weir_private.plan_undo(
-  request weir_private.request, record weir_private.records, moves weir_private.history[],
-  columns jsonb, at timestamptz
+  subject weir_private.subject, request weir_private.request, record weir_private.records,
+  moves weir_private.history[], columns jsonb, at timestamptz
 ) returns weir_private.undo_plan language plpgsql as $$
 declare
   v_move weir_private.history;
@@ -68,6 +68,10 @@ begin
       v_plan.columns := v_plan.columns
         || weir_private.some_columns(v_image.before, array(select jsonb_object_keys(columns)));
     end if;
+    if v_rule.parent is not null then
+      v_plan.denials := v_plan.denials || weir_private.own_parent_denials(
+        subject, v_rule.parent, v_rule.requires_parent, v_plan.columns);
+    end if;
     v_plan.denials := v_plan.denials
       || weir_private.undo_denials(request, v_move, v_rule, v_context, v_plan.columns);
     v_plan.ignores_freeze := v_plan.ignores_freeze and 'freeze' = any (v_rule.ignores);
@@ -86,18 +90,18 @@ returns integer[] language sql as $$
     select from unnest((q.quota).scope) name where plan.columns -> name <> columns -> name)
 $$;
 
--- Refunds, winds the record back and logs a rollback that has been allowed.
+-- Repays, winds the record back and logs a rollback that has been allowed.
 create function weir_private.start_rollback(
   subject weir_private.subject, request weir_private.request, plan weir_private.undo_plan,
   moves weir_private.history[], facts weir_private.facts, at timestamptz
 ) returns weir_private.decision language plpgsql as $$
 declare
   v_record weir_private.records := plan.record;
+  v_transfers jsonb := weir_private.repay(moves);
   v_history_id bigint;
   v_result weir.transition_result;
   v_effects weir_private.effects;
 begin
-  perform weir_private.refund_charges(moves);
   v_record.version := v_record.version + 1;
   v_record.permit := facts.row_version;
   v_record.moved_in := pg_current_xact_id();
@@ -109,11 +113,11 @@ begin
 
   insert into weir_private.history (
     lifecycle, subject, kind, transition, from_state, to_state, version, actor, reason, system,
-    created_at, payload)
+    created_at, transfers, payload)
   values (
     subject.lifecycle, subject.subject, 'rollback', moves[1].transition, subject.state,
     v_record.state, v_record.version, request.actor, request.reason, request.system, at,
-    jsonb_build_object(
+    v_transfers, jsonb_build_object(
       'undone', array(select m.history_id from unnest(moves) m),
       'transitions', array(select m.transition from unnest(moves) m)))
   returning history_id into v_history_id;
@@ -187,7 +191,7 @@ begin
   end if;
 
   v_facts := weir_private.read_facts(subject.lifecycle, subject.subject, wants_columns => true);
-  v_plan := weir_private.plan_undo(request, v_record, v_moves, v_facts.columns, v_now);
+  v_plan := weir_private.plan_undo(subject, request, v_record, v_moves, v_facts.columns, v_now);
   if v_plan.hooks is not null and request.writes and not request.raising then
     return weir_private.new_decision(weir_private.new_answer(null, needs_savepoint => true));
   end if;
@@ -198,6 +202,11 @@ begin
       request, v_record, (weir_private.find_state(subject.lifecycle, subject.state)).sealed_after,
       case when v_plan.ignores_freeze then '{freeze}' else '{}' end::text[], v_now
     ) || v_plan.denials || v_denials;
+    if (v_plan.record).state <> subject.state then
+      v_denials := v_denials || weir_private.reentry_denials(subject, (v_plan.record).state);
+    end if;
+    v_denials := v_denials || (weir_private.judge_legs(
+      weir_private.legs_to_undo(v_moves), subject.is_locked, allow_overdraft => false)).denials;
     if v_plan.hooks is not null then
       v_denials :=
         v_denials || weir_private.hook_denials(subject.lifecycle, request.caller, v_plan.hooks);

@@ -91,6 +91,14 @@ begin
   if context.at >= weir_private.add_utc(move.created_at, rule.rollback_within) then
     v_denials := v_denials || weir_private.denial(
       'rollback_window_passed', format('the time to undo %s has passed', v_name), v_figures);
+  elsif rule.rollback_within is null and num_nonnulls(move.charged_owner, move.transfers) > 0
+    and not weir_private.can_manage(request.caller) then
+    if request.writes then
+      perform weir_private.require_manage(request.caller, 'roll back a payment');
+    end if;
+    v_denials := v_denials || weir_private.denial(
+      'access_denied', format('undoing %s gives credit back, which needs the manage level', v_name),
+      v_figures);
   end if;
 
   -- Whoever made the move has passed its guards. Anyone else must show that they could have.

@@ -52,16 +52,43 @@ begin
 end
 $$;
 
+-- The facts with the verdicts of the guards on the row as `changes` leave it. Raises if those would
+-- alter a transfer, since either row could then be the one that was meant.
+create function weir_private.with_changed_row(
+  facts weir_private.facts, subject weir_private.subject, context weir.transition_context,
+  changes jsonb
+) returns weir_private.facts language plpgsql as $$
+declare
+  v_changed weir_private.facts := weir_private.read_facts(
+    subject.lifecycle, subject.subject, context.transition, context, restored => changes);
+begin
+  if v_changed.is_deleted then  -- No rule is asked about a deleted row.
+    return facts;
+  elsif array(select l from unnest(facts.legs) l where l.kind = 'transfer')
+     <> array(select l from unnest(v_changed.legs) l where l.kind = 'transfer') then
+    perform weir_private.bad_argument(
+      'invalid_changes', 'changes would alter a transfer; set those columns first');
+  end if;
+  facts.guard_codes := v_changed.guard_codes;
+  return facts;
+end
+$$;
+
 -- Asks the rules of a transition, in the documented order, and takes their locks in the documented
--- order. Returns the charge to take, with the denials of them all.
+-- order. Returns the payment to make, with the denials of them all.
 create function weir_private.judge_transition(
   subject weir_private.subject, request weir_private.request, rule weir_private.transitions,
-  record weir_private.records, facts weir_private.facts, at timestamptz
-) returns weir_private.charge language plpgsql as $$
+  record weir_private.records, facts weir_private.facts, parent_denials jsonb, at timestamptz
+) returns weir_private.payment language plpgsql as $$
 declare
   v_denials jsonb := weir_private.rule_denials(request, rule, record, facts, at);
-  v_charge weir_private.charge;
+  v_judged record;
+  v_payment weir_private.payment;
 begin
+  if rule.parent is not null or rule.requires_children is not null then
+    v_denials := v_denials || coalesce(parent_denials, '[]')
+      || weir_private.children_denials(subject, rule.requires_children);
+  end if;
   if num_nonnulls(variadic facts.guard_codes) > 0 then
     v_denials := v_denials || weir_private.guard_denials(rule, facts.guard_codes);
   end if;
@@ -69,16 +96,18 @@ begin
     v_denials := v_denials || weir_private.quota_denials(
       subject.lifecycle, subject.subject, rule.to_state, facts.full_quotas, request.caller);
   end if;
-  if rule.cost_amount is not null then
-    v_charge := weir_private.check_cost(subject, rule, facts);
-    v_denials := v_denials || v_charge.denials;
+  if facts.legs is not null then
+    v_payment.legs := weir_private.valid_legs(facts.legs, subject.subject);
+    v_judged := weir_private.judge_legs(v_payment.legs, subject.is_locked);
+    v_payment.last_account := v_judged.last_account;
+    v_denials := v_denials || v_judged.denials;
   end if;
   if rule.rate_limits is not null and not request.system then
     v_denials := v_denials
       || weir_private.rate_denials(subject, request, rule, record.version, at, v_denials = '[]');
   end if;
-  v_charge.denials := v_denials;
-  return v_charge;
+  v_payment.denials := v_denials;
+  return v_payment;
 end
 $$;
 
@@ -94,8 +123,9 @@ declare
   v_context weir.transition_context;
   v_facts weir_private.facts;
   v_denials jsonb;
-  v_charge weir_private.charge;
-  v_entry_id bigint;
+  v_parent_denials jsonb;
+  v_payment weir_private.payment;
+  v_paid weir_private.paid;
   v_result weir.transition_result;
   v_effects weir_private.effects;
 begin
@@ -120,6 +150,10 @@ begin
     return weir_private.new_decision(weir_private.new_answer(null, true, request.receipt));
   end if;
 
+  if v_rule.parent is not null then
+    v_parent_denials := weir_private.own_parent_denials(
+      subject, v_rule.parent, v_rule.requires_parent, request.changes);
+  end if;
   v_context := weir_private.new_context(
     lifecycle => subject.lifecycle, transition => request.transition, from_state => subject.state,
     to_state => v_rule.to_state, actor => request.actor, reason => request.reason,
@@ -143,18 +177,21 @@ begin
   if v_rule.has_checks or not weir_private.may_run(v_rule.run_by, request.system)
      or request.expected_version <> v_record.version or v_context.at < v_record.frozen_until
      or v_facts.full_quotas is not null then
-    v_charge :=
-      weir_private.judge_transition(subject, request, v_rule, v_record, v_facts, v_context.at);
-    if v_charge.denials <> '[]' then
+    if request.changes is not null then
+      v_facts := weir_private.with_changed_row(v_facts, subject, v_context, request.changes);
+    end if;
+    v_payment := weir_private.judge_transition(
+      subject, request, v_rule, v_record, v_facts, v_parent_denials, v_context.at);
+    if v_payment.denials <> '[]' then
       return weir_private.refuse_move(
-        subject, request, v_rule.to_state, v_record.version, v_charge.denials,
+        subject, request, v_rule.to_state, v_record.version, v_payment.denials,
         waiting_helps => weir_private.rule_denials(
-          request, v_rule, v_record, v_facts, weir_private.lifted_at(v_charge.denials)) = '[]');
+          request, v_rule, v_record, v_facts, weir_private.lifted_at(v_payment.denials)) = '[]');
     elsif v_rule.has_hooks and request.writes and not request.raising then
       return weir_private.new_decision(weir_private.new_answer(null, true, weir_private.new_receipt(
         subject.lifecycle, subject.subject, request.transition, request.actor, v_record.version)));
-    elsif request.writes and v_charge.amount is not null then
-      v_entry_id := weir_private.take_charge(v_rule, v_charge);
+    elsif request.writes and cardinality(v_payment.legs) > 0 then
+      v_paid := weir_private.pay(v_rule, v_payment);
     end if;
   end if;
   if not request.writes then
@@ -165,7 +202,7 @@ begin
     v_record, v_context,
     case when request.system and weir_private.is_expiring(subject) then 'expiry'
          else 'transition' end,
-    v_facts.row_version, v_rule.ttl, (v_charge.account).owner, v_entry_id);
+    v_facts.row_version, v_rule.ttl, v_paid);
   if v_rule.has_effects or request.changes is not null then
     v_effects := weir_private.effects_of(v_rule, v_context, request.changes, v_facts.columns);
   end if;

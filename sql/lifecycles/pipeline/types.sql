@@ -157,6 +157,21 @@ create function weir_private.new_full_quota(place integer, max bigint, used bigi
 returns weir_private.full_quota language sql immutable
 return row(place, max, used)::weir_private.full_quota;
 
+-- One movement of credit that comes with a move.
+create type weir_private.leg as (
+  kind text,  -- transfer; deduct, which has no payee; or refund, which has no payer
+  payer text collate "C",
+  payee text collate "C",
+  amount bigint,
+  bucket text collate "C",
+  spender text[] collate "C"
+);
+
+create function weir_private.new_leg(
+  kind text, payer text, payee text, amount bigint, bucket text, spender text[]
+) returns weir_private.leg language sql immutable
+return row(kind, payer, payee, amount, bucket, spender)::weir_private.leg;
+
 -- What a subject's row says, for the rules to judge. See read_facts for what fills in which part.
 create type weir_private.facts as (
   state text collate "C",  -- null if the row is gone
@@ -165,9 +180,8 @@ create type weir_private.facts as (
   guard_codes text[],      -- one for each guard; null where it allows
   opens_at timestamptz,
   deadline timestamptz,
-  cost_amount bigint,
-  cost_owner text collate "C",
-  cost_spender text[] collate "C",
+  legs weir_private.leg[],
+  parent_key text collate "C",
   maxes bigint[],          -- one for each quota whose max is computed
   full_quotas weir_private.full_quota[],
   ttl interval,

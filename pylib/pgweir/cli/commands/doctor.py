@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+
 import click
 
 from pgweir import HealthFinding, Weir
@@ -16,11 +18,16 @@ _TOPICS = ("sweep", "queue", "triggers", "indexes", "grants", "ownership", "repl
 @pass_weir
 def command(weir: Weir, patience: str, as_json: bool) -> None:
     """Check the database's health. Exits 1 on a problem, and 0 on mere warnings."""
+    report(weir, patience, as_json)
+
+
+def report(weir: Weir, patience: str, as_json: bool, more: Sequence[HealthFinding] = ()) -> None:
+    """Prints the database's findings and these further ones, and exits."""
     version = weir.schema_version()
     if version < latest_version():
         findings = [HealthFinding("schema", "problem", "out of date; run `pgweir migrate`")]
     else:
-        findings = weir.check_health(patience)
+        findings = [*weir.check_health(patience), *more]
     healthy = all(finding.severity != "problem" for finding in findings)
 
     if as_json:
