@@ -93,7 +93,7 @@ def test_every_link_leads_somewhere():
         headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
         return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
-    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+    for page in [*PAGES, ROOT / "CHANGELOG.md", *ROOT.glob("examples/*/README.md")]:
         for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
             linked = page.parent / target if target else page
             assert linked.exists() and (not anchor or anchor in anchors(linked)), (page, target)

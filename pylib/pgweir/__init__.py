@@ -109,10 +109,12 @@ from pgweir.lifecycles.definition import (
     Definition as Definition,
     Function as Function,
     Instant as Instant,
+    Parent as Parent,
     PlanValue as PlanValue,
     Quota as Quota,
     Rate as Rate,
     State as State,
+    Transfer as Transfer,
     Transition as Transition,
 )
 from pgweir.lifecycles.imports import Import as Import
@@ -134,6 +136,7 @@ from pgweir.lifecycles.results import (
     TransitionDenied as TransitionDenied,
     TransitionOption as TransitionOption,
     TransitionResult as TransitionResult,
+    WrongParentState as WrongParentState,
 )
 from pgweir.lifecycles.subject import (
     Audit as Audit,
@@ -194,6 +197,7 @@ from pgweir.operations.calls import (
     HealthFinding as HealthFinding,
     Settings as Settings,
 )
+from pgweir.problems import Problem as Problem
 
 if not _typing.TYPE_CHECKING:  # They cannot read this, and would take it for an empty list.
     __all__ = sorted(

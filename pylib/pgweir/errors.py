@@ -4,7 +4,13 @@ import json
 from datetime import datetime
 from typing import Any, ClassVar
 
+from pgweir.problems import SOON_SECONDS, Problem, problem_among, problem_for
+
 CONFLICTS = frozenset({"40001", "40P01"})
+_REPLAYS = {"ticket_in_use", "ticket_settled", "ticket_lapsed", "idempotency_conflict"}
+_PASSING = {"unavailable", "too_many_waiting", "outcome_unknown", "lock_timeout"}
+# The bad arguments that a client may have sent. Any other is the program's fault.
+_BAD_VALUES = ("invalid_", "key_", "name_", "text_", "too_many_decimals", "document_too_large")
 _LOST_WORKER = ("connection to the remote node", "failure on connection marked as essential")
 
 
@@ -23,6 +29,22 @@ class WeirError(Exception):
         super().__init__(message)
         self.details = {"code": self.code, **(details or {})}
         self.code = self.details["code"]
+
+    @property
+    def problem(self) -> Problem:
+        """The status, headers and body for an HTTP client. They name no key and no figure."""
+        if isinstance(self, Refused) or self.sqlstate in ("WR103", "WR104", "WR107"):
+            return problem_among(self.details.get("denials") or [self.details])
+        if self.code in _REPLAYS:
+            return problem_for("duplicate_request")
+        if self.code in _PASSING:
+            return problem_for("unavailable", SOON_SECONDS)
+        if isinstance(self, InvalidArgument) and self.code == "unknown_subject":
+            return problem_for(self.code)
+        if isinstance(self, InvalidArgument) and self.code.startswith(_BAD_VALUES):
+            is_key = self.details.get("argument") == "idempotency_key"
+            return problem_for("invalid_idempotency_key" if is_key else "invalid_request")
+        return problem_for("server_error")
 
     def __init_subclass__(cls) -> None:
         if sqlstate := cls.__dict__.get("sqlstate"):

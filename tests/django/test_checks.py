@@ -58,7 +58,7 @@ def run_checks(project, checks, dsn, folder):
         "MARKET_DSN": dsn,
         "PGWEIR_DSN": dsn,
         "DJANGO_SETTINGS_MODULE": f"{project}.settings",
-        "PYTHONPATH": str(ROOT / "pylib"),
+        "PYTHONPATH": f"{ROOT / 'pylib'}:{ROOT / 'examples' / 'marketplace'}",
         "CHECKS_WANTED": " ".join(checks),
         "CHECKS_REPORT": str(folder / "report.json"),
     }

@@ -5,6 +5,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from functools import wraps
 from typing import Any
 
 from django.db.migrations.autodetector import MigrationAutodetector
@@ -13,18 +14,23 @@ Changes = dict[str, list[Any]]
 """The new migrations of each app."""
 
 
-class Autodetector(MigrationAutodetector):
-    """Lets a subclass add to the changes that Django has found."""
+def add_to_every_autodetector(add_changes: Callable[[Changes, Any, Any], None]) -> None:
+    """Has `add_changes(changes, graph, state)` called before the new migrations are named.
 
-    def add_changes(self, changes: Changes, graph: Any) -> None:
-        """Called before the new migrations are named and joined to the graph of the old ones."""
-        raise NotImplementedError
+    Libraries replace the commands' autodetector with subclasses of their own, and drop any other's.
+    So this changes the class that they all start from.
+    """
+    base: Any = MigrationAutodetector
+    detect = getattr(base._detect_changes, "__wrapped__", base._detect_changes)
 
-    def _detect_changes(self, convert_apps: Any = None, graph: Any = None) -> Changes:
-        changes: Changes = super()._detect_changes(convert_apps, graph)  # type: ignore[misc]
+    @wraps(detect)
+    def detect_more(self: Any, convert_apps: Any = None, graph: Any = None) -> Changes:
+        changes: Changes = detect(self, convert_apps, graph)
         if graph is not None:
-            self.add_changes(changes, graph)
+            add_changes(changes, graph, self.to_state)
         return changes
+
+    base._detect_changes = detect_more
 
 
 def is_testing() -> bool:
@@ -62,6 +68,11 @@ def forget_rows(queryset: Any) -> None:
 def insert(queryset: Any, row: Any, fields: list[Any]) -> None:
     """Inserts these fields as they are, with no signals, and into no parent's table."""
     queryset._insert([row], fields=fields, raw=True)
+
+
+def delete(queryset: Any) -> None:
+    """Deletes the rows with no signals, and nothing that refers to them."""
+    queryset._raw_delete(queryset.db)
 
 
 def admin_sites() -> list[Any]:

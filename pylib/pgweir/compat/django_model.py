@@ -44,6 +44,8 @@ class HookedModel(models.Model):
         with self._loading_fixture(using):
             return save(raw, *args, **kwargs)
 
-    def _do_update(self, base_qs: Any, using: Any, pk_val: Any, values: Any, *args: Any) -> Any:
+    def _do_update(
+        self, base_qs: Any, using: Any, pk_val: Any, values: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         values = self._values_to_update(base_qs.model, using, values)
-        return super()._do_update(base_qs, using, pk_val, values, *args)
+        return super()._do_update(base_qs, using, pk_val, values, *args, **kwargs)

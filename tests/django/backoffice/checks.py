@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 from decimal import Decimal
 from io import StringIO
+from unittest import mock
 
 from django.contrib.admin import AdminSite
 from django.contrib.admin.models import LogEntry
@@ -171,10 +172,15 @@ class Lifecycles(Case):
         return Advert.objects.values_list("status", "review").get(pk=self.advert.pk)
 
     def test_each_lifecycle_has_its_buttons(self):
-        self.shows(self.page(), "Lifecycle: sale", "Lifecycle: review")
+        self.shows(self.page(), "Lifecycle: Sale", "Lifecycle: Review")
         self.assertNotContains(self.page(), "needs a reason")
         self.shows(self.press("transition_close:sale"), "needs a reason")
-        self.shows(self.press("transition_close:sale", reason=MARKUP), "done.", "transition: close")
+        self.shows(
+            self.press("transition_close:sale", reason=MARKUP),
+            "done.",
+            "<td>Close</td>",
+            "<td>root</td>",
+        )
         self.press("transition_pass:review")
         self.assertEqual(self.states(), ("closed", "passed"))
         self.assertEqual(
@@ -189,26 +195,94 @@ class Lifecycles(Case):
         self.assertEqual(disabled, {"Close": True, "Publish": True, "Unfreeze": False})
         self.assertNotContains(self.press("unfreeze:sale"), "Frozen until")
 
-    def test_a_stale_page_is_refused(self):
-        self.press("transition_publish:sale", version=0)
-        self.shows(self.press("transition_close:sale", version=0, reason="x"), "was refused")
-        self.assertEqual(self.states()[0], "active")
+    def test_a_press_from_a_stale_page_undoes_nothing_and_says_what_changed(self):
+        def seen():
+            return {"pgweir_seen": self.page().context["pgweir_seen"]}
+
+        subject, unfrozen = self.advert.subject("sale"), seen()
+        subject.freeze(reason="first", actor=self.root)
+        page = self.press("freeze:sale", until="2999-01-01T00:00", **unfrozen)
+        self.shows(page, "has changed since", "Frozen by root on", "(first)")
+        frozen = seen()
+        subject.freeze(reason="fraud")
+        self.shows(self.press("unfreeze:sale", **frozen), "was refused", "(fraud)")
+        self.assertEqual((subject.status().frozen, subject.status().frozen_until), (True, None))
+        self.press("unfreeze:sale", reason="cleared", **seen())
+        self.assertEqual(subject.history()[0].reason, "cleared")
+        self.shows(self.press("transition_publish:sale", **frozen), "was refused")
+        self.assertEqual(self.states()[0], "draft")
+
+    def test_a_stale_list_and_a_row_that_is_not_frozen_are_refused(self):
+        url = "/admin/backoffice/advert/"
+        seen = self.client.get(url).context["action_form"]["pgweir_seen"].value()
+        data = {"action": "unfreeze:sale", "_selected_action": self.advert.pk, "pgweir_seen": seen}
+        self.shows(self.client.post(url, data, follow=True), "refused for 1. It is not frozen")
+        self.advert.subject("sale").freeze()
+        self.shows(self.client.post(url, data, follow=True), "has changed since")
+
+    def test_freezing_and_unfreezing_have_permissions_of_their_own(self):
+        self.log_in_with("change_advert")
+        self.assertNotContains(self.page(), 'value="freeze:sale"')
+        self.assertNotContains(self.client.get("/admin/backoffice/advert/"), "Freeze (sale)")
+        self.shows(self.press("freeze:sale"), "do not have permission")
+        self.log_in_with("change_advert", "freeze_advert")
+        self.shows(self.press("freeze:sale"), "done.")
+        self.shows(self.press("unfreeze:sale"), "do not have permission")
+
+    def test_a_broken_constraint_is_a_refusal_everywhere(self):
+        twin, last = (Advert.objects.create(seller=self.seller, title=t) for t in (MARKUP, "x"))
+        sql("""set constraints all immediate;
+               create unique index on backoffice_advert (title) where review = 'passed'""")
+        ids, url = [self.advert.pk, twin.pk, last.pk], "/admin/backoffice/advert/"
+        data = {"action": "transition_pass:review", "_selected_action": ids}
+        self.shows(self.client.post(url, data, follow=True), "done for 2", "clash with another")
+        self.shows(self.press("transition_pass:review"), "clash with another advert")
+        edit = {"seller": self.seller.pk, "title": MARKUP}
+        self.shows(self.client.post(f"{url}{last.pk}/change/", edit), "clash with another advert")
+
+    def test_buttons_are_judged_on_the_stored_row_after_an_invalid_save(self):
+        other = Seller.objects.create()
+        url = f"/admin/backoffice/advert/{self.advert.pk}/change/"
+        with mock.patch.object(Advert, "buttons", autospec=True, return_value=[]) as buttons:
+            self.client.post(url, {"seller": other.pk, "title": ""})
+        self.assertEqual(buttons.call_args.args[0].seller, self.seller)
+
+    def test_inline_rows_are_tried_together_and_an_error_is_on_its_row(self):
+        def save(*rows, saved):
+            data = {"name": "Ann", "advert_set-TOTAL_FORMS": len(rows)}
+            data["advert_set-INITIAL_FORMS"] = saved
+            for n, row in enumerate(rows):
+                data |= {f"advert_set-{n}-{name}": value for name, value in row.items()}
+            return self.client.post(f"/admin/backoffice/seller/{self.seller.pk}/change/", data)
+
+        self.advert.apply_transition("publish", lifecycle="sale")
+        old, new = {"id": self.advert.pk, "title": "old"}, {"title": "new", "status": "active"}
+        with mock.patch.dict(
+            Advert.lifecycle_definition("default", "sale"), insert_states=["active"]
+        ):
+            page = save(old | {"DELETE": 1}, new, new, saved=1)
+            (inline,) = page.context["inline_admin_formsets"]
+            self.assertEqual([bool(form.errors) for form in inline.formset], [False, False, True])
+            self.shows(page, "At most 1 advert can be “Active” for seller “Seller object")
+            self.assertEqual(save(old | {"DELETE": 1}, new, saved=1).status_code, 302)
+        self.assertEqual(Advert.objects.get().title, "new")
 
     def test_a_viewer_sees_but_cannot_press(self):
         url = self.page().context["pgweir_url"]
-        self.assertEqual(self.client.get(url, {"step": "freeze:sale"}).status_code, 405)
+        self.shows(self.client.get(url, {"step": "freeze:sale"}, follow=True), "Nothing was done")
         self.log_in_with("view_advert")
-        self.shows(self.page(history_sale="x"), "Lifecycle: sale")
+        self.shows(self.page(history_sale="x"), "Lifecycle: Sale")
         self.assertNotContains(self.page(), 'name="step"')
         self.assertEqual(self.press("transition_publish:sale").status_code, 403)
 
-    def test_bulk_refusals_are_one_summary(self):
+    def test_a_bulk_action_names_every_refused_row(self):
         Advert.objects.bulk_create(Advert(seller=self.seller, title=MARKUP) for _ in range(29))
         ids = list(Advert.objects.values_list("pk", flat=True))
         data = {"action": "transition_publish:sale", "_selected_action": ids, "index": 0}
         page = self.client.post("/admin/backoffice/advert/", data, follow=True)
-        self.assertEqual(len(page.context["messages"]), 1)
-        self.shows(page, "done for 1, refused for 29", "and 24 more)", "allows 1")
+        done, refused = map(str, page.context["messages"])
+        self.assertEqual((done, refused.count("&lt;i&gt;x")), ("Publish (sale): done for 1.", 29))
+        self.shows(page, "refused for 29. At most 1 advert")
 
     def test_an_inline_leaves_the_state_alone(self):
         for site in ("admin", "plain"):
@@ -233,7 +307,7 @@ class Lifecycles(Case):
         self.log_in_with("change_payout")
         self.shows(self.client.get(f"{url}{payout.pk}/change/"), "You do not have permission")
         self.shows(self.client.post(*press, follow=True), "was refused")
-        self.shows(self.client.post(*bulk, follow=True), "refused for 1")
+        self.assertNotContains(self.client.post(*bulk, follow=True), "transition_pay")
         self.log_in_with("change_payout", "add_payout")
         self.shows(self.client.post(*press, follow=True), "Pay: done.")
 

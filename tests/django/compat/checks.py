@@ -4,6 +4,7 @@ from unittest import mock
 
 from django.contrib.admin import AdminSite
 from django.db import connection, transaction
+from django.db.migrations.autodetector import MigrationAutodetector
 from django.db.migrations.graph import MigrationGraph
 from django.db.migrations.state import ProjectState
 from django.http import StreamingHttpResponse
@@ -38,6 +39,8 @@ class Rows(TestCase):
         compat.insert(Note.objects.all(), Note(pk=1), Note._meta.concrete_fields)
         compat.forget_rows(notes)
         self.assertEqual(len(notes), 1)
+        compat.delete(notes)
+        self.assertFalse(Note.objects.exists())
 
     def test_a_tests_own_savepoints_are_told_from_the_test_cases(self):
         self.assertTrue(compat.is_in_test_case(connection))
@@ -60,10 +63,11 @@ class Others(SimpleTestCase):
         callback.assert_called_once_with()
 
     def test_the_autodetector_asks_for_more_changes(self):
-        graph = MigrationGraph()
-        with mock.patch.object(compat.Autodetector, "add_changes") as add_changes:
-            compat.Autodetector(ProjectState(), ProjectState()).changes(graph)
-        add_changes.assert_called_once_with({}, graph)
+        graph, state, add_changes = MigrationGraph(), ProjectState(), mock.Mock()
+        others = type("Others", (MigrationAutodetector,), {})
+        compat.add_to_every_autodetector(add_changes)
+        others(ProjectState(), state).changes(graph)
+        add_changes.assert_called_once_with({}, graph, state)
 
     def test_every_admin_site_is_known(self):
         self.assertIn(AdminSite(name="other"), compat.admin_sites())

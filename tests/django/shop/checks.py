@@ -110,8 +110,10 @@ class Admin(TestCase):
 
     def test_actions_report_each_refusal(self):
         page = self.act("transition_publish", self.one, self.two)
-        self.assertContains(page, "Publish: done for 1, refused for 1: quota")
-        self.assertContains(page, "(&lt;i&gt;one)")
+        self.assertContains(page, "Publish: done for 1.")
+        self.assertContains(
+            page, "At most 1 listing can be “Active” for seller “1”.<br>&lt;i&gt;one"
+        )
         self.assertNotContains(page, "transition_expire")
         self.assertContains(self.act("transition_close", self.two), "needs a reason")
         self.assertContains(
@@ -122,7 +124,7 @@ class Admin(TestCase):
     def test_freezing(self):
         self.assertContains(self.act("freeze", self.one, until="soon"), "valid date")
         self.act("freeze", self.one, until="2999-01-01T00:00", reason="review")
-        self.assertContains(self.act("transition_publish", self.one), "frozen until 2999")
+        self.assertContains(self.act("transition_publish", self.one), "frozen until Jan. 1, 2999")
         self.act("unfreeze", self.one)
         self.assertFalse(self.one.subject().status().frozen)
 
@@ -131,15 +133,26 @@ class Admin(TestCase):
         other = Listing.objects.create(title="other", seller=2, status="active")
         for url, status, error in [
             ("add/", "active", "not one of the available choices"),
-            (f"{other.pk}/change/", "ignored", "allows 1"),
+            (f"{other.pk}/change/", "ignored", "At most 1 listing"),
         ]:
             page = self.client.post(LIST + url, {"title": "typed", "seller": 1, "status": status})
             self.assertContains(page, error)
             self.assertContains(page, 'value="typed"')
 
         rows = {"form-TOTAL_FORMS": 1, "form-INITIAL_FORMS": 1, "form-0-id": other.pk}
-        page = self.client.post(LIST, rows | {"form-0-seller": 1, "_save": 1}, follow=True)
-        self.assertContains(page, "allows 1")
+        page = self.client.post(LIST, rows | {"form-0-seller": 1, "_save": 1})
+        self.assertContains(page, "At most 1 listing")
+
+    def test_a_list_that_is_refused_only_when_saved_keeps_its_edits(self):
+        data = {"form-TOTAL_FORMS": 2, "form-INITIAL_FORMS": 2, "_save": 1}
+        for n in range(2):
+            row = Listing.objects.create(title="other", seller=n + 2, status="active")
+            data |= {f"form-{n}-id": row.pk, f"form-{n}-seller": 77}
+        forms = self.client.post(LIST, data).context["cl"].formset.forms
+        self.assertEqual(
+            [(f["seller"].value(), bool(f.errors)) for f in forms], [("77", False), ("77", True)]
+        )
+        self.assertFalse(Listing.objects.filter(seller=77).exists())
 
     def test_a_viewer_gets_no_actions(self):
         viewer = User.objects.create(username="viewer", is_staff=True)

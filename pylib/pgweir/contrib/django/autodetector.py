@@ -1,78 +1,83 @@
 """Has `makemigrations` keep the database's lifecycles in step with the models' `lifecycles`."""
 
 from copy import deepcopy
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from django.apps import apps
 from django.core.management.base import CommandError
-from django.core.management.commands import makemigrations, migrate
 from django.db import migrations
 from django.db.migrations.operations.fields import FieldOperation
 
-from pgweir.compat.django import Autodetector, Changes
-from pgweir.contrib.django.definitions import Declaration, Document, map_columns
+from pgweir.compat.django import Changes
+from pgweir.contrib.django.definitions import Declaration, Document, declare, map_columns
 from pgweir.contrib.django.lookup import declarations
+from pgweir.contrib.django.migrated import Last, former_label, migrated, operations_in
 from pgweir.contrib.django.operations import (
     DefineLifecycle,
     DetachLifecycle,
     DropLifecycle,
-    LifecycleOperation,
+    KeepKeys,
     undoing_renames,
 )
 
 
-def install() -> None:
-    """Adds lifecycles to the autodetector that Django's commands have, whoever's that is."""
-    commands: list[Any] = [makemigrations.Command, migrate.Command]
-    present = commands[0].autodetector
-    if not issubclass(present, _Lifecycles):
-        joint = type("LifecycleAutodetector", (_Lifecycles, present), {})
-        for command in commands:
-            command.autodetector = joint
+def add_changes(changes: Changes, graph: Any, state: Any) -> None:
+    """Adds to the new migrations what the lifecycles and the keys of renamed models need."""
+    lifecycles = migrated(graph)
+    declared = _declared(changes, graph, state, lifecycles)
+    for name, last in lifecycles.items():
+        if last.model and name not in declared:
+            _remove(changes, graph, last, last.model)
+    for name, declaration in declared.items():
+        _update(changes, graph, declaration, lifecycles.get(name))
+    for app, pending in changes.items():
+        for migration in pending:
+            for step in [s for s in migration.operations if isinstance(s, migrations.RenameModel)]:
+                _migrations_of(app, changes, graph, None)
+                migration.operations.append(KeepKeys(step.new_name, f"{app}.{step.old_name_lower}"))
 
 
-class _Lifecycles(Autodetector):
-    def add_changes(self, changes: Changes, graph: Any) -> None:
-        migrated, declared = _migrated(graph), _declared(self.to_state)
-        for name, last in migrated.items():
-            if last.model and name not in declared:
-                _remove(changes, graph, last, last.model)
-        for name, declaration in declared.items():
-            _update(changes, graph, declaration, migrated.get(name))
-
-
-class _Last(NamedTuple):
-    """How the existing migrations leave a lifecycle, and the one that last defined it."""
-
-    migration: tuple[str, str]
-    model: str | None
-    document: Document
-
-
-def _migrated(graph: Any) -> dict[str, _Last]:
-    plan = dict.fromkeys(key for leaf in graph.leaf_nodes() for key in graph.forwards_plan(leaf))
-    found = {}
-    for key in plan:
-        for step in graph.nodes[key].operations:
-            if isinstance(step, DefineLifecycle):
-                found[step.definition["name"]] = _Last(key, step.model, step.definition)
-            elif isinstance(step, LifecycleOperation):
-                found.pop(step.definition["name"], None)
-    return found
-
-
-def _declared(state: Any) -> dict[str, Declaration]:
+def _declared(
+    changes: Changes, graph: Any, state: Any, lifecycles: dict[str, Last]
+) -> dict[str, Declaration]:
     found: dict[str, Declaration] = {}
     for model in apps.get_models():
-        if (model._meta.app_label, model._meta.model_name) in state.models:
-            for name, declaration in declarations(model).items():
-                if (first := found.setdefault(name, declaration).model) is not declaration.model:
-                    labels = f"{first._meta.label} and {declaration.model._meta.label}"
-                    raise CommandError(f"{labels} both have a lifecycle named {name!r}")
+        if (model._meta.app_label, model._meta.model_name) not in state.models:
+            continue
+        for each in declarations(model).values():
+            named_for = former_label(each.model._meta.label_lower, lifecycles)
+            for last in lifecycles.values():
+                if not named_for and _has_become(last, each, changes, graph, state):
+                    named_for = last.named_for or last.model
+            each = declare(each.model, each.definition, named_for)
+            name = each.document["name"]
+            if (first := found.setdefault(name, each).model) is not each.model:
+                labels = f"{first._meta.label} and {each.model._meta.label}"
+                raise CommandError(f"{labels} both have a lifecycle named {name!r}")
     return found
 
 
-def _migrations_of(app: str, changes: Changes, graph: Any, last: _Last | None) -> list[Any]:
+def _has_become(
+    last: Last, declared: Declaration, changes: Changes, graph: Any, state: Any
+) -> bool:
+    """Whether the model that a migrated lifecycle is named for was renamed or moved to this one."""
+    meta = declared.model._meta
+    if not last.model or tuple(last.model.split(".")) in state.models:
+        return False
+    app, name = last.model.split(".")
+    if _has(changes.get(app, []), migrations.DeleteModel, name):
+        return False
+    steps = [step for key, step in operations_in(graph) if key[0] == app]
+    for step in steps + [step for m in changes.get(app, []) for step in m.operations]:
+        if isinstance(step, migrations.RenameModel) and step.old_name_lower == name:
+            name = step.new_name_lower
+    then = declare(declared.model, declared.definition, last.named_for or last.model).document
+    is_same_model = name == meta.model_name or then["table"] == last.document["table"]
+    return bool(is_same_model and then["name"] == last.document["name"])
+
+
+def _migrations_of(app: str, changes: Changes, graph: Any, last: Last | None) -> list[Any]:
     """The app's new migrations, of which there is now at least one, after all that they need."""
     found = changes.setdefault(app, [migrations.Migration("auto_1", app)])
     needed = graph.leaf_nodes("pgweir")
@@ -87,20 +92,21 @@ def _has(pending: list[Any], kind: type, name: str) -> bool:
     return any(step.name_lower == name for step in steps)
 
 
-def _remove(changes: Changes, graph: Any, last: _Last, label: str) -> None:
+def _remove(changes: Changes, graph: Any, last: Last, label: str) -> None:
     app, name = label.split(".")
     pending = _migrations_of(app, changes, graph, last)
     removal = DropLifecycle if _has(pending, migrations.DeleteModel, name) else DetachLifecycle
     pending[0].operations.insert(0, removal(last.document, label))
 
 
-def _update(changes: Changes, graph: Any, declared: Declaration, last: _Last | None) -> None:
+def _update(changes: Changes, graph: Any, declared: Declaration, last: Last | None) -> None:
     meta, new = declared.model._meta, declared.document
     app, label = meta.app_label, meta.label_lower
+    define = partial(DefineLifecycle, model=label, named_for=declared.named_for)
     if last is None:
         pending = _migrations_of(app, changes, graph, last)
         new_table = _has(pending, migrations.CreateModel, meta.model_name)
-        pending[-1].operations.append(DefineLifecycle(new, None, label, new_table))
+        pending[-1].operations.append(define(new, new_table=new_table))
         return
 
     old = last.document
@@ -114,23 +120,23 @@ def _update(changes: Changes, graph: Any, declared: Declaration, last: _Last | N
     for other, found in altering.items():
         if found:
             _migrations_of(other, changes, graph, last)
-            _step_aside(found, old, old, label)
+            _step_aside(found, old, old, define)
             last = last._replace(migration=(other, found[-1].name))
     if own:
         _migrations_of(app, changes, graph, last)
-        _step_aside(own, old, new, label)
-    elif old != new:
+        _step_aside(own, old, new, define)
+    elif old != new or last.model not in (label, None):
         pending = _migrations_of(app, changes, graph, last)
-        pending[-1].operations.append(DefineLifecycle(new, old, label))
+        pending[-1].operations.append(define(new, old))
 
 
-def _step_aside(altering: list[Any], old: Document, new: Document, label: str) -> None:
+def _step_aside(altering: list[Any], old: Document, new: Document, define: Any) -> None:
     """Detaches around these migrations, since a column under a trigger cannot be retyped."""
-    between = _with_shorter_states(old, new)
+    between, label = _with_shorter_states(old, new), define.keywords["model"]
     altering[0].operations.insert(0, DetachLifecycle(undoing_renames(old, between), label))
-    altering[-1].operations.append(DefineLifecycle(between, model=label))
+    altering[-1].operations.append(define(between))
     if between != new:
-        altering[-1].operations.append(DefineLifecycle(new, between, label))
+        altering[-1].operations.append(define(new, between))
 
 
 def _with_shorter_states(old: Document, new: Document) -> Document:

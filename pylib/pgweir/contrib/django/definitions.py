@@ -83,17 +83,23 @@ class Declaration:
     model: Any
     definition: Definition
     document: Document
+    named_for: str | None
+    """The model's former label, if the name was made from that."""
 
 
-def declare(model: Any, definition: Definition) -> Declaration:
+def holder_of(model: Any, definition: Definition) -> Any:
+    """The model, or the parent of it, whose table has the state column."""
+    return getattr(field_named(model, definition.column), "model", model)
+
+
+def declare(model: Any, definition: Definition, named_for: str | None = None) -> Declaration:
     """Fills in the table, the key and the columns. Unknown names are left for validation."""
-    owner = getattr(field_named(model, definition.column), "model", model)
-    meta = owner._meta
+    owner = holder_of(model, definition)
+    meta, named_for = owner._meta, named_for if "%(" in definition.name else None
+    app, name = (named_for or meta.label_lower).split(".")
     in_sql = replace(
         definition,
-        name=definition.name.replace("%(app_label)s", meta.app_label).replace(
-            "%(class)s", meta.model_name
-        ),
+        name=definition.name.replace("%(app_label)s", app).replace("%(class)s", name),
         table=quoted_table(owner),
         key=definition.key or meta.pk.name,
         transitions={name: _without_python(t) for name, t in definition.transitions.items()},
@@ -101,7 +107,7 @@ def declare(model: Any, definition: Definition) -> Declaration:
     whole = map_columns(
         plain_document(in_sql), lambda name: getattr(field_named(owner, name), "column", name)
     )
-    return Declaration(owner, definition, whole)
+    return Declaration(owner, definition, whole, named_for)
 
 
 def quoted_table(model: Any) -> str:
@@ -118,6 +124,15 @@ def map_columns(value: Any, change: Callable[[str], object], key: str = "") -> A
         inner = "column" if key in _MANY_COLUMNS else ""
         return [map_columns(item, change, inner) for item in value]
     return change(value) if key in _ONE_COLUMN else value
+
+
+def sources_in(value: Any) -> Iterator[Document]:
+    """Every part of a document that takes an owner's key from a column or a function."""
+    if isinstance(value, dict) and isinstance(value.get("prefix"), str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from sources_in(item)
 
 
 def governed_columns(definitions: list[Document]) -> set[str]:

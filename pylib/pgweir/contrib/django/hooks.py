@@ -4,6 +4,7 @@ from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.conf import settings
 from django.db import connections, reset_queries
 
+from pgweir.contrib.django.tenants import tenant_of
 from pgweir.middleware.context import JobContext
 
 
@@ -36,6 +37,8 @@ def _close_old_connections() -> None:
         for connection in connections.all(initialized_only=True):
             if not connection.in_atomic_block:  # as it is under a TestCase
                 connection.close_if_unusable_or_obsolete()
+                if tenant_of(connection):  # One job's tenant must not be the next one's.
+                    connection.set_schema_to_public()  # type: ignore[attr-defined]
         reset_queries()
 
 

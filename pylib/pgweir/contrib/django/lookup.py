@@ -1,12 +1,22 @@
 """Finds the lifecycles that govern a model: on the model itself, or else in the database."""
 
 import json
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
+from django.apps import apps
 from django.db import connections
 
-from pgweir.contrib.django.definitions import Declaration, Document, declare, quoted_table
+from pgweir.contrib.django.definitions import (
+    Declaration,
+    Document,
+    declare,
+    holder_of,
+    quoted_table,
+)
+from pgweir.contrib.django.migrated import former_label, loader, migrated
+from pgweir.lifecycles.definition import Definition
 
 _ATTACHED = """
     select definition::text from weir.lifecycles
@@ -21,11 +31,30 @@ _found: dict[tuple[str, Any], dict[Any, list[Document]]] = {}
 def declarations(model: Any) -> dict[str, Declaration]:
     """Those of the model and of its parents, by name."""
     found = (
-        declare(holder, definition)
+        declare(holder, definition, _named_for(holder, definition))
         for holder in [*model._meta.get_parent_list(), model]
         for definition in getattr(holder, "lifecycles", ())
     )
     return {declaration.document["name"]: declaration for declaration in found}
+
+
+def _named_for(model: Any, definition: Definition) -> str | None:
+    """A name that is made from the model's stays as the migrations first made it."""
+    if "%(" not in definition.name:
+        return None
+    return former_label(holder_of(model, definition)._meta.label_lower, migrated(loader().graph))
+
+
+def all_declarations(app_configs: Iterable[Any] | None = None) -> list[Declaration]:
+    """Those of these apps, or of all. One that children or proxies share is there once."""
+    models = [model for app in app_configs or apps.get_app_configs() for model in app.get_models()]
+    found = {
+        (declaration.model, name): declaration
+        for model in models
+        if hasattr(model, "declared_lifecycles")
+        for name, declaration in declarations(model).items()
+    }
+    return list(found.values())
 
 
 def definitions_by_table(model: Any, alias: str) -> dict[Any, list[Document]]:

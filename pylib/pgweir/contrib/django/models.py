@@ -2,22 +2,31 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any, ClassVar, Unpack
 
 from asgiref.sync import sync_to_async
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, router, transaction
 from django.db.backends.signals import connection_created
+from django.db.models.expressions import DatabaseDefault
+from django.utils import timezone
 
 from pgweir.calls.executor import Executor
 from pgweir.compat.django_model import HookedModel, Values
 from pgweir.contrib.django import admin_models  # noqa: F401 (registers the app's models)
 from pgweir.contrib.django.connection import get_weir
-from pgweir.contrib.django.definitions import ModelDefinition, ModelTransition, governed_columns
+from pgweir.contrib.django.definitions import (
+    ModelDefinition,
+    ModelTransition,
+    field_of,
+    governed_columns,
+)
+from pgweir.contrib.django.enforcement import require_in_force
 from pgweir.contrib.django.lookup import attached, declarations, definitions_by_table
 from pgweir.contrib.django.moves import Mover
 from pgweir.contrib.django.querysets import LifecycleQuerySet
-from pgweir.contrib.django.refusals import translate_errors, validate_state, validate_write
+from pgweir.contrib.django.refusals import translate_errors, trial, try_write, validate_state
 from pgweir.contrib.django.rollbacks import roll_back
 from pgweir.lifecycles.definition import Definition
 from pgweir.lifecycles.results import TransitionOption, TransitionResult
@@ -31,6 +40,8 @@ __all__ = [
     "governed_columns",
 ]
 
+_importing: ContextVar[tuple[Any, ...]] = ContextVar("importing", default=())
+
 connection_created.connect(translate_errors)
 for _connection in connections.all(initialized_only=True):
     translate_errors(_connection)
@@ -43,6 +54,8 @@ class LifecycleMixin(HookedModel):
     """The model's definitions, for which `makemigrations` writes the migrations."""
     lifecycle_name: ClassVar[str | None] = None
     """Needed only if the table has several lifecycles."""
+    _is_tried_alone = True
+    """False while a formset validates it, since that tries all its rows' writes together."""
 
     class Meta:
         abstract = True
@@ -77,9 +90,19 @@ class LifecycleMixin(HookedModel):
     def importing(cls, using: str | None = None, **audit: Unpack[Audit]) -> Iterator[None]:
         """An atomic block in which rows may be made in any state, and over a quota.
 
-        It is for factories and data loads, and needs the manage level.
+        A new row gets those of its state's stamps that it lacks. It is for factories and data
+        loads, and needs the manage level.
         """
-        alias = using or router.db_for_write(cls)
+        outer = _importing.set((*_importing.get(), cls._meta.concrete_model))
+        try:
+            with cls._imports(using or router.db_for_write(cls), audit):
+                yield
+        finally:
+            _importing.reset(outer)
+
+    @classmethod
+    @contextmanager
+    def _imports(cls, alias: str, audit: Audit) -> Iterator[None]:
         with transaction.atomic(using=alias), ExitStack() as imports:
             for part in definitions_by_table(cls, alias):
                 for definition in attached(part, alias):
@@ -107,14 +130,15 @@ class LifecycleMixin(HookedModel):
         """Moves the row and reloads the instance, or raises TransitionDenied.
 
         `user` is asked for the transition's permission, and is the default `actor`. Rules see the
-        row as it is stored. Unsaved edits stay on the instance, still unsaved.
+        stored row, and `changes` may name fields. Unsaved edits stay on the instance, unsaved.
         """
         mover = self._mover(lifecycle, user)
         options.setdefault("actor", mover.actor)
+        options["changes"] = mover.by_column(options.get("changes"))
         key = mover.subject_of(self)
         with transaction.atomic(using=mover.alias):
             if old := mover.stored([key], lock=True).get(key):
-                if denials := mover.denials(old, transition, options.get("system", False)):
+                if denials := mover.denials(old, transition, options):
                     raise mover.refusal(old, transition, denials)
                 mover.before(self, transition, mover.state_of(old))
             result = mover.lifecycle.subject(key).apply(transition, **options)
@@ -184,15 +208,17 @@ class LifecycleMixin(HookedModel):
             raise
 
     def _reload(self, alias: str, kept: Mapping[str, Any]) -> None:
+        fields = self._meta.concrete_fields
+        loaded = [field.attname for field in fields if field.attname in self.__dict__]
         # A protected field of django-fsm takes a value only while the instance has none.
-        protected = {f.attname for f in self._meta.concrete_fields if getattr(f, "protected", None)}
+        protected = [field.attname for field in fields if getattr(field, "protected", None)]
         for name in protected:
             self.__dict__.pop(name, None)
-        self.refresh_from_db(using=alias)
+        self.refresh_from_db(using=alias, fields={*loaded, *protected} if protected else None)
         for name, value in kept.items():
+            if name in protected:
+                del self.__dict__[name]
             setattr(self, name, value)
-        if missing := protected - kept.keys():
-            self.refresh_from_db(using=alias, fields=missing)
 
     def _is_edited(self, name: str, old: Any) -> bool:
         if name not in self.__dict__:
@@ -210,7 +236,9 @@ class LifecycleMixin(HookedModel):
         for part, definitions in definitions_by_table(type(self), alias).items():
             for definition in definitions:
                 validate_state(self, part, definition, alias, exclude or ())
-                validate_write(self, part, definition, alias, exclude or ())
+        if self._is_tried_alone:
+            with trial(alias):
+                try_write(self, alias, exclude or ())
 
     def refresh_from_db(
         self,
@@ -223,11 +251,26 @@ class LifecycleMixin(HookedModel):
         self._note_stored(names)
 
     def save_base(self, *args: Any, **kwargs: Any) -> None:
+        self._prepare_write(kwargs.get("using"), is_fixture=kwargs.get("raw", False))
         super().save_base(*args, **kwargs)
         self._note_stored(kwargs.get("update_fields"))
 
     def _before_bulk_write(self, names: list[str] | None) -> None:
+        self._prepare_write(None, is_fixture=False)
         self._note_stored(names)
+
+    def _prepare_write(self, using: str | None, is_fixture: bool) -> None:
+        alias = using or router.db_for_write(type(self), instance=self)
+        require_in_force(type(self), alias)
+        if self._state.adding and not is_fixture and isinstance(self, _importing.get()):
+            for definition in self.lifecycle_definitions(alias):
+                self._stamp(definition)
+
+    def _stamp(self, definition: dict[str, Any]) -> None:
+        state = getattr(self, field_of(self, definition["column"]).attname)
+        for column in definition["states"].get(state, {}).get("stamps", ()):
+            if getattr(self, (field := field_of(self, column)).attname) is None:
+                setattr(self, field.attname, field.to_python(timezone.now()))
 
     def _note_stored(self, names: Collection[str] | None = None) -> None:
         self._stored: dict[str, Any] = self.__dict__.get("_stored", {}) | {
@@ -239,7 +282,7 @@ class LifecycleMixin(HookedModel):
 
     def _loading_fixture(self, using: str) -> AbstractContextManager[object]:
         # A fixture's rows are in whatever state they were dumped in.
-        return self.importing(using, reason="Loaded from a fixture")
+        return self._imports(using, {"reason": "Loaded from a fixture"})
 
     def _values_to_update(self, model: Any, using: str, values: Values) -> Values:
         # A governed column is written only if it was assigned, and then the database has its say.
@@ -248,5 +291,13 @@ class LifecycleMixin(HookedModel):
         return [
             (field, holder, value)
             for field, holder, value in values
-            if field.column not in governed or stored.get(field.attname, ...) != value
+            if field.column not in governed or _was_assigned(field, stored, value)
         ]
+
+
+def _was_assigned(field: Any, stored: Mapping[str, Any], value: object) -> bool:
+    noted = stored.get(field.attname, ...)
+    # What `bulk_create` left to the database has since come back, unseen.
+    if isinstance(noted, DatabaseDefault):
+        noted = getattr(noted.expression, "value", value)  # type: ignore[attr-defined]
+    return bool(noted != value)

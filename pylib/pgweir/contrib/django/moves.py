@@ -1,8 +1,13 @@
 """What Django adds around a move: its own rules, signals and `auto_now`."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from copy import copy
+from dataclasses import asdict, replace
+from itertools import starmap
 from typing import Any
+
+from django.core.exceptions import ValidationError
 
 from pgweir.calls.keys import subject_text
 from pgweir.contrib.django import signals
@@ -47,10 +52,35 @@ class Mover:
             rows = rows.select_for_update(no_key=True)
         return {self.subject_of(row): row for row in rows}
 
+    def by_column(self, changes: Mapping[str, Any] | None) -> dict[str, Any] | None:
+        """`changes` with columns for the names of fields, and keys for related instances."""
+
+        def column(name: str, value: Any) -> tuple[str, Any]:
+            fields = self.model._meta.concrete_fields
+            found = [
+                f
+                for part in ("column", "name", "attname")
+                for f in fields
+                if getattr(f, part) == name
+            ]
+            if found and found[0].is_relation and isinstance(value, found[0].related_model):
+                value = getattr(value, found[0].target_field.attname)
+            return found[0].column if found else name, value
+
+        return dict(starmap(column, changes.items())) if isinstance(changes, Mapping) else changes
+
+    def _changed(self, row: Any, changes: Any) -> Any:
+        row = copy(row)
+        for field in self.model._meta.concrete_fields:
+            if field.column in (changes or ()):
+                with suppress(ValidationError):  # The database says what is wrong with the value.
+                    setattr(row, field.attname, field.to_python(changes[field.column]))
+        return row
+
     def denials(
-        self, row: Any, transition: str, system: bool = False, *, conditions: bool = True
+        self, row: Any, transition: str, options: Mapping[str, Any], *, conditions: bool = True
     ) -> list[Denial]:
-        """What the transition's permission and conditions have against it."""
+        """What the permission has against the row, and the conditions as `changes` leave it."""
         if self._declared is None:
             return []
         rules = self._declared.get(transition)
@@ -59,9 +89,10 @@ class Mover:
             return [denial("unknown_transition", f"there is no transition {transition!r}")]
         if not isinstance(rules, ModelTransition):
             return []
+        changed = self._changed(row, options["changes"]) if options.get("changes") else row
         return [
-            *(() if system else rules.permission_denials(row, self.user)),
-            *(rules.condition_denials(row, self.state_of(row)) if conditions else ()),
+            *(() if options.get("system") else rules.permission_denials(row, self.user)),
+            *(rules.condition_denials(changed, self.state_of(row)) if conditions else ()),
         ]
 
     def restricts(self, transition: str) -> bool:
@@ -72,25 +103,27 @@ class Mover:
         return rules is None or getattr(rules, "permission", None) is not None
 
     def explain(
-        self, row: Any, action: str, denials: list[Denial], **more: int
+        self, row: Any, action: str, to_state: str | None, denials: list[Denial], **more: int
     ) -> tuple[str, dict[str, Any]]:
         """The message and the details of a refusal, as the database would give them."""
         subject, causes = self.subject_of(row), "; ".join(each.message for each in denials)
-        details = {"ok": False, "subject": subject, "denials": [d.details for d in denials], **more}
+        details = asdict(self.refused(row, to_state, denials)) | more
+        details["denials"] = [each.details for each in denials]
         return f"cannot {action} {self.name} {subject!r}: {causes}", details
 
     def refusal(
         self, row: Any, transition: str, denials: list[Denial], **more: int
     ) -> TransitionDenied:
         """The exception for these denials."""
-        return TransitionDenied(*self.explain(row, f"apply {transition!r} to", denials, **more))
+        action, target = f"apply {transition!r} to", self.target(transition)
+        return TransitionDenied(*self.explain(row, action, target, denials, **more))
 
-    def refused(self, row: Any, transition: str, denials: list[Denial]) -> SubjectResult:
-        """The result of a row that these denials kept out of a batch."""
+    def refused(self, row: Any, to_state: str | None, denials: list[Denial]) -> SubjectResult:
+        """The result of a row that these denials kept from the database."""
         return SubjectResult(
             ok=False,
             from_state=self.state_of(row),
-            to_state=self._target(transition),
+            to_state=to_state,
             version=None,
             history_id=None,
             replayed=False,
@@ -121,7 +154,7 @@ class Mover:
 
     def before(self, row: Any, transition: str, source: str) -> None:
         """Sends `pre_transition`, unless there is no such transition."""
-        if target := self._target(transition):
+        if target := self.target(transition):
             self._send(signals.pre_transition, row, name=transition, source=source, target=target)
 
     def after(self, row: Any, transition: str | None, result: TransitionResult) -> None:
@@ -136,11 +169,12 @@ class Mover:
         signal.send(self.model, instance=row, lifecycle=self.name, user=self.user, **move)
 
     def _button(self, row: Any, option: TransitionOption) -> TransitionOption:
-        if denials := self.denials(row, option.transition):
+        if denials := self.denials(row, option.transition, {}):
             return replace(option, ok=False, denials=denials + option.denials, retry_at=None)
         return option
 
-    def _target(self, transition: str) -> str | None:
+    def target(self, transition: str) -> str | None:
+        """The state that the transition leads to, if there is such a transition."""
         target: str | None = self.definition["transitions"].get(transition, {}).get("to")
         return target
 

@@ -3,13 +3,19 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
+from django.apps import apps
+from django.core.exceptions import ImproperlyConfigured
+from django.db import router
 from django.db.migrations import RunSQL
-from django.db.migrations.operations.base import OperationCategory
+from django.db.migrations.operations.base import Operation, OperationCategory
 
 from pgweir.contrib.django.definitions import Document, plain_document
+from pgweir.contrib.django.keys import keep_prefix
+from pgweir.contrib.django.tenants import ONE_TABLE_ONLY, tenant_of
 from pgweir.lifecycles.definition import Definition
 from pgweir.schema import install_sql
 
@@ -42,6 +48,27 @@ class LifecycleOperation(RunSQL):
         self._arguments = arguments | {"definition": self.definition}
         super().__init__([forwards], [backwards])
 
+    def database_forwards(self, app_label: str, schema_editor: Any, *states: Any) -> None:
+        app_label = self._route(app_label, schema_editor.connection, states)
+        super().database_forwards(app_label, schema_editor, *states)
+
+    def database_backwards(self, app_label: str, schema_editor: Any, *states: Any) -> None:
+        app_label = self._route(app_label, schema_editor.connection, states)
+        super().database_backwards(app_label, schema_editor, *states)
+
+    def _route(self, app_label: str, connection: Any, states: tuple[Any, ...]) -> str:
+        """Has routers asked as they are about the model's table. Returns the app to ask for."""
+        hints: dict[str, Any] = {}
+        if self.model:
+            app_label, hints["model_name"] = self.model.split(".")
+            for known in (apps, *(state.apps for state in states)):
+                with suppress(LookupError):
+                    hints["model"] = known.get_model(self.model)
+        self.hints = hints
+        if tenant_of(connection) and router.allow_migrate(connection.alias, app_label, **hints):
+            raise ImproperlyConfigured(f"cannot {self.describe().lower()}: {ONE_TABLE_ONLY}")
+        return app_label
+
     def describe(self) -> str:
         return f"{self._verb} lifecycle {self.definition.get('name')}"
 
@@ -57,6 +84,7 @@ class DefineLifecycle(LifecycleOperation):
     """Going backwards defines `previous` again, or without one, detaches the lifecycle.
 
     With `new_table` it drops the lifecycle instead, since the table's rows are about to go too.
+    `named_for` is the label that the model had when the lifecycle's name was made from it.
     """
 
     category = OperationCategory.ALTERATION
@@ -67,14 +95,17 @@ class DefineLifecycle(LifecycleOperation):
         previous: AnyDefinition | None = None,
         model: str | None = None,
         new_table: bool = False,
+        named_for: str | None = None,
     ) -> None:
+        self.named_for = named_for
         old = plain_document(previous) if previous else None
         if old:
             backwards = _define(undoing_renames(old, plain_document(definition)))
         else:
             backwards = _by_name("drop" if new_table else "detach", definition)
         arguments = {"definition": definition, "previous": old, "new_table": new_table}
-        super().__init__("Define", _define(definition), backwards, model=model, **arguments)
+        more = {"model": model, "named_for": named_for}
+        super().__init__("Define", _define(definition), backwards, **arguments, **more)
 
 
 class DetachLifecycle(LifecycleOperation):
@@ -95,6 +126,35 @@ class DropLifecycle(LifecycleOperation):
     def __init__(self, definition: AnyDefinition, model: str | None = None) -> None:
         steps = _by_name("drop", definition), _define(definition)
         super().__init__("Drop", *steps, definition=definition, model=model)
+
+
+class KeepKeys(Operation):
+    """Gives a renamed model's rows the keys that they had, in a new database as in an old one."""
+
+    category = OperationCategory.ALTERATION
+    reduces_to_sql = False
+
+    def __init__(self, model_name: str, prefix: str) -> None:
+        self.model_name, self.prefix = model_name, prefix
+
+    def state_forwards(self, app_label: str, state: Any) -> None:
+        pass
+
+    def database_forwards(
+        self, app_label: str, schema_editor: Any, from_state: Any, to_state: Any
+    ) -> None:
+        model = to_state.apps.get_model(app_label, self.model_name)
+        keep_prefix(schema_editor.connection, model, self.prefix)
+
+    def database_backwards(self, *arguments: Any, **named: Any) -> None:
+        pass
+
+    def describe(self) -> str:
+        return f"Keep the keys of {self.model_name} as {self.prefix}"
+
+    @property
+    def migration_name_fragment(self) -> str:
+        return "keep_keys"
 
 
 def undoing_renames(old: Document, new: Document) -> Document:

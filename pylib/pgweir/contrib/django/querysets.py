@@ -9,6 +9,7 @@ from django.db.models.functions import Coalesce
 
 from pgweir.compat.django import forget_rows
 from pgweir.contrib.django.definitions import field_of
+from pgweir.contrib.django.enforcement import require_in_force
 from pgweir.contrib.django.moves import Mover
 from pgweir.lifecycles.bulk import BatchOptions
 from pgweir.lifecycles.results import SubjectResult, TransitionOption
@@ -46,18 +47,19 @@ class LifecycleQuerySet(_QuerySet):
         alias = self.select_for_update().db  # the database that this queryset would write to
         mover = Mover(self.model, alias, lifecycle, user)
         options.setdefault("actor", mover.actor)
+        options["changes"] = mover.by_column(options.get("changes"))
         with transaction.atomic(using=alias):
             keys = [str(key) for key in self.using(alias).values_list(mover.key, flat=True)]
             stored = mover.stored(keys, lock=True)
             rows = {key: stored[key] for key in keys if key in stored}
             results: dict[str, SubjectResult] = {}
             for position, (key, row) in enumerate(rows.items(), start=1):
-                if not (denials := mover.denials(row, transition, options.get("system", False))):
+                if not (denials := mover.denials(row, transition, options)):
                     mover.before(row, transition, mover.state_of(row))
                 elif atomic:
                     raise mover.refusal(row, transition, denials, position=position)
                 else:
-                    results[key] = mover.refused(row, transition, denials)
+                    results[key] = mover.refused(row, mover.target(transition), denials)
             allowed = [key for key in rows if key not in results]
             batch = mover.lifecycle.apply_many(allowed, transition, atomic=atomic, **options)
             results |= {result.subject: result for result in batch}
@@ -78,6 +80,12 @@ class LifecycleQuerySet(_QuerySet):
 
     aapply_transition.alters_data = True  # type: ignore[attr-defined]
     aapply_transition.queryset_only = True  # type: ignore[attr-defined]
+
+    def update(self, **values: Any) -> int:
+        require_in_force(self.model, self.select_for_update().db)
+        return super().update(**values)
+
+    update.alters_data = True  # type: ignore[attr-defined]
 
     def buttons(
         self, user: Any = None, lifecycle: str | None = None

@@ -1,16 +1,19 @@
 """Turns what a lifecycle's triggers refuse into pgweir's exceptions, and into form errors."""
 
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from copy import copy
 from functools import cache
 from typing import Any
 
 from django.core.exceptions import ValidationError
-from django.db import DatabaseError, DataError, IntegrityError, models, transaction
+from django.db import DatabaseError, DataError, IntegrityError, transaction
+from django.db.models import FileField
 
 from pgweir.compat.django import insert
-from pgweir.contrib.django.definitions import Document, field_of
+from pgweir.contrib.django.definitions import Document, field_of, governed_columns
+from pgweir.contrib.django.lookup import definitions_by_table
+from pgweir.contrib.django.wording import Words
 from pgweir.db import driver
 from pgweir.errors import WeirError
 
@@ -65,42 +68,62 @@ def validate_state(
         raise ValidationError({field.name: error})
 
 
-def validate_write(
-    row: Any, part: Any, definition: Document, alias: str, exclude: Collection[str]
-) -> None:
-    """Raises ValidationError if the table of model `part` would refuse the row's state or scope.
+@contextmanager
+def trial(alias: str) -> Iterator[None]:
+    """An atomic block that is always rolled back."""
+    with transaction.atomic(using=alias):
+        yield
+        transaction.set_rollback(True, using=alias)
 
-    Only the database can tell, so this makes the write and rolls it back.
+
+def try_write(row: Any, alias: str, exclude: Collection[str]) -> None:
+    """Raises ValidationError if a lifecycle would refuse the row's state, scope or parent.
+
+    Only the database can tell, so this makes the write. Call it inside a `trial`.
     """
-    state = getattr(row, field_of(part, definition["column"]).attname) or definition["initial"]
+    for part, definitions in definitions_by_table(type(row), alias).items():
+        judged = [field for each in definitions for field in _judged_fields(row, part, each)]
+        # A view may fill in a field that its form leaves out, so that is not known yet.
+        unset = [f for f in judged if not f.generated and getattr(row, f.attname) is None]
+        states = governed_columns(definitions)
+        if not judged or any(f.name in exclude and f.column not in states for f in unset):
+            continue
+        try:
+            # Other faults of the row are for Django's own validation, or for the save, to report.
+            with suppress(IntegrityError, DataError), transaction.atomic(using=alias):
+                _write(copy(row), part._base_manager.using(alias), definitions, judged)
+        except WeirError as refusal:
+            words = Words(part, definitions).refusal(refusal)
+            raise ValidationError(words, code=refusal.code) from refusal
+
+
+def _judged_fields(row: Any, part: Any, definition: Document) -> list[Any]:
+    """The fields by which the lifecycle could refuse this row."""
+    state = getattr(row, field_of(part, definition["column"]).attname)
+    state = state if state and isinstance(state, str) else definition["initial"]
     quotas = definition["states"].get(state, {}).get("quotas", ())
-    scope = [field_of(part, column) for quota in quotas for column in quota.get("scope", ())]
-    if not quotas and not (row._state.adding and state != definition["initial"]):
-        return
-    # A view may fill in a field that its form leaves out, so the scope is not known yet.
-    if any(f.name in exclude and getattr(row, f.attname) is None for f in scope):
-        return
-    if deleted := definition.get("soft_delete"):
-        scope.append(field_of(part, deleted))
-    try:
-        # Other faults of the row are for Django's own validation, or for the save, to report.
-        with suppress(IntegrityError, DataError), transaction.atomic(using=alias):
-            _write(copy(row), part._base_manager.using(alias), scope)
-            transaction.set_rollback(True, using=alias)
-    except WeirError as refusal:
-        raise ValidationError(str(refusal), code=refusal.code) from refusal
+    columns = [column for quota in quotas for column in quota.get("scope", ())]
+    if "insert_while" in (parent := definition.get("parent", {})):
+        columns.append(parent["column"])
+    if quotas or columns or (row._state.adding and state != definition["initial"]):
+        columns.append(definition["column"])
+    return [field_of(part, column) for column in columns]
 
 
-def _write(row: Any, rows: Any, scope: list[Any]) -> None:
+def _write(row: Any, rows: Any, definitions: list[Document], judged: list[Any]) -> None:
     meta = rows.model._meta
+    fields = [f for f in meta.local_concrete_fields if not f.generated]
     if not row._state.adding:
-        values = {f.attname: getattr(row, f.attname) for f in scope if not f.generated}
+        wanted = {field.column for field in judged} | {d.get("soft_delete") for d in definitions}
+        if any(field.generated for field in judged):  # It may be made from any of the others.
+            wanted = {f.column for f in fields if not (f.primary_key or isinstance(f, FileField))}
+        wanted -= governed_columns(definitions)
+        values = {f.attname: getattr(row, f.attname) for f in fields if f.column in wanted}
         rows.filter(pk=getattr(row, meta.pk.attname)).update(**values)
         return
-    fields = [f for f in meta.local_concrete_fields if not f.generated]
     if getattr(row, meta.pk.attname) is None and meta.auto_field:
         fields.remove(meta.auto_field)
     for field in fields:
-        if not isinstance(field, models.FileField):  # which would store its upload
+        if not isinstance(field, FileField):  # which would store its upload
             field.pre_save(row, True)
     insert(rows, row, fields)

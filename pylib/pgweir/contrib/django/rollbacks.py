@@ -4,12 +4,8 @@ Only the database knows which moves a rollback undoes, and what it restores. So 
 asked afterwards, before the commit.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from django.db import transaction
-
 from pgweir.contrib.django.moves import Mover
+from pgweir.contrib.django.refusals import trial
 from pgweir.lifecycles.results import RollbackDenied, TransitionResult
 from pgweir.lifecycles.subject import RollbackOptions
 
@@ -30,20 +26,13 @@ def roll_back(mover: Mover, key: str, options: RollbackOptions) -> TransitionRes
 def _permit_later_moves(mover: Mover, key: str, options: RollbackOptions) -> None:
     """A rollback of several moves skips the rows between them, so this steps through those."""
     subject = mover.lifecycle.subject(key)
-    with _trial(mover.alias):
+    with trial(mover.alias):
         later = _undone(mover, key, subject.rollback(**options))[:-1]
     if any(map(mover.restricts, later)):
-        with _trial(mover.alias):
+        with trial(mover.alias):
             for transition in later:
                 subject.rollback(actor=options.get("actor"), reason=options.get("reason"))
                 _permit(mover, key, transition)
-
-
-@contextmanager
-def _trial(alias: str) -> Iterator[None]:
-    with transaction.atomic(using=alias):
-        yield
-        transaction.set_rollback(True, using=alias)
 
 
 def _undone(mover: Mover, key: str, result: TransitionResult) -> list[str]:
@@ -56,5 +45,6 @@ def _undone(mover: Mover, key: str, result: TransitionResult) -> list[str]:
 
 def _permit(mover: Mover, key: str, transition: str) -> None:
     row = mover.stored([key])[key]
-    if denials := mover.denials(row, transition, conditions=False):
-        raise RollbackDenied(*mover.explain(row, "roll back", denials))
+    if denials := mover.denials(row, transition, {}, conditions=False):
+        message, details = mover.explain(row, "roll back", mover.state_of(row), denials)
+        raise RollbackDenied(message, details | {"from_state": mover.target(transition)})

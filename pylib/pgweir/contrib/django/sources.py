@@ -51,3 +51,8 @@ def follow_test_database(connection: Any, **signal: object) -> None:
     if connection.alias == DEFAULT_DB_ALIAS and isinstance(DefaultSource.stand_in, _TestDsn | None):
         dsn = make_conninfo("", **driver.parameters(connection.connection))
         DefaultSource.stand_in = _TestDsn(dsn)
+
+
+def expects_test_database() -> bool:
+    """Whether tests are running in a project whose test database pgweir would share."""
+    return is_testing() and connections[DEFAULT_DB_ALIAS].vendor == "postgresql"

@@ -1,13 +1,19 @@
 """Forms and inlines that start a row in its first state, and leave the rest to transitions."""
 
+from contextlib import suppress
 from typing import Any
 
 from django import forms
-from django.db import router
+from django.db import IntegrityError, router, transaction
+from django.forms.formsets import DELETION_FIELD_NAME
 from django.http import HttpRequest
 
+from pgweir.compat.django import delete
+from pgweir.contrib.django.admin.merging import merging
 from pgweir.contrib.django.definitions import field_of
 from pgweir.contrib.django.models import LifecycleMixin, governed_columns
+from pgweir.contrib.django.refusals import trial, try_write
+from pgweir.contrib.django.wording import Words
 
 
 class LifecycleInlineMixin:
@@ -23,6 +29,10 @@ def definitions_of(model: type[Any]) -> list[dict[str, Any]]:
     if not issubclass(model, LifecycleMixin):
         return []
     return model.lifecycle_definitions(router.db_for_write(model))
+
+
+def words_for(model: type[Any]) -> Words:
+    return Words(model, definitions_of(model))
 
 
 def governed_fields(model: type[Any]) -> list[str]:
@@ -52,15 +62,48 @@ def offer_first_states(model: type[Any], fields: dict[str, Any]) -> None:
 
 
 def with_state_locked(formset: Any) -> Any:
-    """A subclass of the formset that ignores what is posted for a saved row's governed fields."""
+    """A subclass of the formset that ignores what is posted for a saved row's governed fields.
+
+    It merges, and tries its rows' writes together, so that one row can take another's place.
+    """
     names = governed_fields(formset.model)
 
     def add_fields(self: Any, form: Any, index: int | None) -> None:
         formset.add_fields(self, form, index)
+        form.instance._is_tried_alone = False
         if form.instance._state.adding:
             offer_first_states(formset.model, form.fields)
         else:
             for name in form.fields.keys() & names:
                 form.fields[name].disabled = True
 
-    return type(formset.__name__, (formset,), {"add_fields": add_fields})
+    def clean(self: Any) -> None:
+        formset.clean(self)
+        if names:
+            _try_together(self)
+
+    def save_existing_objects(self: Any, commit: bool = True) -> Any:
+        self.forms[: len(self.initial_forms)] = sorted(self.initial_forms, key=_stays)
+        return formset.save_existing_objects(self, commit)
+
+    members = {each.__name__: each for each in (add_fields, clean, save_existing_objects)}
+    return type(formset.__name__, (formset,), members | {"form": merging(formset.form)})
+
+
+def _stays(form: Any) -> bool:
+    return not getattr(form, "cleaned_data", {}).get(DELETION_FIELD_NAME)
+
+
+def _try_together(formset: Any) -> None:
+    alias = router.db_for_write(model := formset.model)
+    gone = [form.instance.pk for form in formset.initial_forms if not _stays(form)]
+    with trial(alias):
+        with suppress(IntegrityError), transaction.atomic(using=alias):
+            delete(model._base_manager.using(alias).filter(pk__in=gone))
+        for form in filter(_stays, formset.forms):
+            if form.has_changed() and not form.errors:
+                given = form.fields.keys() - {getattr(getattr(formset, "fk", None), "name", None)}
+                try:
+                    try_write(form.instance, alias, {f.name for f in model._meta.fields} - given)
+                except forms.ValidationError as error:
+                    form.add_error(None, error)

@@ -1,8 +1,7 @@
 """The admin of a model with lifecycles. A refusal is a message or a form error."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable
 from typing import Any
 
 from django import forms
@@ -10,25 +9,20 @@ from django.apps import apps
 from django.contrib import admin, messages
 from django.contrib.admin.helpers import ActionForm
 from django.contrib.admin.options import IS_POPUP_VAR
+from django.contrib.admin.templatetags.admin_urls import add_preserved_filters
 from django.contrib.admin.utils import quote, unquote
 from django.core.exceptions import PermissionDenied
-from django.db import DatabaseError, router, transaction
+from django.db import transaction
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern, path, reverse
 from django.utils.text import Truncator
-from django.views.decorators.http import require_POST
 
-from pgweir.contrib.django.admin.inlines import (
-    definitions_of,
-    governed_fields,
-    offer_first_states,
-    with_state_locked,
-)
-from pgweir.contrib.django.admin.pages import ModelAdmin
+from pgweir.contrib.django.admin.inlines import definitions_of, words_for
 from pgweir.contrib.django.admin.panels import panel
-from pgweir.contrib.django.admin.refusals import REFUSALS, explain, summary
+from pgweir.contrib.django.admin.refusals import REFUSALS, explain, summaries
+from pgweir.contrib.django.admin.saving import SavingAdmin
+from pgweir.contrib.django.admin.staleness import SEEN, seen_now
 from pgweir.contrib.django.admin.steps import Step, steps_of
-from pgweir.errors import WeirError
 
 
 class LifecycleActionForm(ActionForm):
@@ -38,20 +32,13 @@ class LifecycleActionForm(ActionForm):
         label="\N{EM SPACE}Freeze until:",
         widget=forms.TextInput({"type": "datetime-local"}),
     )
+    pgweir_seen = forms.CharField(required=False, label="", widget=forms.HiddenInput)
 
 
-class LifecycleAdmin(ModelAdmin):
+class LifecycleAdmin(SavingAdmin):
     """For a model with LifecycleMixin, or with inlines of one. The logged-in user is the actor."""
 
     action_form = LifecycleActionForm
-
-    def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
-        names = governed_fields(self.model) if obj else []
-        return list(dict.fromkeys([*super().get_readonly_fields(request, obj), *names]))
-
-    def get_formsets_with_inlines(self, request: HttpRequest, obj: Any = None) -> Iterator[Any]:
-        for formset, inline in super().get_formsets_with_inlines(request, obj):
-            yield with_state_locked(formset), inline
 
     def get_actions(self, request: HttpRequest, action_location: Any = None) -> dict[str, Any]:
         # Django 5.2 has no locations, and its methods take no such argument.
@@ -59,29 +46,39 @@ class LifecycleAdmin(ModelAdmin):
         actions: dict[str, Any] = super().get_actions(request, *location)
         if self.actions is None or IS_POPUP_VAR in request.GET:
             return actions
-        if self.has_change_permission(request):
-            for name, step in steps_of(self.model).items():
-                if action := self.get_action(_bulk_action(step), *location):
-                    actions[name] = action
+        for name, step in steps_of(self.model).items():
+            is_open = self.has_change_permission(request) and step.is_open_to(request.user)
+            if is_open and (action := self.get_action(_bulk_action(step), *location)):
+                actions[name] = action
         return actions
 
     def get_urls(self) -> list[URLPattern]:
-        view = self.admin_site.admin_view(require_POST(self._step_view))
+        view = self.admin_site.admin_view(self._step_view)
         name = f"{self.opts.app_label}_{self.opts.model_name}_lifecycle"
         return [path("<path:object_id>/lifecycle/", view, name=name), *super().get_urls()]
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        response = super().changelist_view(request, extra_context)
+        context = getattr(response, "context_data", None) or {}
+        if (form := context.get("action_form")) is not None and "cl" in context:
+            form.initial[SEEN] = seen_now(self.model, context["cl"].result_list)
+        return response
 
     def render_change_form(
         self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
         response: Any = super().render_change_form(request, context, *args, **kwargs)
-        row = context.get("original")
+        edited = context.get("original")
         # Django finds the panel's template and styles only in an installed app.
-        if row is None or row._state.adding or not apps.is_installed("pgweir.contrib.django"):
+        if edited is None or edited._state.adding or not apps.is_installed("pgweir.contrib.django"):
             return response
+        seen = seen_now(self.model, [edited])  # first, so that it misses nothing that is not shown
+        row = self.model._base_manager.using(self._alias()).get(pk=edited.pk)
         may_change = self.has_change_permission(request, row)
         response.context_data |= {
             "pgweir_base": response.resolve_template(response.template_name),
-            "pgweir_url": self._url("lifecycle", row),
+            "pgweir_url": self._url(request, "lifecycle", row),
+            "pgweir_seen": seen,
             "pgweir_panels": [
                 panel(request, row, definition["name"], may_change)
                 for definition in definitions_of(self.model)
@@ -90,68 +87,40 @@ class LifecycleAdmin(ModelAdmin):
         response.template_name = "pgweir/admin/change_form.html"
         return response
 
-    def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
-        try:
-            return super().changeform_view(request, *args, **kwargs)
-        except (DatabaseError, WeirError) as error:
-            # The save was rolled back. The same request again gives the form with its error.
-            request.META["pgweir.refusal"] = explain(error)
-            return super().changeform_view(request, *args, **kwargs)
-
-    def get_form(
-        self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any
-    ) -> Any:
-        form = super().get_form(request, obj, change, **kwargs)
-        if obj is None:
-            offer_first_states(self.model, form.base_fields)
-        if not (refusal := request.META.get("pgweir.refusal")):
-            return form
-        return type(form.__name__, (form,), {"clean": lambda self: self.add_error(None, refusal)})
-
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        try:
-            with (
-                transaction.atomic(using=self._alias())
-                if "_save" in request.POST
-                else nullcontext()
-            ):
-                return super().changelist_view(request, extra_context)
-        except (DatabaseError, WeirError) as error:
-            if request.method != "POST":
-                raise
-            self.message_user(request, explain(error), messages.ERROR)
-            return HttpResponseRedirect(request.get_full_path())
-
-    def _alias(self) -> str:
-        return router.db_for_write(self.model)
-
-    def _url(self, view: str, row: Any) -> str:
+    def _url(self, request: HttpRequest, view: str, row: Any) -> str:
         name = f"admin:{self.opts.app_label}_{self.opts.model_name}_{view}"
-        return reverse(name, args=[quote(row.pk)], current_app=self.admin_site.name)
+        url = reverse(name, args=[quote(row.pk)], current_app=self.admin_site.name)
+        filters = self.get_preserved_filters(request)
+        return add_preserved_filters({"preserved_filters": filters, "opts": self.opts}, url)
 
     def _step_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
         row = self.get_object(request, unquote(object_id))
         if not self.has_change_permission(request, row):
             raise PermissionDenied
-        step = steps_of(self.model).get(request.POST.get("step", ""))
-        if row is None or step is None:
+        if row is None:
             raise Http404
-        if refusal := self._take(request, step, row):
-            self.message_user(request, f"{step.label} was refused: {refusal}", messages.ERROR)
+        step = steps_of(self.model).get(request.POST.get("step", ""))
+        if step is None:  # Signing in again leads here, without what was posted.
+            self.message_user(
+                request, "Nothing was done. Press the button again.", messages.WARNING
+            )
+        elif refusal := self._take(request, step, row):
+            self.message_user(request, f"{step.label} was refused. {refusal}", messages.ERROR)
         else:
             self.message_user(request, f"{step.label}: done.", messages.SUCCESS)
-        return HttpResponseRedirect(self._url("change", row))
+        return HttpResponseRedirect(self._url(request, "change", row))
 
     def _take(self, request: HttpRequest, step: Step, row: Any) -> str | None:
         """Takes the step and logs it, or returns why it was refused."""
         if not self.has_change_permission(request, row):
-            return "you may not change this"
+            return "You may not change this."
         try:
             with transaction.atomic(using=self._alias()):
-                step.run(row, request)
+                self._lock(row)
+                step.take(row, request)
                 self.log_change(request, row, step.label)
         except REFUSALS as error:
-            return explain(error)
+            return explain(error, words_for(self.model))
         return None
 
 
@@ -164,8 +133,10 @@ def _bulk_action(step: Step) -> Callable[..., None]:
                 refused[refusal].append(Truncator(str(row)).chars(40))
             else:
                 done += 1
-        level = messages.SUCCESS if not refused else messages.WARNING if done else messages.ERROR
-        model_admin.message_user(request, summary(step.label, done, refused), level)
+        if done:
+            model_admin.message_user(request, f"{step.label}: done for {done}.", messages.SUCCESS)
+        for summary in summaries(step.label, refused):
+            model_admin.message_user(request, summary, messages.ERROR)
 
     action.__name__ = step.name
     return action

@@ -9,10 +9,12 @@ from django import forms
 from django.http import HttpRequest
 
 from pgweir.contrib.django.admin.inlines import definitions_of
+from pgweir.contrib.django.admin.staleness import news
+from pgweir.contrib.django.lookup import declarations
+from pgweir.contrib.django.wording import as_label
 
 _REASON = forms.CharField(required=False, empty_value=None)
 _UNTIL = forms.DateTimeField(required=False)
-_VERSION = forms.IntegerField(required=False, min_value=0, max_value=2**31 - 1)
 
 
 @dataclass(frozen=True)
@@ -22,48 +24,68 @@ class Step:
     lifecycle: str
     transition: str | None
     run: Callable[[Any, HttpRequest], object]
+    permission: str | None
+    """What a user needs besides the change permission, if that has a name."""
+
+    def is_open_to(self, user: Any, row: Any = None) -> bool:
+        needed = self.permission
+        return bool(not needed or user.has_perm(needed) or (row and user.has_perm(needed, row)))
+
+    def take(self, row: Any, request: HttpRequest) -> None:
+        """Raises a refusal, which must end the atomic block. `row` is locked."""
+        if not self.is_open_to(request.user, row):
+            raise forms.ValidationError("You do not have permission to do this.")
+        if changed := news(request, row, self.lifecycle):
+            raise forms.ValidationError(f"It has changed since the page was loaded. {changed}")
+        self.run(row, request)
 
 
 def steps_of(model: type[Any]) -> dict[str, Step]:
     """Each user transition, freeze and unfreeze, by the name that a form posts."""
-    definitions = definitions_of(model)
-    steps = {}
+    definitions, meta = definitions_of(model), model._meta
+    steps = []
     for definition in definitions:
         lifecycle, transitions = definition["name"], definition["transitions"]
         is_default = len(definitions) == 1 or lifecycle == model.lifecycle_name
         suffix, aside = ("", "") if is_default else (f":{lifecycle}", f" ({lifecycle})")
-        plain: list[tuple[str, str | None, Callable[..., object]]] = [
-            (f"transition_{name}", name, partial(_apply, name))
-            for name in sorted(transitions)
-            if transitions[name].get("run_by") != "system"
-        ]
-        plain += [("freeze", None, _freeze), ("unfreeze", None, _unfreeze)]
-        for name, transition, run in plain:
-            label = as_label(transition or name) + aside
-            step = Step(name + suffix, label, lifecycle, transition, partial(run, lifecycle))
-            steps[step.name] = step
-    return steps
+        for name in sorted(transitions):
+            if transitions[name].get("run_by") != "system":
+                names = f"transition_{name}{suffix}", as_label(name) + aside, lifecycle, name
+                run = partial(_apply, name, lifecycle)
+                steps.append(Step(*names, run, _named_permission(model, lifecycle, name)))
+        for name, change in (("freeze", _freeze), ("unfreeze", _unfreeze)):
+            permission = f"{meta.app_label}.{name}_{meta.model_name}"
+            label, run = as_label(name) + aside, partial(change, lifecycle)
+            steps.append(Step(name + suffix, label, lifecycle, None, run, permission))
+    return {step.name: step for step in steps}
 
 
-def as_label(name: str) -> str:
-    return name.replace("_", " ").capitalize()
+def _named_permission(model: Any, lifecycle: str, transition: str) -> str | None:
+    declared = declarations(model).get(lifecycle)
+    permission = declared and getattr(
+        declared.definition.transitions[transition], "permission", None
+    )
+    return permission if isinstance(permission, str) else None
+
+
+def _reason(request: HttpRequest) -> str | None:
+    reason: str | None = _REASON.clean(request.POST.get("reason"))
+    return reason
 
 
 def _apply(transition: str, lifecycle: str, row: Any, request: HttpRequest) -> None:
     row.apply_transition(
-        transition,
-        lifecycle=lifecycle,
-        user=request.user,
-        reason=_REASON.clean(request.POST.get("reason")),
-        expected_version=_VERSION.clean(request.POST.get("version")),
+        transition, lifecycle=lifecycle, user=request.user, reason=_reason(request)
     )
 
 
 def _freeze(lifecycle: str, row: Any, request: HttpRequest) -> None:
     until = _UNTIL.clean(request.POST.get("until"))
-    reason = _REASON.clean(request.POST.get("reason"))
-    row.subject(lifecycle).freeze(until, actor=request.user, reason=reason)
+    if row.subject(lifecycle).status().frozen:
+        raise forms.ValidationError("It is frozen already.")
+    row.subject(lifecycle).freeze(until, actor=request.user, reason=_reason(request))
 
 
 def _unfreeze(lifecycle: str, row: Any, request: HttpRequest) -> None:
-    row.subject(lifecycle).unfreeze(actor=request.user)
+    if not row.subject(lifecycle).unfreeze(actor=request.user, reason=_reason(request)):
+        raise forms.ValidationError("It is not frozen.")

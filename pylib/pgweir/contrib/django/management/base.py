@@ -9,6 +9,7 @@ import click
 from django.core.management import BaseCommand, CommandError
 from django.db import DEFAULT_DB_ALIAS
 
+from pgweir.client import Weir
 from pgweir.contrib.django.connection import DjangoWeir
 from pgweir.errors import WeirError
 from pgweir.text import printable
@@ -55,12 +56,16 @@ class DatabaseCommand(ClickCommand):
     def run(self, given: list[str], options: dict[str, Any]) -> None:
         arguments = self.command.make_context(self.command.name, given).params
         del arguments["dsn"]
-        assert self.command.callback
         output: Any = self.stdout
         output.ending = ""  # Django would end each write with a newline.
         with DjangoWeir(options["database"]) as weir, redirect_stdout(output):
             try:
-                unwrap(self.command.callback)(weir, **arguments)
+                self.call(weir, options["database"], **arguments)
             except SystemExit as ending:  # It would end a program that used call_command.
                 if ending.code:
                     raise CommandError(f"{self.command.name} found a problem") from None
+
+    def call(self, weir: Weir, alias: str, **arguments: Any) -> None:
+        """Does the subcommand's work."""
+        assert self.command.callback
+        unwrap(self.command.callback)(weir, **arguments)

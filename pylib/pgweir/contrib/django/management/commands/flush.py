@@ -2,10 +2,13 @@
 
 from typing import Any
 
+from django.core.management import CommandError, CommandParser
 from django.core.management.commands import flush
 from django.db import connections, router, transaction
 
-# These hold the lifecycles and the plans, which are definitions, as the schema is.
+from pgweir.compat.django import is_testing
+
+# These hold lifecycles, plans and models' keys, which are definitions, as the schema is.
 _KEPT = [
     "accessor_branches",
     "bound_columns",
@@ -15,6 +18,7 @@ _KEPT = [
     "receipt_secret",
     "renames",
     "states",
+    "table_keys",
     "transitions",
 ]
 _TABLES = """
@@ -28,12 +32,23 @@ _TABLES = """
 class Command(flush.Command):
     help = f"{flush.Command.help} That includes pgweir's credits, history, limits and jobs."
 
+    def add_arguments(self, parser: CommandParser) -> None:
+        super().add_arguments(parser)
+        parser.add_argument(
+            "--with-ledger", action="store_true", help="Erases a credit ledger that has entries."
+        )
+
     def handle(self, **options: Any) -> None:
         connection = connections[options["database"]]
         if connection.vendor != "postgresql" or not router.allow_migrate(
             connection.alias, "pgweir"
         ):
             super().handle(**options)
+        elif not (options.get("with_ledger") or is_testing()) and _has_entries(connection):
+            raise CommandError(
+                "Nothing was flushed: pgweir's credit ledger has entries, and dumpdata does not "
+                "save those. Save them with pg_dump, and pass --with-ledger to erase them."
+            )
         elif options["interactive"] and not _is_confirmed(connection.settings_dict["NAME"]):
             self.stdout.write("Flush cancelled.")
         else:
@@ -41,6 +56,15 @@ class Command(flush.Command):
             with transaction.atomic(connection.alias):
                 _empty_tables(connection, options.get("reset_sequences", True))
                 super().handle(**options | {"interactive": False})
+
+
+def _has_entries(connection: Any) -> bool:
+    with connection.cursor() as cursor:
+        cursor.execute("select to_regclass('weir_private.credit_entries') is not null")
+        if cursor.fetchone()[0]:
+            cursor.execute("select from weir_private.credit_entries limit 1")
+            return bool(cursor.rowcount)
+    return False
 
 
 def _is_confirmed(database: str) -> bool:
