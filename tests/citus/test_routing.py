@@ -127,6 +127,7 @@ def test_a_lifecycle_charges_spends_and_rolls_back(db, listings, login):
     rules = {
         "costs": {"amount": 30, "owner": {"column": "user_id", "prefix": "user:"}},
         "rate_limits": [{"max_hits": 2, "per": "1 hour", "scope": "actor"}],
+        "rollback_within": "1 hour",
     }
     listings.define(publish=rules)
     listings.add(1, 2, 3)
