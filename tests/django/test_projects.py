@@ -121,6 +121,13 @@ ARRIVING = """SeparateDatabaseAndState([], [CreateModel("Payout", [
         auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
     ("status", models.CharField(max_length=9, default="due"))], {"abstract": False})])"""
 
+BACK_AND_STILL_GUARDED = """
+run("migrate", "pay", "0001")
+assert weir.lifecycle("pay_payout").subject(1).status().frozen
+with pytest.raises(pgweir.DirectStateWrite):
+    connection.cursor().execute("update pay_payout set status = 'paid'")
+"""
+
 
 def test_keys_and_records_outlast_a_move_to_another_app(project):
     project.run(MAKE_AND_MIGRATE + FUND_AND_FREEZE)
@@ -134,7 +141,7 @@ def test_keys_and_records_outlast_a_move_to_another_app(project):
         }
     )
     project.run(MAKE_AND_MIGRATE.replace(', "pay"', ""))
-    project.run(STILL_THERE.format("bank.Payout"))
+    project.run(STILL_THERE.format("bank.Payout") + BACK_AND_STILL_GUARDED)
 
 
 IS_GUARDED = """
@@ -177,6 +184,26 @@ with pytest.raises(CommandError):
     run("pgweir_doctor")
 """)
     assert all(text in printed for text in ("pgweir.W001", "pgweir.W002", "models: problem: the"))
+
+
+CHARGED = """
+class Studio(models.Model): pass
+class Gig(LifecycleMixin):
+    status = models.CharField(max_length=9, default="due")
+    studio = models.ForeignKey(Studio, models.CASCADE)
+    lifecycles = (ModelDefinition(
+        "gig", initial="due", states={"due": State(), "paid": State()},
+        transitions={"pay": ModelTransition(["due"], "paid", transfers=[
+            Transfer(Column("studio", prefix="pay.studio:"),
+                     Column("studio", prefix="gigs.studio:"), 1),
+            Transfer(Column("studio", prefix="escrow:"), "fees", 1)])}),)
+"""
+
+
+def test_a_prefix_that_is_not_that_of_its_foreign_keys_model_is_reported(project):
+    project.write({"pay/models.py": "from pgweir import Column, Transfer" + BASE + CHARGED})
+    printed = project.run(MAKE_AND_MIGRATE + 'run("check", databases=["default"])')
+    assert printed.count("W002") == 1 and "'gigs.studio:', but the keys of pay.Studio" in printed
 
 
 TENANTS = """

@@ -33,6 +33,7 @@ _OUR_DENIALS = frozenset(
     {
         "actor_required",
         "budget_exceeded",
+        "children_not_ready",
         "cooldown_active",
         "deadline_passed",
         "deleted",
@@ -63,6 +64,7 @@ _OUR_DENIALS = frozenset(
         "unknown_history",
         "unknown_subject",
         "unknown_transition",
+        "wrong_parent_state",
     }
 )
 

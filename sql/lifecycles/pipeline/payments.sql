@@ -26,6 +26,9 @@ begin
     if v_leg.amount is null then
       perform weir_private.reject_null_limit(
         case v_leg.kind when 'deduct' then 'the cost' else 'the amount to transfer' end, subject);
+    elsif v_leg.amount < 0 then
+      perform weir_private.bad_argument('invalid_amount', format(
+        'the amount to pay is negative for subject %s', weir_private.quoted(subject)));
     elsif v_leg.payer is null then
       perform weir_private.reject_null_limit('the owner to charge', subject);
     elsif v_leg.payee is null and v_leg.kind = 'transfer' then
@@ -35,7 +38,6 @@ begin
     elsif v_leg.spender is not null then
       v_leg.spender := weir_private.valid_spender(v_leg.spender);
     end if;
-    v_leg.amount := weir_private.valid_number('amount', v_leg.amount, 0);
     v_leg.payer := weir_private.valid_key('owner', v_leg.payer);
     v_leg.payee :=
       case when v_leg.payee is not null then weir_private.valid_key('owner', v_leg.payee) end;

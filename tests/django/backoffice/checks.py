@@ -1,5 +1,7 @@
 """Run by Django's own test runner."""
 
+import re
+from copy import deepcopy
 from datetime import UTC, datetime
 from decimal import Decimal
 from io import StringIO
@@ -211,6 +213,40 @@ class Lifecycles(Case):
         self.assertEqual(subject.history()[0].reason, "cleared")
         self.shows(self.press("transition_publish:sale", **frozen), "was refused")
         self.assertEqual(self.states()[0], "draft")
+
+    def charge_the_sellers_id_for_publishing(self):
+        sale = deepcopy(DEFINITIONS[0])
+        sale["transitions"]["publish"]["costs"] = {"owner": "x", "amount": {"column": "seller_id"}}
+        self.weir.define_lifecycle(sale)
+        self.weir.credits("x").add(10**6)
+        self.enterContext(mock.patch.dict(Advert.lifecycle_definition("default", "sale"), sale))
+
+    def test_a_press_pays_no_amount_that_its_page_did_not_show(self):
+        self.charge_the_sellers_id_for_publishing()
+        seen = self.page().context["pgweir_seen"]
+        Advert.objects.update(seller=Seller.objects.create(name="Bob"))
+        page = self.press("transition_publish:sale", pgweir_seen=seen)
+        self.shows(page, "was refused", "Someone changed the seller.")
+        seen = page.context["pgweir_seen"]
+        self.shows(self.press("transition_publish:sale", pgweir_seen=seen), "done.")
+
+    def test_a_row_with_a_bad_amount_can_be_frozen_and_a_deleted_one_says_so(self):
+        self.charge_the_sellers_id_for_publishing()
+        Advert.objects.update(seller=Seller.objects.create(pk=-1, name="Bob"))
+        self.shows(self.press("freeze:sale"), "is negative for subject", "Frozen until")
+        self.advert.pk += 1
+        self.shows(self.press("freeze:sale"), "Perhaps it was deleted")
+
+    def test_a_stale_inline_neither_deletes_a_moved_row_nor_loses_an_edit(self):
+        url = f"/admin/backoffice/seller/{self.seller.pk}/change/"
+        (tick,) = re.findall(r'advert_set-0-DELETE" value="(.*?)"', self.client.get(url).text)
+        rows = {"TOTAL_FORMS": 1, "INITIAL_FORMS": 1, "0-id": self.advert.pk, "0-title": "new"}
+        data = {"name": "Ann"} | {f"advert_set-{name}": value for name, value in rows.items()}
+        self.advert.apply_transition("publish", lifecycle="sale")
+        self.shows(self.client.post(url, data | {"advert_set-0-DELETE": tick}), "changed its state")
+        Advert.objects.update(seller=Seller.objects.create(name="Bob"))
+        self.shows(self.client.post(url, data), "deleted or moved meanwhile")
+        self.assertEqual(Advert.objects.get().title, MARKUP)
 
     def test_a_stale_list_and_a_row_that_is_not_frozen_are_refused(self):
         url = "/admin/backoffice/advert/"

@@ -10,7 +10,7 @@ from django.db import migrations
 from django.db.migrations.operations.fields import FieldOperation
 
 from pgweir.compat.django import Changes
-from pgweir.contrib.django.definitions import Declaration, Document, declare, map_columns
+from pgweir.contrib.django.definitions import Declaration, Document, columns_in, declare
 from pgweir.contrib.django.lookup import declarations
 from pgweir.contrib.django.migrated import Last, former_label, migrated, operations_in
 from pgweir.contrib.django.operations import (
@@ -127,7 +127,8 @@ def _update(changes: Changes, graph: Any, declared: Declaration, last: Last | No
         _step_aside(own, old, new, define)
     elif old != new or last.model not in (label, None):
         pending = _migrations_of(app, changes, graph, last)
-        pending[-1].operations.append(define(new, old))
+        # A table that was renamed by hand has its old name back only after this step is undone.
+        pending[-1].operations.append(define(new, old if old["table"] == new["table"] else None))
 
 
 def _step_aside(altering: list[Any], old: Document, new: Document, define: Any) -> None:
@@ -174,17 +175,11 @@ def _alters(app: str, operation: Any, declared: Declaration, old: Document) -> b
         return bool(f"{app}.{operation.name_lower}" == meta.label_lower)
     if not isinstance(operation, FieldOperation):
         return False
-    label, columns = f"{app}.{operation.model_name_lower}", _columns(declared.document)
-    if label == meta.label_lower and columns != _columns(old):
+    label, columns = f"{app}.{operation.model_name_lower}", columns_in(declared.document)
+    if label == meta.label_lower and columns != columns_in(old):
         return True
     fields = [field for field in meta.concrete_fields if field.column in columns]
     if isinstance(operation, migrations.AlterField):
         # Retyping a key retypes the foreign keys that point at it, in other apps too.
         fields += [field.target_field for field in fields if field.is_relation]
     return (label, operation.name) in {(f.model._meta.label_lower, f.name) for f in fields}
-
-
-def _columns(definition: Document) -> set[str]:
-    found: set[str] = set()
-    map_columns(definition, found.add)
-    return found

@@ -62,7 +62,8 @@ class ModelDefinition(Definition):
 
 def plain_document(definition: Definition | Mapping[str, Any]) -> Document:
     """The definition as JSON's own types, which a migration file can spell."""
-    return dict(json.loads(str(document(as_document(definition)))))
+    plain = as_document(definition)
+    return dict(json.loads(str(document(plain, f"the lifecycle {plain.get('name')!r}"))))
 
 
 def field_named(model: Any, name: str) -> Any:
@@ -124,6 +125,13 @@ def map_columns(value: Any, change: Callable[[str], object], key: str = "") -> A
         inner = "column" if key in _MANY_COLUMNS else ""
         return [map_columns(item, change, inner) for item in value]
     return change(value) if key in _ONE_COLUMN else value
+
+
+def columns_in(value: Any) -> set[str]:
+    """The columns that a document, or a part of one, names."""
+    found: set[str] = set()
+    map_columns(value, found.add)
+    return found
 
 
 def sources_in(value: Any) -> Iterator[Document]:

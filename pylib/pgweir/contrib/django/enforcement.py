@@ -1,5 +1,6 @@
 """Sees to it that a lifecycle which a model declares is in force, or else is not silent."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ from django.db import connections, router
 from django.db.migrations.recorder import MigrationRecorder
 
 from pgweir.contrib.django.connection import get_weir
-from pgweir.contrib.django.definitions import Declaration, quoted_table, sources_in
+from pgweir.contrib.django.definitions import Declaration, Document, field_named, sources_in
 from pgweir.contrib.django.keys import prefix_of
 from pgweir.contrib.django.lookup import all_declarations, declarations
 from pgweir.contrib.django.migrated import loader, migrated
@@ -33,8 +34,12 @@ def _is_unguarded(declared: Declaration, alias: str) -> bool:
     connection = connections[alias]
     if connection.vendor != "postgresql":
         return declared.model._meta.db_table in connection.introspection.table_names()
+    return _lacks_triggers(connection, declared.document)
+
+
+def _lacks_triggers(connection: Any, document: Document) -> bool:
     with connection.cursor() as wrapper:  # The driver's own cursor is not counted by tests.
-        arguments = declared.document["column"], quoted_table(declared.model)
+        arguments = document["column"], document["table"]
         return bool(wrapper.cursor.execute(_IS_GUARDED, arguments).fetchone() == (False,))
 
 
@@ -62,21 +67,29 @@ def problems_in(alias: str) -> Iterator[tuple[Any, str]]:
     for declared in all_declarations():
         if _is_unguarded(declared, alias):
             yield declared.model, _complaint(declared, alias)
-        for prefix in {source.get("prefix") for source in sources_in(declared.document)}:
-            for owner in apps.get_models():
-                if prefix == f"{owner._meta.label_lower}:" != f"{prefix_of(owner, alias)}:":
-                    name, kept = declared.document["name"], f"{prefix_of(owner, alias)}:"
-                    yield (
-                        declared.model,
-                        (
-                            f"the lifecycle {name!r} has the prefix {prefix!r}, but the keys of "
-                            f"{owner._meta.label} start with {kept!r}"
-                        ),
-                    )
+        for prefix, owner in _prefixes_meant_for_models(declared):
+            if prefix != (kept := f"{prefix_of(owner, alias)}:"):
+                has = f"the lifecycle {declared.document['name']!r} has the prefix {prefix!r}"
+                label = owner._meta.label
+                yield declared.model, f"{has}, but the keys of {label} start with {kept!r}"
+
+
+def _prefixes_meant_for_models(declared: Declaration) -> set[tuple[str, Any]]:
+    """Each prefix that names a model, or looks as if it did and goes with a foreign key to one."""
+    models = {f"{model._meta.label_lower}:": model for model in apps.get_models()}
+    found = set()
+    for source in sources_in(declared.document):
+        prefix, field = source["prefix"], field_named(declared.model, source.get("column", ""))
+        if prefix in models:
+            found.add((prefix, models[prefix]))
+        elif field and field.is_relation and re.fullmatch(r"\w+\.\w+:", prefix):
+            found.add((prefix, field.related_model._meta.concrete_model))
+    return found
 
 
 def define_the_rest(using: str, **signal: object) -> None:
-    """After `migrate`, defines what has no migrations, and what a router kept one from defining."""
+    """After `migrate`, defines what has no migrations, and what the applied ones should have left
+    defined, had no router stood in the way and no model been moved back."""
     connection, files = connections[using], loader()
     if connection.vendor != "postgresql" or not router.allow_migrate(using, "pgweir"):
         return
@@ -85,11 +98,11 @@ def define_the_rest(using: str, **signal: object) -> None:
             cursor.execute("select to_regnamespace('weir') is null")
             if cursor.fetchone()[0]:
                 cursor.execute(install_sql())
+    applied = migrated(files.graph, MigrationRecorder(connection).applied_migrations())
+    documents = [last.document for last in applied.values() if last.model]
     for declared in all_declarations():
-        if tenant_of(connection) or not _is_unguarded(declared, using):
-            continue
-        last = migrated(files.graph).get(declared.document["name"])
         if declared.model._meta.app_label in files.unmigrated_apps:
-            get_weir(using).define_lifecycle(declared.document)
-        elif last and last.migration in MigrationRecorder(connection).applied_migrations():
-            get_weir(using).define_lifecycle(last.document)
+            documents.append(declared.document)
+    for document in () if tenant_of(connection) else documents:
+        if _lacks_triggers(connection, document):
+            get_weir(using).define_lifecycle(document)

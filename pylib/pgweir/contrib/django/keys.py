@@ -59,6 +59,11 @@ def _ask(connection: Any, query: str, *arguments: object) -> list[Any]:
         return list(wrapper.cursor.execute(query, arguments).fetchall())
 
 
+def may_call(connection: Any, function: str) -> bool:
+    """Whether schema weir has this function, and the connection's role may call it."""
+    return bool(_ask(connection, _MAY_CALL, function))
+
+
 def _first_prefixes(connection: Any, prefixes: Mapping[Any, str]) -> dict[int, str]:
     """The models' prefixes by their tables' oids. That of a tenant's table names the tenant."""
     by_table = {quoted_table(model): prefix for model, prefix in prefixes.items()}
@@ -70,7 +75,7 @@ def _first_prefixes(connection: Any, prefixes: Mapping[Any, str]) -> dict[int, s
 
 def _look_up(connection: Any, model: Any) -> str | None:
     for oid, prefix in _first_prefixes(connection, {model: own_prefix(model)}).items():
-        if _follows_its_table(model) and _ask(connection, _MAY_CALL, "table_key"):
+        if _follows_its_table(model) and may_call(connection, "table_key"):
             return _ask(connection, "select weir.table_key(%s::oid)", oid)[0][0] or prefix
         return prefix
     return None
@@ -87,7 +92,7 @@ def _look_up_apart(alias: str, tenant: str | None, model: Any) -> str | None:
 
 
 def _keep(connection: Any, prefixes: Mapping[int, str], replace: bool = False) -> None:
-    if prefixes and _ask(connection, _MAY_CALL, "keep_table_key"):
+    if prefixes and may_call(connection, "keep_table_key"):
         _ask(connection, _KEEP, replace, list(prefixes), list(prefixes.values()))
         _known.clear()
 

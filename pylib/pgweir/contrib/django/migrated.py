@@ -1,6 +1,6 @@
 """What the migration files say about the lifecycles that `makemigrations` looks after."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -36,10 +36,12 @@ def operations_in(graph: Any) -> Iterator[tuple[tuple[str, str], Any]]:
     return ((key, step) for key in plan for step in graph.nodes[key].operations)
 
 
-def migrated(graph: Any) -> dict[str, Last]:
-    """The lifecycles that are defined at the end, by name."""
+def migrated(graph: Any, applied: Container[object] | None = None) -> dict[str, Last]:
+    """The lifecycles that are defined at the end of all migrations, or of these, by name."""
     found = {}
     for key, step in operations_in(graph):
+        if applied is not None and key not in applied:
+            continue
         if isinstance(step, DefineLifecycle):
             found[step.definition["name"]] = Last(key, step.model, step.definition, step.named_for)
         elif isinstance(step, LifecycleOperation):

@@ -9,7 +9,7 @@ from django.forms.formsets import DELETION_FIELD_NAME
 from django.http import HttpRequest
 
 from pgweir.compat.django import delete
-from pgweir.contrib.django.admin.merging import merging
+from pgweir.contrib.django.admin.merging import digest, merging
 from pgweir.contrib.django.definitions import field_of
 from pgweir.contrib.django.models import LifecycleMixin, governed_columns
 from pgweir.contrib.django.refusals import trial, try_write
@@ -76,8 +76,12 @@ def with_state_locked(formset: Any) -> Any:
         else:
             for name in form.fields.keys() & names:
                 form.fields[name].disabled = True
+            if tick := form.fields.get(DELETION_FIELD_NAME):
+                # Its value is the state that the page shows the row in.
+                tick.widget.attrs["value"] = _state_digest(form.instance, names)
 
     def clean(self: Any) -> None:
+        _refuse_stale_rows(self, names)
         formset.clean(self)
         if names:
             _try_together(self)
@@ -88,6 +92,21 @@ def with_state_locked(formset: Any) -> Any:
 
     members = {each.__name__: each for each in (add_fields, clean, save_existing_objects)}
     return type(formset.__name__, (formset,), members | {"form": merging(formset.form)})
+
+
+def _state_digest(row: Any, names: list[str]) -> str:
+    return "seen:" + digest([row.serializable_value(name) for name in names])
+
+
+def _refuse_stale_rows(formset: Any, names: list[str]) -> None:
+    for form in formset.initial_forms:
+        row, tick = form.instance, form.data.get(form.add_prefix(DELETION_FIELD_NAME), "")
+        if row._state.adding:
+            problem = f"A {row._meta.verbose_name} here was deleted or moved meanwhile."
+            raise forms.ValidationError(f"{problem} Nothing was saved. Load the page again.")
+        if tick.startswith("seen:") and tick != _state_digest(row, names):
+            problem = f"“{row}” has changed its state since the page was loaded."
+            raise forms.ValidationError(f"{problem} Save again to delete it all the same.")
 
 
 def _stays(form: Any) -> bool:

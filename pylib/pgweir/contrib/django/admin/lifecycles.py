@@ -13,7 +13,7 @@ from django.contrib.admin.templatetags.admin_urls import add_preserved_filters
 from django.contrib.admin.utils import quote, unquote
 from django.core.exceptions import PermissionDenied
 from django.db import transaction
-from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern, path, reverse
 from django.utils.text import Truncator
 
@@ -72,8 +72,9 @@ class LifecycleAdmin(SavingAdmin):
         # Django finds the panel's template and styles only in an installed app.
         if edited is None or edited._state.adding or not apps.is_installed("pgweir.contrib.django"):
             return response
-        seen = seen_now(self.model, [edited])  # first, so that it misses nothing that is not shown
         row = self.model._base_manager.using(self._alias()).get(pk=edited.pk)
+        # Before the panels, so that it misses nothing that is not shown.
+        seen = seen_now(self.model, [row if request.method == "POST" else edited])
         may_change = self.has_change_permission(request, row)
         response.context_data |= {
             "pgweir_base": response.resolve_template(response.template_name),
@@ -97,8 +98,8 @@ class LifecycleAdmin(SavingAdmin):
         row = self.get_object(request, unquote(object_id))
         if not self.has_change_permission(request, row):
             raise PermissionDenied
-        if row is None:
-            raise Http404
+        if row is None:  # The change page says that it is gone.
+            return HttpResponseRedirect("../change/")
         step = steps_of(self.model).get(request.POST.get("step", ""))
         if step is None:  # Signing in again leads here, without what was posted.
             self.message_user(
@@ -116,8 +117,9 @@ class LifecycleAdmin(SavingAdmin):
             return "You may not change this."
         try:
             with transaction.atomic(using=self._alias()):
-                self._lock(row)
-                step.take(row, request)
+                if (stored := self._lock(row)) is None:
+                    return "It was deleted meanwhile."
+                step.take(stored, request)
                 self.log_change(request, row, step.label)
         except REFUSALS as error:
             return explain(error, words_for(self.model))

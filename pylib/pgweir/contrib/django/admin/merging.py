@@ -32,9 +32,7 @@ class Merging:
             return
         for name in self.initial.keys() & self.fields.keys():
             if not isinstance(field := self.fields[name], forms.FileField):
-                self._shown[name] = self.data.get(
-                    self._seen_name(name), _digest(self.initial[name])
-                )
+                self._shown[name] = self.data.get(self._seen_name(name), digest(self.initial[name]))
                 field.widget.render = partial(self._with_digest, name, field.widget.render)
 
     def _seen_name(self: Any, name: str) -> str:
@@ -47,8 +45,8 @@ class Merging:
 
     def clean(self: Any) -> Any:
         for name in self._shown.keys() & self.cleaned_data.keys():
-            stored = _digest(self.initial[name])
-            posted, shown = _digest(self.cleaned_data[name]), self._shown[name]
+            stored = digest(self.initial[name])
+            posted, shown = digest(self.cleaned_data[name]), self._shown[name]
             if posted in (shown, stored) or self.fields[name].disabled:
                 self._keep_stored(name)
                 if posted != stored:
@@ -62,11 +60,11 @@ class Merging:
     def _keep_stored(self: Any, name: str) -> None:
         value = self.initial[name]
         if isinstance(self.fields[name], forms.ModelChoiceField):
-            if _digest(value) == _digest(self.cleaned_data[name]):
+            if digest(value) == digest(self.cleaned_data[name]):
                 return
             related = getattr(self.instance, name)
             value = related.all() if hasattr(related, "through") else related
-        elif _digest(value) == _digest(self.cleaned_data[name]) and not isinstance(
+        elif digest(value) == digest(self.cleaned_data[name]) and not isinstance(
             value, datetime | time
         ):
             return
@@ -94,7 +92,8 @@ def extended(form: Any, mixin: type) -> Any:
     return subclass
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
+    """Stands for a value in a page, which need not be one that its reader may see."""
     return hashlib.sha256(json.dumps(_as_shown(value), sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -3,12 +3,13 @@
 from functools import cache
 from typing import Any
 
-from django.db import router, transaction
+from django.db import connections, router, transaction
 from django.http import HttpRequest
 
 from pgweir.contrib.django.admin.inlines import words_for
 from pgweir.contrib.django.admin.refusals import REFUSALS, explain
 from pgweir.contrib.django.admin.steps import steps_of
+from pgweir.contrib.django.keys import may_call
 from pgweir.contrib.django.wording import Words, as_label, name_for
 from pgweir.lifecycles.results import HistoryEntry
 
@@ -28,10 +29,10 @@ def panel(request: HttpRequest, row: Any, lifecycle: str, may_change: bool) -> d
                 before=int(before) if before.isdecimal() and len(before) < 19 else None,
                 limit=_HISTORY_SIZE + 1,
             )
-            if may_change:
-                shown["buttons"] = _buttons(request, row, lifecycle, status.frozen, words)
     except REFUSALS as error:
         return shown | {"error": explain(error, words)}
+    if may_change:
+        shown |= _controls(request, row, lifecycle, status.frozen, words)
     if len(history) > _HISTORY_SIZE:
         query = request.GET.copy()
         query[cursor] = history[_HISTORY_SIZE - 1].history_id
@@ -54,10 +55,16 @@ def _lines(history: list[HistoryEntry], words: Words) -> list[list[object]]:
     ]
 
 
-def _buttons(
+def _controls(
     request: HttpRequest, row: Any, lifecycle: str, frozen: bool, words: Words
-) -> list[dict[str, Any]]:
-    options = {o.transition: o for o in row.buttons(user=request.user, lifecycle=lifecycle)}
+) -> dict[str, Any]:
+    """A row whose transitions cannot be judged, as with a negative price, can still be frozen."""
+    options, shown = {}, {}
+    try:
+        with transaction.atomic(using=router.db_for_write(type(row), instance=row)):
+            options = {o.transition: o for o in row.buttons(user=request.user, lifecycle=lifecycle)}
+    except REFUSALS as error:
+        shown["error"] = explain(error, words)
     buttons: list[dict[str, Any]] = []
     toggle = "unfreeze" if frozen else "freeze"
     for step in steps_of(type(row)).values():
@@ -72,5 +79,8 @@ def _buttons(
             label, to = as_label(option.transition), words.label(option.to_state)
             buttons.append({"name": step.name, "label": label, "to": to, "against": against})
         elif step.name.partition(":")[0] == toggle and step.is_open_to(request.user, row):
-            buttons.append({"name": step.name, "label": as_label(toggle), "until": not frozen})
-    return buttons
+            button = {"name": step.name, "label": as_label(toggle), "until": not frozen}
+            if not may_call(connections[row._state.db], f"{toggle}_subject"):
+                button["against"] = ["This site's database role may not do this."]
+            buttons.append(button)
+    return shown | {"buttons": buttons}

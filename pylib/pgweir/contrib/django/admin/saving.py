@@ -96,9 +96,10 @@ class SavingAdmin(ModelAdmin):
     def _alias(self) -> str:
         return router.db_for_write(self.model)
 
-    def _lock(self, row: Any) -> None:
+    def _lock(self, row: Any) -> Any:
+        """Returns the row as it then is, or None if it is gone."""
         rows = self.model._base_manager.using(self._alias()).filter(pk=row.pk)
-        list(rows.select_for_update(no_key=True).values_list("pk"))
+        return rows.select_for_update(no_key=True).first()
 
 
 def _kept_fields(form: Any) -> str:

@@ -9,7 +9,7 @@ from django import forms
 from django.http import HttpRequest
 
 from pgweir.contrib.django.admin.inlines import definitions_of
-from pgweir.contrib.django.admin.staleness import news
+from pgweir.contrib.django.admin.staleness import edits, news
 from pgweir.contrib.django.lookup import declarations
 from pgweir.contrib.django.wording import as_label
 
@@ -35,7 +35,8 @@ class Step:
         """Raises a refusal, which must end the atomic block. `row` is locked."""
         if not self.is_open_to(request.user, row):
             raise forms.ValidationError("You do not have permission to do this.")
-        if changed := news(request, row, self.lifecycle):
+        page = request, row, self.lifecycle
+        if changed := news(*page) or (self.transition and edits(*page)):
             raise forms.ValidationError(f"It has changed since the page was loaded. {changed}")
         self.run(row, request)
 
