@@ -42,6 +42,7 @@
 -- Locks weir_private.lease_keys in exclusive mode.
 -- Locks weir_private.levels in access exclusive mode.
 -- Locks weir_private.lifecycles in access exclusive mode.
+-- Locks weir_private.periodic_jobs in access exclusive mode.
 -- Locks weir_private.public_access in access exclusive mode.
 -- Locks weir_private.quota_bounds in exclusive mode.
 -- Locks weir_private.quota_locks in exclusive mode.
@@ -92,7 +93,74 @@ where current_setting('pgweir.old_version', true) = '1'
 drop table weir_private.batch_items;
 
 alter table weir_private.lease_holders add column belongs_to text;
-alter table weir_private.jobs add column belongs_to text collate "C";
+
+alter table weir_private.jobs
+add column belongs_to text collate "C",
+add column started_at timestamptz,
+add column group_id bigint,
+add column follows_group bigint,
+add column lacks_queue boolean,
+add column lacks_priority boolean,
+add column is_newly_buried boolean,
+add column arg_notes jsonb,
+add column tracestate text;
+
+create index jobs_newly_buried on weir_private.jobs (job) where is_newly_buried;
+
+create index jobs_by_group on weir_private.jobs (group_id, phase, cancel_requested, job_id)
+where group_id is not null;
+
+alter table weir_private.periodic_jobs
+drop column changed_at,
+alter column seen_at drop not null,
+add column max_delay interval,
+add column is_paused boolean not null default false,
+add column missed_since timestamptz,
+add column belongs_to text collate "C";
+
+create index periodic_jobs_due on weir_private.periodic_jobs (next_tick_at) where seen_at is null;
+
+create index periodic_jobs_declared on weir_private.periodic_jobs (seen_at)
+where seen_at is not null and missed_since is null;
+
+-- Whoever ends a member, or closes the group, updates this row and then looks at the members. So
+-- they take turns, and the last of them sees all that the others did.
+create table weir_private.job_groups (
+  group_id bigint primary key,  -- from the jobs' sequence
+  created_at timestamptz not null,
+  closed_at timestamptz,
+  ended_at timestamptz,
+  then_job_id bigint,
+  on_failure_job_id bigint,
+  is_cancelled boolean not null default false,
+  is_undecided boolean not null default false,  -- it would have ended, but a member was being added
+  belongs_to text collate "C" not null,
+  then_job jsonb,  -- this and the next are items for weir.enqueue_jobs
+  on_failure_job jsonb,
+  removed jsonb not null default '{}',  -- how many members of each status have been deleted
+  constraint only_closed_groups_end check (ended_at is null or closed_at is not null)
+);
+
+create index job_groups_ended on weir_private.job_groups (ended_at) where ended_at is not null;
+create index job_groups_undecided on weir_private.job_groups (group_id) where is_undecided;
+
+-- A row for each group that still takes members. Whoever adds one updates it. That may be in a long
+-- transaction, so it is apart from the row that workers wait for.
+create table weir_private.job_group_intakes (
+  group_id bigint primary key,
+  added_in xid8
+);
+
+-- The options that workers have declared for each job. Null leaves one at the queue's default.
+create table weir_private.declared_jobs (
+  job text collate "C" primary key,
+  queue text collate "C",
+  priority integer,
+  max_attempts integer,
+  backoff interval,
+  declared_at timestamptz not null
+);
+
 
 drop index weir_private.jobs_new_by_dedupe_key;
 
@@ -431,10 +499,12 @@ create index tickets_due on weir_private.tickets (sweep_at) where sweep_at is no
 alter function weir.add_credits set schema weir_retired_3;
 alter function weir.add_money set schema weir_retired_3;
 alter function weir.credit_usage set schema weir_retired_3;
+alter function weir.enqueue_job set schema weir_retired_3;
 alter function weir.redact_credits set schema weir_retired_3;
 alter function weir.revoke_grant set schema weir_retired_3;
 alter function weir.run_calls set schema weir_retired_3;
 alter function weir.set_allowance set schema weir_retired_3;
+alter function weir.tick_periodic_job set schema weir_retired_3;
 alter function weir.unfreeze_subject set schema weir_retired_3;
 alter function weir.watch_credits set schema weir_retired_3;
 alter function weir_caller.run_calls set schema weir_retired_3_caller;
@@ -510,6 +580,7 @@ alter function weir_private.spend_from set schema weir_retired_3_private;
 alter function weir_private.spending set schema weir_retired_3_private;
 alter function weir_private.store_account set schema weir_retired_3_private;
 alter function weir_private.store_carried set schema weir_retired_3_private;
+alter function weir_private.store_periodic_job set schema weir_retired_3_private;
 alter function weir_private.store_window set schema weir_retired_3_private;
 alter function weir_private.sweep_credits set schema weir_retired_3_private;
 alter function weir_private.tables_of set schema weir_retired_3_private;
@@ -520,6 +591,7 @@ alter function weir_private.take_needs set schema weir_retired_3_private;
 alter function weir_private.ticket_kept_until set schema weir_retired_3_private;
 alter function weir_private.true_costs set schema weir_retired_3_private;
 alter function weir_private.verdict set schema weir_retired_3_private;
+alter function weir_private.with_error set schema weir_retired_3_private;
 alter function weir_private.write_capture set schema weir_retired_3_private;
 alter type weir_private.charge set schema weir_retired_3_private;
 alter type weir_private.facts set schema weir_retired_3_private;
@@ -673,6 +745,33 @@ begin
            'role must grant the levels again', weir_private.quoted(v_role)),
     jsonb_build_object('role', v_role))
   from pg_namespace where nspname = 'weir' and not pg_has_role(v_role, nspowner, 'member');
+end
+$$;
+
+create function weir_private.reject_zone(time_zone text) returns void
+language sql as $$
+  select weir_private.bad_argument(
+    'unknown_time_zone',
+    format('unknown time zone %s; use UTC or a name such as Europe/Berlin',
+           weir_private.quoted(time_zone)),
+    '{"argument": "time_zone"}')
+$$;
+
+create or replace function weir_private.valid_zone(time_zone text) returns text
+language plpgsql as $$
+begin
+  if time_zone = 'UTC' then
+    return time_zone;
+  elsif time_zone
+    ~* '^(UTC|GMT|Etc/GMT([+-]?(\d|1[0-2])|-1[34])|[a-z_-]{1,30}(/[a-z_-]{1,30}){1,2})$'
+  then
+    perform timezone(time_zone, timestamp '2001-01-01');
+    return time_zone;
+  end if;
+  raise invalid_parameter_value;
+exception when invalid_parameter_value then
+  perform weir_private.reject_zone(time_zone);
+  return null;
 end
 $$;
 
@@ -1066,19 +1165,24 @@ where expires_at > (select weir_private.now());
 comment on view weir.leases is
 'The leases that are held now. `token` is null below the manage level.';
 
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.job_status(phase weir_private.job_phase, cancel_requested boolean)
+returns text language sql stable
+return case
+  when phase <= 'ready' then 'pending'
+  when phase = 'skipped' and cancel_requested then 'cancelled'
+  else phase::text
+end;
+
+set local citus.enable_ddl_propagation = on;
+
 create or replace view weir.jobs as
 select
   j.job_id, j.job, case when viewer.may_see then j.args end as args, j.queue,
-  case
-    when j.phase <= 'ready' then 'pending'
-    when j.phase = 'skipped' and j.cancel_requested then 'cancelled'
-    else j.phase::text
-  end as status,
+  weir_private.job_status(j.phase, j.cancel_requested) as status,
   j.attempts,
-  greatest(j.run_at, case when j.phase = 'parked' then (
-    select g.opens_at from weir_private.job_gates as g
-    where g.job = j.job and g.limit_key = j.limit_key and g.queue = j.queue
-  ) end) as run_at,
+  greatest(j.run_at, gate.opens_at) as run_at,
   case when viewer.may_see then j.errors -> -1 ->> 'error' end as last_error,
   j.priority, j.max_attempts,
   case when viewer.may_see then j.dedupe_key end as dedupe_key,
@@ -1089,8 +1193,23 @@ select
   -- Clients of format 1 call each row `result`, and a column of that name would take its place.
   case when viewer.may_see then j.result end as return_value,
   case when viewer.may_see then j.progress end as progress,
-  j.cancel_requested, j.belongs_to
+  j.cancel_requested, j.belongs_to, j.started_at, j.group_id,
+  case
+    when j.phase > 'ready' then null
+    when exists (select from weir_private.paused_queues as p where p.queue = j.queue)
+      then 'its queue to be resumed'
+    when j.phase = 'parked' and gate.waits_for ? 'rate' then 'room in a rate limit'
+    when j.phase = 'parked' and gate.waits_for ? 'lease' then 'a key that another job holds'
+    when j.phase = 'parked' then 'a breaker to close'
+    when j.reason is not null then 'the end of a deferral'
+    when j.phase = 'scheduled' and j.attempts > 0 then 'its next attempt'
+    when j.phase = 'scheduled' then 'its time'
+    when exists (select from weir_private.declared_jobs as d where d.job = j.job) then 'a worker'
+    else 'a worker that declares it'
+  end as waiting_for
 from weir_private.jobs as j
+left join weir_private.job_gates as gate
+  on j.phase = 'parked' and (j.limit_key, j.job, j.queue) = (gate.limit_key, gate.job, gate.queue)
 cross join lateral (
   select
     (select weir_private.can_manage(current_user))
@@ -1103,13 +1222,163 @@ skipped or deferred. `errors` has the last twenty. `max_attempts` is null until 
 it was left to the worker. `return_value` is a completed job''s result, and `progress` the last that
 its latest run reported. A running job with `cancel_requested` has yet to be stopped. Arguments,
 keys, reasons, errors, results and progress show only to the role in `belongs_to` and to the manage
-level.';
+level. `started_at` is that of the latest run, and `waiting_for` says why a pending job is.';
 
 set local citus.enable_ddl_propagation = off;
+
+create function weir_private.with_declared_options(job weir_private.jobs) returns weir_private.jobs
+language plpgsql as $$
+declare
+  v_declared weir_private.declared_jobs;
+begin
+  select * into v_declared from weir_private.declared_jobs d where d.job = ($1).job;
+  job.lacks_queue := nullif(not found and job.queue is null, false);
+  job.lacks_priority := nullif(not found and job.priority is null, false);
+  job.queue := coalesce(job.queue, v_declared.queue);
+  job.priority := coalesce(job.priority, v_declared.priority);
+  job.max_attempts := coalesce(job.max_attempts, v_declared.max_attempts);
+  job.backoff := coalesce(job.backoff, v_declared.backoff);
+  return job;
+end
+$$;
+
+create or replace function weir_private.valid_job(job weir_private.jobs, at timestamptz)
+returns weir_private.jobs language plpgsql as $$
+begin
+  job.job := weir_private.valid_name('job', job.job);
+  job.queue := weir_private.valid_name('queue', coalesce(job.queue, 'default'));
+  job.args := weir_private.valid_document('args', coalesce(job.args, '{}'), 1048576);
+  if jsonb_typeof(job.args) <> 'object' then
+    perform weir_private.bad_argument('invalid_args', 'args must be a JSON object');
+  end if;
+  if num_nonnulls(job.run_at, job.max_attempts, job.backoff, job.dedupe_key, job.limit_key) > 0 then
+    perform weir_private.valid_instant('run_at', coalesce(job.run_at, at)),
+            weir_private.valid_number('max_attempts', coalesce(job.max_attempts, 1), 1),
+            weir_private.valid_duration('backoff', coalesce(job.backoff, '1 second')),
+            weir_private.valid_key('dedupe_key', coalesce(job.dedupe_key, '-')),
+            weir_private.valid_key('limit_key', coalesce(job.limit_key, '-'));
+  end if;
+  if job.arg_notes is not null then
+    perform weir_private.valid_document('arg_notes', job.arg_notes, 4194304);
+  end if;
+  job.run_at := coalesce(job.run_at, at);
+  job.priority := coalesce(job.priority, 0);
+  return job;
+end
+$$;
 
 create function weir_private.waiting_phase(run_at timestamptz, at timestamptz)
 returns weir_private.job_phase language sql immutable
 return case when run_at <= at then 'ready'::weir_private.job_phase else 'scheduled' end;
+
+create function weir_private.tracestate() returns text language sql stable
+return case when length(current_setting('pgweir.tracestate', true)) between 1 and 512
+            then current_setting('pgweir.tracestate', true) end;
+
+create or replace function weir_private.insert_job(
+  new weir_private.jobs, at timestamptz, on_duplicate text default null
+) returns weir.enqueue_result language plpgsql as $$
+declare
+  v_result weir.enqueue_result;
+begin
+  if weir_private.grants_are_lost() then
+    perform weir_private.require_installer();
+  end if;
+  new := weir_private.valid_job(weir_private.with_declared_options(new), at);
+  new.belongs_to := coalesce(new.belongs_to, current_user);  -- pgweir's own are the installer's
+  on_duplicate := weir_private.valid_on_duplicate(on_duplicate, new.dedupe_key);
+  if new.group_id is not null then
+    perform weir_private.join_group(new.group_id, new.belongs_to::name);
+    -- Folded into a job from outside, a member would be lost to its group.
+    new.dedupe_key := format('group %s: ', new.group_id) || new.dedupe_key;
+  end if;
+  -- A rival may insert the same dedupe key between the look and the insert; then look again.
+  loop
+    if new.dedupe_key is not null then
+      v_result.job_id := weir_private.fold_job(new, on_duplicate, at);
+      if v_result.job_id is not null then
+        v_result.created := false;
+        return v_result;
+      end if;
+    end if;
+
+    insert into weir_private.jobs as j (
+      job, args, queue, priority, run_at, max_attempts, backoff, dedupe_key, limit_key, phase,
+      created_at, replaced_at, traceparent, tracestate, belongs_to, group_id, follows_group,
+      lacks_queue, lacks_priority, arg_notes)
+    values (
+      new.job, new.args, new.queue, new.priority, new.run_at, new.max_attempts,
+      new.backoff, new.dedupe_key, new.limit_key, weir_private.waiting_phase(new.run_at, at), at,
+      case when on_duplicate <> 'keep' then at end, weir_private.traceparent(),
+      weir_private.tracestate(), new.belongs_to, new.group_id, new.follows_group, new.lacks_queue,
+      new.lacks_priority, new.arg_notes)
+    on conflict (dedupe_key, job, belongs_to)
+      where dedupe_key is not null and phase <= 'ready' and claim = 0 do nothing
+    returning j.job_id into v_result.job_id;
+    if found then
+      v_result.created := true;
+      return v_result;
+    end if;
+  end loop;
+end
+$$;
+
+create function weir_private.enqueue_job(
+  job text, args jsonb, queue text, priority integer, run_at timestamptz, max_attempts integer,
+  dedupe_key text, backoff interval, limit_key text, on_duplicate text, group_id bigint,
+  arg_notes jsonb, caller name
+) returns weir.enqueue_result
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_job weir_private.jobs;
+begin
+  select job, args, queue, priority, run_at, max_attempts, dedupe_key, backoff, limit_key, group_id,
+         arg_notes
+  into v_job.job, v_job.args, v_job.queue, v_job.priority, v_job.run_at, v_job.max_attempts,
+       v_job.dedupe_key, v_job.backoff, v_job.limit_key, v_job.group_id, v_job.arg_notes;
+  v_job.belongs_to := weir_private.level_holder(caller);
+  return weir_private.insert_job(v_job, weir_private.now(), on_duplicate);
+end
+$$;
+
+create function weir_caller.enqueue_job(
+  job text, args jsonb, queue text, priority integer, run_at timestamptz, max_attempts integer,
+  dedupe_key text, backoff interval, limit_key text, on_duplicate text, group_id bigint,
+  arg_notes jsonb
+) returns weir.enqueue_result language sql
+return weir_private.enqueue_job(
+  job, args, queue, priority, run_at, max_attempts, dedupe_key, backoff, limit_key, on_duplicate,
+  group_id, arg_notes, current_user);
+
+create function weir.enqueue_job(
+  job text,
+  args jsonb default '{}',
+  queue text default null,
+  priority integer default null,
+  run_at timestamptz default null,
+  max_attempts integer default null,
+  dedupe_key text default null,
+  backoff interval default null,
+  limit_key text default null,
+  on_duplicate text default 'keep',
+  group_id bigint default null,
+  arg_notes jsonb default null
+) returns setof weir.enqueue_result language plpgsql rows 1 as $$
+begin
+  return next weir_caller.enqueue_job(
+    job, args, queue, priority, run_at, max_attempts, dedupe_key, backoff, limit_key, on_duplicate,
+    group_id, arg_notes);
+end
+$$;
+
+comment on function weir.enqueue_job is
+'Adds a job, which workers see when the transaction commits. A higher `priority` runs first.
+`queue`, `priority`, `max_attempts` and `backoff` default to what workers have declared for the job,
+or else to default, 0, 3 and 2 seconds. `arg_notes` is handed to the worker, for a client''s use.
+`limit_key` groups jobs that the same limit would hold up; a worker fills it in if need be. If the
+role has a job with this name and `dedupe_key` waiting, none is added, and that one gets the higher
+priority. With an `on_duplicate` of keep it also gets the earlier time; with replace, the earlier
+time and the new arguments; with debounce, the new time and the new arguments.';
 
 create function weir_private.share_keys(one_role text, other_role text) returns boolean
 language sql immutable
@@ -1147,6 +1416,7 @@ begin
   if on_duplicate <> 'keep' then
     -- The attempts that were spent, and the limit that was met, belong to the old arguments.
     v_twin.args := new.args;
+    v_twin.arg_notes := new.arg_notes;
     v_twin.attempts := 0;
     v_twin.limit_key := new.limit_key;
     v_twin.replaced_at := at;
@@ -1154,7 +1424,7 @@ begin
   update weir_private.jobs j
   set args = v_twin.args, attempts = v_twin.attempts, limit_key = v_twin.limit_key,
       run_at = new.run_at, priority = greatest(j.priority, new.priority),
-      replaced_at = v_twin.replaced_at,
+      replaced_at = v_twin.replaced_at, arg_notes = v_twin.arg_notes,
       phase = case when j.phase = 'parked' and j.limit_key = v_twin.limit_key then j.phase
                    else weir_private.waiting_phase(new.run_at, at) end
   where j.job_id = v_twin.job_id;
@@ -1162,95 +1432,38 @@ begin
 end
 $$;
 
-create or replace function weir_private.insert_job(
-  new weir_private.jobs, at timestamptz, on_duplicate text default null
-) returns weir.enqueue_result language plpgsql as $$
-declare
-  v_result weir.enqueue_result;
-begin
-  if weir_private.grants_are_lost() then
-    perform weir_private.require_installer();
-  end if;
-  new := weir_private.valid_job(new, at);
-  new.belongs_to := coalesce(new.belongs_to, current_user);  -- pgweir's own are the installer's
-  on_duplicate := weir_private.valid_on_duplicate(on_duplicate, new.dedupe_key);
-  -- A rival may insert the same dedupe key between the look and the insert; then look again.
-  loop
-    if new.dedupe_key is not null then
-      v_result.job_id := weir_private.fold_job(new, on_duplicate, at);
-      if v_result.job_id is not null then
-        v_result.created := false;
-        return v_result;
-      end if;
-    end if;
-
-    insert into weir_private.jobs as j (
-      job, args, queue, priority, run_at, max_attempts, backoff, dedupe_key, limit_key, phase,
-      created_at, replaced_at, traceparent, belongs_to)
-    values (
-      new.job, new.args, new.queue, new.priority, new.run_at, new.max_attempts,
-      new.backoff, new.dedupe_key, new.limit_key, weir_private.waiting_phase(new.run_at, at), at,
-      case when on_duplicate <> 'keep' then at end, weir_private.traceparent(), new.belongs_to)
-    on conflict (dedupe_key, job, belongs_to)
-      where dedupe_key is not null and phase <= 'ready' and claim = 0 do nothing
-    returning j.job_id into v_result.job_id;
-    if found then
-      v_result.created := true;
-      return v_result;
-    end if;
-  end loop;
-end
-$$;
-
-create function weir_private.enqueue_job(
-  job text, args jsonb, queue text, priority integer, run_at timestamptz, max_attempts integer,
-  dedupe_key text, backoff interval, limit_key text, on_duplicate text, caller name
-) returns weir.enqueue_result
-language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+create or replace function weir_private.parse_job(item jsonb) returns weir_private.jobs
+language plpgsql as $$
 declare
   v_job weir_private.jobs;
 begin
-  select job, args, queue, priority, run_at, max_attempts, dedupe_key, backoff, limit_key
-  into v_job.job, v_job.args, v_job.queue, v_job.priority, v_job.run_at, v_job.max_attempts,
-       v_job.dedupe_key, v_job.backoff, v_job.limit_key;
-  v_job.belongs_to := weir_private.level_holder(caller);
-  return weir_private.insert_job(v_job, weir_private.now(), on_duplicate);
+  item := weir_private.valid_item(item, array[
+    'job', 'args', 'queue', 'priority', 'run_at', 'max_attempts', 'dedupe_key', 'backoff',
+    'limit_key', 'on_duplicate', 'group_id', 'arg_notes']);
+  v_job :=
+    jsonb_populate_record(v_job, item - '{priority,max_attempts,backoff,group_id}'::text[]);
+  v_job.group_id := weir_private.whole_number(item, 'group_id');
+  v_job.priority := weir_private.whole_number(item, 'priority');
+  v_job.max_attempts := weir_private.whole_number(item, 'max_attempts');
+  if item ->> 'backoff' is not null then
+    v_job.backoff := weir.parse_duration(item ->> 'backoff');
+  end if;
+  return v_job;
 end
 $$;
 
-create function weir_caller.enqueue_job(
-  job text, args jsonb, queue text, priority integer, run_at timestamptz, max_attempts integer,
-  dedupe_key text, backoff interval, limit_key text, on_duplicate text
-) returns weir.enqueue_result language sql
-return weir_private.enqueue_job(
-  job, args, queue, priority, run_at, max_attempts, dedupe_key, backoff, limit_key, on_duplicate,
-  current_user);
-
-create or replace function weir.enqueue_job(
-  job text,
-  args jsonb default '{}',
-  queue text default 'default',
-  priority integer default 0,
-  run_at timestamptz default null,
-  max_attempts integer default null,
-  dedupe_key text default null,
-  backoff interval default null,
-  limit_key text default null,
-  on_duplicate text default 'keep'
-) returns setof weir.enqueue_result language plpgsql rows 1 as $$
+create function weir_private.valid_later_job(item jsonb, refused text[] default '{}') returns jsonb
+language plpgsql as $$
 begin
-  return next weir_caller.enqueue_job(
-    job, args, queue, priority, run_at, max_attempts, dedupe_key, backoff, limit_key, on_duplicate);
+  perform weir_private.valid_job(weir_private.parse_job(item), weir_private.now()),
+          weir_private.valid_on_duplicate(item ->> 'on_duplicate', item ->> 'dedupe_key');
+  perform weir_private.bad_argument(
+    'invalid_value', format('%s cannot be set for a job that a schedule or group enqueues', key),
+    jsonb_build_object('argument', key))
+  from unnest(refused || '{run_at,group_id}') key where item ->> key is not null;
+  return item;
 end
 $$;
-
-comment on function weir.enqueue_job is
-'Adds a job, which workers see when the transaction commits. A higher `priority` runs first.
-`max_attempts` and `backoff` default to what the worker has for the job, or else to 3 and 2 seconds.
-`limit_key` groups jobs that the same limit would hold up; a worker fills it in if need be. If the
-role has a job with this name and `dedupe_key` waiting, none is added, and that one gets the higher
-priority. With an `on_duplicate` of keep it also gets the earlier time; with replace, the earlier
-time and the new arguments; with debounce, the new time and the new arguments.';
 
 create function weir_private.enqueue_jobs(jobs jsonb, caller name) returns setof weir.enqueue_result
 language plpgsql security definer set search_path = pg_catalog, pg_temp
@@ -1278,6 +1491,170 @@ $$;
 create or replace function weir.enqueue_jobs(jobs jsonb) returns setof weir.enqueue_result language sql
 return weir_private.enqueue_jobs(jobs, current_user);
 
+set local citus.enable_ddl_propagation = on;
+
+create view weir.declared_jobs as
+select job, queue, priority, max_attempts, backoff, declared_at from weir_private.declared_jobs;
+
+comment on view weir.declared_jobs is
+'The options that each job gets unless its enqueue says otherwise. Null is the queue''s default.';
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.place_early_jobs(declared weir_private.declared_jobs) returns void
+language sql as $$
+  update weir_private.jobs j
+  set queue = coalesce(case when j.lacks_queue then declared.queue end, j.queue),
+      priority = coalesce(case when j.lacks_priority then declared.priority end, j.priority),
+      lacks_queue = null, lacks_priority = null
+  where j.job_id = any (array(
+    select early.job_id from weir_private.jobs early
+    where early.job = declared.job and (early.lacks_queue or early.lacks_priority)
+      and (early.phase = 'ready' or early.phase = 'scheduled')
+    for no key update skip locked))
+$$;
+
+create function weir.declare_jobs(jobs jsonb) returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_now timestamptz := weir_private.now();
+  v_job weir_private.jobs;
+  v_item jsonb;
+  v_declared weir_private.declared_jobs;
+begin
+  for v_item in
+    select item from jsonb_array_elements(weir_private.valid_batch('jobs', jobs)) item
+    order by item ->> 'job' collate "C"
+  loop
+    v_job := weir_private.parse_job(
+      weir_private.valid_item(v_item, '{job,queue,priority,max_attempts,backoff}'));
+    perform weir_private.valid_job(v_job, v_now);
+    insert into weir_private.declared_jobs as d (
+      job, queue, priority, max_attempts, backoff, declared_at)
+    values (v_job.job, v_job.queue, v_job.priority, v_job.max_attempts, v_job.backoff, v_now)
+    on conflict (job) do update
+    set queue = v_job.queue, priority = v_job.priority, max_attempts = v_job.max_attempts,
+        backoff = v_job.backoff, declared_at = v_now
+    returning d.* into v_declared;
+    if v_declared.queue is not null or v_declared.priority is not null then
+      perform weir_private.place_early_jobs(v_declared);
+    end if;
+  end loop;
+end
+$$;
+
+comment on function weir.declare_jobs is
+'A worker calls this when it starts, with an object for each of its jobs: `job`, and any of `queue`,
+`priority`, `max_attempts` and `backoff`. Every enqueue then uses those unless it says otherwise.';
+
+create function weir_private.has_cancelled_or(
+  job_group weir_private.job_groups, phases weir_private.job_phase[]
+) returns boolean language plpgsql as $$
+begin
+  return job_group.removed ? 'cancelled' or exists (
+    select from unnest(phases || '{skipped}') wanted, lateral (
+      select from weir_private.jobs j
+      where j.group_id = job_group.group_id and j.phase = wanted
+        and j.cancel_requested >= (wanted = 'skipped')
+      order by j.cancel_requested desc, j.job_id desc limit 1) member);
+end
+$$;
+
+create function weir_private.has_succeeded(job_group weir_private.job_groups) returns boolean
+language sql
+return not weir_private.has_cancelled_or(job_group, '{ready,parked,scheduled,running,buried}');
+
+create function weir_private.follow_group(
+  job_group weir_private.job_groups, item jsonb, at timestamptz
+) returns bigint language plpgsql as $$
+declare
+  v_job weir_private.jobs;
+begin
+  if item is null then
+    return null;
+  end if;
+  v_job := weir_private.parse_job(item);
+  v_job.follows_group := job_group.group_id;
+  v_job.belongs_to := job_group.belongs_to;
+  return (weir_private.insert_job(v_job, at)).job_id;
+end
+$$;
+
+create function weir_private.fail_group(job_group weir_private.job_groups, at timestamptz)
+returns void language sql as $$
+  update weir_private.job_groups g
+  set on_failure_job_id = weir_private.follow_group(job_group, g.on_failure_job, at)
+  where g.group_id = job_group.group_id and g.on_failure_job_id is null
+$$;
+
+create function weir_private.complete_group(job_group weir_private.job_groups, at timestamptz)
+returns void language plpgsql as $$
+begin
+  perform from weir_private.job_group_intakes i where i.group_id = job_group.group_id
+  for update skip locked;
+  if not found then
+    update weir_private.job_groups g set is_undecided = true where g.group_id = job_group.group_id;
+  elsif weir_private.has_succeeded(job_group) then
+    delete from weir_private.job_group_intakes i where i.group_id = job_group.group_id;
+    update weir_private.job_groups g
+    set ended_at = at, then_job_id = weir_private.follow_group(job_group, g.then_job, at)
+    where g.group_id = job_group.group_id;
+  end if;
+end
+$$;
+
+create function weir_private.review_groups(group_ids bigint[], at timestamptz) returns void
+language plpgsql as $$
+declare
+  v_id bigint;
+  v_group weir_private.job_groups;
+begin
+  for v_id in select distinct id from unnest(group_ids) id where id is not null order by id loop
+    update weir_private.job_groups g set is_undecided = false
+    where g.group_id = v_id and g.ended_at is null returning * into v_group;
+    continue when not found;
+    if weir_private.has_cancelled_or(v_group, '{buried}') then
+      perform weir_private.fail_group(v_group, at);
+    elsif v_group.closed_at is not null and weir_private.has_succeeded(v_group) then
+      perform weir_private.complete_group(v_group, at);
+    end if;
+  end loop;
+end
+$$;
+
+create function weir_private.groups_of_ended(job_ids bigint[]) returns bigint[]
+language plpgsql as $$
+begin
+  return array(
+    select distinct j.group_id from unnest(job_ids) id, lateral (
+      select j.group_id, j.finished_at from weir_private.jobs j where j.job_id = id limit 1) j
+    where j.group_id is not null and j.finished_at is not null);
+end
+$$;
+
+create function weir_private.delete_jobs(job_ids bigint[], at timestamptz) returns void
+language plpgsql as $$
+declare
+  v_gone record;
+begin
+  for v_gone in
+    with deleted as (
+      delete from weir_private.jobs j where j.job_id = any (job_ids)
+      returning j.group_id, case
+        when j.phase = 'completed' or j.phase = 'skipped' and not j.cancel_requested
+        then j.phase::text else 'cancelled' end as status)
+    select group_id, status, count(*) as jobs from deleted where group_id is not null
+    group by group_id, status order by group_id
+  loop
+    update weir_private.job_groups g
+    set removed = g.removed || jsonb_build_object(
+      v_gone.status, coalesce((g.removed -> v_gone.status)::bigint, 0) + v_gone.jobs)
+    where g.group_id = v_gone.group_id;
+    perform weir_private.review_groups(array[v_gone.group_id], at);
+  end loop;
+end
+$$;
+
 create or replace function weir_private.open_gate(gate weir_private.job_gates, max_jobs bigint, at timestamptz)
 returns bigint language plpgsql as $$
 declare
@@ -1303,6 +1680,26 @@ begin
 end
 $$;
 
+set local citus.enable_ddl_propagation = on;
+
+alter type weir_private.job_outcome add attribute exception text collate "default";
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.with_error(
+  job weir_private.jobs, ending weir_private.job_outcome, at timestamptz
+) returns jsonb language sql stable as $$
+  select
+    case when jsonb_array_length(job.errors) >= 20 then job.errors - 0
+         else coalesce(job.errors, '[]') end
+    || jsonb_strip_nulls(jsonb_build_object(
+      'attempt', job.attempts, 'at', weir_private.utc_text(at), 'worker', job.worker,
+      'started_at', weir_private.utc_text(job.started_at), 'exception', left(ending.exception, 250),
+      'error', case when length(ending.error) > 8000
+                    then left(ending.error, 3996) || E'\n[...]\n' || right(ending.error, 3997)
+                    else coalesce(ending.error, 'no error was given') end))
+$$;
+
 create or replace function weir_private.newer_twin(old weir_private.jobs) returns bigint
 language plpgsql stable as $$
 begin
@@ -1322,7 +1719,7 @@ declare
   v_twin_id bigint;
 begin
   if ending.outcome in ('failed', 'buried', 'lapsed') then
-    job.errors := weir_private.with_error(job.errors, job.attempts, ending.error, at);
+    job.errors := weir_private.with_error(job, ending, at);
   elsif ending.outcome in ('deferred', 'released') then
     job.attempts := job.attempts - 1;
   end if;
@@ -1357,6 +1754,7 @@ begin
                    when ending.waits_for is not null then 'parked'
                    else weir_private.waiting_phase(job.run_at, at) end,
       finished_at = case when job.phase <> 'running' then at end,
+      is_newly_buried = nullif(job.phase = 'buried', false),
       run_at = weir_private.valid_instant('run_at', job.run_at),
       attempts = job.attempts, errors = job.errors, reason = left(ending.reason, 1000),
       limit_key = coalesce(ending.limit_key, j.limit_key), claimed_until = null,
@@ -1365,20 +1763,912 @@ begin
 end
 $$;
 
+create or replace function weir.finish_jobs(outcomes jsonb) returns setof bigint
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_outcomes weir_private.job_outcome[] := weir_private.parse_outcomes(outcomes);
+  v_now timestamptz := weir_private.now();
+  v_finished bigint[] := weir_private.lock_claimed_jobs(
+    array(select o from unnest(v_outcomes) o where o.outcome = 'completed'), v_now);
+  v_results jsonb := (
+    select jsonb_object_agg(o.job_id, o.result) from unnest(v_outcomes) o
+    where o.outcome = 'completed' and o.result is not null);
+  v_reasons jsonb := (
+    select jsonb_object_agg(o.job_id, left(o.reason, 1000)) from unnest(v_outcomes) o
+    where o.outcome = 'completed' and o.result is null and o.reason is not null);
+  v_limit_keys text[];
+  v_groups bigint[];
+  v_ended bigint[];
+begin
+  with completed as (
+    update weir_private.jobs j
+    set phase = 'completed', finished_at = v_now, claimed_until = null,
+        reason = coalesce(
+          weir_private.result_refusal(v_results -> j.job_id::text), v_reasons ->> j.job_id::text),
+        result = case when weir_private.result_refusal(v_results -> j.job_id::text) is null
+                      then v_results -> j.job_id::text end
+    where j.job_id = any (v_finished)
+    returning j.job_id, j.limit_key, j.group_id
+  )
+  select array_agg(job_id), array_agg(limit_key) filter (where limit_key is not null),
+         array_agg(distinct group_id) filter (where group_id is not null)
+  into v_finished, v_limit_keys, v_groups from completed;
+
+  if v_finished is null or cardinality(v_finished) < cardinality(v_outcomes) then
+    v_ended := weir_private.end_runs(
+      array(select o from unnest(v_outcomes) o where o.outcome <> 'completed' order by o.job_id),
+      v_now);
+    v_groups := v_groups || weir_private.groups_of_ended(v_ended);
+  end if;
+  if v_groups <> '{}' then
+    perform weir_private.review_groups(v_groups, v_now);
+  end if;
+  if v_limit_keys is not null then
+    perform weir_private.nudge_gates(v_limit_keys, v_now);
+  end if;
+  return query select unnest(v_finished || v_ended);
+end
+$$;
+
+comment on function weir.finish_jobs is
+'Ends claims, and returns the ids of the jobs whose claim still stood. Each object has `job_id`,
+`claim` and `outcome`: completed, with any `result` of up to 1 MiB, or the `reason` that it is
+missing; skipped, with a `reason`; failed, or buried to fail for good, with an `error` and perhaps
+the name of its `exception`; cancelled;
+or deferred or released, which spend no attempt. A deferral or a failure may give `run_at`, or
+`limit_key` and `waits_for`. A job that was asked to stop ends as cancelled, unless it completed.
+One that would wait again is skipped if a replace or debounce call has made a newer twin.';
+
+create or replace function weir_private.recover_jobs(at timestamptz) returns bigint
+language plpgsql as $$
+declare
+  v_job weir_private.jobs;
+  v_outcome weir_private.job_outcome;
+  v_ids bigint[] := array[]::bigint[];
+begin
+  for v_job in
+    select * from weir_private.jobs where phase = 'running' and claimed_until <= at
+    limit 1000 for update skip locked
+  loop
+    v_outcome.outcome := 'lapsed';
+    v_outcome.error := format('the claim of worker %s lapsed', weir_private.quoted(v_job.worker));
+    perform weir_private.end_run(v_job, v_outcome, at);
+    v_ids := v_ids || v_job.job_id;
+  end loop;
+  if v_ids <> '{}' then
+    perform weir_private.review_groups(weir_private.groups_of_ended(v_ids), at);
+  end if;
+  return cardinality(v_ids);
+end
+$$;
+
+set local citus.enable_ddl_propagation = on;
+
+alter type weir.claimed_job add attribute tracestate text collate "default";
+
+alter type weir.claimed_job add attribute group_id bigint;
+
+alter type weir.claimed_job add attribute arg_notes jsonb;
+
+comment on type weir.claimed_job is
+'`claim` must be handed back to renew or finish the job. `recovered` says that an earlier claim
+lapsed, so the job may have run in part. `traceparent` and `tracestate` are the settings of those
+names under `pgweir.`, as they stood at the enqueue. `group_id` is the group that the job is a
+member of, or follows.';
+
+set local citus.enable_ddl_propagation = off;
+
+create or replace function weir.claim_jobs(
+  worker text,
+  max_jobs integer default 1,
+  ttl interval default '30 seconds',
+  queues text[] default null,
+  jobs text[] default null,
+  defaults jsonb default null
+) returns setof weir.claimed_job
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_worker text := weir_private.valid_key('worker', worker);
+  v_count bigint := weir_private.valid_number('max_jobs', max_jobs, 1, 10000);
+  v_now timestamptz := weir_private.now();
+  v_until timestamptz := weir_private.add_utc(v_now, weir_private.valid_duration('ttl', ttl));
+  v_ids bigint[];
+begin
+  if weir_private.next_due(queues, jobs) <= v_now then
+    perform weir_private.ready_due_jobs(queues, jobs, v_now);
+  end if;
+  v_ids := weir_private.lock_next_jobs(queues collate "C", jobs, v_count);
+
+  return query
+  update weir_private.jobs j
+  set phase = 'running', claim = j.claim + 1, attempts = j.attempts + 1, worker = v_worker,
+      started_at = v_now, claimed_until = v_until, progress = null,
+      max_attempts = coalesce(
+        j.max_attempts, weir_private.whole_number(defaults -> j.job, 'max_attempts'), 3),
+      backoff = coalesce(
+        j.backoff, weir.parse_duration(defaults -> j.job ->> 'backoff'), '2 seconds')
+  where j.job_id = any (v_ids)
+  returning j.job_id, j.claim, j.job collate "default", j.args, j.queue collate "default",
+            j.attempts, j.max_attempts, j.recovered, j.traceparent, j.tracestate,
+            coalesce(j.group_id, j.follows_group), j.arg_notes;
+end
+$$;
+
+create function weir.take_burials(queues text[] default null, jobs text[] default null)
+returns setof bigint
+language sql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+  update weir_private.jobs set is_newly_buried = null
+  where job_id = any (array(
+    select j.job_id from weir_private.jobs j
+    where j.is_newly_buried and weir_private.is_served(j.queue, j.job, queues, take_burials.jobs)
+    limit 100 for no key update skip locked))
+  returning job_id
+$$;
+
+comment on function weir.take_burials is
+'The ids of up to 100 buried jobs of these queues and names, for a worker to announce. Each burial
+is given to one caller, that of a job whose worker died included.';
+
+create function weir_private.lock_matching(
+  statuses text[], status text, job text, queue text, args jsonb, group_id bigint
+) returns bigint[] language plpgsql as $$
+begin
+  if status <> all (statuses) then
+    perform weir_private.bad_argument('wrong_job_status', format(
+      'status must be one of %s, not %s', array_to_string(statuses, ', '),
+      weir_private.quoted(status)));
+  elsif num_nonnulls(status, job, queue, nullif(args, '{}'), group_id) = 0 then
+    perform weir_private.bad_argument('no_filter', 'give a status, job, queue, args or group_id');
+  end if;
+  return array(
+    select j.job_id from weir_private.jobs j
+    where weir_private.job_status(j.phase, j.cancel_requested) = any (statuses)
+      and ($2 is null or weir_private.job_status(j.phase, j.cancel_requested) = $2)
+      and ($3 is null or j.job = $3) and ($4 is null or j.queue = $4)
+      and ($5 is null or j.args @> $5) and ($6 is null or j.group_id = $6)
+    order by j.job_id for update);
+end
+$$;
+
+create function weir_private.retry(job_ids bigint[]) returns bigint
+language sql as $$
+  update weir_private.jobs j
+  set phase = 'ready', run_at = weir_private.now(), finished_at = null, reason = null,
+      attempts = case when j.phase <= 'ready' then j.attempts else 0 end, claim = j.claim + 1,
+      cancel_requested = false, is_newly_buried = null
+  where j.job_id = any (job_ids);
+  select cardinality(job_ids);
+$$;
+
+create function weir_private.mark_cancelled(job_ids bigint[]) returns void
+language sql as $$
+  update weir_private.jobs j set cancel_requested = true
+  where j.job_id = any (job_ids) and j.claimed_until is not null;
+  update weir_private.jobs j
+  set cancel_requested = true, phase = 'skipped', reason = 'cancelled', is_newly_buried = null,
+      finished_at = weir_private.now()
+  where j.job_id = any (job_ids) and j.claimed_until is null;
+$$;
+
+create function weir_private.cancel(job_ids bigint[]) returns bigint
+language sql as $$
+  select weir_private.mark_cancelled(job_ids);
+  select weir_private.review_groups(weir_private.groups_of_ended(job_ids), weir_private.now());
+  select cardinality(job_ids);
+$$;
+
+create or replace function weir.retry_job(job_id bigint) returns void
+language sql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+  select weir_private.require_status(job_id, 'retried', '{buried,skipped,cancelled,pending}');
+  select weir_private.retry(array[job_id]);
+$$;
+
+create function weir.retry_jobs(
+  status text default 'buried', job text default null, queue text default null,
+  args jsonb default null, group_id bigint default null
+) returns bigint
+language sql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_custom_plan set jit = off as $$
+  select weir_private.retry(weir_private.lock_matching(
+    '{buried,skipped,cancelled,pending}', coalesce(status, 'buried'), job, queue, args, group_id))
+$$;
+
+comment on function weir.retry_jobs is
+'Retries every job that has this status, and whatever else is given, and returns how many. `args`
+matches the jobs whose arguments contain it.';
+
+create or replace function weir.cancel_job(job_id bigint) returns void
+language sql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+  select weir_private.require_status(job_id, 'cancelled', '{pending,running,buried}');
+  select weir_private.cancel(array[job_id]);
+$$;
+
+create function weir.cancel_jobs(
+  status text default null, job text default null, queue text default null,
+  args jsonb default null, group_id bigint default null
+) returns bigint
+language sql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_custom_plan set jit = off as $$
+  select weir_private.cancel(
+    weir_private.lock_matching('{pending,running,buried}', status, job, queue, args, group_id))
+$$;
+
+comment on function weir.cancel_jobs is
+'Cancels every pending, running or buried job that passes the filter, and returns how many. The
+filter is that of weir.retry_jobs, and cannot be empty.';
+
+create or replace function weir.delete_job(job_id bigint) returns void
+language sql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+  select weir_private.require_status(
+    job_id, 'deleted', '{pending,completed,skipped,cancelled,buried}');
+  select weir_private.delete_jobs(array[job_id], weir_private.now());
+$$;
+
+comment on function weir.delete_job is
+'Deletes a job that is not running. To its group, one that had not succeeded counts as cancelled.';
+
+set local citus.enable_ddl_propagation = on;
+
+create view weir.job_groups as
+select
+  g.group_id,
+  case
+    when g.is_cancelled then 'cancelled'
+    when g.ended_at is not null then 'completed'
+    when n.cancelled + n.buried > 0 then 'failed'
+    when g.closed_at is null then 'open'
+    else 'running'
+  end as status,
+  n.pending + n.running + n.completed + n.skipped + n.cancelled + n.buried as total,
+  n.pending, n.running, n.completed, n.skipped, n.cancelled, n.buried,
+  g.created_at, g.closed_at, g.ended_at, g.then_job_id, g.on_failure_job_id, g.belongs_to
+from weir_private.job_groups as g
+cross join lateral jsonb_to_record(g.removed)
+  as gone (completed bigint, skipped bigint, cancelled bigint)
+cross join lateral (
+  select
+    count(*) filter (where j.status = 'pending') as pending,
+    count(*) filter (where j.status = 'running') as running,
+    count(*) filter (where j.status = 'completed') + coalesce(gone.completed, 0) as completed,
+    count(*) filter (where j.status = 'skipped') + coalesce(gone.skipped, 0) as skipped,
+    count(*) filter (where j.status = 'cancelled') + coalesce(gone.cancelled, 0) as cancelled,
+    count(*) filter (where j.status = 'buried') as buried
+  from weir.jobs as j
+  where j.group_id = g.group_id
+) as n;
+
+comment on view weir.job_groups is
+'`status` is open, running once it is closed, failed while a member is buried or cancelled, and in
+the end completed or cancelled. The counts include members that the sweep has removed.';
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.own_group(group_id bigint, caller name) returns weir_private.job_groups
+language plpgsql as $$
+declare
+  v_id bigint := weir_private.valid_number('group_id', group_id, 1);
+  v_group weir_private.job_groups;
+begin
+  select * into v_group from weir_private.job_groups g where g.group_id = v_id;
+  if not found then
+    perform weir_private.bad_argument('unknown_group', format('there is no group %s', v_id));
+  elsif not weir_private.may_handle(caller, v_group.belongs_to) then
+    perform weir_private.require_manage(caller, 'change another role''s group');
+  end if;
+  return v_group;
+end
+$$;
+
+create function weir_private.reject_ended_group(group_id bigint) returns void
+language sql as $$
+  select weir_private.bad_argument('group_ended', format('group %s has ended', group_id))
+$$;
+
+create function weir_private.join_group(group_id bigint, caller name) returns void
+language plpgsql as $$
+begin
+  if not exists (
+    select from weir_private.job_group_intakes i
+    where i.group_id = join_group.group_id and i.added_in = pg_current_xact_id()
+  ) then
+    perform weir_private.own_group(group_id, caller);
+    update weir_private.job_group_intakes i set added_in = pg_current_xact_id()
+    where i.group_id = join_group.group_id;
+    if not found then
+      perform weir_private.reject_ended_group(group_id);
+    end if;
+  end if;
+end
+$$;
+
+create function weir_private.open_job_group(then_job jsonb, on_failure_job jsonb, caller name)
+returns bigint language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_id bigint := weir_private.next_id('weir_private.job_ids');
+begin
+  perform weir_private.valid_later_job(item, refused => '{dedupe_key}')
+  from unnest(array[then_job, on_failure_job]) item where item is not null;
+  insert into weir_private.job_groups (group_id, created_at, belongs_to, then_job, on_failure_job)
+  values (v_id, weir_private.now(), weir_private.level_holder(caller), then_job, on_failure_job);
+  insert into weir_private.job_group_intakes (group_id) values (v_id);
+  return v_id;
+end
+$$;
+
+create function weir.open_job_group(then_job jsonb default null, on_failure_job jsonb default null)
+returns bigint language sql
+return weir_private.open_job_group(then_job, on_failure_job, current_user);
+
+comment on function weir.open_job_group is
+'Makes a group, and returns the `group_id` to enqueue its members with. Each argument is an object
+as for weir.enqueue_jobs. `then_job` is enqueued once, by the transaction that leaves the group
+closed and all its members completed or skipped. `on_failure_job` is enqueued once, when the first
+is buried or cancelled.';
+
+create function weir_private.close_job_group(group_id bigint, caller name) returns void
+language sql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+  select weir_private.own_group(group_id, caller);
+  update weir_private.job_groups g set closed_at = weir_private.now()
+  where g.group_id = close_job_group.group_id and g.closed_at is null;
+  select weir_private.review_groups(array[group_id], weir_private.now());
+$$;
+
+create function weir.close_job_group(group_id bigint) returns void language sql
+return weir_private.close_job_group(group_id, current_user);
+
+comment on function weir.close_job_group is
+'Lets the group end once its members have. Until then it takes more. It is safe to repeat.';
+
+create function weir_private.cancel_job_group(group_id bigint, caller name) returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_group weir_private.job_groups := weir_private.own_group(group_id, caller);
+  v_now timestamptz;
+begin
+  delete from weir_private.job_group_intakes i where i.group_id = v_group.group_id;
+  if not found then
+    perform weir_private.reject_ended_group(v_group.group_id)
+    where not (weir_private.own_group(v_group.group_id, caller)).is_cancelled;
+    return;
+  end if;
+  perform weir_private.mark_cancelled(array(
+    select j.job_id from weir_private.jobs j
+    where j.group_id = v_group.group_id and j.phase not in ('completed', 'skipped')
+    order by j.job_id for update));
+  v_now := weir_private.now();
+  update weir_private.job_groups g
+  set is_cancelled = true, is_undecided = false, ended_at = v_now,
+      closed_at = coalesce(g.closed_at, v_now)
+  where g.group_id = v_group.group_id;
+  perform weir_private.fail_group(v_group, v_now);
+end
+$$;
+
+create function weir.cancel_job_group(group_id bigint) returns void language sql
+return weir_private.cancel_job_group(group_id, current_user);
+
+comment on function weir.cancel_job_group is
+'Ends the group for good, cancels each member that has not succeeded, and enqueues `on_failure_job`
+unless that has been done. It is safe to repeat. Raises `group_ended` if the group has completed.';
+
+set local citus.enable_ddl_propagation = on;
+
+create type weir_private.cron as (
+  seconds integer[],  -- each array is sorted
+  minutes integer[],
+  hours integer[],
+  days integer[],  -- 32 stands for L, the month's last day, and 33 for LW, its last weekday
+  months integer[],
+  weekdays integer[],  -- 0 is Sunday; add 10 for the month's first, 20 its second, and 60 its last
+  needs_both_days boolean,  -- if neither field starts with a star, either may match
+  is_fixed boolean  -- neither the minute nor the hour starts with a star
+);
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.reject_cron(cron text, problem text) returns void
+language sql as $$
+  select weir_private.bad_argument(
+    'invalid_cron', format('%s is not a cron expression: %s', weir_private.quoted(cron), problem),
+    '{"argument": "cron"}')
+$$;
+
+create function weir_private.cron_term(term text, low integer, high integer, names text[])
+returns integer[] language plpgsql immutable as $$
+declare
+  v_parts text[] := regexp_match(
+    term, '^(?:[*?]|([0-9]{1,9}|[A-Z]{3})(?:-([0-9]{1,9}|[A-Z]{3}))?)(?:/([0-9]{1,9}))?$');
+  v_step integer := coalesce(v_parts[3]::integer, 1);
+  v_ends integer[] := array(
+    select case when bound ~ '^[0-9]' then bound::integer
+                else array_position(names, bound) + low - 1 end
+    from unnest(array[
+      coalesce(v_parts[1], low::text),
+      coalesce(v_parts[2], case when v_parts[3] is null then v_parts[1] end, high::text)]) bound);
+begin
+  return case
+    when v_parts is not null and v_step > 0 and v_ends[1] >= low
+      and v_ends[2] between v_ends[1] and high
+    then array(select generate_series(v_ends[1], v_ends[2], v_step)) end;
+end
+$$;
+
+create function weir_private.weekday_term(term text) returns integer[]
+language plpgsql immutable as $$
+declare
+  v_parts text[] := regexp_match(term, '^([0-9]+|[A-Z]{3})(?:#([1-5])|L)$');
+begin
+  return (
+    select array_agg(
+      weekday % 7 + case when v_parts is null then 0 else 10 * coalesce(v_parts[2]::integer, 6) end)
+    from unnest(weir_private.cron_term(
+      coalesce(v_parts[1], term), 0, 7, '{SUN,MON,TUE,WED,THU,FRI,SAT}')) weekday);
+end
+$$;
+
+create function weir_private.cron_field(cron text, field text, place integer) returns integer[]
+language plpgsql as $$
+declare
+  v_term text;
+  v_values integer[];
+  v_all integer[];
+begin
+  foreach v_term in array string_to_array(field, ',') loop
+    v_values := case
+      when place <= 2 then weir_private.cron_term(v_term, 0, 59, '{}')
+      when place = 3 then weir_private.cron_term(v_term, 0, 23, '{}')
+      when place = 4 and v_term in ('L', 'LW') then array[31 + length(v_term)]
+      when place = 4 then weir_private.cron_term(v_term, 1, 31, '{}')
+      when place = 5 then weir_private.cron_term(
+        v_term, 1, 12, '{JAN,FEB,MAR,APR,MAY,JUN,JUL,AUG,SEP,OCT,NOV,DEC}')
+      else weir_private.weekday_term(v_term)
+    end;
+    if v_values is null then
+      perform weir_private.reject_cron(cron, format('%s is no %s', weir_private.quoted(v_term), (
+        array['second', 'minute', 'hour', 'day of the month', 'month', 'day of the week'])[place]));
+    end if;
+    v_all := v_all || v_values;
+  end loop;
+  return array(select distinct value from unnest(v_all) value order by value);
+end
+$$;
+
+create function weir_private.parse_cron(cron text) returns weir_private.cron
+language plpgsql as $$
+declare
+  v_text text := upper(regexp_replace(cron, '^\s+|\s+$', '', 'g') collate "C");
+  v_fields text[] := regexp_split_to_array(coalesce('{
+    "@HOURLY": "0 * * * *", "@DAILY": "0 0 * * *", "@MIDNIGHT": "0 0 * * *", "@WEEKLY": "0 0 * * 0",
+    "@MONTHLY": "0 0 1 * *", "@YEARLY": "0 0 1 1 *", "@ANNUALLY": "0 0 1 1 *"
+  }'::jsonb ->> v_text, v_text), '\s+');
+  v_cron weir_private.cron;
+begin
+  if cardinality(v_fields) = 5 then
+    v_fields := array['0'] || v_fields;
+  elsif cardinality(v_fields) <> 6 then
+    perform weir_private.reject_cron(cron, 'it needs five fields, or six with the seconds first');
+  end if;
+  v_cron.seconds := weir_private.cron_field(cron, v_fields[1], 1);
+  v_cron.minutes := weir_private.cron_field(cron, v_fields[2], 2);
+  v_cron.hours := weir_private.cron_field(cron, v_fields[3], 3);
+  v_cron.days := weir_private.cron_field(cron, v_fields[4], 4);
+  v_cron.months := weir_private.cron_field(cron, v_fields[5], 5);
+  v_cron.weekdays := weir_private.cron_field(cron, v_fields[6], 6);
+  v_cron.needs_both_days := v_fields[4] ~ '^[*?]' or v_fields[6] ~ '^[*?]';
+  v_cron.is_fixed := v_fields[2] !~ '^[*?]' and v_fields[3] !~ '^[*?]';
+  return v_cron;
+end
+$$;
+
+create function weir_private.ticks_on(cron weir_private.cron, day date) returns boolean
+language plpgsql immutable as $$
+declare
+  v_number integer := extract(day from day);
+  v_weekday integer := extract(dow from day);
+  v_days_left integer := (date_trunc('month', day::timestamp) + '1 month')::date - day - 1;
+  v_by_number boolean := cron.days && array[
+    v_number, case when v_days_left = 0 then 32 end,
+    case when v_weekday between 1 and 4 and v_days_left = 0 or v_weekday = 5 and v_days_left <= 2
+         then 33 end];
+  v_by_weekday boolean := cron.weekdays && array[
+    v_weekday, v_weekday + 10 * ((v_number + 6) / 7),
+    case when v_days_left < 7 then v_weekday + 60 end];
+begin
+  return case when cron.needs_both_days then v_by_number and v_by_weekday
+              else v_by_number or v_by_weekday end;
+end
+$$;
+
+create function weir_private.next_time_of_day(cron weir_private.cron, after integer) returns time
+language plpgsql immutable as $$
+begin
+  return (
+    select min(make_time(h, m, s))
+    from unnest(cron.hours) h,
+      lateral (select m from unnest(cron.minutes) m where h * 3600 + m * 60 + 59 > after limit 2) m,
+      lateral (select s from unnest(cron.seconds) s where h * 3600 + m * 60 + s > after limit 1) s);
+end
+$$;
+
+create function weir_private.next_wall_time(cron weir_private.cron, after timestamp)
+returns timestamp language plpgsql immutable as $$
+declare
+  v_day date := after::date;
+  v_time time;
+begin
+  while v_day < after + interval '41 years' loop
+    if extract(month from v_day)::integer <> all (cron.months) then
+      v_day := (date_trunc('month', v_day::timestamp) + '1 month')::date - 1;
+    elsif weir_private.ticks_on(cron, v_day) then
+      v_time := weir_private.next_time_of_day(
+        cron, greatest(floor(extract(epoch from after - v_day::timestamp)), -1)::integer);
+      exit when v_time is not null;
+    end if;
+    v_day := v_day + 1;
+  end loop;
+  return v_day + v_time;
+end
+$$;
+
+create function weir_private.instants_of(wall_time timestamp) returns setof timestamptz
+language sql stable as $$
+  select instant
+  from unnest('{-24 hours, 24 hours}'::interval[]) away,
+       lateral (select (wall_time + away)::timestamptz - away) same_offset (instant)
+  where instant::timestamp = wall_time
+$$;
+
+create function weir_private.tick_from(
+  cron weir_private.cron, wall_time timestamp, after timestamptz
+) returns timestamptz language plpgsql stable as $$
+declare
+  v_tick timestamptz;
+begin
+  loop
+    wall_time := weir_private.next_wall_time(cron, wall_time);
+    v_tick := (
+      select min(instant) from weir_private.instants_of(wall_time) instant
+      where cron.is_fixed or instant > after);
+    if v_tick is null and cron.is_fixed then
+      v_tick := (
+        select min(instant)
+        from generate_series(date_trunc('minute', wall_time), wall_time + '1 day', '1 min') later,
+             weir_private.instants_of(later) instant);
+    end if;
+    exit when v_tick > after or wall_time is null;
+  end loop;
+  return v_tick;
+end
+$$;
+
+create function weir_private.use_zone(time_zone text) returns void
+language plpgsql as $$
+begin
+  if time_zone
+    !~* '^([a-z_/-]+|(Etc/)?GMT[+-]?0|Etc/GMT[+-][0-9]+|EST5EDT|CST6CDT|MST7MDT|PST8PDT)$'
+  then
+    raise invalid_parameter_value;
+  end if;
+  perform set_config('timezone', time_zone, true);
+exception when invalid_parameter_value then
+  perform weir_private.reject_zone(time_zone);
+end
+$$;
+
+create function weir.next_tick(
+  cron text, time_zone text default 'UTC', after timestamptz default null
+) returns timestamptz
+language plpgsql security definer set search_path = pg_catalog, pg_temp set timezone = 'UTC' as $$
+declare
+  v_cron weir_private.cron := weir_private.parse_cron(weir_private.valid_key('cron', cron));
+  v_after timestamptz := weir_private.valid_instant('after', coalesce(after, weir_private.now()));
+  v_set_back timestamp;
+  v_tick timestamptz;
+begin
+  perform weir_private.use_zone(weir_private.valid_key('time_zone', coalesce(time_zone, 'UTC')));
+  v_tick := weir_private.tick_from(v_cron, v_after::timestamp, v_after);
+  -- If the clocks are about to go back, a time that they have already shown may come again.
+  v_set_back := (v_after + interval '3 hours')::timestamp - interval '3 hours';
+  if v_set_back < v_after::timestamp then
+    v_tick := least(v_tick, weir_private.tick_from(v_cron, v_set_back, v_after));
+  end if;
+  if v_tick is null then
+    perform weir_private.reject_cron(cron, 'it matches no date');
+  end if;
+  return v_tick;
+end
+$$;
+
+comment on function weir.next_tick is
+'The first tick of a cron expression after an instant, by default the present one.';
+
 set local citus.enable_ddl_propagation = on;
 
 create or replace view weir.periodic_jobs as
 select
   name, job ->> 'job' as job, cron, time_zone,
-  case when weir_private.can_manage(current_user) then coalesce(job -> 'args', '{}') end as args,
-  next_tick_at, last_tick_at, last_job_id, seen_at
+  case
+    when weir_private.may_handle(current_user, coalesce(belongs_to, ''))
+      then coalesce(job -> 'args', '{}')
+  end as args,
+  next_tick_at, last_tick_at, last_job_id, seen_at, max_delay, is_paused, belongs_to
 from weir_private.periodic_jobs;
 
 comment on view weir.periodic_jobs is
-'The schedules that workers have declared. One whose `seen_at` is over a minute old has no worker,
-and does not tick. `args` is null below the manage level.';
+'All schedules. `seen_at` is null for one that was set at run time. Any other has no worker, and
+does not tick, if that is over a minute old. `args` shows only to the role in `belongs_to` and to
+the manage level.';
 
 set local citus.enable_ddl_propagation = off;
+
+create function weir_private.tick(schedule weir_private.periodic_jobs, at timestamptz) returns void
+language plpgsql as $$
+declare
+  v_too_late timestamptz :=
+    weir_private.add_utc(at, -schedule.max_delay) - interval '1 microsecond';
+  v_job weir_private.jobs := weir_private.parse_job(schedule.job);
+begin
+  if v_too_late is null or schedule.next_tick_at > v_too_late
+    or weir.next_tick(schedule.cron, schedule.time_zone, v_too_late) <= at
+  then
+    v_job.belongs_to := schedule.belongs_to;
+    schedule.last_job_id :=
+      (weir_private.insert_job(v_job, at, schedule.job ->> 'on_duplicate')).job_id;
+    schedule.last_tick_at := at;
+  end if;
+  update weir_private.periodic_jobs p
+  set next_tick_at = weir.next_tick(p.cron, p.time_zone, at), last_tick_at = schedule.last_tick_at,
+      last_job_id = schedule.last_job_id
+  where p.name = schedule.name;
+end
+$$;
+
+create function weir.tick_periodic_jobs() returns double precision
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_now timestamptz := weir_private.now();
+  v_due weir_private.periodic_jobs[] := array(
+    select p from weir_private.periodic_jobs p where p.seen_at is null and p.next_tick_at <= v_now
+    order by p.next_tick_at limit 200 for update skip locked);
+begin
+  perform weir_private.tick(schedule, v_now) from unnest(v_due) schedule;
+  update weir_private.periodic_jobs set missed_since = v_now
+  where name = any (array(
+    select p.name from weir_private.periodic_jobs p
+    where p.seen_at < v_now - interval '1 minute' and p.missed_since is null
+    for update skip locked));
+  return case when cardinality(v_due) = 200 then 0 else extract(epoch from (
+    select p.next_tick_at from weir_private.periodic_jobs p
+    where p.seen_at is null and p.next_tick_at > v_now order by p.next_tick_at limit 1
+  ) - v_now) end;
+end
+$$;
+
+comment on function weir.tick_periodic_jobs is
+'Enqueues a batch of the due ticks of schedules that were set at run time, each for one caller only.
+Returns the seconds until the next is due, or null. Every worker calls it then, and once a second.';
+
+create or replace function weir_private.parse_periodic_job(item jsonb, at timestamptz)
+returns weir_private.periodic_jobs language plpgsql as $$
+declare
+  v_new weir_private.periodic_jobs;
+begin
+  item := weir_private.valid_item(item, '{name,cron,time_zone,job,max_delay}');
+  v_new.name := weir_private.valid_key('name', item ->> 'name');
+  v_new.cron := item ->> 'cron';
+  v_new.time_zone := coalesce(item ->> 'time_zone', 'UTC');
+  v_new.job := weir_private.valid_later_job(item -> 'job');
+  if item ->> 'max_delay' is not null then
+    v_new.max_delay :=
+      weir_private.valid_duration('max_delay', weir.parse_duration(item ->> 'max_delay'));
+  end if;
+  v_new.next_tick_at := weir.next_tick(v_new.cron, v_new.time_zone, at);
+  return v_new;
+end
+$$;
+
+create function weir_private.store_periodic_job(
+  new weir_private.periodic_jobs, insists boolean, caller name, at timestamptz
+) returns boolean language plpgsql as $$
+begin
+  insert into weir_private.periodic_jobs as p (
+    name, cron, time_zone, job, max_delay, seen_at, next_tick_at, belongs_to)
+  values (
+    new.name, new.cron, new.time_zone, new.job, new.max_delay, new.seen_at, new.next_tick_at,
+    new.belongs_to)
+  on conflict on constraint periodic_jobs_pkey do update
+  set cron = new.cron, time_zone = new.time_zone, job = new.job, max_delay = new.max_delay,
+      seen_at = new.seen_at, missed_since = null,
+      belongs_to = case when new.seen_at is null then coalesce(p.belongs_to, new.belongs_to) end,
+      -- A tick that the old schedule owes is kept, unless it had been taken out of the code.
+      next_tick_at = case
+        when p.is_paused then null
+        when p.missed_since < at - interval '24 hours' then new.next_tick_at
+        when p.next_tick_at <= at then p.next_tick_at
+        when p.last_tick_at > at then weir.next_tick(new.cron, new.time_zone, p.last_tick_at)
+        else new.next_tick_at
+      end
+  where weir_private.may_handle(caller, coalesce(p.belongs_to, '')) and (
+    p.seen_at < at - interval '1 minute'
+    or (p.seen_at is null) = (new.seen_at is null)
+      and (insists or (p.cron, p.time_zone, p.job) = (new.cron, new.time_zone, new.job)));
+  return found;
+end
+$$;
+
+set local citus.enable_ddl_propagation = on;
+
+comment on type weir.periodic_turn is
+'The next tick is `seconds_left` away; for a paused schedule that is a day. `tick_after` is null.';
+
+set local citus.enable_ddl_propagation = off;
+
+create or replace function weir.declare_periodic_jobs(schedules jsonb, starting boolean default false)
+returns setof weir.periodic_turn
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_now timestamptz := weir_private.now();
+  v_item jsonb;
+  v_new weir_private.periodic_jobs;
+begin
+  for v_item in
+    select item from jsonb_array_elements(weir_private.valid_batch('schedules', schedules)) item
+    order by item ->> 'name' collate "C"
+  loop
+    if starting or not exists (
+      select from weir_private.periodic_jobs p
+      where p.name = v_item ->> 'name' and (p.next_tick_at is not null or p.is_paused)
+        and coalesce(p.seen_at, v_now) > v_now - interval '10 seconds'
+    ) then
+      v_new := weir_private.parse_periodic_job(v_item, v_now);
+      v_new.seen_at := v_now;
+      perform weir_private.store_periodic_job(v_new, starting, current_user, v_now);
+    end if;
+    perform weir_private.tick(due, v_now) from (
+      select p from weir_private.periodic_jobs p
+      where p.name = v_item ->> 'name' and p.next_tick_at <= v_now for update skip locked
+    ) locked (due);
+    return query
+    select p.name collate "default", null::timestamptz,
+           greatest(coalesce(extract(epoch from p.next_tick_at - v_now), 86400), 0)::float8
+    from weir_private.periodic_jobs p
+    where p.name = v_item ->> 'name' and p.seen_at is not null and p.cron = v_item ->> 'cron'
+      and p.time_zone = coalesce(v_item ->> 'time_zone', 'UTC');
+  end loop;
+end
+$$;
+
+comment on function weir.declare_periodic_jobs is
+'A worker calls this about once a second with the schedules in its code, and that enqueues their due
+ticks. Each is an object with `name`, `cron`, `time_zone`, `max_delay` and a `job` as for
+weir.enqueue_jobs. It passes `starting` the first time, which makes them replace other workers''
+schedules of their names, but none that was set at run time. Returns a row for each that holds.';
+
+create function weir_private.set_periodic_job(item jsonb, caller name) returns timestamptz
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_now timestamptz := weir_private.now();
+  v_new weir_private.periodic_jobs := weir_private.parse_periodic_job(item, v_now);
+begin
+  v_new.belongs_to := weir_private.level_holder(caller);
+  if not weir_private.store_periodic_job(v_new, true, caller, v_now) then
+    perform weir_private.bad_argument('schedule_taken', format(
+      'schedule %s is declared in a worker''s code, or belongs to another role',
+      weir_private.quoted(v_new.name)));
+  end if;
+  return (select p.next_tick_at from weir_private.periodic_jobs p where p.name = v_new.name);
+end
+$$;
+
+create function weir.set_periodic_job(
+  name text,
+  job text,
+  cron text,
+  args jsonb default '{}',
+  time_zone text default 'UTC',
+  max_delay interval default null,
+  options jsonb default '{}'
+) returns timestamptz language sql
+return weir_private.set_periodic_job(
+  jsonb_build_object(
+    'name', name, 'cron', cron, 'time_zone', time_zone,
+    'max_delay', extract(epoch from max_delay) || ' seconds',
+    'job', coalesce(options, '{}') || jsonb_build_object('job', job, 'args', args)),
+  current_user);
+
+comment on function weir.set_periodic_job is
+'Adds or changes a schedule, which running workers tick once the transaction commits. A tick that is
+more than `max_delay` late is skipped. `options` has any more keys of an object for
+weir.enqueue_jobs. Returns the next tick, or null if the schedule is paused, as it then stays.';
+
+create function weir_private.own_periodic_job(name text, caller name)
+returns weir_private.periodic_jobs language plpgsql as $$
+declare
+  v_name text collate "C" := weir_private.valid_key('name', name);
+  v_stored weir_private.periodic_jobs;
+begin
+  select * into v_stored from weir_private.periodic_jobs p where p.name = v_name for update;
+  if found and not weir_private.may_handle(caller, coalesce(v_stored.belongs_to, '')) then
+    perform weir_private.require_manage(caller, 'change a schedule that is not its own');
+  end if;
+  return v_stored;
+end
+$$;
+
+create function weir_private.pause_periodic_job(name text, paused boolean, caller name)
+returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_stored weir_private.periodic_jobs := weir_private.own_periodic_job(name, caller);
+begin
+  if v_stored.name is null then
+    perform weir_private.bad_argument(
+      'unknown_schedule', format('there is no schedule %s', weir_private.quoted(name)));
+  end if;
+  update weir_private.periodic_jobs p
+  set is_paused = paused,
+      next_tick_at = case when not paused then weir.next_tick(p.cron, p.time_zone) end
+  where p.name = v_stored.name and p.is_paused <> paused;
+  return found;
+end
+$$;
+
+create function weir.pause_periodic_job(name text) returns boolean language sql
+return weir_private.pause_periodic_job(name, true, current_user);
+
+comment on function weir.pause_periodic_job is
+'Stops the ticks of a schedule of either kind. Returns false if it was paused already.';
+
+create function weir.resume_periodic_job(name text) returns boolean language sql
+return weir_private.pause_periodic_job(name, false, current_user);
+
+comment on function weir.resume_periodic_job is
+'Lets a schedule tick again, and makes up for no tick. Returns whether it was paused.';
+
+create function weir_private.delete_periodic_job(name text, caller name) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_stored weir_private.periodic_jobs := weir_private.own_periodic_job(name, caller);
+begin
+  delete from weir_private.periodic_jobs p where p.name = v_stored.name;
+  return found;
+end
+$$;
+
+create or replace function weir.delete_periodic_job(name text) returns boolean language sql
+return weir_private.delete_periodic_job(name, current_user);
+
+comment on function weir.delete_periodic_job is
+'Forgets a schedule, and returns whether there was one. A worker that declares it brings it back.';
+
+create function weir_private.sweep_groups(at timestamptz) returns bigint
+language sql as $$
+  select weir_private.review_groups(array(
+    select group_id from weir_private.job_groups where is_undecided
+    limit 1000 for no key update skip locked), at);
+  with removed as (
+    delete from weir_private.job_groups
+    where group_id = any (array(
+      select g.group_id from weir_private.job_groups g
+      where g.ended_at <= (select weir_private.add_utc(at, -keep_finished_jobs) from weir.settings)
+        and (select true from weir_private.jobs j where j.group_id = g.group_id limit 1) is null
+      limit 1000))
+    returning group_id
+  )
+  select count(*) from removed
+$$;
+
+create or replace function weir_private.sweep_jobs(at timestamptz) returns bigint
+language plpgsql as $$
+declare
+  v_old bigint[] := array(
+    select j.job_id from weir_private.jobs j
+    where j.job_id = any (array(select o.job_id from weir_private.old_jobs(at) o limit 1000))
+      and j.phase::text in ('completed', 'skipped')
+    for update);
+begin
+  perform weir_private.delete_jobs(v_old, at);
+  return cardinality(v_old) + weir_private.recover_jobs(at) + weir_private.sweep_groups(at);
+end
+$$;
 
 create or replace function weir_private.lock_owner(owner text, ids bigint default 1) returns bigint
 language plpgsql as $$
@@ -10704,7 +11994,7 @@ from (values
     'subscription_changes', 'subscriptions',
     'breakers', 'check_admission', 'check_breaker', 'check_rate_limit', 'leases', 'rate_limits',
     'jobs', 'queues',
-    'periodic_jobs',
+    'declared_jobs', 'job_groups', 'next_tick', 'periodic_jobs',
     'check_rollback', 'check_transition', 'freezes', 'lifecycle_edges', 'lifecycle_history',
     'lifecycles', 'list_transitions', 'quota_usage', 'schedules', 'subject_history',
     'table_key',
@@ -10717,7 +12007,8 @@ from (values
     'spend_rate_limit_batch', 'spend_rate_limits', 'run_calls',
     'admit', 'extend_admission', 'renew_admission', 'settle_admission',
     'abandon_admission', 'free_idempotency_key', 'report_usage', 'settle_unadmitted',
-    'enqueue_job', 'enqueue_jobs',
+    'enqueue_job', 'enqueue_jobs', 'cancel_job_group', 'close_job_group', 'open_job_group',
+    'delete_periodic_job', 'pause_periodic_job', 'resume_periodic_job', 'set_periodic_job',
     'apply_transitions',
     'apply_transition', 'prepare_transition', 'rollback_transition', 'spend_transition_hits'
   ]),
@@ -10733,7 +12024,8 @@ from (values
     'cancel_job', 'claim_jobs', 'delete_job', 'finish_jobs', 'label_jobs', 'pause_queue',
     'renew_jobs', 'resume_queue', 'retry_job', 'seconds_to_next_job', 'unlabelled_jobs',
     'has_jobs', 'jobs_to_stop', 'report_progress', 'worker_claims',
-    'declare_periodic_jobs', 'delete_periodic_job', 'tick_periodic_job',
+    'cancel_jobs', 'retry_jobs', 'take_burials',
+    'declare_jobs', 'declare_periodic_jobs', 'tick_periodic_jobs',
     'begin_import', 'cancel_schedule', 'end_import', 'freeze_subject', 'schedule_transition',
     'set_expiry', 'unfreeze_subject', 'keep_table_key',
     'extend_expiry', 'retry_schedule', 'sweep', 'sweep_step'
@@ -10819,7 +12111,9 @@ away the rights that a restore with --no-acl gives to PUBLIC, as weir.grant_acce
 create function weir_private.sequences_behind() returns setof regclass
 language sql as $$
   select ids from (values
-    ('weir_private.job_ids'::regclass, (select max(job_id) from weir_private.jobs)),
+    ('weir_private.job_ids'::regclass, greatest(
+      (select max(job_id) from weir_private.jobs),
+      (select max(group_id) from weir_private.job_groups))),
     ('weir_private.schedule_ids', (select max(schedule_id) from weir_private.schedules)),
     ('weir_private.redaction_ids', (select max(redaction_id) from weir_private.redactions)),
     ('weir_private.history_ids', greatest(
@@ -11034,6 +12328,53 @@ returns setof weir.health_finding language sql as $$
   where l.attached
 $$;
 
+create function weir_private.neglected_kinds(overdue timestamptz)
+returns table (queue text, job text) language sql stable as $$
+  (
+    select k.queue, k.job from weir_private.ready_kinds() k
+    union select k.queue, k.job from weir_private.scheduled_kinds() k where k.due_at < overdue
+    union select k.queue, k.job from weir_private.gated_kinds() k where k.due_at < overdue
+    union select j.queue, j.job from weir_private.jobs j where j.phase = 'running'
+  )
+  except select j.queue, j.job from weir_private.jobs j
+  where j.phase = 'running' and j.claimed_until >= overdue
+  except select j.queue, j.job from weir_private.jobs j
+  where j.phase in ('completed', 'skipped') and j.finished_at >= overdue
+  except select j.queue, j.job from weir_private.jobs j
+  where j.phase = 'buried' and j.finished_at >= overdue
+$$;
+
+create or replace function weir_private.queue_findings(overdue timestamptz) returns setof weir.health_finding
+language sql as $$
+  select 'queue', 'problem', format(
+    'stalled: no worker has taken %s job(s) named %s in queue %s, the oldest due since %s',
+    count(*), k.job, k.queue, weir_private.utc_text(min(due.since)))
+  from weir_private.neglected_kinds(overdue) k, lateral (
+    select j.run_at from weir_private.jobs j
+    where (j.queue, j.job) = (k.queue, k.job) and (
+      (j.phase = 'ready' or j.phase = 'scheduled') and j.run_at < overdue and j.created_at < overdue
+      or j.phase = 'running')
+    union all
+    select g.opens_at from weir_private.job_gates g, lateral (
+      select from weir_private.jobs j
+      where (j.job, j.limit_key, j.queue, j.phase) = (g.job, g.limit_key, g.queue, 'parked')
+        and j.run_at < overdue and j.created_at < overdue offset 0) parked
+    where (g.queue, g.job) = (k.queue, k.job) and isfinite(g.opens_at) and g.opens_at < overdue
+  ) due (since)
+  where k.queue not in (select p.queue from weir_private.paused_queues p)
+  group by k.queue, k.job
+  union all
+  select 'queue', 'warning', format(
+    '%s group(s) of jobs, such as %s, have been open for a day', count(*), min(group_id))
+  from weir_private.job_groups
+  where closed_at is null and created_at < overdue - interval '24 hours' having count(*) > 0
+  union all
+  select 'queue', 'warning', format('queue %s is paused', queue) from weir_private.paused_queues
+  union all
+  select 'queue', 'warning', format('%s job(s) named %s are buried', count(*), job)
+  from weir_private.jobs where phase = 'buried' group by job
+$$;
+
 create or replace function weir_private.trigger_findings() returns setof weir.health_finding
 language sql as $$
   select 'triggers', 'problem', message
@@ -11150,6 +12491,34 @@ indexes, unsafe grants, wrong owners, an unfinished move by logical replication,
 entries from the future, and Citus workers that are out of step. Work is stalled once it is
 `patience` overdue.';
 
+create or replace function weir_private.job_counts(at timestamptz)
+returns table (queue text, job text, state text, jobs bigint, due_since timestamptz)
+language sql stable as $$
+  select j.queue, j.job, 'due', count(*), min(j.run_at)
+  from weir_private.jobs j where j.phase = 'ready' group by j.queue, j.job
+  union all
+  select s.queue, s.job, part.state, part.jobs, part.due_since
+  from (
+    select j.queue, j.job, count(*) as jobs, count(*) filter (where j.run_at <= at) as due,
+           min(j.run_at) as first_at
+    from weir_private.jobs j where j.phase = 'scheduled' group by j.queue, j.job
+  ) s, lateral (
+    values ('due', s.due, s.first_at), ('scheduled', s.jobs - s.due, null)
+  ) part (state, jobs, due_since)
+  where part.jobs > 0
+  union all
+  select j.queue, j.job, 'throttled', count(*), (
+    select min(g.opens_at) from weir_private.job_gates g
+    where (g.queue, g.job) = (j.queue, j.job) and isfinite(g.opens_at) and g.opens_at <= at)
+  from weir_private.jobs j where j.phase = 'parked' group by j.job, j.queue
+  union all
+  select j.queue, j.job, 'running', count(*), null
+  from weir_private.jobs j where j.phase = 'running' group by j.queue, j.job
+  union all
+  select j.queue, j.job, 'buried', count(*), null
+  from weir_private.jobs j where j.phase = 'buried' group by j.queue, j.job
+$$;
+
 create function weir_private.sum_usage() returns table (name text, bucket text, amount numeric)
 language sql stable as $$
   select 'unpaid_usage', u.bucket, sum(u.amount) from weir_private.unpaid_usage u group by u.bucket
@@ -11162,7 +12531,7 @@ returns table (name text, labels jsonb, value double precision)
 language sql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
   with clock (at) as (select weir_private.now()),
   counts as (select * from weir_private.job_counts((select at from clock)))
-  select 'jobs', jsonb_build_object('queue', queue, 'job', job, 'state', state), sum(jobs)
+  select 'jobs', jsonb_build_object('queue', queue, 'job_name', job, 'state', state), sum(jobs)
   from counts group by queue, job, state
   union all
   select 'queue_age_seconds', jsonb_build_object('queue', queue),

@@ -95,12 +95,21 @@ from pgweir.jobs.calls import (
     Enqueued as Enqueued,
     EnqueueOptions as EnqueueOptions,
     JobCalls as JobCalls,
+    JobFilter as JobFilter,
     OnDuplicate as OnDuplicate,
 )
-from pgweir.jobs.handles import JobHandle as JobHandle, JobNotCompleted as JobNotCompleted
-from pgweir.jobs.hooks import Hook as Hook
+from pgweir.jobs.group_block import JobGroup as JobGroup
+from pgweir.jobs.groups import JobGroupCalls as JobGroupCalls, JobGroupRecord as JobGroupRecord
+from pgweir.jobs.handles import (
+    JobHandle as JobHandle,
+    JobLost as JobLost,
+    JobNotCompleted as JobNotCompleted,
+)
+from pgweir.jobs.hooks import BurialHook as BurialHook, Hook as Hook
+from pgweir.jobs.job import Job as Job, PreparedJob as PreparedJob
+from pgweir.jobs.periodic import PeriodicCalls as PeriodicCalls, PeriodicJob as PeriodicJob
 from pgweir.jobs.records import JobRecord as JobRecord, JobStatus as JobStatus
-from pgweir.jobs.registry import Job as Job, Jobs as Jobs
+from pgweir.jobs.registry import Jobs as Jobs
 from pgweir.lifecycles.bulk import BatchOptions as BatchOptions
 from pgweir.lifecycles.calls import Lifecycle as Lifecycle
 from pgweir.lifecycles.definition import (

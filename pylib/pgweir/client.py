@@ -34,6 +34,8 @@ from pgweir.gathering.lines import Lines
 from pgweir.gathering.tasks import AsyncGathering
 from pgweir.gathering.threads import Gathering
 from pgweir.jobs.calls import JobCalls
+from pgweir.jobs.groups import JobGroupCalls
+from pgweir.jobs.periodic import PeriodicCalls
 from pgweir.lifecycles.calls import LifecycleCalls
 from pgweir.limits.calls import LimitCalls
 from pgweir.operations.calls import OperationCalls
@@ -55,6 +57,8 @@ class Calls(
     LimitCalls[E],
     AdmissionCalls[E],
     JobCalls[E],
+    JobGroupCalls[E],
+    PeriodicCalls[E],
     LifecycleCalls[E],
     OperationCalls[E],
 ):

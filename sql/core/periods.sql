@@ -24,6 +24,15 @@ begin
 end
 $$;
 
+create function weir_private.reject_zone(time_zone text) returns void
+language sql as $$
+  select weir_private.bad_argument(
+    'unknown_time_zone',
+    format('unknown time zone %s; use UTC or a name such as Europe/Berlin',
+           weir_private.quoted(time_zone)),
+    '{"argument": "time_zone"}')
+$$;
+
 -- Returns the zone, or raises unless it is UTC or a name such as Europe/Berlin. PostgreSQL would
 -- also take "CET", which may have no summer time, and "UTC+2", which is two hours behind UTC.
 create function weir_private.valid_zone(time_zone text) returns text
@@ -39,11 +48,7 @@ begin
   end if;
   raise invalid_parameter_value;
 exception when invalid_parameter_value then
-  perform weir_private.bad_argument(
-    'unknown_time_zone',
-    format('unknown time zone %s; use UTC or a name such as Europe/Berlin',
-           weir_private.quoted(time_zone)),
-    '{"argument": "time_zone"}');
+  perform weir_private.reject_zone(time_zone);
   return null;
 end
 $$;

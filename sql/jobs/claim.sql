@@ -7,13 +7,17 @@ create type weir.claimed_job as (
   attempt integer,
   max_attempts integer,
   recovered boolean,
-  traceparent text
+  traceparent text,
+  tracestate text,
+  group_id bigint,
+  arg_notes jsonb
 );
 
 comment on type weir.claimed_job is
 '`claim` must be handed back to renew or finish the job. `recovered` says that an earlier claim
-lapsed, so the job may have run in part. `traceparent` is the setting `pgweir.traceparent` as it
-stood at the enqueue.';
+lapsed, so the job may have run in part. `traceparent` and `tracestate` are the settings of those
+names under `pgweir.`, as they stood at the enqueue. `group_id` is the group that the job is a
+member of, or follows.';
 
 -- Each queue and name that has ready jobs. DISTINCT would read every ready job, so this makes one
 -- index lookup for each pair.
@@ -94,14 +98,15 @@ begin
   return query
   update weir_private.jobs j
   set phase = 'running', claim = j.claim + 1, attempts = j.attempts + 1, worker = v_worker,
-      claimed_until = v_until, progress = null,
+      started_at = v_now, claimed_until = v_until, progress = null,
       max_attempts = coalesce(
         j.max_attempts, weir_private.whole_number(defaults -> j.job, 'max_attempts'), 3),
       backoff = coalesce(
         j.backoff, weir.parse_duration(defaults -> j.job ->> 'backoff'), '2 seconds')
   where j.job_id = any (v_ids)
   returning j.job_id, j.claim, j.job collate "default", j.args, j.queue collate "default",
-            j.attempts, j.max_attempts, j.recovered, j.traceparent;
+            j.attempts, j.max_attempts, j.recovered, j.traceparent, j.tracestate,
+            coalesce(j.group_id, j.follows_group), j.arg_notes;
 end
 $$;
 

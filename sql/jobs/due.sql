@@ -8,7 +8,7 @@ language plpgsql as $$
 declare
   v_job weir_private.jobs;
   v_outcome weir_private.job_outcome;
-  v_count bigint := 0;
+  v_ids bigint[] := array[]::bigint[];
 begin
   for v_job in
     select * from weir_private.jobs where phase = 'running' and claimed_until <= at
@@ -17,9 +17,12 @@ begin
     v_outcome.outcome := 'lapsed';
     v_outcome.error := format('the claim of worker %s lapsed', weir_private.quoted(v_job.worker));
     perform weir_private.end_run(v_job, v_outcome, at);
-    v_count := v_count + 1;
+    v_ids := v_ids || v_job.job_id;
   end loop;
-  return v_count;
+  if v_ids <> '{}' then
+    perform weir_private.review_groups(weir_private.groups_of_ended(v_ids), at);
+  end if;
+  return cardinality(v_ids);
 end
 $$;
 

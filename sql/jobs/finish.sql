@@ -8,7 +8,8 @@ create type weir_private.job_outcome as (
   run_at timestamptz,
   limit_key text collate "C",
   waits_for jsonb,
-  result jsonb
+  result jsonb,
+  exception text
 );
 
 -- The wait before the next attempt. It doubles each time, up to an hour or the first step if that
@@ -21,14 +22,19 @@ return interval '1 second' * (0.75 + random() / 2) * least(
 
 -- Appends an error to a job's list, which keeps the last twenty. A long one loses its middle, since
 -- the type and the place of an error stand at one end or the other.
-create function weir_private.with_error(errors jsonb, attempt integer, error text, at timestamptz)
-returns jsonb language sql stable
-return case when jsonb_array_length(errors) >= 20 then errors - 0 else coalesce(errors, '[]') end
-  || jsonb_build_object(
-    'attempt', attempt, 'at', weir_private.utc_text(at),
-    'error', case when length(error) > 8000
-                  then left(error, 3996) || E'\n[...]\n' || right(error, 3997)
-                  else coalesce(error, 'no error was given') end);
+create function weir_private.with_error(
+  job weir_private.jobs, ending weir_private.job_outcome, at timestamptz
+) returns jsonb language sql stable as $$
+  select
+    case when jsonb_array_length(job.errors) >= 20 then job.errors - 0
+         else coalesce(job.errors, '[]') end
+    || jsonb_strip_nulls(jsonb_build_object(
+      'attempt', job.attempts, 'at', weir_private.utc_text(at), 'worker', job.worker,
+      'started_at', weir_private.utc_text(job.started_at), 'exception', left(ending.exception, 250),
+      'error', case when length(ending.error) > 8000
+                    then left(ending.error, 3996) || E'\n[...]\n' || right(ending.error, 3997)
+                    else coalesce(ending.error, 'no error was given') end))
+$$;
 
 -- The id of the twin that a replace or debounce call gave newer arguments than this job has, or
 -- null. That twin may be waiting, running or over; only a cancelled one does not count.
@@ -53,7 +59,7 @@ declare
   v_twin_id bigint;
 begin
   if ending.outcome in ('failed', 'buried', 'lapsed') then
-    job.errors := weir_private.with_error(job.errors, job.attempts, ending.error, at);
+    job.errors := weir_private.with_error(job, ending, at);
   elsif ending.outcome in ('deferred', 'released') then
     job.attempts := job.attempts - 1;
   end if;
@@ -88,6 +94,7 @@ begin
                    when ending.waits_for is not null then 'parked'
                    else weir_private.waiting_phase(job.run_at, at) end,
       finished_at = case when job.phase <> 'running' then at end,
+      is_newly_buried = nullif(job.phase = 'buried', false),
       run_at = weir_private.valid_instant('run_at', job.run_at),
       attempts = job.attempts, errors = job.errors, reason = left(ending.reason, 1000),
       limit_key = coalesce(ending.limit_key, j.limit_key), claimed_until = null,
@@ -204,6 +211,8 @@ declare
     select jsonb_object_agg(o.job_id, left(o.reason, 1000)) from unnest(v_outcomes) o
     where o.outcome = 'completed' and o.result is null and o.reason is not null);
   v_limit_keys text[];
+  v_groups bigint[];
+  v_ended bigint[];
 begin
   with completed as (
     update weir_private.jobs j
@@ -213,27 +222,33 @@ begin
         result = case when weir_private.result_refusal(v_results -> j.job_id::text) is null
                       then v_results -> j.job_id::text end
     where j.job_id = any (v_finished)
-    returning j.job_id, j.limit_key
+    returning j.job_id, j.limit_key, j.group_id
   )
-  select array_agg(job_id), array_agg(limit_key) filter (where limit_key is not null)
-  into v_finished, v_limit_keys from completed;
+  select array_agg(job_id), array_agg(limit_key) filter (where limit_key is not null),
+         array_agg(distinct group_id) filter (where group_id is not null)
+  into v_finished, v_limit_keys, v_groups from completed;
 
   if v_finished is null or cardinality(v_finished) < cardinality(v_outcomes) then
-    v_finished := v_finished || weir_private.end_runs(
+    v_ended := weir_private.end_runs(
       array(select o from unnest(v_outcomes) o where o.outcome <> 'completed' order by o.job_id),
       v_now);
+    v_groups := v_groups || weir_private.groups_of_ended(v_ended);
+  end if;
+  if v_groups <> '{}' then
+    perform weir_private.review_groups(v_groups, v_now);
   end if;
   if v_limit_keys is not null then
     perform weir_private.nudge_gates(v_limit_keys, v_now);
   end if;
-  return query select unnest(v_finished);
+  return query select unnest(v_finished || v_ended);
 end
 $$;
 
 comment on function weir.finish_jobs is
 'Ends claims, and returns the ids of the jobs whose claim still stood. Each object has `job_id`,
 `claim` and `outcome`: completed, with any `result` of up to 1 MiB, or the `reason` that it is
-missing; skipped, with a `reason`; failed, or buried to fail for good, with an `error`; cancelled;
+missing; skipped, with a `reason`; failed, or buried to fail for good, with an `error` and perhaps
+the name of its `exception`; cancelled;
 or deferred or released, which spend no attempt. A deferral or a failure may give `run_at`, or
 `limit_key` and `waits_for`. A job that was asked to stop ends as cancelled, unless it completed.
 One that would wait again is skipped if a replace or debounce call has made a newer twin.';

@@ -17,40 +17,110 @@ begin
 end
 $$;
 
-create function weir.retry_job(job_id bigint) returns void
-language sql security definer set search_path = pg_catalog, pg_temp as $$
-  select weir_private.require_status(job_id, 'retried', '{buried,skipped,cancelled,pending}');
+-- Locks the jobs that pass a filter, and returns their ids. `args` passes those that contain it.
+create function weir_private.lock_matching(
+  statuses text[], status text, job text, queue text, args jsonb, group_id bigint
+) returns bigint[] language plpgsql as $$
+begin
+  if status <> all (statuses) then
+    perform weir_private.bad_argument('wrong_job_status', format(
+      'status must be one of %s, not %s', array_to_string(statuses, ', '),
+      weir_private.quoted(status)));
+  elsif num_nonnulls(status, job, queue, nullif(args, '{}'), group_id) = 0 then
+    perform weir_private.bad_argument('no_filter', 'give a status, job, queue, args or group_id');
+  end if;
+  return array(
+    select j.job_id from weir_private.jobs j
+    where weir_private.job_status(j.phase, j.cancel_requested) = any (statuses)
+      and ($2 is null or weir_private.job_status(j.phase, j.cancel_requested) = $2)
+      and ($3 is null or j.job = $3) and ($4 is null or j.queue = $4)
+      and ($5 is null or j.args @> $5) and ($6 is null or j.group_id = $6)
+    order by j.job_id for update);
+end
+$$;
+
+-- This and the next two take jobs that the caller has locked.
+create function weir_private.retry(job_ids bigint[]) returns bigint
+language sql as $$
   update weir_private.jobs j
   set phase = 'ready', run_at = weir_private.now(), finished_at = null, reason = null,
       attempts = case when j.phase <= 'ready' then j.attempts else 0 end, claim = j.claim + 1,
-      cancel_requested = false
-  where j.job_id = retry_job.job_id;
+      cancel_requested = false, is_newly_buried = null
+  where j.job_id = any (job_ids);
+  select cardinality(job_ids);
+$$;
+
+create function weir_private.mark_cancelled(job_ids bigint[]) returns void
+language sql as $$
+  update weir_private.jobs j set cancel_requested = true
+  where j.job_id = any (job_ids) and j.claimed_until is not null;
+  update weir_private.jobs j
+  set cancel_requested = true, phase = 'skipped', reason = 'cancelled', is_newly_buried = null,
+      finished_at = weir_private.now()
+  where j.job_id = any (job_ids) and j.claimed_until is null;
+$$;
+
+create function weir_private.cancel(job_ids bigint[]) returns bigint
+language sql as $$
+  select weir_private.mark_cancelled(job_ids);
+  select weir_private.review_groups(weir_private.groups_of_ended(job_ids), weir_private.now());
+  select cardinality(job_ids);
+$$;
+
+create function weir.retry_job(job_id bigint) returns void
+language sql security definer set search_path = pg_catalog, pg_temp :by_key as $$
+  select weir_private.require_status(job_id, 'retried', '{buried,skipped,cancelled,pending}');
+  select weir_private.retry(array[job_id]);
 $$;
 
 comment on function weir.retry_job is
 'Gives a buried, skipped or cancelled job all its attempts again, or makes a pending one due now.';
 
+create function weir.retry_jobs(
+  status text default 'buried', job text default null, queue text default null,
+  args jsonb default null, group_id bigint default null
+) returns bigint
+language sql security definer set search_path = pg_catalog, pg_temp :planned_afresh as $$
+  select weir_private.retry(weir_private.lock_matching(
+    '{buried,skipped,cancelled,pending}', coalesce(status, 'buried'), job, queue, args, group_id))
+$$;
+
+comment on function weir.retry_jobs is
+'Retries every job that has this status, and whatever else is given, and returns how many. `args`
+matches the jobs whose arguments contain it.';
+
 create function weir.cancel_job(job_id bigint) returns void
-language sql security definer set search_path = pg_catalog, pg_temp as $$
+language sql security definer set search_path = pg_catalog, pg_temp :by_key as $$
   select weir_private.require_status(job_id, 'cancelled', '{pending,running,buried}');
-  update weir_private.jobs j set cancel_requested = true where j.job_id = cancel_job.job_id;
-  update weir_private.jobs j
-  set phase = 'skipped', reason = 'cancelled', finished_at = weir_private.now()
-  where j.job_id = cancel_job.job_id and j.phase <> 'running';
+  select weir_private.cancel(array[job_id]);
 $$;
 
 comment on function weir.cancel_job is
 'Ends a pending or buried job as cancelled. A running one is marked for its worker to stop, and ends
 as cancelled unless it completes first.';
 
-create function weir.delete_job(job_id bigint) returns void
-language sql security definer set search_path = pg_catalog, pg_temp as $$
-  select weir_private.require_status(
-    job_id, 'deleted', '{pending,completed,skipped,cancelled,buried}');
-  delete from weir_private.jobs j where j.job_id = delete_job.job_id;
+create function weir.cancel_jobs(
+  status text default null, job text default null, queue text default null,
+  args jsonb default null, group_id bigint default null
+) returns bigint
+language sql security definer set search_path = pg_catalog, pg_temp :planned_afresh as $$
+  select weir_private.cancel(
+    weir_private.lock_matching('{pending,running,buried}', status, job, queue, args, group_id))
 $$;
 
-comment on function weir.delete_job is 'Deletes a job that is not running.';
+comment on function weir.cancel_jobs is
+'Cancels every pending, running or buried job that passes the filter, and returns how many. The
+filter is that of weir.retry_jobs, and cannot be empty.';
+
+create function weir.delete_job(job_id bigint) returns void
+language sql security definer set search_path = pg_catalog, pg_temp :by_key as $$
+  select weir_private.require_status(
+    job_id, 'deleted', '{pending,completed,skipped,cancelled,buried}');
+  select weir_private.delete_jobs(array[job_id], weir_private.now());
+$$;
+
+comment on function weir.delete_job is
+'Deletes a job that is not running. To its group, one that had not succeeded counts as cancelled.';
 
 create function weir.pause_queue(queue text) returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
@@ -76,19 +146,3 @@ end
 $$;
 
 comment on function weir.resume_queue is 'Undoes weir.pause_queue. Returns whether it was paused.';
-
-create view weir.queues as
-select
-  queue,
-  paused.paused_at,
-  count(*) filter (where j.phase <= 'ready') as pending,
-  count(*) filter (where j.phase = 'parked') as throttled,
-  count(*) filter (where j.phase = 'running') as running,
-  count(*) filter (where j.phase = 'buried') as buried,
-  min(j.run_at) filter (where j.phase in ('scheduled', 'ready')) as next_run_at
-from weir_private.jobs as j
-full join weir_private.paused_queues as paused using (queue)
-group by queue, paused.paused_at;
-
-comment on view weir.queues is
-'Counts by queue. `throttled` is the part of `pending` that waits for a limit.';

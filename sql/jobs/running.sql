@@ -57,3 +57,18 @@ $$;
 comment on function weir.jobs_to_stop is
 'The ids of this worker''s running jobs that weir.cancel_job has marked. It should stop each, and
 finish it as cancelled.';
+
+create function weir.take_burials(queues text[] default null, jobs text[] default null)
+returns setof bigint
+language sql security definer set search_path = pg_catalog, pg_temp :by_key as $$
+  update weir_private.jobs set is_newly_buried = null
+  where job_id = any (array(
+    select j.job_id from weir_private.jobs j
+    where j.is_newly_buried and weir_private.is_served(j.queue, j.job, queues, take_burials.jobs)
+    limit 100 for no key update skip locked))
+  returning job_id
+$$;
+
+comment on function weir.take_burials is
+'The ids of up to 100 buried jobs of these queues and names, for a worker to announce. Each burial
+is given to one caller, that of a job whose worker died included.';

@@ -34,7 +34,15 @@ create table weir_private.jobs (
   result jsonb,
   replaced_at timestamptz,  -- when a replace or debounce call last gave it its arguments
   traceparent text,  -- the W3C trace context that it was enqueued in
-  belongs_to text collate "C"  -- a role; see weir_private.level_holder
+  belongs_to text collate "C",  -- a role; see weir_private.level_holder
+  started_at timestamptz,  -- of its latest run
+  group_id bigint,  -- the group that it is a member of
+  follows_group bigint,  -- the group whose `then` or `on_failure` it is
+  lacks_queue boolean,  -- these two: neither its enqueue nor a declaration gave it one
+  lacks_priority boolean,
+  is_newly_buried boolean,  -- no worker has announced its burial yet
+  arg_notes jsonb,  -- what its client needs, beyond JSON, to rebuild the arguments
+  tracestate text
 ) with (autovacuum_vacuum_scale_factor = 0.02);
 
 alter table weir_private.jobs
@@ -51,6 +59,10 @@ create index jobs_scheduled on weir_private.jobs (queue, job, run_at) where phas
 create index jobs_running on weir_private.jobs (claimed_until) where phase = 'running';
 create index jobs_done on weir_private.jobs (finished_at) where phase in ('completed', 'skipped');
 create index jobs_buried on weir_private.jobs (job_id) where phase = 'buried';
+create index jobs_newly_buried on weir_private.jobs (job) where is_newly_buried;
+
+create index jobs_by_group on weir_private.jobs (group_id, phase, cancel_requested, job_id)
+where group_id is not null;
 
 create index jobs_by_limit
 on weir_private.jobs (job, limit_key, queue, phase, priority desc, run_at, job_id)
@@ -85,43 +97,3 @@ create table weir_private.paused_queues (
   queue text collate "C" primary key,
   paused_at timestamptz not null
 );
-
--- Whatever a job's caller or its code wrote is shown only to those who may handle the job.
-create view weir.jobs as
-select
-  j.job_id, j.job, case when viewer.may_see then j.args end as args, j.queue,
-  case
-    when j.phase <= 'ready' then 'pending'
-    when j.phase = 'skipped' and j.cancel_requested then 'cancelled'
-    else j.phase::text
-  end as status,
-  j.attempts,
-  greatest(j.run_at, case when j.phase = 'parked' then (
-    select g.opens_at from weir_private.job_gates as g
-    where g.job = j.job and g.limit_key = j.limit_key and g.queue = j.queue
-  ) end) as run_at,
-  case when viewer.may_see then j.errors -> -1 ->> 'error' end as last_error,
-  j.priority, j.max_attempts,
-  case when viewer.may_see then j.dedupe_key end as dedupe_key,
-  case when viewer.may_see then j.limit_key end as limit_key,
-  case when viewer.may_see then j.reason end as reason,
-  j.worker, j.claim, j.claimed_until, j.created_at, j.finished_at,
-  coalesce(case when viewer.may_see then j.errors end, '[]') as errors,
-  -- Clients of format 1 call each row `result`, and a column of that name would take its place.
-  case when viewer.may_see then j.result end as return_value,
-  case when viewer.may_see then j.progress end as progress,
-  j.cancel_requested, j.belongs_to
-from weir_private.jobs as j
-cross join lateral (
-  select
-    (select weir_private.can_manage(current_user))
-    or weir_private.may_handle(current_user, j.belongs_to) as may_see
-) as viewer;
-
-comment on view weir.jobs is
-'`status` is pending, running, completed, skipped, cancelled or buried. `reason` says why a job was
-skipped or deferred. `errors` has the last twenty. `max_attempts` is null until the first claim if
-it was left to the worker. `return_value` is a completed job''s result, and `progress` the last that
-its latest run reported. A running job with `cancel_requested` has yet to be stopped. Arguments,
-keys, reasons, errors, results and progress show only to the role in `belongs_to` and to the manage
-level.';

@@ -2,7 +2,8 @@
 -- and settled holds cost nothing, however many there are.
 
 -- Unfinished and buried jobs by queue, name and state. A scheduled job whose time has come counts
--- as due, since only a worker makes it ready, and there may be none.
+-- as due, since only a worker makes it ready, and there may be none. For the same reason a
+-- throttled one has been due since its gate was.
 create function weir_private.job_counts(at timestamptz)
 returns table (queue text, job text, state text, jobs bigint, due_since timestamptz)
 language sql stable as $$
@@ -19,7 +20,9 @@ language sql stable as $$
   ) part (state, jobs, due_since)
   where part.jobs > 0
   union all
-  select j.queue, j.job, 'throttled', count(*), null
+  select j.queue, j.job, 'throttled', count(*), (
+    select min(g.opens_at) from weir_private.job_gates g
+    where (g.queue, g.job) = (j.queue, j.job) and isfinite(g.opens_at) and g.opens_at <= at)
   from weir_private.jobs j where j.phase = 'parked' group by j.job, j.queue
   union all
   select j.queue, j.job, 'running', count(*), null
@@ -51,7 +54,7 @@ returns table (name text, labels jsonb, value double precision)
 language sql security definer set search_path = pg_catalog, pg_temp :by_key as $$
   with clock (at) as (select weir_private.now()),
   counts as (select * from weir_private.job_counts((select at from clock)))
-  select 'jobs', jsonb_build_object('queue', queue, 'job', job, 'state', state), sum(jobs)
+  select 'jobs', jsonb_build_object('queue', queue, 'job_name', job, 'state', state), sum(jobs)
   from counts group by queue, job, state
   union all
   select 'queue_age_seconds', jsonb_build_object('queue', queue),

@@ -101,20 +101,49 @@ returns setof weir.health_finding language sql as $$
   where l.attached
 $$;
 
--- Stalled and paused queues, and buried jobs. A backlog that workers are getting through is not a
--- stall.
+-- The queues and names that may have overdue jobs, and of which none has run since `overdue`. A
+-- backlog that workers are getting through, or that waits at a gate, is not read.
+create function weir_private.neglected_kinds(overdue timestamptz)
+returns table (queue text, job text) language sql stable as $$
+  (
+    select k.queue, k.job from weir_private.ready_kinds() k
+    union select k.queue, k.job from weir_private.scheduled_kinds() k where k.due_at < overdue
+    union select k.queue, k.job from weir_private.gated_kinds() k where k.due_at < overdue
+    union select j.queue, j.job from weir_private.jobs j where j.phase = 'running'
+  )
+  except select j.queue, j.job from weir_private.jobs j
+  where j.phase = 'running' and j.claimed_until >= overdue
+  except select j.queue, j.job from weir_private.jobs j
+  where j.phase in ('completed', 'skipped') and j.finished_at >= overdue
+  except select j.queue, j.job from weir_private.jobs j
+  where j.phase = 'buried' and j.finished_at >= overdue
+$$;
+
+-- Stalled and paused queues, buried jobs, and groups that nobody has closed.
 create function weir_private.queue_findings(overdue timestamptz) returns setof weir.health_finding
 language sql as $$
   select 'queue', 'problem', format(
     'stalled: no worker has taken %s job(s) named %s in queue %s, the oldest due since %s',
-    count(*) filter (where is_overdue), job, queue,
-    weir_private.utc_text(min(run_at) filter (where is_overdue)))
-  from weir.jobs,
-       lateral (select (status = 'pending' and greatest(run_at, created_at) < overdue)
-                       or claimed_until < overdue) due (is_overdue)
-  where queue not in (select p.queue from weir_private.paused_queues p)
-  group by queue, job
-  having bool_or(is_overdue) and coalesce(max(coalesce(claimed_until, finished_at)) < overdue, true)
+    count(*), k.job, k.queue, weir_private.utc_text(min(due.since)))
+  from weir_private.neglected_kinds(overdue) k, lateral (
+    select j.run_at from weir_private.jobs j
+    where (j.queue, j.job) = (k.queue, k.job) and (
+      (j.phase = 'ready' or j.phase = 'scheduled') and j.run_at < overdue and j.created_at < overdue
+      or j.phase = 'running')
+    union all
+    select g.opens_at from weir_private.job_gates g, lateral (
+      select from weir_private.jobs j
+      where (j.job, j.limit_key, j.queue, j.phase) = (g.job, g.limit_key, g.queue, 'parked')
+        and j.run_at < overdue and j.created_at < overdue offset 0) parked
+    where (g.queue, g.job) = (k.queue, k.job) and isfinite(g.opens_at) and g.opens_at < overdue
+  ) due (since)
+  where k.queue not in (select p.queue from weir_private.paused_queues p)
+  group by k.queue, k.job
+  union all
+  select 'queue', 'warning', format(
+    '%s group(s) of jobs, such as %s, have been open for a day', count(*), min(group_id))
+  from weir_private.job_groups
+  where closed_at is null and created_at < overdue - interval '24 hours' having count(*) > 0
   union all
   select 'queue', 'warning', format('queue %s is paused', queue) from weir_private.paused_queues
   union all

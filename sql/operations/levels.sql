@@ -23,7 +23,7 @@ from (values
     'subscription_changes', 'subscriptions',
     'breakers', 'check_admission', 'check_breaker', 'check_rate_limit', 'leases', 'rate_limits',
     'jobs', 'queues',
-    'periodic_jobs',
+    'declared_jobs', 'job_groups', 'next_tick', 'periodic_jobs',
     'check_rollback', 'check_transition', 'freezes', 'lifecycle_edges', 'lifecycle_history',
     'lifecycles', 'list_transitions', 'quota_usage', 'schedules', 'subject_history',
     'table_key',
@@ -36,7 +36,8 @@ from (values
     'spend_rate_limit_batch', 'spend_rate_limits', 'run_calls',
     'admit', 'extend_admission', 'renew_admission', 'settle_admission',
     'abandon_admission', 'free_idempotency_key', 'report_usage', 'settle_unadmitted',
-    'enqueue_job', 'enqueue_jobs',
+    'enqueue_job', 'enqueue_jobs', 'cancel_job_group', 'close_job_group', 'open_job_group',
+    'delete_periodic_job', 'pause_periodic_job', 'resume_periodic_job', 'set_periodic_job',
     'apply_transitions',
     'apply_transition', 'prepare_transition', 'rollback_transition', 'spend_transition_hits'
   ]),
@@ -52,7 +53,8 @@ from (values
     'cancel_job', 'claim_jobs', 'delete_job', 'finish_jobs', 'label_jobs', 'pause_queue',
     'renew_jobs', 'resume_queue', 'retry_job', 'seconds_to_next_job', 'unlabelled_jobs',
     'has_jobs', 'jobs_to_stop', 'report_progress', 'worker_claims',
-    'declare_periodic_jobs', 'delete_periodic_job', 'tick_periodic_job',
+    'cancel_jobs', 'retry_jobs', 'take_burials',
+    'declare_jobs', 'declare_periodic_jobs', 'tick_periodic_jobs',
     'begin_import', 'cancel_schedule', 'end_import', 'freeze_subject', 'schedule_transition',
     'set_expiry', 'unfreeze_subject', 'keep_table_key',
     'extend_expiry', 'retry_schedule', 'sweep', 'sweep_step'

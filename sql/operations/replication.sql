@@ -6,7 +6,9 @@
 create function weir_private.sequences_behind() returns setof regclass
 language sql as $$
   select ids from (values
-    ('weir_private.job_ids'::regclass, (select max(job_id) from weir_private.jobs)),
+    ('weir_private.job_ids'::regclass, greatest(
+      (select max(job_id) from weir_private.jobs),
+      (select max(group_id) from weir_private.job_groups))),
     ('weir_private.schedule_ids', (select max(schedule_id) from weir_private.schedules)),
     ('weir_private.redaction_ids', (select max(redaction_id) from weir_private.redactions)),
     ('weir_private.history_ids', greatest(

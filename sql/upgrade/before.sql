@@ -27,7 +27,38 @@ where current_setting('pgweir.old_version', true) = '1'
 drop table weir_private.batch_items;
 
 alter table weir_private.lease_holders add column belongs_to text;
-alter table weir_private.jobs add column belongs_to text collate "C";
+
+alter table weir_private.jobs
+add column belongs_to text collate "C",
+add column started_at timestamptz,
+add column group_id bigint,
+add column follows_group bigint,
+add column lacks_queue boolean,
+add column lacks_priority boolean,
+add column is_newly_buried boolean,
+add column arg_notes jsonb,
+add column tracestate text;
+
+create index jobs_newly_buried on weir_private.jobs (job) where is_newly_buried;
+
+create index jobs_by_group on weir_private.jobs (group_id, phase, cancel_requested, job_id)
+where group_id is not null;
+
+alter table weir_private.periodic_jobs
+drop column changed_at,
+alter column seen_at drop not null,
+add column max_delay interval,
+add column is_paused boolean not null default false,
+add column missed_since timestamptz,
+add column belongs_to text collate "C";
+
+create index periodic_jobs_due on weir_private.periodic_jobs (next_tick_at) where seen_at is null;
+
+create index periodic_jobs_declared on weir_private.periodic_jobs (seen_at)
+where seen_at is not null and missed_since is null;
+
+\ir ../jobs/group_tables.sql
+\ir ../jobs/declaration_table.sql
 
 drop index weir_private.jobs_new_by_dedupe_key;
 

@@ -3,7 +3,7 @@ import subprocess
 import sys
 from collections import OrderedDict
 from dataclasses import dataclass
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta, tzinfo
 from decimal import Decimal
 from typing import Any
 from uuid import UUID, uuid4
@@ -73,11 +73,53 @@ def test_arguments_and_results_arrive_as_they_were_sent(jobs):
             assert (got, type(got)) == (value, type(value))
 
 
-def test_a_time_in_the_repeated_hour_arrives_as_that_instant(jobs):
-    echo, arrived = echo_job(jobs, list[datetime])
-    echo.enqueue([datetime(2026, 10, 25, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Berlin"))])
+BERLIN = ZoneInfo("Europe/Berlin")
+
+
+class NamelessZone(tzinfo):
+    def utcoffset(self, moment):
+        return moment and timedelta(hours=1)
+
+
+class Patch(BaseModel, frozen=True, extra="allow"):
+    id: UUID = Field(default_factory=uuid4)
+    name: str | None = None
+    at: datetime | None = None
+    inner: list["Patch"] = []
+
+
+@pytest.mark.quick
+def test_an_argument_arrives_behaving_as_it_was_sent(jobs):
+    repeated = datetime(2026, 10, 25, 2, 30, fold=1, tzinfo=BERLIN)
+    patch = Patch(at=repeated, inner=[Patch(name=None)], zebra={"long key": 1, "a": 2})
+    for number, (annotation, value) in enumerate(
+        [
+            (Patch, patch),
+            (tuple[datetime, ...], (repeated, repeated.replace(fold=0))),
+            (dict[int, datetime], {20: repeated, 3: repeated}),
+            (OrderedDict[str, int], OrderedDict(b=1, a=2)),
+            (Any, [{"zebra": {"b": 1, "a": 2}, "ant": 0}]),
+        ]
+    ):
+        echo, arrived = echo_job(jobs, annotation, name=f"echo{number}")
+        echo.enqueue(value), echo.enqueue_many([{"value": value}])
+        with jobs.group(then=echo.prepare(value)):
+            pass
+        run_due_jobs(jobs)
+        assert list(map(repr, arrived)) == [repr(value)] * 3
+        if annotation is Patch:
+            sent = {"at": repeated, "inner": [{"name": None}], "zebra": patch.zebra}
+            assert [each.model_dump(exclude_unset=True) for each in arrived] == [sent] * 3
+
+
+def test_keywords_keep_their_order_and_a_replaced_job_gets_the_new_one(jobs):
+    orders = []
+    job = jobs.job(name="j", dedupe_key="k", on_duplicate="replace")(
+        lambda **more: orders.append(list(more))
+    )
+    job.enqueue(b=1, cc=2, a=3), job.enqueue(cc=1, a=2, b=3)
     run_due_jobs(jobs)
-    assert arrived == [[datetime(2026, 10, 25, 1, 30, tzinfo=UTC)]]
+    assert orders == [["cc", "a", "b"]]
 
 
 def test_what_would_arrive_changed_is_refused(jobs, db):
@@ -93,7 +135,8 @@ def test_what_would_arrive_changed_is_refused(jobs, db):
             (UUID | str, "a\0"),
             (Line, TaxedLine(Decimal(1), set(), 19)),
             (SecretStr, SecretStr("x")),
-            (OrderedDict[str, int], OrderedDict(b=1, a=2)),
+            (set[datetime], {datetime(2026, 1, 1, tzinfo=BERLIN)}),
+            (datetime, datetime(2026, 1, 1, tzinfo=NamelessZone())),
             (bytes, b"\xff"),
             (Line, object()),
         ]
@@ -122,7 +165,7 @@ def test_a_job_with_a_new_argument_waits_for_a_new_worker(jobs, weir_clock):
     jobs.weir.enqueue("echo", {"value": 1, "loudly": True})
     (waiting,) = run_due_jobs(jobs)
     assert (waiting.status, waiting.attempts) == ("pending", 0)
-    assert "loudly" in waiting.reason
+    assert "newer worker" in waiting.reason and "loudly" in waiting.reason
 
     del jobs.registered["echo"]
     jobs.job(name="echo")(lambda value, loudly: value)

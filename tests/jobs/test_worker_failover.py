@@ -71,8 +71,9 @@ def test_a_job_that_a_read_only_spell_keeps_from_starting_spends_no_attempt(db, 
     jobs = Jobs(make_conninfo(weir_dsn, options="-c default_transaction_read_only=on"))
     jobs.job(name="guarded", middleware=[RateLimited(max=1, window=1)])(lambda: None)
     claim = {"job_id": 1, "job": "guarded", "args": "{}", "attempt": 1, "recovered": False}
+    claim |= {"timeout": 60, "arg_notes": None, "group_id": None}
     with jobs.weir:
-        assert outcomes.run(jobs, claim | {"timeout": 60}, None)["outcome"] == "deferred"
+        assert outcomes.run(jobs, claim, None)["outcome"] == "deferred"
 
 
 def test_the_worker_leaves_read_only_connections(own_db, own_dsn, worker, tmp_path):

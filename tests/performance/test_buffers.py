@@ -201,6 +201,36 @@ def test_a_long_queue(db, stays_flat):
     stays_flat(bounds, grow)
 
 
+def test_many_schedules_and_a_large_group(db, stays_flat):
+    group = db.call("open_job_group")
+    enqueue(db, "member", [{}] * 10, group_id=group)
+    db.call("close_job_group", group), db.call("set_periodic_job", "s", "j", "@yearly")
+
+    def grow():
+        enqueue(db, "member", [{}] * 5000, group_id=group)
+        db.run("""insert into weir_private.periodic_jobs (name, cron, time_zone, job, next_tick_at)
+                  select n, cron, time_zone, job, next_tick_at
+                  from weir_private.periodic_jobs, generate_series(1, 20000) n""")
+
+    finish_one = """
+        select weir.finish_jobs(jsonb_agg(
+          jsonb_build_object('job_id', job_id, 'claim', claim, 'outcome', 'completed')))
+        from weir.claim_jobs('w')"""
+    bounds = {"select weir.tick_periodic_jobs()": 15, "select weir.take_burials()": 10}
+    stays_flat(bounds | {finish_one: 120}, grow)
+
+
+def test_health_does_not_read_a_throttled_backlog(db, stays_flat):
+    def grow():
+        enqueue(db, "other", [{}] * 5000, limit_key="k")
+        for _ in range(5):
+            db.run(defer(1, "'k'"))
+        db.run("vacuum weir_private.jobs")
+
+    db.run("set enable_seqscan = off")  # as weir.check_health has it
+    stays_flat({"select weir_private.queue_findings(now() - interval '5 minutes')": 40}, grow)
+
+
 def defer(count, limit_key):
     return f"""
         select weir.finish_jobs(jsonb_agg(jsonb_build_object(

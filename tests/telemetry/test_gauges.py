@@ -72,7 +72,7 @@ def test_the_command_serves_on_loopback_and_outlives_a_fault(db, weir_dsn, cli):
                 with connection.getresponse() as response:
                     return response.read().decode()
 
-            assert 'pgweir_jobs{job="mail",queue="default",state="due"} 1.0' in scrape()
+            assert 'pgweir_jobs{job_name="mail",queue="default",state="due"} 1.0' in scrape()
             assert "cannot listen" in cli("metrics", "--port", port).stderr
             db.run("drop view weir.gauges")
             assert "pgweir_up 0.0" in scrape()

@@ -16,7 +16,7 @@ from sqlalchemy import create_engine
 
 from pgweir import AsyncWeir, LockTimeout, Refused, Weir, WithoutOverlapping
 from pgweir.contrib import otel
-from pgweir.testing.jobs import run_due_jobs
+from pgweir.testing import run_due_jobs
 from tests.support import ROOT
 
 pytestmark = pytest.mark.quick
@@ -167,3 +167,16 @@ def test_the_trace_is_carried_through_sqlalchemy(seen, jobs, db, weir_dsn):
     engine.dispose()
     (enqueue,) = seen.spans("pgweir enqueue_job")
     assert f"{enqueue.context.span_id:016x}" in db.call("claim_jobs", "w").traceparent
+
+
+def test_a_run_keeps_the_vendors_state_and_follows_the_conventions_for_messages(seen, jobs):
+    job = jobs.job(name="mail", queue="outbox")(lambda: {}["secret"])
+    carrier = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01", "tracestate": "vendor=1"}
+    with seen.trace("request", context=otel._W3C.extract(carrier)):
+        job.enqueue()
+    run_due_jobs(jobs)
+    (run,), (send,) = seen.spans("pgweir run mail"), seen.spans("pgweir enqueue_job")
+    assert run.context.trace_state.to_header() == "vendor=1"
+    assert send.attributes["messaging.operation.type"] == "send"
+    told = [run.attributes[name] for name in ("messaging.destination.name", "error.type")]
+    assert told == ["outbox", "KeyError"]

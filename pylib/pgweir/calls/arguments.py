@@ -34,9 +34,19 @@ def _share(name: str, value: Any) -> object:
     return Decimal(str(value)) if isinstance(value, float) else _numeric(name, value)
 
 
-_KEYS = "actor dedupe_key from_owner holder idempotency_key key limit_key owner to_owner"
+_KEYS = [
+    "actor",
+    "dedupe_key",
+    "from_owner",
+    "holder",
+    "idempotency_key",
+    "key",
+    "limit_key",
+    "owner",
+    "to_owner",
+]
 _BY_NAME: dict[str, Converter] = {
-    **dict.fromkeys(_KEYS.split(), key_text),
+    **dict.fromkeys(_KEYS, key_text),
     **dict.fromkeys(["after_subject", "subject"], subject_text),
     "subjects": subject_texts,
     "share": _share,
@@ -80,15 +90,15 @@ def converted(name: str, value: object, convert: Converter | None = None) -> obj
     return (convert or _ANYWHERE[name])(name, value)
 
 
+def batch_item(item: Mapping[str, Any], name: str = "a job") -> dict[str, Any]:
+    """An object in which a key may be whatever it may be as an argument."""
+    if not isinstance(item, Mapping):
+        raise wrong_type(name, "a mapping", item)
+    return {**item, **{key: converted(key, item[key]) for key in _KEYS if key in item}}
+
+
 def batch(name: str, items: Iterable[Mapping[str, Any]]) -> Literal | None:
-    """A JSON array of objects, in which a key may be whatever it may be as an argument."""
-    keys = _KEYS.split()
-
-    def with_keys(item: Mapping[str, Any]) -> dict[str, Any]:
-        if not isinstance(item, Mapping):
-            raise wrong_type(f"each of {name}", "a mapping", item)
-        return {**item, **{key: converted(key, item[key]) for key in keys if key in item}}
-
+    """A JSON array of such objects."""
     if not isinstance(items, Iterable):
         raise wrong_type(name, "an iterable", items)
-    return document([with_keys(item) for item in items], name)
+    return document([batch_item(item, f"each of {name}") for item in items], name)

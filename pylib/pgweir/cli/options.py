@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import json
 from collections.abc import Callable
 from datetime import datetime
 from functools import wraps
@@ -26,6 +27,27 @@ def time_option(name: str, meaning: str) -> Decorator:
     """An option that is an instant."""
     described = f"{meaning}: ISO 8601, with a zone."
     return click.option(name, type=datetime.fromisoformat, metavar="TIME", help=described)
+
+
+def args_option(meaning: str) -> Decorator:
+    """Adds --arg, which gives the mapping `args`, or None."""
+
+    def by_name(context: object, option: object, pairs: tuple[str, ...]) -> dict[str, Any] | None:
+        if any("=" not in pair for pair in pairs):
+            raise click.BadParameter("write it as NAME=VALUE")
+        return {name: _value(text) for name, text in (pair.split("=", 1) for pair in pairs)} or None
+
+    described = f"{meaning}; repeatable. VALUE is JSON, or else text."
+    return click.option(
+        "--arg", "args", multiple=True, callback=by_name, metavar="NAME=VALUE", help=described
+    )
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def on_change_option(default: OnChange) -> Decorator:

@@ -25,12 +25,14 @@ __all__ = ["instrument", "uninstrument"]
 
 T = TypeVar("T")
 _W3C = TraceContextTextMapPropagator()
+_TRACE_FIELDS = ("traceparent", "tracestate")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _ENQUEUES = frozenset({"enqueue_job", "enqueue_jobs"})
 _MAY_ENQUEUE = _ENQUEUES | {"apply_transition", "apply_transitions", "rollback_transition"}
 # A guard's denial has the guard's own text as its code, and that may quote a user's data.
 _OUR_DENIALS = frozenset(
     {
+        "access_denied",
         "actor_required",
         "budget_exceeded",
         "children_not_ready",
@@ -114,8 +116,10 @@ class _Telemetry:
         # Outside a trace, each poll and renewal of an idle worker would start one of its own.
         if operation not in _ENQUEUES and not trace.get_current_span().get_span_context().is_valid:
             return nullcontext(trace.INVALID_SPAN)
-        kind = SpanKind.PRODUCER if operation in _ENQUEUES else SpanKind.CLIENT
-        return self._span(f"pgweir {operation}", kind, attributes={"db.system.name": "postgresql"})
+        kind, attributes = SpanKind.CLIENT, {"db.system.name": "postgresql"}
+        if operation in _ENQUEUES:
+            kind, attributes = SpanKind.PRODUCER, attributes | _messaging("send")
+        return self._span(f"pgweir {operation}", kind, attributes=attributes)
 
     @contextmanager
     def calling(self, call: Call[T] | Dialogue[T]) -> Iterator[Call[T] | Dialogue[T]]:
@@ -150,15 +154,18 @@ class _Telemetry:
     def running(self, claim: Mapping[str, Any]) -> Iterator[Callable[[Mapping[str, Any]], None]]:
         names = {"pgweir.job": claim["job"], "pgweir.queue": claim["queue"]}
         figures = {"pgweir.job_id": claim["job_id"], "pgweir.attempt": claim["attempt"]}
-        parent = _W3C.extract({"traceparent": claim["traceparent"] or ""}, Context())
+        figures |= _messaging("process", claim["queue"])
+        figures["messaging.message.id"] = str(claim["job_id"])
+        parent = _W3C.extract({name: claim[name] or "" for name in _TRACE_FIELDS}, Context())
         start = time.perf_counter()
 
         def ended(outcome: Mapping[str, Any]) -> None:
             labels = names | {"pgweir.outcome": outcome["outcome"]}
+            if outcome["outcome"] in ("failed", "buried"):
+                labels["error.type"] = outcome["exception"].removeprefix("builtins.")
+                span.set_status(StatusCode.ERROR)
             span.set_attributes(labels)
             self._job_seconds.record(time.perf_counter() - start, labels)
-            if outcome["outcome"] in ("failed", "buried"):
-                span.set_status(StatusCode.ERROR)
             if "waits_for" in outcome or outcome["outcome"] == "deferred":
                 kinds = outcome.get("waits_for", {}).keys() & {"rate", "lease", "breaker"}
                 self._waits.add(1, names | {"pgweir.waits_for": min(kinds, default="time")})
@@ -166,6 +173,12 @@ class _Telemetry:
         name = f"pgweir run {claim['job']}"
         with self._span(name, SpanKind.CONSUMER, context=parent, attributes=figures) as span:
             yield ended
+
+
+def _messaging(operation: str, queue: str | None = None) -> dict[str, str]:
+    named = {"system": "pgweir", "operation.type": operation, "operation.name": operation}
+    named |= {"destination.name": queue} if queue else {}
+    return {f"messaging.{name}": value for name, value in named.items()}
 
 
 @lru_cache(maxsize=1024)
@@ -176,16 +189,18 @@ def _operation_in(sql: str) -> str:
 
 
 def _with_trace(call: Call[T]) -> Call[T]:
-    """The call, made to set `pgweir.traceparent` first, which the jobs that it enqueues keep."""
+    """The call, made to set the trace context first, which the jobs that it enqueues keep."""
     carrier: dict[str, str] = {}
     _W3C.inject(carrier)
     if not carrier:
         return call
     # The planner makes this a one-time filter, which runs before the function does.
-    value = f"cast(${len(call.arguments) + 1} as text)"
-    setting = f"pg_catalog.set_config('pgweir.traceparent', {value}, true)"
+    setting = " || ".join(
+        f"pg_catalog.set_config('pgweir.{name}', cast(${place} as text), true)"
+        for place, name in enumerate(_TRACE_FIELDS, start=len(call.arguments) + 1)
+    )
     sql = f"select * from ({call.sql} where (select {setting}) is not null) as traced"
-    arguments = *call.arguments, carrier["traceparent"]
+    arguments = *call.arguments, *(carrier.get(name, "") for name in _TRACE_FIELDS)
     return replace(call, sql=sql, arguments=arguments, batch="")
 
 

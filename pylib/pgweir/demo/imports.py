@@ -1,4 +1,4 @@
-"""A rate-limited import that never overlaps itself, run by several workers."""
+"""A rate-limited import that never overlaps itself, run by several workers as a group."""
 
 import os
 import subprocess
@@ -28,6 +28,13 @@ def import_products(supplier_id: int) -> None:
     jobs.weir.run(lambda tx: tx.connection.execute(work, arguments))
 
 
+@jobs.job
+def summarize() -> str:
+    query = "select count(*), count(distinct supplier_id) from imports"
+    ((imports, suppliers),) = jobs.weir.run(lambda tx: tx.connection.execute(query).fetchall())
+    return f"{imports} imports from {suppliers} suppliers"
+
+
 @dataclass(frozen=True)
 class ImportTally:
     """What the imports did. The peaks are per supplier at once, and in all per second."""
@@ -36,6 +43,7 @@ class ImportTally:
     workers: int
     peak_overlap: int
     peak_rate: int
+    summaries: list[str]
 
 
 # The moment of a run's rate limit hit is not recorded, but it lies between the taking of its key
@@ -47,13 +55,16 @@ select count(*), count(distinct worker_pid),
               and b.started_at <= a.started_at and a.started_at < b.ended_at)),
        max((select count(*) from imports b
             where b.key_taken_at >= a.key_taken_at
-              and b.started_at < a.key_taken_at + interval '1 second'))
+              and b.started_at < a.key_taken_at + interval '1 second')),
+       array(select return_value ->> 0 from weir.jobs where job = 'summarize')
 from imports a"""
 
 
 def run_imports(dsn: str, db: Connection) -> ImportTally:
     """Enqueues the imports, runs workers until the queue is empty, and reads what they did."""
-    import_products.using(db).enqueue_many({"supplier_id": n % SUPPLIERS} for n in range(IMPORTS))
+    with jobs.group(then=summarize, using=db) as group:
+        members = import_products.options(group=group).using(db)
+        members.enqueue_many({"supplier_id": n % SUPPLIERS} for n in range(IMPORTS))
     command = [sys.executable, "-m", "pgweir", "worker", f"{__name__}:jobs", "--until-empty"]
     with ExitStack() as stack:
         workers = []

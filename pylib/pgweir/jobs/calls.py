@@ -4,18 +4,22 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any, Literal, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from pgweir.calls.arguments import batch
 from pgweir.calls.call import Call, Rows, call, many, nothing, one, scalar, select
 from pgweir.calls.executor import Executor, awaited
 from pgweir.calls.group import CallGroup, E, operation
 from pgweir.calls.keys import Key
-from pgweir.calls.values import Duration, known_keywords
+from pgweir.calls.values import Duration, known_keywords, unfit, whole
 from pgweir.db.waiting import TASKS, THREADS
 from pgweir.errors import InvalidArgument
 from pgweir.jobs.records import COLUMNS, JobRecord, JobStatus, job_records
 
+if TYPE_CHECKING:
+    from pgweir.jobs.group_block import JobGroup
+
+_LARGEST_PAGE = 10_000
 OnDuplicate = Literal["keep", "replace", "debounce"]
 """What a call does to the waiting job that has its name and `dedupe_key`."""
 
@@ -24,9 +28,9 @@ class EnqueueOptions(TypedDict, total=False):
     """How a job is queued. None leaves an option at its default."""
 
     queue: str | None
-    """The queue's name. Default: "default"."""
+    """The queue's name. Default: the job's declared one, or "default"."""
     priority: int | None
-    """Higher runs first. Default: 0."""
+    """Higher runs first. Default: the job's declared priority, or 0."""
     run_at: datetime | None
     """The job does not start before this aware datetime. Default: now."""
     max_attempts: int | None
@@ -40,6 +44,46 @@ class EnqueueOptions(TypedDict, total=False):
     also gives it the new arguments. "debounce" gives it the new arguments and the new `run_at`."""
     limit_key: Key | None
     """Groups the jobs that one limit would hold up. A worker fills it in if it is left out."""
+    group: "JobGroup | int | None"
+    """The group that the job joins, or its id."""
+    arg_notes: Mapping[str, Any] | None
+    """Set by a registered job: what JSON drops from its arguments, such as a time's zone."""
+
+
+class JobFilter(TypedDict, total=False):
+    """Which jobs a call is about: those that match all that is given."""
+
+    status: JobStatus | None
+    """Their status."""
+    job: str | None
+    """Their name."""
+    queue: str | None
+    """Their queue."""
+    args: Mapping[str, Any] | None
+    """Values that their arguments must contain, such as `{"supplier_id": 7}`."""
+    group_id: int | None
+    """The group that they are members of."""
+
+
+def sql_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """`EnqueueOptions` under the names that they have in SQL."""
+    known_keywords(options, EnqueueOptions.__annotations__)
+    return dict(_with_group_id(options))
+
+
+def _with_group_id(item: Any) -> Any:
+    if not isinstance(item, Mapping) or "group" not in item:
+        return item
+    item = dict(item)
+    group = item.pop("group")
+    return item | {"group_id": getattr(group, "group_id", group)}
+
+
+def page_size(limit: int) -> int:
+    """Raises InvalidArgument unless a page may be that long."""
+    if not 1 <= whole("limit", limit) <= _LARGEST_PAGE:
+        raise unfit("limit", f"must be from 1 to {_LARGEST_PAGE}")
+    return limit
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,33 +108,27 @@ class JobCalls(CallGroup[E]):
         `args` must be plain JSON, and `EnqueueOptions` describes the keyword arguments. A
         registered job's own `enqueue` also checks that the arguments fit its function.
         """
-        known_keywords(options, EnqueueOptions.__annotations__)
-        return call("enqueue_job", one(Enqueued), job, args, **options)
+        return call("enqueue_job", one(Enqueued), job, args, **sql_options(options))
 
     @operation
     def enqueue_many(self, jobs: Iterable[Mapping[str, Any]]) -> Call[list[Enqueued]]:
         """Adds up to 10,000 jobs, each a mapping of `job`, `args` and options of `enqueue`."""
-        return call("enqueue_jobs", many(Enqueued), batch("jobs", jobs))
+        items = map(_with_group_id, jobs) if isinstance(jobs, Iterable) else jobs
+        return call("enqueue_jobs", many(Enqueued), batch("jobs", items))
 
     @operation
     def list_jobs(
-        self,
-        *,
-        status: JobStatus | None = None,
-        job: str | None = None,
-        queue: str | None = None,
-        before: int | None = None,
-        limit: int = 100,
+        self, *, before: int | None = None, limit: int = 100, **which: Unpack[JobFilter]
     ) -> Call[list[JobRecord]]:
-        """A page of jobs, newest first. `before` is the previous page's last `job_id`."""
+        """Up to 10,000 jobs, newest first. `before` is the previous page's last `job_id`."""
+        known_keywords(which, JobFilter.__annotations__)
+        given = {k: v for k, v in {**which, "before": before}.items() if v is not None}
+        tests = {"args": "args @>", "before": "job_id <"}
+        where = [f"{tests.get(name, name + ' =')} ${n}" for n, name in enumerate(given, start=2)]
         query = f"""
-            select {COLUMNS} from weir.jobs
-            where status = coalesce($1, status) and job = coalesce($2, job)
-              and queue = coalesce($3, queue) and job_id < coalesce($4, 9223372036854775807)
-            order by job_id desc limit $5"""
-        return select(
-            query, job_records, status=status, job=job, queue=queue, before=before, limit=limit
-        )
+            select {COLUMNS} from weir.jobs where {" and ".join(where) or "true"}
+            order by job_id desc limit $1"""
+        return select(query, job_records, page_size(limit), **given)
 
     @operation
     def get_job(self, job_id: int) -> Call[JobRecord]:
@@ -141,6 +179,18 @@ class JobCalls(CallGroup[E]):
         A running job may still complete first. Raises InvalidArgument for any other status.
         """
         return call("cancel_job", nothing, job_id)
+
+    @operation
+    def retry_jobs(self, **which: Unpack[JobFilter]) -> Call[int]:
+        """Retries all jobs that match, by default the buried ones, and returns how many."""
+        known_keywords(which, JobFilter.__annotations__)
+        return call("retry_jobs", scalar, **which)
+
+    @operation
+    def cancel_jobs(self, **which: Unpack[JobFilter]) -> Call[int]:
+        """Cancels the pending, running and buried jobs that match, and returns how many."""
+        known_keywords(which, JobFilter.__annotations__)
+        return call("cancel_jobs", scalar, **which)
 
     @operation
     def delete_job(self, job_id: int) -> Call[None]:

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, get_type_hints
 
 from pgweir.calls.values import document
+from pgweir.jobs.notes import Notes, notes_on, restored
 from pgweir.middleware.pipeline import InvalidJob
 
 if TYPE_CHECKING:
@@ -51,10 +52,10 @@ class Codec:
             return False
         return "'type': 'decimal'" in repr(self._adapter.core_schema)
 
-    def encode(self, value: Any) -> Any:
-        """The value as plain JSON, if decoding that gives an equal value."""
+    def encode(self, value: Any) -> tuple[Any, Notes]:
+        """The value as plain JSON, and the notes on it, if decoding gives an equal value."""
         if self._is_plain(value):
-            return value
+            return value, {}
         plain = value
         if self._adapter:
             plain = self._adapter.dump_python(
@@ -66,14 +67,15 @@ class Codec:
             object_pairs_hook=_object_from_jsonb,
         )
         arrives = self.decode(stored)
-        if not _same(value, arrives):
+        notes = notes_on(value, arrives)
+        if not _same(value, arrives := restored(arrives, notes)):
             if repr(value) == repr(arrives):
                 raise ValueError(
                     f"{value!r:.200} would not arrive equal, though it prints alike: "
                     "JSON drops what is hidden, such as the text of a SecretStr"
                 )
             raise ValueError(f"{value!r:.200} would arrive as {arrives!r:.200}")
-        return stored
+        return stored, notes
 
     def decode(self, plain: Any) -> Any:
         """The value that this plain JSON stands for."""
@@ -122,17 +124,28 @@ class Conversion:
         """The codec of the return annotation."""
         return Codec(self._resolved(self._signature.return_annotation))
 
-    def encode(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Arguments as plain JSON. Raises InvalidJob for one that would not arrive as it is."""
-        return self._each(arguments, Codec.encode, "cannot be sent as JSON under its annotation")
+    def encode(self, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], Notes]:
+        """Arguments as plain JSON, and the notes on them.
 
-    def decode(self, text: str) -> dict[str, Any]:
-        """Arguments from the queue's JSON text. Raises InvalidJob for one that does not fit."""
+        Raises InvalidJob for one that would not arrive as it is.
+        """
+        problem = "cannot be sent as JSON under its annotation"
+        encoded = self._each(arguments, Codec.encode, problem)
+        pairs: dict[str, Any] = {name: pair or (None, {}) for name, pair in encoded.items()}
+        notes: Notes = {"parts": {name: pair[1] for name, pair in pairs.items() if pair[1]}}
+        if len(extras := [name for name in arguments if name not in self._codecs]) > 1:
+            notes["order"] = extras
+        plain = {name: pair[0] for name, pair in pairs.items()}
+        return plain, {key: value for key, value in notes.items() if value}
+
+    def decode(self, text: str, notes: str | None = None) -> dict[str, Any]:
+        """Arguments from the queue's JSON texts. Raises InvalidJob for one that does not fit."""
         arguments = json.loads(text)
         if exact := [name for name in arguments if self._codec(name).reads_decimals]:
             with_all_digits = json.loads(text, parse_float=_float_or_digits)
             arguments |= {name: with_all_digits[name] for name in exact}
-        return self._each(arguments, Codec.decode, "does not fit its annotation")
+        arguments = self._each(arguments, Codec.decode, "does not fit its annotation")
+        return dict(restored(arguments, json.loads(notes))) if notes else arguments
 
     def has_only_extras(self, text: str) -> bool:
         """Whether these arguments are all that the function needs, and some that it lacks."""

@@ -20,6 +20,12 @@ class JobNotCompleted(WeirError):
     code = "job_not_completed"
 
 
+class JobLost(WeirError):
+    """What a burial is logged with if the job raised nothing: its process or its worker died."""
+
+    code = "job_lost"
+
+
 @dataclass(frozen=True, slots=True)
 class JobHandle(Enqueued, Generic[T]):
     """A job in the queue. If it was enqueued in your transaction, commit before you use this."""

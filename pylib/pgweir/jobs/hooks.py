@@ -10,11 +10,14 @@ from contextlib import (
 )
 from typing import Any
 
+from pgweir.jobs.records import JobRecord
 from pgweir.middleware.context import JobContext
 from pgweir.middleware.pipeline import AsyncCallNext, CallNext
 
 Hook = Callable[[JobContext], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
 """Takes a run's context, and returns a context manager for the run to take place in."""
+BurialHook = Callable[[JobRecord], object]
+"""Takes the record of a job that has failed for good. It may be an `async def`."""
 
 
 def run_inside(hooks: Sequence[Hook], job: JobContext, call: CallNext) -> Any:

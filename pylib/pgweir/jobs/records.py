@@ -60,6 +60,12 @@ class JobRecord:
     """The last that its latest run reported, as JSON."""
     cancel_requested: bool
     """Whether it was cancelled. If it is still running, its worker has yet to stop it."""
+    started_at: datetime | None = None
+    """When its latest run began."""
+    waiting_for: str | None = None
+    """What a pending job waits for, in a few words, such as "its next attempt"."""
+    group_id: int | None = None
+    """The group that it is a member of."""
 
 
 _DOCUMENTS = {"args": "args", "result": "return_value", "progress": "progress"}  # field: column

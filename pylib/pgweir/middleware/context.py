@@ -92,6 +92,8 @@ class JobContext:
     """Which attempt this is, counting from 1."""
     recovered: bool = False
     """An earlier claim on this job lapsed, so it may have run in part."""
+    group_id: int | None = field(default=None, kw_only=True)
+    """The group that the job is a member of, or whose `then` or `on_failure` it is."""
     supervisor: Supervisor | None = field(default=None, repr=False)
     """The worker's main process, or None for a call outside a worker."""
     started: bool = False

@@ -11,11 +11,11 @@ import pytest
 from pytest_postgresql.janitor import DatabaseJanitor
 
 from pgweir import Weir
+from pgweir.clock import Clock
 from pgweir.cluster import Cluster
 from pgweir.db.sources import DefaultSource
 from pgweir.schema import migrate
-from pgweir.testing.clock import Clock
-from pgweir.testing.jobs import run_due_jobs, run_due_jobs_async
+from pgweir.worker.inline import run_due_jobs, run_due_jobs_async
 
 __all__ = ["Clock", "new_database", "run_due_jobs", "run_due_jobs_async"]
 

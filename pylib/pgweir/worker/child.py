@@ -130,7 +130,9 @@ class Child:
 
 
 def _unless_cancelled(assignment: Assignment, outcome: Outcome) -> Outcome:
-    return CANCELLED if assignment.is_cancelled and outcome["outcome"] != "completed" else outcome
+    if assignment.is_cancelled and outcome["outcome"] != "completed":
+        return CANCELLED
+    return outcomes.for_the_queue(assignment.claim, outcome)
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pgweir.calls.executor import AsyncExecutor
 from pgweir.calls.values import document
 from pgweir.errors import OutcomeUnknown
-from pgweir.jobs.registry import Job
+from pgweir.jobs.job import Job
 from pgweir.worker.children import ChildProcess
 from pgweir.worker.queue import Queue
 from pgweir.worker.reporter import Reporter
@@ -37,7 +37,7 @@ class Feeder:
         self._in_hand, self.concurrent = in_hand, concurrent
         self._capacity = settings.processes * (settings.concurrency if concurrent else 1)
         self._timeouts = {job.name: job.timeout or settings.timeout for job in jobs}
-        self.defaults = document({job.name: job.claim_defaults for job in jobs})
+        self.defaults = document({job.name: job.declared_options for job in jobs})
         self.names = list(self._timeouts)
         self._missing: set[str] = set()
         self.children: list[ChildProcess] = []

@@ -14,7 +14,8 @@ from pgweir.calls.executor import at_once
 from pgweir.calls.values import document
 from pgweir.errors import LockTimeout, OutcomeUnknown, Unavailable
 from pgweir.jobs.hooks import await_inside, run_inside
-from pgweir.jobs.registry import Job, Jobs
+from pgweir.jobs.job import Job
+from pgweir.jobs.registry import Jobs
 from pgweir.middleware.context import Defer, JobContext, Supervisor, running
 from pgweir.middleware.failures import PermanentFailure, causes
 from pgweir.middleware.pipeline import InvalidJob, best_effort
@@ -26,7 +27,8 @@ Outcome = dict[str, Any]
 
 log = logging.getLogger("pgweir.worker")
 _OUTAGES = (Unavailable, OutcomeUnknown, LockTimeout, ReadOnlySqlTransaction)
-_DEPLOY_TIME = timedelta(minutes=15)
+DEPLOY_TIME = timedelta(minutes=15)
+"""How long a job waits for a worker whose code is new enough for it."""
 _LONGEST_ERROR = 7900
 _LONGEST_MESSAGE = 2000
 _LARGEST_RESULT_BYTES = 1024 * 1024
@@ -66,9 +68,9 @@ async def _run(jobs: Jobs, claim: Claim, supervisor: Supervisor) -> Outcome:
 
 
 def _context(jobs: Jobs, claim: Claim, supervisor: Supervisor) -> JobContext:
-    job = jobs.registered[claim["job"]].context(claim["args"])
+    job = jobs.registered[claim["job"]].context(claim["args"], claim["arg_notes"])
     job.job_id, job.attempt, job.recovered = claim["job_id"], claim["attempt"], claim["recovered"]
-    job.supervisor = supervisor
+    job.group_id, job.supervisor = claim["group_id"], supervisor
     return job
 
 
@@ -83,9 +85,9 @@ def _of_misfit(jobs: Jobs, claim: Claim, error: Exception) -> Outcome:
         age = timedelta(0)
         with best_effort("read the job's age"):
             age = datetime.now(UTC) - jobs.weir.get_job(claim["job_id"]).created_at
-        if age < _DEPLOY_TIME:
+        if age < DEPLOY_TIME:
             log.warning("job %s waits for a newer worker: %s", claim["job_id"], error)
-            return _deferred(error, run_at=_in_seconds(5))
+            return _deferred(f"waits for a newer worker: {error}", run_at=_in_seconds(5))
     return _failed(error.with_traceback(None))
 
 
@@ -96,7 +98,7 @@ def _of_return(registered: Job[..., Any], job: JobContext, result: Any) -> Outco
     if result is None:
         return {"outcome": "completed"}
     try:
-        plain = registered.conversion.result.encode(result)
+        plain, _ = registered.conversion.result.encode(result)
         if len((document(plain, "it") or "").encode()) > _LARGEST_RESULT_BYTES:
             raise ValueError(f"it has more than {_LARGEST_RESULT_BYTES} bytes")
     except Exception as error:  # the work is done, and failing the job would do it again
@@ -116,22 +118,45 @@ def _of_error(registered: Job[..., Any], job: JobContext, error: BaseException) 
         return _deferred(raised[0], run_at=max(instants).isoformat())
     if isinstance(error, _OUTAGES) and not job.started:
         return _deferred(error, run_at=_in_seconds(1))
-    return _failed(error, "buried" if _is_final(registered, job, error) else "failed")
+    return _failed(error, "buried" if is_final(registered, error, job.started) else "failed")
 
 
 def _failed(error: BaseException, outcome: str = "failed") -> Outcome:
     # Each part is shortened by itself, so that a long message cannot push out the traceback.
     parts = (_storable(part, _LONGEST_MESSAGE) for part in traceback.format_exception(error))
-    return {"outcome": outcome, "error": _storable("".join(parts).strip())}
+    text, name = _storable("".join(parts).strip()), _storable(class_path(error))
+    return {"outcome": outcome, "error": text, "exception": name, "raised": error}
 
 
-def _is_final(registered: Job[..., Any], job: JobContext, error: BaseException) -> bool:
+def class_path(error: BaseException) -> str:
+    return f"{type(error).__module__}.{type(error).__qualname__}"
+
+
+def buries(claim: Claim, outcome: Outcome) -> bool:
+    """Whether the queue will bury the job for this outcome, unless it was cancelled meanwhile."""
+    is_last: bool = claim["attempt"] >= claim["max_attempts"]
+    return outcome["outcome"] == "buried" or (outcome["outcome"] == "failed" and is_last)
+
+
+def for_the_queue(claim: Claim, outcome: Outcome) -> Outcome:
+    """The outcome without the exception itself, which is logged if it buries the job."""
+    if (error := outcome.pop("raised", None)) is not None and buries(claim, outcome):
+        log_burial(claim["job_id"], claim["job"], claim["attempt"], error)
+    return outcome
+
+
+def log_burial(job_id: int, name: str, attempt: int, error: BaseException) -> None:
+    log.error("job %s (%s, attempt %s) buried", job_id, name, attempt, exc_info=error)
+
+
+def is_final(registered: Job[..., Any], error: BaseException, started: bool = True) -> bool:
+    """Whether the exception buries the job, whatever attempts it has left."""
     if any(isinstance(cause, PermanentFailure) for cause in causes(error)):
         return True
     try:
-        return job.started and not registered.retries(error)
+        return started and not registered.retries(error)
     except Exception:
-        log.exception("the retry_on of job %s raised, so the job is retried", job.name)
+        log.exception("the retry_on of job %s raised, so the job is retried", registered.name)
         return False
 
 
@@ -141,8 +166,8 @@ def left_to_others() -> Outcome:
     return {"outcome": "deferred", "reason": reason, "run_at": _in_seconds(5)}
 
 
-def _deferred(error: BaseException, **until: Any) -> Outcome:
-    return {"outcome": "deferred", "reason": _storable(str(error)), **until}
+def _deferred(why: BaseException | str, **until: Any) -> Outcome:
+    return {"outcome": "deferred", "reason": _storable(str(why)), **until}
 
 
 def _in_seconds(seconds: float) -> str:

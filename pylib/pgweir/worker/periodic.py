@@ -1,25 +1,37 @@
-"""The supervisor's chore of enqueuing periodic jobs."""
+"""The supervisor's chores of declaring its jobs, and of enqueuing periodic ones."""
 
 import asyncio
+import logging
 
 from pgweir.calls.executor import AsyncExecutor
-from pgweir.jobs.periodic import Ticks
 from pgweir.jobs.registry import Jobs
+from pgweir.worker.queue import Queue
 from pgweir.worker.waiting import outage_tolerated
 
+log = logging.getLogger("pgweir.worker")
 _LONGEST_SLEEP_SECONDS = 1.0
 _SHORTEST_SLEEP_SECONDS = 0.02
 
 
-async def tick_forever(jobs: Jobs, executor: AsyncExecutor) -> None:
-    """Offers each tick to the database, which lets one worker enqueue it."""
-    ticks, starting = Ticks(executor), True
-    while jobs.schedules:
+async def declare(jobs: Jobs, queue: Queue[AsyncExecutor]) -> None:
+    """Records the jobs' options and schedules. It raises for one that the database refuses."""
+    turns = None
+    while turns is None:
+        async with outage_tolerated("declare jobs"):
+            await queue.declare_jobs(jobs.registered.values())
+            turns = await queue.declare_schedules(jobs.schedules.values(), starting=True)
+    for name in sorted(jobs.schedules.keys() - {turn["name"] for turn in turns}):
+        log.error("the schedule %r does not tick, since one set at run time has its name", name)
+
+
+async def tick_forever(jobs: Jobs, queue: Queue[AsyncExecutor]) -> None:
+    """Has the database enqueue the ticks that are due, and sleeps until the next."""
+    while True:
         async with outage_tolerated("enqueue periodic jobs"):
-            turns = await ticks.declare(jobs.schedules.values(), starting)
-            starting = False
-            for turn in turns:
-                if turn.tick_after:
-                    await ticks.tick(jobs.schedules[turn.name], turn.tick_after)
-            seconds = min([_LONGEST_SLEEP_SECONDS, *(turn.seconds_left for turn in turns)])
-            await asyncio.sleep(max(seconds, _SHORTEST_SLEEP_SECONDS))
+            waits = [_LONGEST_SLEEP_SECONDS]
+            if jobs.schedules:
+                turns = await queue.declare_schedules(jobs.schedules.values(), starting=False)
+                waits += [turn["seconds_left"] for turn in turns]
+            if (seconds := await queue.tick()) is not None:
+                waits.append(seconds)
+            await asyncio.sleep(max(min(waits), _SHORTEST_SLEEP_SECONDS))

@@ -1,11 +1,12 @@
 """The calls that only a worker makes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pgweir.calls.call import Call, nothing, repeatable, scalar, scalars, select
 from pgweir.calls.group import CallGroup, E, operation
 from pgweir.calls.values import document
+from pgweir.jobs.job import Job
 from pgweir.worker.outcomes import Claim, Outcome
 
 
@@ -23,7 +24,8 @@ class Queue(CallGroup[E]):
     @operation
     def claim(self, count: int, names: list[str], defaults: str | None) -> Call[list[Claim]]:
         query = """
-            select job_id, claim, job, cast(args as text), attempt, recovered, queue, traceparent
+            select job_id, claim, job, cast(args as text), cast(arg_notes as text), attempt,
+                   max_attempts, recovered, queue, traceparent, tracestate, group_id
             from weir.claim_jobs($1, $2, $3, $4, $5, $6)"""
         claim = select(
             query, scalars, self._worker, count, self._ttl, self._queues, names, defaults
@@ -32,10 +34,23 @@ class Queue(CallGroup[E]):
         return claim
 
     @operation
-    def check_defaults(self, defaults: str | None) -> Call[None]:
-        """Fails at startup if a job's `backoff` is no duration, which would fail every claim."""
-        query = "select weir.parse_duration(value ->> 'backoff') from pg_catalog.jsonb_each($1)"
-        return select(query, nothing, defaults)
+    def declare_jobs(self, jobs: Iterable[Job[..., Any]]) -> Call[None]:
+        items = [{"job": job.name, **job.declared_options} for job in jobs]
+        return repeatable("declare_jobs", nothing, document(items))
+
+    @operation
+    def declare_schedules(
+        self, schedules: Iterable[Mapping[str, Any]], starting: bool
+    ) -> Call[list[dict[str, Any]]]:
+        return repeatable("declare_periodic_jobs", scalars, document(list(schedules)), starting)
+
+    @operation
+    def tick(self) -> Call[float | None]:
+        return repeatable("tick_periodic_jobs", scalar)
+
+    @operation
+    def take_burials(self, names: list[str]) -> Call[list[int]]:
+        return repeatable("take_burials", scalars, self._queues, names)
 
     @operation
     def own_claims(self, names: list[str]) -> Call[list[Claim]]:

@@ -11,7 +11,7 @@ from pgweir.calls.executor import AsyncExecutor
 from pgweir.errors import InvalidArgument
 from pgweir.jobs.registry import Jobs
 from pgweir.text import printable
-from pgweir.worker.outcomes import Claim, Outcome
+from pgweir.worker.outcomes import Claim, Outcome, buries
 from pgweir.worker.queue import Queue
 from pgweir.worker.runs import Run, failed
 from pgweir.worker.waiting import outage_tolerated, wait_for
@@ -21,7 +21,6 @@ _BATCH_SIZE = 1000
 _GATHER_SECONDS = 0.005  # between reports, so that a busy worker makes fewer and larger ones
 _LOG_LEVELS = {
     "failed": logging.WARNING,
-    "buried": logging.ERROR,
     "skipped": logging.INFO,
     "cancelled": logging.INFO,
 }
@@ -132,6 +131,8 @@ class Reporter:
 
 
 def _log_outcome(run: Run, outcome: Outcome) -> None:
+    if buries(run.claim, outcome):
+        return  # See burials.py.
     cause = outcome.get("error") or outcome.get("reason") or ""
     log.log(
         _LOG_LEVELS.get(outcome["outcome"], logging.DEBUG),

@@ -17,10 +17,11 @@ from pgweir.client import Calls
 from pgweir.errors import WeirError
 from pgweir.middleware.pipeline import best_effort
 from pgweir.worker import messages
+from pgweir.worker.burials import Announcer
 from pgweir.worker.children import ChildProcess
 from pgweir.worker.feeder import Feeder
 from pgweir.worker.health import serve_probes
-from pgweir.worker.periodic import tick_forever
+from pgweir.worker.periodic import declare, tick_forever
 from pgweir.worker.queue import Queue
 from pgweir.worker.reporter import Reporter
 from pgweir.worker.runs import RELEASED, JobLease, Run
@@ -66,10 +67,9 @@ class Worker:
         """Works until a signal comes, or with `until_empty` until no job is left."""
         async with self._jobs.async_weir, AsyncExitStack() as stack:
             await self._queue.jobs_to_stop()  # This fails on a bad DSN, schema or role.
-            for feeder in self._feeders:
-                await self._queue.check_defaults(feeder.defaults)
             if self._settings.health:
                 stack.callback((await serve_probes(self._settings.health, self._is_ready)).close)
+            await declare(self._jobs, self._queue)
             for ending in (signal.SIGTERM, signal.SIGINT):
                 asyncio.get_running_loop().add_signal_handler(ending, self._on_signal)
             log.info("worker %s runs %s", self._name, ", ".join(self._names))
@@ -82,6 +82,8 @@ class Worker:
 
     async def _work(self) -> None:
         chores = [self._tasks.create_task(chore) for chore in self._chores()]
+        announcer = Announcer(self._jobs, self._queue, self._weir)
+        announcing = self._tasks.create_task(announcer.announce_until_stopped())
         for feeder in self._feeders:
             for _ in range(self._settings.processes if feeder.names else 0):
                 self._add_child(feeder)
@@ -101,10 +103,13 @@ class Worker:
             task.cancel()
         for child in self._children():
             child.stop()
+        announcer.stop()
+        await asyncio.wait([announcing], timeout=_LAST_REPORT_SECONDS)
+        announcing.cancel()
 
     def _chores(self) -> list[Coroutine[Any, Any, None]]:
         chores = [self._renew(), self.reporter.report_forever(), self.reporter.label_forever()]
-        chores += [self._stop_cancelled_jobs(), tick_forever(self._jobs, self._watchdog)]
+        chores += [self._stop_cancelled_jobs(), tick_forever(self._jobs, self._queue)]
         if self._settings.sweep:
             chores.append(self._sweep())
         if self._settings.until_empty:

@@ -14,12 +14,14 @@ PASSING_ERRORS = (Unavailable, OutcomeUnknown, LockTimeout, psycopg.Error)
 _OUTAGE_PAUSE_SECONDS = 0.5
 
 
-async def wait_for(event: asyncio.Event, seconds: float | None = None) -> None:
-    """Returns when the event is set or the time is up, and leaves the event clear."""
+async def wait_for(event: asyncio.Event, seconds: float | None = None) -> bool:
+    """Returns whether the event was set before the time was up, and leaves it clear."""
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
+    was_set = event.is_set()
     event.clear()
+    return was_set
 
 
 @asynccontextmanager

@@ -2,9 +2,11 @@
 
 import threading
 from contextlib import suppress
+from datetime import timedelta
 from io import StringIO
 from unittest import mock
 
+from asgiref.sync import async_to_sync
 from django.contrib.auth.models import User
 from django.core.management import CommandError, call_command
 from django.db import DatabaseError, connection, transaction
@@ -12,7 +14,10 @@ from django.test import SimpleTestCase, TestCase, TransactionTestCase
 from django.utils.translation import gettext_lazy
 
 import pgweir
+from mailer import tasks
 from mailer.jobs import echo, sign_up
+from pgweir.compat import django_tasks as compat
+from pgweir.compat.django_tasks import signals
 from pgweir.contrib.django import get_weir
 from pgweir.contrib.django.checks import problems
 from pgweir.contrib.django.connection import DjangoWeir
@@ -155,3 +160,64 @@ class Definitions(SimpleTestCase):
             found = [id for id, _ in problems(User, definition)]
         self.assertEqual(found, ["E001", "E002", "E003", "E004"])
         self.assertEqual([*problems(User, definition | {"states": {"new": {}}})], [])
+
+
+class Tasks(TransactionTestCase):
+    def observe(self, task, backend, args, kwargs):
+        """What a user can see of one task, from its enqueue to its end."""
+        heard = []
+
+        def hear(signal, task_result, **more):
+            heard.append((signal, task_result.status, task_result.attempts))
+
+        for signal in (signals.task_enqueued, signals.task_started, signals.task_finished):
+            signal.connect(hear)
+        with self.assertLogs(compat.PACKAGE, "DEBUG"):
+            result = task.using(backend=backend).enqueue(*args, **kwargs)
+            if backend == "default":
+                run_due_jobs()
+                result.refresh()
+        self.assertLessEqual(result.enqueued_at, result.started_at)
+        self.assertLessEqual(result.last_attempted_at, result.finished_at)
+        ending = [e.exception_class for e in result.errors] or result.return_value
+        return heard, result.status, result.attempts, result.args, result.kwargs, ending
+
+    def test_they_behave_as_under_djangos_own_backend(self):
+        for task, *call in [
+            (tasks.describe, [(1, 2), b"text"], {"zebra": {"long": 1, "a": 2}, "task": None}),
+            (tasks.attempt, [], {}),
+            (tasks.fail, [], {}),
+            (tasks.fail, [True], {}),
+        ]:
+            ours, theirs = (self.observe(task, name, *call) for name in ("default", "reference"))
+            self.assertEqual(ours, theirs)
+
+    def test_they_join_the_transaction_and_keep_to_priority_and_time(self):
+        with transaction.atomic():
+            lost = tasks.describe.enqueue()
+            transaction.set_rollback(True)
+        for missing in (lost.id, "nonsense", "9" * 30, str(echo.enqueue("no task").job_id)):
+            with self.assertRaises(compat.exceptions.TaskResultDoesNotExist):
+                tasks.describe.get_result(missing)
+        with Clock() as clock:
+            later = tasks.describe.using(run_after=clock.now() + timedelta(hours=1)).enqueue()
+            low = tasks.describe.using(priority=-5).enqueue()
+            high = async_to_sync(tasks.describe.using(priority=5, queue_name="q").aenqueue)()
+            ran = [str(job.job_id) for job in run_due_jobs() if job.job != "echo"]
+            self.assertEqual(ran, [high.id, low.id])
+            found = async_to_sync(tasks.describe.aget_result)(later.id)
+            self.assertEqual((found.status, found.task), ("READY", later.task))
+            clock.advance("1 hour")
+            self.assertEqual([str(job.job_id) for job in run_due_jobs()], [later.id])
+
+    def test_retries_are_an_option_and_an_unknown_task_waits_for_a_deploy(self):
+        result = tasks.fail.using(backend="patient").enqueue()
+        unknown = get_weir().enqueue("tasks.default", {"task": "os.getpid"}).job_id
+        with Clock() as clock, self.assertLogs(compat.PACKAGE):
+            for status in ("READY", "FAILED"):
+                clock.advance("1 minute")
+                run_due_jobs()
+                result.refresh()
+                self.assertEqual(result.status, status)
+        self.assertEqual((result.attempts, len(result.errors)), (2, 2))
+        self.assertIn("newer worker: os.getpid is not a task", get_weir().get_job(unknown).reason)

@@ -142,4 +142,10 @@ def _imports(dsn: str, db: Connection) -> bool:
         ["imports done", "workers used", "most at once per supplier", "most in a second"],
         [(tally.done, tally.workers, *peaks)],
     )
-    return tally.peak_overlap <= 1 and tally.peak_rate <= imports.PER_SECOND
+    for summary in tally.summaries:
+        say(f"When the last had completed, their group ran its summary job: {summary}.")
+    return (
+        len(tally.summaries) == 1
+        and tally.peak_overlap <= 1
+        and tally.peak_rate <= imports.PER_SECOND
+    )

@@ -1,16 +1,35 @@
 import json
 import re
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any, get_args
 
 import click
 
 from pgweir import Weir
-from pgweir.cli.options import json_option, pass_weir
+from pgweir.cli.options import args_option, confirm, json_option, pass_weir, yes_option
 from pgweir.cli.output import print_json, print_records, print_table, say
 from pgweir.jobs.records import JobRecord, JobStatus
 
-job_ids = click.argument("job_ids", nargs=-1, type=int, required=True)
+
+def filter_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options of a JobFilter."""
+    for option in (
+        click.option("--group", "group_id", type=int, help="Only the members of this group."),
+        args_option("Only jobs with this argument"),
+        click.option("--queue"),
+        click.option("--job", help="Only jobs of this name."),
+        click.option("--status", type=click.Choice(get_args(JobStatus))),
+    ):
+        command = option(command)
+    return command
+
+
+def _is_by_filter(job_ids: tuple[int, ...], which: dict[str, Any]) -> bool:
+    has_filter = any(value is not None for value in which.values())
+    if has_filter == bool(job_ids):
+        raise click.UsageError("give either job ids, or a filter such as --job")
+    return has_filter
 
 
 @click.group("jobs")
@@ -19,9 +38,7 @@ def command() -> None:
 
 
 @command.command("list")
-@click.option("--status", type=click.Choice(get_args(JobStatus)))
-@click.option("--job", help="Only jobs of this name.")
-@click.option("--queue")
+@filter_options
 @click.option("--before", type=int, metavar="JOB_ID", help="The previous page's last job.")
 @click.option("--limit", type=click.IntRange(1, 10000), default=50, show_default=True)
 @json_option
@@ -31,10 +48,16 @@ def list_(weir: Weir, as_json: bool, **filters: Any) -> None:
     jobs = weir.list_jobs(**filters)
     if not as_json:
         jobs = [
-            replace(job, progress=_text(job.progress)[:40], last_error=_headline(job.last_error))
+            replace(
+                job,
+                progress=_text(job.progress)[:40],
+                last_error=_headline(job.last_error),
+                waiting_for=job.waiting_for and (job.reason or job.waiting_for)[:80],
+            )
             for job in jobs
         ]
-    print_records(jobs, "job_id job queue status attempts run_at progress last_error", as_json)
+    columns = "job_id job queue status attempts run_at waiting_for progress last_error"
+    print_records(jobs, columns, as_json)
 
 
 def _text(document: object) -> str:
@@ -85,20 +108,30 @@ def _print_job(job: JobRecord, as_json: bool) -> None:
 
 
 @command.command()
-@job_ids
+@click.argument("job_ids", nargs=-1, type=int)
+@filter_options
+@yes_option
 @pass_weir
-def retry(weir: Weir, job_ids: tuple[int, ...]) -> None:
-    """Run buried, skipped, cancelled or pending jobs now."""
+def retry(weir: Weir, job_ids: tuple[int, ...], yes: bool, **which: Any) -> None:
+    """Run buried, skipped, cancelled or pending jobs now: by id, or all that pass a filter."""
+    if _is_by_filter(job_ids, which):
+        confirm(f"Run every {which['status'] or 'buried'} job that matches, now?", yes)
+        say(f"{weir.retry_jobs(**which)} job(s) are due now.")
     for job_id in job_ids:
         weir.retry_job(job_id)
         say(f"Job {job_id} is due now.")
 
 
 @command.command()
-@job_ids
+@click.argument("job_ids", nargs=-1, type=int)
+@filter_options
+@yes_option
 @pass_weir
-def cancel(weir: Weir, job_ids: tuple[int, ...]) -> None:
-    """End pending or buried jobs, and stop running ones."""
+def cancel(weir: Weir, job_ids: tuple[int, ...], yes: bool, **which: Any) -> None:
+    """End pending or buried jobs, and stop running ones: by id, or all that pass a filter."""
+    if _is_by_filter(job_ids, which):
+        confirm("Cancel every job that matches?", yes)
+        say(f"{weir.cancel_jobs(**which)} job(s) are cancelled, or will be stopped.")
     for job_id in job_ids:
         weir.cancel_job(job_id)
         running = weir.get_job(job_id).status == "running"
@@ -106,7 +139,7 @@ def cancel(weir: Weir, job_ids: tuple[int, ...]) -> None:
 
 
 @command.command()
-@job_ids
+@click.argument("job_ids", nargs=-1, type=int, required=True)
 @pass_weir
 def delete(weir: Weir, job_ids: tuple[int, ...]) -> None:
     """Delete jobs that are not running."""

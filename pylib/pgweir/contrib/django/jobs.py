@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS
+from django.utils.module_loading import autodiscover_modules, import_string
 
 from pgweir.contrib.django.connection import AsyncDjangoWeir, DjangoWeir
 from pgweir.db.sources import Database
@@ -26,3 +28,19 @@ class DjangoJobs(Jobs):
 
 jobs = DjangoJobs()
 """The project's jobs, which `manage.py pgweir_worker` runs."""
+
+
+def project_jobs() -> Jobs:
+    """`jobs`, or what the setting PGWEIR_JOBS names."""
+    found: Jobs = import_string(getattr(settings, "PGWEIR_JOBS", f"{__name__}.jobs"))
+    return found
+
+
+def discover_jobs() -> Jobs:
+    """The same, with every app's jobs.py imported, and the backends in TASKS made."""
+    autodiscover_modules("jobs")
+    if getattr(settings, "TASKS", None):
+        from pgweir.compat.django_tasks import framework
+
+        framework.task_backends.all()
+    return project_jobs()

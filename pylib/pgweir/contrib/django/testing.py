@@ -1,4 +1,4 @@
-"""Test helpers for Django. They need the `testing` extra."""
+"""Test helpers for Django."""
 
 from datetime import UTC, datetime
 from typing import Any, Self
@@ -7,9 +7,17 @@ import psycopg
 from django.db import DEFAULT_DB_ALIAS, connections
 from psycopg.pq import TransactionStatus
 
-from pgweir.testing import clock, run_due_jobs
+from pgweir import JobRecord, Jobs, clock
+from pgweir.contrib.django.jobs import discover_jobs
+from pgweir.worker import inline
 
 __all__ = ["Clock", "run_due_jobs"]
+
+
+def run_due_jobs(jobs: Jobs | None = None) -> list[JobRecord]:
+    """Runs the due jobs and tasks that `pgweir_worker` would, or the due ones of `jobs`."""
+    discovered = discover_jobs()
+    return inline.run_due_jobs(jobs or discovered)
 
 
 class Clock(clock.Clock):
