@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import psycopg
@@ -84,13 +84,14 @@ def redis_limits(bench: Bench) -> Sides:
         yield _spending(bench, weir, RATE_KEYS, durable=False), theirs
 
 
-def _working(bench: Bench, batch_size: int) -> Side:
+def _working(bench: Bench, batch_size: int, count: int = 20_000, grouped: bool = False) -> Side:
     """Jobs a second, from the first that ends to the last, as for the peers."""
 
     def drain() -> float:
         bench.run("truncate weir_private.jobs")
-        for _ in range(4):
-            empty.using(bench.db).enqueue_many([{}] * bench.sized(5000))
+        with jobs.group(then=empty, using=bench.db) if grouped else nullcontext() as group:
+            for _ in range(count // 5000):
+                empty.options(group=group).using(bench.db).enqueue_many([{}] * bench.sized(5000))
         bench.run("analyze")
         options = (
             "--until-empty",
@@ -103,6 +104,12 @@ def _working(bench: Bench, batch_size: int) -> Side:
         return float(bench.run(_JOBS_A_SECOND))
 
     return drain
+
+
+@contextmanager
+def large_group(bench: Bench) -> Sides:
+    yield _working(bench, 100, 100_000, grouped=True), _working(bench, 100, 100_000)
+    assert bench.run("select bool_and(status = 'completed') from weir.job_groups")
 
 
 def pgqueuer(batch_size: int) -> Callable[[Bench], AbstractContextManager[tuple[Side, Side]]]:

@@ -36,6 +36,20 @@ def slow_commit(bench: Bench) -> Sides:
 
 
 @contextmanager
+def many_schedules(bench: Bench) -> Sides:
+    """The call that an idle worker makes each second, which is all that schedules cost it."""
+
+    def among(count: int) -> float:
+        bench.run("truncate weir_private.periodic_jobs")
+        bench.run(f"""
+            select count(weir.set_periodic_job(n::text, 'clock', '@yearly'))
+            from generate_series(1, {count}) n""")
+        return bench.looping(lambda _: bench.run("select weir.tick_periodic_jobs()"))()
+
+    yield lambda: among(bench.sized(100_000)), lambda: among(10)
+
+
+@contextmanager
 def idle_start(bench: Bench) -> Sides:
     """Each side is one over a delay: the median from an enqueue to the start, and the target."""
 

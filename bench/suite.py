@@ -80,6 +80,8 @@ FURTHER = [
     _beside_redis("hot-rate", "200 tasks, one rate limit", partial(crowd.rate_limits, 1)),
     Comparison("enqueue", "Enqueue, 32 clients, 5 ms commits", "insert", queue.slow_commit),
     Comparison("start", "An idle worker's start, median", "100 ms", queue.idle_start),
+    Comparison("group", "Worker, a group of 100,000", "loose jobs", python.large_group),
+    Comparison("schedules", "An idle look at 100,000 schedules", "10", queue.many_schedules),
     _not_durable("transition", "Transition, 50,000 subjects", "floor", sql.transition),
     Comparison("spenders", "Deduction among 10,000 budgets", "10", sql.many_spenders),
     Comparison("idle", "Check after 1,095 idle days", "2 idle days", sql.idle_periods),

@@ -25,7 +25,7 @@ class WeirError(Exception):
     """`code`, and the figures that go with it."""
     _by_sqlstate: ClassVar[dict[str, type["WeirError"]]] = {}
 
-    def __init__(self, message: str, details: dict[str, Any] | None = None) -> None:
+    def __init__(self, message: str = "", details: dict[str, Any] | None = None) -> None:
         super().__init__(message)
         self.details = {"code": self.code, **(details or {})}
         self.code = self.details["code"]

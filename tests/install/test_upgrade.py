@@ -1,5 +1,6 @@
 """A database of each released format, with all that it can hold, through each way to upgrade."""
 
+import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -63,8 +64,9 @@ def answers(db, dsn, at):
     with Clock(dsn) as clock:
         clock.set(at)
         found = {view: db.column(rows.format(view)) for view in views}
-    if "gauges" in found:  # This one is new in format 3.
-        found["gauges"] = [gauge for gauge in found["gauges"] if gauge["name"] != "open_tickets"]
+    if "gauges" in found:  # Format 3 has one more, and another name for a label.
+        gauges = (json.dumps(g, sort_keys=True).replace("job_name", "job") for g in found["gauges"])
+        found["gauges"] = sorted(gauge for gauge in gauges if "open_tickets" not in gauge)
     for lifecycle in found["lifecycles"]:
         lifecycle["definition"].pop("insert_states", None)
     return found

@@ -1,12 +1,14 @@
 """Jobs that each fail for good in another way, under Sentry's stock integration."""
 
 import json
+import logging
 import os
 import signal
 import time
 from pathlib import Path
 
 import sentry_sdk
+from sentry_sdk.integrations.logging import LoggingIntegration
 
 from pgweir import Jobs, PermanentFailure
 
@@ -28,7 +30,12 @@ class ToFile(sentry_sdk.transport.Transport):
             )
 
 
-sentry_sdk.init("http://key@127.0.0.1/1", transport=ToFile, auto_enabling_integrations=False)
+sentry_sdk.init(
+    "http://key@127.0.0.1/1",
+    transport=ToFile,
+    integrations=[LoggingIntegration(event_level=logging.ERROR)],
+    auto_enabling_integrations=False,
+)
 jobs.on_burial(lambda job: note("hook", job.job))
 
 

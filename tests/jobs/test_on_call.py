@@ -20,7 +20,7 @@ def test_declared_options_hold_wherever_a_job_is_enqueued(jobs, db, listings):
     run_due_jobs(jobs)
     assert placed() == [("billing", 9, None), ("billing", 0, None)]
 
-    listings.define(publish={"jobs": ["bill"]})
+    listings.define(publish={"enqueues": ["bill"]})
     listings.add(1), listings.apply(1, "publish")
     credits = jobs.weir.credits("ann")
     credits.add(10), credits.watch(below=5, job="bill"), credits.deduct(6)

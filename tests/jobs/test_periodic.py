@@ -230,5 +230,9 @@ def test_ticks_agree_with_another_implementation(db):
         near = datetime.fromisoformat(dice.choice(changes[zone]))
         after = near + timedelta(minutes=dice.choice([10, 10, 1440]) * dice.randint(-12, 12))
         ticks = (t.astimezone(UTC) for t in CronSim(cron, after.astimezone(ZoneInfo(zone))))
-        expected = next(tick for tick in ticks if tick > after)
+        expected = next((tick for tick in ticks if tick > after), None)
+        if expected is None:  # as for the last day of a month on its second Sunday
+            with raises("22023", "invalid_cron"):
+                db.call("next_tick", cron, zone, after)
+            continue
         assert db.call("next_tick", cron, zone, after) == expected, (cron, zone, after)

@@ -16,6 +16,7 @@ VIEWS = {
     "weir.redactions": "installer",
 }
 TICKET = "0" * 64
+GROUP = 2  # Groups and jobs share their numbers.
 FIRST_ALLOWED = {
     "monitor": {"schema_version": []},
     "read": {
@@ -74,8 +75,8 @@ FIRST_ALLOWED = {
         "deduct_money": ["u", "0.01", "USD"],
         "enqueue_job": ["a"],
         "open_job_group": [],
-        "close_job_group": [99],
-        "cancel_job_group": [99],
+        "close_job_group": [GROUP],
+        "cancel_job_group": [GROUP],
         "set_periodic_job": ["p", "a", "@daily"],
         "pause_periodic_job": ["p"],
         "resume_periodic_job": ["p"],
@@ -206,10 +207,12 @@ def role(level, listings, db, login):
     db.call("subscribe", "v", "pro"), db.call("watch_allowance", "v", 1, "a")
     db.run("update weir_private.credit_owners set due_at = '-infinity'")
     db.run("update weir_private.tickets set ticket_id = %s, secret = %s", TICKET[:32], TICKET[32:])
-    if level == "installer":
-        return db
-    app = login(level)
+    app = db if level == "installer" else login(level)
     db.run(f"grant all on listings to {app.info.user}")
+    db.call("set_periodic_job", "p", "a", "@daily")
+    assert db.call("open_job_group") == GROUP
+    for table in ("periodic_jobs", "job_groups"):
+        db.run(f"update weir_private.{table} set belongs_to = %s", app.info.user)
     return app
 
 

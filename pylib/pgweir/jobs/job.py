@@ -198,6 +198,6 @@ def connection_of(given: object) -> object:
 
 def _is_importing() -> bool:
     return any(
-        frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__"
+        frame.f_code.co_filename == "<frozen importlib._bootstrap>"
         for frame, _ in traceback.walk_stack(None)
     )
