@@ -21,7 +21,7 @@ from tests.support import ROOT
 
 pytestmark = pytest.mark.quick
 
-DOCUMENTED = {"_meta", "_state", "_base_manager", "_default_manager"}  # by Django
+DOCUMENTED = {"_make", "_meta", "_state", "_base_manager", "_default_manager"}  # by Django
 DOCUMENTED |= {"_asdict", "_exit", "_fields", "_replace"}  # by Python
 
 
