@@ -6,10 +6,13 @@ PIP := $(BIN)/pip
 # The tests start hundreds of Python processes, which would each compile what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo sandbox test quick lowest lint bench stress generated release postgres
+.PHONY: demo console sandbox test quick lowest lint bench stress generated release postgres
 
 demo: .venv/.base postgres
 	$(BIN)/pgweir demo
+
+console: .venv/.console postgres
+	$(BIN)/pgweir console --example --open $(ARGS)
 
 sandbox: .venv/.base postgres
 	$(BIN)/pgweir sandbox

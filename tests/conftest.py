@@ -9,6 +9,7 @@ import pytest
 
 from pgweir.schema import distribute, migrate
 from tests.citus.support import NodesClock, database_on, needs_citus
+from tests.support import needs_program
 
 DISTRIBUTED = {"admission", "calls", "credits", "limits"}
 MEMORY = "/dev/shm"
@@ -122,3 +123,15 @@ def weir_clock(request, topology, weir_dsn):
         return
     with NodesClock(request.getfixturevalue("nodes"), weir_dsn) as clock:
         yield clock
+
+
+@pytest.fixture
+def browser():
+    """A context of a real Chromium."""
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as driver:
+        chromium = driver.chromium.launch(
+            executable_path=needs_program("chromium"), args=quiet, chromium_sandbox=os.getuid() != 0
+        )
+        yield chromium.new_context(viewport={"width": 1280, "height": 700})
+        chromium.close()

@@ -1,5 +1,6 @@
 -- Upgrades pgweir. Made from sql/ by `make generated`; do not edit.
 -- Locks governed tables in exclusive mode.
+-- Locks weir.breakers in access exclusive mode.
 -- Locks weir.credit_allowances in access exclusive mode.
 -- Locks weir.credit_budgets in access exclusive mode.
 -- Locks weir.credit_draws in access exclusive mode.
@@ -16,7 +17,7 @@
 -- Locks weir_private.additions in access exclusive mode.
 -- Locks weir_private.batch_items in access exclusive mode.
 -- Locks weir_private.bound_columns in exclusive mode.
--- Locks weir_private.breakers in exclusive mode.
+-- Locks weir_private.breakers in access exclusive mode.
 -- Locks weir_private.budget_watches in exclusive mode.
 -- Locks weir_private.column_images in exclusive mode.
 -- Locks weir_private.credit_allowances in access exclusive mode.
@@ -46,7 +47,7 @@
 -- Locks weir_private.public_access in access exclusive mode.
 -- Locks weir_private.quota_bounds in exclusive mode.
 -- Locks weir_private.quota_locks in exclusive mode.
--- Locks weir_private.rate_buckets in exclusive mode.
+-- Locks weir_private.rate_buckets in access exclusive mode.
 -- Locks weir_private.receipt_secret in access exclusive mode.
 -- Locks weir_private.records in access exclusive mode.
 -- Locks weir_private.redacting in exclusive mode.
@@ -92,7 +93,38 @@ where current_setting('pgweir.old_version', true) = '1'
 
 drop table weir_private.batch_items;
 
-alter table weir_private.lease_holders add column belongs_to text;
+alter table weir_private.lease_holders add column belongs_to text, add column max_holders bigint;
+alter table weir_private.breakers add column max_failures bigint;
+
+alter table weir_private.rate_buckets
+add column max_hits bigint, add column was_nearly_full boolean;
+
+create index rate_buckets_nearly_full on weir_private.rate_buckets (key) where was_nearly_full;
+
+create index credit_entries_by_time on weir_private.credit_entries
+using brin (created_at) with (autosummarize = on);
+
+create index schedules_failed on weir_private.schedules (schedule_id) where status = 'failed';
+
+-- What was spent and which jobs ended, in periods of ten minutes. See activity.sql.
+create table weir_private.activity (
+  period timestamptz primary key,
+  totals jsonb not null  -- a list of objects with `measure`, `name` and `total`
+);
+
+-- What people have done to each target. See actions.sql.
+create table weir_private.operator_actions (
+  acted_at timestamptz not null,
+  number bigint not null,
+  topic text collate "C" not null,
+  target text collate "C" not null,
+  actor text not null,
+  outcome text not null,
+  primary key (topic, target, number)
+);
+
+create index operator_actions_recent on weir_private.operator_actions (acted_at);
+
 
 alter table weir_private.jobs
 add column belongs_to text collate "C",
@@ -500,7 +532,9 @@ alter function weir.add_credits set schema weir_retired_3;
 alter function weir.add_money set schema weir_retired_3;
 alter function weir.credit_usage set schema weir_retired_3;
 alter function weir.enqueue_job set schema weir_retired_3;
+alter function weir.record_failure set schema weir_retired_3;
 alter function weir.redact_credits set schema weir_retired_3;
+alter function weir.renew_jobs set schema weir_retired_3;
 alter function weir.revoke_grant set schema weir_retired_3;
 alter function weir.run_calls set schema weir_retired_3;
 alter function weir.set_allowance set schema weir_retired_3;
@@ -592,6 +626,7 @@ alter function weir_private.ticket_kept_until set schema weir_retired_3_private;
 alter function weir_private.true_costs set schema weir_retired_3_private;
 alter function weir_private.verdict set schema weir_retired_3_private;
 alter function weir_private.with_error set schema weir_retired_3_private;
+alter function weir_private.with_hits set schema weir_retired_3_private;
 alter function weir_private.write_capture set schema weir_retired_3_private;
 alter type weir_private.charge set schema weir_retired_3_private;
 alter type weir_private.facts set schema weir_retired_3_private;
@@ -617,6 +652,12 @@ begin
   return replace(duration::text, 'mon', 'month');
 end
 $$;
+
+create function weir.read_clock() returns timestamptz
+language sql security definer set search_path = pg_catalog, pg_temp
+return weir_private.now();
+
+comment on function weir.read_clock is 'The time that pgweir goes by, which a test can move.';
 
 create function weir_private.skip_ids(ids regclass) returns bigint
 language plpgsql as $$
@@ -657,6 +698,22 @@ begin
   return value::interval;
 end
 $$;
+
+create function weir.format_duration(duration interval) returns text
+language sql stable
+return (
+  select
+    coalesce(
+      string_agg(count || ' ' || unit || repeat('s', (count <> 1)::integer), ' ' order by place),
+      case when duration is not null then '0 seconds' end
+    )
+  from unnest('{year,month,day,hour,minute,second}'::text[]) with ordinality as units (unit, place),
+    lateral (select date_part(unit, duration)::numeric) as parts (count)
+  where count <> 0
+);
+
+comment on function weir.format_duration is
+'A duration in words, such as "1 month" or "2 hours 30 minutes", which weir.parse_duration reads.';
 
 create function weir_private.instant_in(item jsonb, key text) returns timestamptz
 language plpgsql as $$
@@ -775,6 +832,49 @@ exception when invalid_parameter_value then
 end
 $$;
 
+create function weir_private.full_until(
+  hits bigint[], ends timestamptz[], max_hits bigint, at timestamptz
+) returns timestamptz
+language plpgsql immutable security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_window weir_private.rate_buckets;
+begin
+  v_window.hits := hits;
+  v_window.ends := ends;
+  return (weir_private.judge_hits(v_window, max_hits, 1, at)).retry_at;
+end
+$$;
+
+create function weir_private.is_nearly_full(result weir.rate_result) returns boolean
+language sql immutable
+return (result).remaining <= (result).max_hits / 10;
+
+create function weir_private.with_hits(
+  recent weir_private.rate_buckets, cost bigint, at timestamptz,
+  result weir.rate_result default null
+) returns weir_private.rate_buckets language plpgsql immutable as $$
+declare
+  v_first integer := width_bucket(at, recent.ends) + 1;
+  v_last integer := cardinality(recent.ends);
+  v_ends_at timestamptz := weir_private.add_utc(at, recent.per);
+begin
+  if v_first <= v_last and recent.ends[v_last] >= date_bin(
+    greatest((v_ends_at - at) / 20, interval '1 microsecond'), v_ends_at, timestamptz 'epoch'
+  ) then
+    recent.hits := recent.hits[v_first:v_last - 1] || (recent.hits[v_last] + cost);
+    recent.ends := recent.ends[v_first:v_last - 1] || greatest(recent.ends[v_last], v_ends_at);
+  else
+    recent.hits := recent.hits[v_first:] || cost;
+    recent.ends := recent.ends[v_first:] || v_ends_at;
+  end if;
+  recent.max_hits := coalesce(result.max_hits, recent.max_hits);
+  if weir_private.is_nearly_full(result) then
+    recent.was_nearly_full := true;
+  end if;
+  return recent;
+end
+$$;
+
 create function weir_private.lock_window(rate weir_private.rate_limit)
 returns weir_private.rate_buckets language plpgsql as $$
 declare
@@ -797,7 +897,9 @@ $$;
 create function weir_private.save_window(recent weir_private.rate_buckets)
 returns weir_private.rate_buckets language plpgsql as $$
 begin
-  update weir_private.rate_buckets b set hits = recent.hits, ends = recent.ends
+  update weir_private.rate_buckets b
+  set hits = recent.hits, ends = recent.ends, max_hits = recent.max_hits,
+      was_nearly_full = recent.was_nearly_full
   where b.key = recent.key and b.per = recent.per;
   return recent;
 end
@@ -830,8 +932,9 @@ begin
   end if;
   v_result := weir_private.judge_hits(v_window, rate.max_hits, rate.cost, v_now);
   if v_result.ok then
-    v_window := weir_private.save_window(weir_private.with_hits(v_window, rate.cost, v_now));
     v_result.remaining := v_result.remaining - rate.cost;
+    v_window := weir_private.save_window(
+      weir_private.with_hits(v_window, rate.cost, v_now, v_result));
     v_result.reset_at := v_window.ends[cardinality(v_window.ends)];
   end if;
   return v_result;
@@ -851,6 +954,11 @@ begin
     v_window := weir_private.with_hits(v_window, change, v_now);
   else
     return;
+  end if;
+  if change > 0 and weir_private.is_nearly_full(
+    weir_private.judge_hits(v_window, v_window.max_hits, 1, v_now)
+  ) then
+    v_window.was_nearly_full := true;
   end if;
   v_window := weir_private.save_window(v_window);
 end
@@ -877,6 +985,26 @@ language plpgsql stable as $$
 begin
   return weir_private.judge_hits(
     weir_private.read_window(rate), rate.max_hits, rate.cost, weir_private.now());
+end
+$$;
+
+create or replace function weir_private.move_windows(starts jsonb) returns void
+language plpgsql as $$
+declare
+  v_starts text[] := array(select unnest(array[key, value]) from jsonb_each_text(starts));
+  v_windows weir_private.rate_buckets[];
+  v_window weir_private.rate_buckets;
+begin
+  for v_window in
+    delete from weir_private.rate_buckets b where b.key ^@ any (v_starts) returning b.*
+  loop
+    v_windows := array_append(v_windows, v_window);
+  end loop;
+  insert into weir_private.rate_buckets (
+    key, per, sweep_at, hits, ends, generation, max_hits, was_nearly_full)
+  select s.value || substr(w.key, length(s.key) + 1), w.per, w.sweep_at, w.hits, w.ends,
+         w.generation, w.max_hits, w.was_nearly_full
+  from unnest(v_windows) w join jsonb_each_text(starts) s on starts_with(w.key, s.key);
 end
 $$;
 
@@ -969,13 +1097,25 @@ begin
     v_result := weir_private.judge_hits(v_window, v_rate.max_hits, v_rate.cost, v_times[v_place]);
     unspent[i] := v_result;
     if v_result.ok then
-      v_window := weir_private.with_hits(v_window, v_rate.cost, v_times[v_place]);
-      changed[v_place] := v_window;
       v_result.remaining := v_result.remaining - v_rate.cost;
+      v_window := weir_private.with_hits(v_window, v_rate.cost, v_times[v_place], v_result);
+      changed[v_place] := v_window;
       v_result.reset_at := v_window.ends[cardinality(v_window.ends)];
     end if;
     results[i] := v_result;
   end loop;
+end
+$$;
+
+create or replace function weir_private.save_windows(windows weir_private.rate_buckets[]) returns void
+language plpgsql as $$
+begin
+  insert into weir_private.rate_buckets (key, per, sweep_at, hits, ends, max_hits, was_nearly_full)
+  select w.key, w.per, w.sweep_at, w.hits, w.ends, w.max_hits, w.was_nearly_full
+  from unnest(windows) w where w.key is not null
+  on conflict on constraint rate_buckets_pkey do update
+    set hits = excluded.hits, ends = excluded.ends, max_hits = excluded.max_hits,
+        was_nearly_full = excluded.was_nearly_full;
 end
 $$;
 
@@ -1020,12 +1160,14 @@ end
 $$;
 
 create function weir_private.add_lease_holder(
-  key text, token bigint, at timestamptz, expires_at timestamptz, belongs_to text default null
+  key text, slots bigint, token bigint, at timestamptz, expires_at timestamptz,
+  belongs_to text default null
 ) returns void language plpgsql as $$
 begin
   belongs_to := coalesce(belongs_to, current_user);
-  insert into weir_private.lease_holders (key, token, acquired_at, expires_at, belongs_to)
-  values (key, token, at, expires_at, belongs_to);
+  insert into weir_private.lease_holders (
+    key, token, acquired_at, expires_at, belongs_to, max_holders)
+  values (key, token, at, expires_at, belongs_to, slots);
 end
 $$;
 
@@ -1048,7 +1190,7 @@ begin
     v_result.expires_at := weir_private.add_utc(v_now, v_ttl);
     v_result.seconds_left := date_part('epoch', v_result.expires_at - v_now);
     perform weir_private.add_lease_holder(
-      v_key, v_token, v_now, v_result.expires_at, weir_private.level_holder(caller));
+      v_key, v_slots, v_token, v_now, v_result.expires_at, weir_private.level_holder(caller));
   elsif raising then
     perform weir_private.refuse('WR005', weir_private.lease_denial(v_key, v_result.retry_at));
   end if;
@@ -1158,12 +1300,51 @@ set local citus.enable_ddl_propagation = on;
 create or replace view weir.leases as
 select
   key, case when (select weir_private.can_manage(current_user)) then token end as token,
-  acquired_at, expires_at
+  acquired_at, expires_at, max_holders as slots
 from weir_private.lease_holders
 where expires_at > (select weir_private.now());
 
 comment on view weir.leases is
 'The leases that are held now. `token` is null below the manage level.';
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir.record_failure(key text, decay interval, max_failures bigint default null)
+returns bigint
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_key text collate "C" := weir_private.valid_key('key', key);
+  v_decay interval := weir_private.valid_duration('decay', decay);
+  v_max bigint := max_failures;
+  v_now timestamptz := weir_private.now();
+  v_failures bigint;
+begin
+  perform weir_private.valid_number('max_failures', coalesce(v_max, 1), 1);
+  -- This only locks the key's row, so that the time is read after any wait.
+  insert into weir_private.breakers as b (key, failures, decays_at, sweep_at)
+  values (v_key, 0, v_now, weir_private.add_utc(v_now, v_decay))
+  on conflict on constraint breakers_pkey do update set failures = b.failures;
+  v_now := weir_private.now();
+
+  update weir_private.breakers b
+  set failures = case when v_now < b.decays_at then b.failures + 1 else 1 end,
+      decays_at = weir_private.add_utc(v_now, v_decay), max_failures = v_max
+  where b.key = v_key
+  returning b.failures into v_failures;
+  return v_failures;
+end
+$$;
+
+comment on function weir.record_failure is
+'Counts a failure, and returns the count. It returns to zero once `decay` passes without another.
+`max_failures` only lets operators see that the breaker is open.';
+
+set local citus.enable_ddl_propagation = on;
+
+create or replace view weir.breakers as
+select key, failures, decays_at, max_failures
+from weir_private.breakers
+where decays_at > (select weir_private.now());
 
 set local citus.enable_ddl_propagation = off;
 
@@ -1196,7 +1377,7 @@ select
   j.cancel_requested, j.belongs_to, j.started_at, j.group_id,
   case
     when j.phase > 'ready' then null
-    when exists (select from weir_private.paused_queues as p where p.queue = j.queue)
+    when j.queue in (select p.queue from weir_private.paused_queues as p)
       then 'its queue to be resumed'
     when j.phase = 'parked' and gate.waits_for ? 'rate' then 'room in a rate limit'
     when j.phase = 'parked' and gate.waits_for ? 'lease' then 'a key that another job holds'
@@ -1204,7 +1385,10 @@ select
     when j.reason is not null then 'the end of a deferral'
     when j.phase = 'scheduled' and j.attempts > 0 then 'its next attempt'
     when j.phase = 'scheduled' then 'its time'
-    when exists (select from weir_private.declared_jobs as d where d.job = j.job) then 'a worker'
+    when (
+      select true from weir_private.declared_jobs as d
+      where d.job = j.job
+    ) then 'a worker'
     else 'a worker that declares it'
   end as waiting_for
 from weir_private.jobs as j
@@ -1223,6 +1407,11 @@ it was left to the worker. `return_value` is a completed job''s result, and `pro
 its latest run reported. A running job with `cancel_requested` has yet to be stopped. Arguments,
 keys, reasons, errors, results and progress show only to the role in `belongs_to` and to the manage
 level. `started_at` is that of the latest run, and `waiting_for` says why a pending job is.';
+
+create view weir.paused_queues as
+select queue, paused_at from weir_private.paused_queues;
+
+comment on view weir.paused_queues is 'The queues that are paused. It reads no job.';
 
 set local citus.enable_ddl_propagation = off;
 
@@ -1514,7 +1703,7 @@ language sql as $$
     for no key update skip locked))
 $$;
 
-create function weir.declare_jobs(jobs jsonb) returns void
+create function weir.declare_jobs(jobs jsonb, starting boolean default true) returns void
 language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   v_now timestamptz := weir_private.now();
@@ -1535,6 +1724,9 @@ begin
     on conflict (job) do update
     set queue = v_job.queue, priority = v_job.priority, max_attempts = v_job.max_attempts,
         backoff = v_job.backoff, declared_at = v_now
+    where starting or d.declared_at < v_now - interval '1 minute'
+      or (d.queue, d.priority, d.max_attempts, d.backoff)
+         is not distinct from (v_job.queue, v_job.priority, v_job.max_attempts, v_job.backoff)
     returning d.* into v_declared;
     if v_declared.queue is not null or v_declared.priority is not null then
       perform weir_private.place_early_jobs(v_declared);
@@ -1545,7 +1737,9 @@ $$;
 
 comment on function weir.declare_jobs is
 'A worker calls this when it starts, with an object for each of its jobs: `job`, and any of `queue`,
-`priority`, `max_attempts` and `backoff`. Every enqueue then uses those unless it says otherwise.';
+`priority`, `max_attempts` and `backoff`. Every enqueue then uses those unless it says otherwise.
+It calls it again every 15 seconds without `starting`, which replaces other options only once nobody
+has declared those for a minute.';
 
 create function weir_private.has_cancelled_or(
   job_group weir_private.job_groups, phases weir_private.job_phase[]
@@ -1894,6 +2088,34 @@ begin
 end
 $$;
 
+create function weir.renew_jobs(
+  claims jsonb, ttl interval default '30 seconds', skip_locked boolean default false
+) returns setof bigint
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_now timestamptz := weir_private.now();
+  v_until timestamptz := weir_private.add_utc(v_now, weir_private.valid_duration('ttl', ttl));
+  v_claims weir_private.job_outcome[] := weir_private.parse_claims('claims', claims);
+  v_ids bigint[];
+begin
+  if skip_locked then
+    v_claims := array(
+      select c from unnest(v_claims) c, lateral (
+        select from weir_private.jobs j where j.job_id = c.job_id
+        for no key update skip locked) free);
+  end if;
+  v_ids := weir_private.lock_claimed_jobs(v_claims, v_now);
+  return query
+  update weir_private.jobs j set claimed_until = v_until where j.job_id = any (v_ids)
+  returning j.job_id;
+end
+$$;
+
+comment on function weir.renew_jobs is
+'The heartbeat. Takes objects with `job_id` and `claim`, and returns the ids of the jobs that are
+still the caller''s. It must stop working on the others. With `skip_locked`, it also leaves out those
+that a transaction has locked, as to cancel them, so ask again for the rest without it.';
+
 create function weir.take_burials(queues text[] default null, jobs text[] default null)
 returns setof bigint
 language sql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
@@ -1909,23 +2131,83 @@ comment on function weir.take_burials is
 'The ids of up to 100 buried jobs of these queues and names, for a worker to announce. Each burial
 is given to one caller, that of a job whose worker died included.';
 
-create function weir_private.lock_matching(
-  statuses text[], status text, job text, queue text, args jsonb, group_id bigint
-) returns bigint[] language plpgsql as $$
+create function weir_private.passes(
+  j weir_private.jobs, status text, job text, queue text, args jsonb, group_id bigint
+) returns boolean language sql stable
+return (status is null or case status
+    when 'pending' then (j).phase = 'scheduled' or (j).phase = 'parked' or (j).phase = 'ready'
+    when 'running' then (j).phase = 'running'
+    when 'completed' then (j).phase = 'completed'
+    when 'buried' then (j).phase = 'buried'
+    else (j).phase = 'skipped' and (j).cancel_requested = (status = 'cancelled')
+  end)
+  and (job is null or (j).job = job) and (queue is null or (j).queue = queue)
+  and (args is null or (j).args @> args) and (group_id is null or (j).group_id = group_id);
+
+create function weir_private.require_status_among(status text, statuses text[]) returns void
+language sql as $$
+  select weir_private.bad_argument('wrong_job_status', format(
+    'status must be one of %s, not %s', array_to_string(statuses, ', '),
+    weir_private.quoted(status)))
+  where status <> all (statuses)
+$$;
+
+create function weir_private.find_jobs(
+  status text, job text, queue text, args jsonb, group_id bigint, before_job_id bigint,
+  after_job_id bigint, max_jobs integer, caller name
+) returns bigint[]
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_custom_plan set jit = off as $$
+declare
+  v_max bigint := weir_private.valid_number('max_jobs', coalesce(max_jobs, 100), 1, 10000);
+  v_is_open boolean := args is null or weir_private.can_manage(caller);
 begin
-  if status <> all (statuses) then
-    perform weir_private.bad_argument('wrong_job_status', format(
-      'status must be one of %s, not %s', array_to_string(statuses, ', '),
-      weir_private.quoted(status)));
-  elsif num_nonnulls(status, job, queue, nullif(args, '{}'), group_id) = 0 then
-    perform weir_private.bad_argument('no_filter', 'give a status, job, queue, args or group_id');
-  end if;
+  perform weir_private.require_status_among(
+    status, '{pending,running,completed,skipped,cancelled,buried}');
   return array(
     select j.job_id from weir_private.jobs j
-    where weir_private.job_status(j.phase, j.cancel_requested) = any (statuses)
-      and ($2 is null or weir_private.job_status(j.phase, j.cancel_requested) = $2)
-      and ($3 is null or j.job = $3) and ($4 is null or j.queue = $4)
-      and ($5 is null or j.args @> $5) and ($6 is null or j.group_id = $6)
+    where weir_private.passes(j, $1, $2, $3, $4, $5)
+      and (before_job_id is null or j.job_id < before_job_id)
+      and (after_job_id is null or j.job_id > after_job_id)
+      and (v_is_open or weir_private.may_handle(caller, j.belongs_to))
+    order by j.job_id desc limit v_max);
+end
+$$;
+
+create function weir.find_jobs(
+  status text default null, job text default null, queue text default null, args jsonb default null,
+  group_id bigint default null, before_job_id bigint default null, after_job_id bigint default null,
+  max_jobs integer default 100
+) returns bigint[] language sql
+return weir_private.find_jobs(
+  status, job, queue, args, group_id, before_job_id, after_job_id, max_jobs, current_user);
+
+comment on function weir.find_jobs is
+'The ids of up to 10,000 jobs that pass the filter, newest first. `args` passes the jobs whose
+arguments contain it, if the role may see those. A status or a group is found by an index.';
+
+create function weir_private.changed_at(j weir_private.jobs, at timestamptz) returns timestamptz
+language sql immutable
+return greatest(
+  (j).created_at, (j).replaced_at, (j).started_at, (j).finished_at,
+  case when (j).claim > 0 and (j).run_at <= at then (j).run_at end);
+
+create function weir_private.lock_matching(
+  statuses text[], status text, job text, queue text, args jsonb, group_id bigint, job_id bigint,
+  unchanged_since timestamptz, usual_status text default null
+) returns bigint[] language plpgsql as $$
+declare
+  v_now timestamptz := weir_private.now();
+begin
+  perform weir_private.require_status_among(status, statuses);
+  if num_nonnulls(status, job, queue, nullif(args, '{}'), group_id, job_id) = 0 then
+    perform weir_private.bad_argument('no_filter', 'give a status, job, queue, args or group_id');
+  end if;
+  status := coalesce(status, usual_status);
+  return array(
+    select j.job_id from weir_private.jobs j
+    where weir_private.passes(j, $2, $3, $4, $5, $6) and ($7 is null or j.job_id = $7)
+      and weir_private.job_status(j.phase, j.cancel_requested) = any (statuses)
+      and (unchanged_since is null or weir_private.changed_at(j, v_now) <= unchanged_since)
     order by j.job_id for update);
 end
 $$;
@@ -1964,17 +2246,21 @@ language sql security definer set search_path = pg_catalog, pg_temp set plan_cac
 $$;
 
 create function weir.retry_jobs(
-  status text default 'buried', job text default null, queue text default null,
-  args jsonb default null, group_id bigint default null
+  status text default null, job text default null, queue text default null,
+  args jsonb default null, group_id bigint default null, job_id bigint default null,
+  unchanged_since timestamptz default null
 ) returns bigint
 language sql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_custom_plan set jit = off as $$
   select weir_private.retry(weir_private.lock_matching(
-    '{buried,skipped,cancelled,pending}', coalesce(status, 'buried'), job, queue, args, group_id))
+    '{buried,skipped,cancelled,pending}', status, job, queue, args, group_id, job_id,
+    unchanged_since, usual_status => 'buried'))
 $$;
 
 comment on function weir.retry_jobs is
-'Retries every job that has this status, and whatever else is given, and returns how many. `args`
-matches the jobs whose arguments contain it.';
+'Retries every job that passes the filter, which cannot be empty, and returns how many. Without a
+status they are the buried ones. `args` matches the jobs whose arguments contain it.
+`unchanged_since` leaves out those that have been enqueued, started, ended or put back after that
+time, as since a person looked at them.';
 
 create or replace function weir.cancel_job(job_id bigint) returns void
 language sql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
@@ -1984,16 +2270,17 @@ $$;
 
 create function weir.cancel_jobs(
   status text default null, job text default null, queue text default null,
-  args jsonb default null, group_id bigint default null
+  args jsonb default null, group_id bigint default null, job_id bigint default null,
+  unchanged_since timestamptz default null
 ) returns bigint
 language sql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_custom_plan set jit = off as $$
-  select weir_private.cancel(
-    weir_private.lock_matching('{pending,running,buried}', status, job, queue, args, group_id))
+  select weir_private.cancel(weir_private.lock_matching(
+    '{pending,running,buried}', status, job, queue, args, group_id, job_id, unchanged_since))
 $$;
 
 comment on function weir.cancel_jobs is
 'Cancels every pending, running or buried job that passes the filter, and returns how many. The
-filter is that of weir.retry_jobs, and cannot be empty.';
+filter is that of weir.retry_jobs.';
 
 create or replace function weir.delete_job(job_id bigint) returns void
 language sql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
@@ -7593,6 +7880,16 @@ comment on function weir.close_owner is
 'For a customer who has left: ends the owner''s plan, allowances, scheduled additions, watches and
 holds, now. Its ledger, its other credit and any debt stay.';
 
+set local citus.enable_ddl_propagation = on;
+
+create view weir.credit_owners as
+select owner from weir_private.credit_owners;
+
+comment on view weir.credit_owners is
+'Every owner that a write has named, also one that has only a hold, a budget or a plan.';
+
+set local citus.enable_ddl_propagation = off;
+
 create or replace function weir_private.ledger_amount(argument text, amount text, unit numeric) returns bigint
 language plpgsql as $$
 declare
@@ -8135,7 +8432,7 @@ begin
   end loop;
   for i in 1 .. cardinality(needs.leases) loop
     perform weir_private.add_lease_holder(
-      needs.leases[i].key, v_tokens[i], v_lease_times[i],
+      needs.leases[i].key, needs.leases[i].slots, v_tokens[i], v_lease_times[i],
       weir_private.add_utc(v_lease_times[i], ttl));
     taken.slots :=
       taken.slots || jsonb_build_object('key', needs.leases[i].key, 'token', v_tokens[i]);
@@ -11823,6 +12120,129 @@ begin
 end
 $$;
 
+set local citus.enable_ddl_propagation = on;
+
+create view weir.operator_actions as
+select topic, target, number, acted_at, actor, outcome from weir_private.operator_actions;
+
+comment on view weir.operator_actions is 'What weir.record_action has stored.';
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir.record_action(topic text, target text, number bigint, actor text, outcome text)
+returns void language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  insert into weir_private.operator_actions (acted_at, number, topic, target, actor, outcome)
+  values (
+    weir_private.now(), weir_private.valid_number('number', number, 1),
+    weir_private.valid_name('topic', topic), weir_private.valid_key('target', target),
+    weir_private.valid_key('actor', actor), coalesce(outcome, ''))
+  on conflict do nothing;
+  if not found then
+    perform weir_private.bad_argument('already_acted', format(
+      'someone has acted on %s %s meanwhile', topic, weir_private.quoted(target)));
+  end if;
+end
+$$;
+
+comment on function weir.record_action is
+'Logs what a person did, in the transaction that does it. `number` is one more than the target''s
+last, as it was when the person was asked. If that is taken, as by a second press or by a colleague,
+it raises `already_acted`, which undoes the transaction.';
+
+set local citus.enable_ddl_propagation = on;
+
+create type weir.activity_total as (
+  period timestamptz,
+  measure text,
+  name text,
+  total numeric
+);
+
+comment on type weir.activity_total is
+'Ten minutes from `period`. For the measure `spent`, `name` is a bucket and `total` is in the
+ledger''s units, less refunds. For `jobs`, `name` is the status that so many ended with.';
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.activity_period(at timestamptz) returns timestamptz
+language sql immutable
+return date_bin(interval '10 minutes', at, timestamptz 'epoch');
+
+create function weir_private.spent_between(since timestamptz, until timestamptz)
+returns table (period timestamptz, bucket text, total numeric) language plpgsql stable as $$
+begin
+  return query
+  select weir_private.activity_period(e.created_at), e.bucket collate "default", -sum(e.amount)
+  from weir_private.credit_entries e
+  where e.created_at >= since and e.created_at < until
+    and (weir_private.is_spending(e.kind, e.amount) or e.kind = 'refund')
+  group by 1, e.bucket;
+end
+$$;
+
+create function weir_private.activity_between(since timestamptz, until timestamptz)
+returns setof weir.activity_total language plpgsql stable as $$
+begin
+  return query
+  select s.period, 'spent', s.bucket, s.total from weir_private.spent_between(since, until) s
+  union all
+  select weir_private.activity_period(j.finished_at), 'jobs',
+         weir_private.job_status(j.phase, j.cancel_requested), count(*)
+  from weir_private.jobs j
+  where (j.phase in ('completed', 'skipped') or j.phase = 'buried')
+    and j.finished_at >= since and j.finished_at < until
+  group by 1, 3;
+end
+$$;
+
+create function weir_private.totalled_until(at timestamptz) returns timestamptz
+language sql stable as $$
+  select greatest(
+    max(a.period) + interval '10 minutes', weir_private.activity_period(at - interval '360 hours'))
+  from weir_private.activity a where a.period < at
+$$;
+
+create function weir_private.total_activity() returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_custom_plan set jit = off as $$
+declare
+  v_now timestamptz := weir_private.now();
+  v_since timestamptz := weir_private.totalled_until(v_now);
+  v_until timestamptz :=
+    weir_private.activity_period(least(v_since + '1 hour', v_now - interval '5 minutes'));
+begin
+  if v_since < v_until and pg_try_advisory_xact_lock(hashtext('weir_private.activity')) then
+    insert into weir_private.activity (period, totals)
+    select p, coalesce(jsonb_agg(to_jsonb(t) - 'period') filter (where t.name is not null), '[]')
+    from generate_series(v_since, v_until - interval '10 minutes', '10 minutes') p
+    left join weir_private.activity_between(v_since, v_until) t on t.period = p
+    group by p order by p
+    on conflict do nothing;
+    delete from weir_private.activity a where a.period < v_now - interval '360 hours';
+  end if;
+end
+$$;
+
+create function weir.recent_activity() returns setof weir.activity_total
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_custom_plan set jit = off as $$
+declare
+  v_now timestamptz := weir_private.now();
+  v_since timestamptz := weir_private.totalled_until(v_now);
+begin
+  return query
+  select a.period, t.measure, t.name, t.total
+  from weir_private.activity a,
+       jsonb_to_recordset(a.totals) t (measure text, name text, total numeric)
+  where a.period < v_since
+  union all
+  select * from weir_private.activity_between(v_since, v_now + interval '1 microsecond');
+end
+$$;
+
+comment on function weir.recent_activity is
+'What all owners spent and how jobs ended, over the last 15 days. It is for charts, not for books:
+it misses a transaction that stayed open for five minutes, and a job that was removed at once.';
+
 create or replace function weir_private.tidy_up() returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
@@ -11840,6 +12260,15 @@ begin
     or weir_private.sweep_adoption(v_now);
 end
 $$;
+
+create or replace function weir.sweep_step() returns boolean
+language sql
+return case
+  when weir_private.settle_schedule(
+    weir_private.attempt_schedule(weir_private.claim_schedule(current_user))
+  ) then true
+  else (select weir_private.tidy_up() from weir_private.total_activity())
+end;
 
 comment on function weir.sweep_step is
 'Runs one due schedule, or else one batch of upkeep: expired grants, reported usage, lapsed claims
@@ -11961,15 +12390,104 @@ $$;
 set local citus.enable_ddl_propagation = on;
 
 create or replace view weir.rate_limits with (security_barrier) as
-select b.key, b.per, sum(slice.hits)::bigint as hits, max(slice.ends_at) as reset_at
+select
+  b.key, b.per, sum(slice.hits)::bigint as hits, max(slice.ends_at) as reset_at, b.max_hits,
+  weir_private.full_until(b.hits, b.ends, b.max_hits, (select weir_private.now())) as retry_at
 from weir_private.rate_buckets as b, unnest(b.hits, b.ends) as slice (hits, ends_at)
 where slice.ends_at > (select weir_private.now())
   and b.key not like all((select weir_private.hidden_rate_keys(current_user))::text[])
-group by b.key, b.per;
+group by b.key, b.per, b.max_hits, b.hits, b.ends;
 
 comment on view weir.rate_limits is
-'The windows that have hits now. Below the manage level, those of a lifecycle''s transitions show
+'The windows that have hits now. `max_hits` is that of the last hit, and `retry_at` is set while one
+more would not fit. Below the manage level, the windows of a lifecycle''s transitions show
 only to roles that may see every row of its table.';
+
+create view weir.limits as
+select
+  kind, key, per, used, max, coalesce(used >= max, false) as is_refusing,
+  case when used >= max then frees_at else ends_at end as until
+from (
+  select
+    'rate' as kind, key, per, hits as used, max_hits as max, retry_at as frees_at,
+    reset_at as ends_at
+  from weir.rate_limits
+  union all
+  select
+    'lease', key, null, count(*), (array_agg(slots order by acquired_at desc))[1], min(expires_at),
+    max(expires_at)
+  from weir.leases
+  group by key
+  union all
+  select 'breaker', key, null, failures, max_failures, decays_at, decays_at from weir.breakers
+) as limits;
+
+comment on view weir.limits is
+'Each rate''s window, lease and breaker that is in use. `max` is what its last caller gave, if any.
+`until` is when one that is refusing has room again, and when any other will be unused.';
+
+set local citus.enable_ddl_propagation = off;
+
+create function weir_private.planned_keys(of_owner text) returns setof text
+language plpgsql stable as $$
+declare
+  v_key text collate "C";
+  v_start text collate "C";
+begin
+  for v_key in
+    select weir_private.planned_key(l.name, of_owner, '{}') from weir_private.limits_of(of_owner) l
+  loop
+    v_start := left(v_key, -1) || ',';
+    return query
+    select v_key collate "default"
+    union select b.key collate "default" from weir_private.rate_buckets b
+    where b.key >= v_start and b.key < v_start || chr(127)
+    union select h.key collate "default" from weir_private.lease_holders h
+    where h.key >= v_start and h.key < v_start || chr(127);
+  end loop;
+end
+$$;
+
+create function weir_private.find_limit_keys(
+  part text, of_owner text, nearly_full boolean, after_key text, max_keys integer, caller name
+) returns text[]
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_custom_plan set jit = off as $$
+declare
+  v_now timestamptz := weir_private.now();
+  v_max bigint := weir_private.valid_number('max_keys', coalesce(max_keys, 100), 1, 10000);
+  v_hidden text[] := weir_private.hidden_rate_keys(caller);
+  v_planned text[] collate "C";
+begin
+  if of_owner is not null then
+    v_planned :=
+      array(select weir_private.planned_keys(weir_private.valid_key('of_owner', of_owner)));
+  end if;
+  return array(
+    select distinct k.key from (
+      select b.key from weir_private.rate_buckets b
+      where b.ends[cardinality(b.ends)] > v_now and b.key not like all (v_hidden)
+        and (nearly_full is not true or b.was_nearly_full)
+      union all select h.key from weir_private.lease_holders h where h.expires_at > v_now
+      union all select b.key from weir_private.breakers b where b.decays_at > v_now
+    ) k
+    where k.key > coalesce(after_key, '') and (part is null or strpos(k.key, part) > 0)
+      and (v_planned is null or k.key = any (v_planned))
+    order by k.key limit v_max);
+end
+$$;
+
+create function weir.find_limit_keys(
+  part text default null, of_owner text default null, nearly_full boolean default false,
+  after_key text default null, max_keys integer default 100
+) returns text[] language sql
+return weir_private.find_limit_keys(part, of_owner, nearly_full, after_key, max_keys, current_user);
+
+comment on function weir.find_limit_keys is
+'Up to 10,000 keys of weir.limits, in order: those that contain `part`, and that the plan of
+`of_owner` gives it. `nearly_full` leaves out the rates that have not reached nine tenths of their
+limit since they were last idle. A search for a `part` may read every key that is in use.';
+
+set local citus.enable_ddl_propagation = on;
 
 create or replace view weir_private.levels (level, rank, marker) as
 values
@@ -11983,7 +12501,8 @@ select unnest(added.names) as name, levels.level, levels.rank
 from (values
   ('monitor', array['gauges', 'schema_version']),
   ('read', array[
-    'check_health', 'parse_duration', 'settings',
+    'check_health', 'parse_duration', 'settings', 'format_duration', 'read_clock',
+    'credit_owners', 'find_jobs', 'find_limit_keys', 'limits', 'recent_activity',
     'check_deduction', 'credit_available', 'credit_balance', 'credit_buckets', 'credit_entries',
     'credit_grants', 'credit_holds', 'credit_settings', 'credit_statement', 'credit_total',
     'credit_allowances', 'credit_budgets', 'money_balance', 'money_buckets', 'verify_credits',
@@ -11993,7 +12512,7 @@ from (values
     'allowance_watches', 'closings', 'credit_movements', 'credit_summary', 'plan_value', 'plans',
     'subscription_changes', 'subscriptions',
     'breakers', 'check_admission', 'check_breaker', 'check_rate_limit', 'leases', 'rate_limits',
-    'jobs', 'queues',
+    'jobs', 'paused_queues', 'queues',
     'declared_jobs', 'job_groups', 'next_tick', 'periodic_jobs',
     'check_rollback', 'check_transition', 'freezes', 'lifecycle_edges', 'lifecycle_history',
     'lifecycles', 'list_transitions', 'quota_usage', 'schedules', 'subject_history',
@@ -12024,7 +12543,7 @@ from (values
     'cancel_job', 'claim_jobs', 'delete_job', 'finish_jobs', 'label_jobs', 'pause_queue',
     'renew_jobs', 'resume_queue', 'retry_job', 'seconds_to_next_job', 'unlabelled_jobs',
     'has_jobs', 'jobs_to_stop', 'report_progress', 'worker_claims',
-    'cancel_jobs', 'retry_jobs', 'take_burials',
+    'cancel_jobs', 'retry_jobs', 'take_burials', 'operator_actions', 'record_action',
     'declare_jobs', 'declare_periodic_jobs', 'tick_periodic_jobs',
     'begin_import', 'cancel_schedule', 'end_import', 'freeze_subject', 'schedule_transition',
     'set_expiry', 'unfreeze_subject', 'keep_table_key',

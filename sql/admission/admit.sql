@@ -67,7 +67,7 @@ begin
   end loop;
   for i in 1 .. cardinality(needs.leases) loop
     perform weir_private.add_lease_holder(
-      needs.leases[i].key, v_tokens[i], v_lease_times[i],
+      needs.leases[i].key, needs.leases[i].slots, v_tokens[i], v_lease_times[i],
       weir_private.add_utc(v_lease_times[i], ttl));
     taken.slots :=
       taken.slots || jsonb_build_object('key', needs.leases[i].key, 'token', v_tokens[i]);

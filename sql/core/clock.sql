@@ -26,3 +26,9 @@ begin
   return replace(duration::text, 'mon', 'month');
 end
 $$;
+
+create function weir.read_clock() returns timestamptz
+language sql security definer set search_path = pg_catalog, pg_temp
+return weir_private.now();
+
+comment on function weir.read_clock is 'The time that pgweir goes by, which a test can move.';

@@ -79,3 +79,19 @@ $$;
 comment on function weir.parse_duration is
 'Reads text such as "90 days" as a cast to interval does, but refuses text that the cast would
 misread, such as "1,5 hours" or a number without a unit. Null gives null.';
+
+create function weir.format_duration(duration interval) returns text
+language sql stable
+return (
+  select
+    coalesce(
+      string_agg(count || ' ' || unit || repeat('s', (count <> 1)::integer), ' ' order by place),
+      case when duration is not null then '0 seconds' end
+    )
+  from unnest('{year,month,day,hour,minute,second}'::text[]) with ordinality as units (unit, place),
+    lateral (select date_part(unit, duration)::numeric) as parts (count)
+  where count <> 0
+);
+
+comment on function weir.format_duration is
+'A duration in words, such as "1 month" or "2 hours 30 minutes", which weir.parse_duration reads.';

@@ -125,3 +125,9 @@ $$;
 comment on function weir.close_owner is
 'For a customer who has left: ends the owner''s plan, allowances, scheduled additions, watches and
 holds, now. Its ledger, its other credit and any debt stay.';
+
+create view weir.credit_owners as
+select owner from weir_private.credit_owners;
+
+comment on view weir.credit_owners is
+'Every owner that a write has named, also one that has only a hold, a budget or a plan.';

@@ -40,6 +40,10 @@ add constraint entry_changes_the_balance check (amount <> 0) not valid;
 create index credit_entries_in_order
 on weir_private.credit_entries (owner, bucket, created_at, entry_id);
 
+-- For the totals of all owners over time.
+create index credit_entries_by_time on weir_private.credit_entries
+using brin (created_at) with (autosummarize = on);
+
 create index credit_entries_reversals
 on weir_private.credit_entries (owner, refers_to) where refers_to is not null;
 

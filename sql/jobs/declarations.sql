@@ -21,7 +21,7 @@ language sql as $$
     for no key update skip locked))
 $$;
 
-create function weir.declare_jobs(jobs jsonb) returns void
+create function weir.declare_jobs(jobs jsonb, starting boolean default true) returns void
 language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_now timestamptz := weir_private.now();
@@ -42,6 +42,9 @@ begin
     on conflict (job) do update
     set queue = v_job.queue, priority = v_job.priority, max_attempts = v_job.max_attempts,
         backoff = v_job.backoff, declared_at = v_now
+    where starting or d.declared_at < v_now - interval '1 minute'
+      or (d.queue, d.priority, d.max_attempts, d.backoff)
+         is not distinct from (v_job.queue, v_job.priority, v_job.max_attempts, v_job.backoff)
     returning d.* into v_declared;
     if v_declared.queue is not null or v_declared.priority is not null then
       perform weir_private.place_early_jobs(v_declared);
@@ -52,4 +55,6 @@ $$;
 
 comment on function weir.declare_jobs is
 'A worker calls this when it starts, with an object for each of its jobs: `job`, and any of `queue`,
-`priority`, `max_attempts` and `backoff`. Every enqueue then uses those unless it says otherwise.';
+`priority`, `max_attempts` and `backoff`. Every enqueue then uses those unless it says otherwise.
+It calls it again every 15 seconds without `starting`, which replaces other options only once nobody
+has declared those for a minute.';

@@ -12,6 +12,7 @@
 \ir due.sql
 \ir claim.sql
 \ir running.sql
+\ir filters.sql
 \ir operator.sql
 \ir groups.sql
 \ir cron.sql

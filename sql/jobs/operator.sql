@@ -17,28 +17,6 @@ begin
 end
 $$;
 
--- Locks the jobs that pass a filter, and returns their ids. `args` passes those that contain it.
-create function weir_private.lock_matching(
-  statuses text[], status text, job text, queue text, args jsonb, group_id bigint
-) returns bigint[] language plpgsql as $$
-begin
-  if status <> all (statuses) then
-    perform weir_private.bad_argument('wrong_job_status', format(
-      'status must be one of %s, not %s', array_to_string(statuses, ', '),
-      weir_private.quoted(status)));
-  elsif num_nonnulls(status, job, queue, nullif(args, '{}'), group_id) = 0 then
-    perform weir_private.bad_argument('no_filter', 'give a status, job, queue, args or group_id');
-  end if;
-  return array(
-    select j.job_id from weir_private.jobs j
-    where weir_private.job_status(j.phase, j.cancel_requested) = any (statuses)
-      and ($2 is null or weir_private.job_status(j.phase, j.cancel_requested) = $2)
-      and ($3 is null or j.job = $3) and ($4 is null or j.queue = $4)
-      and ($5 is null or j.args @> $5) and ($6 is null or j.group_id = $6)
-    order by j.job_id for update);
-end
-$$;
-
 -- This and the next two take jobs that the caller has locked.
 create function weir_private.retry(job_ids bigint[]) returns bigint
 language sql as $$
@@ -77,17 +55,21 @@ comment on function weir.retry_job is
 'Gives a buried, skipped or cancelled job all its attempts again, or makes a pending one due now.';
 
 create function weir.retry_jobs(
-  status text default 'buried', job text default null, queue text default null,
-  args jsonb default null, group_id bigint default null
+  status text default null, job text default null, queue text default null,
+  args jsonb default null, group_id bigint default null, job_id bigint default null,
+  unchanged_since timestamptz default null
 ) returns bigint
 language sql security definer set search_path = pg_catalog, pg_temp :planned_afresh as $$
   select weir_private.retry(weir_private.lock_matching(
-    '{buried,skipped,cancelled,pending}', coalesce(status, 'buried'), job, queue, args, group_id))
+    '{buried,skipped,cancelled,pending}', status, job, queue, args, group_id, job_id,
+    unchanged_since, usual_status => 'buried'))
 $$;
 
 comment on function weir.retry_jobs is
-'Retries every job that has this status, and whatever else is given, and returns how many. `args`
-matches the jobs whose arguments contain it.';
+'Retries every job that passes the filter, which cannot be empty, and returns how many. Without a
+status they are the buried ones. `args` matches the jobs whose arguments contain it.
+`unchanged_since` leaves out those that have been enqueued, started, ended or put back after that
+time, as since a person looked at them.';
 
 create function weir.cancel_job(job_id bigint) returns void
 language sql security definer set search_path = pg_catalog, pg_temp :by_key as $$
@@ -101,16 +83,17 @@ as cancelled unless it completes first.';
 
 create function weir.cancel_jobs(
   status text default null, job text default null, queue text default null,
-  args jsonb default null, group_id bigint default null
+  args jsonb default null, group_id bigint default null, job_id bigint default null,
+  unchanged_since timestamptz default null
 ) returns bigint
 language sql security definer set search_path = pg_catalog, pg_temp :planned_afresh as $$
-  select weir_private.cancel(
-    weir_private.lock_matching('{pending,running,buried}', status, job, queue, args, group_id))
+  select weir_private.cancel(weir_private.lock_matching(
+    '{pending,running,buried}', status, job, queue, args, group_id, job_id, unchanged_since))
 $$;
 
 comment on function weir.cancel_jobs is
 'Cancels every pending, running or buried job that passes the filter, and returns how many. The
-filter is that of weir.retry_jobs, and cannot be empty.';
+filter is that of weir.retry_jobs.';
 
 create function weir.delete_job(job_id bigint) returns void
 language sql security definer set search_path = pg_catalog, pg_temp :by_key as $$

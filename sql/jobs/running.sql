@@ -1,14 +1,22 @@
 -- What a worker calls between claiming a job and finishing it.
 
-create function weir.renew_jobs(claims jsonb, ttl interval default '30 seconds')
-returns setof bigint
+create function weir.renew_jobs(
+  claims jsonb, ttl interval default '30 seconds', skip_locked boolean default false
+) returns setof bigint
 language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_now timestamptz := weir_private.now();
   v_until timestamptz := weir_private.add_utc(v_now, weir_private.valid_duration('ttl', ttl));
-  v_ids bigint[] :=
-    weir_private.lock_claimed_jobs(weir_private.parse_claims('claims', claims), v_now);
+  v_claims weir_private.job_outcome[] := weir_private.parse_claims('claims', claims);
+  v_ids bigint[];
 begin
+  if skip_locked then
+    v_claims := array(
+      select c from unnest(v_claims) c, lateral (
+        select from weir_private.jobs j where j.job_id = c.job_id
+        for no key update skip locked) free);
+  end if;
+  v_ids := weir_private.lock_claimed_jobs(v_claims, v_now);
   return query
   update weir_private.jobs j set claimed_until = v_until where j.job_id = any (v_ids)
   returning j.job_id;
@@ -17,7 +25,8 @@ $$;
 
 comment on function weir.renew_jobs is
 'The heartbeat. Takes objects with `job_id` and `claim`, and returns the ids of the jobs that are
-still the caller''s. It must stop working on the others.';
+still the caller''s. It must stop working on the others. With `skip_locked`, it also leaves out those
+that a transaction has locked, as to cancel them, so ask again for the rest without it.';
 
 create function weir.report_progress(job_id bigint, claim integer, progress jsonb) returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$

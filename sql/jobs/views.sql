@@ -26,7 +26,7 @@ select
   j.cancel_requested, j.belongs_to, j.started_at, j.group_id,
   case
     when j.phase > 'ready' then null
-    when exists (select from weir_private.paused_queues as p where p.queue = j.queue)
+    when j.queue in (select p.queue from weir_private.paused_queues as p)
       then 'its queue to be resumed'
     when j.phase = 'parked' and gate.waits_for ? 'rate' then 'room in a rate limit'
     when j.phase = 'parked' and gate.waits_for ? 'lease' then 'a key that another job holds'
@@ -34,7 +34,10 @@ select
     when j.reason is not null then 'the end of a deferral'
     when j.phase = 'scheduled' and j.attempts > 0 then 'its next attempt'
     when j.phase = 'scheduled' then 'its time'
-    when exists (select from weir_private.declared_jobs as d where d.job = j.job) then 'a worker'
+    when (
+      select true from weir_private.declared_jobs as d
+      where d.job = j.job
+    ) then 'a worker'
     else 'a worker that declares it'
   end as waiting_for
 from weir_private.jobs as j
@@ -69,3 +72,8 @@ group by queue, paused.paused_at;
 
 comment on view weir.queues is
 'Counts by queue. `throttled` is the part of `pending` that waits for a limit.';
+
+create view weir.paused_queues as
+select queue, paused_at from weir_private.paused_queues;
+
+comment on view weir.paused_queues is 'The queues that are paused. It reads no job.';

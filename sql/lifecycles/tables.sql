@@ -107,6 +107,7 @@ check (status in ('pending', 'waiting', 'running', 'failed')) not valid;
 
 create index schedules_due on weir_private.schedules (lifecycle, due_at) where due_at < 'infinity';
 create index schedules_by_subject on weir_private.schedules (lifecycle, subject);
+create index schedules_failed on weir_private.schedules (schedule_id) where status = 'failed';
 
 -- One lock row for each quota and scope. Like a credit owner's, it is updated, and it stays.
 create table weir_private.quota_locks (

@@ -7,14 +7,17 @@ create type weir.breaker_result as (
 comment on type weir.breaker_result is
 '`retry_at` is when an open breaker''s count returns to zero.';
 
-create function weir.record_failure(key text, decay interval) returns bigint
+create function weir.record_failure(key text, decay interval, max_failures bigint default null)
+returns bigint
 language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_key text collate "C" := weir_private.valid_key('key', key);
   v_decay interval := weir_private.valid_duration('decay', decay);
+  v_max bigint := max_failures;
   v_now timestamptz := weir_private.now();
   v_failures bigint;
 begin
+  perform weir_private.valid_number('max_failures', coalesce(v_max, 1), 1);
   -- This only locks the key's row, so that the time is read after any wait.
   insert into weir_private.breakers as b (key, failures, decays_at, sweep_at)
   values (v_key, 0, v_now, weir_private.add_utc(v_now, v_decay))
@@ -23,7 +26,7 @@ begin
 
   update weir_private.breakers b
   set failures = case when v_now < b.decays_at then b.failures + 1 else 1 end,
-      decays_at = weir_private.add_utc(v_now, v_decay)
+      decays_at = weir_private.add_utc(v_now, v_decay), max_failures = v_max
   where b.key = v_key
   returning b.failures into v_failures;
   return v_failures;
@@ -31,10 +34,11 @@ end
 $$;
 
 comment on function weir.record_failure is
-'Counts a failure, and returns the count. It returns to zero once `decay` passes without another.';
+'Counts a failure, and returns the count. It returns to zero once `decay` passes without another.
+`max_failures` only lets operators see that the breaker is open.';
 
 create view weir.breakers as
-select key, failures, decays_at
+select key, failures, decays_at, max_failures
 from weir_private.breakers
 where decays_at > (select weir_private.now());
 

@@ -65,12 +65,14 @@ $$;
 -- Fills a slot that lease_full_until has found free. Without `belongs_to` it is the installing
 -- role's, as are the slots of a ticket.
 create function weir_private.add_lease_holder(
-  key text, token bigint, at timestamptz, expires_at timestamptz, belongs_to text default null
+  key text, slots bigint, token bigint, at timestamptz, expires_at timestamptz,
+  belongs_to text default null
 ) returns void language plpgsql as $$
 begin
   belongs_to := coalesce(belongs_to, current_user);
-  insert into weir_private.lease_holders (key, token, acquired_at, expires_at, belongs_to)
-  values (key, token, at, expires_at, belongs_to);
+  insert into weir_private.lease_holders (
+    key, token, acquired_at, expires_at, belongs_to, max_holders)
+  values (key, token, at, expires_at, belongs_to, slots);
 end
 $$;
 
@@ -105,7 +107,7 @@ begin
     v_result.expires_at := weir_private.add_utc(v_now, v_ttl);
     v_result.seconds_left := date_part('epoch', v_result.expires_at - v_now);
     perform weir_private.add_lease_holder(
-      v_key, v_token, v_now, v_result.expires_at, weir_private.level_holder(caller));
+      v_key, v_slots, v_token, v_now, v_result.expires_at, weir_private.level_holder(caller));
   elsif raising then
     perform weir_private.refuse('WR005', weir_private.lease_denial(v_key, v_result.retry_at));
   end if;
@@ -240,7 +242,7 @@ renews, so the work may overlap until then.';
 create view weir.leases as
 select
   key, case when (select weir_private.can_manage(current_user)) then token end as token,
-  acquired_at, expires_at
+  acquired_at, expires_at, max_holders as slots
 from weir_private.lease_holders
 where expires_at > (select weir_private.now());
 

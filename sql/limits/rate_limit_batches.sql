@@ -88,9 +88,9 @@ begin
     v_result := weir_private.judge_hits(v_window, v_rate.max_hits, v_rate.cost, v_times[v_place]);
     unspent[i] := v_result;
     if v_result.ok then
-      v_window := weir_private.with_hits(v_window, v_rate.cost, v_times[v_place]);
-      changed[v_place] := v_window;
       v_result.remaining := v_result.remaining - v_rate.cost;
+      v_window := weir_private.with_hits(v_window, v_rate.cost, v_times[v_place], v_result);
+      changed[v_place] := v_window;
       v_result.reset_at := v_window.ends[cardinality(v_window.ends)];
     end if;
     results[i] := v_result;
@@ -103,10 +103,12 @@ $$;
 create function weir_private.save_windows(windows weir_private.rate_buckets[]) returns void
 language plpgsql as $$
 begin
-  insert into weir_private.rate_buckets (key, per, sweep_at, hits, ends)
-  select w.key, w.per, w.sweep_at, w.hits, w.ends from unnest(windows) w where w.key is not null
+  insert into weir_private.rate_buckets (key, per, sweep_at, hits, ends, max_hits, was_nearly_full)
+  select w.key, w.per, w.sweep_at, w.hits, w.ends, w.max_hits, w.was_nearly_full
+  from unnest(windows) w where w.key is not null
   on conflict on constraint rate_buckets_pkey do update
-    set hits = excluded.hits, ends = excluded.ends;
+    set hits = excluded.hits, ends = excluded.ends, max_hits = excluded.max_hits,
+        was_nearly_full = excluded.was_nearly_full;
 end
 $$;
 

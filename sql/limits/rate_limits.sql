@@ -46,7 +46,9 @@ $$;
 create function weir_private.save_window(recent weir_private.rate_buckets)
 returns weir_private.rate_buckets language plpgsql as $$
 begin
-  update weir_private.rate_buckets b set hits = recent.hits, ends = recent.ends
+  update weir_private.rate_buckets b
+  set hits = recent.hits, ends = recent.ends, max_hits = recent.max_hits,
+      was_nearly_full = recent.was_nearly_full
   where b.key = recent.key and b.per = recent.per;
   return recent;
 end
@@ -83,8 +85,9 @@ begin
   end if;
   v_result := weir_private.judge_hits(v_window, rate.max_hits, rate.cost, v_now);
   if v_result.ok then
-    v_window := weir_private.save_window(weir_private.with_hits(v_window, rate.cost, v_now));
     v_result.remaining := v_result.remaining - rate.cost;
+    v_window := weir_private.save_window(
+      weir_private.with_hits(v_window, rate.cost, v_now, v_result));
     v_result.reset_at := v_window.ends[cardinality(v_window.ends)];
   end if;
   return v_result;
@@ -107,6 +110,11 @@ begin
     v_window := weir_private.with_hits(v_window, change, v_now);
   else
     return;
+  end if;
+  if change > 0 and weir_private.is_nearly_full(
+    weir_private.judge_hits(v_window, v_window.max_hits, 1, v_now)
+  ) then
+    v_window.was_nearly_full := true;
   end if;
   v_window := weir_private.save_window(v_window);
 end
@@ -233,9 +241,10 @@ begin
   loop
     v_windows := array_append(v_windows, v_window);
   end loop;
-  insert into weir_private.rate_buckets (key, per, sweep_at, hits, ends, generation)
+  insert into weir_private.rate_buckets (
+    key, per, sweep_at, hits, ends, generation, max_hits, was_nearly_full)
   select s.value || substr(w.key, length(s.key) + 1), w.per, w.sweep_at, w.hits, w.ends,
-         w.generation
+         w.generation, w.max_hits, w.was_nearly_full
   from unnest(v_windows) w join jsonb_each_text(starts) s on starts_with(w.key, s.key);
 end
 $$;

@@ -42,9 +42,29 @@ begin
 end
 $$;
 
--- Returns the window with `cost` more hits, and without the slices that have ended.
+-- When a window of these slices will have room for a hit; null if it has now.
+create function weir_private.full_until(
+  hits bigint[], ends timestamptz[], max_hits bigint, at timestamptz
+) returns timestamptz
+language plpgsql immutable security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_window weir_private.rate_buckets;
+begin
+  v_window.hits := hits;
+  v_window.ends := ends;
+  return (weir_private.judge_hits(v_window, max_hits, 1, at)).retry_at;
+end
+$$;
+
+create function weir_private.is_nearly_full(result weir.rate_result) returns boolean
+language sql immutable
+return (result).remaining <= (result).max_hits / 10;
+
+-- Returns the window with `cost` more hits, and without the slices that have ended. It notes the
+-- `result` of a spend for operators.
 create function weir_private.with_hits(
-  recent weir_private.rate_buckets, cost bigint, at timestamptz
+  recent weir_private.rate_buckets, cost bigint, at timestamptz,
+  result weir.rate_result default null
 ) returns weir_private.rate_buckets language plpgsql immutable as $$
 declare
   v_first integer := width_bucket(at, recent.ends) + 1;
@@ -59,6 +79,10 @@ begin
   else
     recent.hits := recent.hits[v_first:] || cost;
     recent.ends := recent.ends[v_first:] || v_ends_at;
+  end if;
+  recent.max_hits := coalesce(result.max_hits, recent.max_hits);
+  if weir_private.is_nearly_full(result) then
+    recent.was_nearly_full := true;
   end if;
   return recent;
 end

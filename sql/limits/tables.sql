@@ -11,6 +11,8 @@ create table weir_private.rate_buckets (
   hits bigint[] not null,
   ends timestamptz[] not null,
   generation uuid,
+  max_hits bigint,          -- that of its last hit, for operators
+  was_nearly_full boolean,  -- set once, so that its index costs the hot paths nothing
   constraint rate_buckets_pkey primary key (key, per)
 ) with (fillfactor = 50);
 
@@ -18,6 +20,8 @@ alter table weir_private.rate_buckets
 add constraint each_slice_has_an_end check (cardinality(hits) = cardinality(ends)) not valid;
 
 create index rate_buckets_due on weir_private.rate_buckets (sweep_at);
+
+create index rate_buckets_nearly_full on weir_private.rate_buckets (key) where was_nearly_full;
 
 -- The lock row of a lease key. Holders have rows of their own, so renewing never waits for it.
 create table weir_private.lease_keys (
@@ -34,6 +38,7 @@ create table weir_private.lease_holders (
   acquired_at timestamptz not null,
   expires_at timestamptz not null,
   belongs_to text,  -- a role, since a token follows the clock and so is no secret
+  max_holders bigint,  -- how many its caller allowed, for operators
   primary key (key, token)
 ) with (fillfactor = 50);
 
@@ -41,7 +46,8 @@ create table weir_private.breakers (
   key text collate "C" constraint breakers_pkey primary key,
   failures bigint not null,
   decays_at timestamptz not null,
-  sweep_at timestamptz not null
+  sweep_at timestamptz not null,
+  max_failures bigint  -- that of its last failure, for operators
 ) with (fillfactor = 50);
 
 alter table weir_private.breakers

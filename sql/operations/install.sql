@@ -1,7 +1,11 @@
 \ir old_calls.sql
+\ir operator_tables.sql
+\ir actions.sql
+\ir activity.sql
 \ir sweep.sql
 \ir redaction.sql
 \ir rate_keys.sql
+\ir limit_search.sql
 \ir levels.sql
 \ir grants.sql
 \ir replication.sql

@@ -12,7 +12,8 @@ select unnest(added.names) as name, levels.level, levels.rank
 from (values
   ('monitor', array['gauges', 'schema_version']),
   ('read', array[
-    'check_health', 'parse_duration', 'settings',
+    'check_health', 'parse_duration', 'settings', 'format_duration', 'read_clock',
+    'credit_owners', 'find_jobs', 'find_limit_keys', 'limits', 'recent_activity',
     'check_deduction', 'credit_available', 'credit_balance', 'credit_buckets', 'credit_entries',
     'credit_grants', 'credit_holds', 'credit_settings', 'credit_statement', 'credit_total',
     'credit_allowances', 'credit_budgets', 'money_balance', 'money_buckets', 'verify_credits',
@@ -22,7 +23,7 @@ from (values
     'allowance_watches', 'closings', 'credit_movements', 'credit_summary', 'plan_value', 'plans',
     'subscription_changes', 'subscriptions',
     'breakers', 'check_admission', 'check_breaker', 'check_rate_limit', 'leases', 'rate_limits',
-    'jobs', 'queues',
+    'jobs', 'paused_queues', 'queues',
     'declared_jobs', 'job_groups', 'next_tick', 'periodic_jobs',
     'check_rollback', 'check_transition', 'freezes', 'lifecycle_edges', 'lifecycle_history',
     'lifecycles', 'list_transitions', 'quota_usage', 'schedules', 'subject_history',
@@ -53,7 +54,7 @@ from (values
     'cancel_job', 'claim_jobs', 'delete_job', 'finish_jobs', 'label_jobs', 'pause_queue',
     'renew_jobs', 'resume_queue', 'retry_job', 'seconds_to_next_job', 'unlabelled_jobs',
     'has_jobs', 'jobs_to_stop', 'report_progress', 'worker_claims',
-    'cancel_jobs', 'retry_jobs', 'take_burials',
+    'cancel_jobs', 'retry_jobs', 'take_burials', 'operator_actions', 'record_action',
     'declare_jobs', 'declare_periodic_jobs', 'tick_periodic_jobs',
     'begin_import', 'cancel_schedule', 'end_import', 'freeze_subject', 'schedule_transition',
     'set_expiry', 'unfreeze_subject', 'keep_table_key',

@@ -21,12 +21,15 @@ end
 $$;
 
 create view weir.rate_limits with (security_barrier) as
-select b.key, b.per, sum(slice.hits)::bigint as hits, max(slice.ends_at) as reset_at
+select
+  b.key, b.per, sum(slice.hits)::bigint as hits, max(slice.ends_at) as reset_at, b.max_hits,
+  weir_private.full_until(b.hits, b.ends, b.max_hits, (select weir_private.now())) as retry_at
 from weir_private.rate_buckets as b, unnest(b.hits, b.ends) as slice (hits, ends_at)
 where slice.ends_at > (select weir_private.now())
   and b.key not like all((select weir_private.hidden_rate_keys(current_user))::text[])
-group by b.key, b.per;
+group by b.key, b.per, b.max_hits, b.hits, b.ends;
 
 comment on view weir.rate_limits is
-'The windows that have hits now. Below the manage level, those of a lifecycle''s transitions show
+'The windows that have hits now. `max_hits` is that of the last hit, and `retry_at` is set while one
+more would not fit. Below the manage level, the windows of a lifecycle''s transitions show
 only to roles that may see every row of its table.';

@@ -23,7 +23,7 @@ return case
   when weir_private.settle_schedule(
     weir_private.attempt_schedule(weir_private.claim_schedule(current_user))
   ) then true
-  else weir_private.tidy_up()
+  else (select weir_private.tidy_up() from weir_private.total_activity())
 end;
 
 comment on function weir.sweep_step is

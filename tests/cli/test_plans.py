@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from pgweir import Change
-from pgweir.cli.statements import PAGE
+from pgweir.spreadsheets import PAGE
 
 KEY = "--spender", "team:1", "--spender", "key:9"
 

@@ -8,11 +8,10 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, needs_program, wait_until
+from tests.support import ROOT, wait_until
 from tests.test_docs import run_examples
 
 EXAMPLE = ROOT / "examples" / "marketplace"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 FILL = """
 from django.contrib.auth.models import User
 from bazaar.models import Line, Listing, Order
@@ -52,17 +51,6 @@ def site(weir_dsn, tmp_path):
             yield f"http://127.0.0.1:{port}/admin/"
         finally:
             server.kill()
-
-
-@pytest.fixture
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    with playwright.sync_playwright() as driver:
-        chromium = driver.chromium.launch(
-            executable_path=needs_program("chromium"), args=QUIET, chromium_sandbox=os.getuid() != 0
-        )
-        yield chromium.new_context(viewport={"width": 1100, "height": 700})
-        chromium.close()
 
 
 def press(page, label):

@@ -3,7 +3,7 @@ import subprocess
 import sys
 from collections import OrderedDict
 from dataclasses import dataclass
-from datetime import UTC, date, datetime, timedelta, tzinfo
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
 from typing import Any
 from uuid import UUID, uuid4
@@ -12,7 +12,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from pydantic import BaseModel, Field, SecretStr
 
-from pgweir import InvalidJob, RateLimited
+from pgweir import InvalidJob, Jobs, RateLimited
 from pgweir.testing import run_due_jobs
 
 pytestmark = pytest.mark.quick
@@ -128,7 +128,6 @@ def test_what_would_arrive_changed_is_refused(jobs, db):
             (Any, {7: 100}),
             (Any, (1, 2)),
             (Any, Decimal(1)),
-            (Any, 1e23),
             (dict, {"at": uuid4()}),
             (int, "7"),
             (float, float("nan")),
@@ -175,8 +174,10 @@ def test_a_job_with_a_new_argument_waits_for_a_new_worker(jobs, weir_clock):
 
 def test_an_unknown_argument_does_not_wait_for_ever(jobs, weir_clock):
     echo_job(jobs, int, max_attempts=1)
-    weir_clock.set(weir_clock.now() - timedelta(hours=1))
     jobs.weir.enqueue("echo", {"value": 1, "loudly": True})
+    weir_clock.advance("14 minutes")
+    assert [job.status for job in run_due_jobs(jobs)] == ["pending"]
+    weir_clock.advance("1 minute")
     assert [job.status for job in run_due_jobs(jobs)] == ["buried"]
 
 
@@ -188,3 +189,35 @@ def test_plain_arguments_do_not_import_pydantic():
         add.conversion.encode({"a": 1, "b": [2]}), add.context('{"a": 1, "b": [2]}')
         sys.exit("pydantic" in sys.modules)"""
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_field_that_only_newer_code_knows_is_not_dropped(jobs, weir):
+    class Old(BaseModel):
+        amount: int
+
+    class New(Old):
+        dry_run: bool = False
+
+    def old(payments: list[Old]):
+        return len(payments)
+
+    def new(payments: list[New]):
+        pass
+
+    jobs.job(name="pay")(old)
+    with (newer := Jobs()).weir:
+        newer.job(name="pay")(new).enqueue([New(amount=1, dry_run=True)])
+    weir.enqueue("pay", {"payments": [{"amount": 1, "from_sql": "is coerced"}]})
+    waiting, ran = run_due_jobs(jobs)
+    assert (waiting.status, waiting.attempts, ran.result) == ("pending", 0, 1)
+    assert waiting.reason.endswith("argument payments has the unknown field dry_run")
+
+
+def test_a_large_float_stays_one_and_a_time_keeps_its_zone_or_is_refused(jobs):
+    def kinds(plain, nested: dict, at: time | None = None):
+        return [type(plain).__name__, type(nested["n"]).__name__]
+
+    (job := jobs.job(kinds)).enqueue(1e23, {"n": 1e22})
+    assert run_due_jobs(jobs)[0].result == ["float", "float"]
+    with pytest.raises(InvalidJob, match="would lose its zone"):
+        job.enqueue(1, {"n": 1}, time(9, tzinfo=ZoneInfo("Asia/Tokyo")))

@@ -2,12 +2,14 @@
 
 import json
 
+import psycopg
 import pytest
 from psycopg.types.json import Jsonb
 
 from pgweir import InvalidArgument
 from pgweir.testing import run_due_jobs
 from tests.jobs.support import RATE, claim, enqueue, finish, statuses
+from tests.support import wait_until
 
 
 def test_declared_options_hold_wherever_a_job_is_enqueued(jobs, db, listings):
@@ -84,6 +86,32 @@ def test_jobs_are_listed_retried_and_cancelled_by_a_filter(db, weir, cli):
     for bad in ({}, {"args": {}}, {"status": "completed"}, {"name": "mail"}):
         with pytest.raises((InvalidArgument, TypeError)):
             weir.cancel_jobs(**bad)
+    with pytest.raises(InvalidArgument, match="give a status"):
+        weir.retry_jobs(group_id=None)
     for limit in (0, 10_001):
         with pytest.raises(InvalidArgument, match="from 1 to 10000"):
             weir.list_jobs(limit=limit)
+
+
+def test_the_options_of_a_worker_that_has_gone_give_way(db, weir_clock):
+    def declare(queue, starting):
+        db.call("declare_jobs", Jsonb([{"job": "a", "queue": queue}]), starting)
+        return db.value("select queue from weir.declared_jobs")
+
+    assert [declare("new", True), declare("old", True), declare("new", False)][1:] == ["old"] * 2
+    for _ in range(2):
+        weir_clock.advance("45 seconds")
+        assert (declare("old", False), declare("new", False)) == ("old", "old")
+    weir_clock.advance("61 seconds")
+    assert declare("new", False) == "new"
+
+
+def test_an_uncommitted_cancel_costs_no_other_job_its_claim(db, weir_dsn, worker):
+    enqueue(db, "exclusive", [{"n": 1}, {"n": 2}], max_attempts=1)
+    worker("--lease", "2", "--processes", "2")
+    wait_until(lambda: statuses(db) == {"running": 2})
+    with psycopg.connect(weir_dsn) as canceller:
+        canceller.execute("select weir.cancel_job(1)")
+        outlives = "select max(claimed_until) > min(claimed_until) + '3 s' from weir.jobs"
+        wait_until(lambda: db.value(outlives))
+    wait_until(lambda: statuses(db) == {"cancelled": 1, "running": 1})

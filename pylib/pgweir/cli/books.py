@@ -7,13 +7,11 @@ from zoneinfo import ZoneInfo
 
 import click
 
-from pgweir import CreditProblem, Weir
-from pgweir.cli import times
+from pgweir import CreditProblem, Weir, times
 from pgweir.cli.amounts import Unit, unit_of
 from pgweir.cli.buckets import bucket_option
 from pgweir.cli.options import confirm, json_option, pass_weir, yes_option
-from pgweir.cli.output import print_json, print_records, print_table, say
-from pgweir.cli.spreadsheets import print_csv
+from pgweir.cli.output import print_csv, print_json, print_records, print_table, say
 from pgweir.text import printable
 
 _MOVEMENT = "movement", "source", "amount", "currency"

@@ -1,6 +1,5 @@
 """Options that several commands share."""
 
-import json
 from collections.abc import Callable
 from datetime import datetime
 from functools import wraps
@@ -9,7 +8,7 @@ from typing import Any, get_args
 import click
 
 from pgweir import OnChange, Weir
-from pgweir.text import printable
+from pgweir.text import argument_value, printable
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 dsn_option = click.option(
@@ -35,19 +34,13 @@ def args_option(meaning: str) -> Decorator:
     def by_name(context: object, option: object, pairs: tuple[str, ...]) -> dict[str, Any] | None:
         if any("=" not in pair for pair in pairs):
             raise click.BadParameter("write it as NAME=VALUE")
-        return {name: _value(text) for name, text in (pair.split("=", 1) for pair in pairs)} or None
+        split = (pair.split("=", 1) for pair in pairs)
+        return {name: argument_value(text) for name, text in split} or None
 
     described = f"{meaning}; repeatable. VALUE is JSON, or else text."
     return click.option(
         "--arg", "args", multiple=True, callback=by_name, metavar="NAME=VALUE", help=described
     )
-
-
-def _value(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
 
 
 def on_change_option(default: OnChange) -> Decorator:

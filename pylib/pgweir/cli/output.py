@@ -1,6 +1,7 @@
 """Printing. Users' text is shown as text: it can neither style nor control the terminal."""
 
 import json
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, is_dataclass
 from datetime import UTC, datetime
@@ -13,6 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
+from pgweir.spreadsheets import csv_lines
 from pgweir.text import printable
 
 
@@ -40,6 +42,21 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title:
     if not console.is_terminal:
         console.width = 1000  # a pipe has no width, and folded cells would defeat grep
     console.print(table)
+
+
+def print_part(title: str, headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """One of several tables, unless it is empty."""
+    if rows:
+        click.echo()
+        print_table(headers, rows, title)
+
+
+def print_csv(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Streams the rows to standard output, in UTF-8 whatever the locale."""
+    on_terminal = sys.stdout.isatty()
+    for line in csv_lines(headers, rows):
+        sys.stdout.buffer.write((f"{printable(line[:-2])}\r\n" if on_terminal else line).encode())
+    sys.stdout.buffer.flush()
 
 
 def _cell(value: object) -> Text:

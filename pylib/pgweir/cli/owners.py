@@ -1,6 +1,5 @@
 """The commands of `pgweir credits` for all of one owner."""
 
-from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
@@ -11,7 +10,7 @@ from pgweir.cli.amounts import Unit, unit_of
 from pgweir.cli.buckets import open_bucket
 from pgweir.cli.columns import ALLOWANCE_COLUMNS, BUDGET_COLUMNS
 from pgweir.cli.options import confirm, json_option, pass_weir, time_option, yes_option
-from pgweir.cli.output import print_json, print_table, say, time_text
+from pgweir.cli.output import print_json, print_part, print_table, say, time_text
 
 _BUCKET_COLUMNS = "currency balance available minimum_balance unpaid"
 _GRANT_COLUMNS = "entry_id amount remaining priority category starts_at expires_at description"
@@ -56,7 +55,7 @@ def summary(weir: Weir, owner: str, as_json: bool) -> None:
     if as_json:
         print_json(found)
     else:
-        _print_summary(found)
+        print_summary(found)
 
 
 def subscription_text(owner: str, subscription: Subscription | None) -> str:
@@ -70,9 +69,9 @@ def subscription_text(owner: str, subscription: Subscription | None) -> str:
     return f"{now} until {time_text(subscription.changes_at)}, and then on {then}."
 
 
-def _print_summary(found: CreditSummary) -> None:
+def print_summary(found: CreditSummary) -> None:
     say(subscription_text(found.owner, found.subscription))
-    _print_part("Values", ["name", "value"], sorted(found.values.items()))
+    print_part("Values", ["name", "value"], sorted(found.values.items()))
     buckets = found.buckets.items()
     parts: list[tuple[str, str, list[tuple[str, Any]]]] = [
         ("Buckets", _BUCKET_COLUMNS, list(buckets)),
@@ -84,13 +83,7 @@ def _print_summary(found: CreditSummary) -> None:
     for title, columns, records in parts:
         names = columns.split()
         rows = [[bucket, *(getattr(record, name) for name in names)] for bucket, record in records]
-        _print_part(title, ["bucket", *names], rows)
-
-
-def _print_part(title: str, headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    if rows:
-        click.echo()
-        print_table(headers, rows, title)
+        print_part(title, ["bucket", *names], rows)
 
 
 @click.command("close-owner")

@@ -122,12 +122,13 @@ class JobCalls(CallGroup[E]):
     ) -> Call[list[JobRecord]]:
         """Up to 10,000 jobs, newest first. `before` is the previous page's last `job_id`."""
         known_keywords(which, JobFilter.__annotations__)
-        given = {k: v for k, v in {**which, "before": before}.items() if v is not None}
-        tests = {"args": "args @>", "before": "job_id <"}
-        where = [f"{tests.get(name, name + ' =')} ${n}" for n, name in enumerate(given, start=2)]
+        given = {**which, "before": before}
+        names = [*which, "before_job_id"]
+        named = "".join(f", {name} => ${n}" for n, name in enumerate(names, start=2))
         query = f"""
-            select {COLUMNS} from weir.jobs where {" and ".join(where) or "true"}
-            order by job_id desc limit $1"""
+            select {COLUMNS} from weir.jobs
+            where job_id = any (array(select unnest(weir.find_jobs(max_jobs => $1{named}))))
+            order by job_id desc"""
         return select(query, job_records, page_size(limit), **given)
 
     @operation

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
@@ -54,15 +54,10 @@ class Codec:
 
     def encode(self, value: Any) -> tuple[Any, Notes]:
         """The value as plain JSON, and the notes on it, if decoding gives an equal value."""
-        if self._is_plain(value):
+        if self._is_plain(value) and type(value) is not float:
             return value, {}
-        plain = value
-        if self._adapter:
-            plain = self._adapter.dump_python(
-                value, mode="json", by_alias=True, round_trip=True, warnings=False
-            )
         stored = json.loads(
-            document(plain, "it", exact=True) or "null",
+            document(self._dumped(value), "it", exact=True) or "null",
             parse_float=_float_from_jsonb,
             object_pairs_hook=_object_from_jsonb,
         )
@@ -75,7 +70,22 @@ class Codec:
                     "JSON drops what is hidden, such as the text of a SecretStr"
                 )
             raise ValueError(f"{value!r:.200} would arrive as {arrives!r:.200}")
-        return stored, notes
+        return stored, (notes | {"whole": True} if self._has_fields else notes)
+
+    @cached_property
+    def _has_fields(self) -> bool:
+        return bool(self._adapter and "'fields': " in repr(self._adapter.core_schema))
+
+    def _dumped(self, value: Any) -> Any:
+        if not self._adapter:
+            return value
+        return self._adapter.dump_python(
+            value, mode="json", by_alias=True, round_trip=True, warnings=False
+        )
+
+    def dropped(self, plain: Any, value: Any) -> str | None:
+        """The name of a field of the JSON that decoding it as this value has passed over."""
+        return next(_missing_keys(plain, self._dumped(value)), None)
 
     def decode(self, plain: Any) -> Any:
         """The value that this plain JSON stands for."""
@@ -144,8 +154,19 @@ class Conversion:
         if exact := [name for name in arguments if self._codec(name).reads_decimals]:
             with_all_digits = json.loads(text, parse_float=_float_or_digits)
             arguments |= {name: with_all_digits[name] for name in exact}
-        arguments = self._each(arguments, Codec.decode, "does not fit its annotation")
-        return dict(restored(arguments, json.loads(notes))) if notes else arguments
+        decoded = self._each(arguments, Codec.decode, "does not fit its annotation")
+        if not notes:
+            return decoded
+        for name, noted in (all_notes := json.loads(notes)).get("parts", {}).items():
+            if "whole" in noted and name in decoded:
+                self._require_whole(name, arguments[name], decoded[name])
+        return dict(restored(decoded, all_notes))
+
+    def _require_whole(self, name: str, plain: Any, value: Any) -> None:
+        """A model would ignore a field that newer code has sent, such as `dry_run`."""
+        if field := self._codec(name).dropped(plain, value):
+            message = f"job {self._name}: argument {name} has the unknown field {field}"
+            raise InvalidJob(message, {"argument": name, "field": field})
 
     def has_only_extras(self, text: str) -> bool:
         """Whether these arguments are all that the function needs, and some that it lacks."""
@@ -172,6 +193,15 @@ class Conversion:
     def _defaults_to_none(self, name: str) -> bool:
         parameter = self._signature.parameters.get(name)
         return parameter is not None and parameter.default is None
+
+
+def _missing_keys(sent: Any, kept: Any) -> Iterator[str]:
+    if isinstance(sent, dict) and isinstance(kept, dict):
+        for key, part in sent.items():
+            yield from _missing_keys(part, kept[key]) if key in kept else [key]
+    elif isinstance(sent, list) and isinstance(kept, list):
+        for part, kept_part in zip(sent, kept, strict=False):
+            yield from _missing_keys(part, kept_part)
 
 
 def _float_from_jsonb(text: str) -> float:

@@ -1,13 +1,13 @@
 """What stored JSON drops from a value that still compares equal, and putting it back.
 
-That is a dict's order, a datetime's zone, and which fields of a pydantic model were set. The notes
-on a value are a JSON object, with those on its `parts` inside it.
+That is a dict's order, a datetime's zone, that 1e22 is a float, and which fields of a pydantic
+model were set. The notes on a value are a JSON object, with those on its `parts` inside it.
 """
 
 import dataclasses
 from collections import deque
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import datetime, time
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -18,6 +18,10 @@ def notes_on(sent: Any, arrived: Any) -> Notes:
     """What `restored` needs. Raises ValueError for a zone that cannot be put back."""
     if isinstance(sent, datetime):
         return _zone_of(sent)
+    if isinstance(sent, time) and sent.tzinfo and sent.utcoffset() is None:
+        raise ValueError(f"{sent!r} would lose its zone; send the zone's name beside it")
+    if type(sent) is float and type(arrived) is int:
+        return {"float": True}
     if isinstance(sent, set | frozenset | dict):
         for member in sent:
             if isinstance(member, datetime) and _zone_of(member):
@@ -40,6 +44,8 @@ def restored(value: Any, notes: Notes | None) -> Any:
         return value
     if isinstance(value, datetime) and value.tzinfo and "zone" in notes:
         return value.astimezone(ZoneInfo(notes["zone"]))
+    if type(value) is int and "float" in notes:
+        return float(value)
     inner = notes.get("parts", {})
     parts = {name: restored(part, inner.get(name)) for name, part in _parts(value).items()}
     if isinstance(value, dict):

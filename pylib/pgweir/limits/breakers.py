@@ -43,4 +43,4 @@ class Breaker(CallGroup[E]):
     @operation
     def record_failure(self) -> Call[int]:
         """Returns the count. It commits by itself, since the work that failed will roll back."""
-        return side_call(call("record_failure", scalar, self.key, self._decay))
+        return side_call(call("record_failure", scalar, self.key, self._decay, self._max_failures))

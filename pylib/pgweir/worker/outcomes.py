@@ -15,6 +15,7 @@ from pgweir.calls.values import document
 from pgweir.errors import LockTimeout, OutcomeUnknown, Unavailable
 from pgweir.jobs.hooks import await_inside, run_inside
 from pgweir.jobs.job import Job
+from pgweir.jobs.records import JobRecord
 from pgweir.jobs.registry import Jobs
 from pgweir.middleware.context import Defer, JobContext, Supervisor, running
 from pgweir.middleware.failures import PermanentFailure, causes
@@ -27,7 +28,8 @@ Outcome = dict[str, Any]
 
 log = logging.getLogger("pgweir.worker")
 _OUTAGES = (Unavailable, OutcomeUnknown, LockTimeout, ReadOnlySqlTransaction)
-DEPLOY_TIME = timedelta(minutes=15)
+_DEPLOY_TIME = timedelta(minutes=15)
+_DEPLOY_PAUSE = timedelta(seconds=5)
 """How long a job waits for a worker whose code is new enough for it."""
 _LONGEST_ERROR = 7900
 _LONGEST_MESSAGE = 2000
@@ -81,14 +83,22 @@ def _of_misfit(jobs: Jobs, claim: Claim, error: Exception) -> Outcome:
     So a young job that has one waits for a newer worker, and spends none.
     """
     conversion = jobs.registered[claim["job"]].conversion
-    if isinstance(error, InvalidJob) and conversion.has_only_extras(claim["args"]):
-        age = timedelta(0)
+    if isinstance(error, InvalidJob) and (
+        "field" in error.details or conversion.has_only_extras(claim["args"])
+    ):
+        run_at: datetime | None = datetime.now(UTC) + _DEPLOY_PAUSE
         with best_effort("read the job's age"):
-            age = datetime.now(UTC) - jobs.weir.get_job(claim["job_id"]).created_at
-        if age < DEPLOY_TIME:
+            run_at = next_look(jobs.weir.get_job(claim["job_id"]))
+        if run_at:
             log.warning("job %s waits for a newer worker: %s", claim["job_id"], error)
-            return _deferred(f"waits for a newer worker: {error}", run_at=_in_seconds(5))
+            return _deferred(f"waits for a newer worker: {error}", run_at=run_at.isoformat())
     return _failed(error.with_traceback(None))
+
+
+def next_look(job: JobRecord) -> datetime | None:
+    """When a newer worker may be there for a running job; None once a deploy would have ended."""
+    started_at = job.started_at or job.created_at
+    return started_at + _DEPLOY_PAUSE if started_at - job.created_at < _DEPLOY_TIME else None
 
 
 def _of_return(registered: Job[..., Any], job: JobContext, result: Any) -> Outcome:

@@ -11,6 +11,7 @@ from pgweir.worker.waiting import outage_tolerated
 log = logging.getLogger("pgweir.worker")
 _LONGEST_SLEEP_SECONDS = 1.0
 _SHORTEST_SLEEP_SECONDS = 0.02
+_DECLARING_SECONDS = 15
 
 
 async def declare(jobs: Jobs, queue: Queue[AsyncExecutor]) -> None:
@@ -22,6 +23,14 @@ async def declare(jobs: Jobs, queue: Queue[AsyncExecutor]) -> None:
             turns = await queue.declare_schedules(jobs.schedules.values(), starting=True)
     for name in sorted(jobs.schedules.keys() - {turn["name"] for turn in turns}):
         log.error("the schedule %r does not tick, since one set at run time has its name", name)
+
+
+async def declare_forever(jobs: Jobs, queue: Queue[AsyncExecutor]) -> None:
+    """Keeps the jobs' options ours, or takes them back from a worker that has come and gone."""
+    while True:
+        await asyncio.sleep(_DECLARING_SECONDS)
+        async with outage_tolerated("declare jobs"):
+            await queue.declare_jobs(jobs.registered.values(), starting=False)
 
 
 async def tick_forever(jobs: Jobs, queue: Queue[AsyncExecutor]) -> None:

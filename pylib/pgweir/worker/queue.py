@@ -34,9 +34,9 @@ class Queue(CallGroup[E]):
         return claim
 
     @operation
-    def declare_jobs(self, jobs: Iterable[Job[..., Any]]) -> Call[None]:
+    def declare_jobs(self, jobs: Iterable[Job[..., Any]], starting: bool = True) -> Call[None]:
         items = [{"job": job.name, **job.declared_options} for job in jobs]
-        return repeatable("declare_jobs", nothing, document(items))
+        return repeatable("declare_jobs", nothing, document(items), starting)
 
     @operation
     def declare_schedules(
@@ -58,8 +58,9 @@ class Queue(CallGroup[E]):
         return select(query, scalars, self._worker, names)
 
     @operation
-    def renew(self, claims: Sequence[Mapping[str, int]]) -> Call[list[int]]:
-        return repeatable("renew_jobs", scalars, document(_in_lock_order(claims)), self._ttl)
+    def renew(self, claims: Sequence[Mapping[str, int]], skip_locked: bool) -> Call[list[int]]:
+        listed = document(_in_lock_order(claims))
+        return repeatable("renew_jobs", scalars, listed, self._ttl, skip_locked)
 
     @operation
     def finish(self, outcomes: Sequence[Outcome]) -> Call[list[int]]:

@@ -21,10 +21,11 @@ from pgweir.worker.burials import Announcer
 from pgweir.worker.children import ChildProcess
 from pgweir.worker.feeder import Feeder
 from pgweir.worker.health import serve_probes
-from pgweir.worker.periodic import declare, tick_forever
+from pgweir.worker.periodic import declare, declare_forever, tick_forever
 from pgweir.worker.queue import Queue
+from pgweir.worker.renewals import Renewer
 from pgweir.worker.reporter import Reporter
-from pgweir.worker.runs import RELEASED, JobLease, Run
+from pgweir.worker.runs import RELEASED, Run
 from pgweir.worker.settings import Settings
 from pgweir.worker.silence import Watchdog
 from pgweir.worker.waiting import outage_tolerated
@@ -33,7 +34,6 @@ log = logging.getLogger("pgweir.worker")
 _TICK_SECONDS = 0.05
 _CANCEL_SECONDS = 0.5
 _SWEEP_SECONDS = 2
-RENEWALS_PER_TTL = 5
 _LAST_REPORT_SECONDS = 3
 
 
@@ -108,8 +108,11 @@ class Worker:
         announcing.cancel()
 
     def _chores(self) -> list[Coroutine[Any, Any, None]]:
-        chores = [self._renew(), self.reporter.report_forever(), self.reporter.label_forever()]
-        chores += [self._stop_cancelled_jobs(), tick_forever(self._jobs, self._queue)]
+        renewer = Renewer(self._queue, self._weir, self._in_hand, self._tell_of_renewal)
+        chores = [renewer.renew_forever(), renewer.wait_for_missed_forever()]
+        chores += [self.reporter.report_forever(), self.reporter.label_forever()]
+        chores += [tick_forever(self._jobs, self._queue), declare_forever(self._jobs, self._queue)]
+        chores.append(self._stop_cancelled_jobs())
         if self._settings.sweep:
             chores.append(self._sweep())
         if self._settings.until_empty:
@@ -183,30 +186,9 @@ class Worker:
             feeder.stopping = True
         self.has_room()
 
-    async def _renew(self) -> None:
-        while True:
-            await asyncio.sleep(_TICK_SECONDS)
-            runs = self._in_hand()
-            leases = [lease for run in runs for lease in run.leases.values() if not lease.lost_at]
-            now = time.monotonic()
-            held: list[Run | JobLease] = [*(run for run in runs if not run.lost), *leases]
-            if any(now > item.since + item.ttl / RENEWALS_PER_TTL for item in held):
-                async with outage_tolerated("renew claims"):
-                    await self._renew_all(runs, leases, now)
-
-    async def _renew_all(self, runs: list[Run], leases: list[JobLease], now: float) -> None:
-        async def renew_lease(lease: JobLease) -> None:
-            if await self._weir.lease(lease.key, f"{lease.ttl:f} seconds").renew(lease.token):
-                lease.since = now
-            else:
-                lease.lost_at = time.monotonic()
-
-        kept = set(await self._queue.renew([run.fence for run in runs]))
-        for run in runs:
-            run.since, run.lost = now, run.job_id not in kept
-        await asyncio.gather(*map(renew_lease, leases))
+    def _tell_of_renewal(self, sent_at: float) -> None:
         for child in self._children():
-            child.send(messages.Renewed(now))
+            child.send(messages.Renewed(sent_at))
 
     async def _stop_cancelled_jobs(self) -> None:
         while True:

@@ -2,8 +2,7 @@
 
 import re
 from copy import deepcopy
-from datetime import UTC, datetime
-from decimal import Decimal
+from html import unescape
 from io import StringIO
 from unittest import mock
 
@@ -21,7 +20,17 @@ from pgweir.contrib.django import get_weir
 from pgweir.contrib.django.checks import check_lifecycles
 
 MARKUP = "<i>x"
-PAGES = ["balance", "budget", "job", "failedschedule", "quota", "limit"]
+PAGES = [
+    "overview",
+    "balance",
+    "budget",
+    "plan",
+    "job",
+    "lifecycle",
+    "failedschedule",
+    "quota",
+    "limit",
+]
 
 
 def sql(statement):
@@ -54,108 +63,69 @@ class Case(TestCase):
 
 
 class Operators(Case):
-    def get(self, page, **query):
-        return self.client.get(f"/admin/pgweir/{page}/", query)
+    def get(self, model, **query):
+        return self.client.get(f"/admin/pgweir/{model}/", query)
 
-    def post(self, page, query="", **data):
-        return self.client.post(f"/admin/pgweir/{page}/?{query}", data, follow=True)
-
-    def walk(self, page, **query):
-        """The cells of every row, through every next page."""
-        response, rows = self.get(page, **query), []
-        while True:
-            rows += [[value for value, _ in row["cells"]] for row in response.context["rows"]]
-            if "next_page" not in response.context:
-                return rows
-            response = self.client.get(f"/admin/pgweir/{page}/?{response.context['next_page']}")
+    def act(self, model, show, reason="", **query):
+        """Opens an action's question, and presses its button."""
+        question = self.get(model, show=show, **query).text
+        address = unescape(re.search(r'method="post" action="(.*?show.*?)"', question)[1])
+        form = dict(re.findall(r'name="(seen|asked_\w+|amount)" value="(.*?)"', question))
+        return self.client.post(address, form | {"reason": reason}, follow=True)
 
     def test_each_page_needs_its_own_permission(self):
         for allowed in PAGES:
             self.log_in_with(f"view_{allowed}")
             statuses = {page: self.get(page).status_code for page in PAGES}
             self.assertEqual(statuses, dict.fromkeys(PAGES, 403) | {allowed: 200})
+            self.assertEqual(len(self.client.get("/admin/").context["app_list"][0]["models"]), 1)
+        self.assertEqual(self.get("limit", show="jobs").status_code, 404)
 
-    def test_balances_lead_to_statements(self):
-        self.weir.configure_money("cash", "USD", 2)
-        self.weir.money(MARKUP, "USD", "cash").add(Decimal("12.50"), description=MARKUP)
-        self.weir.credits("other").add(7)
-        page = self.get("balance", owner="<")
-        self.shows(page, "12.50\xa0USD")
-        (row,) = page.context["rows"]
-        self.shows(self.client.get(f"/admin/pgweir/balance/?{row['link']}"), "12.50\xa0USD", "add")
+    def test_a_permission_shows_only_its_own_part_of_a_page(self):
+        self.weir.credits(MARKUP).add(4321, MARKUP)
+        self.weir.credits(MARKUP).set_budget(["team"], 8765)
+        self.advert.apply_transition("publish", lifecycle="sale")
+        parts = {
+            "balance": ({"show": "customer", "owner": MARKUP}, "4,321"),
+            "budget": ({"show": "customer", "owner": MARKUP}, "8,765"),
+            "quota": ({"show": "lifecycle", "lifecycle": "sale"}, "1 of 1"),
+            "failedschedule": ({"show": "lifecycle", "lifecycle": "sale"}, "Failed schedules</h2>"),
+        }
+        for model, (query, text) in parts.items():
+            self.log_in_with(f"view_{model}")
+            page = self.get(model, **query)
+            self.assertEqual([t for _, t in parts.values() if t in page.text], [text])
+            self.assertNotIn(MARKUP, page.text)
+        self.assertEqual(self.get("failedschedule", show="subject").status_code, 403)
+        self.log_in_with("view_budget", "add_credit")
+        self.assertEqual(self.get("budget", show="statement.csv", owner=MARKUP).status_code, 403)
+        self.assertEqual(self.get("budget", show="add-credit", owner=MARKUP).status_code, 403)
 
-    def test_paging_misses_and_repeats_nothing(self):
-        for n in range(1, 61):
-            self.weir.credits("a", f"b{n:02}").add(n)
-            self.weir.credits("z").add(1)
-            self.weir.credits("z").set_budget([f"s{n}"], n)
-            self.weir.rate_limit("k", 5, f"{n} hours").spend()
-            self.weir.enqueue("mail", {"n": n})
-        self.assertEqual([int(row[2]) for row in self.walk("balance")], [*range(1, 61), 60])
-        lines = self.walk("balance", show="statement", owner="z")
-        self.assertEqual([int(line[-1]) for line in lines], list(range(60, 0, -1)))
-        for page in ("budget", "limit", "job"):
-            rows = self.walk(page, key="k")
-            self.assertEqual((len(rows), len(set(map(str, rows)))), (60, 60))
-
-    def test_a_bad_address_is_explained(self):
-        self.shows(self.get("job", after_job_id="x"), "names no page")
-        self.shows(self.get("job", job="\0"), "Null characters")
-        self.shows(self.get("balance", show="statement", owner="x" * 5000), "errornote")
-        self.shows(self.get("balance", show="statement"), "Nothing to show")
-        self.assertEqual(self.get("job", show="other").status_code, 404)
-
-    def test_cancel_and_retry(self):
+    def test_actions_have_permissions_and_are_logged(self):
         job_id = self.weir.enqueue(MARKUP, {"to": MARKUP}).job_id
         self.log_in_with("view_job", "cancel_job")
-        self.assertNotContains(self.get("job", action="cancel", job_id=job_id), 'value="retry"')
-        self.assertEqual(self.weir.get_job(job_id).status, "pending")
-        self.shows(self.post("job", action="cancel", job_id=job_id), "done.")
-        self.assertContains(self.post("job", action="cancel", job_id=job_id), 'class="error"')
-        self.assertEqual(self.post("job", action="retry", job_id=job_id).status_code, 403)
+        self.assertNotContains(self.get("job"), "retry-job")
+        self.shows(self.act("job", "cancel-job", job_id=job_id), "Cancelled job")
+        retry = f"/admin/pgweir/job/?show=retry-job&job_id={job_id}"
+        self.assertEqual(self.client.post(retry).status_code, 403)
         self.assertEqual(self.weir.get_job(job_id).status, "cancelled")
-        self.log_in_with("view_job", "retry_job")
-        self.post("job", action="retry", job_id=job_id)
-        self.assertEqual(self.weir.get_job(job_id).status, "pending")
+        self.client.force_login(self.root)
+        self.shows(self.act("balance", "add-credit", "sorry", owner="a", amount=5), "Added 5 to")
+        export = self.get("balance", show="statement.csv", owner="a").getvalue().decode()
+        self.assertIn('"sorry","{""actor"": ""root""}"', export)
         self.assertEqual(LogEntry.objects.count(), 2)
-
-    def test_a_long_traceback_is_summed_up_by_its_error(self):
-        sql("select weir.enqueue_job('charge')")
-        error = 'File "app.py"\n' * 300 + "ValueError: declined\n"
-        sql(f"""update weir_private.jobs
-                set errors = jsonb_build_array(jsonb_build_object('error', '{error}'))""")
-        self.shows(self.get("job"), "<summary>ValueError: declined</summary>")
 
     def test_an_action_needs_the_csrf_token(self):
         self.client = Client(enforce_csrf_checks=True)
         self.client.force_login(self.root)
-        self.assertEqual(self.post("job", action="cancel", job_id=1).status_code, 403)
+        self.assertEqual(self.act("job", "pause-queue", name="q").status_code, 403)
 
-    def test_retrying_a_failed_schedule(self):
-        schedule_id = self.advert.subject("review").schedule(
-            "pass", datetime(2999, 1, 1, tzinfo=UTC)
-        )
-        sql(f"""update weir_private.schedules set status = 'failed', last_error = '{MARKUP} broke'
-                where schedule_id = {schedule_id}""")
-        self.shows(self.get("failedschedule"), "x broke")
-        row = {"lifecycle": "review", "subject": self.advert.pk, "schedule_id": schedule_id}
-        self.shows(self.post("failedschedule", action="retry", **row), "done.", "Nothing to show")
-        self.shows(self.post("failedschedule", action="retry", **row), "nothing to do")
-
-    def test_quotas(self):
-        self.advert.apply_transition("publish", lifecycle="sale")
-        self.assertEqual([row[:2] for row in self.walk("quota")], [["sale", "active"]])
-        usage = self.walk("quota", show="usage", lifecycle="sale", scope=self.seller.pk)
-        self.assertEqual([row[-2:] for row in usage], [[1, 1]])
-
-    def test_resetting_limits(self):
-        self.weir.rate_limit(MARKUP, 5, "1 hour").spend()
-        self.weir.breaker(MARKUP, 5, "1 hour").record_failure()
-        self.shows(self.get("limit", show="leases"), "Nothing to show")
-        for show in ("rate limits", "breakers"):
-            self.shows(self.get("limit", show=show), "&lt;i&gt;x")
-            page = self.post("limit", f"show={show}&key=%3C", action="reset", key=MARKUP)
-            self.shows(page, "done.", "Nothing to show")
+    def test_an_error_leaves_the_requests_transaction_usable(self):
+        self.shows(self.get("balance", show="customer", owner="a", amount="9" * 30), "amount")
+        self.assertEqual(self.get("balance", show="customer", owner="x" * 5000).status_code, 400)
+        self.weir.enqueue("mail")
+        self.assertEqual(self.get("job", status="other").status_code, 400)
+        self.assertEqual(self.get("overview").status_code, 200)
 
     def test_the_models_need_no_tables_and_no_new_migration(self):
         call_command("dumpdata", "pgweir", "--all", stdout=StringIO())

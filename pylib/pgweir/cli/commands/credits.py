@@ -11,10 +11,10 @@ from pgweir.cli import books, late_usage, owners
 from pgweir.cli.amounts import amount_argument
 from pgweir.cli.buckets import AnyBucket, pass_bucket, print_change, require_entry_in
 from pgweir.cli.options import idempotency_option, json_option, time_option
-from pgweir.cli.output import print_json, print_records
-from pgweir.cli.statements import print_statement
-from pgweir.cli.times import last_days, start_of, zone
+from pgweir.cli.output import print_csv, print_json, print_records
 from pgweir.cli.usage import print_bars
+from pgweir.spreadsheets import STATEMENT_COLUMNS, statement_rows
+from pgweir.times import last_days, start_of, zone
 
 _NEGATIVE_NUMBERS = {"ignore_unknown_options": True}
 overdraft_option = click.option(
@@ -45,7 +45,7 @@ def statement(bucket: AnyBucket, as_json: bool, **page: Any) -> None:
 @pass_bucket
 def export(bucket: AnyBucket) -> None:
     """Write all of OWNER's statement as CSV, in UTF-8."""
-    print_statement(bucket)
+    print_csv(STATEMENT_COLUMNS, statement_rows(bucket))
 
 
 @command.command()
@@ -128,3 +128,15 @@ def revoke(bucket: AnyBucket, entry_id: int, as_json: bool, **options: Any) -> N
     """Take back AMOUNT of OWNER's addition ENTRY_ID, by default all that is left of it."""
     require_entry_in(bucket, entry_id)
     print_change(bucket, bucket.revoke(entry_id, **options), as_json)
+
+
+@command.command()
+@note_options
+@json_option
+@pass_bucket
+@click.argument("entry_id", type=int)
+@amount_argument(required=False)
+def refund(bucket: AnyBucket, entry_id: int, as_json: bool, **options: Any) -> None:
+    """Give back AMOUNT of OWNER's deduction ENTRY_ID, by default all that is left of it."""
+    require_entry_in(bucket, entry_id)
+    print_change(bucket, bucket.refund(entry_id, **options), as_json)

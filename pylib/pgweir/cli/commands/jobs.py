@@ -1,5 +1,4 @@
 import json
-import re
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any, get_args
@@ -10,6 +9,7 @@ from pgweir import Weir
 from pgweir.cli.options import args_option, confirm, json_option, pass_weir, yes_option
 from pgweir.cli.output import print_json, print_records, print_table, say
 from pgweir.jobs.records import JobRecord, JobStatus
+from pgweir.text import headline
 
 
 def filter_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -51,7 +51,7 @@ def list_(weir: Weir, as_json: bool, **filters: Any) -> None:
             replace(
                 job,
                 progress=_text(job.progress)[:40],
-                last_error=_headline(job.last_error),
+                last_error=headline(job.last_error),
                 waiting_for=job.waiting_for and (job.reason or job.waiting_for)[:80],
             )
             for job in jobs
@@ -62,12 +62,6 @@ def list_(weir: Weir, as_json: bool, **filters: Any) -> None:
 
 def _text(document: object) -> str:
     return "" if document is None else json.dumps(document, ensure_ascii=False)
-
-
-def _headline(error: str | None) -> str:
-    """The line after a Python traceback's last frame, which names the error, or else the last."""
-    after_frames = re.findall(r'^  File ".*\n(?: .*\n)*(.+)', error or "", re.MULTILINE)
-    return (after_frames or (error or "").split("\n"))[-1][:80]
 
 
 @command.command()

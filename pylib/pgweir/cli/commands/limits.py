@@ -1,13 +1,36 @@
 import click
 
 from pgweir import Weir
-from pgweir.cli.options import pass_weir
-from pgweir.cli.output import say
+from pgweir.cli.columns import print_limits
+from pgweir.cli.options import json_option, pass_weir
+from pgweir.cli.output import print_json, say
+from pgweir.console.limits import keys_with, limits_of
+from pgweir.console.readers import Reader
 
 
 @click.group("limits")
 def command() -> None:
-    """Step in on rate limits, breakers and leases."""
+    """See and step in on rate limits, breakers and leases."""
+
+
+@command.command()
+@click.argument("part", default="")
+@click.option("--after", metavar="KEY", help="The previous page's last key.")
+@click.option("--limit", type=click.IntRange(1, 10000), default=50, show_default=True)
+@json_option
+@pass_weir
+def show(weir: Weir, part: str, after: str | None, limit: int, as_json: bool) -> None:
+    """Show the limits in use whose key contains PART, and whether each is refusing."""
+    reader = Reader(weir)
+    found = limits_of(reader, keys := keys_with(reader, part, after, limit))
+    if as_json:
+        print_json(found)
+    elif found:
+        print_limits(found)
+    else:
+        say(f"No limit in use has a key that contains {part!r}.")
+    if len(keys) == limit:
+        click.echo(f"For the next page, add --after {keys[-1]!r}", err=True)
 
 
 @command.command("reset-rate")

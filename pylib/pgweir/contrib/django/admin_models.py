@@ -22,7 +22,23 @@ class _Page(models.Model):
         default_permissions = ("view",)
 
 
+class Overview(_Page):
+    class Meta(_Page.Meta):
+        verbose_name_plural = "overview"
+
+
 class Balance(_Page):
+    class Meta(_Page.Meta):
+        verbose_name_plural = "customers"
+        permissions = (("add_credit", "Can add credit"), ("refund_credit", "Can refund credit"))
+
+
+class Plan(_Page):
+    class Meta(_Page.Meta):
+        verbose_name_plural = "plans and books"
+
+
+class Lifecycle(_Page):
     pass
 
 
@@ -32,7 +48,11 @@ class Budget(_Page):
 
 class Job(_Page):
     class Meta(_Page.Meta):
-        permissions = (("retry_job", "Can retry job"), ("cancel_job", "Can cancel job"))
+        permissions = (
+            ("retry_job", "Can retry job"),
+            ("cancel_job", "Can cancel job"),
+            ("pause_job", "Can pause queues and schedules"),
+        )
 
 
 class FailedSchedule(_Page):

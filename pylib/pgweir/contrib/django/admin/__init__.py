@@ -3,9 +3,9 @@
 from django.apps import apps
 from django.contrib import admin
 
+from pgweir.contrib.django.admin.console import register_operator_pages
 from pgweir.contrib.django.admin.inlines import LifecycleInlineMixin
 from pgweir.contrib.django.admin.lifecycles import LifecycleAdmin
-from pgweir.contrib.django.admin.operators import register_operator_pages
 
 __all__ = ["LifecycleAdmin", "LifecycleInlineMixin", "register_operator_pages"]
 

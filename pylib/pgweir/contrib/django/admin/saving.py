@@ -9,6 +9,7 @@ from django.db import DatabaseError, router, transaction
 from django.http import HttpRequest, HttpResponse
 from django.utils.text import get_text_list
 
+from pgweir.contrib.django.admin.console import ModelAdmin
 from pgweir.contrib.django.admin.inlines import (
     definitions_of,
     governed_fields,
@@ -17,7 +18,6 @@ from pgweir.contrib.django.admin.inlines import (
     words_for,
 )
 from pgweir.contrib.django.admin.merging import extended, merging
-from pgweir.contrib.django.admin.pages import ModelAdmin
 from pgweir.contrib.django.admin.refusals import explain
 from pgweir.contrib.django.admin.staleness import news
 from pgweir.errors import WeirError

@@ -1,7 +1,6 @@
 """The jobs that run tasks, with the signals that Django sends around each."""
 
 import traceback
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from django.utils import timezone
@@ -10,7 +9,7 @@ from pgweir.compat.django_tasks import base, signals, update
 from pgweir.contrib.django.tasks.results import as_json, result_of, task_at
 from pgweir.jobs.records import JobRecord
 from pgweir.middleware.context import Defer, current_job
-from pgweir.worker.outcomes import DEPLOY_TIME, class_path, is_final
+from pgweir.worker.outcomes import class_path, is_final, next_look
 
 
 class Runner:
@@ -50,10 +49,9 @@ class Runner:
         try:
             task_at(job.args["task"])
         except ImportError as error:
-            if (now := datetime.now(UTC)) - job.created_at > DEPLOY_TIME:
+            if not (run_at := next_look(job)):
                 raise
-            reason = f"waits for a newer worker: {error}"
-            raise Defer.until(now + timedelta(seconds=5), reason) from None
+            raise Defer.until(run_at, f"waits for a newer worker: {error}") from None
         return result_of(job, self._backend.alias)
 
     def _has_failed(self, result: Any, job: JobRecord, error: BaseException) -> bool:

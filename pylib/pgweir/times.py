@@ -1,11 +1,11 @@
-"""Zones, days and months, as they are written on the command line."""
+"""Zones, days and months, as people write them."""
 
 from datetime import date, datetime, time, timedelta
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 
 def zone(name: str) -> ZoneInfo:
-    """The time zone of this name, or a ValueError for click to show."""
+    """The time zone of this name. Raises ValueError if there is none."""
     try:
         return ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, OSError):

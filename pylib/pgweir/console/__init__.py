@@ -1,0 +1,1 @@
+"""The operators' pages, which `contrib.console` and the Django admin both serve."""

@@ -1,0 +1,65 @@
+"""The figures of a chart of stacked bars, in percent of its width and height."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date, timedelta
+from decimal import Decimal
+
+from pgweir.console.visits import Visit
+
+Point = tuple[Hashable, str, int | Decimal]
+"""A bar, a series, and how much it adds."""
+
+
+@dataclass(frozen=True)
+class Part:
+    series: int
+    top: float
+    height: float
+
+
+@dataclass(frozen=True)
+class Bar:
+    label: str
+    figures: list[Decimal]
+    parts: list[Part]
+
+
+@dataclass(frozen=True)
+class Chart:
+    series: Sequence[str]
+    bars: list[Bar]
+    highest: Decimal
+    text_of: Callable[[Decimal], str]
+
+
+def stacked(
+    labels: Mapping[Hashable, str],
+    series: Sequence[str],
+    points: Iterable[Point],
+    text_of: Callable[[Decimal], str],
+) -> Chart:
+    """A bar for each label. Points that belong to none are left out."""
+    figures = {bar: [Decimal(0)] * len(series) for bar in labels}
+    for bar, name, figure in points:
+        if bar in figures:
+            figures[bar][series.index(name)] += figure
+    highest = max(sum((f for f in row if f > 0), Decimal(0)) for row in figures.values())
+    bars = [Bar(labels[bar], row, _parts(row, highest)) for bar, row in figures.items()]
+    return Chart(series, bars, highest, text_of)
+
+
+def _parts(figures: Sequence[Decimal], highest: Decimal) -> list[Part]:
+    parts, top = [], 100.0
+    for series, figure in enumerate(figures):
+        if figure > 0:
+            top -= (height := float(100 * figure / highest))
+            parts.append(Part(series, round(top, 2), round(height, 2)))
+    return parts
+
+
+def last_days(visit: Visit, count: int) -> dict[Hashable, str]:
+    """The labels of so many days, of which today is the last."""
+    today: date = visit.now.astimezone(visit.zone).date()
+    days = (today - timedelta(days=back) for back in reversed(range(count)))
+    return {day: f"{day:%b} {day.day}" for day in days}

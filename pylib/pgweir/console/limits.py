@@ -1,0 +1,66 @@
+"""Rates, leases and breakers."""
+
+from pgweir.console import words
+from pgweir.console.questions import Question
+from pgweir.console.readers import Reader, Row
+from pgweir.console.visits import PAGE_SIZE, Listing, Visit
+from pgweir.errors import InvalidArgument
+
+_KEYS = "weir.find_limit_keys($1, $2, cast($3 as boolean), $4, cast($5 as integer))"
+_LIMITS = """
+    select *, weir.format_duration(per) as duration from weir.limits
+    where key = any (array(select jsonb_array_elements_text(cast($1 as jsonb))))
+    order by key, kind, per"""
+_MOST_KEYS = 10_000
+
+
+def limits_of(reader: Reader, keys: list[str]) -> list[Row]:
+    return reader.rows(_LIMITS, words.document(keys))
+
+
+def keys_with(reader: Reader, part: str | None, after: str | None, most: int) -> list[str]:
+    return list(reader.value(_KEYS, part, None, False, after, most))
+
+
+def of_plan(reader: Reader, owner: str) -> list[Row]:
+    """What an owner and its spenders are using of its plan's rates and slots, fullest first."""
+    found = limits_of(reader, reader.value(_KEYS, None, owner, False, None, _MOST_KEYS))
+    return sorted(found, key=lambda row: -row["used"] / (row["max"] or 1))
+
+
+def refusing(visit: Visit) -> Listing:
+    keys = visit.value(_KEYS, visit.text("key").strip() or None, None, True, None, _MOST_KEYS)
+    rows = [row for row in limits_of(visit, keys) if row["is_refusing"]]
+    return Listing(rows, is_cut=len(keys) == _MOST_KEYS)
+
+
+def search(visit: Visit) -> Row:
+    if visit.text("refusing"):
+        return {"limits": refusing(visit)}
+    part, after = visit.text("key").strip() or None, visit.text("after")
+    keys = keys_with(visit, part, after, PAGE_SIZE + 1)
+    page = visit.paged([{"key": key} for key in keys], "key")
+    return {"limits": Listing(limits_of(visit, keys[:PAGE_SIZE]), page.next, page.first)}
+
+
+def reset(visit: Visit) -> Question:
+    kind, key = visit.required("kind"), visit.required("key")
+    found = [row for row in limits_of(visit, [key]) if row["kind"] == kind]
+    if kind not in ("rate", "breaker") or not found:
+        raise InvalidArgument(f"there is nothing to reset: {key!r} has no {kind} in use")
+    noun, forget = {
+        "rate": ("hit", visit.weir.reset_rate_limit),
+        "breaker": ("failure", visit.weir.reset_breaker),
+    }[kind]
+    counts = " and ".join(
+        words.counted(row["used"], noun) + (f" in {row['duration']}" if row["per"] else "")
+        for row in found
+    )
+    return Question(
+        f"Reset this {kind}",
+        f"This forgets the {counts} of {key}, so that it lets as much through again at once.",
+        (kind, key),
+        visit.link("limits", key=key),
+        lambda: f"Reset the {kind} {key}." if forget(key) else f"The {kind} {key} had no {noun}s.",
+        is_final=True,
+    )
