@@ -30,7 +30,8 @@ _ENTRIES = """
       select jsonb_agg(jsonb_build_object('owner', 'user:' || n %% %(owners)s, 'amount', -1))
       from generate_series(%(first)s::integer, %(first)s + 9999) n))"""
 _JOBS = """
-    insert into weir_private.jobs (created_at, run_at, finished_at, phase, priority, job, queue, args)
+    insert into weir_private.jobs (
+      created_at, run_at, finished_at, phase, priority, job, queue, args)
     select at, at, case when phase > 'running' then at end, phase, 0, 'job_' || n %% 20,
            'queue_' || n %% 4, jsonb_build_object('n', n)
     from generate_series(1, %(jobs)s) n, lateral (
