@@ -41,10 +41,11 @@ stress: .venv/.base postgres
 	@PATH="$$PATH:/usr/sbin" command -v pgbouncer >/dev/null || scripts/install-packages pgbouncer
 	$(BIN)/python -m stress $(ARGS)
 
-generated: .venv/.base postgres
+generated: .venv/.dev postgres
 	$(BIN)/python -m scripts.build_migration
 	$(BIN)/python -m scripts.build_reference
 	$(BIN)/python -m scripts.build_catalog
+	$(BIN)/python -m scripts.build_citus
 
 release: .venv/.base postgres
 	$(BIN)/python -m scripts.release $(VERSION)

@@ -15,9 +15,20 @@ from pgweir.db.dsn import connect
 from pgweir.schema import distribute, migrate
 from scripts.citus_nodes import form_cluster, has_citus, start_nodes
 
-_SETTINGS = {"autovacuum": "off", "citus.distributed_deadlock_detection_factor": "-1"}
+_SETTINGS = {
+    "autovacuum": "off",
+    "citus.distributed_deadlock_detection_factor": "-1",
+    "citus.shard_count": "8",
+}
 _FUND = """
-    select count(*) from generate_series(1, 400) n,
+    select weir.define_plan('{
+      "name": "pro", "allowances": {"tokens": {"amount": 1000000000}},
+      "budgets": [{"bucket": "tokens", "each": "team:", "max": 1000000000},
+                  {"bucket": "tokens", "each": "key:", "max": 1000000000, "every": "1 day"}],
+      "rates": {"requests": {"max_hits": 1000000, "per": "1 minute", "each": "key:"},
+                "tokens": {"max_hits": 1000000000, "per": "1 minute"}},
+      "slots": {"streams": {"max": 4}}}');
+    select count(*) from generate_series(1, 400) n, weir.subscribe('user:' || n, 'pro') subscribed,
       weir.add_credits('user:' || n, 10000000000) lasting,
       weir.add_credits('user:' || n, 10000000000, bucket => 'plan', expires_at => '2999-01-01') g"""
 _CALLS = {
@@ -26,6 +37,12 @@ _CALLS = {
     "Plain deduction": "select * from weir.deduct_credits(%s, 1)",
     "Deduction with a key, from a grant": """select * from weir.deduct_credits(
         %s, 7, bucket => 'plan', idempotency_key => gen_random_uuid()::text)""",
+    "A request under a named plan": """select * from weir.admit(jsonb_build_object(
+          'credits', jsonb_build_object(
+            'owner', %s::text, 'amount', 50, 'bucket', 'tokens',
+            'spender', '["team:1", "key:1"]'::jsonb),
+          'costs', '{"tokens": 50}'::jsonb)) admitted,
+        weir.settle_admission(admitted.ticket, 7, '{"tokens": 7}')""",
     "100 deductions in one `run_calls`": """select * from weir.run_calls(to_jsonb(array_fill(
         jsonb_build_object('call', 'try_deduct_credits', 'owner', %s::text, 'amount', 1),
         '{100}')))""",

@@ -479,6 +479,7 @@ $$;
 drop index weir_private.tickets_due;
 
 alter table weir_private.tickets
+alter column ticket_id type text collate "C" using replace(ticket_id::text, '-', ''),
 alter column sweep_at drop not null,
 drop constraint settled_ticket_has_answer,
 alter column request drop not null,
@@ -573,6 +574,7 @@ alter function weir_private.fund_allowance set schema weir_retired_3_private;
 alter function weir_private.held_excess set schema weir_retired_3_private;
 alter function weir_private.judge_batch_hits set schema weir_retired_3_private;
 alter function weir_private.judge_transition set schema weir_retired_3_private;
+alter function weir_private.keyed_ticket_id set schema weir_retired_3_private;
 alter function weir_private.left_of_addition set schema weir_retired_3_private;
 alter function weir_private.live_grants set schema weir_retired_3_private;
 alter function weir_private.lock_bucket set schema weir_retired_3_private;
@@ -3471,13 +3473,13 @@ declare
 begin
   foreach v_path in array paths loop
     update weir_private.credit_budgets b
-    set used = weir_private.budget_used(row(b.*), account.at) + case
+    set used = weir_private.budget_used(b, account.at) + case
           when counts_at is null then amount
           when counts_at < weir_private.period_edge(b.anchor, b.every, b.time_zone, account.at, 0)
             then 0
           else amount
         end,
-        period_end = weir_private.budget_period_end(row(b.*), account.at)
+        period_end = weir_private.budget_period_end(b, account.at)
     where b.owner = account.owner and b.bucket = account.bucket and b.path = v_path;
     if weir_private.has_rule(account.rules, 'budget_watches') then
       perform weir_private.check_budget_watches(account.owner, account.bucket, v_path);
@@ -4277,11 +4279,11 @@ language plpgsql stable as $$
 begin
   return least(
     'infinity',
-    (select min(weir_private.next_boundary(row(a.*))) from weir_private.credit_allowances a
+    (select min(weir_private.next_boundary(a)) from weir_private.credit_allowances a
      where a.owner = owner),
     (select min(p.held_until) from weir_private.credit_allowances a
      join weir_private.credit_pins p on p.owner = owner and p.grant_id = a.grant_id
-     where a.owner = owner and weir_private.excess(row(a.*)) > 0 and p.held_until > at),
+     where a.owner = owner and weir_private.excess(a) > 0 and p.held_until > at),
     (select g.expires_at from weir_private.credit_grants g
      where g.owner = owner and g.live and g.expires_at > at order by g.expires_at limit 1),
     (select min(p.held_until) from weir_private.credit_grants g
@@ -5277,7 +5279,7 @@ begin
     select g.expires_at <= account.at into v_may_lose_some from weir_private.credit_grants g
     where g.owner = hold.owner and g.live order by g.expires_at limit 1;
     if not v_may_lose_some then
-      select weir_private.excess(row(a.*)) > 0 into v_may_lose_some
+      select weir_private.excess(a) > 0 into v_may_lose_some
       from weir_private.credit_allowances a where a.owner = hold.owner and a.bucket = hold.bucket;
     end if;
   end if;
@@ -6220,6 +6222,31 @@ select
 from (select b.*, weir_private.budget_now(b) as n from weir_private.credit_budgets as b) as budgets;
 
 set local citus.enable_ddl_propagation = off;
+
+create or replace function weir_private.check_budget_watches(owner text, bucket text, path text)
+returns void language plpgsql as $$
+declare
+  v_watch record;
+begin
+  for v_watch in
+    update weir_private.budget_watches w
+    set reached_until = weir_private.reached_until(b, w.share)
+    from weir_private.credit_budgets b
+    where w.owner = check_budget_watches.owner and w.bucket = check_budget_watches.bucket
+      and w.path = check_budget_watches.path and b.owner = check_budget_watches.owner
+      and (b.bucket, b.path, b.every, b.months) = (w.bucket, w.path, w.every, w.months)
+      and w.reached_until is distinct from weir_private.reached_until(b, w.share)
+    returning w.job, w.share, w.reached_until, b.spender, b.every, b.max, b.used
+  loop
+    continue when v_watch.reached_until is null;
+    perform weir_private.enqueue_for_watch(v_watch.job, jsonb_build_object(
+      'owner', owner, 'bucket', bucket, 'spender', v_watch.spender,
+      'every', weir_private.duration_text(v_watch.every), 'share', v_watch.share,
+      'max', v_watch.max, 'used', v_watch.used,
+      'period_end', weir_private.utc_text(v_watch.reached_until)));
+  end loop;
+end
+$$;
 
 create or replace function weir_private.lock_budget(owner text, spender text[], every interval, bucket text)
 returns weir_private.credit_budgets language plpgsql as $$
@@ -7350,9 +7377,9 @@ language sql stable as $$
     or o.due_at > weir_private.first_expiry(o.owner)
 
   union all
-  select b.owner, b.bucket, 'budget_used', null, weir_private.spent_under(row(b.*)), b.used
+  select b.owner, b.bucket, 'budget_used', null, weir_private.spent_under(b), b.used
   from weir_private.credit_budgets as b
-  where weir_private.spent_under(row(b.*)) <> b.used
+  where weir_private.spent_under(b) <> b.used
 
   union all
   select a.owner, a.bucket, 'allowance_granted', a.grant_id, funded.total, a.granted
@@ -7890,6 +7917,86 @@ comment on view weir.credit_owners is
 
 set local citus.enable_ddl_propagation = off;
 
+create function weir_private.read_ticket(ticket_id text) returns weir_private.tickets
+language plpgsql stable as $$
+declare
+  v_ticket weir_private.tickets;
+begin
+  select * into v_ticket from weir_private.tickets t where t.ticket_id = read_ticket.ticket_id;
+  return v_ticket;
+end
+$$;
+
+create function weir_private.lock_ticket_row(ticket_id text, secret uuid default null)
+returns weir_private.tickets language plpgsql as $$
+declare
+  v_ticket weir_private.tickets;
+begin
+  select * into v_ticket from weir_private.tickets t
+  where t.ticket_id = $1 and ($2 is null or t.secret = $2) for no key update;
+  return v_ticket;
+end
+$$;
+
+create function weir_private.lock_ticket_if_free(ticket_id text) returns weir_private.tickets
+language plpgsql as $$
+declare
+  v_ticket weir_private.tickets;
+begin
+  select * into v_ticket from weir_private.tickets t
+  where t.ticket_id = lock_ticket_if_free.ticket_id for no key update skip locked;
+  return v_ticket;
+end
+$$;
+
+create function weir_private.lock_keyed_ticket(ticket_id text) returns weir_private.tickets
+language plpgsql as $$
+declare
+  v_secret uuid := gen_random_uuid();
+  v_ticket weir_private.tickets;
+begin
+  insert into weir_private.tickets as t (ticket_id, secret, expires_at, hits, slots)
+  values (ticket_id, v_secret, '-infinity', '[]', '[]')
+  on conflict on constraint tickets_pkey do update set secret = t.secret
+  returning * into v_ticket;
+  return v_ticket;
+end
+$$;
+
+create function weir_private.add_ticket(ticket weir_private.tickets) returns boolean
+language plpgsql as $$
+begin
+  insert into weir_private.tickets (
+    ticket_id, secret, expires_at, sweep_at, request, holder, hold_id, hits, slots, limits,
+    settlement, owner, bucket, spender, reserved, unit, used, costs, is_settled)
+  values (
+    ticket.ticket_id, ticket.secret, ticket.expires_at, ticket.sweep_at, ticket.request,
+    ticket.holder, ticket.hold_id, ticket.hits, ticket.slots, ticket.limits, ticket.settlement,
+    ticket.owner, ticket.bucket, ticket.spender, ticket.reserved, ticket.unit, ticket.used,
+    ticket.costs, ticket.is_settled)
+  on conflict on constraint tickets_pkey do nothing;
+  return found;
+end
+$$;
+
+create function weir_private.save_ticket(ticket weir_private.tickets) returns void
+language plpgsql as $$
+begin
+  update weir_private.tickets t
+  set expires_at = ticket.expires_at, sweep_at = ticket.sweep_at, hits = ticket.hits,
+      slots = ticket.slots, used = ticket.used, costs = ticket.costs,
+      is_settled = ticket.is_settled, settlement = ticket.settlement
+  where t.ticket_id = ticket.ticket_id;
+end
+$$;
+
+create function weir_private.delete_ticket(ticket_id text) returns void
+language plpgsql as $$
+begin
+  delete from weir_private.tickets t where t.ticket_id = delete_ticket.ticket_id;
+end
+$$;
+
 create or replace function weir_private.ledger_amount(argument text, amount text, unit numeric) returns bigint
 language plpgsql as $$
 declare
@@ -8184,7 +8291,7 @@ language plpgsql as $$
 begin
   case wanted.kind
   when 'ticket' then
-    perform from weir_private.tickets t where t.ticket_id = wanted.key::uuid for no key update;
+    perform weir_private.lock_ticket_row(wanted.key);
   when 'owner' then
     perform weir_private.lock_owner(wanted.key, ids => 0);
   when 'rate' then
@@ -8201,6 +8308,8 @@ language plpgsql as $$
 #variable_conflict use_variable
 begin
   case kind
+  when 'ticket' then
+    return (weir_private.lock_ticket_if_free(key)).ticket_id is not null;
   when 'owner' then
     return weir_private.lock_owner_if_free(key);
   when 'rate' then
@@ -8268,7 +8377,7 @@ create or replace function weir_private.with_ticket(
   answer weir.admission, ticket weir_private.tickets, at timestamptz
 ) returns weir.admission language plpgsql immutable as $$
 begin
-  answer.ticket := encode(uuid_send(ticket.ticket_id) || uuid_send(ticket.secret), 'hex');
+  answer.ticket := ticket.ticket_id || encode(uuid_send(ticket.secret), 'hex');
   answer.status := weir_private.ticket_status(ticket.is_settled, ticket.expires_at, at);
   answer.expires_at := ticket.expires_at;
   answer.seconds_left := greatest(date_part('epoch', ticket.expires_at - at), 0);
@@ -8276,33 +8385,32 @@ begin
 end
 $$;
 
-create function weir_private.id_of_ticket(ticket text) returns uuid
+create function weir_private.id_of_ticket(ticket text) returns text
 language sql immutable
 return case when length(ticket) = 64 and ticket collate "C" !~ '[^0-9a-f]'
-  then left(ticket, 32)::uuid end;
+  then left(ticket, 32) end;
 
-create function weir_private.id_from(seed bytea) returns uuid
+create function weir_private.id_from(seed bytea) returns text
 language sql immutable
-return encode(substr(sha256(seed), 1, 16), 'hex')::uuid;
+return encode(substr(sha256(seed), 1, 16), 'hex');
 
-create function weir_private.spare_ticket_id(secret uuid) returns uuid
+create function weir_private.spare_ticket_id(secret uuid) returns text
 language sql immutable
 return weir_private.id_from(uuid_send(secret));
 
 create or replace function weir_private.lock_ticket(ticket text) returns weir_private.tickets
 language plpgsql as $$
 declare
-  v_id uuid := weir_private.id_of_ticket(ticket);
+  v_id text collate "C" := weir_private.id_of_ticket(ticket);
   v_ticket weir_private.tickets;
 begin
   if ticket is null then
     perform weir_private.reject_null('ticket');
   elsif v_id is not null then
-    select * into v_ticket from weir_private.tickets t
-    where t.ticket_id = v_id and t.secret = right(ticket, 32)::uuid for no key update;
-    if not found then
+    v_ticket := weir_private.lock_ticket_row(v_id, right(ticket, 32)::uuid);
+    if v_ticket.ticket_id is null then
       v_id := weir_private.spare_ticket_id(right(ticket, 32)::uuid);
-      select * into v_ticket from weir_private.tickets t where t.ticket_id = v_id for no key update;
+      v_ticket := weir_private.lock_ticket_row(v_id);
     end if;
   end if;
   if v_ticket.ticket_id is null then
@@ -8349,10 +8457,9 @@ begin
   v_term.lost_leases := array(
     select s.key from jsonb_to_recordset(v_ticket.slots) s (key text, token bigint)
     where not weir.renew_lease(s.key, s.token, v_term.expires_at - v_now));
-  update weir_private.tickets t
-  set expires_at = v_term.expires_at,
-      sweep_at = case when t.sweep_at is not null then v_term.expires_at end
-  where t.ticket_id = v_ticket.ticket_id;
+  v_ticket.expires_at := v_term.expires_at;
+  v_ticket.sweep_at := case when v_ticket.sweep_at is not null then v_term.expires_at end;
+  perform weir_private.save_ticket(v_ticket);
   return next v_term;
 end
 $$;
@@ -8418,7 +8525,13 @@ begin
   taken.expires_at := weir_private.add_utc(at, ttl);
   taken.hits := '[]';
   taken.slots := '[]';
+  taken.is_settled := false;
   if v_credits.owner is not null then
+    taken.owner := v_credits.owner;
+    taken.bucket := v_credits.bucket;
+    taken.spender := v_credits.spender;
+    taken.reserved := v_credits.amount;
+    taken.unit := v_credits.unit;
     taken.hold_id := (weir_private.open_hold(
       v_account, v_credits.amount, greatest(taken.expires_at - v_account.at, ttl), description,
       metadata, v_credits.spender)).hold_id;
@@ -8440,8 +8553,8 @@ begin
 end
 $$;
 
-create or replace function weir_private.keyed_ticket_id(needs weir_private.needs, idempotency_key text)
-returns uuid language sql stable as $$
+create function weir_private.keyed_ticket_id(needs weir_private.needs, idempotency_key text)
+returns text language sql stable as $$
   select weir_private.id_from(convert_to(jsonb_build_array(
     idempotency_key,
     coalesce(to_jsonb((needs.credits).owner), to_jsonb(array(
@@ -8449,22 +8562,11 @@ returns uuid language sql stable as $$
   )::text, 'UTF8'))
 $$;
 
-create function weir_private.held_ticket_id(holder text) returns uuid
-language sql stable
-return weir_private.id_from(convert_to('holder ' || holder, 'UTF8'));
-
-create function weir_private.lock_keyed_ticket(id uuid) returns weir_private.tickets
-language plpgsql as $$
-declare
-  v_ticket weir_private.tickets;
-begin
-  insert into weir_private.tickets as t (ticket_id, secret, expires_at, hits, slots)
-  values (id, gen_random_uuid(), '-infinity', '[]', '[]')
-  on conflict on constraint tickets_pkey do update set secret = t.secret
-  returning * into v_ticket;
-  return v_ticket;
-end
-$$;
+create function weir_private.held_ticket_id(of_owner text, holder text) returns text
+language sql
+return weir_private.id_from(coalesce(
+  convert_to(jsonb_build_array('holder', of_owner)::text || holder, 'UTF8'),
+  uuid_send(gen_random_uuid())));
 
 create or replace function weir_private.admit(
   request jsonb, ttl interval, idempotency_key text, holder text, description text, metadata jsonb
@@ -8477,7 +8579,6 @@ declare
   v_ticket weir_private.tickets;
   v_answer weir.admission;
   v_outcome record;
-  v_id uuid;
 begin
   perform weir_private.valid_notes(description, metadata, idempotency_key);
   holder := case when holder is not null then weir_private.valid_key('holder', holder) end;
@@ -8493,7 +8594,7 @@ begin
       return weir_private.with_ticket(v_answer, v_keyed, weir_private.now());
     end if;
     -- Rivals wait for this transaction all the same, and a refusal leaves the key unused.
-    delete from weir_private.tickets t where t.ticket_id = v_keyed.ticket_id;
+    perform weir_private.delete_ticket(v_keyed.ticket_id);
   end if;
 
   v_outcome := weir_private.take_needs(v_needs, request -> 'costs', v_ttl, description, metadata);
@@ -8508,21 +8609,12 @@ begin
     v_ticket.holder := holder;
     v_ticket.limits := v_answer.limits;
   end if;
-  v_id := coalesce(v_keyed.ticket_id, weir_private.held_ticket_id(holder), gen_random_uuid());
-  loop
-    insert into weir_private.tickets (
-      ticket_id, secret, expires_at, request, holder, limits, hold_id, hits, slots, owner, bucket,
-      spender, reserved, unit)
-    values (
-      v_id, gen_random_uuid(), v_ticket.expires_at, v_ticket.request, v_ticket.holder,
-      v_ticket.limits, v_ticket.hold_id, v_ticket.hits, v_ticket.slots, v_credits.owner,
-      v_credits.bucket, v_credits.spender, v_credits.amount, v_credits.unit)
-    on conflict on constraint tickets_pkey do nothing
-    returning secret into v_ticket.secret;
-    exit when found;
-    v_id := gen_random_uuid();
+  v_ticket.secret := gen_random_uuid();
+  v_ticket.ticket_id :=
+    coalesce(v_keyed.ticket_id, weir_private.held_ticket_id(v_credits.owner, holder));
+  while not weir_private.add_ticket(v_ticket) loop
+    v_ticket.ticket_id := weir_private.held_ticket_id(v_credits.owner, null);
   end loop;
-  v_ticket.ticket_id := v_id;
   return weir_private.with_ticket(v_answer, v_ticket, v_outcome.at);
 end
 $$;
@@ -8592,17 +8684,20 @@ $$;
 create function weir_private.sweep_costs(at timestamptz) returns boolean
 language plpgsql as $$
 declare
+  v_id text collate "C";
   v_ticket weir_private.tickets;
 begin
-  select * into v_ticket from weir_private.tickets t where t.sweep_at <= at
-  order by t.sweep_at limit 1 for no key update skip locked;
-  if not found then
-    return false;
-  end if;
-  v_ticket := weir_private.correct_rates(v_ticket, waits => false);
-  update weir_private.tickets t set hits = v_ticket.hits, sweep_at = v_ticket.sweep_at
-  where t.ticket_id = v_ticket.ticket_id;
-  return true;
+  foreach v_id in array array(
+    select t.ticket_id from weir_private.tickets t where t.sweep_at <= at
+    order by t.sweep_at limit 100
+  ) loop
+    v_ticket := weir_private.lock_ticket_if_free(v_id);
+    if v_ticket.sweep_at <= at then
+      perform weir_private.save_ticket(weir_private.correct_rates(v_ticket, waits => false));
+      return true;
+    end if;
+  end loop;
+  return false;
 end
 $$;
 
@@ -8699,11 +8794,10 @@ begin
 
   v_result := weir_private.settlement_of(
     v_bill, ticket.owner, ticket.unit, pending => ticket.hold_id is not null and v_bill.ok is null);
-  update weir_private.tickets t
-  set used = ticket.used, costs = ticket.costs, hits = ticket.hits, slots = '[]',
-      sweep_at = ticket.sweep_at, is_settled = true,
-      settlement = case when not v_result.pending then to_jsonb(v_result) end
-  where t.ticket_id = ticket.ticket_id;
+  ticket.slots := '[]';
+  ticket.is_settled := true;
+  ticket.settlement := case when not v_result.pending then to_jsonb(v_result) end;
+  perform weir_private.save_ticket(ticket);
   return v_result;
 end
 $$;
@@ -8784,10 +8878,10 @@ begin
     perform weir_private.store_report(
       weir_private.report_of(v_given, false, description, metadata));
   end if;
-  update weir_private.tickets t
-  set used = v_given.used, costs = v_given.costs,
-      sweep_at = case when report_usage.costs <> '{}' then t.expires_at else t.sweep_at end
-  where t.ticket_id = v_given.ticket_id;
+  if costs <> '{}' then
+    v_given.sweep_at := v_given.expires_at;
+  end if;
+  perform weir_private.save_ticket(v_given);
   return next weir_private.settlement_of(null, v_given.owner, v_given.unit, pending => true);
 end
 $$;
@@ -8826,19 +8920,22 @@ that weir.admit would have had; only its `credits` say who pays. It takes what t
 budgets allow, and keeps the rest as `unpaid`. A repeat of the key can raise the charge, and never
 lowers it.';
 
-create function weir_private.free_key(id uuid) returns boolean
+create function weir_private.free_key(ticket weir_private.tickets) returns boolean
 language plpgsql as $$
 begin
-  update weir_private.tickets t set ticket_id = weir_private.spare_ticket_id(t.secret)
-  where t.ticket_id = id and t.is_settled and t.used = 0;
-  return found;
+  if not ticket.is_settled or ticket.used <> 0 then
+    return false;
+  end if;
+  perform weir_private.delete_ticket(ticket.ticket_id);
+  ticket.ticket_id := weir_private.spare_ticket_id(ticket.secret);
+  return weir_private.add_ticket(ticket);
 end
 $$;
 
 create function weir.free_idempotency_key(ticket text) returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 begin
-  return weir_private.free_key((weir_private.lock_ticket(ticket)).ticket_id);
+  return weir_private.free_key(weir_private.lock_ticket(ticket));
 end
 $$;
 
@@ -8852,21 +8949,21 @@ create function weir.abandon_admission(
 language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   v_holder text collate "C" := weir_private.valid_key('holder', holder);
-  v_id uuid := case when idempotency_key is null then weir_private.held_ticket_id(v_holder)
+  v_id text collate "C" := case when idempotency_key is null
+    then weir_private.held_ticket_id(request #>> '{credits,owner}', v_holder)
     else weir_private.keyed_ticket_id(
       weir_private.needs_in(request, locking => false), idempotency_key) end;
-  v_ticket weir_private.tickets;
+  v_ticket weir_private.tickets := weir_private.lock_ticket_if_free(v_id);
 begin
-  select * into v_ticket from weir_private.tickets t
-  where t.ticket_id = v_id and (idempotency_key is null or t.holder = v_holder) and t.used is null
-  for no key update skip locked;
-  if not found then
+  if v_ticket.ticket_id is null or v_ticket.used is not null
+    or idempotency_key is not null and v_ticket.holder is distinct from v_holder
+  then
     return false;
   end if;
   v_ticket.used := 0;
   v_ticket.costs := array_fill(0, array[jsonb_array_length(v_ticket.hits)]);
   perform weir_private.finish_ticket(v_ticket, null, null, waits => false);
-  return weir_private.free_key(v_id);
+  return weir_private.free_key(weir_private.read_ticket(v_id));
 end
 $$;
 
@@ -8884,11 +8981,13 @@ begin
       select c.place::integer, c.call, t.ticket_id, t.owner, t.hits,
              c.call ->> 'call' in ('report_usage', 'report_hold', 'abandon_admission') as is_report
       from unnest(calls) with ordinality c (call, place)
-      left join weir_private.tickets t
-        on t.ticket_id = weir_private.id_of_ticket(c.call ->> 'ticket')
+      left join lateral (
+        select * from weir_private.read_ticket(
+          weir_private.id_of_ticket(c.call ->> 'ticket') collate "C")
+        where c.call ? 'ticket' offset 0) t on true
     ), wanted as (
       select n.place, w.rank, w.kind, w.key collate "C", w.per from needs n, lateral (
-        values (1, 'ticket', n.ticket_id::text, null), (2, 'owner', n.call ->> 'to_owner', null),
+        values (1, 'ticket', n.ticket_id, null), (2, 'owner', n.call ->> 'to_owner', null),
                (2, 'owner', coalesce(n.call ->> 'owner', n.call ->> 'from_owner',
                                      n.call #>> '{request,credits,owner}', n.owner), null)
         union all
@@ -8916,7 +9015,7 @@ language plpgsql as $$
 begin
   return array(select l from unnest(locks) l where case l.kind
     when 'ticket' then (select true from weir_private.tickets t
-                        where t.ticket_id = l.key::uuid for no key update skip locked)
+                        where t.ticket_id = l.key for no key update skip locked)
     when 'owner' then (select true from weir_private.credit_owners o
                        where o.owner = l.key for no key update skip locked)
     when 'rate' then (select true from weir_private.rate_buckets b
@@ -8944,13 +9043,7 @@ begin
   end if;
   foreach v_lock in array weir_private.locks_not_free(v_locks) loop
     continue when v_missing[v_lock.places[1]] is not null and cardinality(v_lock.places) = 1;
-    if v_lock.kind = 'ticket' then
-      perform from weir_private.tickets t
-      where t.ticket_id = v_lock.key::uuid for no key update skip locked;
-      v_is_taken := found;
-    else
-      v_is_taken := weir_private.take_free_lock(v_lock.kind, v_lock.key, v_lock.per);
-    end if;
+    v_is_taken := weir_private.take_free_lock(v_lock.kind, v_lock.key, v_lock.per);
     if v_is_taken is null then  -- An insert cannot skip a row that another is inserting too.
       v_is_taken := weir_private.take_lock_soon(v_lock, '2ms');
     elsif not v_is_taken and v_short_waits > 0 then
@@ -8970,7 +9063,7 @@ $$;
 create or replace function weir_private.lock_for_calls(calls jsonb[]) returns void
 language plpgsql as $$
 begin
-  perform weir_private.lock_keyed_ticket(id) from (
+  perform weir_private.lock_keyed_ticket(id collate "C") from (
     select weir_private.keyed_ticket_id(
       weir_private.needs_in(nullif(call -> 'request', 'null'), locking => true),
       call ->> 'idempotency_key')
@@ -12414,12 +12507,16 @@ from (
   from weir.rate_limits
   union all
   select
-    'lease', key, null, count(*), (array_agg(slots order by acquired_at desc))[1], min(expires_at),
-    max(expires_at)
+    'lease' as kind, key, null as per, count(*) as used,
+    (array_agg(slots order by acquired_at desc))[1] as max, min(expires_at) as frees_at,
+    max(expires_at) as ends_at
   from weir.leases
   group by key
   union all
-  select 'breaker', key, null, failures, max_failures, decays_at, decays_at from weir.breakers
+  select
+    'breaker' as kind, key, null as per, failures as used, max_failures as max,
+    decays_at as frees_at, decays_at as ends_at
+  from weir.breakers
 ) as limits;
 
 comment on view weir.limits is
@@ -12437,7 +12534,7 @@ begin
   for v_key in
     select weir_private.planned_key(l.name, of_owner, '{}') from weir_private.limits_of(of_owner) l
   loop
-    v_start := left(v_key, -1) || ',';
+    v_start := regexp_replace(v_key, '[}][^}]*$', ',');
     return query
     select v_key collate "default"
     union select b.key collate "default" from weir_private.rate_buckets b
@@ -12764,8 +12861,12 @@ another table has the prefix, this one gets it with a "+". With `replace` it is 
 
 create or replace function weir_private.keys_wait_for_sweep(overdue timestamptz) returns boolean
 language plpgsql as $$
+declare
+  v_oldest_ticket timestamptz;
 begin
-  return exists (select from weir_private.limits_due(overdue))
+  v_oldest_ticket := (select min(expires_at) from weir_private.tickets);
+  return v_oldest_ticket < weir_private.forgets_tickets_before(overdue) is true
+    or exists (select from weir_private.limits_due(overdue))
     or weir_private.next_owner_due(overdue) is not null
     or weir_private.next_subscriber_due(overdue, '{}') is not null;
 exception when connection_failure then
@@ -12784,9 +12885,7 @@ language sql as $$
   select 'sweep', 'warning',
          'stalled: expired grants, changed plans, lapsed limits or old jobs wait for it'
   where weir_private.keys_wait_for_sweep(overdue)
-     or exists (select from weir_private.tickets
-                where expires_at < weir_private.forgets_tickets_before(overdue))
-     or exists (select from weir_private.old_jobs(overdue))
+     or (select true from weir_private.old_jobs(overdue) j order by j.finished_at limit 1)
   union all
   select 'sweep', 'warning',
          format(
@@ -12809,8 +12908,9 @@ begin
     '%s owner(s), such as %s, wrote while the clock was ahead; until %s their entries bear that '
     'time, and their holds do not lapse', count(*), weir_private.quoted(min(o.owner)),
     weir_private.utc_text(max(o.at))) collate "default"
-  from (select owner, weir_private.last_entry_time(owner) as at from weir_private.credit_owners) o
-  where o.at > v_limit having count(*) > 0;
+  from (select e.owner, max(e.created_at) as at from weir_private.credit_entries e
+        where e.created_at > v_limit group by e.owner) o
+  having count(*) > 0;
 exception when connection_failure then
   return;
 end
@@ -13038,6 +13138,11 @@ language sql stable as $$
   from weir_private.jobs j where j.phase = 'buried' group by j.queue, j.job
 $$;
 
+create function weir_private.count_open_tickets(at timestamptz) returns bigint
+language sql stable as $$
+  select count(*) from weir_private.tickets where expires_at > at and not is_settled
+$$;
+
 create function weir_private.sum_usage() returns table (name text, bucket text, amount numeric)
 language sql stable as $$
   select 'unpaid_usage', u.bucket, sum(u.amount) from weir_private.unpaid_usage u group by u.bucket
@@ -13074,8 +13179,7 @@ language sql security definer set search_path = pg_catalog, pg_temp set plan_cac
   union all
   select 'open_holds', '{}', weir_private.count_open_holds((select at from clock))
   union all
-  select 'open_tickets', '{}', count(*) from weir_private.tickets
-  where expires_at > (select at from clock) and not is_settled
+  select 'open_tickets', '{}', weir_private.count_open_tickets((select at from clock))
   union all
   select u.name, jsonb_build_object('bucket', u.bucket), u.amount from weir_private.sum_usage() u
   union all

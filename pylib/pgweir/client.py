@@ -28,11 +28,12 @@ from pgweir.db.options import Isolation, Options
 from pgweir.db.owned import InTransaction, Owned
 from pgweir.db.pools import AsyncPool, Connection, Pool, ThreadPool
 from pgweir.db.retries import DEFAULT_ATTEMPTS, Attempts, retried
-from pgweir.db.sources import Database, DefaultSource, Source
+from pgweir.db.sources import Database, DefaultSource, NodeSource, Source
 from pgweir.errors import InvalidArgument
 from pgweir.gathering.lines import Lines
 from pgweir.gathering.tasks import AsyncGathering
 from pgweir.gathering.threads import Gathering
+from pgweir.gathering.workers import Node, ToWorkers
 from pgweir.jobs.calls import JobCalls
 from pgweir.jobs.groups import JobGroupCalls
 from pgweir.jobs.periodic import PeriodicCalls
@@ -96,11 +97,16 @@ class _Client(Calls[E], Generic[E, UsersPool]):
         timeout: timedelta | None = None,
         prepare: bool = True,
         gather: bool = True,
+        route: bool = False,
     ) -> None:
         def gathered(owned: Owned, size: int) -> AsyncExecutor:
             return (
                 self._gathering(owned, _lines(options, size)) if flag("gather", gather) else owned
             )
+
+        def on_worker(node: Node) -> AsyncExecutor:
+            worker = Owned(self._pool_class(NodeSource(source, *node), options, pool_size))
+            return gathered(worker, pool_size)
 
         source = _source(database, self._pool_class.psycopg_pool)
         options = _options(attempts, lock_timeout, timeout, prepare)
@@ -109,7 +115,11 @@ class _Client(Calls[E], Generic[E, UsersPool]):
         self._core = Owned(pool, gathered(side, _SIDE_POOL_SIZE))
         self._owned = self._faced(self._core)
         size = getattr(source.users_pool, "max_size", pool_size)
-        super().__init__(self._faced(gathered(self._core, size)))
+        executor = gathered(self._core, size)
+        if flag("route", route):
+            executor = ToWorkers(executor, on_worker)
+        super().__init__(self._faced(executor))
+        self._closing = self._executor
 
     def _faced(self, inner: AsyncExecutor) -> E:
         return cast(E, self._pool_class.waiting.executor(inner))
@@ -172,6 +182,8 @@ class Weir(_Client[Executor, ConnectionPool[Any]]):
             are.
         gather: Whether concurrent calls are sent together, on one connection. Each still gets its
             own result, after the commit.
+        route: On Citus, whether to send each credit, limit and admission call straight to its
+            key's worker, with a pool for each.
     """
 
     _pool_class, _gathering, _link_to = ThreadPool, Gathering, link_to
@@ -201,7 +213,7 @@ class Weir(_Client[Executor, ConnectionPool[Any]]):
         It first waits up to five seconds for the server to have all that blocks have used.
         """
         Keeper.of(self._owned.for_keeper()).drain()
-        self._owned.close()
+        self._closing.close()
 
     def __enter__(self) -> Self:
         return self
@@ -238,7 +250,7 @@ class AsyncWeir(_Client[AsyncExecutor, AsyncConnectionPool[Any]]):
         try:
             await despite_cancellation(self._drain())
         finally:
-            await despite_cancellation(self._owned.close())
+            await despite_cancellation(self._closing.close())
 
     async def _drain(self) -> None:
         if keeper := Keeper.of(await self._owned.for_keeper()):

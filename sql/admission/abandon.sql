@@ -1,19 +1,22 @@
 -- Taking back an admission whose work never ran.
 
 -- Lets the key of a locked ticket admit again, if the ticket was settled for no credit.
-create function weir_private.free_key(id uuid) returns boolean
+create function weir_private.free_key(ticket weir_private.tickets) returns boolean
 language plpgsql as $$
 begin
-  update weir_private.tickets t set ticket_id = weir_private.spare_ticket_id(t.secret)
-  where t.ticket_id = id and t.is_settled and t.used = 0;
-  return found;
+  if not ticket.is_settled or ticket.used <> 0 then
+    return false;
+  end if;
+  perform weir_private.delete_ticket(ticket.ticket_id);
+  ticket.ticket_id := weir_private.spare_ticket_id(ticket.secret);
+  return weir_private.add_ticket(ticket);
 end
 $$;
 
 create function weir.free_idempotency_key(ticket text) returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 begin
-  return weir_private.free_key((weir_private.lock_ticket(ticket)).ticket_id);
+  return weir_private.free_key(weir_private.lock_ticket(ticket));
 end
 $$;
 
@@ -27,21 +30,21 @@ create function weir.abandon_admission(
 language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_holder text collate "C" := weir_private.valid_key('holder', holder);
-  v_id uuid := case when idempotency_key is null then weir_private.held_ticket_id(v_holder)
+  v_id text collate "C" := case when idempotency_key is null
+    then weir_private.held_ticket_id(request #>> '{credits,owner}', v_holder)
     else weir_private.keyed_ticket_id(
       weir_private.needs_in(request, locking => false), idempotency_key) end;
-  v_ticket weir_private.tickets;
+  v_ticket weir_private.tickets := weir_private.lock_ticket_if_free(v_id);
 begin
-  select * into v_ticket from weir_private.tickets t
-  where t.ticket_id = v_id and (idempotency_key is null or t.holder = v_holder) and t.used is null
-  for no key update skip locked;
-  if not found then
+  if v_ticket.ticket_id is null or v_ticket.used is not null
+    or idempotency_key is not null and v_ticket.holder is distinct from v_holder
+  then
     return false;
   end if;
   v_ticket.used := 0;
   v_ticket.costs := array_fill(0, array[jsonb_array_length(v_ticket.hits)]);
   perform weir_private.finish_ticket(v_ticket, null, null, waits => false);
-  return weir_private.free_key(v_id);
+  return weir_private.free_key(weir_private.read_ticket(v_id));
 end
 $$;
 

@@ -53,7 +53,13 @@ begin
   taken.expires_at := weir_private.add_utc(at, ttl);
   taken.hits := '[]';
   taken.slots := '[]';
+  taken.is_settled := false;
   if v_credits.owner is not null then
+    taken.owner := v_credits.owner;
+    taken.bucket := v_credits.bucket;
+    taken.spender := v_credits.spender;
+    taken.reserved := v_credits.amount;
+    taken.unit := v_credits.unit;
     taken.hold_id := (weir_private.open_hold(
       v_account, v_credits.amount, greatest(taken.expires_at - v_account.at, ttl), description,
       metadata, v_credits.spender)).hold_id;
@@ -78,7 +84,7 @@ $$;
 -- The id of the ticket for an idempotency key. Customers may choose the same keys, so a key belongs
 -- to the request's owner, or without credits, to its rate and lease keys.
 create function weir_private.keyed_ticket_id(needs weir_private.needs, idempotency_key text)
-returns uuid language sql stable as $$
+returns text language sql stable as $$
   select weir_private.id_from(convert_to(jsonb_build_array(
     idempotency_key,
     coalesce(to_jsonb((needs.credits).owner), to_jsonb(array(
@@ -86,25 +92,12 @@ returns uuid language sql stable as $$
   )::text, 'UTF8'))
 $$;
 
--- The id of the first ticket that a holder takes without a key; null without a holder.
-create function weir_private.held_ticket_id(holder text) returns uuid
-language sql stable
-return weir_private.id_from(convert_to('holder ' || holder, 'UTF8'));
-
--- Locks and returns the row of a keyed ticket. If there is none, it makes a blank one, without
--- `limits`, for rivals with the same key to wait on.
-create function weir_private.lock_keyed_ticket(id uuid) returns weir_private.tickets
-language plpgsql as $$
-declare
-  v_ticket weir_private.tickets;
-begin
-  insert into weir_private.tickets as t (ticket_id, secret, expires_at, hits, slots)
-  values (id, gen_random_uuid(), '-infinity', '[]', '[]')
-  on conflict on constraint tickets_pkey do update set secret = t.secret
-  returning * into v_ticket;
-  return v_ticket;
-end
-$$;
+-- The id of the first ticket that a holder takes without a key. Without a holder it is random.
+create function weir_private.held_ticket_id(of_owner text, holder text) returns text
+language sql
+return weir_private.id_from(coalesce(
+  convert_to(jsonb_build_array('holder', of_owner)::text || holder, 'UTF8'),
+  uuid_send(gen_random_uuid())));
 
 -- Both forms of weir.admit: replays a repeated key, or decides and issues a ticket.
 create function weir_private.admit(
@@ -118,7 +111,6 @@ declare
   v_ticket weir_private.tickets;
   v_answer weir.admission;
   v_outcome record;
-  v_id uuid;
 begin
   perform weir_private.valid_notes(description, metadata, idempotency_key);
   holder := case when holder is not null then weir_private.valid_key('holder', holder) end;
@@ -134,7 +126,7 @@ begin
       return weir_private.with_ticket(v_answer, v_keyed, weir_private.now());
     end if;
     -- Rivals wait for this transaction all the same, and a refusal leaves the key unused.
-    delete from weir_private.tickets t where t.ticket_id = v_keyed.ticket_id;
+    perform weir_private.delete_ticket(v_keyed.ticket_id);
   end if;
 
   v_outcome := weir_private.take_needs(v_needs, request -> 'costs', v_ttl, description, metadata);
@@ -149,21 +141,12 @@ begin
     v_ticket.holder := holder;
     v_ticket.limits := v_answer.limits;
   end if;
-  v_id := coalesce(v_keyed.ticket_id, weir_private.held_ticket_id(holder), gen_random_uuid());
-  loop
-    insert into weir_private.tickets (
-      ticket_id, secret, expires_at, request, holder, limits, hold_id, hits, slots, owner, bucket,
-      spender, reserved, unit)
-    values (
-      v_id, gen_random_uuid(), v_ticket.expires_at, v_ticket.request, v_ticket.holder,
-      v_ticket.limits, v_ticket.hold_id, v_ticket.hits, v_ticket.slots, v_credits.owner,
-      v_credits.bucket, v_credits.spender, v_credits.amount, v_credits.unit)
-    on conflict on constraint tickets_pkey do nothing
-    returning secret into v_ticket.secret;
-    exit when found;
-    v_id := gen_random_uuid();
+  v_ticket.secret := gen_random_uuid();
+  v_ticket.ticket_id :=
+    coalesce(v_keyed.ticket_id, weir_private.held_ticket_id(v_credits.owner, holder));
+  while not weir_private.add_ticket(v_ticket) loop
+    v_ticket.ticket_id := weir_private.held_ticket_id(v_credits.owner, null);
   end loop;
-  v_ticket.ticket_id := v_id;
   return weir_private.with_ticket(v_answer, v_ticket, v_outcome.at);
 end
 $$;

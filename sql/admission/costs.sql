@@ -64,16 +64,19 @@ $$;
 create function weir_private.sweep_costs(at timestamptz) returns boolean
 language plpgsql as $$
 declare
+  v_id text collate "C";
   v_ticket weir_private.tickets;
 begin
-  select * into v_ticket from weir_private.tickets t where t.sweep_at <= at
-  order by t.sweep_at limit 1 for no key update skip locked;
-  if not found then
-    return false;
-  end if;
-  v_ticket := weir_private.correct_rates(v_ticket, waits => false);
-  update weir_private.tickets t set hits = v_ticket.hits, sweep_at = v_ticket.sweep_at
-  where t.ticket_id = v_ticket.ticket_id;
-  return true;
+  foreach v_id in array array(
+    select t.ticket_id from weir_private.tickets t where t.sweep_at <= at
+    order by t.sweep_at limit 100
+  ) loop
+    v_ticket := weir_private.lock_ticket_if_free(v_id);
+    if v_ticket.sweep_at <= at then
+      perform weir_private.save_ticket(weir_private.correct_rates(v_ticket, waits => false));
+      return true;
+    end if;
+  end loop;
+  return false;
 end
 $$;

@@ -1,4 +1,5 @@
 \ir tables.sql
+\ir ticket_rows.sql
 \ir requests.sql
 \ir plans.sql
 \ir answers.sql

@@ -17,7 +17,7 @@ language plpgsql as $$
 begin
   case wanted.kind
   when 'ticket' then
-    perform from weir_private.tickets t where t.ticket_id = wanted.key::uuid for no key update;
+    perform weir_private.lock_ticket_row(wanted.key);
   when 'owner' then
     perform weir_private.lock_owner(wanted.key, ids => 0);
   when 'rate' then
@@ -35,6 +35,8 @@ language plpgsql as $$
 #variable_conflict use_variable
 begin
   case kind
+  when 'ticket' then
+    return (weir_private.lock_ticket_if_free(key)).ticket_id is not null;
   when 'owner' then
     return weir_private.lock_owner_if_free(key);
   when 'rate' then

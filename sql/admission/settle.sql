@@ -105,11 +105,10 @@ begin
 
   v_result := weir_private.settlement_of(
     v_bill, ticket.owner, ticket.unit, pending => ticket.hold_id is not null and v_bill.ok is null);
-  update weir_private.tickets t
-  set used = ticket.used, costs = ticket.costs, hits = ticket.hits, slots = '[]',
-      sweep_at = ticket.sweep_at, is_settled = true,
-      settlement = case when not v_result.pending then to_jsonb(v_result) end
-  where t.ticket_id = ticket.ticket_id;
+  ticket.slots := '[]';
+  ticket.is_settled := true;
+  ticket.settlement := case when not v_result.pending then to_jsonb(v_result) end;
+  perform weir_private.save_ticket(ticket);
   return v_result;
 end
 $$;
@@ -191,10 +190,10 @@ begin
     perform weir_private.store_report(
       weir_private.report_of(v_given, false, description, metadata));
   end if;
-  update weir_private.tickets t
-  set used = v_given.used, costs = v_given.costs,
-      sweep_at = case when report_usage.costs <> '{}' then t.expires_at else t.sweep_at end
-  where t.ticket_id = v_given.ticket_id;
+  if costs <> '{}' then
+    v_given.sweep_at := v_given.expires_at;
+  end if;
+  perform weir_private.save_ticket(v_given);
   return next weir_private.settlement_of(null, v_given.owner, v_given.unit, pending => true);
 end
 $$;

@@ -1,7 +1,7 @@
 -- What one admission took. The caller's ticket is `ticket_id` followed by `secret`. With an
 -- idempotency key or a holder the id is a hash of that, so the primary key also finds the request.
 create table weir_private.tickets (
-  ticket_id uuid constraint tickets_pkey primary key,
+  ticket_id text collate "C" constraint tickets_pkey primary key,  -- 32 hex digits
   secret uuid not null,
   expires_at timestamptz not null,
   sweep_at timestamptz,  -- when the sweep is to correct the rates to `costs`, if it is to

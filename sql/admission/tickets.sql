@@ -36,7 +36,7 @@ create function weir_private.with_ticket(
   answer weir.admission, ticket weir_private.tickets, at timestamptz
 ) returns weir.admission language plpgsql immutable as $$
 begin
-  answer.ticket := encode(uuid_send(ticket.ticket_id) || uuid_send(ticket.secret), 'hex');
+  answer.ticket := ticket.ticket_id || encode(uuid_send(ticket.secret), 'hex');
   answer.status := weir_private.ticket_status(ticket.is_settled, ticket.expires_at, at);
   answer.expires_at := ticket.expires_at;
   answer.seconds_left := greatest(date_part('epoch', ticket.expires_at - at), 0);
@@ -45,37 +45,36 @@ end
 $$;
 
 -- The id in a ticket; null if it is not the text of one.
-create function weir_private.id_of_ticket(ticket text) returns uuid
+create function weir_private.id_of_ticket(ticket text) returns text
 language sql immutable
 return case when length(ticket) = 64 and ticket collate "C" !~ '[^0-9a-f]'
-  then left(ticket, 32)::uuid end;
+  then left(ticket, 32) end;
 
 -- An id by which a ticket can be found again.
-create function weir_private.id_from(seed bytea) returns uuid
+create function weir_private.id_from(seed bytea) returns text
 language sql immutable
-return encode(substr(sha256(seed), 1, 16), 'hex')::uuid;
+return encode(substr(sha256(seed), 1, 16), 'hex');
 
 -- The id of a ticket that has left its own to the next use of its idempotency key.
-create function weir_private.spare_ticket_id(secret uuid) returns uuid
+create function weir_private.spare_ticket_id(secret uuid) returns text
 language sql immutable
 return weir_private.id_from(uuid_send(secret));
 
--- Locks and returns a ticket's row, or raises unknown_ticket. A lock without a write is enough,
--- since whoever acts on the ticket updates the row. No message has the ticket, which is a secret.
+-- Locks and returns a ticket's row, or raises unknown_ticket. No message has the ticket, which is
+-- a secret.
 create function weir_private.lock_ticket(ticket text) returns weir_private.tickets
 language plpgsql as $$
 declare
-  v_id uuid := weir_private.id_of_ticket(ticket);
+  v_id text collate "C" := weir_private.id_of_ticket(ticket);
   v_ticket weir_private.tickets;
 begin
   if ticket is null then
     perform weir_private.reject_null('ticket');
   elsif v_id is not null then
-    select * into v_ticket from weir_private.tickets t
-    where t.ticket_id = v_id and t.secret = right(ticket, 32)::uuid for no key update;
-    if not found then
+    v_ticket := weir_private.lock_ticket_row(v_id, right(ticket, 32)::uuid);
+    if v_ticket.ticket_id is null then
       v_id := weir_private.spare_ticket_id(right(ticket, 32)::uuid);
-      select * into v_ticket from weir_private.tickets t where t.ticket_id = v_id for no key update;
+      v_ticket := weir_private.lock_ticket_row(v_id);
     end if;
   end if;
   if v_ticket.ticket_id is null then
@@ -123,10 +122,9 @@ begin
   v_term.lost_leases := array(
     select s.key from jsonb_to_recordset(v_ticket.slots) s (key text, token bigint)
     where not weir.renew_lease(s.key, s.token, v_term.expires_at - v_now));
-  update weir_private.tickets t
-  set expires_at = v_term.expires_at,
-      sweep_at = case when t.sweep_at is not null then v_term.expires_at end
-  where t.ticket_id = v_ticket.ticket_id;
+  v_ticket.expires_at := v_term.expires_at;
+  v_ticket.sweep_at := case when v_ticket.sweep_at is not null then v_term.expires_at end;
+  perform weir_private.save_ticket(v_ticket);
   return next v_term;
 end
 $$;

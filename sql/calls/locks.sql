@@ -12,11 +12,13 @@ begin
       select c.place::integer, c.call, t.ticket_id, t.owner, t.hits,
              c.call ->> 'call' in ('report_usage', 'report_hold', 'abandon_admission') as is_report
       from unnest(calls) with ordinality c (call, place)
-      left join weir_private.tickets t
-        on t.ticket_id = weir_private.id_of_ticket(c.call ->> 'ticket')
+      left join lateral (
+        select * from weir_private.read_ticket(
+          weir_private.id_of_ticket(c.call ->> 'ticket') collate "C")
+        where c.call ? 'ticket' offset 0) t on true
     ), wanted as (
       select n.place, w.rank, w.kind, w.key collate "C", w.per from needs n, lateral (
-        values (1, 'ticket', n.ticket_id::text, null), (2, 'owner', n.call ->> 'to_owner', null),
+        values (1, 'ticket', n.ticket_id, null), (2, 'owner', n.call ->> 'to_owner', null),
                (2, 'owner', coalesce(n.call ->> 'owner', n.call ->> 'from_owner',
                                      n.call #>> '{request,credits,owner}', n.owner), null)
         union all
@@ -45,7 +47,7 @@ language plpgsql as $$
 begin
   return array(select l from unnest(locks) l where case l.kind
     when 'ticket' then (select true from weir_private.tickets t
-                        where t.ticket_id = l.key::uuid for no key update skip locked)
+                        where t.ticket_id = l.key for no key update skip locked)
     when 'owner' then (select true from weir_private.credit_owners o
                        where o.owner = l.key for no key update skip locked)
     when 'rate' then (select true from weir_private.rate_buckets b
@@ -75,13 +77,7 @@ begin
   end if;
   foreach v_lock in array weir_private.locks_not_free(v_locks) loop
     continue when v_missing[v_lock.places[1]] is not null and cardinality(v_lock.places) = 1;
-    if v_lock.kind = 'ticket' then
-      perform from weir_private.tickets t
-      where t.ticket_id = v_lock.key::uuid for no key update skip locked;
-      v_is_taken := found;
-    else
-      v_is_taken := weir_private.take_free_lock(v_lock.kind, v_lock.key, v_lock.per);
-    end if;
+    v_is_taken := weir_private.take_free_lock(v_lock.kind, v_lock.key, v_lock.per);
     if v_is_taken is null then  -- An insert cannot skip a row that another is inserting too.
       v_is_taken := weir_private.take_lock_soon(v_lock, '2ms');
     elsif not v_is_taken and v_short_waits > 0 then
@@ -102,7 +98,7 @@ $$;
 create function weir_private.lock_for_calls(calls jsonb[]) returns void
 language plpgsql as $$
 begin
-  perform weir_private.lock_keyed_ticket(id) from (
+  perform weir_private.lock_keyed_ticket(id collate "C") from (
     select weir_private.keyed_ticket_id(
       weir_private.needs_in(nullif(call -> 'request', 'null'), locking => true),
       call ->> 'idempotency_key')

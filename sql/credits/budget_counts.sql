@@ -129,13 +129,13 @@ declare
 begin
   foreach v_path in array paths loop
     update weir_private.credit_budgets b
-    set used = weir_private.budget_used(row(b.*), account.at) + case
+    set used = weir_private.budget_used(b, account.at) + case
           when counts_at is null then amount
           when counts_at < weir_private.period_edge(b.anchor, b.every, b.time_zone, account.at, 0)
             then 0
           else amount
         end,
-        period_end = weir_private.budget_period_end(row(b.*), account.at)
+        period_end = weir_private.budget_period_end(b, account.at)
     where b.owner = account.owner and b.bucket = account.bucket and b.path = v_path;
     if weir_private.has_rule(account.rules, 'budget_watches') then
       perform weir_private.check_budget_watches(account.owner, account.bucket, v_path);

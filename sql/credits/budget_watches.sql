@@ -14,12 +14,12 @@ declare
 begin
   for v_watch in
     update weir_private.budget_watches w
-    set reached_until = weir_private.reached_until(row(b.*), w.share)
+    set reached_until = weir_private.reached_until(b, w.share)
     from weir_private.credit_budgets b
     where w.owner = check_budget_watches.owner and w.bucket = check_budget_watches.bucket
       and w.path = check_budget_watches.path and b.owner = check_budget_watches.owner
       and (b.bucket, b.path, b.every, b.months) = (w.bucket, w.path, w.every, w.months)
-      and w.reached_until is distinct from weir_private.reached_until(row(b.*), w.share)
+      and w.reached_until is distinct from weir_private.reached_until(b, w.share)
     returning w.job, w.share, w.reached_until, b.spender, b.every, b.max, b.used
   loop
     continue when v_watch.reached_until is null;

@@ -29,7 +29,7 @@ begin
     select g.expires_at <= account.at into v_may_lose_some from weir_private.credit_grants g
     where g.owner = hold.owner and g.live order by g.expires_at limit 1;
     if not v_may_lose_some then
-      select weir_private.excess(row(a.*)) > 0 into v_may_lose_some
+      select weir_private.excess(a) > 0 into v_may_lose_some
       from weir_private.credit_allowances a where a.owner = hold.owner and a.bucket = hold.bucket;
     end if;
   end if;

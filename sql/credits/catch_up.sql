@@ -8,11 +8,11 @@ language plpgsql stable as $$
 begin
   return least(
     'infinity',
-    (select min(weir_private.next_boundary(row(a.*))) from weir_private.credit_allowances a
+    (select min(weir_private.next_boundary(a)) from weir_private.credit_allowances a
      where a.owner = owner),
     (select min(p.held_until) from weir_private.credit_allowances a
      join weir_private.credit_pins p on p.owner = owner and p.grant_id = a.grant_id
-     where a.owner = owner and weir_private.excess(row(a.*)) > 0 and p.held_until > at),
+     where a.owner = owner and weir_private.excess(a) > 0 and p.held_until > at),
     (select g.expires_at from weir_private.credit_grants g
      where g.owner = owner and g.live and g.expires_at > at order by g.expires_at limit 1),
     (select min(p.held_until) from weir_private.credit_grants g

@@ -85,9 +85,9 @@ language sql stable as $$
     or o.due_at > weir_private.first_expiry(o.owner)
 
   union all
-  select b.owner, b.bucket, 'budget_used', null, weir_private.spent_under(row(b.*)), b.used
+  select b.owner, b.bucket, 'budget_used', null, weir_private.spent_under(b), b.used
   from weir_private.credit_budgets as b
-  where weir_private.spent_under(row(b.*)) <> b.used
+  where weir_private.spent_under(b) <> b.used
 
   union all
   select a.owner, a.bucket, 'allowance_granted', a.grant_id, funded.total, a.granted

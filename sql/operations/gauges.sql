@@ -37,6 +37,11 @@ language sql stable as $$
   select count(*) from weir_private.credit_holds where captured is null and expires_at > at
 $$;
 
+create function weir_private.count_open_tickets(at timestamptz) returns bigint
+language sql stable as $$
+  select count(*) from weir_private.tickets where expires_at > at and not is_settled
+$$;
+
 -- By bucket, in the ledger's units: what is unpaid, and what is reported and not yet charged.
 create function weir_private.sum_usage() returns table (name text, bucket text, amount numeric)
 language sql stable as $$
@@ -78,8 +83,7 @@ language sql security definer set search_path = pg_catalog, pg_temp :by_key as $
   union all
   select 'open_holds', '{}', weir_private.count_open_holds((select at from clock))
   union all
-  select 'open_tickets', '{}', count(*) from weir_private.tickets
-  where expires_at > (select at from clock) and not is_settled
+  select 'open_tickets', '{}', weir_private.count_open_tickets((select at from clock))
   union all
   select u.name, jsonb_build_object('bucket', u.bucket), u.amount from weir_private.sum_usage() u
   union all

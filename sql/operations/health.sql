@@ -12,8 +12,12 @@ comment on type weir.health_finding is
 -- On Citus this asks every worker. One that is down is left to node_findings to report.
 create function weir_private.keys_wait_for_sweep(overdue timestamptz) returns boolean
 language plpgsql as $$
+declare
+  v_oldest_ticket timestamptz;
 begin
-  return exists (select from weir_private.limits_due(overdue))
+  v_oldest_ticket := (select min(expires_at) from weir_private.tickets);
+  return v_oldest_ticket < weir_private.forgets_tickets_before(overdue) is true
+    or exists (select from weir_private.limits_due(overdue))
     or weir_private.next_owner_due(overdue) is not null
     or weir_private.next_subscriber_due(overdue, '{}') is not null;
 exception when connection_failure then
@@ -34,9 +38,7 @@ language sql as $$
   select 'sweep', 'warning',
          'stalled: expired grants, changed plans, lapsed limits or old jobs wait for it'
   where weir_private.keys_wait_for_sweep(overdue)
-     or exists (select from weir_private.tickets
-                where expires_at < weir_private.forgets_tickets_before(overdue))
-     or exists (select from weir_private.old_jobs(overdue))
+     or (select true from weir_private.old_jobs(overdue) j order by j.finished_at limit 1)
   union all
   select 'sweep', 'warning',
          format(
@@ -60,8 +62,9 @@ begin
     '%s owner(s), such as %s, wrote while the clock was ahead; until %s their entries bear that '
     'time, and their holds do not lapse', count(*), weir_private.quoted(min(o.owner)),
     weir_private.utc_text(max(o.at))) collate "default"
-  from (select owner, weir_private.last_entry_time(owner) as at from weir_private.credit_owners) o
-  where o.at > v_limit having count(*) > 0;
+  from (select e.owner, max(e.created_at) as at from weir_private.credit_entries e
+        where e.created_at > v_limit group by e.owner) o
+  having count(*) > 0;
 exception when connection_failure then
   return;
 end

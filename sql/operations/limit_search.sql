@@ -11,12 +11,16 @@ from (
   from weir.rate_limits
   union all
   select
-    'lease', key, null, count(*), (array_agg(slots order by acquired_at desc))[1], min(expires_at),
-    max(expires_at)
+    'lease' as kind, key, null as per, count(*) as used,
+    (array_agg(slots order by acquired_at desc))[1] as max, min(expires_at) as frees_at,
+    max(expires_at) as ends_at
   from weir.leases
   group by key
   union all
-  select 'breaker', key, null, failures, max_failures, decays_at, decays_at from weir.breakers
+  select
+    'breaker' as kind, key, null as per, failures as used, max_failures as max,
+    decays_at as frees_at, decays_at as ends_at
+  from weir.breakers
 ) as limits;
 
 comment on view weir.limits is
@@ -33,7 +37,7 @@ begin
   for v_key in
     select weir_private.planned_key(l.name, of_owner, '{}') from weir_private.limits_of(of_owner) l
   loop
-    v_start := left(v_key, -1) || ',';
+    v_start := regexp_replace(v_key, '[}][^}]*$', ',');
     return query
     select v_key collate "default"
     union select b.key collate "default" from weir_private.rate_buckets b

@@ -179,6 +179,7 @@ $$;
 drop index weir_private.tickets_due;
 
 alter table weir_private.tickets
+alter column ticket_id type text collate "C" using replace(ticket_id::text, '-', ''),
 alter column sweep_at drop not null,
 drop constraint settled_ticket_has_answer,
 alter column request drop not null,

@@ -127,3 +127,15 @@ def remote_commands(db):
     db.run("set client_min_messages = notice")
     yield sent
     db.remove_notice_handler(note)
+
+
+def misplaced_rows(db):
+    """For each table that has any, how many rows lie in another shard than their key's."""
+    tables = db.rows("select relation::text, spread_by from weir_node.spread_tables")
+    found = {}
+    for table, column in ((table, column) for table, column in tables if column):
+        home = f"shard_name('{table}', get_shard_id_for_distribution_column('{table}', {column}))"
+        counting = f"select count(*) from %1$s where {home} <> '%1$s'"
+        results = db.column("select result from run_command_on_shards(%s, %s)", table, counting)
+        found[table] = sum(map(int, results))
+    return {table: count for table, count in found.items() if count}

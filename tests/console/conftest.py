@@ -48,7 +48,7 @@ class Visitor:
         def press(headers=None, **typed):
             return self.send("POST", address, data=form | typed, headers=headers)
 
-        press.question = question.words
+        press.question, press.address = question.words, question.url
         return press
 
     def walk(self, page, pattern, /, **query):

@@ -50,7 +50,9 @@ def test_a_customers_page_explains_a_refusal(customer, visitor):
         "deduct -3.00 USD 17.00 USD a",
     )
     assert words.index("of 3.00 USD per day") < words.index("of 50.00 USD per month")
-    says(support.reads("customer", owner="org:1", amount="1"), "It would get through")
+    says(support.reads("customer", owner="org:1", amount="1"), "get through", "with no spender")
+    for typed in ({"spender": '["key:9"]'}, {"spender": "key:new", "cost:calls": "2"}):
+        says(support.reads("customer", owner="org:1", amount="1", **typed), "It would be refused")
     says(support.reads("customer", owner="org:1", amount="1.234"), "decimal")
     says(support.reads("customer", owner="org:1 "), "Nothing has ever been stored")
 

@@ -75,6 +75,8 @@ def test_credit_is_added_once_with_its_reason_and_actor(ann, bob, weir, db, capl
     assert "Added 5.00 USD to bucket cash of u" in mine(reason="outage").words
     for again in (mine, theirs):
         assert "Nothing was done. Ann has acted" in again(reason="outage").words
+    back = ann.send("GET", str(mine.address).partition("/ops/")[2])
+    assert ("it is closed" in back.words, "<form" in back.text) == (True, False)
     (line,) = weir.money("u", "USD", "cash").statement()
     assert (line.amount, line.description, line.metadata) == (5, "outage", {"actor": "ann"})
     assert db.rows("select topic, target, actor from weir.operator_actions") == [

@@ -167,7 +167,7 @@ def test_tickets_come_in_pages_without_their_secrets(weir, bucket, unit, db, wei
         ("lapsed", 5 * unit, None, None),
     ]
     assert bucket.tickets(status="lapsed") == page[2:]
-    assert page[0].ticket_id.replace("-", "") == secret[:32]
+    assert page[0].ticket_id == secret[:32]
 
 
 def test_the_async_client_has_the_same_calls(weir, weir_dsn):

@@ -1,7 +1,6 @@
 """A ticket as a context manager, which settles what was used however the block ends."""
 
 import time
-import uuid
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
@@ -59,7 +58,7 @@ class Ticket(Usage[E, N]):
         notes: dict[str, Any],
         asked_at: float,
     ) -> None:
-        super().__init__(executor, str(uuid.UUID(row["ticket"][:32])), request, notes, row["unit"])
+        super().__init__(executor, row["ticket"][:32], request, notes, row["unit"])
         self.id, self.replayed, self.settled = row["ticket"], row["replayed"], None
         self.limits = limits_of(row)
         self.expires_at = datetime.fromisoformat(row["expires_at"])

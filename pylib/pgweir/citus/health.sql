@@ -23,6 +23,8 @@ begin
       'rights', jsonb_object_agg(name, array(select item::text from unnest(acl) item order by 1)),
       'is_prepared', has_schema_privilege('public', 'weir_private', 'usage')
         and to_regclass('weir_private.redacting') is not null,
+      'uncopied', (select count(*) from weir_node.shards_to_copy() shardid
+                   where to_regnamespace(weir_node.copy_schema(shardid)) is null),
       'in_doubt', (select count(*) from pg_prepared_xacts
                    where database = current_database() and prepared < overdue))
     from shared where namespace::regnamespace::text ~ '^weir(_caller|_private|_node)?$');
@@ -54,6 +56,11 @@ create or replace function weir_node.compare(
     'has %s transaction(s) in doubt, which keep their locks; run recover_prepared_transactions()',
     theirs -> 'in_doubt')
   where theirs -> 'in_doubt' <> '0'
+  union all
+  select 'warning', format(
+    'lacks the code of %s shard(s), whose calls are slower for it; run `pgweir distribute`',
+    theirs -> 'uncopied')
+  where theirs -> 'uncopied' <> '0'
   union all
   select 'warning', format(
     'has a clock %s s %s the coordinator''s', round(extract(epoch from skew), 1), direction)

@@ -50,6 +50,7 @@ begin
   if weir_node.is_in_citus('weir_private.credit_owners') then
     return;
   end if;
+  perform weir_node.rename_planned_keys(to_near => false);
   foreach v_statement in array array(
     select coalesce(v_originals ->> name, 'drop function ' || name)
     from weir_node.definitions where is_adapted

@@ -1,4 +1,5 @@
--- How a call gets to its key's node. code.sql starts each function that works on one key with
+-- How a call gets to its key's node. Each function that works on one key first calls its shard's
+-- copy, if weir_node.copied_shard finds that here. If not, it goes on with
 --   if weir_node.is_elsewhere(key, writes) then return (select weir_node.forward(...))
 -- Citus's own delegation is not used. It checks rights on the worker alone, crashes on a null key,
 -- can deadlock with its own transaction, and leaves the calls that it skips to another node's
@@ -43,6 +44,24 @@ begin
     perform weir_node.begin_distributed(key);
   end if;
   return false;
+end
+$$;
+
+-- The key's shard, if this node has it and a copy of the code for it. A write first takes the lock
+-- that a move of the shard waits for, and only then looks; enlist.sql has the rest of that guard.
+create or replace function weir_node.copied_shard(key text, writes boolean) returns bigint
+language plpgsql set plan_cache_mode = force_generic_plan as $$
+declare
+  v_shard bigint := get_shard_id_for_distribution_column('weir_node.routes', coalesce(key, ''));
+  v_is_locked boolean;
+begin
+  if to_regnamespace(weir_node.copy_schema(v_shard)) is null then
+    return null;
+  elsif writes and weir_node.is_answering() is not true then
+    v_is_locked := lock_shard_metadata(5, array[v_shard]) is not null;  -- ShareLock
+  end if;
+  perform from pg_dist_placement join pg_dist_local_group using (groupid) where shardid = v_shard;
+  return case when found then v_shard end;
 end
 $$;
 
@@ -111,3 +130,14 @@ language sql stable security definer set search_path = pg_catalog, pg_temp as $$
 $$;
 
 comment on function weir.node_of is 'The node that holds a credit owner, or a limit''s key.';
+
+create or replace function weir.list_shards(out lowest_hash integer, out host text, out port integer)
+returns setof record language sql stable security definer set search_path = pg_catalog, pg_temp as $$
+  select s.shardminvalue::integer, n.nodename, n.nodeport
+  from pg_dist_shard s join pg_dist_placement p using (shardid)
+  join pg_dist_node n on n.groupid = p.groupid and n.noderole = 'primary'
+  where s.logicalrelid = 'weir_node.routes'::regclass order by 1
+$$;
+
+comment on function weir.list_shards is
+'Each shard''s node, in order. A key is in the last one whose `lowest_hash` is at most its hashtext.';

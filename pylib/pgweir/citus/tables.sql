@@ -10,7 +10,8 @@ create table if not exists weir_node.watch_jobs (job text, args jsonb);
 create or replace view weir_node.spread_tables as
 select ('weir_private.' || t.name)::regclass as relation, t.place, a.attname::text as spread_by
 from unnest(array[
-  'credit_owners', 'rate_buckets', 'lease_keys', 'lease_holders', 'breakers', 'credit_entries',
+  'tickets', 'credit_owners', 'rate_buckets', 'lease_keys', 'lease_holders', 'breakers',
+  'credit_entries',
   'credit_subtotals', 'credit_requests', 'credit_owner_settings', 'credit_grants', 'credit_draws',
   'credit_holds', 'credit_pins', 'credit_allowances', 'credit_budgets', 'credit_watches',
   'budget_watches', 'usage_reports', 'unpaid_usage', 'late_entries', 'unused_credit',
@@ -19,7 +20,9 @@ from unnest(array[
   'plans', 'plan_limits'
 ]) with ordinality as t (name, place)
 left join pg_attribute as a
-  on a.attrelid = ('weir_private.' || t.name)::regclass and a.attname in ('owner', 'key');
+  on
+    a.attrelid = ('weir_private.' || t.name)::regclass
+    and a.attname = any(case t.name when 'tickets' then '{ticket_id}' else '{owner,key}' end::name[]);
 
 -- Citus leaves the rows that it has copied on the coordinator, where no redaction would reach them.
 create or replace function weir_node.drop_local_rows(relation regclass) returns void
@@ -66,6 +69,7 @@ begin
     perform weir_node.lock_tables(array(select relation from unnest(v_local)));
   end if;
   if not weir_node.is_in_citus('weir_node.routes') then
+    perform weir_node.rename_planned_keys(to_near => true);
     perform create_distributed_table('weir_node.routes', 'key', colocate_with => 'none');
     perform citus_add_local_table_to_metadata('weir_node.watch_jobs');
   end if;

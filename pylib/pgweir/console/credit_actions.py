@@ -26,6 +26,8 @@ def add(visit: Visit) -> Question:
     bucket, currency = visit.bucket(visit.required("owner"), name), visit.currency(name)
     amount = amount_in(visit, name)
     shown, whose = words.amount(amount, currency), f"bucket {name} of {bucket.owner}"
+    is_used = name in visit.weir.credit_summary(bucket.owner).buckets
+    warning = "" if is_used else f" Check the names: {bucket.owner!r} has never used that bucket."
 
     def work() -> str:
         added = bucket.add(amount, _reason(visit), metadata={"actor": visit.actor})
@@ -34,7 +36,7 @@ def add(visit: Visit) -> Question:
     return Question(
         f"Add {shown}",
         f"This adds {shown} to {whose}, whose balance is "
-        f"{words.amount(bucket.balance(), currency)}. The credit does not expire.",
+        f"{words.amount(bucket.balance(), currency)}. The credit does not expire.{warning}",
         ("owner", bucket.owner),
         visit.link("customer", owner=bucket.owner, bucket=name),
         work,

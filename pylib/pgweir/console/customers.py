@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import date
+from decimal import Decimal
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from pgweir.console.readers import Client, Reader, Row
 from pgweir.console.visits import PAGE_SIZE, Visit
 from pgweir.errors import InvalidArgument
 from pgweir.spreadsheets import STATEMENT_COLUMNS, csv_lines, statement_rows
+from pgweir.text import argument_value
 
 _STARTING = f"""
     select owner from weir.credit_owners
@@ -46,11 +48,21 @@ def amount_in(visit: Visit, bucket: str) -> Any:
     digits = written.replace(".", "", 1) if is_money else written
     if not (digits.isascii() and digits.isdecimal() and len(digits) < 40):
         example = "12.50" if is_money else "1500"
-        raise InvalidArgument(f"write the amount as {example}, not as {written!r}")
+        raise InvalidArgument(f"write the amount like {example}, with no comma; {written!r} is not")
+    if not Decimal(written):
+        raise InvalidArgument("the amount must be more than 0")
     if not is_money:
         return int(written)
     exact = "weir.to_minor_units(cast($1 as numeric), $2, $3)"
     return visit.from_ledger(visit.value(exact, written, visit.currency(bucket), bucket), bucket)
+
+
+def spender_in(visit: Visit) -> list[str]:
+    """The path that was typed, as the pages write one or as messages do."""
+    typed = visit.text("spender").strip()
+    if isinstance(listed := argument_value(typed), list):
+        return list(map(str, listed))
+    return [key.strip() for key in typed.split(">") if key.strip()]
 
 
 def standing(reader: Reader, owner: str) -> Row:
@@ -80,6 +92,7 @@ def one(visit: Visit) -> Row:
         "unpaid": visit.rows(_UNPAID, owner, name),
         "chart": usage_chart(visit, bucket),
         "statement": visit.paged([{"id": line.entry_id, "line": line} for line in lines], "id"),
+        "spender": spender_in(visit),
         "trial": _trial(visit, name) if visit.text("amount") else None,
     }
 
@@ -117,8 +130,10 @@ def _trial(visit: Visit, bucket: str) -> object:
 
     def check(weir: Client) -> object:
         credits: Any = (inside := replace(visit, weir=weir)).bucket(visit.required("owner"), bucket)
-        path = [key.strip() for key in visit.text("spender").split(">") if key.strip()]
-        return weir.check_admission(credits, amount_in(inside, bucket), spender=path or None)
+        names = [name for name in visit.fields if name.startswith("cost:")]
+        costs = {name[5:]: cost for name in names if (cost := visit.number(name))}
+        amount, path = amount_in(inside, bucket), spender_in(visit) or None
+        return weir.check_admission(credits, amount, spender=path, costs=costs)
 
     try:
         return visit.transact(check)

@@ -81,7 +81,7 @@ def many_jobs(verb: str, visit: Visit) -> Question:
 
     return Question(
         f"{verb.title()} {jobs}",
-        f"This is for all {status} jobs{suffix}, but for any that arrive or change from now on. "
+        f"This is for all {status} jobs{suffix}, except any that arrive or change from now on. "
         + effect,
         ("jobs", status),
         visit.link("jobs", status=status, **terms),

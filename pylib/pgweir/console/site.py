@@ -88,11 +88,11 @@ class Shown:
 
 
 @dataclass(frozen=True)
-class Done:
-    """An action's outcome, to be shown at `address`."""
+class Onward:
+    """Where the visitor goes next, and the outcome of an action, if there was one."""
 
-    outcome: str
     address: str
+    outcome: str = ""
 
 
 def section_of(page: str) -> str | None:
@@ -108,7 +108,7 @@ def style() -> str:
     return (files("pgweir.console") / STYLE).read_text()
 
 
-def answer(visit: Visit, is_post: bool) -> Shown | Done | Iterator[str]:
+def answer(visit: Visit, is_post: bool) -> Shown | Onward | Iterator[str]:
     """A page, an outcome, or the lines of a CSV file. The server has checked who may ask."""
     try:
         if visit.page == STATEMENT:
@@ -120,21 +120,25 @@ def answer(visit: Visit, is_post: bool) -> Shown | Done | Iterator[str]:
         return _shown(visit, "problem", {"problem": error}, _status_of(error))
 
 
-def _ask(visit: Visit, problem: WeirError | None = None) -> Shown:
+def _ask(visit: Visit, problem: WeirError | None = None) -> Shown | Onward:
     question = ACTIONS[visit.page][1](visit)
     last = questions.last_action(visit, question)
+    if (
+        visit.number("seen") is None and not problem
+    ):  # so that Back finds this question, not a new one
+        return Onward(visit.here(seen=last["number"] if last else 0))
     context = {"question": question, "last": last, "problem": problem, "title": question.title}
     return _shown(visit, "question", context, 409 if problem else 200)
 
 
-def _press(visit: Visit) -> Shown | Done:
+def _press(visit: Visit) -> Shown | Onward:
     try:
         question, outcome = questions.press(visit, ACTIONS[visit.page][1])
     except (OutcomeUnknown, Unavailable):
         raise
     except WeirError as error:
         return _ask(visit, error)
-    return Done(outcome, question.back)
+    return Onward(question.back, outcome)
 
 
 def _status_of(error: WeirError) -> int:

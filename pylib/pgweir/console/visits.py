@@ -10,7 +10,7 @@ from pgweir.console.readers import Client, Reader, Row
 from pgweir.errors import InvalidArgument
 
 PAGE_SIZE = 50
-REACH = 20_000
+REACH = 10_000
 """How many rows a search or a count reads, unless the visitor asks for all."""
 
 
@@ -44,7 +44,7 @@ class Visit(Reader):
     """The name and value of the hidden field that a POST needs."""
 
     def link(self, page: str, /, **fields: object) -> str:
-        given = {name: value for name, value in fields.items() if value not in (None, "")}
+        given = {name: value for name, value in fields.items() if value is not None and value != ""}
         address = self.address_of(page)
         return f"{address}{'&' if '?' in address else '?'}{urlencode(given)}".rstrip("?&")
 

@@ -138,7 +138,7 @@ async def _fields_of(request: Request, page: str) -> Mapping[str, str]:
 def _answer(request: Request, visit: Visit) -> Response:
     answer = site.answer(visit, request.method == "POST")
     response: Response
-    if isinstance(answer, site.Done):
+    if isinstance(answer, site.Onward):
         response = RedirectResponse(answer.address, 303)
         _set_cookie(request, response, _OUTCOME, quote(answer.outcome), max_age=60)
     elif isinstance(answer, site.Shown):

@@ -88,6 +88,20 @@ class Source:
         )
 
 
+class NodeSource(Source):
+    """The same database and login on another node of a cluster."""
+
+    def __init__(self, source: Source, host: str, port: int) -> None:
+        super().__init__({}, None, source.connection_class, source.configure)
+        self._source, self._node = source, {"host": host, "hostaddr": None, "port": port}
+
+    def role(self) -> str | None:
+        return self._source.role()
+
+    async def parameters(self, waiting: Waiting) -> dict[str, Any]:
+        return await self._source.parameters(waiting) | self._node
+
+
 class DefaultSource(Source):
     """The application's own database: that of `Jobs`, and of a client that is given none."""
 

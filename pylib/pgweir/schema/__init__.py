@@ -32,6 +32,8 @@ def migrate(dsn: str = "") -> list[str]:
             applied = apply_missing(connection, version) if version < latest_version() else []
             connection.execute(scripts.finish_sql().encode())
         connection.execute(scripts.clean_up_sql().encode())
+        if applied and _is_distributed(connection):
+            _copy_code_to_shards(connection)
     return applied
 
 
@@ -45,7 +47,7 @@ def distribute(dsn: str = "") -> None:
         with connection.transaction():
             _begin_distributing(connection)
             connection.execute(scripts.citus_sql("role", "checks").encode())
-            if not connection.execute(f"select where {scripts.IS_DISTRIBUTED}").rowcount:
+            if not _is_distributed(connection):
                 connection.execute(scripts.citus_sql(*scripts.CITUS_CODE, "prepare").encode())
         try:
             with connection.transaction():
@@ -57,6 +59,18 @@ def distribute(dsn: str = "") -> None:
             raise
         connection.execute("select weir_node.prepare_workers()")
         connection.execute(scripts.clean_up_sql().encode())
+        _copy_code_to_shards(connection)
+
+
+def _is_distributed(connection: psycopg.Connection[Any]) -> bool:
+    return bool(connection.execute(f"select where {scripts.IS_DISTRIBUTED}").rowcount)
+
+
+def _copy_code_to_shards(connection: psycopg.Connection[Any]) -> None:
+    template = scripts.citus_sql("enlist", "generated/copies")
+    with connection.transaction():
+        connection.execute(f"select {scripts.LOCK}")
+        connection.execute("select weir_node.make_copies(%s)", [template])
 
 
 def _begin(connection: psycopg.Connection[Any]) -> int:

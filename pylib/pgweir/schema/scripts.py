@@ -14,7 +14,9 @@ MIGRATIONS = _HERE.parent / "migrations"
 LOCK = f"pg_catalog.pg_advisory_xact_lock({int.from_bytes(b'pgweir')})"
 OLD_VERSION = "pg_catalog.current_setting('pgweir.old_version')::integer"
 IS_DISTRIBUTED = "pg_catalog.to_regclass('weir_node.routes') is not null"
-CITUS_CODE = ("originals", "tables", "routing", "plumbing", "plan", "code", "levels", "health")
+CITUS = _HERE.parent / "citus"
+CITUS_BY_HAND = ("tables", "routing", "plumbing", "near", "levels", "health")
+CITUS_CODE = ("originals", "generated/adapted", *CITUS_BY_HAND, "copies", "code")
 
 _INCLUDE = re.compile(r"^\\ir (\S+)$", re.MULTILINE)
 _VARIABLE = re.compile(r"^\\set (\w+) '(.*)'$", re.MULTILINE)
@@ -50,7 +52,7 @@ def _with_includes(script: Path) -> str:
 
 def citus_sql(*names: str) -> str:
     """These scripts for Citus, one after another."""
-    return "\n".join(expand(_HERE.parent / "citus" / f"{name}.sql") for name in names)
+    return "\n".join(expand(CITUS / f"{name}.sql") for name in names)
 
 
 @cache

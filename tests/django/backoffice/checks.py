@@ -63,12 +63,12 @@ class Case(TestCase):
 
 
 class Operators(Case):
-    def get(self, model, **query):
-        return self.client.get(f"/admin/pgweir/{model}/", query)
+    def get(self, model, follow=False, **query):
+        return self.client.get(f"/admin/pgweir/{model}/", query, follow=follow)
 
     def act(self, model, show, reason="", **query):
         """Opens an action's question, and presses its button."""
-        question = self.get(model, show=show, **query).text
+        question = self.get(model, show=show, **query, follow=True).text
         address = unescape(re.search(r'method="post" action="(.*?show.*?)"', question)[1])
         form = dict(re.findall(r'name="(seen|asked_\w+|amount)" value="(.*?)"', question))
         return self.client.post(address, form | {"reason": reason}, follow=True)

@@ -7,7 +7,7 @@ from django.contrib import admin, messages
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.contrib.contenttypes.models import ContentType
 from django.core.exceptions import PermissionDenied
-from django.db import router, transaction
+from django.db import connections, router, transaction
 from django.http import (
     Http404,
     HttpRequest,
@@ -84,10 +84,11 @@ class OperatorPage(ModelAdmin):
             raise PermissionDenied
         with transaction.atomic(using=(alias := router.db_for_write(self.model))):
             answer = site.answer(visit, request.method == "POST")
-            if not isinstance(answer, site.Done):  # It wrote nothing, and a read may have failed.
+            if not isinstance(answer, site.Onward):  # It wrote nothing, and a read may have failed.
                 transaction.set_rollback(True, alias)
-        if isinstance(answer, site.Done):
-            self._log(request, answer.outcome)
+        if isinstance(answer, site.Onward):
+            if answer.outcome:
+                self._log(request, answer.outcome)
             return HttpResponseRedirect(answer.address)
         if isinstance(answer, site.Shown):
             request.current_app = self.admin_site.name
@@ -104,6 +105,8 @@ class OperatorPage(ModelAdmin):
 
         def transact(work: Callable[[Client], Any]) -> Any:
             with transaction.atomic(using=alias):
+                with connections[alias].cursor() as cursor:  # as pgweir's own connections have it
+                    cursor.execute("set local lock_timeout = '10s'")
                 return work(get_weir(alias))
 
         def may(name: str) -> bool:

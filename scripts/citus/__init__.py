@@ -1,0 +1,1 @@
+"""Works out from `sql/` what each function needs on Citus, and writes that code."""
