@@ -1,4 +1,4 @@
-"""Chooses the quick tier and the order, and runs the credit and limit tests on Citus too."""
+"""Chooses the quick tier and the order, and runs the credit and limit tests as for Citus too."""
 
 import gc
 import os
@@ -8,10 +8,13 @@ import tempfile
 import pytest
 
 from pgweir.schema import distribute, migrate
+from pgweir.testing import new_database
+from tests.citus.emulation import emulate_shards
 from tests.citus.support import NodesClock, database_on, needs_citus
-from tests.support import needs_program
+from tests.support import Db, needs_program
 
 DISTRIBUTED = {"admission", "calls", "credits", "limits"}
+COPIED = DISTRIBUTED
 MEMORY = "/dev/shm"
 WAITING = {"jobs", "web", "wrapper"}
 SHARING_A_SETUP = {"test_move", "test_node", "test_worker_failover"}
@@ -93,7 +96,16 @@ def pytest_generate_tests(metafunc):
             if test.get_closest_marker("one_server")
             else [pytest.param("citus", marks=needs_citus)]
         )
-        metafunc.parametrize("topology", ["plain", *citus])
+        copies = ["copies"] if citus and test.path.parent.name in COPIED else []
+        metafunc.parametrize("topology", ["plain", *copies, *citus])
+
+
+@pytest.fixture(scope="session")
+def copies_template(weir_cluster, weir_template):
+    with new_database(weir_cluster, weir_template) as name:
+        with Db.open(weir_cluster.dsn(name)) as db:
+            emulate_shards(db)
+        yield name
 
 
 @pytest.fixture
@@ -105,6 +117,11 @@ def topology(request):
 def weir_dsn(request, topology):
     if topology == "plain":
         yield request.getfixturevalue("weir_dsn")
+        return
+    if topology == "copies":
+        cluster = request.getfixturevalue("weir_cluster")
+        with new_database(cluster, request.getfixturevalue("copies_template")) as name:
+            yield cluster.dsn(name)
         return
     if topology == "citus, not from a template":  # which no node can be added to
         migrate(dsn := request.getfixturevalue("cluster_dsn"))
@@ -118,7 +135,7 @@ def weir_dsn(request, topology):
 
 @pytest.fixture
 def weir_clock(request, topology, weir_dsn):
-    if topology == "plain":
+    if topology in ("plain", "copies"):
         yield request.getfixturevalue("weir_clock")
         return
     with NodesClock(request.getfixturevalue("nodes"), weir_dsn) as clock:

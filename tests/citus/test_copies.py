@@ -156,7 +156,9 @@ def test_a_shard_that_was_split_works_until_it_has_its_copy(db, weir_dsn, near, 
         worker = connect_to(1)
         assert worker.call("settle_admission", admit(worker, near).ticket, 1).charged == 1
         findings = db.column("select message from weir.check_health() where topic = 'workers'")
-        assert [f.split(maxsplit=2)[2][:14] for f in findings] == ["lacks the code"] * 2 * lacks_copies
+        assert [f.split(maxsplit=2)[2][:14] for f in findings] == [
+            "lacks the code"
+        ] * 2 * lacks_copies
         distribute(weir_dsn)
     assert (db.call("credit_balance", near), misplaced_rows(db)) == (998, {})
 
