@@ -25,7 +25,7 @@ left join pg_trigger t on t.tgfoid = p.oid
 cross join plpgsql_check_function_tb(
   p.oid, coalesce(t.tgrelid, 0), fatal_errors => false, extra_warnings => false,
   oldtable => t.tgoldtable, newtable => t.tgnewtable) c
-where p.pronamespace::regnamespace::text ~ '^weir(_caller|_private|_node)?$'
+where p.pronamespace::regnamespace::text ~ '^weir(_caller|_private|_node|_shard_1.*)?$'
   and (p.prorettype <> 'trigger'::regtype or t.oid is not null)
   and not 'record'::regtype = any (p.proargtypes)
   and c.message !~ '^routine is marked as '

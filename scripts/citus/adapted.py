@@ -82,7 +82,7 @@ def _unbound(function: Function) -> str:
     depend on all that such a body calls, and refuses the circle. A quoted body records neither.
     """
     if function.is_bound and function.reads_a_field:
-        return statement(function.head, function.quoted_body)
+        return statement(function.head, f"{function.quoted_body}  -- for Citus")
     return function.definition.strip()
 
 

@@ -9,6 +9,7 @@ from scripts.citus.catalog import Function, Relation
 _TICKETS = "weir_private.tickets"
 _OF_MANY_OWNERS = {"weir.verify_credits", "weir.credit_movements"}
 _NEEDED_ON_WORKERS = {
+    "weir.format_duration",  # for queries on the views
     *("weir.node_of", "weir.list_shards", "weir.schema_version", "weir_private.reject_old_call"),
     *("weir_node.forward", "weir_node.is_elsewhere", "weir_node.copied_shard", "weir_node.survey"),
 }

@@ -26,17 +26,6 @@ where current_setting('pgweir.old_version', true) = '1'
 
 drop table weir_private.batch_items;
 
-alter table weir_private.lease_holders add column belongs_to text, add column max_holders bigint;
-alter table weir_private.breakers add column max_failures bigint;
-
-alter table weir_private.rate_buckets
-add column max_hits bigint, add column was_nearly_full boolean;
-
-create index rate_buckets_nearly_full on weir_private.rate_buckets (key) where was_nearly_full;
-
-create index credit_entries_by_time on weir_private.credit_entries
-using brin (created_at) with (autosummarize = on);
-
 create index schedules_failed on weir_private.schedules (schedule_id) where status = 'failed';
 
 \ir ../operations/operator_tables.sql
@@ -122,6 +111,13 @@ $$;
 -- Citus sends its workers the whole text that a statement came in, and a constraint only by itself.
 do $$
 begin
+  alter table weir_private.lease_holders add column belongs_to text, add column max_holders bigint;
+  alter table weir_private.breakers add column max_failures bigint;
+  alter table weir_private.rate_buckets
+  add column max_hits bigint, add column was_nearly_full boolean;
+  create index rate_buckets_nearly_full on weir_private.rate_buckets (key) where was_nearly_full;
+  create index credit_entries_by_time on weir_private.credit_entries
+  using brin (created_at) with (autosummarize = on);
   alter table weir_private.credit_holds drop constraint hold_is_positive;
   alter table weir_private.credit_holds
   add constraint hold_is_not_negative check (amount >= 0) not valid;

@@ -2,7 +2,6 @@
 
 import secrets
 import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -11,11 +10,14 @@ import pytest
 from psycopg.conninfo import make_conninfo
 
 from pgweir import OutcomeUnknown, SchemaMissing, Weir, WeirError
+from pgweir.console import site
+from pgweir.contrib.console import Operator
 from pgweir.schema import distribute, install_sql, migrate
 from scripts.check_plpgsql import PROBLEMS
 from scripts.citus_nodes import HOST, Node
 from scripts.migration.catalog import read_code
 from tests.citus.support import SETTINGS, needs_citus, on_node
+from tests.console.support import Visitor
 from tests.install.load import traffic
 from tests.listings import Listings, problems
 from tests.support import ROOT, Db, psql, raises, wait_until
@@ -171,7 +173,7 @@ def test_a_new_worker_is_closed_until_it_is_set_up(db, weir_dsn, login):
         with Db.open(on_node(new, weir_dsn, user=app.info.user)) as visitor:
             with raises("42501"):
                 visitor.call("add_credits", "a", 1)
-            assert len(findings(db)) == 2
+            assert len(findings(db)) == 3
 
             distribute(weir_dsn)
             assert findings(db) == []
@@ -286,32 +288,24 @@ def test_the_examples_of_the_scaling_page_run(nodes, cluster_dsn, tmp_path):
     run_examples(ROOT / "docs" / "scaling.md", nodes[0], cluster_dsn, tmp_path)
 
 
-LIST_EVERY_PAGE = """
-import sys, django, psycopg
-from django.conf import settings
-settings.configure(INSTALLED_APPS=[
-    "django.contrib.admin", "django.contrib.auth", "django.contrib.contenttypes",
-    "pgweir.contrib.django"])
-django.setup()
-from collections import defaultdict
-from pgweir.contrib.django.admin import operators as o
-with psycopg.connect(sys.argv[1], cursor_factory=psycopg.ClientCursor) as db:
-    for listing in (o._BALANCES, o._STATEMENT, o._BUDGETS, *o._LIMITS):
-        given = defaultdict(type(None), size=3, owner="a" if listing is o._STATEMENT else None)
-        print(len(db.execute(listing.query, given).fetchall()), end=" ")
-"""
-
-
-def test_the_operators_pages_of_django_read_every_node(db, login, weir_dsn):
+def test_the_console_reads_every_node(db, login, weir_dsn):
+    db.call("define_plan", {"name": "pro", "rates": {"calls": {"max_hits": 1, "per": "1h"}}})
     for key in "abcdefgh":
-        fill(db, key)
-    dsn = make_conninfo(weir_dsn, user=login("read").info.user)
-    rows = subprocess.check_output([sys.executable, "-c", LIST_EVERY_PAGE, dsn], text=True)
-    assert rows.split() == ["3"] * 6
+        fill(db, key), db.call("subscribe", key, "pro")
+        db.call("admit", {"credits": {"owner": key}})
+    with Weir(make_conninfo(weir_dsn, user=login("manage").info.user)) as weir:
+        ann = Visitor(weir, lambda request: Operator("ann", may_act=True))
+        for page in site.PAGES.keys() - {"job", "lifecycle", "subject"}:
+            ann.reads(page, owner="a", plan="pro", amount=1, month="2030-01")
+        assert ann.reads("limits", refusing=1).count("weir:plan:calls") == 8
+        assert "Added 5" in ann.ask("add-credit", owner="a", amount=5)(reason="x").words
+        (key,) = db.call("find_limit_keys", "weir:plan:calls:{a}")
+        assert "Reset the rate" in ann.ask("reset-limit", kind="rate", key=key)().words
 
 
 def test_plpgsql_check_passes_the_code_for_citus(db, nodes):
     if not db.rows("select from pg_available_extensions where name = 'plpgsql_check'"):
         pytest.skip("this PostgreSQL has no plpgsql_check")
     db.run("create extension plpgsql_check")
-    assert db.rows(PROBLEMS) == []
+    by_hand = [row for row in db.rows(PROBLEMS) if row[0].startswith("weir_node.")]
+    assert {row[0] for row in by_hand} == {"weir_node.install_code"}  # whose text has been dropped

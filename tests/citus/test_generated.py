@@ -3,6 +3,7 @@
 import pytest
 
 from scripts.build_citus import GENERATED, generated_texts
+from scripts.check_plpgsql import PROBLEMS
 from scripts.citus import lexer
 
 
@@ -33,3 +34,12 @@ def test_a_copy_passes_on_a_key_that_is_not_its_shards(db):
     rows = "select tableoid::regclass::text, count(*) from weir_private.credit_entries group by 1"
     assert dict(db.rows(rows)).keys() == {f"weir_private.credit_entries_{n}" for n in (1, 2)}
     assert {db.call("credit_balance", owner) for owner in "abcdefgh"} == {5}
+
+
+@pytest.mark.parametrize("topology", ["copies"], indirect=True)
+def test_plpgsql_check_passes_the_generated_code(db):
+    if not db.rows("select from pg_available_extensions where name = 'plpgsql_check'"):
+        pytest.skip("this PostgreSQL has no plpgsql_check")
+    db.run("create extension plpgsql_check")
+    by_hand = ("weir_node.", "weir_private.node_")  # which need Citus's catalog
+    assert [row for row in db.rows(PROBLEMS) if not row[0].startswith(by_hand)] == []

@@ -210,7 +210,7 @@ def test_a_reader_sees_in_each_view_what_the_installer_does(db, login, near, far
     views = db.column("""select relname from pg_class
                          where relnamespace = 'weir'::regnamespace and relkind = 'v'
                            and relname ~ '^(credit|budget|money|rate|leases|breakers|gauges)'""")
-    assert len(views) == 15
+    assert len(views) == 16
     for view in views:
         seen = [sorted(map(str, role.rows(f"table weir.{view}"))) for role in (reader, db)]
         assert seen[0] == seen[1] != [], view

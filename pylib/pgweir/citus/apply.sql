@@ -2,12 +2,12 @@
 do $$
 begin
   perform weir_private.lock_configuration();
-  perform weir_node.adapt_code(sends => false);
+  perform weir_node.install_code(sends => false);
   set local citus.enable_ddl_propagation = on;
   perform weir_private.hand_over();
   perform weir_node.spread();
   perform weir_node.send_types();
-  perform weir_node.adapt_code(sends => true);
+  perform weir_node.install_code(sends => true);
   perform weir_node.drop_scaffolding();
   perform weir_node.share_levels();
 end

@@ -36,7 +36,7 @@ $$;
 
 -- Puts the generated functions in place. With `sends`, the workers get theirs, and each function
 -- learns how to call every shard's copy of it.
-create or replace function weir_node.adapt_code(sends boolean) returns void
+create or replace function weir_node.install_code(sends boolean) returns void
 language plpgsql set search_path = pg_catalog, pg_temp set check_function_bodies = off
 set "citus.enable_ddl_propagation" = off as $$
 declare
@@ -60,7 +60,8 @@ language plpgsql set client_min_messages = warning as $$
 begin
   drop view if exists weir_node.functions, weir_node.objects;
   drop function if exists
-    weir_node.generated_code, weir_node.adapted, weir_node.body_of, weir_node.head_of,
+    weir_node.generated_code,
+    weir_node.adapt_code, weir_node.adapted, weir_node.body_of, weir_node.head_of,
     weir_node.key_of, weir_node.names_in, weir_node.own_call, weir_node.plan,
     weir_node.plpgsql_body, weir_node.quote_bodies, weir_node.routable, weir_node.routed_body,
     weir_node.used_by, weir_node.users_of, weir_node.wrap_definers cascade;

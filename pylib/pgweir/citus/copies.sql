@@ -66,7 +66,8 @@ begin
     v_schemas := v_schemas || weir_node.copy_schema(v_shard);
     perform weir_node.run_on_workers(format(
       'if to_regnamespace(%1$L) is null then create schema %1$s authorization %2$s; '
-      'create schema %1$s_public authorization %2$s; set local role %2$s; execute %3$L; end if;',
+      'create schema %1$s_public authorization %2$s; set local role %2$s; execute %3$L; '
+      'revoke all on all functions in schema %1$s, %1$s_public from public; end if;',
       weir_node.copy_schema(v_shard), v_installer, weir_node.for_shard(template, v_shard)));
   end loop;
   perform weir_node.run_on_workers(format($script$

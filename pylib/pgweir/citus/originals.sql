@@ -1,7 +1,7 @@
 -- Keeps each function as it was before it was adapted, for when the tables are not distributed
 -- after all: a dump was restored elsewhere, or `distribute` got no further than its first step.
 
--- All that follows is made on the coordinator. adapt_code then sends the workers their part.
+-- All that follows is made on the coordinator. install_code then sends the workers their part.
 set local "citus.multi_shard_modify_mode" = sequential;
 set local "citus.enable_ddl_propagation" = off;
 

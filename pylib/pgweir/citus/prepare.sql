@@ -3,7 +3,7 @@
 do $prepare$
 begin
   perform weir_private.lock_configuration();
-  perform weir_node.adapt_code(sends => false);
+  perform weir_node.install_code(sends => false);
   create or replace function weir_node.is_elsewhere(key text, writes boolean) returns boolean
   language plpgsql as $$ begin return false; end $$;
   create or replace function weir_node.copied_shard(key text, writes boolean) returns bigint

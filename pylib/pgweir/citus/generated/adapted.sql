@@ -1306,6 +1306,14 @@ end
 $function$
 $statement$),
 
+('weir.format_duration', true, '', $statement$
+CREATE OR REPLACE FUNCTION weir.format_duration(duration interval)
+ RETURNS text
+ LANGUAGE sql
+ STABLE
+RETURN (SELECT COALESCE(string_agg((((parts.count || ' '::text) || units.unit) || repeat('s'::text, ((parts.count <> (1)::numeric))::integer)), ' '::text ORDER BY units.place), CASE WHEN (format_duration.duration IS NOT NULL) THEN '0 seconds'::text ELSE NULL::text END) AS "coalesce" FROM unnest('{year,month,day,hour,minute,second}'::text[]) WITH ORDINALITY units(unit, place), LATERAL (SELECT (date_part(units.unit, format_duration.duration))::numeric AS date_part) parts(count) WHERE (parts.count <> (0)::numeric))
+$statement$),
+
 ('weir.free_idempotency_key', true, '', $statement$
 CREATE OR REPLACE FUNCTION weir.free_idempotency_key(ticket text)
  RETURNS boolean
@@ -3541,7 +3549,7 @@ CREATE OR REPLACE FUNCTION weir_private.accepts_report(hold weir_private.credit_
  LANGUAGE sql
  IMMUTABLE
 AS $function$
-select (((hold).captured IS NULL) OR (hold).is_provisional OR (is_final AND (used >= (hold).used)))
+select (((hold).captured IS NULL) OR (hold).is_provisional OR (is_final AND (used >= (hold).used)))  -- for Citus
 $function$
 $statement$),
 
@@ -3941,7 +3949,7 @@ CREATE OR REPLACE FUNCTION weir_private.allowance_used(allowance weir_private.cr
  LANGUAGE sql
  IMMUTABLE
 AS $function$
-select (((allowance).used_earlier + (allowance).granted) - remaining)
+select (((allowance).used_earlier + (allowance).granted) - remaining)  -- for Citus
 $function$
 $statement$),
 
@@ -3951,7 +3959,7 @@ CREATE OR REPLACE FUNCTION weir_private.amount_text(kept weir_private.credit_cur
  LANGUAGE sql
  IMMUTABLE
 AS $function$
-select COALESCE(((((amount * weir_private.unit_of(kept)))::text || ' '::text) || (kept).currency), (amount)::text)
+select COALESCE(((((amount * weir_private.unit_of(kept)))::text || ' '::text) || (kept).currency), (amount)::text)  -- for Citus
 $function$
 $statement$),
 
@@ -4616,7 +4624,7 @@ CREATE OR REPLACE FUNCTION weir_private.budget_period_end(budget weir_private.cr
  LANGUAGE sql
  IMMUTABLE
 AS $function$
-select CASE WHEN (at < (budget).period_end) THEN (budget).period_end ELSE weir_private.period_edge((budget).anchor, (budget).every, (budget).time_zone, at, 1) END
+select CASE WHEN (at < (budget).period_end) THEN (budget).period_end ELSE weir_private.period_edge((budget).anchor, (budget).every, (budget).time_zone, at, 1) END  -- for Citus
 $function$
 $statement$),
 
@@ -4651,7 +4659,7 @@ CREATE OR REPLACE FUNCTION weir_private.budget_used(budget weir_private.credit_b
  LANGUAGE sql
  IMMUTABLE
 AS $function$
-select CASE WHEN (at < (budget).period_end) THEN (budget).used ELSE (0)::bigint END
+select CASE WHEN (at < (budget).period_end) THEN (budget).used ELSE (0)::bigint END  -- for Citus
 $function$
 $statement$),
 
@@ -4701,7 +4709,7 @@ CREATE OR REPLACE FUNCTION weir_private.capture_denials(hold weir_private.credit
  LANGUAGE sql
  STABLE
 AS $function$
-select CASE WHEN (amount > weir_private.covered_by(hold, (account).at)) THEN weir_private.list_denials(account, 'capture'::text, (- amount), allow_overdraft, (hold).spender, except_hold => (hold).hold_id) ELSE NULL::jsonb END
+select CASE WHEN (amount > weir_private.covered_by(hold, (account).at)) THEN weir_private.list_denials(account, 'capture'::text, (- amount), allow_overdraft, (hold).spender, except_hold => (hold).hold_id) ELSE NULL::jsonb END  -- for Citus
 $function$
 $statement$),
 
@@ -5492,7 +5500,7 @@ CREATE OR REPLACE FUNCTION weir_private.covered_by(hold weir_private.credit_hold
  LANGUAGE sql
  IMMUTABLE
 AS $function$
-select CASE WHEN (((hold).captured IS NULL) AND (at < (hold).expires_at)) THEN (hold).amount ELSE (0)::bigint END
+select CASE WHEN (((hold).captured IS NULL) AND (at < (hold).expires_at)) THEN (hold).amount ELSE (0)::bigint END  -- for Citus
 $function$
 $statement$),
 
@@ -5519,7 +5527,7 @@ CREATE OR REPLACE FUNCTION weir_private.credit_accepted(account weir_private.acc
  LANGUAGE sql
  IMMUTABLE
 AS $function$
-select weir_private.new_credit_result(ok => true, entry_id => entry_id, requested => change, available => (account).available, minimum_balance => (account).minimum_balance, balance => weir_private.checked_sum((account).balance, change))
+select weir_private.new_credit_result(ok => true, entry_id => entry_id, requested => change, available => (account).available, minimum_balance => (account).minimum_balance, balance => weir_private.checked_sum((account).balance, change))  -- for Citus
 $function$
 $statement$),
 
@@ -5529,7 +5537,7 @@ CREATE OR REPLACE FUNCTION weir_private.credit_denials(account weir_private.acco
  LANGUAGE sql
  STABLE
 AS $function$
-select weir_private.denials_for((need).owner, (need).unit, weir_private.denials_of(account, 'hold'::text, (- (need).amount), NULL::boolean, (need).spender))
+select weir_private.denials_for((need).owner, (need).unit, weir_private.denials_of(account, 'hold'::text, (- (need).amount), NULL::boolean, (need).spender))  -- for Citus
 $function$
 $statement$),
 
@@ -5653,7 +5661,7 @@ CREATE OR REPLACE FUNCTION weir_private.denials_of(account weir_private.account,
  LANGUAGE sql
  STABLE
 AS $function$
-select CASE WHEN (weir_private.has_rule((account).rules, 'budgets'::text) OR (NOT weir_private.passes_guard(account, change, allow_overdraft))) THEN weir_private.list_denials(account, kind, change, allow_overdraft, spender, NULL::bigint) ELSE NULL::jsonb END
+select CASE WHEN (weir_private.has_rule((account).rules, 'budgets'::text) OR (NOT weir_private.passes_guard(account, change, allow_overdraft))) THEN weir_private.list_denials(account, kind, change, allow_overdraft, spender, NULL::bigint) ELSE NULL::jsonb END  -- for Citus
 $function$
 $statement$),
 
@@ -5995,7 +6003,7 @@ CREATE OR REPLACE FUNCTION weir_private.excess(allowance weir_private.credit_all
  LANGUAGE sql
  IMMUTABLE
 AS $function$
-select ((((allowance).granted + (allowance).used_earlier) - (allowance).period_amount) - (allowance).rollover)
+select ((((allowance).granted + (allowance).used_earlier) - (allowance).period_amount) - (allowance).rollover)  -- for Citus
 $function$
 $statement$),
 
@@ -6759,7 +6767,7 @@ CREATE OR REPLACE FUNCTION weir_private.is_ahead(recent weir_private.rate_bucket
  LANGUAGE sql
  IMMUTABLE
 AS $function$
-select ((recent).ends[cardinality((recent).ends)] > weir_private.add_utc(at, (recent).per))
+select ((recent).ends[cardinality((recent).ends)] > weir_private.add_utc(at, (recent).per))  -- for Citus
 $function$
 $statement$),
 
@@ -6811,7 +6819,7 @@ CREATE OR REPLACE FUNCTION weir_private.is_idle(allowance weir_private.credit_al
  LANGUAGE sql
  IMMUTABLE
 AS $function$
-select ((free = (allowance).granted) AND (free = ((allowance).amount + LEAST(free, (allowance).rollover_max))) AND ((allowance).period_rollover_max = (allowance).rollover_max) AND ((allowance).used_earlier = 0) AND (NOT (allowance).cancelled) AND ((allowance).period_start = weir_private.period_edge((allowance).anchor, (allowance).every, (allowance).time_zone, (allowance).period_end, '-1'::integer)) AND ((allowance).period_end = weir_private.period_edge((allowance).anchor, (allowance).every, (allowance).time_zone, (allowance).period_end, 0)))
+select ((free = (allowance).granted) AND (free = ((allowance).amount + LEAST(free, (allowance).rollover_max))) AND ((allowance).period_rollover_max = (allowance).rollover_max) AND ((allowance).used_earlier = 0) AND (NOT (allowance).cancelled) AND ((allowance).period_start = weir_private.period_edge((allowance).anchor, (allowance).every, (allowance).time_zone, (allowance).period_end, '-1'::integer)) AND ((allowance).period_end = weir_private.period_edge((allowance).anchor, (allowance).every, (allowance).time_zone, (allowance).period_end, 0)))  -- for Citus
 $function$
 $statement$),
 
@@ -6829,7 +6837,7 @@ CREATE OR REPLACE FUNCTION weir_private.is_nearly_full(result weir.rate_result)
  LANGUAGE sql
  IMMUTABLE
 AS $function$
-select ((result).remaining <= ((result).max_hits / 10))
+select ((result).remaining <= ((result).max_hits / 10))  -- for Citus
 $function$
 $statement$),
 
@@ -8732,7 +8740,7 @@ CREATE OR REPLACE FUNCTION weir_private.next_boundary(allowance weir_private.cre
  LANGUAGE sql
  IMMUTABLE
 AS $function$
-select CASE WHEN ((NOT (allowance).cancelled) OR ((allowance).grant_id IS NOT NULL)) THEN (allowance).period_end ELSE NULL::timestamp with time zone END
+select CASE WHEN ((NOT (allowance).cancelled) OR ((allowance).grant_id IS NOT NULL)) THEN (allowance).period_end ELSE NULL::timestamp with time zone END  -- for Citus
 $function$
 $statement$),
 
@@ -9156,7 +9164,7 @@ CREATE OR REPLACE FUNCTION weir_private.overage_for(account weir_private.account
  LANGUAGE sql
  STABLE
 AS $function$
-select (GREATEST((0)::numeric, LEAST((amount)::numeric, (weir_private.overage_left(account, kind))::numeric, (((GREATEST((account).minimum_balance, (0)::bigint))::numeric + (amount)::numeric) - ((account).balance)::numeric))))::bigint
+select (GREATEST((0)::numeric, LEAST((amount)::numeric, (weir_private.overage_left(account, kind))::numeric, (((GREATEST((account).minimum_balance, (0)::bigint))::numeric + (amount)::numeric) - ((account).balance)::numeric))))::bigint  -- for Citus
 $function$
 $statement$),
 
@@ -9342,7 +9350,7 @@ CREATE OR REPLACE FUNCTION weir_private.passes_guard(account weir_private.accoun
  LANGUAGE sql
  IMMUTABLE
 AS $function$
-select ((change >= 0) OR COALESCE(allow_overdraft, (account).allow_overdraft) OR ((((account).available)::numeric + (change)::numeric) >= ((account).minimum_balance)::numeric))
+select ((change >= 0) OR COALESCE(allow_overdraft, (account).allow_overdraft) OR ((((account).available)::numeric + (change)::numeric) >= ((account).minimum_balance)::numeric))  -- for Citus
 $function$
 $statement$),
 
@@ -9352,7 +9360,7 @@ CREATE OR REPLACE FUNCTION weir_private.passes_with_overage(account weir_private
  LANGUAGE sql
  STABLE
 AS $function$
-select (weir_private.passes_guard(account, change, allow_overdraft) OR (((((account).available)::numeric + (weir_private.overage_left(account, kind))::numeric) + (change)::numeric) >= ((account).minimum_balance)::numeric))
+select (weir_private.passes_guard(account, change, allow_overdraft) OR (((((account).available)::numeric + (weir_private.overage_left(account, kind))::numeric) + (change)::numeric) >= ((account).minimum_balance)::numeric))  -- for Citus
 $function$
 $statement$),
 
@@ -10226,7 +10234,7 @@ CREATE OR REPLACE FUNCTION weir_private.rate_denial(result weir.rate_result)
  LANGUAGE sql
  STABLE
 AS $function$
-select jsonb_strip_nulls(jsonb_build_object('code', 'rate_limited', 'message', CASE WHEN ((result).retry_at IS NULL) THEN ('the cost is more than the rate limit ever allows for '::text || weir_private.quoted((result).key)) ELSE ((('rate limit reached for '::text || weir_private.quoted((result).key)) || '; try again at '::text) || weir_private.utc_text((result).retry_at)) END, 'key', (result).key, 'max_hits', (result).max_hits, 'remaining', (result).remaining, 'retry_at', weir_private.utc_text((result).retry_at)))
+select jsonb_strip_nulls(jsonb_build_object('code', 'rate_limited', 'message', CASE WHEN ((result).retry_at IS NULL) THEN ('the cost is more than the rate limit ever allows for '::text || weir_private.quoted((result).key)) ELSE ((('rate limit reached for '::text || weir_private.quoted((result).key)) || '; try again at '::text) || weir_private.utc_text((result).retry_at)) END, 'key', (result).key, 'max_hits', (result).max_hits, 'remaining', (result).remaining, 'retry_at', weir_private.utc_text((result).retry_at)))  -- for Citus
 $function$
 $statement$),
 
@@ -10236,7 +10244,7 @@ CREATE OR REPLACE FUNCTION weir_private.reached_until(budget weir_private.credit
  LANGUAGE sql
  IMMUTABLE
 AS $function$
-select CASE WHEN (((budget).used)::numeric >= GREATEST((share * ((budget).max)::numeric), (1)::numeric)) THEN (budget).period_end ELSE NULL::timestamp with time zone END
+select CASE WHEN (((budget).used)::numeric >= GREATEST((share * ((budget).max)::numeric), (1)::numeric)) THEN (budget).period_end ELSE NULL::timestamp with time zone END  -- for Citus
 $function$
 $statement$),
 
@@ -10964,7 +10972,7 @@ CREATE OR REPLACE FUNCTION weir_private.replay_bill(hold weir_private.credit_hol
  LANGUAGE sql
  STABLE
 AS $function$
-select weir_private.as_replay(NULL::weir.finished_hold, (('{"unpaid": 0}'::jsonb || (hold).settlement) || jsonb_build_object('ok', (COALESCE(((hold).settlement -> 'unpaid'::text), '0'::jsonb) = '0'::jsonb))))
+select weir_private.as_replay(NULL::weir.finished_hold, (('{"unpaid": 0}'::jsonb || (hold).settlement) || jsonb_build_object('ok', (COALESCE(((hold).settlement -> 'unpaid'::text), '0'::jsonb) = '0'::jsonb))))  -- for Citus
 $function$
 $statement$),
 
@@ -10974,7 +10982,7 @@ CREATE OR REPLACE FUNCTION weir_private.report_of(ticket weir_private.tickets, i
  LANGUAGE sql
  IMMUTABLE
 AS $function$
-select weir_private.new_report((ticket).owner, (ticket).hold_id, (ticket).bucket, (ticket).used, is_final, NULL::timestamp with time zone, (ticket).expires_at, description, metadata)
+select weir_private.new_report((ticket).owner, (ticket).hold_id, (ticket).bucket, (ticket).used, is_final, NULL::timestamp with time zone, (ticket).expires_at, description, metadata)  -- for Citus
 $function$
 $statement$),
 
@@ -11654,7 +11662,7 @@ CREATE OR REPLACE FUNCTION weir_private.save_account(account weir_private.accoun
  RETURNS weir_private.account
  LANGUAGE sql
 AS $function$
-select CASE WHEN ((account).spent IS NULL) THEN CASE WHEN ((account).drawn IS NULL) THEN account ELSE weir_private.save_draws(account) END WHEN ((account).drawn IS NULL) THEN weir_private.save_spending(account) ELSE weir_private.save_spending(weir_private.save_draws(account)) END
+select CASE WHEN ((account).spent IS NULL) THEN CASE WHEN ((account).drawn IS NULL) THEN account ELSE weir_private.save_draws(account) END WHEN ((account).drawn IS NULL) THEN weir_private.save_spending(account) ELSE weir_private.save_spending(weir_private.save_draws(account)) END  -- for Citus
 $function$
 $statement$),
 
@@ -13708,7 +13716,7 @@ CREATE OR REPLACE FUNCTION weir_private.unit_of(kept weir_private.credit_currenc
  LANGUAGE sql
  IMMUTABLE
 AS $function$
-select (('1e-'::text || ((kept).scale)::text))::numeric
+select (('1e-'::text || ((kept).scale)::text))::numeric  -- for Citus
 $function$
 $statement$),
 
