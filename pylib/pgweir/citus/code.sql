@@ -58,12 +58,12 @@ $$;
 create or replace function weir_node.drop_scaffolding() returns void
 language plpgsql set client_min_messages = warning as $$
 begin
-  drop view if exists weir_node.functions, weir_node.objects;
   drop function if exists
     weir_node.generated_code,
     weir_node.adapt_code, weir_node.adapted, weir_node.body_of, weir_node.head_of,
     weir_node.key_of, weir_node.names_in, weir_node.own_call, weir_node.plan,
     weir_node.plpgsql_body, weir_node.quote_bodies, weir_node.routable, weir_node.routed_body,
     weir_node.used_by, weir_node.users_of, weir_node.wrap_definers cascade;
+  drop view if exists weir_node.functions, weir_node.objects;
 end
 $$;

@@ -131,7 +131,7 @@ def lively_database() -> Iterator[str]:
     """The DSN of the example, which is removed afterwards."""
 
     def carry_on() -> None:
-        while not stopping.wait(5):
+        while not stopping.wait(60):
             company.work(1)
 
     logging.getLogger("pgweir.worker").disabled = True  # Its burials are part of the show.
