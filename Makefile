@@ -37,7 +37,7 @@ lint: .venv/.dev postgres
 bench: .venv/.bench postgres
 	$(BIN)/python -m bench $(ARGS)
 
-stress: .venv/.base postgres
+stress: .venv/.console postgres
 	@PATH="$$PATH:/usr/sbin" command -v pgbouncer >/dev/null || scripts/install-packages pgbouncer
 	$(BIN)/python -m stress $(ARGS)
 

@@ -10,19 +10,20 @@ import click
 from pgweir.cli.output import progress
 from pgweir.db.dsn import connect
 from stress.audit import audit
-from stress.broken_locks import BREAKAGES
+from stress.faults import faults_for
 from stress.report import print_report
+from stress.sabotage import SABOTAGE
 from stress.servers import running_pair
-from stress.storm import Storm, faults_for
+from stress.storm import Storm
 
 _SHARE_BEFORE_UPGRADE = 0.05
 
 
-def _go_through(storm: Storm, operations: int, crashes: int, broken_locks: list[str]) -> None:
-    storm.begin_on_format_1()
+def _go_through(storm: Storm, operations: int, crashes: int, sabotaged: list[str]) -> None:
+    storm.begin_on_format_2()
     before = int(operations * _SHARE_BEFORE_UPGRADE)
     storm.wait_for_operations(before)
-    storm.upgrade(broken_locks)
+    storm.upgrade(sabotaged)
     faults = faults_for(crashes)
     step = (operations - before) // (len(faults) + 1)
     with progress() as bar:
@@ -40,14 +41,14 @@ def _go_through(storm: Storm, operations: int, crashes: int, broken_locks: list[
 @click.option("--seed", default=1, help="For the choice of operations and victims.")
 @click.option("--seconds", type=int, help="Give up after this long. By default it fits the run.")
 @click.option(
-    "--break-lock",
-    "broken_locks",
-    type=click.Choice(list(BREAKAGES)),
+    "--sabotage",
+    "sabotaged",
+    type=click.Choice(list(SABOTAGE)),
     multiple=True,
-    help="Break this lock after the upgrade, so that the audit must fail.",
+    help="Break this part after the upgrade, so that the audit must fail.",
 )
 def main(
-    operations: int, crashes: int, seed: int, seconds: int | None, broken_locks: list[str]
+    operations: int, crashes: int, seed: int, seconds: int | None, sabotaged: list[str]
 ) -> None:
     """Upgrade, kill, crash and fail over under load, then audit. Exits 1 on a violation."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -58,9 +59,9 @@ def main(
         TemporaryDirectory() as folder,
         Storm(servers, Path(folder), seed, patience) as storm,
     ):
-        _go_through(storm, operations, crashes, broken_locks)
+        _go_through(storm, operations, crashes, sabotaged)
         with connect(servers.dsn()) as db:
-            violations = audit(db, storm.journal)
+            violations = audit(db, storm.fleet.journal)
             print_report(db, storm, violations, time.monotonic() - started)
     raise SystemExit(any(violations.values()))
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
+from datetime import datetime
 from io import RawIOBase
 from typing import BinaryIO, Literal
 
@@ -21,12 +22,18 @@ class Operation:
     writes: int = 1
     """How many rows bear the key, if it is accepted."""
     used: int | None = None
-    """What a hold or a ticket must be settled for, even after a cancellation."""
+    """What a hold or a ticket must be settled for, even if cancelled, or late usage booked at."""
     limit_key: str | None = None
-    """A rate limit that it spent from, or a lease that it held from `since` to `until`."""
+    """A rate limit that it hit, a lease that it held from `since` to `until`, or a customer."""
     hits: int = 0
     since: float | None = None
     until: float | None = None
+    delivered: int | None = None
+    """How many tokens of a stream arrived."""
+    abandoned: int = 0
+    """How many more had been ordered when the reader hung up."""
+    happened_at: datetime | None = None
+    """The time of a payment provider's event."""
     error: str | None = None
 
     def append_to(self, journal: RawIOBase) -> None:

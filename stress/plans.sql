@@ -1,4 +1,4 @@
--- What the application sets up after the upgrade. Its terms stay in these tables, for the audit.
+-- The allowances and budgets of format 2. Their terms stay in these tables, for the audit.
 -- A period lasts at least a minute, so the anchors are spread out: some boundary is always near.
 -- Small owners run into their limits, and large ones have credit to roll over.
 

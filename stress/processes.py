@@ -16,9 +16,10 @@ class Process:
 
     def __init__(self, command: list[str], log: Path, **options: Any) -> None:
         self._command, self._log, self._options = command, log, options
-        self._start()
+        self.start()
 
-    def _start(self) -> None:
+    def start(self) -> None:
+        """Runs the command again, after `kill` or `shut_down`."""
         with self._log.open("w") as log:
             self._running = subprocess.Popen(self._command, stderr=log, **self._options)
 
@@ -27,10 +28,15 @@ class Process:
         self._running.kill()
         self._running.wait()
 
+    def shut_down(self) -> None:
+        """Asks it to end, as a deploy does, and waits until it has."""
+        self._running.terminate()
+        self._running.wait(timeout=60)
+
     def kill_and_replace(self) -> None:
         """Kills it, and runs the same command again."""
         self.kill()
-        self._start()
+        self.start()
 
     def has_logged(self, words: str) -> bool:
         """Whether it has written these words since it was last started."""

@@ -4,10 +4,12 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from psycopg.conninfo import make_conninfo
 
 from pgweir.cluster import Cluster
+from pgweir.db.dsn import connect
 
 _SETTINGS = {
     "deadlock_timeout": "50ms",
@@ -25,6 +27,11 @@ _SETTINGS = {
 
 class Server(Cluster):
     """A private server that can become another's standby, and take over from it."""
+
+    @property
+    def socket(self) -> Path:
+        """Where it listens."""
+        return self.folder / f".s.PGSQL.{self.port}"
 
     def follow(self, primary: Cluster) -> None:
         """Replaces its data with a copy of the primary's, and starts as that one's standby."""
@@ -53,6 +60,16 @@ class Pair:
         """Leads to whichever server is the primary when a connection is made."""
         hosts = f"{self.primary.folder},{self.standby.folder}"
         return make_conninfo(self.primary.dsn(), host=hosts, target_session_attrs="read-write")
+
+    def run(self, script: str, *arguments: object) -> None:
+        """Runs SQL on the primary."""
+        with connect(self.dsn()) as db:
+            db.execute(script.encode(), arguments or None)
+
+    def ask(self, question: str, *arguments: object) -> bool:
+        """The primary's answer to a query for one boolean."""
+        with connect(self.dsn()) as db:
+            return bool(db.execute(question.encode(), arguments or None).fetchall()[0][0])
 
     def crash_and_recover(self) -> None:
         """Crashes the primary, and starts it again."""

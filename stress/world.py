@@ -1,5 +1,6 @@
-"""The keys and limits that the clients and the audit share with schema.sql and plans.sql."""
+"""The keys and limits that the clients and the audit share with the SQL scripts."""
 
+from datetime import datetime, timedelta
 from random import Random
 
 USERS, LISTINGS, PLANS = 16, 128, 16
@@ -11,6 +12,17 @@ HITS_PER_SECOND = 5
 """Of each `tight:` rate limit."""
 COUNTED = 10**9, "1 day"
 """The terms of a rate limit that forgets no hit during a run."""
+ORDERS, TIERS = 16, 3
+
+SITES = "relayed", "pooled"
+SITE_RAISED = 599
+"""The status of a response to a request that raised."""
+SECONDS_A_TOKEN = 0.05
+RICH_VIEWER = "viewer:0"
+
+SHORT_LOCK_TIMEOUT, SHORT_TIMEOUT, STREAM_TTL = (timedelta(seconds=s) for s in (1, 2, 3))
+STALL_SECONDS = 3.5
+"""Of a lock or a silence. It outlasts those three, and the three seconds of a settlement."""
 
 
 def amount(dice: Random) -> int:
@@ -38,6 +50,21 @@ def hot_owner(dice: Random) -> str:
 
 def org(dice: Random) -> str:
     return f"org:{dice.randrange(PLANS)}"
+
+
+def viewer(dice: Random) -> str:
+    """One who pays for streams. All but the rich one are on a plan, and run out."""
+    return f"viewer:{dice.randrange(4)}"
+
+
+def customer(dice: Random) -> str:
+    """One whose plan changes by webhook, and whom late usage may leave in debt."""
+    return f"customer:{dice.randrange(8)}"
+
+
+def plan_of(event: datetime) -> str:
+    """It follows from the time, so the audit knows it even for an event that got no answer."""
+    return f"tier_{event.microsecond % TIERS}"
 
 
 def spender(dice: Random) -> list[str]:

@@ -5,10 +5,11 @@ from typing import Any
 
 import psycopg
 
-from stress.audit import credits, jobs, lifecycles, limits, writes
+from stress.audit import credits, jobs, lifecycles, limits, orders, streams, subscriptions, writes
 from stress.audit.allowances import count_wrong_balances
 
-_QUERIES = writes.CHECKS | credits.CHECKS | lifecycles.CHECKS | limits.CHECKS | jobs.CHECKS
+_SUBJECTS = writes, credits, subscriptions, streams, lifecycles, orders, limits, jobs
+_QUERIES = {name: sql for subject in _SUBJECTS for name, sql in subject.CHECKS.items()}
 
 
 def audit(db: psycopg.Connection[Any], journal: Path) -> dict[str, int]:
@@ -26,7 +27,8 @@ def _load(db: psycopg.Connection[Any], journal: Path) -> None:
     db.execute("""
         create temporary table journal (
           kind text, key text, outcome text, writes integer, used bigint, limit_key text,
-          hits integer, since numeric, until numeric, error text)""")
+          hits integer, since numeric, until numeric, delivered integer, abandoned integer,
+          happened_at timestamptz, error text)""")
     with db.cursor().copy("copy journal from stdin") as copy:
         copy.write(journal.read_bytes())
     db.execute("set work_mem = '256MB'; set jit = off; analyze")

@@ -11,9 +11,11 @@ _SPENDING = """
     where e.kind in ('deduct', 'capture', 'refund')"""
 
 CHECKS = {
+    # Late usage may leave a customer in debt, so those have a check of their own.
     "no balance was ever below zero": """
         select count(*) from (
           select sum(amount) over (partition by owner order by entry_id) from weir.credit_entries
+          where owner not like 'customer:%'
         ) running (balance) where balance < 0""",
     "no transfer or atomic batch is there in part": """
         select count(*) from (

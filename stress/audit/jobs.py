@@ -7,7 +7,21 @@ CHECKS = {
           and r.key = coalesce(args ->> 'key', args ->> 'history_id', job_id::text)
         where (r.key is null or status <> case
             when args -> 'cancelled' = 'true' then 'cancelled' else 'completed' end)
-          and not (j.job = 'tick' and status in ('pending', 'running'))""",
+          and not (j.job = 'tick' and status in ('pending', 'running'))
+          and not exists (select from groups g where g.group_id = j.group_id and failures > 0)""",
+    "each group ended once, with `then` or else with `on_failure`": """
+        select count(*) from groups left join (
+          select args ->> 'group', string_agg(job, ' ') from weir.jobs
+          where args ? 'group' group by 1
+        ) endings (key, jobs) using (key)
+        where jobs is distinct from case failures when 0 then 'then' else 'on_failure' end""",
+    "no `then` came before the last member of its group had ended": """
+        select count(*) from groups g
+        join weir.jobs ending on ending.job = 'then' and ending.args ->> 'group' = g.key
+        join weir.jobs member on member.group_id = g.group_id
+        where not exists (
+          select from runs r where r.job = 'member' and r.key = member.job_id::text
+            and r.ended_at < ending.created_at)""",
     "no subprocess outlived its job": "select count(*) from runs where job = 'orphan'",
     # Each second without a job adds one to `missed`, and a second with two takes one off. That may
     # happen once, since the job of a late tick can be written just after the next second begins.

@@ -7,7 +7,7 @@ CHECKS = {
         select count(*) from (
           select sum((to_state = 'active')::integer - (from_state = 'active')::integer)
                    over (partition by subject::bigint % {USERS} order by history_id)
-          from weir_private.history where from_state is not null
+          from weir_private.history where lifecycle = 'listing' and from_state is not null
         ) running (active) where active > {QUOTA}""",
     "no plain insert passed the quota": f"""
         select count(*) from (
@@ -21,7 +21,7 @@ CHECKS = {
     "every row is in the state that its history ends in": """
         select count(*) from listings left join (
           select distinct on (subject) subject, to_state from weir_private.history
-          where to_state is not null order by subject, history_id desc
+          where lifecycle = 'listing' and to_state is not null order by subject, history_id desc
         ) last on subject = id::text
         where status is distinct from to_state""",
     "every publish has its charge and its job": """

@@ -10,7 +10,9 @@ WRITTEN = """
     union all
     select key, 'listings', 0 from listings where key is not null
     union all
-    select key, owner, 0 from plan_changes;
+    select key, owner, 0 from plan_changes
+    union all
+    select key, 'groups', 0 from groups;
 
     create temporary table totals as
     select key, count(*) as times, count(distinct place) as places, sum(amount) as amount
@@ -27,7 +29,7 @@ CHECKS = {
     "nothing was written by a call that was refused or aborted": """
         select count(*) from journal join totals using (key)
         where outcome in ('refused', 'aborted')""",
-    "each ticket and hold block was charged what it used, even if cancelled": """
+    "each ticket, hold block and late usage was charged what it used": """
         select count(*) from journal left join totals using (key)
         where outcome in ('accepted', 'cancelled') and used <> -coalesce(amount, 0)""",
     "no block left its hold or ticket open, even if cancelled": """

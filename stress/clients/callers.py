@@ -6,13 +6,24 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial, wraps
 from itertools import count
 from pathlib import Path
 from random import Random
 from typing import Any, TypeVar
 
-from pgweir import LockTimeout, OutcomeUnknown, QuotaExceeded, Refused, Unavailable, is_conflict
+from pgweir import (
+    LockTimeout,
+    OutcomeUnknown,
+    QuotaExceeded,
+    Refused,
+    Unavailable,
+    Weir,
+    is_conflict,
+)
+from pgweir.db.options import ISOLATION_LEVELS
 from pgweir.errors import sqlstate_of
+from pgweir.types import SyncTransaction
 from stress.journal import Operation, Outcome
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -43,6 +54,18 @@ class Mix:
     def draw(self, dice: Random) -> str:
         """A kind, by weight."""
         return dice.choice(self._urn)
+
+
+def in_transaction(
+    function: Callable[[Operation, Random, SyncTransaction], None],
+) -> Callable[[Operation, Random, Weir], None]:
+    """Runs the operation as one transaction, at any isolation level."""
+
+    @wraps(function)
+    def run(op: Operation, dice: Random, weir: Weir) -> None:
+        weir.run(partial(function, op, dice), isolation=dice.choice(ISOLATION_LEVELS))
+
+    return run
 
 
 class Caller:
@@ -81,17 +104,13 @@ class Caller:
         operation.append_to(self._journal)
 
 
-class AbortedByUpgrade(Exception):
-    """A call that was waiting for the upgrade failed whole, as the docs allow."""
-
-
 def _outcome_of(error: Exception, operation: Operation) -> Outcome:
     if isinstance(error, TimeoutError):  # This is how a deadline's cancellation comes out.
         return "cancelled" if _is_only_cancellation(error) else "unknown"
     if isinstance(error, Refused) or sqlstate_of(error) == QuotaExceeded.sqlstate:
         # A ticket that lapsed during an outage may be settled for less than was used.
         return "unknown" if operation.used else "refused"
-    if is_conflict(error) or isinstance(error, AbortedByUpgrade):
+    if is_conflict(error):
         return "unknown" if operation.used else "aborted"
     if isinstance(error, _FAULTS):
         return "unknown"
@@ -109,7 +128,7 @@ def _is_only_cancellation(error: BaseException | None) -> bool:
     )
 
 
-def run_threads(mix: Mix, clients: Sequence[object]) -> None:
+def run_threads(mix: Mix, clients: Sequence[object], pause: float = 0) -> None:
     """Runs a thread for each client to call on. Returns as soon as one of them ends."""
     ended = threading.Event()
 
@@ -120,6 +139,8 @@ def run_threads(mix: Mix, clients: Sequence[object]) -> None:
                     operate(operation, caller.dice, client)
                 if operation.outcome in ("unknown", "error"):
                     time.sleep(PAUSE_AFTER_FAULT)
+                elif pause:
+                    time.sleep(pause)
         finally:
             ended.set()
 

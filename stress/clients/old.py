@@ -1,4 +1,4 @@
-"""A client that was written for format 1. It sends that release's SQL, as prepared statements."""
+"""A client that was written for format 2. It sends that release's SQL, as prepared statements."""
 
 import os
 from collections.abc import Iterator
@@ -9,9 +9,9 @@ from typing import Any
 import psycopg
 from psycopg.types.json import Jsonb
 
-from pgweir import OutcomeUnknown, Refused, is_conflict
+from pgweir import OutcomeUnknown, Refused
 from stress import world
-from stress.clients.callers import AbortedByUpgrade, Mix, run_threads
+from stress.clients.callers import Mix, run_threads
 from stress.journal import Operation
 
 mix = Mix("old")
@@ -22,7 +22,6 @@ class Database:
 
     def __init__(self) -> None:
         self._connection: psycopg.Connection[Any] | None = None
-        self._version = 0
 
     def ask(self, query: str, *arguments: object) -> Any:
         """The one value that the query gives."""
@@ -39,18 +38,11 @@ class Database:
         try:
             if self._connection is None or self._connection.closed:
                 self._connection = psycopg.connect(os.environ["PGWEIR_DSN"], autocommit=True)
-                self._version = self._schema_version()
             yield self._connection
         except psycopg.Error as error:
             if self._connection is None or self._connection.closed:
                 raise OutcomeUnknown("no connection") from error
-            if not is_conflict(error) and self._version < self._schema_version():
-                self._version = self._schema_version()
-                raise AbortedByUpgrade from error
             raise
-
-    def _schema_version(self) -> int:
-        return int(self.ask("select weir.schema_version()"))
 
 
 @mix.weight(10)
@@ -69,6 +61,20 @@ def hold_and_capture(op: Operation, dice: Random, db: Database) -> None:
     hold = "select hold_id from weir.hold_credits(%s, 20, '5 seconds', description => %s)"
     hold_id = db.ask(hold, owner, op.key)
     db.attempt("try_capture_hold(%s, %s, %s)", owner, hold_id, world.amount(dice))
+
+
+@mix.weight(4)
+def spend_allowance(op: Operation, dice: Random, db: Database) -> None:
+    owner = f"subscriber:{dice.randrange(world.PLANS)}"
+    db.attempt("try_deduct_credits(%s, %s, %s)", owner, world.amount(dice), op.key)
+
+
+@mix.weight(2)
+def settle_ticket(op: Operation, dice: Random, db: Database) -> None:
+    request = Jsonb({"credits": {"owner": world.hot_owner(dice), "amount": 20}})
+    ticket = db.ask("select ticket from weir.admit(%s, ttl => '5 seconds')", request)
+    op.used = world.amount(dice)
+    db.attempt("settle_admission(%s, %s, description => %s)", ticket, op.used, op.key)
 
 
 @mix.weight(4)

@@ -1,35 +1,21 @@
 """Threads that share one Weir. They call alone, and in transactions at every isolation level."""
 
 import time
-from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
-from functools import partial, wraps
+from functools import partial
 from random import Random
 from typing import get_args
 
 from pgweir import Change, Refused, Weir
 from pgweir.credits.plans import OnChange
-from pgweir.db.options import ISOLATION_LEVELS
 from pgweir.types import SyncTransaction
 from stress import world
-from stress.clients.callers import Mix, run_threads
+from stress.clients.callers import Mix, in_transaction, run_threads
 from stress.clients.duels import duel
 from stress.journal import Operation
 
 _THREADS = 6
 mix = Mix("threads")
-
-
-def in_transaction(
-    function: Callable[[Operation, Random, SyncTransaction], None],
-) -> Callable[[Operation, Random, Weir], None]:
-    """Runs the operation as one transaction, at any isolation level."""
-
-    @wraps(function)
-    def run(op: Operation, dice: Random, weir: Weir) -> None:
-        weir.run(partial(function, op, dice), isolation=dice.choice(ISOLATION_LEVELS))
-
-    return run
 
 
 # Credits
@@ -236,6 +222,14 @@ def duel_for_credit(op: Operation, dice: Random, weir: Weir) -> None:
     op.writes = 0
     contest = "select ok from weir.try_deduct_credits(%s, 1)"
     duel(weir, "select ok from weir.add_credits(%s, 1)", contest, op.key)
+
+
+@mix.weight(1)
+def duel_for_overage(op: Operation, dice: Random, weir: Weir) -> None:
+    op.writes = 0
+    contest = """select ok from weir.try_deduct_credits(
+                   %s, (select amount + overage_max from tiers where plan = 'tier_0'))"""
+    duel(weir, "select weir.subscribe(%s, 'tier_0')", contest, op.key)
 
 
 @mix.weight(2)

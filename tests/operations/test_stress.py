@@ -1,13 +1,14 @@
 import re
 import subprocess
 import sys
+from datetime import UTC, datetime
 
 import click
 import pytest
 
 from stress.audit import audit
-from stress.broken_locks import BREAKAGES, break_lock
 from stress.journal import Counts, Operation
+from stress.sabotage import SABOTAGE, sabotage
 from stress.world import HITS_PER_SECOND, SLOTS
 from tests.support import ROOT, needs_program
 
@@ -32,6 +33,22 @@ DAMAGE = """
     select weir.enqueue_job('exclusive'), weir.enqueue_job('tick') from generate_series(1, 50);
     insert into runs select 'exclusive', 'k', 1, now(), 'infinity' from generate_series(1, 2);
     insert into runs values ('orphan', 'k', null, now(), now());
+    insert into groups select 'g', weir.open_job_group(), 0;
+    select weir.enqueue_job('member', group_id => group_id) from groups;
+    select weir.enqueue_job('then', '{"group": "g"}') from generate_series(1, 2);
+
+    insert into closed_books select now(), until, digest_of_books(now(), until)
+    from (values (now() + interval '1 day')) closing (until);
+    select weir.subscribe('customer:1', 'tier_1', as_of => now());
+    update weir_private.subscription_changes set as_of = now();
+    select weir.deduct_credits('customer:0', 1000, allow_overdraft => true);
+    update tiers set overage_max = 1;
+
+    select weir.deduct_credits('viewer:0', 4, 'stream ' || key)
+    from unnest('{live,killed}'::text[]) key;
+    insert into last_reports values ('stream killed', 5);
+    select weir.deduct_credits('escrow:0', 1);
+
     update weir_private.credit_owners set version = 0"""
 
 LIES = [
@@ -39,6 +56,11 @@ LIES = [
     Operation("any", "1-twice", "refused"),
     Operation("any", "1-block", "cancelled", used=1),
     Operation("any", "1-failed", "error", error="two\nlines\tand a \\"),
+    Operation("any", "live", "accepted", 0, delivered=5),
+    Operation("any", "killed", delivered=9),
+    Operation(
+        "any", "1-event", "accepted", 0, limit_key="customer:0", happened_at=datetime.now(UTC)
+    ),
     *[Operation("any", "1-hit", "accepted", 0, limit_key="tight:0", since=1)]
     * (HITS_PER_SECOND + 1),
     *[Operation("any", "1-slot", limit_key="streams:0", since=1, until=2)] * (SLOTS + 1),
@@ -55,7 +77,7 @@ def storm(*options):
 
 @pytest.fixture
 def application(db):
-    for script in ("schema.sql", "plans.sql"):
+    for script in ("schema.sql", "plans.sql", "billing.sql"):
         db.run((ROOT / "stress" / script).read_text())
     return db
 
@@ -66,20 +88,27 @@ def test_a_short_storm_passes_its_audit():
 
 
 @pytest.mark.timeout(600)
-def test_the_audit_notices_each_broken_lock():
-    done = storm("--operations=100", "--crashes=0", *(f"--break-lock={lock}" for lock in BREAKAGES))
+def test_the_audit_notices_each_sabotage():
+    done = storm("--operations=100", "--crashes=0", *(f"--sabotage={part}" for part in SABOTAGE))
     assert done.returncode == 1
-    assert set(re.findall(r"(?m)^ (no .*?) +[1-9]\d* $", done.stdout)) >= {
+    assert set(re.findall(r"(?m)^ (\S.*?) +[1-9]\d* $", done.stdout)) >= {
         "no balance was ever below zero",
         "no plain insert passed the quota",
         "no acknowledged hit was lost",
+        "what was delivered is charged or unpaid",
+        "each subscription is that of its newest event",
+        "no event was applied twice, or after a newer one",
+        "overage never passed the maximum of the plan in force",
+        "closed books never changed",
+        "each escrow holds the price of a paid order, and else nothing",
+        "each group ended once, with `then` or else with `on_failure`",
     }
 
 
-def test_a_breakage_that_no_longer_fits_is_an_error(db):
-    break_lock(db, "rate")
+def test_a_sabotage_that_no_longer_fits_is_an_error(db):
+    sabotage(db, "rate")
     with pytest.raises(click.ClickException, match="0 matches"):
-        break_lock(db, "rate")
+        sabotage(db, "rate")
 
 
 def test_every_check_of_the_audit_can_fail(application, tmp_path):

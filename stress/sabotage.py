@@ -1,4 +1,4 @@
-"""Breaks a lock on purpose, to show that the audit notices. Only for a private server."""
+"""Breaks a part of pgweir on purpose, to show that the audit notices. Only for a private server."""
 
 import re
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import click
 import psycopg
 
-# For each lock: the function that takes it, and the patterns to replace in its definition.
-BREAKAGES = {
+# For each part: its function, and the patterns to replace in its definition.
+SABOTAGE = {
     # The lock also hands out ids, and without it the ledger's primary key would stop every race.
     # So the lock stays, but the guard goes by what was available before it was taken.
     "owner": (
@@ -23,12 +23,21 @@ BREAKAGES = {
     ),
     "quota": ("weir_private.lock_quota", {r"\nbegin\n": r"\g<0> return false;"}),
     "rate": ("weir_private.lock_window", {r"for no key update": ""}),
+    "billing": ("weir_private.bill_usage", {r"v_due bigint := report\.used": r"\g<0> / 2"}),
+    "webhooks": ("weir_private.is_stale_event", {r"\nbegin\n": r"\g<0> return false;"}),
+    "overage": ("weir_private.overage_left", {r" - v_allowance\.overage, 0": ", 0"}),
+    "books": ("weir_private.closed_until", {r"\nbegin\n": r"\g<0> return '-infinity';"}),
+    "escrow": ("weir_private.make_transfers", {r"\nbegin\n": r"\g<0> return null;"}),
+    "groups": (
+        "weir_private.follow_group",
+        {r"return \((weir_private\.insert_job\(.*\))\)": r"perform \1; \g<0>"},
+    ),
 }
 
 
-def break_lock(db: psycopg.Connection[Any], lock: str) -> None:
+def sabotage(db: psycopg.Connection[Any], part: str) -> None:
     """Replaces the installed function. Raises if it has changed so that a pattern does not fit."""
-    function, changes = BREAKAGES[lock]
+    function, changes = SABOTAGE[part]
     ((definition,),) = db.execute("select pg_get_functiondef(%s::regproc)", [function])
     for pattern, replacement in changes.items():
         definition, matches = re.subn(pattern, replacement, definition)
