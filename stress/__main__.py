@@ -29,9 +29,9 @@ def _go_through(storm: Storm, operations: int, crashes: int, sabotaged: list[str
     with progress() as bar:
         for number, fault in enumerate(bar.track(faults, description="Faults"), start=1):
             # Even a run that is ahead of its count gets back to work between two faults.
-            storm.wait_for_operations(before + step * number, at_least_more=step // 2)
+            storm.wait_for_operations(before + step * number, at_least_more=step // 4)
             storm.strike(fault)
-    storm.wait_for_operations(operations, at_least_more=step // 2)
+    storm.wait_for_operations(operations, at_least_more=step // 4)
     storm.wind_down()
 
 

@@ -78,11 +78,12 @@ class Faults:
     # Stalls go on while the next faults strike.
 
     def _owners_locked(self) -> None:
+        self._site_in_mid_stream()
         db = connect(self._servers.dsn())
-        self._stall_until(db.close)
         db.execute("begin")
-        for owner in (world.customer(self._dice), world.viewer(self._dice)):
+        for owner in (world.customer(self._dice), *world.VIEWERS):
             db.execute("select weir.add_credits(%s, 1)", [owner])
+        self._stall_until(db.close)
 
     def _connections_silent(self) -> None:
         self._fleet.relay.silence()

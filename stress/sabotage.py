@@ -27,7 +27,11 @@ SABOTAGE = {
     "webhooks": ("weir_private.is_stale_event", {r"\nbegin\n": r"\g<0> return false;"}),
     "overage": ("weir_private.overage_left", {r" - v_allowance\.overage, 0": ", 0"}),
     "books": ("weir_private.closed_until", {r"\nbegin\n": r"\g<0> return '-infinity';"}),
-    "escrow": ("weir_private.make_transfers", {r"\nbegin\n": r"\g<0> return null;"}),
+    # Each move gives its escrow a credit. That owner's name sorts before any trader's.
+    "escrow": (
+        "weir_private.make_transfers",
+        {r"\nbegin\n": r"\g<0> perform weir.add_credits(least(legs[1].payer, legs[1].payee), 1);"},
+    ),
     "groups": (
         "weir_private.follow_group",
         {r"return \((weir_private\.insert_job\(.*\))\)": r"perform \1; \g<0>"},

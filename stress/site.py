@@ -19,11 +19,10 @@ weir = AsyncWeir(pool_size=4, lock_timeout=world.SHORT_LOCK_TIMEOUT, timeout=wor
 
 
 def demand(scope: Scope, receive: Receive) -> Demand:
-    """It reserves less than a stream uses, so an owner who runs out is left with unpaid usage."""
     query = Request(scope).query_params
     return Demand(
         weir.credits(query["owner"]),
-        1,
+        int(query["reserve"]),
         spender=[os.environ["STRESS_SITE"]],
         ttl=world.STREAM_TTL,
         idempotency_key=query["key"],

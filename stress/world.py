@@ -18,7 +18,9 @@ SITES = "relayed", "pooled"
 SITE_RAISED = 599
 """The status of a response to a request that raised."""
 SECONDS_A_TOKEN = 0.05
-RICH_VIEWER = "viewer:0"
+VIEWERS = [f"viewer:{number}" for number in range(4)]
+"""They pay for streams. All but the rich one are on a plan, and run out."""
+RICH_VIEWER = VIEWERS[0]
 
 SHORT_LOCK_TIMEOUT, SHORT_TIMEOUT, STREAM_TTL = (timedelta(seconds=s) for s in (1, 2, 3))
 STALL_SECONDS = 3.5
@@ -50,11 +52,6 @@ def hot_owner(dice: Random) -> str:
 
 def org(dice: Random) -> str:
     return f"org:{dice.randrange(PLANS)}"
-
-
-def viewer(dice: Random) -> str:
-    """One who pays for streams. All but the rich one are on a plan, and run out."""
-    return f"viewer:{dice.randrange(4)}"
 
 
 def customer(dice: Random) -> str:

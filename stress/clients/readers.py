@@ -20,10 +20,10 @@ _LONG = int(4 / world.SECONDS_A_TOKEN)  # outlasts a report and a deploy's grace
 mix = Mix("readers")
 
 
-def _tokens(op: Operation, site: Path, owner: str, count: int) -> Iterator[None]:
+def _tokens(op: Operation, site: Path, owner: str, count: int, reserve: int = 1) -> Iterator[None]:
     """Counts each token as it arrives. Raises unless they all do."""
     op.writes, op.delivered = 0, 0
-    query = urlencode({"key": op.key, "owner": owner, "tokens": count})
+    query = urlencode({"key": op.key, "owner": owner, "tokens": count, "reserve": reserve})
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.connect(str(site))
@@ -54,7 +54,7 @@ def _require_admitted(response: HTTPResponse) -> None:
 
 @mix.weight(12)
 def short_stream(op: Operation, dice: Random, site: Path) -> None:
-    list(_tokens(op, site, world.viewer(dice), dice.randint(1, 8)))
+    list(_tokens(op, site, dice.choice(world.VIEWERS), dice.randint(1, 8)))
 
 
 @mix.weight(4)
@@ -62,10 +62,16 @@ def long_stream(op: Operation, dice: Random, site: Path) -> None:
     list(_tokens(op, site, world.RICH_VIEWER, _LONG))
 
 
+@mix.weight(1)
+def unpaid_stream(op: Operation, dice: Random, site: Path) -> None:
+    """With nothing to reserve, even an owner who has nothing is admitted."""
+    list(_tokens(op, site, "viewer:penniless", dice.randint(1, 8), reserve=0))
+
+
 @mix.weight(2)
 def hang_up(op: Operation, dice: Random, site: Path) -> None:
     op.abandoned = 8
-    next(_tokens(op, site, world.viewer(dice), 1 + op.abandoned))
+    next(_tokens(op, site, dice.choice(world.VIEWERS), 1 + op.abandoned))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from stress import world
 from stress.clients.callers import PAUSE_AFTER_FAULT, Caller, Mix
 from stress.journal import Operation
 
-_TASKS = 48
+_TASKS = 128
 _SHARE_WITH_DEADLINE = 0.1
 mix = Mix("tasks")
 
