@@ -12,9 +12,9 @@ from stress.servers import Pair
 
 _TWO_ROUNDS = [
     [
+        "worker killed",
         "owners locked",
         "connections silent",
-        "worker killed",
         "client killed",
         "site killed",
         "backends killed",
@@ -71,8 +71,7 @@ class Faults:
         self._stalls: list[threading.Timer] = []
 
     def cause(self, fault: str) -> None:
-        """Waits until what the last fault destroyed is up again, and causes this one."""
-        self._wait_until(self._fleet.is_up)
+        """What it replaces may still be starting when it returns."""
         getattr(self, "_" + fault.replace(" ", "_"))()
 
     # Stalls go on while the next faults strike.
@@ -100,13 +99,18 @@ class Faults:
     # Programs
 
     def _client_killed(self) -> None:
-        self._dice.choice(self._fleet.clients).kill_and_replace()
+        client = self._dice.choice(self._fleet.clients)
+        client.kill()
+        self._servers.run("insert into killed_clients values (%s, now())", client.pid)
+        client.start()
 
     def _worker_killed(self) -> None:
+        self._wait_until(self._fleet.is_up)
         self._dice.choice(self._fleet.workers).kill_and_replace()
 
     def _pooler_killed(self) -> None:
         self._fleet.pooler.kill_and_replace()
+        self._wait_until(self._fleet.is_up)
 
     def _site_killed(self) -> None:
         name = self._site_in_mid_stream()
@@ -130,7 +134,9 @@ class Faults:
         close_books(self._servers.dsn())
 
     def _backends_killed(self) -> None:
-        self._outwait_stalls()  # This fault, and those after it, would cut them short.
+        # This fault, and those after it, would cut a stall or a program's start short.
+        self._outwait_stalls()
+        self._wait_until(self._fleet.is_up)
         self._servers.run(_KILL_BUSIEST_BACKENDS)
 
     def _crash_and_recovery(self) -> None:

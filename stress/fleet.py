@@ -3,6 +3,7 @@
 import os
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from random import Random
@@ -50,15 +51,14 @@ class Fleet(ExitStack):
             self.clients += [self._start_client("threads", dsn), self._start_client("tasks", dsn)]
             self.workers.append(self._start(_WORKER, dsn))
         self.clients.append(self._start_client("billing", self.relay.dsn))
-        self._readers.append(self._start_client("readers", self._servers.dsn()))
+        self._readers.append(self._start_client("readers", self._servers.dsn(), niceness=0))
 
     def stop_load(self) -> None:
-        """Kills the clients, and shuts the web servers down. The workers go on."""
-        for group in (self.clients, self._readers):
-            while group:
-                group.pop().kill()
-        while self.sites:
-            self.sites.popitem()[1].shut_down()
+        """Shuts the clients and the web servers down. The workers go on."""
+        load = self._load()
+        self.clients, self._readers, self.sites = [], [], {}
+        with ThreadPoolExecutor(len(load)) as threads:
+            list(threads.map(Process.shut_down, load))
 
     def is_up(self) -> bool:
         """Whether the pooler, the workers and the web servers have all finished starting."""
@@ -81,8 +81,11 @@ class Fleet(ExitStack):
                 if worker.has_logged(_WORKER_IS_UP):
                     worker.require_alive()
                 self._forgive(worker, "worker could not start")
-        for process in [*self.clients, *self._readers, *self.sites.values()]:
+        for process in self._load():
             process.require_alive()
+
+    def _load(self) -> list[Process]:
+        return [*self.clients, *self._readers, *self.sites.values()]
 
     def _forgive(self, process: Process, mishap: str) -> None:
         self.mishaps[mishap] += 1
@@ -90,9 +93,9 @@ class Fleet(ExitStack):
             process.require_alive()
         process.kill_and_replace()
 
-    def _start_client(self, module: str, dsn: str) -> Process:
-        # Clients take all the CPU time they can get, which would leave the workers behind.
-        python = ["nice", "-n", "7", "env", "PGAPPNAME=client", *_PYTHON]
+    def _start_client(self, module: str, dsn: str, niceness: int = 7) -> Process:
+        # Most clients take all the CPU time they can get, which would leave the workers behind.
+        python = ["nice", "-n", str(niceness), "env", "PGAPPNAME=client", *_PYTHON]
         arguments = str(self.journal), str(self._dice.random())
         return self._start([*python, f"stress.clients.{module}", *arguments], dsn)
 

@@ -35,6 +35,7 @@ class Operation:
     happened_at: datetime | None = None
     """The time of a payment provider's event."""
     error: str | None = None
+    ended_at: float | None = None
 
     def append_to(self, journal: RawIOBase) -> None:
         """Writes it as a line for COPY. One write keeps the lines of several processes apart."""

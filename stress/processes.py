@@ -23,6 +23,11 @@ class Process:
         with self._log.open("w") as log:
             self._running = subprocess.Popen(self._command, stderr=log, **self._options)
 
+    @property
+    def pid(self) -> int:
+        """Of its latest start."""
+        return self._running.pid
+
     def kill(self) -> None:
         """Ends it with no chance to tidy up."""
         self._running.kill()

@@ -32,4 +32,6 @@ insert into listings (id, user_id) select n, n % 16 from generate_series(0, 127)
 select weir.add_credits('user:' || n, 200) from generate_series(0, 15) as n;
 select weir.add_credits('hot:' || n, 1000000000000) from generate_series(0, 1) as n;
 
+create table killed_clients (pid integer, killed_at timestamptz);
+
 create table runs (job text, key text, lane integer, started_at timestamptz, ended_at timestamptz);

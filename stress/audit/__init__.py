@@ -28,7 +28,8 @@ def _load(db: psycopg.Connection[Any], journal: Path) -> None:
         create temporary table journal (
           kind text, key text, outcome text, writes integer, used bigint, limit_key text,
           hits integer, since numeric, until numeric, delivered integer, abandoned integer,
-          happened_at timestamptz, error text)""")
+          happened_at timestamptz, error text, ended_at numeric)""")
     with db.cursor().copy("copy journal from stdin") as copy:
         copy.write(journal.read_bytes())
+    db.execute(writes.DOUBT_LAST_BLOCKS)
     db.execute("set work_mem = '256MB'; set jit = off; analyze")

@@ -20,6 +20,12 @@ WRITTEN = """
     analyze totals"""
 """Gathers the rows that bear a key. A key starts with a digit, and belongs once in each place."""
 
+DOUBT_LAST_BLOCKS = """
+    update journal set outcome = 'unknown' from killed_clients k
+    where kind like '% block' and outcome <> 'error' and split_part(key, '.', 2) = k.pid::text
+      and extract(epoch from k.killed_at) - ended_at between -1 and 15"""
+"""A block that meets a fault leaves its end to the keeper, which a kill soon after takes along."""
+
 CHECKS = {
     "no call failed in an unexpected way": "select count(*) from journal where outcome = 'error'",
     "every acknowledged write is there": """

@@ -101,6 +101,7 @@ class Caller:
             operation.outcome = "accepted"
             if operation.kind in self._untried:
                 self._untried.remove(operation.kind)
+        operation.ended_at = time.time()
         operation.append_to(self._journal)
 
 

@@ -1,6 +1,7 @@
 """Tasks that share one AsyncWeir, which gathers their calls on hot keys. Some are cancelled."""
 
 import asyncio
+import signal
 import time
 from random import Random
 
@@ -71,9 +72,11 @@ async def lease_block(op: Operation, dice: Random, weir: AsyncWeir) -> None:
         await asyncio.sleep(0.005)
 
 
-async def keep_calling(weir: AsyncWeir, caller: Caller) -> None:
+async def keep_calling(weir: AsyncWeir, caller: Caller, stopping: asyncio.Event) -> None:
     dice, usual_seconds = caller.dice, 0.05
     for op in caller.operations():
+        if stopping.is_set():
+            return
         # Deadlines follow the machine's pace, so that they fall in every part of an operation.
         # The second one cancels the task again while it tidies up after the first.
         is_hurried, started = dice.random() < _SHARE_WITH_DEADLINE, time.monotonic()
@@ -88,8 +91,11 @@ async def keep_calling(weir: AsyncWeir, caller: Caller) -> None:
 
 
 async def main() -> None:
+    """SIGTERM closes the client, so that its keeper can send the ends of blocks that it has."""
+    stopping = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
     async with AsyncWeir(pool_size=4) as weir:
-        await asyncio.gather(*(keep_calling(weir, Caller(mix, n)) for n in range(_TASKS)))
+        await asyncio.gather(*(keep_calling(weir, Caller(mix, n), stopping) for n in range(_TASKS)))
 
 
 if __name__ == "__main__":
