@@ -10,13 +10,21 @@ WRITTEN = """
     union all
     select key, 'listings', 0 from listings where key is not null
     union all
-    select key, owner, 0 from plan_changes;
+    select key, owner, 0 from plan_changes
+    union all
+    select key, 'groups', 0 from groups;
 
     create temporary table totals as
     select key, count(*) as times, count(distinct place) as places, sum(amount) as amount
     from written group by key;
     analyze totals"""
 """Gathers the rows that bear a key. A key starts with a digit, and belongs once in each place."""
+
+DOUBT_LAST_BLOCKS = """
+    update journal set outcome = 'unknown' from killed_clients k
+    where kind like '% block' and outcome <> 'error' and split_part(key, '.', 2) = k.pid::text
+      and extract(epoch from k.killed_at) - ended_at between -1 and 15"""
+"""A block that meets a fault leaves its end to the keeper, which a kill soon after takes along."""
 
 CHECKS = {
     "no call failed in an unexpected way": "select count(*) from journal where outcome = 'error'",
@@ -27,7 +35,7 @@ CHECKS = {
     "nothing was written by a call that was refused or aborted": """
         select count(*) from journal join totals using (key)
         where outcome in ('refused', 'aborted')""",
-    "each ticket and hold block was charged what it used, even if cancelled": """
+    "each ticket, hold block and late usage was charged what it used": """
         select count(*) from journal left join totals using (key)
         where outcome in ('accepted', 'cancelled') and used <> -coalesce(amount, 0)""",
     "no block left its hold or ticket open, even if cancelled": """
