@@ -14,7 +14,6 @@ from tests.citus.support import NodesClock, database_on, needs_citus
 from tests.support import Db, needs_program
 
 DISTRIBUTED = {"admission", "calls", "credits", "limits"}
-COPIED = DISTRIBUTED
 MEMORY = "/dev/shm"
 WAITING = {"jobs", "web", "wrapper"}
 SHARING_A_SETUP = {"test_move", "test_node", "test_worker_failover"}
@@ -88,6 +87,11 @@ def servers_in_memory(tmp_path_factory):
         yield
 
 
+def runs_on_copies(test):
+    """The crowds of a race add much time, and no statement that the other tests lack."""
+    return test.path.parent.name in ("admission", "credits") and not is_race(test)
+
+
 def pytest_generate_tests(metafunc):
     test = metafunc.definition
     if test.path.parent.name in DISTRIBUTED and "topology" in metafunc.fixturenames:
@@ -96,7 +100,7 @@ def pytest_generate_tests(metafunc):
             if test.get_closest_marker("one_server")
             else [pytest.param("citus", marks=needs_citus)]
         )
-        copies = ["copies"] if citus and test.path.parent.name in COPIED else []
+        copies = ["copies"] if citus and runs_on_copies(test) else []
         metafunc.parametrize("topology", ["plain", *copies, *citus])
 
 

@@ -63,7 +63,7 @@ def test_the_python_examples_pass_mypy(tmp_path):
     for page in PAGES:
         blocks = [block for block in BLOCK.findall(page.read_text()) if block[0] == "python"]
         files = {title: text for _, title, text in blocks if title}
-        files[f"page_{page.stem.replace('-', '_')}.py"] = "\n".join(
+        files[f"page_{page.parent == ROOT}_{page.stem.replace('-', '_')}.py"] = "\n".join(
             text for _, title, text in blocks if not title
         )
         for name, text in files.items():

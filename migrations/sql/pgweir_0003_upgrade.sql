@@ -2986,6 +2986,24 @@ begin
 end
 $$;
 
+create function weir_private.configure_owner(
+  owner text, bucket text, minimum bigint, keeps_minimum boolean, overdraft boolean,
+  keeps_overdraft boolean
+) returns void language plpgsql as $$
+begin
+  perform weir_private.lock_owner(owner, ids => 0);
+  perform weir_private.note_rule(owner, bucket, 'settings', true);
+  insert into weir_private.credit_owner_settings as s
+    (owner, bucket, minimum_balance, allow_overdraft)
+  values (owner, bucket, minimum, overdraft)
+  on conflict on constraint credit_owner_settings_pkey do update set
+    minimum_balance =
+      coalesce(excluded.minimum_balance, case when keeps_minimum then s.minimum_balance end),
+    allow_overdraft =
+      coalesce(excluded.allow_overdraft, case when keeps_overdraft then s.allow_overdraft end);
+end
+$$;
+
 create or replace function weir.configure_credits(
   minimum_balance bigint default null,
   allow_overdraft boolean default null,
@@ -3012,17 +3030,9 @@ begin
       allow_overdraft =
         coalesce(excluded.allow_overdraft, case when v_keep_overdraft then s.allow_overdraft end);
   else
-    bucket := weir_private.bucket_or_default(bucket);
-    perform weir_private.lock_owner(weir_private.valid_key('owner', owner) collate "C", ids => 0);
-    perform weir_private.note_rule(owner collate "C", bucket, 'settings', true);
-    insert into weir_private.credit_owner_settings as s
-      (owner, bucket, minimum_balance, allow_overdraft)
-    values (owner, bucket, minimum_balance, allow_overdraft)
-    on conflict on constraint credit_owner_settings_pkey do update set
-      minimum_balance =
-        coalesce(excluded.minimum_balance, case when v_keep_minimum then s.minimum_balance end),
-      allow_overdraft =
-        coalesce(excluded.allow_overdraft, case when v_keep_overdraft then s.allow_overdraft end);
+    perform weir_private.configure_owner(
+      weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket),
+      minimum_balance, v_keep_minimum, allow_overdraft, v_keep_overdraft);
   end if;
 end
 $$;
@@ -7883,7 +7893,10 @@ begin
   perform weir_private.end_holds(v_owner, v_account.at);
   update weir_private.scheduled_credits s set amount = 0, is_waiting = false
   where s.owner = v_owner and s.is_waiting;
-  if exists (select 1 from weir.subscriptions s where s.owner = v_owner) then
+  if exists (
+    select from weir_private.subscriptions s where s.owner = v_owner
+      and weir_private.plan_at(s.earlier_plan, s.plan, s.starts_at, v_account.at) is not null
+  ) then
     perform weir_private.change_plan(v_owner, null, null, 'reset', null);
   end if;
 

@@ -106,7 +106,10 @@ begin
   perform weir_private.end_holds(v_owner, v_account.at);
   update weir_private.scheduled_credits s set amount = 0, is_waiting = false
   where s.owner = v_owner and s.is_waiting;
-  if exists (select 1 from weir.subscriptions s where s.owner = v_owner) then
+  if exists (
+    select from weir_private.subscriptions s where s.owner = v_owner
+      and weir_private.plan_at(s.earlier_plan, s.plan, s.starts_at, v_account.at) is not null
+  ) then
     perform weir_private.change_plan(v_owner, null, null, 'reset', null);
   end if;
 

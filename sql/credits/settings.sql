@@ -14,6 +14,25 @@ returns table (minimum_balance bigint, allow_overdraft boolean) language sql sta
   left join weir_private.credit_defaults everyone on everyone.bucket = ''
 $$;
 
+-- A null leaves a setting as it was if it is to be kept, and otherwise removes it.
+create function weir_private.configure_owner(
+  owner text, bucket text, minimum bigint, keeps_minimum boolean, overdraft boolean,
+  keeps_overdraft boolean
+) returns void language plpgsql as $$
+begin
+  perform weir_private.lock_owner(owner, ids => 0);
+  perform weir_private.note_rule(owner, bucket, 'settings', true);
+  insert into weir_private.credit_owner_settings as s
+    (owner, bucket, minimum_balance, allow_overdraft)
+  values (owner, bucket, minimum, overdraft)
+  on conflict on constraint credit_owner_settings_pkey do update set
+    minimum_balance =
+      coalesce(excluded.minimum_balance, case when keeps_minimum then s.minimum_balance end),
+    allow_overdraft =
+      coalesce(excluded.allow_overdraft, case when keeps_overdraft then s.allow_overdraft end);
+end
+$$;
+
 create function weir.configure_credits(
   minimum_balance bigint default null,
   allow_overdraft boolean default null,
@@ -40,17 +59,9 @@ begin
       allow_overdraft =
         coalesce(excluded.allow_overdraft, case when v_keep_overdraft then s.allow_overdraft end);
   else
-    bucket := weir_private.bucket_or_default(bucket);
-    perform weir_private.lock_owner(weir_private.valid_key('owner', owner) collate "C", ids => 0);
-    perform weir_private.note_rule(owner collate "C", bucket, 'settings', true);
-    insert into weir_private.credit_owner_settings as s
-      (owner, bucket, minimum_balance, allow_overdraft)
-    values (owner, bucket, minimum_balance, allow_overdraft)
-    on conflict on constraint credit_owner_settings_pkey do update set
-      minimum_balance =
-        coalesce(excluded.minimum_balance, case when v_keep_minimum then s.minimum_balance end),
-      allow_overdraft =
-        coalesce(excluded.allow_overdraft, case when v_keep_overdraft then s.allow_overdraft end);
+    perform weir_private.configure_owner(
+      weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket),
+      minimum_balance, v_keep_minimum, allow_overdraft, v_keep_overdraft);
   end if;
 end
 $$;

@@ -142,7 +142,7 @@ def test_closing_stores_what_is_due_and_cannot_go_back_or_ahead(db, on):
 
 @pytest.mark.parametrize("owner", ["u", "new"])
 def test_closing_waits_for_a_write_from_before_and_holds_up_no_other(db, weir_dsn, topology, owner):
-    if (topology, owner) == ("citus", "new"):
+    if topology != "plain" and owner == "new":
         pytest.skip("the coordinator cannot see an owner that a worker has not committed")
     db.call("add_credits", "u", 1), db.call("add_credits", "a", 1)
     with ThreadPoolExecutor(1) as pool, Db.open(weir_dsn) as closer, Db.open(weir_dsn) as slow:

@@ -112,7 +112,7 @@ def _of_return(registered: Job[..., Any], job: JobContext, result: Any) -> Outco
         if len((document(plain, "it") or "").encode()) > _LARGEST_RESULT_BYTES:
             raise ValueError(f"it has more than {_LARGEST_RESULT_BYTES} bytes")
     except Exception as error:  # the work is done, and failing the job would do it again
-        log.warning("the result of job %s (%s) is not stored: %s", job.job_id, job.name, error)
+        log.error("the result of job %s (%s) is not stored: %s", job.job_id, job.name, error)
         return {"outcome": "completed", "reason": _storable(f"its result was not stored: {error}")}
     return {"outcome": "completed", "result": plain}
 

@@ -1,5 +1,7 @@
 """Run by Django's own test runner."""
 
+from unittest import mock
+
 from django.contrib.auth.models import User
 from rest_framework.response import Response
 from rest_framework.test import APIRequestFactory, APITestCase, force_authenticate
@@ -54,6 +56,11 @@ class Api(APITestCase):
             paid = self.client.post(self.url + "pay/", headers={"Idempotency-Key": "k"})
             self.assertEqual(paid.json()["status"], "paid")
         self.assertEqual(get_weir().credits(self.bob).balance(), 60)
+
+    def test_a_payment_that_anyone_could_make_is_not_offered(self):
+        pay = Order.lifecycle_definition("default", None)["transitions"]["pay"]
+        with mock.patch.dict(pay, guarded_by_client=False):
+            self.assertEqual(self.client.post(self.url + "pay/").status_code, 404)
 
     def test_bad_requests_and_strangers_move_nothing(self):
         long_key = {"Idempotency-Key": "k" * 251}

@@ -197,6 +197,49 @@ end;
 end
 $function$;
 
+CREATE OR REPLACE FUNCTION {shard}_public.close_owner(owner text)
+ RETURNS void
+ LANGUAGE plpgsql
+ SECURITY DEFINER
+ SET search_path TO 'pg_catalog', 'pg_temp'
+ SET plan_cache_mode TO 'force_generic_plan'
+ SET enable_seqscan TO 'off'
+ SET enable_bitmapscan TO 'off'
+ SET jit TO 'off'
+AS $function$
+begin
+if hashtext(owner collate "C") not between {low} and {high} then perform weir.close_owner($1); return; end if;
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_account weir_private.account := {shard}.open_account(v_owner, 'default' collate "C");
+  v_allowance weir_private.credit_allowances;
+begin
+  delete from weir_private.credit_watches{credit_watches} w where w.owner = v_owner;
+  delete from weir_private.allowance_watches{allowance_watches} w where w.owner = v_owner;
+  delete from weir_private.budget_watches{budget_watches} w where w.owner = v_owner;
+  perform {shard}.end_holds(v_owner, v_account.at);
+  update weir_private.scheduled_credits{scheduled_credits} s set amount = 0, is_waiting = false
+  where s.owner = v_owner and s.is_waiting;
+  if exists (
+    select from weir_private.subscriptions{subscriptions} s where s.owner = v_owner
+      and weir_private.plan_at(s.earlier_plan, s.plan, s.starts_at, v_account.at) is not null
+  ) then
+    perform {shard}.change_plan(v_owner, null, null, 'reset', null);
+  end if;
+
+  v_account := {shard}.open_account(v_owner, 'default' collate "C");
+  for v_allowance in
+    select * from weir_private.credit_allowances{credit_allowances} a
+    where a.owner = v_owner and a.period_end > v_account.at
+  loop
+    v_account.bucket := v_allowance.bucket;
+    perform {shard}.end_allowance(v_account, v_allowance, 'reset');
+  end loop;
+  perform {shard}.settled_balance(v_account);
+end;
+end
+$function$;
+
 CREATE OR REPLACE FUNCTION {shard}_public.collect_unpaid(owner text, bucket text DEFAULT 'default'::text)
  RETURNS SETOF weir.collection
  LANGUAGE plpgsql
@@ -2381,6 +2424,27 @@ begin
 end
 $function$;
 
+CREATE OR REPLACE FUNCTION {shard}.configure_owner(owner text, bucket text, minimum bigint, keeps_minimum boolean, overdraft boolean, keeps_overdraft boolean)
+ RETURNS void
+ LANGUAGE plpgsql
+AS $function$
+begin
+if hashtext(owner collate "C") not between {low} and {high} then perform weir_private.configure_owner($1, $2, $3, $4, $5, $6); return; end if;
+begin
+  perform {shard}.lock_owner(owner, ids => 0);
+  perform {shard}.note_rule(owner, bucket, 'settings', true);
+  insert into weir_private.credit_owner_settings{credit_owner_settings} as s
+    (owner, bucket, minimum_balance, allow_overdraft)
+  values (owner, bucket, minimum, overdraft)
+  on conflict on constraint credit_owner_settings_pkey{credit_owner_settings} do update set
+    minimum_balance =
+      coalesce(excluded.minimum_balance, case when keeps_minimum then s.minimum_balance end),
+    allow_overdraft =
+      coalesce(excluded.allow_overdraft, case when keeps_overdraft then s.allow_overdraft end);
+end;
+end
+$function$;
+
 CREATE OR REPLACE FUNCTION {shard}.correct_hits(rate weir_private.rate_limit, change bigint, ends_at timestamp with time zone, generation uuid)
  RETURNS void
  LANGUAGE plpgsql
@@ -2760,6 +2824,29 @@ begin
     select 0, 0 into allowance.amount, allowance.overage_max;
   end if;
   perform {shard}.put_allowance(account, allowance, on_change);
+end
+$function$;
+
+CREATE OR REPLACE FUNCTION {shard}.end_holds(owner text, at timestamp with time zone)
+ RETURNS void
+ LANGUAGE plpgsql
+AS $function$
+#variable_conflict use_variable
+begin
+if hashtext(owner collate "C") not between {low} and {high} then perform weir_private.end_holds($1, $2); return; end if;
+declare
+  v_hold record;
+begin
+  for v_hold in
+    select h.hold_id, h.bucket, coalesce(r.used, 0) as used, r.is_final is true as is_final
+    from weir_private.credit_holds{credit_holds} h
+    left join weir_private.usage_reports{usage_reports} r on r.owner = owner and r.hold_id = h.hold_id
+    where h.owner = owner and h.captured is null and h.expires_at > at order by h.hold_id
+  loop
+    perform {shard}.bill_usage(
+      weir_private.new_report(owner, v_hold.hold_id, v_hold.bucket, v_hold.used, v_hold.is_final));
+  end loop;
+end;
 end
 $function$;
 

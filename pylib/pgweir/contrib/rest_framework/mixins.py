@@ -15,6 +15,10 @@ class _Move(serializers.Serializer):  # type: ignore[misc]
     expected_version = serializers.IntegerField(required=False, min_value=0, max_value=2**62)
 
 
+def _pays_for_anyone(rules: dict[str, Any]) -> bool:
+    return bool(rules.get("costs") or rules.get("transfers")) and not rules.get("guarded_by_client")
+
+
 class TransitionsMixin:
     """Adds to a viewset `GET <row>/transitions/`, and `POST <row>/transitions/<name>/`.
 
@@ -24,12 +28,15 @@ class TransitionsMixin:
     lifecycle: ClassVar[str | None] = None
     """Needed only if the model has several, and no `lifecycle_name`."""
     transition_names: ClassVar[Collection[str] | None] = None
-    """The transitions that are offered. Default: all that users may run."""
+    """The transitions that are offered. Default: all that users may run, except one that moves
+    credit and has no permission or condition."""
 
     def _offered(self: Any, row: Any) -> set[str]:
         transitions = row.lifecycle_definition(row._state.db, self.lifecycle)["transitions"]
         names = {name for name, rules in transitions.items() if rules.get("run_by") != "system"}
-        return names if self.transition_names is None else names & {*self.transition_names}
+        if self.transition_names is None:
+            return {name for name in names if not _pays_for_anyone(transitions[name])}
+        return names & {*self.transition_names}
 
     @decorators.action(detail=True)  # type: ignore[untyped-decorator]
     def transitions(self: Any, request: Any, **route: str) -> Response:
