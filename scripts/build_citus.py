@@ -7,7 +7,7 @@ from pgweir.cluster import scratch_database
 from pgweir.db.dsn import connect
 from pgweir.schema.scripts import CITUS, CITUS_BY_HAND, citus_sql
 from scripts.citus.adapted import Adapted, adapted_functions
-from scripts.citus.catalog import Connection, read_functions, read_relations
+from scripts.citus.catalog import Connection, Function, read_functions, read_relations
 from scripts.citus.copies import copied_functions
 from scripts.citus.plan import LIKELY_KEYS, Plan
 
@@ -50,16 +50,20 @@ def _listing(plan: Plan) -> Iterator[str]:
             yield f"{name}\t{key}\t{', '.join(found)}"
 
 
-def generated_texts(db: Connection) -> dict[str, str]:
-    """By file name. The database has the schema, and is left as it was."""
+def read_plan(db: Connection) -> tuple[Plan, dict[str, Function]]:
+    """The plan, and the functions as `sql/` has them. The database is left as it was."""
     with db.transaction(force_rollback=True):
         db.execute("set local search_path = pg_catalog; set local check_function_bodies = off")
         originals = read_functions(db)
-        db.execute(
-            f"create schema weir_node; {citus_sql('originals', *CITUS_BY_HAND, 'copies')}".encode()
-        )
+        by_hand = citus_sql("originals", *CITUS_BY_HAND, "copies")
+        db.execute(f"create schema weir_node; {by_hand}".encode())
         spread = db.execute("select relation::text, spread_by from weir_node.spread_tables")
-        plan = Plan(read_functions(db), read_relations(db), dict(spread.fetchall()))
+        return Plan(read_functions(db), read_relations(db), dict(spread.fetchall())), originals
+
+
+def generated_texts(db: Connection) -> dict[str, str]:
+    """By file name, from a database that has the schema."""
+    plan, originals = read_plan(db)
     copies = ";\n\n".join(copied_functions(plan, originals))
     named = {"weir.money_buckets"} | plan.on_workers
     types = sorted((r.kind, r.name) for r in plan.relations.values() if r.name in named)

@@ -945,6 +945,7 @@ create or replace function weir_private.correct_hits(
 declare
   v_window weir_private.rate_buckets := weir_private.lock_window(rate);
   v_now timestamptz := weir_private.now();
+  v_result weir.rate_result;
 begin
   if v_now < ends_at and v_window.generation is not distinct from generation then
     v_window := weir_private.with_slice_changed(v_window, ends_at, change);
@@ -953,10 +954,10 @@ begin
   else
     return;
   end if;
-  if change > 0 and weir_private.is_nearly_full(
-    weir_private.judge_hits(v_window, v_window.max_hits, 1, v_now)
-  ) then
-    v_window.was_nearly_full := true;
+  if change > 0 then
+    v_result := weir_private.judge_hits(v_window, v_window.max_hits, 1, v_now);
+    v_window.was_nearly_full :=
+      nullif(v_window.was_nearly_full or weir_private.is_nearly_full(v_result), false);
   end if;
   v_window := weir_private.save_window(v_window);
 end
@@ -2111,8 +2112,8 @@ $$;
 
 comment on function weir.renew_jobs is
 'The heartbeat. Takes objects with `job_id` and `claim`, and returns the ids of the jobs that are
-still the caller''s. It must stop working on the others. With `skip_locked`, it also leaves out those
-that a transaction has locked, as to cancel them, so ask again for the rest without it.';
+still the caller''s. It must stop working on the others. With `skip_locked`, it also leaves out
+those that a transaction has locked, as to cancel them, so ask again for the rest without it.';
 
 create function weir.take_burials(queues text[] default null, jobs text[] default null)
 returns setof bigint

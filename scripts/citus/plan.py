@@ -44,7 +44,7 @@ class Plan:
         views = {r.name for r in self.relations.values() if r.kind == "v" and r.mentions & tables}
         return views if views <= tables else self._views_of(tables | views) | views
 
-    def _users_of(self, names: Iterable[str]) -> set[str]:
+    def users_of(self, names: Iterable[str]) -> set[str]:
         """These, and all that use them, however indirectly, but for the code of weir_node."""
         found = set(names)
         ours = {
@@ -68,14 +68,14 @@ class Plan:
             if f.queries & (tables | self._views_of(tables)) and not f.name.startswith("weir_node.")
         }
         viewed = self._views_of(tables)
-        return self._users_of(direct | viewed) & self.functions.keys() - self._need_coordinator
+        return self.users_of(direct | viewed) & self.functions.keys() - self._need_coordinator
 
     @cached_property
     def _need_coordinator(self) -> set[str]:
         """Each node has its own `redacting`."""
         tables = {r.name for r in self.relations.values() if r.kind == "r"}
         local = {name for name in tables if name.startswith("weir_private.")} - self.spread.keys()
-        return self._users_of(local - {"weir_private.redacting"})
+        return self.users_of(local - {"weir_private.redacting"})
 
     @cached_property
     def on_workers(self) -> set[str]:
@@ -135,7 +135,7 @@ class Plan:
     @cached_property
     def copied(self) -> set[str]:
         """What the routed functions reach, and what leads from there to a table."""
-        useful = self._reaching(set(self.spread)) | self.routed.keys() | self._users_of(self.routed)
+        useful = self._reaching(set(self.spread)) | self.routed.keys() | self.users_of(self.routed)
         able = {
             name
             for name in useful & self.functions.keys() - self._need_coordinator

@@ -25,8 +25,8 @@ $$;
 
 comment on function weir.renew_jobs is
 'The heartbeat. Takes objects with `job_id` and `claim`, and returns the ids of the jobs that are
-still the caller''s. It must stop working on the others. With `skip_locked`, it also leaves out those
-that a transaction has locked, as to cancel them, so ask again for the rest without it.';
+still the caller''s. It must stop working on the others. With `skip_locked`, it also leaves out
+those that a transaction has locked, as to cancel them, so ask again for the rest without it.';
 
 create function weir.report_progress(job_id bigint, claim integer, progress jsonb) returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$

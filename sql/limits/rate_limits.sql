@@ -103,6 +103,7 @@ create function weir_private.correct_hits(
 declare
   v_window weir_private.rate_buckets := weir_private.lock_window(rate);
   v_now timestamptz := weir_private.now();
+  v_result weir.rate_result;
 begin
   if v_now < ends_at and v_window.generation is not distinct from generation then
     v_window := weir_private.with_slice_changed(v_window, ends_at, change);
@@ -111,10 +112,10 @@ begin
   else
     return;
   end if;
-  if change > 0 and weir_private.is_nearly_full(
-    weir_private.judge_hits(v_window, v_window.max_hits, 1, v_now)
-  ) then
-    v_window.was_nearly_full := true;
+  if change > 0 then
+    v_result := weir_private.judge_hits(v_window, v_window.max_hits, 1, v_now);
+    v_window.was_nearly_full :=
+      nullif(v_window.was_nearly_full or weir_private.is_nearly_full(v_result), false);
   end if;
   v_window := weir_private.save_window(v_window);
 end

@@ -28,11 +28,11 @@ def commands_with_amounts():
 
 
 def test_every_command_that_takes_an_amount_must_be_told_its_unit(run, wallet):
-    entry_id = wallet.add(1).entry_id
+    entries = {"revoke": [wallet.add(2).entry_id], "refund": [wallet.deduct(1).entry_id]}
     commands = list(commands_with_amounts())
-    assert len(commands) == 7
+    assert len(commands) == 8
     for command in sorted(commands, key=lambda command: command[1] == "set"):
-        given = *command, *USD, *[entry_id] * ("revoke" in command)
+        given = *command, *USD, *entries.get(command[1], [])
         before = wallet.statement(), wallet.allowance(), wallet.budgets()
         for bad in [5], ["5.0"]:
             refused = run(*given, *bad)

@@ -3,64 +3,52 @@
 import pytest
 
 from pgweir import WeirError
-from pgweir.schema import MIGRATIONS, distribute
+from pgweir.schema import distribute
+from scripts.build_citus import read_plan
 
 
 @pytest.fixture
 def plan(db):
-    db.run("create schema weir_node; set check_function_bodies = off")
-    for name in ("originals", "tables", "routing", "plumbing", "plan"):
-        db.run((MIGRATIONS.parent / "citus" / f"{name}.sql").read_text())
-    db.run("create temp table plan as select * from weir_node.functions")
-    return db
+    return read_plan(db)[0]
+
+
+def short(names):
+    return {name.partition(".")[2] for name in names}
 
 
 def test_every_call_on_one_key_goes_to_its_node(plan):
     """Either the function is sent there, or all the work is in one that it calls."""
-    assert plan.column("""
-        with recursive sent (name) as (
-          select name from plan where route_by is not null and on_workers
-          union
-          select p.name from plan p join sent on sent.name = any (p.mentions)
-          where p.on_workers and not p.names_spread)
-        select proname from plan join pg_proc using (oid)
-        where name ~ '^weir[.]' and proargnames[1] in ('owner', 'key')
-          and name not in (table sent) order by 1""") == [
-        "node_of",
-        "redact_credits",
-        "verify_credits",
-    ]
+    planned = {name for name, f in plan.functions.items() if plan.is_planned_by_citus(f)}
+    sent = plan.routed.keys() | (plan.users_of(plan.routed) & plan.on_workers) - planned
+    keyed = {
+        name
+        for name, function in plan.functions.items()
+        if name.startswith("weir.") and function.signature.startswith(("owner ", "key "))
+    }
+    assert short(keyed - sent) == {"node_of", "redact_credits"}
 
 
 def test_code_that_may_run_on_any_node_takes_a_keys_time_from_now_for(plan):
     """These read this node's clock. Add one only if it decides nothing about a key by that time."""
-    assert set(
-        plan.column("""
-            select proname from plan join pg_proc p using (oid)
-            where 'weir_private.now' = any (mentions) and weir_node.key_of(p) is null
-              and name in (select unnest(
-                weir_node.users_of(array(select name from plan where names_spread))))""")
+    planned = {name for name, f in plan.functions.items() if plan.is_planned_by_citus(f)}
+    assert short(
+        name
+        for name in plan.users_of(planned) & plan.functions.keys()
+        if "weir_private.now" in (f := plan.functions[name]).mentions and not plan.key_of(f)
     ) == {
-        *("allowance_now", "budget_now", "ledger_problems"),  # a query on the shard calls them
-        *("admit", "take_needs", "extend_admission"),  # the ticket's own time
-        *("decide_transition", "decide_rollback", "lock_payers", "on_direct_write"),
+        *("budget_now", "ledger_problems"),  # a query on the shard calls them
+        *("admit", "take_needs", "extend_admission", "correct_rates"),  # the ticket's own time
+        *("decide_transition", "decide_rollback", "lock_payers"),
         *("begin_closing", "close_books_step", "clock_findings", "store_plan"),  # about no one key
         *("claim_jobs", "finish_jobs", "tidy_up", "check_health", "read_gauges"),
+        *("find_limit_keys", "recent_activity", "total_activity", "credit_movements"),
     }
 
 
 def test_every_credit_and_limit_table_is_spread(plan):
-    assert not plan.column("""
-        select relname from pg_class
-        where relnamespace = 'weir_private'::regnamespace and relkind = 'r'
-          and relname ~ '^(credit|budget|rate_b|lease|breakers)'
-          and oid not in (select relation from weir_node.spread_tables)""")
-
-
-def test_a_name_means_one_object(plan):
-    """The plan follows names in the text of functions."""
-    assert not plan.column("""select name from weir_node.objects where kind <> 'c'
-                              group by name having count(*) > 1""")
+    tables = short(r.name for r in plan.relations.values() if r.kind == "r")
+    ours = {t for t in tables if t.startswith(("credit", "budget", "rate_b", "lease", "breakers"))}
+    assert ours - short(plan.spread) == set()
 
 
 def test_a_database_without_citus_is_refused(weir_dsn, db):

@@ -34,6 +34,7 @@ def read_everything(db):
         name: db.call_rows(name, *arguments) for name, arguments in FIRST_ALLOWED["read"].items()
     }
     answers["check_rate_limit"] = answers["check_rate_limit"][0].ok  # the rest holds the time
+    answers["read_clock"] = len(answers["read_clock"])
     answers["not adopted"] = db.call_rows("list_transitions", "listing", "2")
     return answers | {view: db.rows(f"select * from {view}") for view in db.column(views)}
 

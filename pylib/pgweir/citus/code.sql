@@ -46,7 +46,8 @@ declare
   v_code record;
 begin
   for v_code in select * from weir_node.generated_code() loop
-    perform set_config('citus.enable_ddl_propagation', (sends and v_code.is_for_workers)::text, true);
+    perform set_config(
+      'citus.enable_ddl_propagation', (sends and v_code.is_for_workers)::text, true);
     execute replace(v_code.statement, '{calls}', array_to_string(array(
       select replace(replace(v_code.call, '{id}', id::text), '{shard}', weir_node.copy_schema(id))
       from unnest(v_shards) id), E'\n'));

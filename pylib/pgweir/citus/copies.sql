@@ -1,10 +1,10 @@
 -- Gives every worker a copy of the functions for each shard, in which the tables have that shard's
 -- names. PostgreSQL plans those once, and Citus never sees them. PL/pgSQL binds names late, so a
--- worker also has the copies of shards that are elsewhere, and one that moves finds its code waiting.
+-- worker also has the copies of shards that are elsewhere, and a shard that moves finds its code.
 -- Until a shard has its copy, its calls go the slower way, through Citus.
 
--- The shards that get a copy. One that is a mere sliver of the hashes, as for an isolated tenant, has
--- no key that `key_in` could find.
+-- The shards that get a copy. One that is a sliver of the hashes, as for an isolated tenant, has no
+-- key that `key_in` could find.
 create or replace function weir_node.shards_to_copy() returns setof bigint
 language plpgsql stable as $$
 begin

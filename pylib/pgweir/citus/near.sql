@@ -1,4 +1,4 @@
--- Keeps a request in its owner's shard. A ticket, and a window or slot of a plan, are each spread by
+-- Keeps a request in its owner's shard. A ticket, and a plan's window or slot, are each spread by
 -- a key of their own, so those keys are given an ending that makes them hash like the owner. It
 -- looks at the hash's first six bits, which choose among up to 64 shards of equal size. A key that
 -- still lands elsewhere is only slower.

@@ -131,8 +131,9 @@ $$;
 
 comment on function weir.node_of is 'The node that holds a credit owner, or a limit''s key.';
 
-create or replace function weir.list_shards(out lowest_hash integer, out host text, out port integer)
-returns setof record language sql stable security definer set search_path = pg_catalog, pg_temp as $$
+create or replace function weir.list_shards()
+returns table (lowest_hash integer, host text, port integer)
+language sql stable security definer set search_path = pg_catalog, pg_temp as $$
   select s.shardminvalue::integer, n.nodename, n.nodeport
   from pg_dist_shard s join pg_dist_placement p using (shardid)
   join pg_dist_node n on n.groupid = p.groupid and n.noderole = 'primary'
@@ -140,4 +141,4 @@ returns setof record language sql stable security definer set search_path = pg_c
 $$;
 
 comment on function weir.list_shards is
-'Each shard''s node, in order. A key is in the last one whose `lowest_hash` is at most its hashtext.';
+'Each shard''s node, in order. A key is in the last whose `lowest_hash` is at most its hashtext.';

@@ -22,7 +22,9 @@ from unnest(array[
 left join pg_attribute as a
   on
     a.attrelid = ('weir_private.' || t.name)::regclass
-    and a.attname = any(case t.name when 'tickets' then '{ticket_id}' else '{owner,key}' end::name[]);
+    and case t.name
+      when 'tickets' then a.attname = 'ticket_id' else a.attname in ('owner', 'key')
+    end;
 
 -- Citus leaves the rows that it has copied on the coordinator, where no redaction would reach them.
 create or replace function weir_node.drop_local_rows(relation regclass) returns void
