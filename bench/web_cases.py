@@ -147,7 +147,7 @@ def in_detail(bench: Bench) -> Sides:
         _note_latency(bench, ours)
         _note_latency(bench, theirs)
     bench.notes["pgweir, bytes kept"] = (_bytes(bench, kept) - before) // ours.served
-    tickets = _bytes(bench, ["weir_private.tickets"])
+    tickets = _bytes(bench, ["weir_private.ticket"])
     bench.notes["pgweir, bytes kept for a day"] = tickets // ours.served
     bench.notes["redis, bytes kept"] = _bytes(bench, ["charges"]) // theirs.served
     audit_limits(bench)

@@ -57,7 +57,7 @@
 -- Locks weir_private.settings in exclusive mode.
 -- Locks weir_private.states in exclusive mode.
 -- Locks weir_private.sweep_progress in exclusive mode.
--- Locks weir_private.tickets in access exclusive mode.
+-- Locks weir_private.tickets in exclusive mode.
 -- Locks weir_private.transition_requests in exclusive mode.
 -- Locks weir_private.transitions in access exclusive mode.
 
@@ -472,39 +472,64 @@ begin
 end
 $$;
 
-drop index weir_private.tickets_due;
+-- The calls that wait for this upgrade could not even be planned on the new columns. So the old
+-- table stays for them to fail on, until drop_leftovers.
+-- What one admission took. The caller's ticket is `ticket_id` followed by `secret`. With an
+-- idempotency key or a holder the id is a hash of that, so the primary key also finds the request.
+create table weir_private.ticket (
+  ticket_id text collate "C" constraint ticket_pkey primary key,  -- 32 hex digits
+  secret uuid not null,
+  expires_at timestamptz not null,
+  sweep_at timestamptz,  -- when the sweep is to correct the rates to `costs`, if it is to
+  request jsonb,         -- kept, as are `holder` and `limits`, only with an idempotency key
+  holder text collate "C",
+  hold_id bigint,        -- null if the request named no credits
+  hits jsonb not null,   -- in lock order: key, per, cost, ends_at, generation
+  slots jsonb not null,  -- in lock order: key, token
+  limits jsonb,          -- the first answer's
+  settlement jsonb,      -- the answer that a repeat gets; null while it is pending
+  owner text collate "C",
+  bucket text collate "C",
+  spender text[] collate "C",
+  reserved bigint,
+  unit numeric,          -- the caller's figure for 1 in the ledger; null unless it is money
+  -- The last report, or the settlement.
+  used bigint constraint ticket_use_is_not_negative check (used >= 0),
+  costs bigint[],        -- in the order of `hits`
+  is_settled boolean not null default false
+) with (fillfactor = 70);
 
-alter table weir_private.tickets
-alter column ticket_id type text collate "C" using replace(ticket_id::text, '-', ''),
-alter column sweep_at drop not null,
-drop constraint settled_ticket_has_answer,
-alter column request drop not null,
-add column owner text collate "C",
-add column bucket text collate "C",
-add column spender text[] collate "C",
-add column reserved bigint,
-add column unit numeric,
-add column used bigint constraint ticket_use_is_not_negative check (used >= 0),
-add column costs bigint[],
-add column is_settled boolean not null default false;
+create index ticket_by_expiry on weir_private.ticket (expires_at);
+
+create index ticket_due on weir_private.ticket (sweep_at) where sweep_at is not null;
+
+
+comment on table weir_private.tickets is 'Retired.';
 
 -- A ticket's request, and the figures that it was settled with, become columns.
-update weir_private.tickets as t
-set sweep_at = null, (owner, bucket, spender, reserved, unit, used, costs, is_settled) = (
-  select
-    need.owner, need.bucket, need.spender, need.amount, need.unit,
-    div((t.settled_as -> 'credits')::numeric, coalesce(need.unit, 1)),
-    translate(t.settled_as ->> 'costs', '[]', '{}')::bigint[], t.settled_as is not null
-  from weir_private.credit_need_in(t.request, locking => false) as need
-);
+insert into weir_private.ticket (
+  ticket_id, secret, expires_at, request, holder, hold_id, hits, slots, limits, settlement, owner,
+  bucket, spender, reserved, unit, used, costs, is_settled
+)
+select
+  replace(t.ticket_id::text, '-', '') as ticket_id, t.secret, t.expires_at, t.request, t.holder,
+  t.hold_id, t.hits, t.slots, t.limits, t.settlement, need.owner, need.bucket, need.spender,
+  need.amount, need.unit, div((t.settled_as -> 'credits')::numeric, coalesce(need.unit, 1)) as used,
+  translate(t.settled_as ->> 'costs', '[]', '{}')::bigint[] as costs,
+  t.settled_as is not null as is_settled
+from weir_private.tickets as t, weir_private.credit_need_in(t.request, locking => false) as need;
 
 -- An open ticket that reserved nothing gets the empty hold that it will be billed to.
 do $$
 declare
-  v_ticket weir_private.tickets;
+  v_ticket record;
   v_id bigint;
 begin
-  for v_ticket in select * from weir_private.tickets where reserved = 0 and not is_settled loop
+  for v_ticket in
+    select t.*, old.description, old.metadata
+    from weir_private.ticket t join weir_private.tickets old on old.ticket_id = t.ticket_id::uuid
+    where t.reserved = 0 and not t.is_settled
+  loop
     v_id := weir_private.lock_owner(v_ticket.owner);
     perform weir_private.note_rule(v_ticket.owner, v_ticket.bucket, 'holds', true);
     insert into weir_private.credit_holds (
@@ -512,17 +537,10 @@ begin
     values (
       v_ticket.owner, v_id, v_ticket.bucket, 0, v_ticket.description, v_ticket.metadata,
       least(weir_private.now(), v_ticket.expires_at), v_ticket.expires_at, v_ticket.spender);
-    update weir_private.tickets set hold_id = v_id where ticket_id = v_ticket.ticket_id;
+    update weir_private.ticket set hold_id = v_id where ticket_id = v_ticket.ticket_id;
   end loop;
 end
 $$;
-
-alter table weir_private.tickets
-drop column description, drop column metadata, drop column settled_as;
-
-create index tickets_by_expiry on weir_private.tickets (expires_at);
-
-create index tickets_due on weir_private.tickets (sweep_at) where sweep_at is not null;
 
 
 alter function weir.add_credits set schema weir_retired_3;
@@ -577,6 +595,7 @@ alter function weir_private.lock_bucket set schema weir_retired_3_private;
 alter function weir_private.lock_keyed_ticket set schema weir_retired_3_private;
 alter function weir_private.lock_payers set schema weir_retired_3_private;
 alter function weir_private.lock_rates set schema weir_retired_3_private;
+alter function weir_private.lock_ticket set schema weir_retired_3_private;
 alter function weir_private.lock_tickets_of set schema weir_retired_3_private;
 alter function weir_private.may_be_in_batch set schema weir_retired_3_private;
 alter function weir_private.note_use set schema weir_retired_3_private;
@@ -601,6 +620,7 @@ alter function weir_private.refund_charges set schema weir_retired_3_private;
 alter function weir_private.refuse_transfer set schema weir_retired_3_private;
 alter function weir_private.reject_disturbed_batch set schema weir_retired_3_private;
 alter function weir_private.reject_old_call set schema weir_retired_3_private;
+alter function weir_private.reject_settled_ticket set schema weir_retired_3_private;
 alter function weir_private.renewed set schema weir_retired_3_private;
 alter function weir_private.resize_allowance set schema weir_retired_3_private;
 alter function weir_private.return_to_grants set schema weir_retired_3_private;
@@ -625,6 +645,7 @@ alter function weir_private.true_costs set schema weir_retired_3_private;
 alter function weir_private.verdict set schema weir_retired_3_private;
 alter function weir_private.with_error set schema weir_retired_3_private;
 alter function weir_private.with_hits set schema weir_retired_3_private;
+alter function weir_private.with_ticket set schema weir_retired_3_private;
 alter function weir_private.write_capture set schema weir_retired_3_private;
 alter type weir_private.charge set schema weir_retired_3_private;
 alter type weir_private.facts set schema weir_retired_3_private;
@@ -7927,56 +7948,56 @@ comment on view weir.credit_owners is
 
 set local citus.enable_ddl_propagation = off;
 
-create function weir_private.read_ticket(ticket_id text) returns weir_private.tickets
+create function weir_private.read_ticket(ticket_id text) returns weir_private.ticket
 language plpgsql stable as $$
 declare
-  v_ticket weir_private.tickets;
+  v_ticket weir_private.ticket;
 begin
-  select * into v_ticket from weir_private.tickets t where t.ticket_id = read_ticket.ticket_id;
+  select * into v_ticket from weir_private.ticket t where t.ticket_id = read_ticket.ticket_id;
   return v_ticket;
 end
 $$;
 
 create function weir_private.lock_ticket_row(ticket_id text, secret uuid default null)
-returns weir_private.tickets language plpgsql as $$
+returns weir_private.ticket language plpgsql as $$
 declare
-  v_ticket weir_private.tickets;
+  v_ticket weir_private.ticket;
 begin
-  select * into v_ticket from weir_private.tickets t
+  select * into v_ticket from weir_private.ticket t
   where t.ticket_id = $1 and ($2 is null or t.secret = $2) for no key update;
   return v_ticket;
 end
 $$;
 
-create function weir_private.lock_ticket_if_free(ticket_id text) returns weir_private.tickets
+create function weir_private.lock_ticket_if_free(ticket_id text) returns weir_private.ticket
 language plpgsql as $$
 declare
-  v_ticket weir_private.tickets;
+  v_ticket weir_private.ticket;
 begin
-  select * into v_ticket from weir_private.tickets t
+  select * into v_ticket from weir_private.ticket t
   where t.ticket_id = lock_ticket_if_free.ticket_id for no key update skip locked;
   return v_ticket;
 end
 $$;
 
-create function weir_private.lock_keyed_ticket(ticket_id text) returns weir_private.tickets
+create function weir_private.lock_ticket_of_key(ticket_id text) returns weir_private.ticket
 language plpgsql as $$
 declare
   v_secret uuid := gen_random_uuid();
-  v_ticket weir_private.tickets;
+  v_ticket weir_private.ticket;
 begin
-  insert into weir_private.tickets as t (ticket_id, secret, expires_at, hits, slots)
+  insert into weir_private.ticket as t (ticket_id, secret, expires_at, hits, slots)
   values (ticket_id, v_secret, '-infinity', '[]', '[]')
-  on conflict on constraint tickets_pkey do update set secret = t.secret
+  on conflict on constraint ticket_pkey do update set secret = t.secret
   returning * into v_ticket;
   return v_ticket;
 end
 $$;
 
-create function weir_private.add_ticket(ticket weir_private.tickets) returns boolean
+create function weir_private.add_ticket(ticket weir_private.ticket) returns boolean
 language plpgsql as $$
 begin
-  insert into weir_private.tickets (
+  insert into weir_private.ticket (
     ticket_id, secret, expires_at, sweep_at, request, holder, hold_id, hits, slots, limits,
     settlement, owner, bucket, spender, reserved, unit, used, costs, is_settled)
   values (
@@ -7984,15 +8005,15 @@ begin
     ticket.holder, ticket.hold_id, ticket.hits, ticket.slots, ticket.limits, ticket.settlement,
     ticket.owner, ticket.bucket, ticket.spender, ticket.reserved, ticket.unit, ticket.used,
     ticket.costs, ticket.is_settled)
-  on conflict on constraint tickets_pkey do nothing;
+  on conflict on constraint ticket_pkey do nothing;
   return found;
 end
 $$;
 
-create function weir_private.save_ticket(ticket weir_private.tickets) returns void
+create function weir_private.save_ticket(ticket weir_private.ticket) returns void
 language plpgsql as $$
 begin
-  update weir_private.tickets t
+  update weir_private.ticket t
   set expires_at = ticket.expires_at, sweep_at = ticket.sweep_at, hits = ticket.hits,
       slots = ticket.slots, used = ticket.used, costs = ticket.costs,
       is_settled = ticket.is_settled, settlement = ticket.settlement
@@ -8003,7 +8024,7 @@ $$;
 create function weir_private.delete_ticket(ticket_id text) returns void
 language plpgsql as $$
 begin
-  delete from weir_private.tickets t where t.ticket_id = delete_ticket.ticket_id;
+  delete from weir_private.ticket t where t.ticket_id = delete_ticket.ticket_id;
 end
 $$;
 
@@ -8374,7 +8395,7 @@ select
   ticket_id, owner, bucket, spender, hold_id, reserved, used as reported,
   weir_private.ticket_status(is_settled, expires_at, (select weir_private.now())) as status,
   expires_at
-from weir_private.tickets
+from weir_private.ticket
 where expires_at > '-infinity';
 
 comment on view weir.tickets is
@@ -8383,8 +8404,8 @@ or the settlement, in the ledger''s units. `ticket_id` is the half of a ticket t
 
 set local citus.enable_ddl_propagation = off;
 
-create or replace function weir_private.with_ticket(
-  answer weir.admission, ticket weir_private.tickets, at timestamptz
+create function weir_private.with_ticket(
+  answer weir.admission, ticket weir_private.ticket, at timestamptz
 ) returns weir.admission language plpgsql immutable as $$
 begin
   answer.ticket := ticket.ticket_id || encode(uuid_send(ticket.secret), 'hex');
@@ -8408,11 +8429,11 @@ create function weir_private.spare_ticket_id(secret uuid) returns text
 language sql immutable
 return weir_private.id_from(uuid_send(secret));
 
-create or replace function weir_private.lock_ticket(ticket text) returns weir_private.tickets
+create function weir_private.lock_ticket_of(ticket text) returns weir_private.ticket
 language plpgsql as $$
 declare
   v_id text collate "C" := weir_private.id_of_ticket(ticket);
-  v_ticket weir_private.tickets;
+  v_ticket weir_private.ticket;
 begin
   if ticket is null then
     perform weir_private.reject_null('ticket');
@@ -8431,7 +8452,7 @@ begin
 end
 $$;
 
-create or replace function weir_private.reject_settled_ticket(ticket weir_private.tickets) returns void
+create function weir_private.reject_settled_ticket(ticket weir_private.ticket) returns void
 language sql as $$
   select weir_private.bad_argument(
     'ticket_settled', format('this ticket was already settled, as %s', figures), figures)
@@ -8444,7 +8465,7 @@ returns setof weir.ticket_term
 language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
   v_ttl interval := weir_private.valid_duration('ttl', coalesce(ttl, '15 minutes'));
-  v_ticket weir_private.tickets := weir_private.lock_ticket(ticket);
+  v_ticket weir_private.ticket := weir_private.lock_ticket_of(ticket);
   v_hold weir_private.credit_holds;
   v_now timestamptz;
   v_term weir.ticket_term;
@@ -8477,8 +8498,8 @@ $$;
 create or replace function weir_private.sweep_tickets(at timestamptz) returns bigint
 language sql as $$
   with forgotten as (
-    delete from weir_private.tickets where ticket_id = any (array(
-      select ticket_id from weir_private.tickets
+    delete from weir_private.ticket where ticket_id = any (array(
+      select ticket_id from weir_private.ticket
       where expires_at <= weir_private.forgets_tickets_before(at)
       order by expires_at limit 1000 for update skip locked))
     returning 1
@@ -8488,7 +8509,7 @@ $$;
 
 create function weir_private.take_needs(
   needs weir_private.needs, costs jsonb, ttl interval, description text, metadata jsonb,
-  out answer weir.admission, out taken weir_private.tickets, out at timestamptz
+  out answer weir.admission, out taken weir_private.ticket, out at timestamptz
 ) language plpgsql as $$
 declare
   v_credits weir_private.credit_need := needs.credits;
@@ -8563,7 +8584,7 @@ begin
 end
 $$;
 
-create function weir_private.keyed_ticket_id(needs weir_private.needs, idempotency_key text)
+create function weir_private.id_of_key(needs weir_private.needs, idempotency_key text)
 returns text language sql stable as $$
   select weir_private.id_from(convert_to(jsonb_build_array(
     idempotency_key,
@@ -8585,8 +8606,8 @@ declare
   v_ttl interval := weir_private.valid_duration('ttl', coalesce(ttl, '15 minutes'));
   v_needs weir_private.needs := weir_private.needs_in(request, locking => true);
   v_credits weir_private.credit_need := v_needs.credits;
-  v_keyed weir_private.tickets;
-  v_ticket weir_private.tickets;
+  v_keyed weir_private.ticket;
+  v_ticket weir_private.ticket;
   v_answer weir.admission;
   v_outcome record;
 begin
@@ -8594,7 +8615,7 @@ begin
   holder := case when holder is not null then weir_private.valid_key('holder', holder) end;
   if idempotency_key is not null then
     v_keyed :=
-      weir_private.lock_keyed_ticket(weir_private.keyed_ticket_id(v_needs, idempotency_key));
+      weir_private.lock_ticket_of_key(weir_private.id_of_key(v_needs, idempotency_key));
     if v_keyed.limits is not null then
       perform weir_private.require_same_request(idempotency_key, v_keyed.request, request);
       v_answer := weir_private.verdict('[]', '{}', null, '[]');
@@ -8637,7 +8658,7 @@ lapses after `ttl`. A repeated idempotency key gives the first ticket, as `repla
 `holder`, any text that is unique to this run of the work, is also the same. `description` and
 `metadata` go on the hold, and on the entry unless the settlement has its own.';
 
-create function weir_private.true_costs(ticket weir_private.tickets, costs jsonb) returns bigint[]
+create function weir_private.true_costs(ticket weir_private.ticket, costs jsonb) returns bigint[]
 language plpgsql as $$
 declare
   v_keys text[] := array[]::text[];
@@ -8663,8 +8684,8 @@ begin
 end
 $$;
 
-create function weir_private.correct_rates(ticket weir_private.tickets, waits boolean)
-returns weir_private.tickets language plpgsql as $$
+create function weir_private.correct_rates(ticket weir_private.ticket, waits boolean)
+returns weir_private.ticket language plpgsql as $$
 declare
   v_hit jsonb;
   v_rate weir_private.rate_limit;
@@ -8695,10 +8716,10 @@ create function weir_private.sweep_costs(at timestamptz) returns boolean
 language plpgsql as $$
 declare
   v_id text collate "C";
-  v_ticket weir_private.tickets;
+  v_ticket weir_private.ticket;
 begin
   foreach v_id in array array(
-    select t.ticket_id from weir_private.tickets t where t.sweep_at <= at
+    select t.ticket_id from weir_private.ticket t where t.sweep_at <= at
     order by t.sweep_at limit 100
   ) loop
     v_ticket := weir_private.lock_ticket_if_free(v_id);
@@ -8755,8 +8776,8 @@ end
 $$;
 
 create function weir_private.with_usage(
-  ticket weir_private.tickets, credits numeric, costs jsonb, is_final boolean
-) returns weir_private.tickets language plpgsql as $$
+  ticket weir_private.ticket, credits numeric, costs jsonb, is_final boolean
+) returns weir_private.ticket language plpgsql as $$
 begin
   if credits is not null then
     ticket.used := weir_private.usage_in_ledger_units(credits, ticket.unit);
@@ -8773,14 +8794,14 @@ end
 $$;
 
 create function weir_private.report_of(
-  ticket weir_private.tickets, is_final boolean, description text, metadata jsonb
+  ticket weir_private.ticket, is_final boolean, description text, metadata jsonb
 ) returns weir_private.usage_reports language sql immutable
 return weir_private.new_report(
   (ticket).owner, (ticket).hold_id, (ticket).bucket, (ticket).used, is_final, null,
   (ticket).expires_at, description, metadata);
 
 create function weir_private.finish_ticket(
-  ticket weir_private.tickets, description text, metadata jsonb, waits boolean
+  ticket weir_private.ticket, description text, metadata jsonb, waits boolean
 ) returns weir.settled_admission language plpgsql as $$
 declare
   v_report weir_private.usage_reports :=
@@ -8813,7 +8834,7 @@ end
 $$;
 
 create function weir_private.settle_ticket(
-  stored weir_private.tickets, given weir_private.tickets, description text, metadata jsonb,
+  stored weir_private.ticket, given weir_private.ticket, description text, metadata jsonb,
   waits boolean
 ) returns weir.settled_admission language plpgsql as $$
 declare
@@ -8835,8 +8856,8 @@ create function weir_private.settle_admission(
   ticket text, credits numeric, costs jsonb, description text, metadata jsonb
 ) returns weir.settled_admission language plpgsql as $$
 declare
-  v_stored weir_private.tickets := weir_private.lock_ticket(ticket);
-  v_given weir_private.tickets := weir_private.with_usage(v_stored, credits, costs, true);
+  v_stored weir_private.ticket := weir_private.lock_ticket_of(ticket);
+  v_given weir_private.ticket := weir_private.with_usage(v_stored, credits, costs, true);
 begin
   if not (description, metadata) is null then
     perform weir_private.valid_notes(description, metadata, null);
@@ -8871,8 +8892,8 @@ create function weir.report_usage(
 ) returns setof weir.settled_admission
 language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
-  v_stored weir_private.tickets := weir_private.lock_ticket(ticket);
-  v_given weir_private.tickets := weir_private.with_usage(v_stored, credits, costs, final);
+  v_stored weir_private.ticket := weir_private.lock_ticket_of(ticket);
+  v_given weir_private.ticket := weir_private.with_usage(v_stored, credits, costs, final);
 begin
   perform weir_private.valid_notes(description, metadata, null);
   if v_stored.is_settled then
@@ -8930,7 +8951,7 @@ that weir.admit would have had; only its `credits` say who pays. It takes what t
 budgets allow, and keeps the rest as `unpaid`. A repeat of the key can raise the charge, and never
 lowers it.';
 
-create function weir_private.free_key(ticket weir_private.tickets) returns boolean
+create function weir_private.free_key(ticket weir_private.ticket) returns boolean
 language plpgsql as $$
 begin
   if not ticket.is_settled or ticket.used <> 0 then
@@ -8945,7 +8966,7 @@ $$;
 create function weir.free_idempotency_key(ticket text) returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 begin
-  return weir_private.free_key(weir_private.lock_ticket(ticket));
+  return weir_private.free_key(weir_private.lock_ticket_of(ticket));
 end
 $$;
 
@@ -8961,9 +8982,9 @@ declare
   v_holder text collate "C" := weir_private.valid_key('holder', holder);
   v_id text collate "C" := case when idempotency_key is null
     then weir_private.held_ticket_id(request #>> '{credits,owner}', v_holder)
-    else weir_private.keyed_ticket_id(
+    else weir_private.id_of_key(
       weir_private.needs_in(request, locking => false), idempotency_key) end;
-  v_ticket weir_private.tickets := weir_private.lock_ticket_if_free(v_id);
+  v_ticket weir_private.ticket := weir_private.lock_ticket_if_free(v_id);
 begin
   if v_ticket.ticket_id is null or v_ticket.used is not null
     or idempotency_key is not null and v_ticket.holder is distinct from v_holder
@@ -9024,7 +9045,7 @@ create function weir_private.locks_not_free(locks weir_private.lock[]) returns w
 language plpgsql as $$
 begin
   return array(select l from unnest(locks) l where case l.kind
-    when 'ticket' then (select true from weir_private.tickets t
+    when 'ticket' then (select true from weir_private.ticket t
                         where t.ticket_id = l.key for no key update skip locked)
     when 'owner' then (select true from weir_private.credit_owners o
                        where o.owner = l.key for no key update skip locked)
@@ -9073,8 +9094,8 @@ $$;
 create or replace function weir_private.lock_for_calls(calls jsonb[]) returns void
 language plpgsql as $$
 begin
-  perform weir_private.lock_keyed_ticket(id collate "C") from (
-    select weir_private.keyed_ticket_id(
+  perform weir_private.lock_ticket_of_key(id collate "C") from (
+    select weir_private.id_of_key(
       weir_private.needs_in(nullif(call -> 'request', 'null'), locking => true),
       call ->> 'idempotency_key')
     from unnest(calls) call
@@ -12204,6 +12225,10 @@ begin
       and obj_description(oid, 'pg_proc') = 'Retired.'
     union all
     select format('drop schema if exists %I cascade', nspname) from weir_private.retired_schemas
+    union all
+    select 'drop table if exists ' || oid::regclass from pg_class
+    where relnamespace = 'weir_private'::regnamespace
+      and obj_description(oid, 'pg_class') = 'Retired.'
   ) loop
     execute v_statement;
   end loop;
@@ -12874,7 +12899,7 @@ language plpgsql as $$
 declare
   v_oldest_ticket timestamptz;
 begin
-  v_oldest_ticket := (select min(expires_at) from weir_private.tickets);
+  v_oldest_ticket := (select min(expires_at) from weir_private.ticket);
   return v_oldest_ticket < weir_private.forgets_tickets_before(overdue) is true
     or exists (select from weir_private.limits_due(overdue))
     or weir_private.next_owner_due(overdue) is not null
@@ -13150,7 +13175,7 @@ $$;
 
 create function weir_private.count_open_tickets(at timestamptz) returns bigint
 language sql stable as $$
-  select count(*) from weir_private.tickets where expires_at > at and not is_settled
+  select count(*) from weir_private.ticket where expires_at > at and not is_settled
 $$;
 
 create function weir_private.sum_usage() returns table (name text, bucket text, amount numeric)

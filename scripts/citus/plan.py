@@ -6,7 +6,7 @@ from functools import cached_property
 from scripts.citus import lexer
 from scripts.citus.catalog import Function, Relation
 
-_TICKETS = "weir_private.tickets"
+_TICKETS = "weir_private.ticket"
 _OF_MANY_OWNERS = {"weir.verify_credits", "weir.credit_movements"}
 _NEEDED_ON_WORKERS = {
     "weir.format_duration",  # for queries on the views

@@ -1,7 +1,7 @@
 -- Taking back an admission whose work never ran.
 
 -- Lets the key of a locked ticket admit again, if the ticket was settled for no credit.
-create function weir_private.free_key(ticket weir_private.tickets) returns boolean
+create function weir_private.free_key(ticket weir_private.ticket) returns boolean
 language plpgsql as $$
 begin
   if not ticket.is_settled or ticket.used <> 0 then
@@ -16,7 +16,7 @@ $$;
 create function weir.free_idempotency_key(ticket text) returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp :by_key as $$
 begin
-  return weir_private.free_key(weir_private.lock_ticket(ticket));
+  return weir_private.free_key(weir_private.lock_ticket_of(ticket));
 end
 $$;
 
@@ -32,9 +32,9 @@ declare
   v_holder text collate "C" := weir_private.valid_key('holder', holder);
   v_id text collate "C" := case when idempotency_key is null
     then weir_private.held_ticket_id(request #>> '{credits,owner}', v_holder)
-    else weir_private.keyed_ticket_id(
+    else weir_private.id_of_key(
       weir_private.needs_in(request, locking => false), idempotency_key) end;
-  v_ticket weir_private.tickets := weir_private.lock_ticket_if_free(v_id);
+  v_ticket weir_private.ticket := weir_private.lock_ticket_if_free(v_id);
 begin
   if v_ticket.ticket_id is null or v_ticket.used is not null
     or idempotency_key is not null and v_ticket.holder is distinct from v_holder

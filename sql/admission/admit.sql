@@ -6,7 +6,7 @@
 -- ticket, and the columns of the ticket's row that say what was taken.
 create function weir_private.take_needs(
   needs weir_private.needs, costs jsonb, ttl interval, description text, metadata jsonb,
-  out answer weir.admission, out taken weir_private.tickets, out at timestamptz
+  out answer weir.admission, out taken weir_private.ticket, out at timestamptz
 ) language plpgsql as $$
 declare
   v_credits weir_private.credit_need := needs.credits;
@@ -83,7 +83,7 @@ $$;
 
 -- The id of the ticket for an idempotency key. Customers may choose the same keys, so a key belongs
 -- to the request's owner, or without credits, to its rate and lease keys.
-create function weir_private.keyed_ticket_id(needs weir_private.needs, idempotency_key text)
+create function weir_private.id_of_key(needs weir_private.needs, idempotency_key text)
 returns text language sql stable as $$
   select weir_private.id_from(convert_to(jsonb_build_array(
     idempotency_key,
@@ -107,8 +107,8 @@ declare
   v_ttl interval := weir_private.valid_duration('ttl', coalesce(ttl, '15 minutes'));
   v_needs weir_private.needs := weir_private.needs_in(request, locking => true);
   v_credits weir_private.credit_need := v_needs.credits;
-  v_keyed weir_private.tickets;
-  v_ticket weir_private.tickets;
+  v_keyed weir_private.ticket;
+  v_ticket weir_private.ticket;
   v_answer weir.admission;
   v_outcome record;
 begin
@@ -116,7 +116,7 @@ begin
   holder := case when holder is not null then weir_private.valid_key('holder', holder) end;
   if idempotency_key is not null then
     v_keyed :=
-      weir_private.lock_keyed_ticket(weir_private.keyed_ticket_id(v_needs, idempotency_key));
+      weir_private.lock_ticket_of_key(weir_private.id_of_key(v_needs, idempotency_key));
     if v_keyed.limits is not null then
       perform weir_private.require_same_request(idempotency_key, v_keyed.request, request);
       v_answer := weir_private.verdict('[]', '{}', null, '[]');

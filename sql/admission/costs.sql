@@ -3,7 +3,7 @@
 -- The cost of each of the ticket's rates, in their order: as given, or else as last reported, or as
 -- reserved. Raises if `costs` names another key. A correction may pass the limit, so it has a bound
 -- of its own, lest a window overflow.
-create function weir_private.true_costs(ticket weir_private.tickets, costs jsonb) returns bigint[]
+create function weir_private.true_costs(ticket weir_private.ticket, costs jsonb) returns bigint[]
 language plpgsql as $$
 declare
   v_keys text[] := array[]::text[];
@@ -31,8 +31,8 @@ $$;
 
 -- Corrects each rate whose window can be locked, and leaves the others to the sweep. Returns the
 -- ticket with its `hits` as they now stand.
-create function weir_private.correct_rates(ticket weir_private.tickets, waits boolean)
-returns weir_private.tickets language plpgsql as $$
+create function weir_private.correct_rates(ticket weir_private.ticket, waits boolean)
+returns weir_private.ticket language plpgsql as $$
 declare
   v_hit jsonb;
   v_rate weir_private.rate_limit;
@@ -65,10 +65,10 @@ create function weir_private.sweep_costs(at timestamptz) returns boolean
 language plpgsql as $$
 declare
   v_id text collate "C";
-  v_ticket weir_private.tickets;
+  v_ticket weir_private.ticket;
 begin
   foreach v_id in array array(
-    select t.ticket_id from weir_private.tickets t where t.sweep_at <= at
+    select t.ticket_id from weir_private.ticket t where t.sweep_at <= at
     order by t.sweep_at limit 100
   ) loop
     v_ticket := weir_private.lock_ticket_if_free(v_id);

@@ -54,8 +54,8 @@ $$;
 -- The ticket with these figures in place of its last ones. A final report fills in from what was
 -- reserved.
 create function weir_private.with_usage(
-  ticket weir_private.tickets, credits numeric, costs jsonb, is_final boolean
-) returns weir_private.tickets language plpgsql as $$
+  ticket weir_private.ticket, credits numeric, costs jsonb, is_final boolean
+) returns weir_private.ticket language plpgsql as $$
 begin
   if credits is not null then
     ticket.used := weir_private.usage_in_ledger_units(credits, ticket.unit);
@@ -72,7 +72,7 @@ end
 $$;
 
 create function weir_private.report_of(
-  ticket weir_private.tickets, is_final boolean, description text, metadata jsonb
+  ticket weir_private.ticket, is_final boolean, description text, metadata jsonb
 ) returns weir_private.usage_reports language sql immutable
 return weir_private.new_report(
   (ticket).owner, (ticket).hold_id, (ticket).bucket, (ticket).used, is_final, null,
@@ -81,7 +81,7 @@ return weir_private.new_report(
 -- Charges the ticket's usage, corrects its rates and frees its slots. With `waits`, it waits for a
 -- second for a lock, but for no other after it has missed one.
 create function weir_private.finish_ticket(
-  ticket weir_private.tickets, description text, metadata jsonb, waits boolean
+  ticket weir_private.ticket, description text, metadata jsonb, waits boolean
 ) returns weir.settled_admission language plpgsql as $$
 declare
   v_report weir_private.usage_reports :=
@@ -115,7 +115,7 @@ $$;
 
 -- Settles a ticket that was `stored` with the figures that it is `given`, or replays that.
 create function weir_private.settle_ticket(
-  stored weir_private.tickets, given weir_private.tickets, description text, metadata jsonb,
+  stored weir_private.ticket, given weir_private.ticket, description text, metadata jsonb,
   waits boolean
 ) returns weir.settled_admission language plpgsql as $$
 declare
@@ -137,8 +137,8 @@ create function weir_private.settle_admission(
   ticket text, credits numeric, costs jsonb, description text, metadata jsonb
 ) returns weir.settled_admission language plpgsql as $$
 declare
-  v_stored weir_private.tickets := weir_private.lock_ticket(ticket);
-  v_given weir_private.tickets := weir_private.with_usage(v_stored, credits, costs, true);
+  v_stored weir_private.ticket := weir_private.lock_ticket_of(ticket);
+  v_given weir_private.ticket := weir_private.with_usage(v_stored, credits, costs, true);
 begin
   if not (description, metadata) is null then
     perform weir_private.valid_notes(description, metadata, null);
@@ -173,8 +173,8 @@ create function weir.report_usage(
 ) returns setof weir.settled_admission
 language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
-  v_stored weir_private.tickets := weir_private.lock_ticket(ticket);
-  v_given weir_private.tickets := weir_private.with_usage(v_stored, credits, costs, final);
+  v_stored weir_private.ticket := weir_private.lock_ticket_of(ticket);
+  v_given weir_private.ticket := weir_private.with_usage(v_stored, credits, costs, final);
 begin
   perform weir_private.valid_notes(description, metadata, null);
   if v_stored.is_settled then

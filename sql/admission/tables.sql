@@ -1,7 +1,7 @@
 -- What one admission took. The caller's ticket is `ticket_id` followed by `secret`. With an
 -- idempotency key or a holder the id is a hash of that, so the primary key also finds the request.
-create table weir_private.tickets (
-  ticket_id text collate "C" constraint tickets_pkey primary key,  -- 32 hex digits
+create table weir_private.ticket (
+  ticket_id text collate "C" constraint ticket_pkey primary key,  -- 32 hex digits
   secret uuid not null,
   expires_at timestamptz not null,
   sweep_at timestamptz,  -- when the sweep is to correct the rates to `costs`, if it is to
@@ -23,6 +23,6 @@ create table weir_private.tickets (
   is_settled boolean not null default false
 ) with (fillfactor = 70);
 
-create index tickets_by_expiry on weir_private.tickets (expires_at);
+create index ticket_by_expiry on weir_private.ticket (expires_at);
 
-create index tickets_due on weir_private.tickets (sweep_at) where sweep_at is not null;
+create index ticket_due on weir_private.ticket (sweep_at) where sweep_at is not null;

@@ -24,7 +24,7 @@ select
   ticket_id, owner, bucket, spender, hold_id, reserved, used as reported,
   weir_private.ticket_status(is_settled, expires_at, (select weir_private.now())) as status,
   expires_at
-from weir_private.tickets
+from weir_private.ticket
 where expires_at > '-infinity';
 
 comment on view weir.tickets is
@@ -33,7 +33,7 @@ or the settlement, in the ledger''s units. `ticket_id` is the half of a ticket t
 
 -- The answer with the ticket, and with what has become of the ticket by `at`.
 create function weir_private.with_ticket(
-  answer weir.admission, ticket weir_private.tickets, at timestamptz
+  answer weir.admission, ticket weir_private.ticket, at timestamptz
 ) returns weir.admission language plpgsql immutable as $$
 begin
   answer.ticket := ticket.ticket_id || encode(uuid_send(ticket.secret), 'hex');
@@ -62,11 +62,11 @@ return weir_private.id_from(uuid_send(secret));
 
 -- Locks and returns a ticket's row, or raises unknown_ticket. No message has the ticket, which is
 -- a secret.
-create function weir_private.lock_ticket(ticket text) returns weir_private.tickets
+create function weir_private.lock_ticket_of(ticket text) returns weir_private.ticket
 language plpgsql as $$
 declare
   v_id text collate "C" := weir_private.id_of_ticket(ticket);
-  v_ticket weir_private.tickets;
+  v_ticket weir_private.ticket;
 begin
   if ticket is null then
     perform weir_private.reject_null('ticket');
@@ -86,7 +86,7 @@ end
 $$;
 
 -- Raises ticket_settled, and says how the ticket was settled.
-create function weir_private.reject_settled_ticket(ticket weir_private.tickets) returns void
+create function weir_private.reject_settled_ticket(ticket weir_private.ticket) returns void
 language sql as $$
   select weir_private.bad_argument(
     'ticket_settled', format('this ticket was already settled, as %s', figures), figures)
@@ -99,7 +99,7 @@ returns setof weir.ticket_term
 language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp :by_key as $$
 declare
   v_ttl interval := weir_private.valid_duration('ttl', coalesce(ttl, '15 minutes'));
-  v_ticket weir_private.tickets := weir_private.lock_ticket(ticket);
+  v_ticket weir_private.ticket := weir_private.lock_ticket_of(ticket);
   v_hold weir_private.credit_holds;
   v_now timestamptz;
   v_term weir.ticket_term;
@@ -151,8 +151,8 @@ so that one busy owner cannot make the other tickets lapse.';
 create function weir_private.sweep_tickets(at timestamptz) returns bigint
 language sql as $$
   with forgotten as (
-    delete from weir_private.tickets where ticket_id = any (array(
-      select ticket_id from weir_private.tickets
+    delete from weir_private.ticket where ticket_id = any (array(
+      select ticket_id from weir_private.ticket
       where expires_at <= weir_private.forgets_tickets_before(at)
       order by expires_at limit 1000 for update skip locked))
     returning 1

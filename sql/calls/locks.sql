@@ -46,7 +46,7 @@ create function weir_private.locks_not_free(locks weir_private.lock[]) returns w
 language plpgsql as $$
 begin
   return array(select l from unnest(locks) l where case l.kind
-    when 'ticket' then (select true from weir_private.tickets t
+    when 'ticket' then (select true from weir_private.ticket t
                         where t.ticket_id = l.key for no key update skip locked)
     when 'owner' then (select true from weir_private.credit_owners o
                        where o.owner = l.key for no key update skip locked)
@@ -98,8 +98,8 @@ $$;
 create function weir_private.lock_for_calls(calls jsonb[]) returns void
 language plpgsql as $$
 begin
-  perform weir_private.lock_keyed_ticket(id collate "C") from (
-    select weir_private.keyed_ticket_id(
+  perform weir_private.lock_ticket_of_key(id collate "C") from (
+    select weir_private.id_of_key(
       weir_private.needs_in(nullif(call -> 'request', 'null'), locking => true),
       call ->> 'idempotency_key')
     from unnest(calls) call

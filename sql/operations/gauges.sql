@@ -39,7 +39,7 @@ $$;
 
 create function weir_private.count_open_tickets(at timestamptz) returns bigint
 language sql stable as $$
-  select count(*) from weir_private.tickets where expires_at > at and not is_settled
+  select count(*) from weir_private.ticket where expires_at > at and not is_settled
 $$;
 
 -- By bucket, in the ledger's units: what is unpaid, and what is reported and not yet charged.

@@ -15,7 +15,7 @@ language plpgsql as $$
 declare
   v_oldest_ticket timestamptz;
 begin
-  v_oldest_ticket := (select min(expires_at) from weir_private.tickets);
+  v_oldest_ticket := (select min(expires_at) from weir_private.ticket);
   return v_oldest_ticket < weir_private.forgets_tickets_before(overdue) is true
     or exists (select from weir_private.limits_due(overdue))
     or weir_private.next_owner_due(overdue) is not null

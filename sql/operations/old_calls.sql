@@ -168,6 +168,10 @@ begin
       and obj_description(oid, 'pg_proc') = 'Retired.'
     union all
     select format('drop schema if exists %I cascade', nspname) from weir_private.retired_schemas
+    union all
+    select 'drop table if exists ' || oid::regclass from pg_class
+    where relnamespace = 'weir_private'::regnamespace
+      and obj_description(oid, 'pg_class') = 'Retired.'
   ) loop
     execute v_statement;
   end loop;

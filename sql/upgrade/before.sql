@@ -172,39 +172,36 @@ begin
 end
 $$;
 
-drop index weir_private.tickets_due;
+-- The calls that wait for this upgrade could not even be planned on the new columns. So the old
+-- table stays for them to fail on, until drop_leftovers.
+\ir ../admission/tables.sql
 
-alter table weir_private.tickets
-alter column ticket_id type text collate "C" using replace(ticket_id::text, '-', ''),
-alter column sweep_at drop not null,
-drop constraint settled_ticket_has_answer,
-alter column request drop not null,
-add column owner text collate "C",
-add column bucket text collate "C",
-add column spender text[] collate "C",
-add column reserved bigint,
-add column unit numeric,
-add column used bigint constraint ticket_use_is_not_negative check (used >= 0),
-add column costs bigint[],
-add column is_settled boolean not null default false;
+comment on table weir_private.tickets is 'Retired.';
 
 -- A ticket's request, and the figures that it was settled with, become columns.
-update weir_private.tickets as t
-set sweep_at = null, (owner, bucket, spender, reserved, unit, used, costs, is_settled) = (
-  select
-    need.owner, need.bucket, need.spender, need.amount, need.unit,
-    div((t.settled_as -> 'credits')::numeric, coalesce(need.unit, 1)),
-    translate(t.settled_as ->> 'costs', '[]', '{}')::bigint[], t.settled_as is not null
-  from weir_private.credit_need_in(t.request, locking => false) as need
-);
+insert into weir_private.ticket (
+  ticket_id, secret, expires_at, request, holder, hold_id, hits, slots, limits, settlement, owner,
+  bucket, spender, reserved, unit, used, costs, is_settled
+)
+select
+  replace(t.ticket_id::text, '-', '') as ticket_id, t.secret, t.expires_at, t.request, t.holder,
+  t.hold_id, t.hits, t.slots, t.limits, t.settlement, need.owner, need.bucket, need.spender,
+  need.amount, need.unit, div((t.settled_as -> 'credits')::numeric, coalesce(need.unit, 1)) as used,
+  translate(t.settled_as ->> 'costs', '[]', '{}')::bigint[] as costs,
+  t.settled_as is not null as is_settled
+from weir_private.tickets as t, weir_private.credit_need_in(t.request, locking => false) as need;
 
 -- An open ticket that reserved nothing gets the empty hold that it will be billed to.
 do $$
 declare
-  v_ticket weir_private.tickets;
+  v_ticket record;
   v_id bigint;
 begin
-  for v_ticket in select * from weir_private.tickets where reserved = 0 and not is_settled loop
+  for v_ticket in
+    select t.*, old.description, old.metadata
+    from weir_private.ticket t join weir_private.tickets old on old.ticket_id = t.ticket_id::uuid
+    where t.reserved = 0 and not t.is_settled
+  loop
     v_id := weir_private.lock_owner(v_ticket.owner);
     perform weir_private.note_rule(v_ticket.owner, v_ticket.bucket, 'holds', true);
     insert into weir_private.credit_holds (
@@ -212,14 +209,7 @@ begin
     values (
       v_ticket.owner, v_id, v_ticket.bucket, 0, v_ticket.description, v_ticket.metadata,
       least(weir_private.now(), v_ticket.expires_at), v_ticket.expires_at, v_ticket.spender);
-    update weir_private.tickets set hold_id = v_id where ticket_id = v_ticket.ticket_id;
+    update weir_private.ticket set hold_id = v_id where ticket_id = v_ticket.ticket_id;
   end loop;
 end
 $$;
-
-alter table weir_private.tickets
-drop column description, drop column metadata, drop column settled_as;
-
-create index tickets_by_expiry on weir_private.tickets (expires_at);
-
-create index tickets_due on weir_private.tickets (sweep_at) where sweep_at is not null;

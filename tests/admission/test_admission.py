@@ -144,7 +144,7 @@ def test_a_ticket_lapses_keeps_its_hits_and_is_swept(db, taken, weir_clock):
     assert db.call("settle_admission", ticket, 30).balance == 970
     weir_clock.advance("1 day")
     db.run("call weir.sweep()")
-    assert db.rows("select from weir_private.tickets") == []
+    assert db.rows("select from weir_private.ticket") == []
     with raises("22023", "unknown_ticket"):
         db.call("settle_admission", unsettled)
 

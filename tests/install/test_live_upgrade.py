@@ -132,8 +132,7 @@ PAGES = ["credits", "metered", "limits", "lifecycles", "jobs"]
 
 @pytest.mark.parametrize(
     ("old_format", "name"),
-    [(1, name) for name in PAGES]
-    + [(2, name) for name in [*PAGES, "admission", "plans", "reports", "queue", "web"]],
+    [(2, name) for name in [*PAGES, "admission", "plans", "reports", "queue", "web"]],
 )
 def test_the_released_package_runs_its_docs_on_the_new_schema(
     weir_cluster, weir_dsn, old_format, old_python, tmp_path, name

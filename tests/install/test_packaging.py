@@ -15,7 +15,7 @@ def test_the_demo_runs_from_a_built_wheel(tmp_path):
     python = sys.executable, "-m"
     run(*python, "build", "--installer=uv", "--outdir", tmp_path, ROOT)  # by way of the sdist
     run(*python, "venv", "--without-pip", "venv")
-    run(*python, "pip", "--python=venv", "install", "-q", "--no-compile", *tmp_path.glob("*.whl"))
+    run(*python, "uv", "pip", "install", "-q", "--python=venv", *tmp_path.glob("*.whl"))
     assert "Every limit held" in run("venv/bin/pgweir", "demo")
 
 

@@ -310,7 +310,7 @@ def test_a_stricter_rule_starts_when_the_lifecycle_is_next_defined(old_dsn, old_
 
 
 @every_format
-def test_the_ledger_is_neither_rewritten_nor_read(old_db, filled_at):
+def test_the_ledger_is_not_rewritten_and_is_read_only_to_index_it(old_db, filled_at):
     ledger = """
         select relname, pg_relation_filenode(relid), seq_tup_read + idx_tup_fetch
         from pg_stat_xact_user_tables
@@ -318,13 +318,16 @@ def test_the_ledger_is_neither_rewritten_nor_read(old_db, filled_at):
                           'credit_subtotals', 'history') order by 1"""
     unsettled = old_db.value("select count(*) from weir.credit_holds where captured is null")
     assert 0 < unsettled < old_db.value("select count(*) from weir.credit_holds")
+    old_db.run("vacuum weir_private.credit_entries")  # An index is built from dead rows too.
+    reads = {"credit_holds": unsettled}
+    reads["credit_entries"] = old_db.value("select count(*) from weir_private.credit_entries")
     with old_db.transaction():
         old_db.run("set local enable_seqscan = off")  # as the planner chooses for a large table
         before = old_db.rows(ledger)
         old_db.run(install_sql())
         for (table, file, read), after in zip(before, old_db.rows(ledger), strict=True):
             assert after[1] == file
-            assert after[2] <= read + (unsettled if table == "credit_holds" else 0), table
+            assert after[2] <= read + reads.get(table, 0), table
 
 
 @pytest.mark.parametrize("old_format", [1])

@@ -193,7 +193,7 @@ def test_a_bad_job_is_named_by_its_position(db, item, code):
 
 def test_the_operators_commands(db, cli):
     db.call("enqueue_job", "a", {"n": 1})
-    finish(db, claim(db), "buried", error="Traceback\nOops: \x1b[2J")
+    finish(db, claim(db), "buried", error="Oops: \x1b[2J\n  at pay (app.js:1)")
     assert "Oops: \\x1b[2J" in cli("jobs", "list", "--status", "buried").stdout
     assert "Oops: \\x1b[2J" in cli("jobs", "show", 1).stdout
     cli("jobs", "retry", 1), cli("jobs", "pause")

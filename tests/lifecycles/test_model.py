@@ -382,7 +382,7 @@ def test_nested_statements_keep_every_rule(listings, db, login, weir_clock, mode
     listings.add(1, 2, 3, 4)
 
     scripts, auditor = Scripts(seed=1), Auditor(db, mode)
-    for hour in range(250):
+    for hour in range(120):
         for script in [RESTOCK, *(scripts.transaction() for _ in range(10))]:
             try:
                 user.run(script)

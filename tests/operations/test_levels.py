@@ -12,6 +12,7 @@ SOON = "2999-01-01Z"
 SUBJECT = ["listing", "1"]
 VIEWS = {
     "weir.gauges": "monitor",
+    "weir.operator_actions": "manage",
     "weir.access_levels": "installer",
     "weir.redactions": "installer",
 }
@@ -212,7 +213,7 @@ def role(level, listings, db, login):
     db.call("define_plan", {"name": "pro", "allowances": {"other": {"amount": 1}}})
     db.call("subscribe", "v", "pro"), db.call("watch_allowance", "v", 1, "a")
     db.run("update weir_private.credit_owners set due_at = '-infinity'")
-    db.run("update weir_private.tickets set ticket_id = %s, secret = %s", TICKET[:32], TICKET[32:])
+    db.run("update weir_private.ticket set ticket_id = %s, secret = %s", TICKET[:32], TICKET[32:])
     app = db if level == "installer" else login(level)
     db.run(f"grant all on listings to {app.info.user}")
     db.call("set_periodic_job", "p", "a", "@daily")

@@ -13,11 +13,16 @@ from tests.jobs.support import enqueue
 from tests.listings import quota
 
 DEDUCT = "select weir.deduct_credits('u', 1)"
+TOTALLED = """
+    insert into weir_private.activity  -- as the sweep has done by itself, after some steps
+    values (weir_private.activity_period(weir_private.now() - interval '1 second'), '[]')
+    on conflict do nothing"""
 STATISTICS = ["stale statistics", "fresh statistics"]
 
 
 def measure(db, statement, statistics):
     """The pages that a statement touches. It is undone."""
+    db.run(TOTALLED)
     if statistics == "fresh statistics":
         db.run("vacuum analyze")
     for _ in range(7):  # past the five plans that PostgreSQL makes before it keeps one

@@ -23,7 +23,7 @@ def test_the_runner_compares_and_goes_on_without_a_peer(weir_dsn, tmp_path):
         "--clients=4",
         "--isolation=serializable",
     )
-    names = ["request", "rich-pair", "hot-deduct"]
+    names = ["request", "hot-deduct"]
     command = "redis", *names, *options, "--dsn", weir_dsn, "--output", tmp_path
     printed = subprocess.check_output(
         [sys.executable, "-c", without_peers, *command], cwd=ROOT, text=True

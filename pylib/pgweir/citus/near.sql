@@ -59,7 +59,7 @@ begin
   end loop;
   foreach v_name in array '{hits, slots}'::text[] loop
     execute format(
-      'update weir_private.tickets set %1$I = ('
+      'update weir_private.ticket set %1$I = ('
       '  select jsonb_agg(item || jsonb_build_object(''key'', %2$s) order by place)'
       '  from jsonb_array_elements(%1$I) with ordinality items (item, place),'
       '       jsonb_to_record(item) fields (key text)) '

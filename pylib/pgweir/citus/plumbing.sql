@@ -106,11 +106,11 @@ language plpgsql set "citus.all_modifications_commutative" = on as $$
 declare
   v_before timestamptz := weir_private.forgets_tickets_before(at);
   v_ids text[] := array(
-    select ticket_id from weir_private.tickets where expires_at <= v_before
+    select ticket_id from weir_private.ticket where expires_at <= v_before
     order by expires_at limit 1000);
 begin
   if v_ids <> '{}' then
-    delete from weir_private.tickets where ticket_id = any (v_ids) and expires_at <= v_before;
+    delete from weir_private.ticket where ticket_id = any (v_ids) and expires_at <= v_before;
   end if;
   return cardinality(v_ids);
 end

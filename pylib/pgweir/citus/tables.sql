@@ -10,7 +10,7 @@ create table if not exists weir_node.watch_jobs (job text, args jsonb);
 create or replace view weir_node.spread_tables as
 select ('weir_private.' || t.name)::regclass as relation, t.place, a.attname::text as spread_by
 from unnest(array[
-  'tickets', 'credit_owners', 'rate_buckets', 'lease_keys', 'lease_holders', 'breakers',
+  'ticket', 'credit_owners', 'rate_buckets', 'lease_keys', 'lease_holders', 'breakers',
   'credit_entries',
   'credit_subtotals', 'credit_requests', 'credit_owner_settings', 'credit_grants', 'credit_draws',
   'credit_holds', 'credit_pins', 'credit_allowances', 'credit_budgets', 'credit_watches',
@@ -23,7 +23,7 @@ left join pg_attribute as a
   on
     a.attrelid = ('weir_private.' || t.name)::regclass
     and case t.name
-      when 'tickets' then a.attname = 'ticket_id' else a.attname in ('owner', 'key')
+      when 'ticket' then a.attname = 'ticket_id' else a.attname in ('owner', 'key')
     end;
 
 -- Citus leaves the rows that it has copied on the coordinator, where no redaction would reach them.

@@ -502,7 +502,7 @@ CREATE OR REPLACE FUNCTION {shard}_public.extend_admission(ticket text, ttl inte
 AS $function$
 declare
   v_ttl interval := weir_private.valid_duration('ttl', coalesce(ttl, '15 minutes'));
-  v_ticket weir_private.tickets := {shard}.lock_ticket(ticket);
+  v_ticket weir_private.ticket := {shard}.lock_ticket_of(ticket);
   v_hold weir_private.credit_holds;
   v_now timestamptz;
   v_term weir.ticket_term;
@@ -894,8 +894,8 @@ CREATE OR REPLACE FUNCTION {shard}_public.report_usage(ticket text, credits nume
  SET jit TO 'off'
 AS $function$
 declare
-  v_stored weir_private.tickets := {shard}.lock_ticket(ticket);
-  v_given weir_private.tickets := {shard}.with_usage(v_stored, credits, costs, final);
+  v_stored weir_private.ticket := {shard}.lock_ticket_of(ticket);
+  v_given weir_private.ticket := {shard}.with_usage(v_stored, credits, costs, final);
 begin
   perform weir_private.valid_notes(description, metadata, null);
   if v_stored.is_settled then
@@ -1440,14 +1440,14 @@ end;
 end
 $function$;
 
-CREATE OR REPLACE FUNCTION {shard}.add_ticket(ticket weir_private.tickets)
+CREATE OR REPLACE FUNCTION {shard}.add_ticket(ticket weir_private.ticket)
  RETURNS boolean
  LANGUAGE plpgsql
 AS $function$
 begin
 if hashtext(ticket.ticket_id collate "C") not between {low} and {high} then return weir_private.add_ticket($1); end if;
 begin
-  insert into weir_private.tickets{tickets} as tickets (
+  insert into weir_private.ticket{ticket} as ticket (
     ticket_id, secret, expires_at, sweep_at, request, holder, hold_id, hits, slots, limits,
     settlement, owner, bucket, spender, reserved, unit, used, costs, is_settled)
   values (
@@ -1455,7 +1455,7 @@ begin
     ticket.holder, ticket.hold_id, ticket.hits, ticket.slots, ticket.limits, ticket.settlement,
     ticket.owner, ticket.bucket, ticket.spender, ticket.reserved, ticket.unit, ticket.used,
     ticket.costs, ticket.is_settled)
-  on conflict on constraint tickets_pkey{tickets} do nothing;
+  on conflict on constraint ticket_pkey{ticket} do nothing;
   return found;
 end;
 end
@@ -1539,8 +1539,8 @@ declare
   v_ttl interval := weir_private.valid_duration('ttl', coalesce(ttl, '15 minutes'));
   v_needs weir_private.needs := {shard}.needs_in(request, locking => true);
   v_credits weir_private.credit_need := v_needs.credits;
-  v_keyed weir_private.tickets;
-  v_ticket weir_private.tickets;
+  v_keyed weir_private.ticket;
+  v_ticket weir_private.ticket;
   v_answer weir.admission;
   v_outcome record;
 begin
@@ -1548,7 +1548,7 @@ begin
   holder := case when holder is not null then weir_private.valid_key('holder', holder) end;
   if idempotency_key is not null then
     v_keyed :=
-      {shard}.lock_keyed_ticket(weir_private.keyed_ticket_id(v_needs, idempotency_key));
+      {shard}.lock_ticket_of_key(weir_private.id_of_key(v_needs, idempotency_key));
     if v_keyed.limits is not null then
       perform weir_private.require_same_request(idempotency_key, v_keyed.request, request);
       v_answer := weir_private.verdict('[]', '{}', null, '[]');
@@ -2473,8 +2473,8 @@ end;
 end
 $function$;
 
-CREATE OR REPLACE FUNCTION {shard}.correct_rates(ticket weir_private.tickets, waits boolean)
- RETURNS weir_private.tickets
+CREATE OR REPLACE FUNCTION {shard}.correct_rates(ticket weir_private.ticket, waits boolean)
+ RETURNS weir_private.ticket
  LANGUAGE plpgsql
 AS $function$
 declare
@@ -2669,7 +2669,7 @@ AS $function$
 begin
 if hashtext(ticket_id collate "C") not between {low} and {high} then perform weir_private.delete_ticket($1); return; end if;
 begin
-  delete from weir_private.tickets{tickets} t where t.ticket_id = delete_ticket.ticket_id;
+  delete from weir_private.ticket{ticket} t where t.ticket_id = delete_ticket.ticket_id;
 end;
 end
 $function$;
@@ -3042,7 +3042,7 @@ end;
 end
 $function$;
 
-CREATE OR REPLACE FUNCTION {shard}.finish_ticket(ticket weir_private.tickets, description text, metadata jsonb, waits boolean)
+CREATE OR REPLACE FUNCTION {shard}.finish_ticket(ticket weir_private.ticket, description text, metadata jsonb, waits boolean)
  RETURNS weir.settled_admission
  LANGUAGE plpgsql
 AS $function$
@@ -3556,25 +3556,6 @@ end;
 end
 $function$;
 
-CREATE OR REPLACE FUNCTION {shard}.lock_keyed_ticket(ticket_id text)
- RETURNS weir_private.tickets
- LANGUAGE plpgsql
-AS $function$
-begin
-if hashtext(ticket_id collate "C") not between {low} and {high} then return weir_private.lock_keyed_ticket($1); end if;
-declare
-  v_secret uuid := gen_random_uuid();
-  v_ticket weir_private.tickets;
-begin
-  insert into weir_private.tickets{tickets} as t (ticket_id, secret, expires_at, hits, slots)
-  values (ticket_id, v_secret, '-infinity', '[]', '[]')
-  on conflict on constraint tickets_pkey{tickets} do update set secret = t.secret
-  returning * into v_ticket;
-  return v_ticket;
-end;
-end
-$function$;
-
 CREATE OR REPLACE FUNCTION {shard}.lock_lease_key(key text, ttl interval)
  RETURNS bigint
  LANGUAGE plpgsql
@@ -3656,13 +3637,29 @@ end;
 end
 $function$;
 
-CREATE OR REPLACE FUNCTION {shard}.lock_ticket(ticket text)
- RETURNS weir_private.tickets
+CREATE OR REPLACE FUNCTION {shard}.lock_ticket_if_free(ticket_id text)
+ RETURNS weir_private.ticket
+ LANGUAGE plpgsql
+AS $function$
+begin
+if hashtext(ticket_id collate "C") not between {low} and {high} then return weir_private.lock_ticket_if_free($1); end if;
+declare
+  v_ticket weir_private.ticket;
+begin
+  select * into v_ticket from weir_private.ticket{ticket} t
+  where t.ticket_id = lock_ticket_if_free.ticket_id for no key update skip locked;
+  return v_ticket;
+end;
+end
+$function$;
+
+CREATE OR REPLACE FUNCTION {shard}.lock_ticket_of(ticket text)
+ RETURNS weir_private.ticket
  LANGUAGE plpgsql
 AS $function$
 declare
   v_id text collate "C" := weir_private.id_of_ticket(ticket);
-  v_ticket weir_private.tickets;
+  v_ticket weir_private.ticket;
 begin
   if ticket is null then
     perform weir_private.reject_null('ticket');
@@ -3681,32 +3678,35 @@ begin
 end
 $function$;
 
-CREATE OR REPLACE FUNCTION {shard}.lock_ticket_if_free(ticket_id text)
- RETURNS weir_private.tickets
+CREATE OR REPLACE FUNCTION {shard}.lock_ticket_of_key(ticket_id text)
+ RETURNS weir_private.ticket
  LANGUAGE plpgsql
 AS $function$
 begin
-if hashtext(ticket_id collate "C") not between {low} and {high} then return weir_private.lock_ticket_if_free($1); end if;
+if hashtext(ticket_id collate "C") not between {low} and {high} then return weir_private.lock_ticket_of_key($1); end if;
 declare
-  v_ticket weir_private.tickets;
+  v_secret uuid := gen_random_uuid();
+  v_ticket weir_private.ticket;
 begin
-  select * into v_ticket from weir_private.tickets{tickets} t
-  where t.ticket_id = lock_ticket_if_free.ticket_id for no key update skip locked;
+  insert into weir_private.ticket{ticket} as t (ticket_id, secret, expires_at, hits, slots)
+  values (ticket_id, v_secret, '-infinity', '[]', '[]')
+  on conflict on constraint ticket_pkey{ticket} do update set secret = t.secret
+  returning * into v_ticket;
   return v_ticket;
 end;
 end
 $function$;
 
 CREATE OR REPLACE FUNCTION {shard}.lock_ticket_row(ticket_id text, secret uuid DEFAULT NULL::uuid)
- RETURNS weir_private.tickets
+ RETURNS weir_private.ticket
  LANGUAGE plpgsql
 AS $function$
 begin
 if hashtext(ticket_id collate "C") not between {low} and {high} then return weir_private.lock_ticket_row($1, $2); end if;
 declare
-  v_ticket weir_private.tickets;
+  v_ticket weir_private.ticket;
 begin
-  select * into v_ticket from weir_private.tickets{tickets} t
+  select * into v_ticket from weir_private.ticket{ticket} t
   where t.ticket_id = $1 and ($2 is null or t.secret = $2) for no key update;
   return v_ticket;
 end;
@@ -4586,16 +4586,16 @@ end
 $function$;
 
 CREATE OR REPLACE FUNCTION {shard}.read_ticket(ticket_id text)
- RETURNS weir_private.tickets
+ RETURNS weir_private.ticket
  LANGUAGE plpgsql
  STABLE
 AS $function$
 begin
 if hashtext(ticket_id collate "C") not between {low} and {high} then return weir_private.read_ticket($1); end if;
 declare
-  v_ticket weir_private.tickets;
+  v_ticket weir_private.ticket;
 begin
-  select * into v_ticket from weir_private.tickets{tickets} t where t.ticket_id = read_ticket.ticket_id;
+  select * into v_ticket from weir_private.ticket{ticket} t where t.ticket_id = read_ticket.ticket_id;
   return v_ticket;
 end;
 end
@@ -5193,14 +5193,14 @@ end;
 end
 $function$;
 
-CREATE OR REPLACE FUNCTION {shard}.save_ticket(ticket weir_private.tickets)
+CREATE OR REPLACE FUNCTION {shard}.save_ticket(ticket weir_private.ticket)
  RETURNS void
  LANGUAGE plpgsql
 AS $function$
 begin
 if hashtext(ticket.ticket_id collate "C") not between {low} and {high} then perform weir_private.save_ticket($1); return; end if;
 begin
-  update weir_private.tickets{tickets} t
+  update weir_private.ticket{ticket} t
   set expires_at = ticket.expires_at, sweep_at = ticket.sweep_at, hits = ticket.hits,
       slots = ticket.slots, used = ticket.used, costs = ticket.costs,
       is_settled = ticket.is_settled, settlement = ticket.settlement
@@ -5278,8 +5278,8 @@ CREATE OR REPLACE FUNCTION {shard}.settle_admission(ticket text, credits numeric
  LANGUAGE plpgsql
 AS $function$
 declare
-  v_stored weir_private.tickets := {shard}.lock_ticket(ticket);
-  v_given weir_private.tickets := {shard}.with_usage(v_stored, credits, costs, true);
+  v_stored weir_private.ticket := {shard}.lock_ticket_of(ticket);
+  v_given weir_private.ticket := {shard}.with_usage(v_stored, credits, costs, true);
 begin
   if not (description, metadata) is null then
     perform weir_private.valid_notes(description, metadata, null);
@@ -5335,7 +5335,7 @@ end;
 end
 $function$;
 
-CREATE OR REPLACE FUNCTION {shard}.settle_ticket(stored weir_private.tickets, given weir_private.tickets, description text, metadata jsonb, waits boolean)
+CREATE OR REPLACE FUNCTION {shard}.settle_ticket(stored weir_private.ticket, given weir_private.ticket, description text, metadata jsonb, waits boolean)
  RETURNS weir.settled_admission
  LANGUAGE plpgsql
 AS $function$
@@ -5982,7 +5982,7 @@ end;
 end
 $function$;
 
-CREATE OR REPLACE FUNCTION {shard}.take_needs(needs weir_private.needs, costs jsonb, ttl interval, description text, metadata jsonb, OUT answer weir.admission, OUT taken weir_private.tickets, OUT at timestamp with time zone)
+CREATE OR REPLACE FUNCTION {shard}.take_needs(needs weir_private.needs, costs jsonb, ttl interval, description text, metadata jsonb, OUT answer weir.admission, OUT taken weir_private.ticket, OUT at timestamp with time zone)
  RETURNS record
  LANGUAGE plpgsql
 AS $function$
@@ -6191,7 +6191,7 @@ end;
 end
 $function$;
 
-CREATE OR REPLACE FUNCTION {shard}.true_costs(ticket weir_private.tickets, costs jsonb)
+CREATE OR REPLACE FUNCTION {shard}.true_costs(ticket weir_private.ticket, costs jsonb)
  RETURNS bigint[]
  LANGUAGE plpgsql
 AS $function$
@@ -6433,8 +6433,8 @@ begin
 end
 $function$;
 
-CREATE OR REPLACE FUNCTION {shard}.with_usage(ticket weir_private.tickets, credits numeric, costs jsonb, is_final boolean)
- RETURNS weir_private.tickets
+CREATE OR REPLACE FUNCTION {shard}.with_usage(ticket weir_private.ticket, credits numeric, costs jsonb, is_final boolean)
+ RETURNS weir_private.ticket
  LANGUAGE plpgsql
 AS $function$
 begin
