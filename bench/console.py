@@ -20,6 +20,8 @@ from pgweir.console.visits import Visit
 from pgweir.contrib.console import Console, Operator
 from pgweir.schema import migrate
 
+# The rows that a parallel worker reads would not be counted.
+_SETTINGS = {"shared_buffers": "2GB", "fsync": "off", "max_parallel_workers_per_gather": "0"}
 _OWNERS = """
     select count(*) from generate_series(%(first)s::integer, %(first)s + 999) n, weir.subscribe(
       'user:' || n, case when n %% 1000 = 0 then 'rare' else 'usual' end) subscribed,
@@ -102,7 +104,7 @@ async def measure(dsn: str, page: str) -> tuple[int, str]:
 @click.option("--owners", type=click.IntRange(10_000), default=100_000, show_default=True)
 def main(owners: int) -> None:
     """Fills a private server, and opens each page."""
-    with Cluster({"shared_buffers": "2GB", "fsync": "off"}) as cluster:
+    with Cluster(_SETTINGS) as cluster:
         migrate(dsn := cluster.dsn())
         fill(dsn, owners)
         month = f"{datetime.now(UTC) - timedelta(7):%Y-%m}"

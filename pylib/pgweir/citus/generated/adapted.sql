@@ -6288,16 +6288,18 @@ begin
       array(select weir_private.planned_keys(weir_private.valid_key('of_owner', of_owner)));
   end if;
   return array(
-    select distinct k.key from (
-      select b.key from weir_private.rate_buckets b
-      where b.ends[cardinality(b.ends)] > v_now and b.key not like all (v_hidden)
-        and (nearly_full is not true or b.was_nearly_full)
-      union all select h.key from weir_private.lease_holders h where h.expires_at > v_now
-      union all select b.key from weir_private.breakers b where b.decays_at > v_now
-    ) k
-    where k.key > coalesce(after_key, '') and (part is null or strpos(k.key, part) > 0)
-      and (v_planned is null or k.key = any (v_planned))
-    order by k.key limit v_max);
+    (select distinct b.key from weir_private.rate_buckets b
+     where weir_private.is_sought(b.key, part, v_planned, after_key)
+       and b.ends[cardinality(b.ends)] > v_now and b.key not like all (v_hidden)
+       and (nearly_full is not true or b.was_nearly_full)
+     order by b.key limit v_max)
+    union
+    select h.key from weir_private.lease_holders h
+    where weir_private.is_sought(h.key, part, v_planned, after_key) and h.expires_at > v_now
+    union
+    select b.key from weir_private.breakers b
+    where weir_private.is_sought(b.key, part, v_planned, after_key) and b.decays_at > v_now
+    order by 1 limit v_max);
 end
 $function$
 $statement$),
