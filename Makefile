@@ -6,7 +6,7 @@ PIP := $(BIN)/pip
 # The tests start hundreds of Python processes, which would each compile what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo console sandbox test quick lowest lint bench stress generated release postgres
+.PHONY: demo console sandbox test thorough quick lowest lint bench stress generated release postgres
 
 demo: .venv/.base postgres
 	$(BIN)/pgweir demo
@@ -18,6 +18,9 @@ sandbox: .venv/.base postgres
 	$(BIN)/pgweir sandbox
 
 test: .venv/.dev postgres
+	$(BIN)/pytest -n auto -m "not thorough" $(ARGS)
+
+thorough: .venv/.dev postgres
 	$(BIN)/pytest -n auto $(ARGS)
 
 quick: .venv/.dev postgres
@@ -47,7 +50,7 @@ generated: .venv/.dev postgres
 	$(BIN)/python -m scripts.build_catalog
 	$(BIN)/python -m scripts.build_citus
 
-release: .venv/.base postgres
+release: thorough
 	$(BIN)/python -m scripts.release $(VERSION)
 
 postgres: .venv/.base

@@ -24,6 +24,11 @@ SLOW_FILES = {
     "test_packaging",
     "test_live_upgrade",
     "test_runner",
+    "test_models",
+    "test_marketplace",
+    "test_projects",
+    "test_worker_failover",
+    "test_move",
 }
 
 
@@ -42,7 +47,7 @@ def pytest_collection_modifyitems(config, items):
     for test in items:
         if test.path.stem in SLOW_FILES:
             test.add_marker("slow")
-        if not is_slow(test) and test.path not in files:
+        if not (is_slow(test) or test.get_closest_marker("thorough") or test.path in files):
             files.add(test.path)
             test.add_marker("quick")
         if test.path.stem in SHARING_A_SETUP:
@@ -87,9 +92,12 @@ def servers_in_memory(tmp_path_factory):
         yield
 
 
-def runs_on_copies(test):
+def on_copies(test):
     """The crowds of a race add much time, and no statement that the other tests lack."""
-    return test.path.parent.name in ("admission", "credits") and not is_race(test)
+    if test.path.parent.name not in ("admission", "credits") or is_race(test):
+        return []
+    marks = [pytest.mark.thorough] if test.path.stem in SLOW_FILES else []
+    return [pytest.param("copies", marks=marks)]
 
 
 def pytest_generate_tests(metafunc):
@@ -100,7 +108,7 @@ def pytest_generate_tests(metafunc):
             if test.get_closest_marker("one_server")
             else [pytest.param("citus", marks=needs_citus)]
         )
-        copies = ["copies"] if citus and runs_on_copies(test) else []
+        copies = on_copies(test) if citus else []
         metafunc.parametrize("topology", ["plain", *copies, *citus])
 
 

@@ -26,6 +26,12 @@ MICROSECOND = timedelta(microseconds=1)
 every_isolation = pytest.mark.parametrize("isolation", ISOLATION_LEVELS)
 
 
+def first_always(count, cases):
+    """Parameters of a costly test, of which all but the first `count` are in the thorough tier."""
+    rest = [case if isinstance(case, tuple) else (case,) for case in cases[count:]]
+    return [*cases[:count], *(pytest.param(*case, marks=pytest.mark.thorough) for case in rest)]
+
+
 class Db(psycopg.Connection):
     """An autocommit connection with named rows. Dicts among the arguments are sent as jsonb."""
 

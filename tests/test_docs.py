@@ -57,6 +57,7 @@ def test_the_examples_run(page, weir_cluster, weir_dsn, tmp_path):
     run_examples(page, weir_cluster, weir_dsn, tmp_path)
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_the_python_examples_pass_mypy(tmp_path):
     """Each page is one module, beside the files that its examples save."""

@@ -13,7 +13,7 @@ from scripts.build_migration import MIGRATION, RELEASED, SQL, migration_text
 from scripts.release import RELEASES
 from tests.install.releases import every_format
 from tests.install.tools import TOOLS, by_migrate, by_yoyo, pgweir, yoyo
-from tests.support import ROOT, Db, psql, raises, schema_dump, wait_until
+from tests.support import ROOT, Db, first_always, psql, raises, schema_dump, wait_until
 
 ALL = [path.stem for path in (*RELEASED, MIGRATION)]
 
@@ -41,7 +41,7 @@ def test_the_history_of_migrations_builds_the_schema_of_a_fresh_install(
     assert schema_dump(weir_cluster, empty_dsn) == schema_dump(weir_cluster, weir_dsn)
 
 
-@pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.parametrize("tool", first_always(3, TOOLS))
 def test_each_tool_installs_in_one_step_and_the_others_pick_up(weir_cluster, empty_dsn, tool):
     with Db.open(empty_dsn) as db:
         db.run("""

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import ROOT, Db
 
 
@@ -19,6 +21,7 @@ def test_the_demo_runs_from_a_built_wheel(tmp_path):
     assert "Every limit held" in run("venv/bin/pgweir", "demo")
 
 
+@pytest.mark.thorough
 def test_the_demo_fails_if_a_limit_does_not_hold_and_cleans_up(weir_cluster, empty_dsn):
     sabotage = """if True:
         import sys, pgweir.demo.bursts as bursts

@@ -34,6 +34,7 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.thorough
 def test_later_releases_upgrade_and_lock_only_what_they_change(
     run, tmp_path, weir_cluster, weir_dsn, db, old_dsn, empty_dsn
 ):

@@ -19,7 +19,7 @@ from tests.install.load import traffic
 from tests.install.releases import COMMITS, every_format
 from tests.install.tools import TOOLS, by_migrate, by_yoyo, pgweir
 from tests.listings import TABLE, Listings
-from tests.support import ROOT, Db, psql, raises, schema_dump, wait_until
+from tests.support import ROOT, Db, first_always, psql, raises, schema_dump, wait_until
 
 HERE = Path(__file__).parent
 
@@ -172,7 +172,7 @@ def finish_schedules(db, clock):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("old_format", "upgrade"),
-    [(old, tool) for old in COMMITS for tool in TOOLS if tool in TOOLS[:2] or old == max(COMMITS)],
+    first_always(len(COMMITS), [(old, tool) for tool in TOOLS for old in COMMITS]),
 )
 def test_all_is_kept_under_traffic_and_work_in_flight_finishes(
     weir_cluster, old_dsn, old_db, old_format, old_python, filled_at, logins, new_login, upgrade,
@@ -272,7 +272,7 @@ def test_what_the_second_release_left_wrong_is_mended(
 
 @every_format
 @pytest.mark.parametrize(
-    "options", ["in role installer", "noinherit in role installer", "superuser"]
+    "options", first_always(1, ["noinherit in role installer", "in role installer", "superuser"])
 )
 def test_whoever_upgrades_owns_nothing_afterwards(weir_cluster, old_db, logins, new_login, options):
     dsn = new_login(options)

@@ -161,6 +161,7 @@ def test_the_worker_outlives_a_server_restart(worker):
         assert process.wait() == 0
 
 
+@pytest.mark.thorough
 def test_memory_stays_flat_over_30_000_jobs(db, worker):
     def resident_kilobytes():
         children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()

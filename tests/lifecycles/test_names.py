@@ -208,6 +208,7 @@ def test_every_name_in_a_list_of_columns(db, weir_clock, role, size):
         exercise(db, weir_clock, Names(**{role: tuple(EVERY_NAME[start : start + size])}))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("names", [CLOSEST, AWKWARD], ids=["closest", "awkward"])
 def test_each_of_these_names_in_each_role(db, weir_clock, names):
     for start in range(len(names)):

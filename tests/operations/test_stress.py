@@ -87,6 +87,7 @@ def test_a_short_storm_passes_its_audit():
     assert storm("--operations=2000", "--crashes=2").returncode == 0
 
 
+@pytest.mark.thorough
 @pytest.mark.timeout(600)
 def test_the_audit_notices_each_sabotage():
     done = storm("--operations=100", "--crashes=0", *(f"--sabotage={part}" for part in SABOTAGE))

@@ -11,9 +11,11 @@ from psycopg.types.json import Jsonb
 
 from tests.jobs.support import enqueue
 from tests.listings import quota
+from tests.support import first_always
 
 DEDUCT = "select weir.deduct_credits('u', 1)"
 TOTALLED = """
+    set local role none;
     insert into weir_private.activity  -- as the sweep has done by itself, after some steps
     values (weir_private.activity_period(weir_private.now() - interval '1 second'), '[]')
     on conflict do nothing"""
@@ -22,7 +24,8 @@ STATISTICS = ["stale statistics", "fresh statistics"]
 
 def measure(db, statement, statistics):
     """The pages that a statement touches. It is undone."""
-    db.run(TOTALLED)
+    with db.transaction():
+        db.run(TOTALLED)
     if statistics == "fresh statistics":
         db.run("vacuum analyze")
     for _ in range(7):  # past the five plans that PostgreSQL makes before it keeps one
@@ -82,7 +85,7 @@ def test_a_long_ledger(db, stays_flat, weir_clock):
     stays_flat(bounds, grow)
 
 
-@pytest.mark.parametrize("others", [0, 20_000])
+@pytest.mark.parametrize("others", first_always(1, [0, 20_000]))
 def test_one_long_past_among_many_short_ones(db, stays_flat, others):
     """Plans are made for the average owner, and must serve the biggest too."""
 

@@ -33,6 +33,7 @@ def test_the_runner_compares_and_goes_on_without_a_peer(weir_dsn, tmp_path):
     assert [result["name"] for result in results if result["ratio"] > 0] == names
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux reports the backends' CPU time")
 def test_a_workload_is_measured_beside_the_last_release():
     options = "--duration=1", "--rounds=1", "--scale=0.01"
@@ -48,6 +49,7 @@ def test_the_runner_fails_if_a_limit_was_passed(weir_dsn):
         bench.run("select weir.deduct_credits('u', 1, allow_overdraft => true)")
 
 
+@pytest.mark.thorough
 def test_the_audit_of_web_requests_counts_what_each_limit_lets_in(weir_dsn):
     options = Options(weir_dsn, 1, 1, "read committed", 1, 1)
     with new_bench(options, False) as bench:

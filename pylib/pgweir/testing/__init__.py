@@ -35,7 +35,7 @@ def new_database(cluster: Cluster, template: str | None = None) -> Iterator[str]
 @pytest.fixture(scope="session")
 def weir_cluster() -> Iterator[Cluster]:
     """A private server. pytest-postgresql's own cannot start as root, so it attaches to this."""
-    with Cluster({"fsync": "off", "full_page_writes": "off"}) as cluster:
+    with Cluster({"fsync": "off", "full_page_writes": "off", "jit": "off"}) as cluster:
         yield cluster
 
 
