@@ -147,6 +147,14 @@ def test_a_second_reset_forgets_no_new_hits(ann, weir):
     assert (press().status_code, rate.check().ok) == (409, False)
 
 
+def test_resetting_a_lease_warns_and_takes_it_once(ann, db):
+    db.call("acquire_lease", "k", "1 hour")
+    assert "is alive works on" in ann.reads("reset-limit", kind="lease", key="k")
+    assert "Reset the lease k" in (press := ann.ask("reset-limit", kind="lease", key="k"))().words
+    assert db.call("try_acquire_lease", "k", "1 hour").ok
+    assert (press().status_code, db.call("try_acquire_lease", "k", "1 hour").ok) == (409, False)
+
+
 def test_users_text_stays_text(ann, db, weir):
     (
         weir.define_plan({"name": "p", "budgets": [{"max": 9, "each": MARKUP}]}),

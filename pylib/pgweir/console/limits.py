@@ -12,6 +12,7 @@ _LIMITS = """
     where key = any (array(select jsonb_array_elements_text(cast($1 as jsonb))))
     order by key, kind, per"""
 _MOST_KEYS = 10_000
+_OVERLAP = " A holder that is alive works on until it next renews, and a job is then killed."
 
 
 def limits_of(reader: Reader, keys: list[str]) -> list[Row]:
@@ -46,11 +47,12 @@ def search(visit: Visit) -> Row:
 def reset(visit: Visit) -> Question:
     kind, key = visit.required("kind"), visit.required("key")
     found = [row for row in limits_of(visit, [key]) if row["kind"] == kind]
-    if kind not in ("rate", "breaker") or not found:
+    if not found:
         raise InvalidArgument(f"there is nothing to reset: {key!r} has no {kind} in use")
-    noun, forget = {
-        "rate": ("hit", visit.weir.reset_rate_limit),
-        "breaker": ("failure", visit.weir.reset_breaker),
+    noun, forget, caution = {
+        "rate": ("hit", visit.weir.reset_rate_limit, ""),
+        "breaker": ("failure", visit.weir.reset_breaker, ""),
+        "lease": ("holder", visit.weir.break_lease, _OVERLAP),
     }[kind]
     counts = " and ".join(
         words.counted(row["used"], noun) + (f" in {row['duration']}" if row["per"] else "")
@@ -58,7 +60,8 @@ def reset(visit: Visit) -> Question:
     )
     return Question(
         f"Reset this {kind}",
-        f"This forgets the {counts} of {key}, so that it lets as much through again at once.",
+        f"This forgets the {counts} of {key}, so that it lets as much through again at once."
+        + caution,
         (kind, key),
         visit.link("limits", key=key),
         lambda: f"Reset the {kind} {key}." if forget(key) else f"The {kind} {key} had no {noun}s.",
