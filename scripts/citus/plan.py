@@ -79,7 +79,10 @@ class Plan:
 
     @cached_property
     def on_workers(self) -> set[str]:
+        """Also what the coordinator's own queries of spread tables use: Citus sends those on."""
+        planned = [f for f in self.functions.values() if self.is_planned_by_citus(f)]
         wanted = self._reaching(set(self.spread)) | _NEEDED_ON_WORKERS | {"weir_private.now_for"}
+        wanted |= {name for f in planned for name in f.mentions} - self._need_coordinator
         return self._used_by(wanted, excepted=self._need_coordinator)
 
     def is_planned_by_citus(self, function: Function) -> bool:

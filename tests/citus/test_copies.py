@@ -95,7 +95,10 @@ def test_the_check_of_rows_finds_one_in_the_wrong_shard(db, near, far, connect_t
     connect_to(1).run(f"delete from {table}")
 
 
-def deduct_through_moves(db, nodes, dsn, owner, isolation):
+CONFLICTS = (psycopg.errors.SerializationFailure, psycopg.errors.DeadlockDetected)
+
+
+def deduct_through_moves(db, nodes, dsn, owner, isolation, failures=CONFLICTS):
     """How many deductions were confirmed, and how many the ledger has."""
     stopping, confirmed = threading.Event(), []
 
@@ -103,7 +106,7 @@ def deduct_through_moves(db, nodes, dsn, owner, isolation):
         with Db.open(on_node(node, dsn)) as caller:
             caller.run(f"set default_transaction_isolation = '{isolation}'")
             while not stopping.is_set():
-                with suppress(psycopg.errors.SerializationFailure, psycopg.errors.DeadlockDetected):
+                with suppress(*failures):
                     with caller.transaction():
                         caller.run("select pg_sleep(0.002)")  # so that its snapshot is old
                         caller.call("deduct_credits", owner, 1)
@@ -135,7 +138,8 @@ def test_without_the_guard_writes_are_lost(db, nodes, weir_dsn, near, connect_to
     """A node that takes every call for a forwarded one neither locks nor enlists."""
     for node in (1, 2):
         connect_to(node, options="-c citus.enable_ddl_propagation=off").run(UNGUARDED)
-    confirmed, stored = deduct_through_moves(db, nodes, weir_dsn, near, "read committed")
+    failures = (*CONFLICTS, psycopg.errors.UniqueViolation)  # an entry's id may be given out twice
+    confirmed, stored = deduct_through_moves(db, nodes, weir_dsn, near, "read committed", failures)
     assert stored < confirmed
 
 

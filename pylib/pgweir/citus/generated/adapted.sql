@@ -19,6 +19,7 @@ return array[
   'weir.lease_result',
   'weir.money_result',
   'weir.movement',
+  'weir.plan_result',
   'weir.rate_result',
   'weir.settled_admission',
   'weir.statement_line',
@@ -6922,6 +6923,14 @@ CREATE OR REPLACE FUNCTION weir_private.is_report_due(is_final boolean, captured
 RETURN (is_final OR (captured IS NOT NULL) OR (expires_at <= at))
 $statement$),
 
+('weir_private.is_sought', true, '', $statement$
+CREATE OR REPLACE FUNCTION weir_private.is_sought(stored text, part text, among text[], after_key text)
+ RETURNS boolean
+ LANGUAGE sql
+ IMMUTABLE
+RETURN ((stored > (COALESCE(after_key, ''::text) COLLATE "C")) AND ((part IS NULL) OR (strpos(stored, part) > 0)) AND ((among IS NULL) OR (stored = ANY (among))))
+$statement$),
+
 ('weir_private.is_spelt_out', true, '', $statement$
 CREATE OR REPLACE FUNCTION weir_private.is_spelt_out(value text)
  RETURNS boolean
@@ -11077,6 +11086,19 @@ begin
       jsonb_build_object('role', caller, 'level', 'manage'));
   end if;
 end
+$function$
+$statement$),
+
+('weir_private.require_no_problems', true, '', $statement$
+CREATE OR REPLACE FUNCTION weir_private.require_no_problems(problems weir_private.problem[])
+ RETURNS void
+ LANGUAGE sql
+AS $function$
+  select weir_private.fail(
+    'WR102', 'invalid_definition',
+    'the definition is not valid:' || string_agg(format(E'\n  %s: %s', p.path, p.message), ''),
+    jsonb_build_object('problems', jsonb_agg(p)))
+  from unnest(problems) p having count(*) > 0
 $function$
 $statement$),
 
