@@ -7569,6 +7569,36 @@ begin
 end
 $$;
 
+create function weir.find_subscription(owner text) returns setof weir.subscriptions
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+begin
+  return query select * from weir.subscriptions v where v.owner = v_owner;
+end
+$$;
+
+comment on function weir.find_subscription is 'An owner''s row of weir.subscriptions, if any.';
+
+create function weir.list_unpaid_usage(
+  owner text, bucket text default 'default', after_hold bigint default null,
+  max_rows integer default 100
+) returns setof weir.unpaid_usage
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
+  v_max bigint := weir_private.valid_number('max_rows', coalesce(max_rows, 100), 1, 10000);
+begin
+  return query select * from weir.unpaid_usage v
+  where v.owner = v_owner and v.bucket = v_bucket and v.hold_id > coalesce(after_hold, 0)
+  order by v.hold_id limit v_max;
+end
+$$;
+
+comment on function weir.list_unpaid_usage is
+'A page of a bucket''s rows of weir.unpaid_usage, oldest first.';
+
 create function weir_private.lock_books() returns void
 language plpgsql as $$
 begin
@@ -8403,6 +8433,30 @@ comment on view weir.tickets is
 or the settlement, in the ledger''s units. `ticket_id` is the half of a ticket that is no secret.';
 
 set local citus.enable_ddl_propagation = off;
+
+create function weir.list_tickets(
+  of_owner text, bucket text default 'default', status text default null,
+  before_hold bigint default null, max_rows integer default 100
+) returns setof weir.tickets
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_custom_plan set jit = off as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('of_owner', of_owner);
+  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
+  v_max bigint := weir_private.valid_number('max_rows', coalesce(max_rows, 100), 1, 10000);
+begin
+  if status not in ('open', 'lapsed', 'settled') then
+    perform weir_private.bad_argument('invalid_status', 'status must be open, lapsed or settled');
+  end if;
+  return query select * from weir.tickets v
+  where v.owner = v_owner and v.bucket = v_bucket
+    and (list_tickets.status is null or v.status = list_tickets.status)
+    and (before_hold is null or v.hold_id < before_hold)
+  order by v.hold_id desc limit v_max;
+end
+$$;
+
+comment on function weir.list_tickets is
+'A page of a bucket''s rows of weir.tickets, newest first.';
 
 create function weir_private.with_ticket(
   answer weir.admission, ticket weir_private.ticket, at timestamptz
@@ -12142,13 +12196,13 @@ language sql as $$
   having count(*) > 0
 $$;
 
-create function weir_private.disable_function(old pg_proc) returns void
-language plpgsql as $$
+create function weir_private.disabling_sql(old pg_proc) returns text
+language plpgsql stable as $$
 declare
   v_is_expanded boolean := old.provolatile = 'i' and not old.proretset
     and (select typtype <> 'p' from pg_type where oid = old.prorettype);
 begin
-  perform weir_private.execute_here(format(
+  return format(
     'create or replace function %s.%I(%s) returns %s ', old.pronamespace::regnamespace, old.proname,
     pg_get_function_arguments(old.oid), pg_get_function_result(old.oid)
   ) || case
@@ -12158,7 +12212,7 @@ begin
       old.prorettype::regtype)
     else 'language plpgsql security definer set search_path = pg_catalog, pg_temp '
          'as ''begin perform weir_private.reject_old_call(null); end'''
-  end);
+  end;
 end
 $$;
 
@@ -12178,7 +12232,7 @@ begin
     select p from pg_proc p join weir_private.retired_schemas s on s.oid = p.pronamespace
     where p.prokind = 'f'
   ) loop
-    perform weir_private.disable_function(v_old);
+    perform weir_private.execute_here(weir_private.disabling_sql(v_old));
     continue when exists (
       select from pg_proc p
       where p.proname = v_old.proname and p.pronamespace = 'weir_private'::regnamespace
@@ -12199,7 +12253,8 @@ language sql as $$
 $$;
 
 create function weir_private.drop_leftovers(at_once boolean default false) returns boolean
-language plpgsql set search_path = pg_catalog, pg_temp set client_min_messages = warning as $$
+language plpgsql set search_path = pg_catalog, pg_temp set client_min_messages = warning
+set lock_timeout = '100ms' as $$
 declare
   v_upgrades xid[] := array(
     select made_by from weir_private.retired_schemas
@@ -12233,6 +12288,11 @@ begin
     execute v_statement;
   end loop;
   return true;
+exception when lock_not_available then
+  if at_once then
+    raise;
+  end if;
+  return false;
 end
 $$;
 
@@ -12647,6 +12707,7 @@ from (values
     'credit_allowances', 'credit_budgets', 'money_balance', 'money_buckets', 'verify_credits',
     'credit_draws', 'credit_requests', 'credit_usage', 'credit_watches', 'budget_watches',
     'find_allowance', 'find_request', 'list_budgets', 'list_draws', 'list_grants',
+    'find_subscription', 'list_tickets', 'list_unpaid_usage',
     'credit_accounts', 'id_in_bucket', 'in_currency', 'to_minor_units', 'tickets', 'unpaid_usage',
     'allowance_watches', 'closings', 'credit_movements', 'credit_summary', 'plan_value', 'plans',
     'subscription_changes', 'subscriptions',

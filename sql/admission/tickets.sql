@@ -31,6 +31,31 @@ comment on view weir.tickets is
 'The tickets that are remembered. `status` is open, lapsed or settled. `reported` is the last report
 or the settlement, in the ledger''s units. `ticket_id` is the half of a ticket that is no secret.';
 
+-- Tickets are kept by their ids, so this is no function of one `owner` and its node.
+create function weir.list_tickets(
+  of_owner text, bucket text default 'default', status text default null,
+  before_hold bigint default null, max_rows integer default 100
+) returns setof weir.tickets
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp :planned_afresh as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('of_owner', of_owner);
+  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
+  v_max bigint := weir_private.valid_number('max_rows', coalesce(max_rows, 100), 1, 10000);
+begin
+  if status not in ('open', 'lapsed', 'settled') then
+    perform weir_private.bad_argument('invalid_status', 'status must be open, lapsed or settled');
+  end if;
+  return query select * from weir.tickets v
+  where v.owner = v_owner and v.bucket = v_bucket
+    and (list_tickets.status is null or v.status = list_tickets.status)
+    and (before_hold is null or v.hold_id < before_hold)
+  order by v.hold_id desc limit v_max;
+end
+$$;
+
+comment on function weir.list_tickets is
+'A page of a bucket''s rows of weir.tickets, newest first.';
+
 -- The answer with the ticket, and with what has become of the ticket by `at`.
 create function weir_private.with_ticket(
   answer weir.admission, ticket weir_private.ticket, at timestamptz

@@ -70,3 +70,33 @@ end
 $$;
 
 comment on function weir.find_request is 'A key''s row of weir.credit_requests, if any.';
+
+create function weir.find_subscription(owner text) returns setof weir.subscriptions
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+begin
+  return query select * from weir.subscriptions v where v.owner = v_owner;
+end
+$$;
+
+comment on function weir.find_subscription is 'An owner''s row of weir.subscriptions, if any.';
+
+create function weir.list_unpaid_usage(
+  owner text, bucket text default 'default', after_hold bigint default null,
+  max_rows integer default 100
+) returns setof weir.unpaid_usage
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
+  v_max bigint := weir_private.valid_number('max_rows', coalesce(max_rows, 100), 1, 10000);
+begin
+  return query select * from weir.unpaid_usage v
+  where v.owner = v_owner and v.bucket = v_bucket and v.hold_id > coalesce(after_hold, 0)
+  order by v.hold_id limit v_max;
+end
+$$;
+
+comment on function weir.list_unpaid_usage is
+'A page of a bucket''s rows of weir.unpaid_usage, oldest first.';

@@ -19,6 +19,7 @@ from (values
     'credit_allowances', 'credit_budgets', 'money_balance', 'money_buckets', 'verify_credits',
     'credit_draws', 'credit_requests', 'credit_usage', 'credit_watches', 'budget_watches',
     'find_allowance', 'find_request', 'list_budgets', 'list_draws', 'list_grants',
+    'find_subscription', 'list_tickets', 'list_unpaid_usage',
     'credit_accounts', 'id_in_bucket', 'in_currency', 'to_minor_units', 'tickets', 'unpaid_usage',
     'allowance_watches', 'closings', 'credit_movements', 'credit_summary', 'plan_value', 'plans',
     'subscription_changes', 'subscriptions',

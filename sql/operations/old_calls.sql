@@ -77,15 +77,15 @@ language sql as $$
   having count(*) > 0
 $$;
 
--- Makes a retired function fail whoever still reaches it. One that the planner may expand fails
--- there, since the rest of an old statement may no longer be valid.
-create function weir_private.disable_function(old pg_proc) returns void
-language plpgsql as $$
+-- The statement that makes a retired function fail whoever still reaches it. One that the planner
+-- may expand fails there, since the rest of an old statement may no longer be valid.
+create function weir_private.disabling_sql(old pg_proc) returns text
+language plpgsql stable as $$
 declare
   v_is_expanded boolean := old.provolatile = 'i' and not old.proretset
     and (select typtype <> 'p' from pg_type where oid = old.prorettype);
 begin
-  perform weir_private.execute_here(format(
+  return format(
     'create or replace function %s.%I(%s) returns %s ', old.pronamespace::regnamespace, old.proname,
     pg_get_function_arguments(old.oid), pg_get_function_result(old.oid)
   ) || case
@@ -95,7 +95,7 @@ begin
       old.prorettype::regtype)
     else 'language plpgsql security definer set search_path = pg_catalog, pg_temp '
          'as ''begin perform weir_private.reject_old_call(null); end'''
-  end);
+  end;
 end
 $$;
 
@@ -118,7 +118,7 @@ begin
     select p from pg_proc p join weir_private.retired_schemas s on s.oid = p.pronamespace
     where p.prokind = 'f'
   ) loop
-    perform weir_private.disable_function(v_old);
+    perform weir_private.execute_here(weir_private.disabling_sql(v_old));
     continue when exists (
       select from pg_proc p
       where p.proname = v_old.proname and p.pronamespace = 'weir_private'::regnamespace
@@ -140,9 +140,10 @@ language sql as $$
 $$;
 
 -- Drops what upgrades have left for old calls, unless one may still be running. Returns whether
--- nothing is left.
+-- nothing is left. Callers queue behind a lock that it asks for, so it soon gives up.
 create function weir_private.drop_leftovers(at_once boolean default false) returns boolean
-language plpgsql set search_path = pg_catalog, pg_temp set client_min_messages = warning as $$
+language plpgsql set search_path = pg_catalog, pg_temp set client_min_messages = warning
+set lock_timeout = '100ms' as $$
 declare
   v_upgrades xid[] := array(
     select made_by from weir_private.retired_schemas
@@ -176,6 +177,11 @@ begin
     execute v_statement;
   end loop;
   return true;
+exception when lock_not_available then
+  if at_once then
+    raise;
+  end if;
+  return false;
 end
 $$;
 

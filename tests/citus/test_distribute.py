@@ -12,7 +12,7 @@ from psycopg.conninfo import make_conninfo
 from pgweir import OutcomeUnknown, SchemaMissing, Weir, WeirError
 from pgweir.console import site
 from pgweir.contrib.console import Operator
-from pgweir.schema import distribute, install_sql, migrate
+from pgweir.schema import distribute, install_sql, migrate, scripts
 from scripts.check_plpgsql import PROBLEMS
 from scripts.citus_nodes import HOST, Node
 from scripts.migration.catalog import read_code
@@ -30,6 +30,7 @@ VIEWS = [
     *("credit_allowances", "credit_budgets", "credit_watches", "credit_settings"),
     *("money_buckets", "rate_limits", "leases", "breakers"),
 ]
+LEFTOVERS = "select from weir_private.retired_schemas"
 
 
 def fill(db, key):
@@ -132,7 +133,7 @@ def test_the_installer_need_not_be_a_superuser(cluster_dsn, nodes):
 
 
 def test_a_database_that_the_last_release_distributed_upgrades_under_traffic(
-    cluster_dsn, old_format, old_python
+    cluster_dsn, old_format, old_python, caplog
 ):
     for command in ("migrate", "distribute"):
         assert old_python(cluster_dsn, "-m", "pgweir", command).wait() == 0
@@ -142,12 +143,13 @@ def test_a_database_that_the_last_release_distributed_upgrades_under_traffic(
         asked = {"credits": {"owner": "org", "amount": 0, "bucket": "usd", "currency": "USD"}}
         ticket = db.call("admit", asked).ticket
         with traffic(db, cluster_dsn, old_format, old_python):
-            assert migrate(cluster_dsn)
+            assert migrate(make_conninfo(cluster_dsn, options="-c citus.log_remote_commands=off"))
+        assert caplog.messages == []
+        wait_until(lambda: db.call("sweep_step") is not None and db.rows(LEFTOVERS) == [])
         assert db.call("settle_admission", ticket, 7)[2:5] == (5, 2, 0)
         code = read_code(db)
         old_python(cluster_dsn, "-m", "pgweir", "migrate").wait()
         assert read_code(db) == code
-        assert db.rows("select from weir_private.retired_schemas") == []
         assert problems(db) == db.call_rows("verify_credits") == []
 
 
@@ -202,6 +204,19 @@ def test_doctor_finds_a_worker_that_differs(weir_dsn, nodes, connect_to, cli, da
     assert cli("doctor").returncode == 0
 
 
+def test_doctor_says_who_waits_on_a_worker(db, weir_dsn, nodes, far):
+    def waits():
+        return [f.message for f in db.call_rows("check_health") if f.topic == "locks"]
+
+    with Db.open(weir_dsn) as holder, Db.open(weir_dsn) as waiter, ThreadPoolExecutor(1) as pool:
+        with holder.transaction():
+            holder.call("add_credits", far, 1)
+            waiting = pool.submit(waiter.call, "deduct_credits", far, 1)
+            wait_until(waits)
+            assert f":{nodes[2].port} says that process" in waits()[0]
+        assert (waiting.result().balance, waits()) == (0, [])
+
+
 def test_a_clock_that_is_off_and_a_worker_that_is_down(db, weir_dsn, nodes, far, connect_to):
     skewed = """create or replace function weir_private.now() returns timestamptz
                 language sql return clock_timestamp() + interval '{} hour'"""
@@ -228,6 +243,17 @@ def test_a_reader_that_waits_for_the_move_gets_its_answer(cluster_dsn):
         wait_until(lambda: moving.done() or db.value(locks))
         assert reader.call("credit_balance", "u") == 1095
         moving.result()
+
+
+def test_doctor_says_what_to_do_after_a_distribute_that_was_stopped(cluster_dsn):
+    migrate(cluster_dsn)
+    with Db.open(cluster_dsn) as db:
+        with db.transaction():
+            db.run(scripts.begin_sql())
+            db.run(scripts.citus_sql("checks", *scripts.CITUS_CODE, "prepare"))
+        assert ["to its end" in message for message in findings(db)] == [True, True]
+        migrate(cluster_dsn)
+        assert findings(db) == []
 
 
 def test_it_changes_no_code_if_it_cannot_get_its_locks(cluster_dsn):

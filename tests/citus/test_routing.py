@@ -157,6 +157,7 @@ def test_a_redaction_reaches_both_nodes_and_the_ledger_stays_append_only(db, nea
 
 def test_python_reads_its_own_writes_within_a_transaction(db, weir_dsn, login, near):
     db.call("set_allowance", near, 100), db.call("set_budget", near, [], 50)
+    ticket = db.call("admit", {"credits": {"owner": near, "amount": 0}}).ticket
 
     def work(tx):
         credits = tx.credits(near)
@@ -164,6 +165,8 @@ def test_python_reads_its_own_writes_within_a_transaction(db, weir_dsn, login, n
         assert credits.allowance().used == credits.budgets()[0].used == 7
         assert credits.grants()[0].remaining == credits.statement()[-1].balance == 93
         assert (credits.find("k").entry_id, credits.draws(entry_id)[0].amount) == (entry_id, -7)
+        assert [t.ticket_id for t in credits.tickets()] == [ticket[:32]]
+        assert (credits.unpaid_usage(), tx.subscription(near)) == ([], None)
 
     with Weir(make_conninfo(weir_dsn, user=login("use").info.user)) as weir:
         weir.run(work)

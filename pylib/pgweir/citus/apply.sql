@@ -8,6 +8,7 @@ begin
   perform weir_node.spread();
   perform weir_node.send_types();
   perform weir_node.install_code(sends => true);
+  perform weir_node.disable_retired_code();
   perform weir_node.drop_scaffolding();
   perform weir_node.share_levels();
 end

@@ -12,6 +12,9 @@ begin
   -- It can change distributed tables and functions together only over one connection to each node.
   if pg_catalog.to_regclass('weir_node.routes') is not null then
     set local citus.multi_shard_modify_mode = sequential;
+    -- It would warn of each new view whose tables are not yet spread, or never will be.
+    perform pg_catalog.set_config('citus.enable_unsupported_feature_messages', 'off', true)
+    where pg_catalog.current_setting('is_superuser')::boolean;
   end if;
 end
 $citus$;

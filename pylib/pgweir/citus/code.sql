@@ -55,6 +55,23 @@ begin
 end
 $$;
 
+-- A call that waited for an upgrade may still forward a call of a function that has been retired.
+create or replace function weir_node.disable_retired_code() returns void
+language plpgsql set search_path = pg_catalog, pg_temp as $$
+declare
+  v_statement text;
+begin
+  foreach v_statement in array array(
+    select weir_private.disabling_sql(p) from pg_proc p
+    join weir_private.retired_schemas s on s.oid = p.pronamespace
+    join pg_dist_object d on (d.classid, d.objid) = (p.tableoid, p.oid)
+    where p.prokind = 'f'
+  ) loop
+    execute v_statement;
+  end loop;
+end
+$$;
+
 -- Drops the generated text, which has done its work, and what format 2 worked its code out with.
 create or replace function weir_node.drop_scaffolding() returns void
 language plpgsql set client_min_messages = warning as $$

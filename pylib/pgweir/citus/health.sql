@@ -25,6 +25,7 @@ begin
         and to_regclass('weir_private.redacting') is not null,
       'uncopied', (select count(*) from weir_node.shards_to_copy() shardid
                    where to_regnamespace(weir_node.copy_schema(shardid)) is null),
+      'waits', array(select f.message from weir_private.lock_findings() f),
       'in_doubt', (select count(*) from pg_prepared_xacts
                    where database = current_database() and prepared < overdue))
     from shared where namespace::regnamespace::text ~ '^weir(_caller|_private|_node)?$');
@@ -85,7 +86,13 @@ begin
     if v_worker.success then
       return query
       select 'workers', f.severity, v_worker.name || f.message
-      from weir_node.compare(v_ours, v_worker.result::jsonb, v_asked_at, v_worker.answered_at) f;
+      from weir_node.compare(v_ours, v_worker.result::jsonb, v_asked_at, v_worker.answered_at) f
+      union all
+      select 'locks', 'warning', v_worker.name || 'says that ' || wait
+      from jsonb_array_elements_text(v_worker.result::jsonb -> 'waits') wait;
+    elsif not weir_node.is_in_citus('weir_private.credit_owners') then
+      return query select 'workers', 'problem', v_worker.name || 'has nothing of pgweir yet; run '
+        '`pgweir distribute` to its end, or `pgweir migrate` to stay as you were';
     else
       return query select 'workers', 'problem', v_worker.name || 'fails: ' || v_worker.result;
     end if;

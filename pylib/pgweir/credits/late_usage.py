@@ -6,22 +6,11 @@ from typing import Any, Generic, Literal, Unpack
 
 from pgweir.calls.call import Call, build
 from pgweir.calls.group import E, operation
-from pgweir.calls.values import unfit
 from pgweir.credits.results import CreditResult, N
 from pgweir.credits.scope import Notes, Scope, Spender
 
 TicketStatus = Literal["open", "lapsed", "settled"]
 """What has become of a ticket."""
-
-_UNPAID = """
-    select * from weir.unpaid_usage
-    where owner = $1 and bucket = $2 and hold_id > coalesce(cast($3 as bigint), 0)
-    order by hold_id limit $4"""
-_TICKETS = """
-    select * from weir.tickets
-    where owner = $1 and bucket = $2 and status = coalesce($3, status)
-      and hold_id < coalesce($4, 9223372036854775807)
-    order by hold_id desc limit $5"""
 
 
 class UsageNotes(Notes, total=False):
@@ -120,14 +109,14 @@ class LateUsageCalls(Scope[E, N]):
         self, *, after: int | None = None, limit: int = 100
     ) -> Call[list[UnpaidUsage[N]]]:
         """A page of what is owed, oldest first. `after` is the previous page's last `hold_id`."""
-        return self._select(_UNPAID, self._each(UnpaidUsage), hold_id=after, limit=limit)
+        return self._repeatable(
+            "list_unpaid_usage", self._each(UnpaidUsage), self.bucket, after, limit
+        )
 
     @operation
     def tickets(
         self, *, status: TicketStatus | None = None, before: int | None = None, limit: int = 100
     ) -> Call[list[TicketRecord[N]]]:
         """A page of tickets, newest first. `before` is the previous page's last `hold_id`."""
-        if status not in (None, "open", "lapsed", "settled"):
-            raise unfit("status", "must be 'open', 'lapsed' or 'settled'")
-        page = {"status": status, "before": before, "limit": limit}
-        return self._select(_TICKETS, self._each(TicketRecord), **page)
+        page = self.bucket, status, before, limit
+        return self._repeatable("list_tickets", self._each(TicketRecord), *page)

@@ -102,7 +102,7 @@ class SubscriptionCalls(CallGroup[E]):
     def subscription(self, owner: Key) -> Call[Subscription | None]:
         """The owner's plan, and the change that is waiting; None if it is on no plan."""
         return select(
-            "select * from weir.subscriptions where owner = $1",
+            "select * from weir.find_subscription($1)",
             lambda rows: one(Subscription)(rows) if rows else None,
             owner=owner,
         )

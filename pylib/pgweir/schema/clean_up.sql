@@ -11,8 +11,9 @@ begin
   perform pg_catalog.set_config('role', pg_catalog.pg_get_userbyid(nspowner), true)
   from pg_catalog.pg_namespace
   where nspname = 'weir' and not pg_catalog.pg_has_role(nspowner, 'usage');
-  for attempt in 1 .. 150 loop
-    exit when weir_private.drop_leftovers();
+  while not weir_private.drop_leftovers()
+    and pg_catalog.clock_timestamp() < pg_catalog.statement_timestamp() + interval '3 seconds'
+  loop
     perform pg_catalog.pg_sleep(0.02);
   end loop;
 end

@@ -21,6 +21,8 @@ begin
   perform set_config(
     'pgweir.recompiles', (v_wanted @> '[{"relation": "governed tables"}]')::text, true);
 
+  -- Citus would cancel a try that had reached its workers, for a deadlock that it is about to end.
+  perform set_config('citus.enable_ddl_propagation', 'off', true) where v_is_distributed;
   for try in 1 .. cardinality(v_tries_ms) loop
     v_gives_up_at := clock_timestamp() + v_tries_ms[try] * interval '1 ms';
     begin
@@ -62,6 +64,7 @@ begin
     end;
   end loop;
 
+  perform set_config('citus.enable_ddl_propagation', 'on', true) where v_is_distributed;
   for v_lock in
     select relation, mode from jsonb_to_recordset(v_wanted) w (relation text, mode text)
     join pg_class c on c.oid = to_regclass(nullif(relation, 'governed tables')) and relkind = 'r'

@@ -50,6 +50,8 @@ return array[
   'weir.credit_requests',
   'weir.money_buckets',
   'weir.subscriptions',
+  'weir.tickets',
+  'weir.unpaid_usage',
   'weir_private.grammar',
   'weir_private.source_kinds'];
 
@@ -1293,6 +1295,31 @@ end
 $function$
 $statement$),
 
+('weir.find_subscription', true, '', $statement$
+CREATE OR REPLACE FUNCTION weir.find_subscription(owner text)
+ RETURNS SETOF weir.subscriptions
+ LANGUAGE plpgsql
+ STABLE SECURITY DEFINER
+ SET search_path TO 'pg_catalog', 'pg_temp'
+ SET citus.allow_nested_distributed_execution = on
+ SET citus.multi_task_query_log_level = error
+ SET datestyle = 'ISO'
+ SET intervalstyle = 'postgres'
+ SET plan_cache_mode = force_custom_plan
+AS $function$
+begin
+if weir_node.is_elsewhere(owner, false) then
+  return query select * from unnest((select weir_node.forward(owner, false, format('weir.find_subscription(%L::text collate "C")', $1)))::weir.subscriptions[]); return;
+end if;
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+begin
+  return query select * from weir.subscriptions v where v.owner = v_owner;
+end;
+end
+$function$
+$statement$),
+
 ('weir.finish_hold', true, '', $statement$
 CREATE OR REPLACE FUNCTION weir.finish_hold(owner text, hold_id bigint, holder text, used bigint, allow_overdraft boolean DEFAULT NULL::boolean)
  RETURNS SETOF weir.finished_hold
@@ -1525,6 +1552,63 @@ AS $function$
   from pg_dist_shard s join pg_dist_placement p using (shardid)
   join pg_dist_node n on n.groupid = p.groupid and n.noderole = 'primary'
   where s.logicalrelid = 'weir_node.routes'::regclass order by 1
+$function$
+$statement$),
+
+('weir.list_tickets', true, '', $statement$
+CREATE OR REPLACE FUNCTION weir.list_tickets(of_owner text, bucket text DEFAULT 'default'::text, status text DEFAULT NULL::text, before_hold bigint DEFAULT NULL::bigint, max_rows integer DEFAULT 100)
+ RETURNS SETOF weir.tickets
+ LANGUAGE plpgsql
+ STABLE SECURITY DEFINER
+ SET search_path TO 'pg_catalog', 'pg_temp'
+ SET plan_cache_mode TO 'force_custom_plan'
+ SET jit TO 'off'
+ SET citus.allow_nested_distributed_execution = on
+ SET plan_cache_mode = force_custom_plan
+AS $function$
+declare
+  v_owner text collate "C" := weir_private.valid_key('of_owner', of_owner);
+  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
+  v_max bigint := weir_private.valid_number('max_rows', coalesce(max_rows, 100), 1, 10000);
+begin
+  if status not in ('open', 'lapsed', 'settled') then
+    perform weir_private.bad_argument('invalid_status', 'status must be open, lapsed or settled');
+  end if;
+  return query select * from weir.tickets v
+  where v.owner = v_owner and v.bucket = v_bucket
+    and (list_tickets.status is null or v.status = list_tickets.status)
+    and (before_hold is null or v.hold_id < before_hold)
+  order by v.hold_id desc limit v_max;
+end
+$function$
+$statement$),
+
+('weir.list_unpaid_usage', true, '', $statement$
+CREATE OR REPLACE FUNCTION weir.list_unpaid_usage(owner text, bucket text DEFAULT 'default'::text, after_hold bigint DEFAULT NULL::bigint, max_rows integer DEFAULT 100)
+ RETURNS SETOF weir.unpaid_usage
+ LANGUAGE plpgsql
+ STABLE SECURITY DEFINER
+ SET search_path TO 'pg_catalog', 'pg_temp'
+ SET citus.allow_nested_distributed_execution = on
+ SET citus.multi_task_query_log_level = error
+ SET datestyle = 'ISO'
+ SET intervalstyle = 'postgres'
+ SET plan_cache_mode = force_custom_plan
+AS $function$
+begin
+if weir_node.is_elsewhere(owner, false) then
+  return query select * from unnest((select weir_node.forward(owner, false, format('weir.list_unpaid_usage(%L::text collate "C", %L::text collate "C", %L::bigint, %L::integer)', $1, $2, $3, $4)))::weir.unpaid_usage[]); return;
+end if;
+declare
+  v_owner text collate "C" := weir_private.valid_key('owner', owner);
+  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
+  v_max bigint := weir_private.valid_number('max_rows', coalesce(max_rows, 100), 1, 10000);
+begin
+  return query select * from weir.unpaid_usage v
+  where v.owner = v_owner and v.bucket = v_bucket and v.hold_id > coalesce(after_hold, 0)
+  order by v.hold_id limit v_max;
+end;
+end
 $function$
 $statement$),
 
@@ -3535,6 +3619,7 @@ begin
         and to_regclass('weir_private.redacting') is not null,
       'uncopied', (select count(*) from weir_node.shards_to_copy() shardid
                    where to_regnamespace(weir_node.copy_schema(shardid)) is null),
+      'waits', array(select f.message from weir_private.lock_findings() f),
       'in_doubt', (select count(*) from pg_prepared_xacts
                    where database = current_database() and prepared < overdue))
     from shared where namespace::regnamespace::text ~ '^weir(_caller|_private|_node)?$');
@@ -7854,6 +7939,21 @@ begin  -- for Citus
   execute format('select from %s where bucket = $1 for key share',
                  weir_node.local_copy('weir_private.credit_currencies')) using bucket;
 end
+$function$
+$statement$),
+
+('weir_private.lock_findings', true, '', $statement$
+CREATE OR REPLACE FUNCTION weir_private.lock_findings()
+ RETURNS SETOF weir.health_finding
+ LANGUAGE sql
+AS $function$
+  select 'locks', 'warning', format(
+    'process %s (%s) is blocked by process %s (%s)',
+    waiter.pid, waiter.usename, blocker_pid, concat_ws(', ', blocker.usename, blocker.state))
+  from pg_stat_activity waiter
+  cross join unnest(pg_blocking_pids(waiter.pid)) blocker_pid
+  left join pg_stat_activity blocker on blocker.pid = blocker_pid
+  where waiter.datname = current_database()
 $function$
 $statement$),
 
