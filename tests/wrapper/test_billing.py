@@ -9,7 +9,7 @@ from datetime import timedelta
 
 import pytest
 
-from pgweir import OutcomeUnknown
+from pgweir import AsyncWeir, OutcomeUnknown
 from pgweir.blocks import keeper
 from tests.wrapper.conftest import until
 
@@ -232,3 +232,40 @@ async def test_an_admission_whose_answer_is_lost_is_given_back(client, db, relay
     assert (db.call("credit_available", "a"), slots(db)) == (1000, 0)
     async with client() as callers, callers.block(take) as ticket:
         assert not ticket.replayed
+
+
+@pytest.mark.parametrize(
+    ("take", "cancelled_at", "fails_at"),
+    [
+        (KINDS["hold"], b"hold_credits", b"claim_hold"),
+        (KINDS["hold"], b"hold_credits", b"finish_hold"),
+        (KINDS["hold"], b"claim_hold", b"claim_hold"),
+        (KINDS["ticket"], b"try_admit", b"settle_admission"),
+        (lambda weir: weir.lease("k", "1 day"), b"acquire_lease", b"release_lease"),
+    ],
+)
+async def test_what_a_cancelled_task_cannot_give_back_is_given_back_later(
+    db, relay, take, cancelled_at, fails_at
+):
+    def interfere(sender, data):
+        if cancelled_at in data:
+            loop.call_soon_threadsafe(task.cancel)
+        if fails_at in data:
+            relay.on_request = lambda *_: None
+            relay.go_away()
+            raise ConnectionError  # so that this request is not passed on
+
+    async def work():
+        async with take(weir):
+            pytest.fail("the block ran")
+
+    def kept():
+        return 1000 - db.call("credit_available", "a") + slots(db)
+
+    loop, relay.on_request = asyncio.get_running_loop(), interfere
+    async with AsyncWeir(relay.dsn, timeout=timedelta(seconds=0.5), prepare=False) as weir:
+        with pytest.raises(asyncio.CancelledError):
+            await (task := asyncio.create_task(work()))
+        assert kept()
+        relay.is_away = False
+        await until(lambda: not kept())

@@ -1,5 +1,6 @@
 """A hold, a ticket or a slot for one `with` block: kept alive as it runs, given up as it ends."""
 
+import asyncio
 import math
 import os
 import time
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, TypeVar
 from pgweir.blocks.ending import Ending
 from pgweir.blocks.keeper import Keeper
 from pgweir.blocks.sender import send_from_a_thread
+from pgweir.blocks.unused import give_back
 from pgweir.calls.call import Call, side_call
 from pgweir.calls.cancellation import despite_cancellation, take_or_give_back
 from pgweir.calls.executor import AsyncExecutor, Executor, at_once
@@ -166,7 +168,12 @@ class Block(CallGroup[E], Ending):
                     executor.run(call)
             wrong_with(self._noun, executor)
         if opening := self._opening():
-            await take_or_give_back(self._run_all(opening), lambda _: self._abandon())
+            try:
+                await despite_cancellation(self._run_all(opening))
+            except asyncio.CancelledError:
+                with suppress(Exception):  # The caller stays cancelled.
+                    await despite_cancellation(self._abandon())
+                raise
         self._keeper().keep(self)
         return self
 
@@ -178,7 +185,7 @@ class Block(CallGroup[E], Ending):
             await self._executor.run(call)
 
     async def _abandon(self: "Block[AsyncExecutor]") -> None:
-        await self._run_all(self._abandoning())
+        await give_back(self._executor, self._abandoning())
 
     def _enter_once(self) -> None:
         if self._process:

@@ -23,21 +23,21 @@ async def take_or_give_back(
     """Takes something, and if the caller is cancelled meanwhile, gives back whatever it got.
 
     A call that is cut short may still commit, and nobody would know what it took. So the taking
-    runs to its end, unless it is safe to `interrupt`.
+    runs to its end, unless it is safe to `interrupt`. An error meanwhile becomes the cause of the
+    cancellation.
     """
 
     async def undo() -> None:
-        with suppress(Exception):  # What was taken then lapses, and the caller stays cancelled.
-            await give_back(await task)
+        await give_back(await task)
 
     task = asyncio.create_task(taking)
     try:
         return await asyncio.shield(task)
-    except asyncio.CancelledError:
+    except asyncio.CancelledError as cancelled:
         if interrupt:
             task.cancel()
-        await _outlast(asyncio.create_task(undo()))
-        raise
+        await _outlast(undoing := asyncio.create_task(undo()))
+        raise cancelled from None if undoing.cancelled() else undoing.exception()
 
 
 async def cancelled_once(

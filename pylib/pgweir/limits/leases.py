@@ -9,6 +9,7 @@ from typing import Any
 
 from pgweir.blocks.block import Block, Pending, wrong_with
 from pgweir.blocks.keeper import Keeper
+from pgweir.blocks.unused import give_back
 from pgweir.calls.call import Call, Rows, build, call, repeatable, scalar, side_call
 from pgweir.calls.cancellation import despite_cancellation, take_or_give_back
 from pgweir.calls.executor import AsyncExecutor, Executor
@@ -123,7 +124,7 @@ class Lease(CallGroup[E]):
         if isinstance(executor, Executor):
             return executor.run(taking)
         return await take_or_give_back(
-            executor.run(taking), lambda taken: executor.run(self._releasing(taken.token))
+            executor.run(taking), lambda taken: give_back(executor, [self._releasing(taken.token)])
         )
 
     @contextmanager
