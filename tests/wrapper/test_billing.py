@@ -210,7 +210,8 @@ ENDINGS = {
 def test_the_end_of_a_process_settles_its_own_blocks(weir_dsn, db, ending):
     start = f"import asyncio, os, sys, threading, pgweir; dsn = {json.dumps(weir_dsn)}"
     program = f"{start}; weir = pgweir.Weir(dsn)\nif True:{ENDINGS[ending]}"
-    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
+    command = [sys.executable, "-Wignore:This process", "-c", program]  # has threads, and forks
+    ran = subprocess.run(command, capture_output=True, timeout=60)
     assert (ran.returncode, ran.stderr, spent(db), slots(db)) == (0, b"", 7, 0)
 
 

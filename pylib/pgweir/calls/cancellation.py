@@ -32,7 +32,7 @@ async def take_or_give_back(
 
     task = asyncio.create_task(taking)
     try:
-        return await asyncio.shield(task)
+        return await _shielded(task)
     except asyncio.CancelledError as cancelled:
         if interrupt:
             task.cancel()
@@ -53,12 +53,18 @@ async def cancelled_once(
     """
     task = asyncio.create_task(work)
     try:
-        return await asyncio.shield(task)
+        return await _shielded(task)
     except asyncio.CancelledError:
         if not is_ending():
             task.cancel()
         await _outlast(task, patience)
         raise
+
+
+async def _shielded(task: asyncio.Future[T]) -> T:
+    """Like `asyncio.shield`, which from Python 3.14 logs an error that its caller did not see."""
+    await asyncio.wait([task])
+    return task.result()
 
 
 async def _outlast(task: asyncio.Task[Any], seconds: float | None = None) -> None:
