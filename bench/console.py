@@ -45,7 +45,8 @@ _PAGES = [
     *("plans", "plan?plan=rare", "books?month={month}&owner=user:7", "jobs", "job?job_id=7"),
     *("jobs?status=buried", "jobs?status=pending", "jobs?arg=n%3D5", "queues", "groups"),
     *("schedules", "limits", "limits?refusing=1", "limits?key=99999"),
-    *("customers?q=:99999&all=1", "jobs?arg=n%3D5&all=1", "plans?all=1", "books?month={month}"),
+    *("customers?q=:99999&all=1", "jobs?arg=n%3D5&all=1", "limits?key=99999&all=1"),
+    *("plans?all=1", "books?month={month}"),
 ]
 _ROWS_READ = """
     select relname, seq_tup_read + (

@@ -6688,9 +6688,9 @@ select
   owner, in_force as plan, nullif(plan, in_force) as next_plan,
   case when plan is null or plan <> in_force then starts_at end as changes_at, as_of
 from (
-  select
-    *, weir_private.plan_at(earlier_plan, plan, starts_at, (select weir_private.now())) as in_force
-  from weir_private.subscriptions
+  -- The clock is joined, since among the columns it would keep an ORDER BY from using the index.
+  select s.*, weir_private.plan_at(s.earlier_plan, s.plan, s.starts_at, clock.at) as in_force
+  from weir_private.subscriptions as s, (select weir_private.now() as at) as clock
 ) as subscribed
 where in_force is not null;
 

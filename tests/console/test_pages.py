@@ -1,6 +1,6 @@
 """What each page says."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import pytest
@@ -109,11 +109,12 @@ def test_a_search_that_stops_at_its_reach_says_so(ann, db, listings, monkeypatch
     db.call("define_plan", {"name": "a"}), db.call("define_plan", {"name": "z"})
     for n in range(5):
         db.call("subscribe", f"o{n}", "z" if n == 4 else "a"), listings.add(n + 1)
-        db.call("enqueue_job", f"j{n}")
+        db.call("enqueue_job", f"j{n}"), db.call("spend_rate_limit", f"k{n}", 5, timedelta(1))
     for page, query, whole in [
         ("customers", {"q": "4"}, "o4"),
         ("jobs", {"job": "j0"}, "j0 1"),
         ("plan", {"plan": "z"}, "o4"),
+        ("limits", {"key": "4"}, "k4"),
         ("plans", {}, "a 4 subscribers"),
         ("lifecycle", {"lifecycle": "listing"}, "draft 5"),
     ]:

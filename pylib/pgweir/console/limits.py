@@ -1,5 +1,7 @@
 """Rates, leases and breakers."""
 
+from dataclasses import replace
+
 from pgweir.console import words
 from pgweir.console.questions import Question
 from pgweir.console.readers import Reader, Row
@@ -7,6 +9,9 @@ from pgweir.console.visits import PAGE_SIZE, Listing, Visit
 from pgweir.errors import InvalidArgument
 
 _KEYS = "weir.find_limit_keys($1, $2, cast($3 as boolean), $4, cast($5 as integer))"
+_SOME_KEYS = """
+    select key
+    from unnest(weir.find_limit_keys(nullif($1, ''), null, false, $2, cast($3 as integer))) key"""
 _LIMITS = """
     select *, weir.format_duration(per) as duration from weir.limits
     where key = any (array(select jsonb_array_elements_text(cast($1 as jsonb))))
@@ -38,10 +43,11 @@ def refusing(visit: Visit) -> Listing:
 def search(visit: Visit) -> Row:
     if visit.text("refusing"):
         return {"limits": refusing(visit)}
-    part, after = visit.text("key").strip() or None, visit.text("after")
-    keys = keys_with(visit, part, after, PAGE_SIZE + 1)
-    page = visit.paged([{"key": key} for key in keys], "key")
-    return {"limits": Listing(limits_of(visit, keys[:PAGE_SIZE]), page.next, page.first)}
+    part, after = visit.text("key").strip(), visit.text("after")
+    # No index finds a part of a key, so at first it is sought only among the keys within reach.
+    sought, most = ("", visit.reach) if part and visit.reach else (part, PAGE_SIZE + 1)
+    page = visit.search(_SOME_KEYS, "strpos(key, $4) > 0", "key", sought, after, most, part)
+    return {"limits": replace(page, rows=limits_of(visit, [row["key"] for row in page.rows]))}
 
 
 def reset(visit: Visit) -> Question:
