@@ -3,7 +3,7 @@
 import re
 import subprocess
 import sys
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 import httpx
 import pytest
@@ -76,6 +76,11 @@ def test_a_day_on_call(address, browser):
     follow("Limits"), follow("Search", "button", **{"Any part": "fennel"}), follow("Reset…")
     assert "Reset the rate login:fennel" in follow("Reset this", "button")
     assert tour.seen.keys() >= site.PAGES.keys()
+
+    page.goto(urljoin(address, "add-credit?owner=two%0Alines&bucket=default&amount=1"))
+    follow("Add 1", "button", Reason="A key with a line break")
+    follow("Add…", "button", Credit="2"), follow("Add 2", "button", Reason="To the same owner")
+    assert "owner=two%0Alines" in page.url
 
     page.set_viewport_size({"width": 375, "height": 700}), page.emulate_media(color_scheme="dark")
     for name in site.PAGES:

@@ -1,9 +1,10 @@
 """Which pages and actions there are, who may use each, and how a request is answered."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.resources import files
+from urllib.parse import parse_qsl
 
 from pgweir.console import (
     credit_actions,
@@ -110,6 +111,8 @@ def style() -> str:
 
 def answer(visit: Visit, is_post: bool) -> Shown | Onward | Iterator[str]:
     """A page, an outcome, or the lines of a CSV file. The server has checked who may ask."""
+    fields = dict(visit.fields)
+    visit = replace(visit, fields=dict(parse_qsl(fields.pop("kept", ""))) | fields)
     try:
         if visit.page == STATEMENT:
             return customers.statement_csv(visit)
@@ -123,9 +126,8 @@ def answer(visit: Visit, is_post: bool) -> Shown | Onward | Iterator[str]:
 def _ask(visit: Visit, problem: WeirError | None = None) -> Shown | Onward:
     question = ACTIONS[visit.page][1](visit)
     last = questions.last_action(visit, question)
-    if (
-        visit.number("seen") is None and not problem
-    ):  # so that Back finds this question, not a new one
+    if visit.number("seen") is None and not problem:
+        # The address gets the number, so that Back finds this question and not a new one.
         return Onward(visit.here(seen=last["number"] if last else 0))
     context = {"question": question, "last": last, "problem": problem, "title": question.title}
     return _shown(visit, "question", context, 409 if problem else 200)
