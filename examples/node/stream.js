@@ -77,7 +77,7 @@ function startReporting(ticket, usage) {
   }, REPORT_MS);
 }
 
-async function settle(ticket, { owner, key }, usage) {
+async function settle({ ticket, hold_id }, { owner, key }, usage) {
   try {
     const bill = await call("select * from weir.settle_admission($1, $2)", ticket, usage.used);
     // Pending means that the owner was busy. The usage is stored, and the database will charge it.
@@ -86,9 +86,9 @@ async function settle(ticket, { owner, key }, usage) {
     console.error(`could not settle: ${error.message}`);
     if (usage.used === usage.saved) return;
     // This is for `pgweir credits record-lost-usage`. A ticket's first half is no secret.
-    const idempotency_key = `lost:${ticket.slice(0, 32)}`;
-    const lost = { owner, spender: [key], amount: usage.used - usage.saved, idempotency_key };
-    console.error(JSON.stringify({ ...lost, occurred_at: new Date() }));
+    const work = { hold_id: Number(hold_id), idempotency_key: ticket.slice(0, 32) };
+    const lost = { owner, spender: [key], used: usage.used, occurred_at: new Date() };
+    console.error(JSON.stringify({ ...lost, ...work }));
   }
 }
 
@@ -116,7 +116,7 @@ async function serve(request, response, signal) {
   } finally {
     clearInterval(reporting);
     response.end();
-    await settle(admission.ticket, caller, usage);
+    await settle(admission, caller, usage);
   }
 }
 

@@ -8229,12 +8229,14 @@ $$;
 
 set local citus.enable_ddl_propagation = on;
 
+alter type weir.admission add attribute hold_id bigint;
+
 comment on type weir.admission is
 '`denials` has every reason for a refusal, each with its `key`, and `retry_at` is when waiting will
 have lifted them all. `limits` has each rate''s `key`, `max_hits`, `per_seconds`, `remaining`,
 `reset_at` and `refills_at`. A plan''s rates and slots also have their `name`, in both lists.
 `status` is open, or in a replay perhaps lapsed or settled. For money, `unit` is
-the smallest amount that the ticket can be settled with.';
+the smallest amount that the ticket can be settled with. `hold_id` is that of its credits.';
 
 set local citus.enable_ddl_propagation = off;
 
@@ -8464,6 +8466,7 @@ create function weir_private.with_ticket(
 begin
   answer.ticket := ticket.ticket_id || encode(uuid_send(ticket.secret), 'hex');
   answer.status := weir_private.ticket_status(ticket.is_settled, ticket.expires_at, at);
+  answer.hold_id := ticket.hold_id;
   answer.expires_at := ticket.expires_at;
   answer.seconds_left := greatest(date_part('epoch', ticket.expires_at - at), 0);
   return answer;
@@ -8976,26 +8979,58 @@ comment on function weir.report_usage is
 owner, rate or lease, and changes nothing once the ticket is settled. With `final` it settles, still
 without waiting. A final report on a settled ticket can raise the charge, and never lowers it.';
 
+create function weir_private.bill_late(
+  owner text, bucket text, spender text[], used bigint, hold_id bigint, idempotency_key text,
+  occurred_at timestamptz, description text, metadata jsonb
+) returns weir.finished_hold language plpgsql as $$
+declare
+  v_now timestamptz := (weir_private.open_account(owner, bucket)).at;  -- bills the reports due
+  v_hold weir_private.credit_holds;
+begin
+  perform weir_private.valid_key('idempotency_key', idempotency_key),
+          weir_private.valid_notes(description, metadata, null);
+  occurred_at := weir_private.valid_occurrence(occurred_at, v_now);
+  select * into v_hold from weir_private.credit_holds h
+  where h.owner = bill_late.owner and h.hold_id = bill_late.hold_id and h.bucket = bill_late.bucket;
+  if not found or v_hold.captured is not null and v_hold.used is null then
+    used := greatest(used - coalesce(v_hold.captured, 0), 0);
+    hold_id := (weir_private.hold_nothing(owner, bucket, spender, idempotency_key)).hold_id;
+    v_hold := weir_private.find_hold(owner, hold_id);
+  end if;
+  if v_hold.used >= used and v_hold.is_provisional is not true then
+    return weir_private.replay_bill(v_hold);
+  end if;
+  return weir_private.bill_usage(weir_private.new_report(
+    owner, hold_id, bucket, used, true, occurred_at, null, description, metadata));
+end
+$$;
+
+create function weir_private.settle_late(
+  request jsonb, credits numeric, hold_id bigint, idempotency_key text, occurred_at timestamptz,
+  description text, metadata jsonb
+) returns weir.settled_admission language plpgsql as $$
+declare
+  v_need weir_private.credit_need := (weir_private.needs_in(request, locking => true)).credits;
+  v_bill weir.finished_hold := weir_private.bill_late(
+    weir_private.valid_key('owner', v_need.owner), v_need.bucket, v_need.spender,
+    weir_private.usage_in_ledger_units(credits, v_need.unit), hold_id, idempotency_key collate "C",
+    occurred_at, description, metadata);
+  v_result weir.settled_admission :=
+    weir_private.settlement_of(v_bill, v_need.owner, v_need.unit, pending => false);
+begin
+  v_result.replayed := v_bill.replayed;
+  return v_result;
+end
+$$;
+
 create function weir.settle_unadmitted(
   request jsonb, credits numeric, idempotency_key text, occurred_at timestamptz default null,
   description text default null, metadata jsonb default null
 ) returns setof weir.settled_admission
 language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
-declare
-  v_need weir_private.credit_need := (weir_private.needs_in(request, locking => true)).credits;
-  v_used bigint := weir_private.usage_in_ledger_units(credits, v_need.unit);
-  v_hold weir.hold_result;
 begin
-  perform weir_private.valid_key('owner', v_need.owner),
-          weir_private.valid_key('idempotency_key', idempotency_key),
-          weir_private.valid_notes(description, metadata, null);
-  v_hold := weir_private.hold_nothing(v_need.owner, v_need.bucket, v_need.spender, idempotency_key);
-  return next weir_private.settlement_of(
-    weir_private.bill_usage(weir_private.new_report(
-      v_need.owner, v_hold.hold_id, v_need.bucket, v_used, true,
-      weir_private.valid_occurrence(occurred_at, weir_private.now_for(v_need.owner)),
-      description => description, metadata => metadata)),
-    v_need.owner, v_need.unit, pending => false);
+  return next weir_private.settle_late(
+    request, credits, null, idempotency_key, occurred_at, description, metadata);
 end
 $$;
 
@@ -9004,6 +9039,25 @@ comment on function weir.settle_unadmitted is
 that weir.admit would have had; only its `credits` say who pays. It takes what the guard and the
 budgets allow, and keeps the rest as `unpaid`. A repeat of the key can raise the charge, and never
 lowers it.';
+
+create function weir.record_lost_usage(
+  owner text, used numeric, idempotency_key text, hold_id bigint default null,
+  bucket text default 'default', currency text default null, spender text[] default null,
+  occurred_at timestamptz default null, description text default null, metadata jsonb default null
+) returns setof weir.settled_admission
+language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+begin
+  return next weir_private.settle_late(
+    jsonb_build_object('credits', jsonb_build_object(
+      'owner', owner, 'bucket', bucket, 'currency', currency, 'spender', spender)),
+    used, hold_id, idempotency_key, occurred_at, description, metadata);
+end
+$$;
+
+comment on function weir.record_lost_usage is
+'Settles the work of a hold or a ticket whose client could not. `used` is all that it used, and only
+what the hold has not been billed for is charged, so it is safe whether or not the client''s last
+calls arrived. Without such a hold, it is weir.settle_unadmitted.';
 
 create function weir_private.free_key(ticket weir_private.ticket) returns boolean
 language plpgsql as $$
@@ -12734,7 +12788,8 @@ from (values
   ('manage', array[
     'add_credits', 'add_money', 'modify_credits', 'modify_credits_batch', 'modify_money',
     'refund_credits', 'revoke_grant', 'set_credits', 'set_money', 'transfer_credits',
-    'collect_unpaid', 'record_usage', 'record_usage_batch', 'close_books', 'close_books_step',
+    'collect_unpaid', 'record_lost_usage', 'record_usage', 'record_usage_batch',
+    'close_books', 'close_books_step',
     'clear_budget', 'close_owner', 'subscribe', 'unsubscribe', 'unwatch_allowance',
     'watch_allowance',
     'cancel_allowance', 'remove_budget', 'set_allowance', 'set_budget',

@@ -10,7 +10,8 @@ create type weir.admission as (
   status text,
   expires_at timestamptz,
   seconds_left double precision,
-  unit numeric
+  unit numeric,
+  hold_id bigint
 );
 
 comment on type weir.admission is
@@ -18,7 +19,7 @@ comment on type weir.admission is
 have lifted them all. `limits` has each rate''s `key`, `max_hits`, `per_seconds`, `remaining`,
 `reset_at` and `refills_at`. A plan''s rates and slots also have their `name`, in both lists.
 `status` is open, or in a replay perhaps lapsed or settled. For money, `unit` is
-the smallest amount that the ticket can be settled with.';
+the smallest amount that the ticket can be settled with. `hold_id` is that of its credits.';
 
 -- The ledger's denials in the caller's units, each with the owner as its key. Null gives none.
 create function weir_private.denials_for(owner text, unit numeric, denials jsonb) returns jsonb

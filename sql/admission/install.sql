@@ -8,4 +8,5 @@
 \ir admit.sql
 \ir costs.sql
 \ir settle.sql
+\ir late.sql
 \ir abandon.sql

@@ -202,32 +202,3 @@ comment on function weir.report_usage is
 'Stores all that the work has used so far, which is charged if the ticket lapses. It waits for no
 owner, rate or lease, and changes nothing once the ticket is settled. With `final` it settles, still
 without waiting. A final report on a settled ticket can raise the charge, and never lowers it.';
-
-create function weir.settle_unadmitted(
-  request jsonb, credits numeric, idempotency_key text, occurred_at timestamptz default null,
-  description text default null, metadata jsonb default null
-) returns setof weir.settled_admission
-language plpgsql rows 1 security definer set search_path = pg_catalog, pg_temp :by_key as $$
-declare
-  v_need weir_private.credit_need := (weir_private.needs_in(request, locking => true)).credits;
-  v_used bigint := weir_private.usage_in_ledger_units(credits, v_need.unit);
-  v_hold weir.hold_result;
-begin
-  perform weir_private.valid_key('owner', v_need.owner),
-          weir_private.valid_key('idempotency_key', idempotency_key),
-          weir_private.valid_notes(description, metadata, null);
-  v_hold := weir_private.hold_nothing(v_need.owner, v_need.bucket, v_need.spender, idempotency_key);
-  return next weir_private.settlement_of(
-    weir_private.bill_usage(weir_private.new_report(
-      v_need.owner, v_hold.hold_id, v_need.bucket, v_used, true,
-      weir_private.valid_occurrence(occurred_at, weir_private.now_for(v_need.owner)),
-      description => description, metadata => metadata)),
-    v_need.owner, v_need.unit, pending => false);
-end
-$$;
-
-comment on function weir.settle_unadmitted is
-'Bills work that was served without a ticket, as while the server was away. `request` is the one
-that weir.admit would have had; only its `credits` say who pays. It takes what the guard and the
-budgets allow, and keeps the rest as `unpaid`. A repeat of the key can raise the charge, and never
-lowers it.';

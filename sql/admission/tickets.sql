@@ -63,6 +63,7 @@ create function weir_private.with_ticket(
 begin
   answer.ticket := ticket.ticket_id || encode(uuid_send(ticket.secret), 'hex');
   answer.status := weir_private.ticket_status(ticket.is_settled, ticket.expires_at, at);
+  answer.hold_id := ticket.hold_id;
   answer.expires_at := ticket.expires_at;
   answer.seconds_left := greatest(date_part('epoch', ticket.expires_at - at), 0);
   return answer;

@@ -46,7 +46,8 @@ from (values
   ('manage', array[
     'add_credits', 'add_money', 'modify_credits', 'modify_credits_batch', 'modify_money',
     'refund_credits', 'revoke_grant', 'set_credits', 'set_money', 'transfer_credits',
-    'collect_unpaid', 'record_usage', 'record_usage_batch', 'close_books', 'close_books_step',
+    'collect_unpaid', 'record_lost_usage', 'record_usage', 'record_usage_batch',
+    'close_books', 'close_books_step',
     'clear_budget', 'close_owner', 'subscribe', 'unsubscribe', 'unwatch_allowance',
     'watch_allowance',
     'cancel_allowance', 'remove_budget', 'set_allowance', 'set_budget',

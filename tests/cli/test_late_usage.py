@@ -33,11 +33,11 @@ def test_recording_usage(run, db):
     assert db.value("select spender from weir.credit_entries") == ["key:1"]
 
 
-def test_a_bad_line_of_lost_usage_holds_up_no_other(run, db):
-    lines = '{"\\u001b": 1}\n\n{"owner": "u", "amount": 5, "idempotency_key": "k"}\n'
+def test_a_bad_line_of_lost_usage_holds_up_no_other(run):
+    lines = '{"\\u001b": 1}\n\n{"owner": "u", "used": 5, "idempotency_key": "k"}\n'
     booked = run("credits", "record-lost-usage", input=lines)
     assert (booked.returncode, booked.stderr) == (1, "line 1: unknown argument: \\x1b\n")
-    assert db.call("credit_balance", "u") == -5
+    assert booked.stdout == "u default: charged 0 in all, unpaid 5\n"
 
 
 @pytest.mark.parametrize("block", ["ticket", "hold"])
@@ -59,10 +59,11 @@ def test_what_a_block_logs_is_booked_as_it_stands(weir_dsn, db, run, caplog, blo
 
     booked = run("credits", "record-lost-usage", input=logged)
     unit = "" if used == 7 else " USD"
-    assert f"-{charged}{unit}, balance {100 - charged}{unit}\n" in booked.stdout, booked.stderr
+    assert f"charged {charged}{unit} in all" in booked.stdout, booked.stderr
     with Weir(weir_dsn) as weir:
         assert weir.record_lost_usage(logged).replayed
         assert weir.record_lost_usage(record.usage).replayed
+        assert bucket_of(weir).available() == 100 - charged
         assert bucket_of(weir).statement()[-1].spender == ["key:1"]
         assert weir.verify_credits() == []
 

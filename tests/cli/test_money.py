@@ -58,11 +58,11 @@ def test_an_entry_of_money_is_not_revoked_through_another_bucket(run, wallet):
 
 
 def test_a_bare_number_in_lost_usage_must_be_told_its_unit(run, wallet):
-    line = json.dumps({"owner": "u", "bucket": "usd", "amount": 300, "idempotency_key": "k"})
+    line = json.dumps({"owner": "u", "bucket": "usd", "used": 300, "idempotency_key": "k"})
     refused = run("credits", "record-lost-usage", input=line)
     assert refused.returncode == 1 and "--minor-units" in refused.stderr
     booked = run("credits", "record-lost-usage", "--minor-units", input=line)
-    assert "-0.000000300 USD" in booked.stdout and wallet.balance() == -TINY
+    assert "unpaid 0.000000300 USD" in booked.stdout and wallet.unpaid_usage()[0].amount == TINY
 
 
 def test_money_is_printed_in_plain_decimals(run, weir, wallet, db):

@@ -11,7 +11,7 @@ from pgweir import AccessDenied, AsyncWeir, Collection, IdempotencyConflict, Inv
 from tests.support import every_isolation, race
 
 CENT = Decimal("0.01")
-LOST = {"owner": "u", "amount": 5, "idempotency_key": "lost:1"}
+LOST = {"owner": "u", "used": 5, "idempotency_key": "lost:1"}
 
 
 @pytest.fixture
@@ -175,13 +175,25 @@ def test_the_async_client_has_the_same_calls(weir, weir_dsn):
         async with AsyncWeir(weir_dsn) as client:
             wallet = client.money("u", "USD", "usd")
             assert (await wallet.record_usage(CENT)).balance == -CENT
-            lost = await client.record_lost_usage(LOST | {"bucket": "usd", "amount": "1E-7"})
-            assert lost.requested == -CENT
+            lost = LOST | {"bucket": "usd", "currency": "USD", "used": "1E-7"}
+            assert (await client.record_lost_usage(lost)).unpaid == CENT
             assert (await wallet.tickets())[0].reported == (await wallet.unpaid_usage())[0].amount
-            assert await wallet.collect_unpaid() == Collection(0, 1, -2 * CENT)
+            assert await wallet.collect_unpaid() == Collection(0, 1 + CENT, -CENT)
 
     overrun(weir, weir.money("u", "USD", "usd"), Decimal(1))
     asyncio.run(work())
+
+
+@pytest.mark.parametrize(("captured", "hold_id"), [(0, 2), (3, 2), (9, 2), (0, 99)])
+def test_lost_usage_of_a_hold_that_was_settled_by_hand_or_is_gone(weir, captured, hold_id):
+    account = weir.credits("u")
+    account.add(20)
+    assert account.hold(10).hold_id == 2
+    account.capture(2, captured) if captured else account.release(2)
+    for _ in range(2):
+        weir.record_lost_usage(LOST | {"hold_id": hold_id})
+        assert account.available() == 20 - max(captured, 5)
+    assert weir.verify_credits() == []
 
 
 @pytest.mark.parametrize(
@@ -189,11 +201,13 @@ def test_the_async_client_has_the_same_calls(weir, weir_dsn):
     [
         "not JSON",
         "[]",
-        {"owner": "u", "amount": 5},
-        LOST | {"amount": "5"},
-        LOST | {"amount": 0.5, "bucket": "usd"},
-        LOST | {"amount": "NaN", "bucket": "usd"},
-        LOST | {"amount": "much", "bucket": "usd"},
+        {"owner": "u", "used": 5},
+        LOST | {"used": -5},
+        LOST | {"currency": "USD"},
+        LOST | {"used": 0.5, "bucket": "usd", "currency": "USD"},
+        LOST | {"used": "NaN", "bucket": "usd", "currency": "USD"},
+        LOST | {"used": "much"},
+        LOST | {"hold_id": "first"},
         LOST | {"occurred_at": "yesterday"},
         LOST | {"spender": "key:1"},
         LOST | {"colour": "red"},

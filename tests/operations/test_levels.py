@@ -161,6 +161,7 @@ FIRST_ALLOWED = {
         "unwatch_allowance": ["u", 1, "a"],
         "watch_allowance": ["u", 1, "a"],
         "record_usage": ["u", 1],
+        "record_lost_usage": ["u", 1, "key"],
         "set_credits": ["u", 1],
         "set_expiry": [*SUBJECT, SOON],
         "set_minimum_balance": ["u", -5],

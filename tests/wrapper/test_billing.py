@@ -141,6 +141,30 @@ async def test_what_cannot_be_sent_is_logged_so_that_it_can_be_booked(
     assert getattr(taken, "id", "x" * 64)[32:] not in caplog.text
 
 
+@every_kind
+@pytest.mark.parametrize("arrived", [5, 7])
+@pytest.mark.parametrize("is_final", [False, True])
+async def test_booking_what_arrived_unconfirmed_charges_it_once(
+    db, take, caplog, weir, weir_clock, arrived, is_final
+):
+    taken = take(weir)
+    taken.used = 7
+    taken._give_up("the answer was lost")
+    if hasattr(taken, "id"):
+        db.call("report_usage", taken.id, arrived, final=is_final)
+    else:
+        db.call("claim_hold", *taken._identity)
+        db.call_rows("report_hold", *taken._identity, arrived, final=is_final)
+    if arrived == 5:  # Booked after the ticket has been forgotten.
+        weir_clock.advance("3 days"), db.run("call weir.sweep()")
+    (record,) = [record for record in caplog.records if hasattr(record, "usage")]
+    booked = weir.record_lost_usage(record.usage)
+    assert (booked.charged, booked.replayed) == (7, is_final and arrived == 7)
+    weir_clock.advance("3 days"), db.run("call weir.sweep()")
+    assert weir.record_lost_usage(record.usage).replayed
+    assert (spent(db), weir.credits("a").available()) == (7, 993)
+
+
 async def test_past_its_limit_the_keeper_logs_and_keeps_the_earlier_ones(
     client, db, relay, caplog, monkeypatch
 ):
@@ -153,7 +177,7 @@ async def test_past_its_limit_the_keeper_logs_and_keeps_the_earlier_ones(
             ticket.used = limit
             await block.__aexit__(None, None, None)
         relay.is_away = False
-    assert [r.usage["amount"] for r in caplog.records if r.levelno == logging.ERROR] == [2]
+    assert [r.usage["used"] for r in caplog.records if r.levelno == logging.ERROR] == [2]
     assert spent(db) == 18
 
 

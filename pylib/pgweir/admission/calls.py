@@ -7,6 +7,7 @@ from decimal import Decimal
 from functools import partial
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
+from pgweir.admission.lost_usage import read_usage
 from pgweir.admission.results import (
     Admission,
     Settlement,
@@ -188,6 +189,17 @@ class AdmissionCalls(CallGroup[E]):
         arguments = ticket, credits, None if costs is None else _by_key("costs", costs)
         options = {"description": description, "metadata": metadata, "final": final}
         return side_call(repeatable("report_usage", _settlement, *arguments, **options))
+
+    @operation
+    def record_lost_usage(self, usage: str | Mapping[str, Any]) -> Call[Settlement]:
+        """Settles what a block logged when it could not reach the server. Needs the manage level.
+
+        Pass the JSON at the end of the message, or the log record's `usage`, as it stands. Nothing
+        is charged twice, whatever had arrived after all.
+        """
+        notes = read_usage(usage)
+        required = [notes.pop(name) for name in ("owner", "used", "idempotency_key")]
+        return repeatable("record_lost_usage", _settlement, *required, **notes)
 
     @operation
     def free_idempotency_key(self, ticket: str) -> Call[bool]:

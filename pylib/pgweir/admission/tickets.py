@@ -63,6 +63,7 @@ class Ticket(Usage[E, N]):
         self.limits = limits_of(row)
         self.expires_at = datetime.fromisoformat(row["expires_at"])
         self._keys, self._status, self._ttl = keys_of(request), row["status"], ttl
+        self._hold_id = row["hold_id"]
         self._costs: dict[str, int] = {}
         self._named_costs = request.get("costs", ())
         self._lasts(float(row["seconds_left"]), asked_at)

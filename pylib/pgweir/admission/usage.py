@@ -28,6 +28,7 @@ class Usage(Metered[E], Generic[E, N]):
     lost_leases: list[str]
     """The keys whose slot was taken away, as of the last renewal."""
     _noun = "ticket"
+    _hold_id: int | None = None
 
     def __init__(
         self, executor: E, name: str, request: Mapping[str, Any], notes: dict[str, Any], unit: Any
@@ -96,8 +97,10 @@ class Usage(Metered[E], Generic[E, N]):
         self._note_change()
 
     def _payer(self) -> dict[str, Any]:
-        return {name: self._credits[name] for name in ("owner", "bucket", "spender")} | {
+        payer = {name: self._credits[name] for name in ("owner", "bucket", "currency", "spender")}
+        return payer | {
+            "hold_id": self._hold_id,
+            "idempotency_key": self._name,
             "description": self.description,
             "metadata": dict(self.metadata),
-            "idempotency_key": f"lost:{self._name}",
         }

@@ -22,7 +22,7 @@ class Metered(Block[E]):
 
     @abstractmethod
     def _payer(self) -> dict[str, Any]:
-        """The arguments of weir.record_usage that say who pays, for what, and under which key."""
+        """The arguments of weir.record_lost_usage that say who pays, and for which work."""
 
     def _note_change(self) -> None:
         self._changes += 1
@@ -49,13 +49,11 @@ class Metered(Block[E]):
 
     def _give_up(self, reason: object) -> None:
         if self._saved < self._changes and self._used > self._saved_use:
-            usage = self._payer() | {
-                "amount": self._used - self._saved_use,
-                "occurred_at": datetime.now(UTC).isoformat(),
-            }
+            now = datetime.now(UTC).isoformat()
+            usage = self._payer() | {"used": self._used, "occurred_at": now}
             log.error(
-                "%s used %s, and the server confirmed only %s: %s. Unless the rest arrived "
-                "unconfirmed, book it with record_lost_usage: %s",
+                "%s used %s, and the server confirmed only %s: %s. "
+                "Book it with record_lost_usage: %s",
                 *(self._label, self._used, self._saved_use, reason, json.dumps(usage, default=str)),
                 extra={"usage": usage},
             )

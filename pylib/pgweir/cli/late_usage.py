@@ -8,13 +8,13 @@ from typing import Any, TextIO, get_args
 import click
 
 from pgweir import IdempotencyConflict, InvalidArgument, TicketStatus, Weir
+from pgweir.admission.lost_usage import read_usage
 from pgweir.calls.group import executor_of
 from pgweir.cli.amounts import amount_argument, minor_units_option, unit_of
-from pgweir.cli.buckets import AnyBucket, currency_of, open_bucket, pass_bucket, print_change
+from pgweir.cli.buckets import AnyBucket, currency_of, pass_bucket, print_change
 from pgweir.cli.options import idempotency_option, json_option, pass_weir, time_option
 from pgweir.cli.output import amount_text, print_json, print_records, say
 from pgweir.client import Calls
-from pgweir.credits.lost_usage import read_usage
 from pgweir.text import printable
 
 limit_option = click.option("--limit", type=click.IntRange(1), default=100, show_default=True)
@@ -95,7 +95,7 @@ def record_lost_usage(weir: Weir, file: TextIO, minor_units: bool) -> None:
 
     FILE, or standard input, has the JSON object of one log message on each line. A line that
     fails is reported and skipped, and the exit status is then 1. A repeat writes nothing.
-    On a money bucket, an amount in quotes is in its currency, and any other needs --minor-units.
+    On a money bucket, a line that names no currency needs --minor-units.
     """
     has_failed = False
     for number, line in enumerate(file, start=1):
@@ -110,17 +110,20 @@ def record_lost_usage(weir: Weir, file: TextIO, minor_units: bool) -> None:
 
 
 def _book(weir: Weir, usage: dict[str, Any], in_minor_units: bool) -> None:
-    """Books one line. The log has money in quotes, so a bare number does not tell its unit."""
     unit = unit_of(weir, usage["bucket"])
-    if unit.currency and type(count := usage["amount"]) is int:
-        if not in_minor_units:
-            raise InvalidArgument(
-                f"bucket {unit.bucket!r} holds money, so say what {count} means: "
-                f"put it in quotes for {unit.currency}, or add --minor-units"
-            )
-        usage["amount"] = unit.from_ledger(count)
-    result = weir.record_lost_usage(usage)
-    print_change(open_bucket(weir, usage["owner"], unit), result)
+    in_currency = "currency" in usage
+    if unit.currency and not (in_currency or in_minor_units):
+        raise InvalidArgument(
+            f"bucket {unit.bucket!r} holds money, so say what {usage['used']} means: "
+            f'give the line "currency": "{unit.currency}", or add --minor-units'
+        )
+    bill = weir.record_lost_usage(usage)
+    charged, unpaid = (
+        amount_text(figure if in_currency else unit.from_ledger(int(figure)), unit.currency)
+        for figure in (bill.charged, bill.unpaid)
+    )
+    repeat = " (billed already; nothing was written)" if bill.replayed else ""
+    say(f"{usage['owner']} {unit.bucket}: charged {charged} in all, unpaid {unpaid}{repeat}")
 
 
 def _offer_next_page(page: Sequence[Any], limit: int, option: str) -> None:

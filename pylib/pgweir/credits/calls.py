@@ -1,18 +1,17 @@
 """The credit methods of a client."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, Literal
 
 from pgweir.calls.arguments import batch
-from pgweir.calls.call import Call, Dialogue, Rows, call, many, nothing, repeatable, scalars
+from pgweir.calls.call import Call, Rows, call, many, nothing, repeatable, scalars
 from pgweir.calls.group import CallGroup, E, operation
 from pgweir.calls.keys import Key, key_text
 from pgweir.credits.bucket import Credits
-from pgweir.credits.lost_usage import booking, read_usage
 from pgweir.credits.money import Money
 from pgweir.credits.refusals import require_ok
 from pgweir.credits.results import BatchResult, CreditProblem, CreditResult
@@ -113,16 +112,6 @@ class CreditCalls(CallGroup[E]):
         made = call("record_usage_batch", decode, batch("usages", items))
         made.repeatable = all("idempotency_key" in item for item in items)
         return made
-
-    @operation
-    def record_lost_usage(self, usage: str | Mapping[str, Any]) -> Dialogue[CreditResult[Any]]:
-        """`Bucket.record_usage` for what a block logged when it could not reach the server.
-
-        Pass the JSON at the end of the message, or the log record's `usage`, as it stands. An
-        amount of money is rounded up, as its settlement would have been. A repeat writes nothing.
-        """
-        arguments = read_usage(usage)
-        return Dialogue(lambda: booking(self._executor, arguments), repeatable=True)
 
     @operation
     def configure_credits(

@@ -135,7 +135,11 @@ class Hold(Metered[E], Generic[E, N]):
 
     def _payer(self) -> dict[str, Any]:
         payer = {"owner": self._owner, "bucket": self._bucket, "spender": self.spender}
-        return payer | {"idempotency_key": f"lost:hold:{self.hold_id}"}
+        return payer | {
+            "currency": self._units.currency,
+            "hold_id": self.hold_id,
+            "idempotency_key": f"lost:{self._identity[2]}",
+        }
 
     def _claiming(self, function: str = "claim_hold") -> Call[None]:
         asked_at = time.monotonic()

@@ -87,11 +87,8 @@ class LateUsageCalls(Scope[E, N]):
         `occurred_at` pays first, and budgets and reports count it then. A time up to a day ahead is
         taken as now, and a later one raises InvalidArgument.
         """
-        return self._recording(amount, occurred_at=occurred_at, description=description, **notes)
-
-    def _recording(self, amount: N, **optional: Any) -> Call[CreditResult[N]]:
-        used = self._units.amount("amount", amount)
-        decode = self._accepted(CreditResult)
+        used, decode = self._units.amount("amount", amount), self._accepted(CreditResult)
+        optional = {"occurred_at": occurred_at, "description": description, **notes}
         return self._call("record_usage", decode, used, bucket=self.bucket, **optional)
 
     @operation

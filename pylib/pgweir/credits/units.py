@@ -18,6 +18,10 @@ _ROUNDING_UP = Context(prec=40, rounding=ROUND_CEILING)
 class Units(Protocol[N]):
     """What lets one method serve both kinds of bucket."""
 
+    @property
+    def currency(self) -> str | None:
+        """None for whole credits."""
+
     def amount(self, name: str, value: N | None) -> object:
         """The argument for an amount."""
 
@@ -36,6 +40,8 @@ class Units(Protocol[N]):
 
 class WholeCredits:
     """The ledger's own units, which need no converting."""
+
+    currency = None
 
     def amount(self, name: str, value: int | None) -> object:
         return None if value is None else whole(name, value)
@@ -77,12 +83,12 @@ class Currency:
 
     def __init__(self, owner: str, bucket: str, currency: str) -> None:
         self._owner, self._bucket = owner, text("bucket", bucket)
-        self._currency = text("currency", currency)
+        self.currency = text("currency", currency)
 
     def amount(self, name: str, value: Decimal | None) -> object:
         if value is None:
             return None
-        return _MinorUnits(document([_decimal(name, value), self._currency, self._bucket]))
+        return _MinorUnits(document([_decimal(name, value), self.currency, self._bucket]))
 
     def id(self, name: str, value: int | None) -> object:
         if value is None:
@@ -95,7 +101,7 @@ class Currency:
             f"select cast(weir.in_currency(cast(answer as jsonb), ${count + 1}, ${count + 2})"
             f" as text) from ({made.sql}) as answers (answer)"
         )
-        arguments = *made.arguments, self._currency, self._bucket
+        arguments = *made.arguments, self.currency, self._bucket
         keywords = *made.keywords, "currency", "bucket"
         return replace(made, sql=sql, arguments=arguments, keywords=keywords)
 

@@ -685,6 +685,27 @@ end;
 end
 $function$;
 
+CREATE OR REPLACE FUNCTION {shard}_public.record_lost_usage(owner text, used numeric, idempotency_key text, hold_id bigint DEFAULT NULL::bigint, bucket text DEFAULT 'default'::text, currency text DEFAULT NULL::text, spender text[] DEFAULT NULL::text[], occurred_at timestamp with time zone DEFAULT NULL::timestamp with time zone, description text DEFAULT NULL::text, metadata jsonb DEFAULT NULL::jsonb)
+ RETURNS SETOF weir.settled_admission
+ LANGUAGE plpgsql
+ SECURITY DEFINER ROWS 1
+ SET search_path TO 'pg_catalog', 'pg_temp'
+ SET plan_cache_mode TO 'force_generic_plan'
+ SET enable_seqscan TO 'off'
+ SET enable_bitmapscan TO 'off'
+ SET jit TO 'off'
+AS $function$
+begin
+if hashtext(owner collate "C") not between {low} and {high} then return query select * from weir.record_lost_usage($1, $2, $3, $4, $5, $6, $7, $8, $9, $10); return; end if;
+begin
+  return next {shard}.settle_late(
+    jsonb_build_object('credits', jsonb_build_object(
+      'owner', owner, 'bucket', bucket, 'currency', currency, 'spender', spender)),
+    used, hold_id, idempotency_key, occurred_at, description, metadata);
+end;
+end
+$function$;
+
 CREATE OR REPLACE FUNCTION {shard}_public.record_usage(owner text, amount bigint, occurred_at timestamp with time zone DEFAULT NULL::timestamp with time zone, description text DEFAULT NULL::text, bucket text DEFAULT 'default'::text, metadata jsonb DEFAULT NULL::jsonb, idempotency_key text DEFAULT NULL::text, spender text[] DEFAULT NULL::text[])
  RETURNS SETOF weir.credit_result
  LANGUAGE plpgsql
@@ -1846,6 +1867,35 @@ begin
     end loop;
   end if;
   return v_due is not null;
+end;
+end
+$function$;
+
+CREATE OR REPLACE FUNCTION {shard}.bill_late(owner text, bucket text, spender text[], used bigint, hold_id bigint, idempotency_key text, occurred_at timestamp with time zone, description text, metadata jsonb)
+ RETURNS weir.finished_hold
+ LANGUAGE plpgsql
+AS $function$
+begin
+if hashtext(owner collate "C") not between {low} and {high} then return weir_private.bill_late($1, $2, $3, $4, $5, $6, $7, $8, $9); end if;
+declare
+  v_now timestamptz := ({shard}.open_account(owner, bucket)).at;  -- bills the reports due
+  v_hold weir_private.credit_holds;
+begin
+  perform weir_private.valid_key('idempotency_key', idempotency_key),
+          weir_private.valid_notes(description, metadata, null);
+  occurred_at := weir_private.valid_occurrence(occurred_at, v_now);
+  select * into v_hold from weir_private.credit_holds{credit_holds} h
+  where h.owner = bill_late.owner and h.hold_id = bill_late.hold_id and h.bucket = bill_late.bucket;
+  if not found or v_hold.captured is not null and v_hold.used is null then
+    used := greatest(used - coalesce(v_hold.captured, 0), 0);
+    hold_id := ({shard}.hold_nothing(owner, bucket, spender, idempotency_key)).hold_id;
+    v_hold := {shard}.find_hold(owner, hold_id);
+  end if;
+  if v_hold.used >= used and v_hold.is_provisional is not true then
+    return weir_private.replay_bill(v_hold);
+  end if;
+  return {shard}.bill_usage(weir_private.new_report(
+    owner, hold_id, bucket, used, true, occurred_at, null, description, metadata));
 end;
 end
 $function$;
@@ -3228,8 +3278,6 @@ CREATE OR REPLACE FUNCTION {shard}.hold_nothing(owner text, bucket text, spender
  RETURNS weir.hold_result
  LANGUAGE plpgsql
 AS $function$
-begin
-if hashtext(owner collate "C") not between {low} and {high} then return weir_private.hold_nothing($1, $2, $3, $4); end if;
 declare
   v_account weir_private.account := {shard}.open_account(owner, bucket);
   v_request jsonb := weir_private.credit_request('hold', bucket, 0, null, spender);
@@ -3241,7 +3289,6 @@ begin
     perform {shard}.remember(owner, idempotency_key, v_request, to_jsonb(v_result));
   end if;
   return v_result;
-end;
 end
 $function$;
 
@@ -5332,6 +5379,24 @@ begin
   where h.owner = v_hold.owner and h.hold_id = v_hold.hold_id;
   return v_result;
 end;
+end
+$function$;
+
+CREATE OR REPLACE FUNCTION {shard}.settle_late(request jsonb, credits numeric, hold_id bigint, idempotency_key text, occurred_at timestamp with time zone, description text, metadata jsonb)
+ RETURNS weir.settled_admission
+ LANGUAGE plpgsql
+AS $function$
+declare
+  v_need weir_private.credit_need := ({shard}.needs_in(request, locking => true)).credits;
+  v_bill weir.finished_hold := {shard}.bill_late(
+    weir_private.valid_key('owner', v_need.owner), v_need.bucket, v_need.spender,
+    weir_private.usage_in_ledger_units(credits, v_need.unit), hold_id, idempotency_key collate "C",
+    occurred_at, description, metadata);
+  v_result weir.settled_admission :=
+    weir_private.settlement_of(v_bill, v_need.owner, v_need.unit, pending => false);
+begin
+  v_result.replayed := v_bill.replayed;
+  return v_result;
 end
 $function$;
 
