@@ -40,6 +40,15 @@ def test_a_bad_line_of_lost_usage_holds_up_no_other(run):
     assert booked.stdout == "u default: charged 0 in all, unpaid 5\n"
 
 
+def test_a_file_of_lost_usage_saved_on_windows_is_booked_whole(run, tmp_path):
+    lines = [f'{{"owner": "zoë", "used": {n}, "idempotency_key": "k{n}"}}\r\n' for n in (5, 7)]
+    (saved := tmp_path / "lost.jsonl").write_bytes("".join(lines).encode("utf-8-sig"))
+    assert run("credits", "record-lost-usage", saved).stdout.splitlines() == [
+        "zoë default: charged 0 in all, unpaid 5",
+        "zoë default: charged 0 in all, unpaid 7",
+    ]
+
+
 @pytest.mark.parametrize("block", ["ticket", "hold"])
 @pytest.mark.parametrize(("used", "charged"), [(7, 7), (Decimal("0.061"), Decimal("0.07"))])
 def test_what_a_block_logs_is_booked_as_it_stands(weir_dsn, db, run, caplog, block, used, charged):

@@ -87,7 +87,9 @@ def record_usage(bucket: AnyBucket, as_json: bool, **usage: Any) -> None:
 
 
 @click.command("record-lost-usage")
-@click.argument("file", type=click.File(encoding="utf-8", errors="surrogateescape"), default="-")
+@click.argument(
+    "file", type=click.File(encoding="utf-8-sig", errors="surrogateescape"), default="-"
+)
 @minor_units_option
 @pass_weir
 def record_lost_usage(weir: Weir, file: TextIO, minor_units: bool) -> None:
