@@ -59,12 +59,16 @@ def test_what_a_block_logs_is_booked_as_it_stands(weir_dsn, db, run, caplog, blo
     with Weir(weir_dsn) as weir:
         bucket = bucket_of(weir)
         bucket.add(100)
-        notes = {"spender": ["key:1"], "description": "chat", "metadata": {"n": 1}}
+        notes = {
+            "spender": ["key:1"],
+            "description": 'record_lost_usage: {"a": 1}',
+            "metadata": {"n": 1},
+        }
         taken = weir.admit(bucket, 9, **notes) if block == "ticket" else bucket.hold(9, **notes)
         taken.used = used
         taken._give_up("the server is away")
     record, *_ = [record for record in caplog.records if hasattr(record, "usage")]
-    logged = record.getMessage().partition("record_lost_usage: ")[2]
+    logged = f"ERROR:pgweir:{record.getMessage()}"
 
     booked = run("credits", "record-lost-usage", input=logged)
     unit = "" if used == 7 else " USD"

@@ -5,7 +5,7 @@ import json
 import logging
 import subprocess
 import sys
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -124,21 +124,41 @@ async def test_closing_waits_until_open_blocks_have_reported(client, db, take, m
 
 
 @every_kind
+@pytest.mark.parametrize("used", [7, 2, 0])
 async def test_what_cannot_be_sent_is_logged_so_that_it_can_be_booked(
-    client, db, relay, take, caplog, weir, weir_clock, monkeypatch
+    client, db, relay, take, caplog, weir, weir_clock, monkeypatch, used
 ):
     monkeypatch.setattr(keeper, "DRAIN_SECONDS", 0.3)
     async with client(relay.dsn) as callers, callers.block(take) as taken:
         taken.used = 3
         await until(lambda: taken._saved_use == 3)
         relay.go_away()
-        taken.used = 7
+        taken.used = used
+        ended = datetime.now(UTC)
     (error,) = [record for record in caplog.records if record.levelno == logging.ERROR]
-    weir.record_lost_usage(error.getMessage().partition("record_lost_usage: ")[2])
+    assert datetime.fromisoformat(error.usage["occurred_at"]) <= ended
+    weir.record_lost_usage(error.getMessage())
     weir_clock.advance("1 hour")
     db.run("call weir.sweep()")
-    assert spent(db) == 7
+    assert spent(db) == used
     assert getattr(taken, "id", "x" * 64)[32:] not in caplog.text
+
+
+@every_kind
+async def test_usage_lowered_below_a_report_that_may_have_arrived_is_logged(take, caplog, weir):
+    taken = take(weir)
+    taken.used = 7
+    taken._reporting()
+    taken.used = 0
+    taken._give_up("the answer was lost")
+    assert [record.usage["used"] for record in caplog.records] == [0]
+
+
+async def test_a_ticket_as_text_is_booked_by_its_hold(weir):
+    admitted = weir.try_admit(weir.credits("a"), 10)
+    weir.settle_admission(admitted.ticket, 7)
+    usage = {"owner": "a", "used": 7, "idempotency_key": "k", "hold_id": admitted.hold_id}
+    assert weir.record_lost_usage(usage).replayed
 
 
 @every_kind

@@ -194,7 +194,7 @@ class AdmissionCalls(CallGroup[E]):
     def record_lost_usage(self, usage: str | Mapping[str, Any]) -> Call[Settlement]:
         """Settles what a block logged when it could not reach the server. Needs the manage level.
 
-        Pass the JSON at the end of the message, or the log record's `usage`, as it stands. Nothing
+        Pass the message, the JSON at its end, or the log record's `usage`, as it stands. Nothing
         is charged twice, whatever had arrived after all.
         """
         notes = read_usage(usage)

@@ -1,6 +1,7 @@
 """Reading the usage that a block logged because it could not reach the server."""
 
 import json
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from decimal import Decimal, InvalidOperation
@@ -10,12 +11,13 @@ from pgweir.calls.values import known_keywords, unfit, wrong_type
 
 _REQUIRED = "owner", "used", "idempotency_key"
 _OPTIONAL = "hold_id", "bucket", "currency", "spender", "occurred_at", "description", "metadata"
+_MESSAGE = re.compile(r'\A.*record_lost_usage: (?=\{")', re.DOTALL)
 
 
 def read_usage(logged: str | Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of weir.record_lost_usage. The log has money as text."""
     try:
-        given = json.loads(logged) if isinstance(logged, str) else logged
+        given = json.loads(_MESSAGE.sub("", logged)) if isinstance(logged, str) else logged
     except (ValueError, RecursionError) as error:
         raise unfit("usage", f"is not JSON: {error}") from None
     if not isinstance(given, Mapping):

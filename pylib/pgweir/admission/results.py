@@ -70,6 +70,8 @@ class Admission:
     """What has become of the ticket. Only a replay can be lapsed or settled."""
     expires_at: datetime | None
     """When the ticket lapses."""
+    hold_id: int | None = None
+    """The hold of its credits, for `record_lost_usage`."""
 
     def __bool__(self) -> bool:
         return self.ok

@@ -95,7 +95,7 @@ def record_usage(bucket: AnyBucket, as_json: bool, **usage: Any) -> None:
 def record_lost_usage(weir: Weir, file: TextIO, minor_units: bool) -> None:
     """Book the usage that clients logged as lost.
 
-    FILE, or standard input, has the JSON object of one log message on each line. A line that
+    FILE, or standard input, has one log message, or its JSON object, on each line. A line that
     fails is reported and skipped, and the exit status is then 1. A repeat writes nothing.
     On a money bucket, a line that names no currency needs --minor-units.
     """
