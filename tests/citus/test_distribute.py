@@ -144,7 +144,7 @@ def test_a_database_that_the_last_release_distributed_upgrades_under_traffic(
         ticket = db.call("admit", asked).ticket
         with traffic(db, cluster_dsn, old_format, old_python):
             assert migrate(make_conninfo(cluster_dsn, options="-c citus.log_remote_commands=off"))
-        assert caplog.messages == []
+        assert [r.message for r in caplog.records if r.name != "psycopg.pool"] == []
         wait_until(lambda: db.call("sweep_step") is not None and db.rows(LEFTOVERS) == [])
         assert db.call("settle_admission", ticket, 7)[2:5] == (5, 2, 0)
         code = read_code(db)

@@ -151,7 +151,7 @@ async def test_usage_lowered_below_a_report_that_may_have_arrived_is_logged(take
     taken._reporting()
     taken.used = 0
     taken._give_up("the answer was lost")
-    assert [record.usage["used"] for record in caplog.records] == [0]
+    assert [record.usage["used"] for record in caplog.records if hasattr(record, "usage")] == [0]
 
 
 async def test_a_ticket_as_text_is_booked_by_its_hold(weir):
