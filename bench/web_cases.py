@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from bench.data import OWNERS
-from bench.harness import Bench, Side
+from bench.harness import Bench
 from bench.sql_cases import Sides
 from bench.web import load
 from bench.web.terms import BUCKET, CURRENCY, ESTIMATED_TOKENS, PRICE, TOKENS, Terms
@@ -115,7 +115,7 @@ def _note_latency(bench: Bench, side: _Application) -> None:
 
 
 @contextmanager
-def _both_stacks(bench: Bench, **terms: Any) -> Iterator[tuple[_Application, _Application]]:
+def beside_redis(bench: Bench, **terms: Any) -> Iterator[tuple[_Application, _Application]]:
     from bench.peers.redis_limits import redis_server
     from bench.web.with_redis import TABLES
 
@@ -131,15 +131,9 @@ def _both_stacks(bench: Bench, **terms: Any) -> Iterator[tuple[_Application, _Ap
 
 
 @contextmanager
-def beside_redis(bench: Bench, **terms: Any) -> Iterator[tuple[Side, Side]]:
-    with _both_stacks(bench, **terms) as sides:
-        yield sides
-
-
-@contextmanager
 def in_detail(bench: Bench) -> Sides:
     """Also notes latencies and sizes, and audits the limits."""
-    with _both_stacks(bench, owners=OWNERS) as (ours, theirs):
+    with beside_redis(bench, owners=OWNERS) as (ours, theirs):
         kept = [f"weir_private.{table}" for table in _KEPT]
         before = _bytes(bench, kept)
         yield ours, theirs

@@ -128,6 +128,9 @@ add column tracestate text;
 
 create index jobs_newly_buried on weir_private.jobs (job) where is_newly_buried;
 
+create index jobs_unplaced on weir_private.jobs (job)
+where (lacks_queue or lacks_priority) and (phase = 'ready' or phase = 'scheduled');
+
 create index jobs_by_group on weir_private.jobs (group_id, phase, cancel_requested, job_id)
 where group_id is not null;
 
@@ -1426,7 +1429,7 @@ skipped or deferred. `errors` has the last twenty. `max_attempts` is null until 
 it was left to the worker. `return_value` is a completed job''s result, and `progress` the last that
 its latest run reported. A running job with `cancel_requested` has yet to be stopped. Arguments,
 keys, reasons, errors, results and progress show only to the role in `belongs_to` and to the manage
-level. `started_at` is that of the latest run, and `waiting_for` says why a pending job is.';
+level. `started_at` is that of the latest run, and `waiting_for` what holds a pending job up.';
 
 create view weir.paused_queues as
 select queue, paused_at from weir_private.paused_queues;
@@ -1799,6 +1802,7 @@ returns void language sql as $$
   update weir_private.job_groups g
   set on_failure_job_id = weir_private.follow_group(job_group, g.on_failure_job, at)
   where g.group_id = job_group.group_id and g.on_failure_job_id is null
+    and g.on_failure_job is not null
 $$;
 
 create function weir_private.complete_group(job_group weir_private.job_groups, at timestamptz)
@@ -3910,14 +3914,14 @@ create function weir_private.new_step(
   bucket text, at timestamptz, kind text, amount bigint, grant_id bigint,
   expires_at timestamptz default null, since timestamptz default null,
   rolled_over bigint default null, addition_id bigint default null,
-  allowance weir_private.credit_allowances default null, entry_id bigint default null
+  allowance weir_private.credit_allowances default null
 ) returns weir_private.step language plpgsql immutable as $$
 declare
   v_step weir_private.step;
 begin
-  select bucket, at, kind, amount, grant_id, expires_at, since, rolled_over, addition_id, entry_id
+  select bucket, at, kind, amount, grant_id, expires_at, since, rolled_over, addition_id
   into v_step.bucket, v_step.at, v_step.kind, v_step.amount, v_step.grant_id, v_step.expires_at,
-       v_step.since, v_step.rolled_over, v_step.addition_id, v_step.entry_id;
+       v_step.since, v_step.rolled_over, v_step.addition_id;
   v_step.allowance := allowance;
   return v_step;
 end
@@ -5954,7 +5958,7 @@ begin
     end if;
   end if;
   perform weir_private.put_allowance(v_account, v_new, on_change);
-  perform weir_private.settled_balance(v_account);
+  perform weir_private.catch_up(v_account.owner, v_account.at, not_before => v_account.at);
 end
 $$;
 
@@ -6372,8 +6376,9 @@ begin
       and v_budget.spender in (select weir_private.spenders_matching(v_budget.spender, p.prefix));
     if found then
       perform weir_private.add_budget(v_budget);
+    else
+      perform weir_private.note_budgets(owner, v_budget.bucket);
     end if;
-    perform weir_private.note_budgets(owner, v_budget.bucket);
   end loop;
   for v_planned in select * from weir_private.planned_budgets p where p.owner = owner loop
     perform weir_private.open_planned_budgets(v_planned, at);
@@ -6540,7 +6545,7 @@ begin
     case when terms_at > account.at then 'next_period' when resets then 'reset'
       else 'keep_usage' end,
     terms_at);
-  perform weir_private.settled_balance(account);
+  perform weir_private.catch_up(account.owner, account.at, not_before => account.at);
 end
 $$;
 
@@ -7960,7 +7965,7 @@ begin
     v_account.bucket := v_allowance.bucket;
     perform weir_private.end_allowance(v_account, v_allowance, 'reset');
   end loop;
-  perform weir_private.settled_balance(v_account);
+  perform weir_private.catch_up(v_account.owner, v_account.at, not_before => v_account.at);
 end
 $$;
 

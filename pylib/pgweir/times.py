@@ -26,9 +26,9 @@ def in_zone(moment: datetime, time_zone: ZoneInfo | None) -> datetime:
     return moment if moment.tzinfo else moment.replace(tzinfo=time_zone)
 
 
-def last_days(count: int, time_zone: ZoneInfo) -> list[date]:
+def last_days(count: int, time_zone: ZoneInfo, now: datetime | None = None) -> list[date]:
     """So many days, of which today is the last."""
-    today = datetime.now(time_zone).date()
+    today = (now or datetime.now(time_zone)).astimezone(time_zone).date()
     return [today - timedelta(days=back) for back in reversed(range(count))]
 
 

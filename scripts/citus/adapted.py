@@ -63,7 +63,8 @@ def _routed(plan: Plan, function: Function) -> Adapted:
         return Adapted(function.name, True, statement(head, plpgsql_body(function, *steps)))
 
     if not any(setting.startswith("plan_cache_mode") for setting in function.settings):
-        settings += [s.replace("=", " = ") for s in plan.functions["weir.admit"].settings[1:]]
+        _search_path, *by_key = plan.functions["weir.admit"].settings  # see core/planner.sql
+        settings += [s.replace("=", " = ") for s in by_key]
     if plan.is_planned_by_citus(function):
         steps.append("perform set_config('plan_cache_mode', 'force_custom_plan', true);")
     shard = f"weir_node.copied_shard({key}, {str(function.writes).lower()})"

@@ -62,12 +62,12 @@ class Plan:
 
     def _reaching(self, tables: set[str]) -> set[str]:
         """The functions that can run on a worker, and that lead to one of these tables."""
+        viewed = self._views_of(tables)
         direct = {
             f.name
             for f in self.functions.values()
-            if f.queries & (tables | self._views_of(tables)) and not f.name.startswith("weir_node.")
+            if f.queries & (tables | viewed) and not f.name.startswith("weir_node.")
         }
-        viewed = self._views_of(tables)
         return self.users_of(direct | viewed) & self.functions.keys() - self._need_coordinator
 
     @cached_property

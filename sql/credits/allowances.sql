@@ -135,7 +135,7 @@ begin
     end if;
   end if;
   perform weir_private.put_allowance(v_account, v_new, on_change);
-  perform weir_private.settled_balance(v_account);
+  perform weir_private.catch_up(v_account.owner, v_account.at, not_before => v_account.at);
 end
 $$;
 

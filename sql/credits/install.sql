@@ -42,6 +42,7 @@
 \ir budget_watches.sql
 \ir planned_budgets.sql
 \ir subscriptions.sql
+\ir new_terms.sql
 \ir refunds.sql
 \ir revocations.sql
 \ir transfers.sql

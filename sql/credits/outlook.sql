@@ -23,14 +23,14 @@ create function weir_private.new_step(
   bucket text, at timestamptz, kind text, amount bigint, grant_id bigint,
   expires_at timestamptz default null, since timestamptz default null,
   rolled_over bigint default null, addition_id bigint default null,
-  allowance weir_private.credit_allowances default null, entry_id bigint default null
+  allowance weir_private.credit_allowances default null
 ) returns weir_private.step language plpgsql immutable as $$
 declare
   v_step weir_private.step;
 begin
-  select bucket, at, kind, amount, grant_id, expires_at, since, rolled_over, addition_id, entry_id
+  select bucket, at, kind, amount, grant_id, expires_at, since, rolled_over, addition_id
   into v_step.bucket, v_step.at, v_step.kind, v_step.amount, v_step.grant_id, v_step.expires_at,
-       v_step.since, v_step.rolled_over, v_step.addition_id, v_step.entry_id;
+       v_step.since, v_step.rolled_over, v_step.addition_id;
   v_step.allowance := allowance;
   return v_step;
 end

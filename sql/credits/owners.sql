@@ -121,7 +121,7 @@ begin
     v_account.bucket := v_allowance.bucket;
     perform weir_private.end_allowance(v_account, v_allowance, 'reset');
   end loop;
-  perform weir_private.settled_balance(v_account);
+  perform weir_private.catch_up(v_account.owner, v_account.at, not_before => v_account.at);
 end
 $$;
 

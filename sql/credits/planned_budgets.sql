@@ -85,8 +85,9 @@ begin
       and v_budget.spender in (select weir_private.spenders_matching(v_budget.spender, p.prefix));
     if found then
       perform weir_private.add_budget(v_budget);
+    else
+      perform weir_private.note_budgets(owner, v_budget.bucket);
     end if;
-    perform weir_private.note_budgets(owner, v_budget.bucket);
   end loop;
   for v_planned in select * from weir_private.planned_budgets p where p.owner = owner loop
     perform weir_private.open_planned_budgets(v_planned, at);

@@ -43,6 +43,7 @@ returns void language sql as $$
   update weir_private.job_groups g
   set on_failure_job_id = weir_private.follow_group(job_group, g.on_failure_job, at)
   where g.group_id = job_group.group_id and g.on_failure_job_id is null
+    and g.on_failure_job is not null
 $$;
 
 -- Ends a group that seems to have succeeded, and enqueues `then`. If a member is being added, its

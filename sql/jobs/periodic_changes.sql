@@ -54,7 +54,7 @@ $$;
 
 create type weir.periodic_turn as (
   name text,
-  tick_after timestamptz,
+  tick_after timestamptz,  -- read by workers of schema version 2 that run through an upgrade
   seconds_left double precision
 );
 

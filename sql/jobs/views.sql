@@ -55,7 +55,7 @@ skipped or deferred. `errors` has the last twenty. `max_attempts` is null until 
 it was left to the worker. `return_value` is a completed job''s result, and `progress` the last that
 its latest run reported. A running job with `cancel_requested` has yet to be stopped. Arguments,
 keys, reasons, errors, results and progress show only to the role in `belongs_to` and to the manage
-level. `started_at` is that of the latest run, and `waiting_for` says why a pending job is.';
+level. `started_at` is that of the latest run, and `waiting_for` what holds a pending job up.';
 
 create view weir.queues as
 select

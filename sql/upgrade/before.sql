@@ -43,6 +43,9 @@ add column tracestate text;
 
 create index jobs_newly_buried on weir_private.jobs (job) where is_newly_buried;
 
+create index jobs_unplaced on weir_private.jobs (job)
+where (lacks_queue or lacks_priority) and (phase = 'ready' or phase = 'scheduled');
+
 create index jobs_by_group on weir_private.jobs (group_id, phase, cancel_requested, job_id)
 where group_id is not null;
 

@@ -13,7 +13,7 @@ def test_the_month_fails_its_check_unless_closing_keeps_late_usage_out(weir, wei
     monkeypatch.setattr(type(weir), "close_books", lambda *_: None)
     with connect(weir_dsn) as db:
         one_by_one = SimpleNamespace(burst=lambda attempt: send(attempt, db))
-        months = plans.close_a_month(one_by_one, weir, db)
+        months = plans.close_a_month(one_by_one, weir, weir_dsn)
 
     assert [burst.served for burst in months.bursts] == [8, 7, 8]
     assert (months.closed.usage, months.afterwards.usage, months.february.usage) == (150, 165, 80)

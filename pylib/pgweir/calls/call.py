@@ -18,7 +18,7 @@ T = TypeVar("T")
 Rows = Sequence[str]
 LockKey = tuple[str, str]
 """Something that a call locks: a kind, such as "owner", and a key."""
-_SLOW_SECONDS = 3600
+SLOW_SECONDS = 3600
 _decode_json = json.JSONDecoder().raw_decode  # `json.loads` without its search for white space
 
 
@@ -90,7 +90,7 @@ def call(function: str, decode: Decoder[T], /, *required: object, **optional: ob
     made.function, made.keywords, made.repeatable = function, keywords, "idempotency_key" in named
     made.keys, made.batch = tuple(zip(facts.locks, arguments, strict=False)), facts.batch
     if facts.is_slow:
-        made.timeout = _SLOW_SECONDS
+        made.timeout = SLOW_SECONDS
     return made
 
 

@@ -1,6 +1,5 @@
 """The commands of `pgweir credits` for tickets, and for usage that is unpaid or was lost."""
 
-import json
 import shlex
 from collections.abc import Sequence
 from typing import Any, TextIO, get_args
@@ -12,7 +11,7 @@ from pgweir.admission.lost_usage import read_usage
 from pgweir.calls.group import executor_of
 from pgweir.cli.amounts import amount_argument, minor_units_option, unit_of
 from pgweir.cli.buckets import AnyBucket, currency_of, pass_bucket, print_change
-from pgweir.cli.options import idempotency_option, json_option, pass_weir, time_option
+from pgweir.cli.options import json_option, note_options, pass_weir, time_option
 from pgweir.cli.output import amount_text, print_json, print_records, say
 from pgweir.client import Calls
 from pgweir.text import printable
@@ -74,9 +73,7 @@ def _point_at_other_buckets(bucket: AnyBucket) -> None:
 
 @click.command("record-usage")
 @time_option("--occurred-at", "When the work was done")
-@click.option("--description")
-@click.option("--metadata", type=json.loads, metavar="JSON")
-@idempotency_option
+@note_options
 @click.option("--spender", multiple=True, metavar="KEY", help="Once for each key of the path.")
 @json_option
 @pass_bucket

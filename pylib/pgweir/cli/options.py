@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import json
 from collections.abc import Callable
 from datetime import datetime
 from functools import wraps
@@ -70,3 +71,10 @@ def pass_weir(command: Callable[..., None]) -> Callable[..., None]:
             command(weir, **arguments)
 
     return with_weir
+
+
+def note_options(write: Callable[..., None]) -> Callable[..., None]:
+    """Adds what any write may carry."""
+    description = click.option("--description")
+    metadata = click.option("--metadata", type=json.loads, metavar="JSON")
+    return description(metadata(idempotency_option(write)))

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import date, timedelta
+from datetime import date
 from decimal import Decimal
+from typing import Any
 
+from pgweir import times
 from pgweir.console.visits import Visit
 
 Point = tuple[Hashable, str, int | Decimal]
@@ -34,7 +36,7 @@ class Chart:
 
 
 def stacked(
-    labels: Mapping[Hashable, str],
+    labels: Mapping[Any, str],
     series: Sequence[str],
     points: Iterable[Point],
     text_of: Callable[[Decimal], str],
@@ -58,8 +60,6 @@ def _parts(figures: Sequence[Decimal], highest: Decimal) -> list[Part]:
     return parts
 
 
-def last_days(visit: Visit, count: int) -> dict[Hashable, str]:
+def last_days(visit: Visit, count: int) -> dict[date, str]:
     """The labels of so many days, of which today is the last."""
-    today: date = visit.now.astimezone(visit.zone).date()
-    days = (today - timedelta(days=back) for back in reversed(range(count)))
-    return {day: f"{day:%b} {day.day}" for day in days}
+    return {day: f"{day:%b} {day.day}" for day in times.last_days(count, visit.zone, visit.now)}

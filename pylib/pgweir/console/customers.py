@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from datetime import date
 from decimal import Decimal
 from functools import partial
 from typing import Any
@@ -103,8 +102,9 @@ def fullness(budget: Any) -> float:
 
 def usage_chart(visit: Visit, bucket: Bucket[Executor, Any]) -> Chart:
     days = last_days(visit, 30)
-    first = next(day for day in days if isinstance(day, date))
-    lines = bucket.usage(times.start_of(first, visit.zone), by="spender", time_zone=visit.zone.key)
+    lines = bucket.usage(
+        times.start_of(min(days), visit.zone), by="spender", time_zone=visit.zone.key
+    )
     totals: Counter[str] = Counter()
     for line in lines:
         totals[words.spender(line.spender) or "no spender"] += line.amount

@@ -45,7 +45,7 @@ def _jobs_chart(visit: Visit, activity: list[Row]) -> Chart:
         return words.instant(moment).astimezone(UTC).replace(minute=0, second=0, microsecond=0)
 
     hours = (hour_of(visit.now - timedelta(hours=back)) for back in reversed(range(24)))
-    labels: dict[Hashable, str] = {h: f"{h.astimezone(visit.zone):%H:%M %Z}" for h in hours}
+    labels = {h: f"{h.astimezone(visit.zone):%H:%M %Z}" for h in hours}
     ended = (row for row in activity if row["measure"] == "jobs")
     points = ((hour_of(row["period"]), row["name"], row["total"]) for row in ended)
     return stacked(labels, _ENDINGS, points, words.amount)

@@ -5,12 +5,20 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
-from pgweir.calls.call import Call, Rows, repeatable, scalar, scalars, select, side_call
+from pgweir.calls.call import (
+    SLOW_SECONDS,
+    Call,
+    Rows,
+    repeatable,
+    scalar,
+    scalars,
+    select,
+    side_call,
+)
 from pgweir.calls.executor import awaited
 from pgweir.calls.group import CallGroup, E, operation
 from pgweir.calls.keys import Key
 
-_REPORT_SECONDS = 3600
 _MOVEMENTS = """
     select m.movement, m.source, b.currency,
            cast(m.amount * coalesce(cast('1e-' || b.scale as numeric), 1) as text) as amount
@@ -42,7 +50,7 @@ class BookCalls(CallGroup[E]):
     ) -> Call[list[Movement]]:
         """How a bucket's balances before `since` became those before `until`, of all or one."""
         made = select(_MOVEMENTS, _movements, since=since, until=until, bucket=bucket, owner=owner)
-        made.timeout = _REPORT_SECONDS
+        made.timeout = SLOW_SECONDS
         return made
 
     @operation

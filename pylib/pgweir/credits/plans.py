@@ -129,7 +129,7 @@ class PlanCalls(Scope[E, N]):
 
     @operation
     def allowance(self) -> Call[Allowance[N] | None]:
-        """The allowance as it is now; None if there is none, or it was cancelled."""
+        """The allowance as it is now; None if there is none, or the owner's own was cancelled."""
         return self._select(_ALLOWANCE, lambda rows: next(iter(self._plans(Allowance, rows)), None))
 
     @operation

@@ -1,14 +1,11 @@
 """A month on a plan: budgets and overage under bursts, its end, and books that stay closed."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from psycopg.sql import SQL
-
 from pgweir import Weir
-from pgweir.demo.bursts import PRICE, Connection, Seller, value
+from pgweir.clock import Clock
+from pgweir.demo.bursts import PRICE, Connection, Seller
 
 ALLOWANCE, OVERAGE, TEAM_BUDGET, LATE = 100, 50, 80, 15
 JANUARY, FEBRUARY, MARCH = (datetime(2025, month, 1, tzinfo=UTC) for month in (1, 2, 3))
@@ -20,9 +17,6 @@ _PLAN = {
     },
     "budgets": [{"bucket": _BUCKET, "each": "team:", "max": TEAM_BUDGET}],
 }
-_STOP_CLOCK = SQL("""
-    create or replace function weir_private.now() returns timestamptz
-    language sql volatile return {}""")
 
 
 @dataclass(frozen=True)
@@ -67,33 +61,23 @@ class Months:
         )
 
 
-def close_a_month(seller: Seller, weir: Weir, db: Connection) -> Months:
+def close_a_month(seller: Seller, weir: Weir, dsn: str) -> Months:
     """Two teams use January up. In February one goes on, January closes, and usage comes late."""
     weir.define_plan(_PLAN)
-    with _clock_at(db, FEBRUARY - _HOUR):
+    with Clock(dsn) as clock:
+        clock.set(FEBRUARY - _HOUR)
         weir.subscribe(_OWNER, "pro")
         bursts = [
             _burst(seller, weir, "January", "team:1", TEAM_BUDGET),
             _burst(seller, weir, "January", "team:2", ALLOWANCE + OVERAGE - TEAM_BUDGET),
         ]
-    with _clock_at(db, FEBRUARY + _HOUR):
+        clock.set(FEBRUARY + _HOUR)
         bursts.append(_burst(seller, weir, "February", "team:1", TEAM_BUDGET))
         weir.close_books(FEBRUARY)
         closed = _books(weir, JANUARY, FEBRUARY)
         weir.credits(_OWNER, _BUCKET).record_usage(LATE, FEBRUARY - _HOUR, "export")
         afterwards = _books(weir, JANUARY, FEBRUARY)
         return Months(bursts, closed, afterwards, _books(weir, FEBRUARY, MARCH))
-
-
-@contextmanager
-def _clock_at(db: Connection, instant: datetime) -> Iterator[None]:
-    """Stops the scratch database's time. `pgweir.testing` has a clock too, but needs pytest."""
-    real = value(db, "select pg_get_functiondef('weir_private.now'::regproc)")
-    db.execute(_STOP_CLOCK.format(instant))
-    try:
-        yield
-    finally:
-        db.execute(real)
 
 
 def _burst(seller: Seller, weir: Weir, month: str, team: str, room: int) -> Burst:

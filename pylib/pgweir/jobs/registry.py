@@ -61,7 +61,7 @@ class Jobs:
     def on_burial(self, hook: B) -> B:
         """Registers a function for a worker to call with the record of each buried job.
 
-        It runs in the worker's main process, once for each burial, whatever the cause.
+        It runs in the worker's main process, at most once for each burial, whatever the cause.
         """
         self.burial_hooks.append(hook)
         return hook

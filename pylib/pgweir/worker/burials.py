@@ -52,6 +52,7 @@ class Announcer:
             error = kind(cause.removeprefix("JobTimeout: "))
             log_burial(job.job_id, job.job, job.attempts, error)
         for hook in self._jobs.burial_hooks:
+            # No middleware and no context, but Django's connections are renewed.
             call: Any = (), None, partial(hook, job)
             try:
                 if inspect.iscoroutinefunction(hook):

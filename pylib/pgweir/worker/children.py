@@ -79,7 +79,7 @@ class ChildProcess:
             self.send(messages.Cancel(job_id))
 
     def retire(self) -> None:
-        """Has a new child take over. This one ends once its child has finished the jobs in hand."""
+        """Has a new child take over. This one ends once its process has done the jobs in hand."""
         if not self._retiring:
             self._retiring = True
             self._owner.replace(self)
@@ -113,7 +113,7 @@ class ChildProcess:
         asyncio.get_running_loop().call_later(patience, self._kill_group)
 
     async def keep_alive(self) -> None:
-        """Returns once the child has been stopped or retired, and its last child has ended."""
+        """Returns once the child has been stopped or retired, and its last process has ended."""
         while not (self._stopping or self._retiring):
             born = time.monotonic()
             status = await self._live()

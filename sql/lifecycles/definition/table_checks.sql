@@ -1,7 +1,7 @@
 -- Whether the table, its key and its state column are fit for a lifecycle. These run as the
 -- installer, whose rights the triggers and the counts will have.
 
--- Why the table is not fit for a lifecycle; null if it can.
+-- Why the table is not fit for a lifecycle; null if it is.
 create function weir_private.table_problem(draft weir_private.draft) returns text
 language sql stable as $$
   select case

@@ -235,7 +235,7 @@ begin
     v_account.bucket := v_allowance.bucket;
     perform {shard}.end_allowance(v_account, v_allowance, 'reset');
   end loop;
-  perform {shard}.settled_balance(v_account);
+  perform {shard}.catch_up(v_account.owner, v_account.at, not_before => v_account.at);
 end;
 end
 $function$;
@@ -1076,7 +1076,7 @@ begin
     end if;
   end if;
   perform {shard}.put_allowance(v_account, v_new, on_change);
-  perform {shard}.settled_balance(v_account);
+  perform {shard}.catch_up(v_account.owner, v_account.at, not_before => v_account.at);
 end;
 end
 $function$;
@@ -2227,7 +2227,7 @@ begin
     case when terms_at > account.at then 'next_period' when resets then 'reset'
       else 'keep_usage' end,
     terms_at);
-  perform {shard}.settled_balance(account);
+  perform {shard}.catch_up(account.owner, account.at, not_before => account.at);
 end
 $function$;
 
@@ -3176,8 +3176,9 @@ begin
       and v_budget.spender in (select weir_private.spenders_matching(v_budget.spender, p.prefix));
     if found then
       perform {shard}.add_budget(v_budget);
+    else
+      perform {shard}.note_budgets(owner, v_budget.bucket);
     end if;
-    perform {shard}.note_budgets(owner, v_budget.bucket);
   end loop;
   for v_planned in select * from weir_private.planned_budgets{planned_budgets} p where p.owner = owner loop
     perform {shard}.open_planned_budgets(v_planned, at);

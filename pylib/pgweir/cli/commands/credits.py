@@ -1,4 +1,3 @@
-import json
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -10,7 +9,7 @@ from pgweir import CreditResult
 from pgweir.cli import books, late_usage, owners
 from pgweir.cli.amounts import amount_argument
 from pgweir.cli.buckets import AnyBucket, pass_bucket, print_change, require_entry_in
-from pgweir.cli.options import idempotency_option, json_option, time_option
+from pgweir.cli.options import json_option, note_options, time_option
 from pgweir.cli.output import print_csv, print_json, print_records
 from pgweir.cli.usage import print_bars
 from pgweir.spreadsheets import STATEMENT_COLUMNS, statement_rows
@@ -68,13 +67,6 @@ def usage(bucket: AnyBucket, days: int, time_zone: ZoneInfo, as_json: bool, **ke
         print_json(lines)
     else:
         print_bars(lines, shown, time_zone, **keys)
-
-
-def note_options(write: Callable[..., None]) -> Callable[..., None]:
-    """Adds what any write may carry."""
-    description = click.option("--description")
-    metadata = click.option("--metadata", type=json.loads, metavar="JSON")
-    return description(metadata(idempotency_option(write)))
 
 
 def write_command(write: Callable[..., CreditResult[Any]]) -> click.Command:

@@ -99,7 +99,7 @@ def _month(dsn: str, weir: Weir, db: Connection) -> bool:
         f"team may spend {plans.TEAM_BUDGET}. {CLIENTS} keys of a team at once send a request that "
         f"costs {PRICE}. The demo moves the clock past the month's end; nothing runs in between.",
     )
-    months = plans.close_a_month(Seller(dsn, weir, db, "read committed"), weir, db)
+    months = plans.close_a_month(Seller(dsn, weir, db, "read committed"), weir, dsn)
     print_table(
         ["month", "team", "allowed", "served", "the next is told"],
         [

@@ -60,7 +60,7 @@ def _placement_problems(model: Any, definition: Document) -> Iterator[Problem]:
                 "E007",
                 f"is on a model that never calls {base.__name__}.save; list that base first",
             )
-    if model._meta.app_label in loader().unmigrated_apps and is_testing():
+    if is_testing() and model._meta.app_label in loader().unmigrated_apps:
         return
     if _MENDING.isdisjoint(sys.argv[1:2]) and definition["name"] not in migrated(loader().graph):
         yield "W001", "is in no migration, so none of its rules may hold; run makemigrations"

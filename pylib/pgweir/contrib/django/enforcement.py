@@ -11,7 +11,7 @@ from django.db.migrations.recorder import MigrationRecorder
 
 from pgweir.contrib.django.connection import get_weir
 from pgweir.contrib.django.definitions import Declaration, Document, field_named, sources_in
-from pgweir.contrib.django.keys import prefix_of
+from pgweir.contrib.django.keys import ask, prefix_of
 from pgweir.contrib.django.lookup import all_declarations, declarations
 from pgweir.contrib.django.migrated import loader, migrated
 from pgweir.contrib.django.tenants import tenant_of
@@ -38,9 +38,7 @@ def _is_unguarded(declared: Declaration, alias: str) -> bool:
 
 
 def _lacks_triggers(connection: Any, document: Document) -> bool:
-    with connection.cursor() as wrapper:  # The driver's own cursor is not counted by tests.
-        arguments = document["column"], document["table"]
-        return bool(wrapper.cursor.execute(_IS_GUARDED, arguments).fetchone() == (False,))
+    return ask(connection, _IS_GUARDED, document["column"], document["table"]) == [(False,)]
 
 
 def _complaint(declared: Declaration, alias: str) -> str:

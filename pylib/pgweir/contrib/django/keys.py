@@ -54,14 +54,15 @@ def _follows_its_table(model: Any) -> bool:
     return bool(model._meta.managed and not getattr(model, "weir_key", None))
 
 
-def _ask(connection: Any, query: str, *arguments: object) -> list[Any]:
-    with connection.cursor() as wrapper:  # The driver's own cursor is not counted by tests.
+def ask(connection: Any, query: str, *arguments: object) -> list[Any]:
+    """The query's rows, through the driver's own cursor, which Django's tests do not count."""
+    with connection.cursor() as wrapper:
         return list(wrapper.cursor.execute(query, arguments).fetchall())
 
 
 def may_call(connection: Any, function: str) -> bool:
     """Whether schema weir has this function, and the connection's role may call it."""
-    return bool(_ask(connection, _MAY_CALL, function))
+    return bool(ask(connection, _MAY_CALL, function))
 
 
 def _first_prefixes(connection: Any, prefixes: Mapping[Any, str]) -> dict[int, str]:
@@ -69,14 +70,14 @@ def _first_prefixes(connection: Any, prefixes: Mapping[Any, str]) -> dict[int, s
     by_table = {quoted_table(model): prefix for model, prefix in prefixes.items()}
     return {
         oid: f"{schema}/{by_table[name]}" if schema == tenant_of(connection) else by_table[name]
-        for name, oid, schema in _ask(connection, _TABLES, list(by_table))
+        for name, oid, schema in ask(connection, _TABLES, list(by_table))
     }
 
 
 def _look_up(connection: Any, model: Any) -> str | None:
     for oid, prefix in _first_prefixes(connection, {model: own_prefix(model)}).items():
         if _follows_its_table(model) and may_call(connection, "table_key"):
-            return _ask(connection, "select weir.table_key(%s::oid)", oid)[0][0] or prefix
+            return ask(connection, "select weir.table_key(%s::oid)", oid)[0][0] or prefix
         return prefix
     return None
 
@@ -93,7 +94,7 @@ def _look_up_apart(alias: str, tenant: str | None, model: Any) -> str | None:
 
 def _keep(connection: Any, prefixes: Mapping[int, str], replace: bool = False) -> None:
     if prefixes and may_call(connection, "keep_table_key"):
-        _ask(connection, _KEEP, replace, list(prefixes), list(prefixes.values()))
+        ask(connection, _KEEP, replace, list(prefixes), list(prefixes.values()))
         _known.clear()
 
 

@@ -16,15 +16,15 @@ REFUSALS = (DatabaseError, WeirError, ValidationError)
 _MOST_NAMED = 1000
 
 
-def explain(error: Exception, words: Words | None = None) -> str:
+def explain(error: Exception, words: Words) -> str:
     """The sentence for a refusal. An error that is no refusal is raised again."""
     if isinstance(error, ValidationError):
         return " ".join(error.messages)
     if is_conflict(error):
         return "Someone else changed this at the same time; try again."
     if ours := error if isinstance(error, WeirError) else driver.translated(error):
-        return words.refusal(ours) if words else str(ours)
-    if isinstance(error, IntegrityError) and words:
+        return words.refusal(ours)
+    if isinstance(error, IntegrityError):
         return _broken_constraint(error, words.model)
     raise error
 
