@@ -32,6 +32,7 @@ class _Plain(Decimal):
 
 
 def csv_lines(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    """The headers and then each row, one at a time, ending in CRLF. All but numbers are quoted."""
     for row in chain([headers], rows):
         csv.writer(line := StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerow(map(_field, row))
         yield line.getvalue()

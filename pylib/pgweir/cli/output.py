@@ -19,6 +19,7 @@ from pgweir.text import printable
 
 
 def say(line: str) -> None:
+    """Prints one line, with control characters escaped, newlines among them."""
     click.echo(printable(line))
 
 
@@ -33,6 +34,7 @@ def amount_text(amount: int | Decimal, currency: str | None, sign: str = "") -> 
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
+    """Long cells fold to fit a terminal. A pipe is 1,000 wide, so that grep finds whole rows."""
     table = Table(box=box.SIMPLE_HEAD, title=_cell(title), title_justify="left", show_edge=False)
     for header in headers:
         table.add_column(_cell(header), overflow="fold")
@@ -83,6 +85,7 @@ def print_records(records: Sequence[object], columns: str, as_json: bool) -> Non
 
 
 def print_json(value: object) -> None:
+    """Dataclasses become objects, decimals become strings, and times become ISO 8601 in UTC."""
     click.echo(json.dumps(value, indent=2, default=_plain))
 
 

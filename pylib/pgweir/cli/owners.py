@@ -70,6 +70,7 @@ def subscription_text(owner: str, subscription: Subscription | None) -> str:
 
 
 def print_summary(found: CreditSummary) -> None:
+    """A line about the owner's plan, then a table for each part of the summary that has rows."""
     say(subscription_text(found.owner, found.subscription))
     print_part("Values", ["name", "value"], sorted(found.values.items()))
     buckets = found.buckets.items()

@@ -15,6 +15,8 @@ Point = tuple[Hashable, str, int | Decimal]
 
 @dataclass(frozen=True)
 class Part:
+    """One series' piece of a bar. `series` is an index, and `top` is measured from the top."""
+
     series: int
     top: float
     height: float
@@ -22,6 +24,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Bar:
+    """It has a figure for every series, but a part only for each figure above zero."""
+
     label: str
     figures: list[Decimal]
     parts: list[Part]
@@ -29,6 +33,8 @@ class Bar:
 
 @dataclass(frozen=True)
 class Chart:
+    """`highest` is the total that the tallest bar shows, and `text_of` formats a figure."""
+
     series: Sequence[str]
     bars: list[Bar]
     highest: Decimal

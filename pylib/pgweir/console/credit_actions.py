@@ -22,6 +22,7 @@ def _reason(visit: Visit) -> str:
 
 
 def add(visit: Visit) -> Question:
+    """Asks whether to add credit that never expires, and warns if the bucket was never used."""
     name = visit.text("bucket", "default")
     bucket, currency = visit.bucket(visit.required("owner"), name), visit.currency(name)
     amount = amount_in(visit, name)
@@ -46,6 +47,7 @@ def add(visit: Visit) -> Question:
 
 
 def refund(visit: Visit) -> Question:
+    """Asks whether to refund an entry: the amount that was typed, or else all that is left."""
     owner, entry_id = visit.required("owner"), visit.number("entry_id")
     entry = next(iter(visit.rows(_DEDUCTION, owner, entry_id)), None)
     if not entry or entry["refundable"] <= 0:

@@ -31,6 +31,7 @@ _CHARTED_SPENDERS = 5
 
 
 def search(visit: Visit) -> Row:
+    """The owners that start with what was typed, or else those that contain it in any case."""
     typed, after = visit.text("q").strip(), visit.text("after")
     rows = [] if visit.text("anywhere") else visit.rows(_STARTING, after, typed)
     if by_start := bool(rows or not typed):
@@ -77,6 +78,7 @@ def standing(reader: Reader, owner: str) -> Row:
 
 
 def one(visit: Visit) -> Row:
+    """An owner's page. Its chart and statement are of one bucket, and its budgets are of all."""
     found = standing(visit, owner := visit.required("owner"))
     buckets = found["summary"].buckets
     name = visit.text("bucket", "default" if "default" in buckets else min(buckets, default=""))
@@ -97,10 +99,12 @@ def one(visit: Visit) -> Row:
 
 
 def fullness(budget: Any) -> float:
+    """The share of a budget that is used or held. One whose maximum is zero counts as full."""
     return float((budget.used + budget.held) / budget.max) if budget.max else 1.0
 
 
 def usage_chart(visit: Visit, bucket: Bucket[Executor, Any]) -> Chart:
+    """The last 30 days by spender. All but the biggest spenders share one series."""
     days = last_days(visit, 30)
     lines = bucket.usage(
         times.start_of(min(days), visit.zone), by="spender", time_zone=visit.zone.key
@@ -142,6 +146,7 @@ def _trial(visit: Visit, bucket: str) -> object:
 
 
 def statement_csv(visit: Visit) -> Iterator[str]:
+    """The lines of a bucket's whole statement, oldest first, with a column for the currency."""
     bucket = visit.bucket(visit.required("owner"), visit.text("bucket", "default"))
     currency = visit.currency(bucket.bucket)
     rows = ([*row, currency] for row in statement_rows(bucket))

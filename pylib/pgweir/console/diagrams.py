@@ -14,6 +14,8 @@ _LETTER, _ROW, _LANE, _GAP, _MARGIN = 7.4, 20, 14, 44, 8
 
 @dataclass
 class Arrow:
+    """All transitions from one state to another. `start` and `end` are places in the column."""
+
     label: str
     start: int
     end: int
@@ -30,6 +32,8 @@ class Arrow:
 
 @dataclass(frozen=True)
 class Box:
+    """A state's rectangle, which is tall enough for the arrows that meet its sides."""
+
     state: str
     top: float
     height: float
@@ -48,6 +52,7 @@ class Diagram:
 
 
 def diagram(initial: str, states: Sequence[str], edges: Sequence[Row]) -> Diagram:
+    """Puts the initial state on top and dead ends last. Edges with the same ends share an arrow."""
     order = _in_order(initial, states, edges)
     names: dict[tuple[int, int], list[str]] = {}
     for edge in edges:

@@ -44,6 +44,7 @@ def _outcome(verb: str, status: str, jobs: str) -> str:
 
 
 def one_job(verb: str, visit: Visit) -> Question:
+    """Asks whether to "retry" or "cancel" a job, and raises if its status does not allow that."""
     job = read_job(visit)
     name, status = f"job {job['job_id']} ({job['job']})", job["status"]
     if status not in _STATUSES[verb]:
@@ -66,6 +67,7 @@ def one_job(verb: str, visit: Visit) -> Question:
 
 
 def many_jobs(verb: str, visit: Visit) -> Question:
+    """Asks whether to "retry" or "cancel" all jobs that pass the filter, which needs a status."""
     which, status = filter_of(visit), visit.required("status")
     effect, count = _effect(verb, status), count_jobs(visit, which, _MOST_COUNTED)
     terms = {name: visit.text(name) for name in ("job", "queue", "group_id", "arg")}
@@ -91,6 +93,7 @@ def many_jobs(verb: str, visit: Visit) -> Question:
 
 
 def cancel_group(visit: Visit) -> Question:
+    """Asks whether to cancel a group's pending and running jobs. Raises if the group has ended."""
     group = visit.weir.get_job_group(visit.number("group_id") or 0)
     if group.ended_at:
         raise InvalidArgument(f"group {group.group_id} is {group.status} now")

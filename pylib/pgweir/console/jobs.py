@@ -59,10 +59,12 @@ def _filter_arguments(which: Mapping[str, Any]) -> list[object]:
 def list_jobs(
     visit: Visit, which: Mapping[str, Any], before: int | None, most: int, after: int | None = None
 ) -> list[Row]:
+    """Newest first, with arguments cut to 80 characters. `before` and `after` are job ids."""
     return visit.rows(_JOBS, *_filter_arguments(which), before, after, most)
 
 
 def count_jobs(visit: Visit, which: Mapping[str, Any], most: int) -> int:
+    """How many jobs pass the filter, counting no further than `most`."""
     return int(visit.value(f"cardinality({_FIND})", *_filter_arguments(which), None, None, most))
 
 
@@ -80,6 +82,7 @@ def queues_in(gauges: list[Row]) -> dict[str, dict[str, int]]:
 
 
 def search(visit: Visit) -> Row:
+    """A page of jobs. A filter that no index serves looks only as far back as the visit's reach."""
     which, before = filter_of(visit), visit.number("after") or _LAST_ID
     has_index = "group_id" in which or which.get("status") in ("running", "buried")
     is_bounded = visit.reach and which and which != {"status": "pending"} and not has_index
@@ -94,14 +97,17 @@ def search(visit: Visit) -> Row:
 
 
 def paused_queues(visit: Visit) -> list[str]:
+    """Their names, in order."""
     return [row["queue"] for row in visit.rows("select queue from weir.paused_queues order by 1")]
 
 
 def queues(visit: Visit) -> Row:
+    """The page of queues, whose figures come from `weir.gauges`."""
     return {"queues": queues_in(visit.rows("select * from weir.gauges"))}
 
 
 def read_job(visit: Visit) -> Row:
+    """The job whose id is in the address. Raises InvalidArgument if there is none."""
     if not (found := visit.rows(_JOB, visit.number("job_id"))):
         raise InvalidArgument(
             f"there is no job {visit.required('job_id')}; the sweep removes those that have ended"
@@ -110,17 +116,20 @@ def read_job(visit: Visit) -> Row:
 
 
 def one(visit: Visit) -> Row:
+    """A job's page, with its arguments, progress, result and errors."""
     job = read_job(visit)
     return {"job": job, "title": f"Job {job['job_id']}: {job['job']}"}
 
 
 def groups(visit: Visit) -> Row:
+    """A page of groups, newest first, or only the one whose id is in the address."""
     only = visit.number("group_id")
     bounds = (only + 1, only) if only else (visit.number("after") or _LAST_ID, 0)
     return {"groups": visit.paged(visit.rows(_GROUPS, *bounds), "group_id")}
 
 
 def schedules(visit: Visit) -> Row:
+    """A page of periodic jobs, found by a part of the schedule's name or the whole of the job's."""
     arguments = visit.text("after"), visit.text("name").strip(), visit.now
     test = "(strpos(name, $2) > 0 or job = $2)"
     return {"schedules": visit.search(_SCHEDULES, test, "name", *arguments)}

@@ -32,10 +32,12 @@ def _failed(visit: Visit, lifecycle: str | None) -> Listing:
 
 
 def listing(visit: Visit) -> Row:
+    """The page of all lifecycles, with their failed schedules."""
     return {"lifecycles": visit.rows(_LIFECYCLES, None), "failed": _failed(visit, None)}
 
 
 def one(visit: Visit) -> Row:
+    """A lifecycle's page. Quota usage is left out if there are too many subjects to count."""
     name = visit.required("lifecycle")
     if not (found := visit.rows(_LIFECYCLES, name)):
         raise InvalidArgument(f"there is no lifecycle {name!r}")
@@ -57,6 +59,7 @@ def one(visit: Visit) -> Row:
 
 
 def subject(visit: Visit) -> Row:
+    """The page of one subject: its status, its schedules and a page of its history."""
     key = visit.required("lifecycle"), visit.required("subject").strip()
     return {
         "title": " ".join(key),
@@ -67,6 +70,7 @@ def subject(visit: Visit) -> Row:
 
 
 def retry_schedule(visit: Visit) -> Question:
+    """Asks whether the sweep should try a failed schedule again. The press does not run it."""
     name, key, wanted = visit.required("lifecycle"), visit.required("subject"), "schedule_id"
     failed = [row for row in visit.rows(_SCHEDULES, name, key) if row["status"] == "failed"]
     if not (row := next((row for row in failed if row[wanted] == visit.number(wanted)), None)):

@@ -21,10 +21,12 @@ _OVERLAP = " A holder that is alive works on until it next renews, and a job is 
 
 
 def limits_of(reader: Reader, keys: list[str]) -> list[Row]:
+    """The rows of `weir.limits` for these keys. A key may have several, by kind and window."""
     return reader.rows(_LIMITS, words.document(keys))
 
 
 def keys_with(reader: Reader, part: str | None, after: str | None, most: int) -> list[str]:
+    """Up to `most` keys of limits that contain `part`, from the one that follows `after`."""
     return list(reader.value(_KEYS, part, None, False, after, most))
 
 
@@ -35,12 +37,14 @@ def of_plan(reader: Reader, owner: str) -> list[Row]:
 
 
 def refusing(visit: Visit) -> Listing:
+    """The limits that refuse now. The listing is marked as cut if it reached 10,000 keys."""
     keys = visit.value(_KEYS, visit.text("key").strip() or None, None, True, None, _MOST_KEYS)
     rows = [row for row in limits_of(visit, keys) if row["is_refusing"]]
     return Listing(rows, is_cut=len(keys) == _MOST_KEYS)
 
 
 def search(visit: Visit) -> Row:
+    """The limits of a page of keys that contain what was typed, or only those that refuse now."""
     if visit.text("refusing"):
         return {"limits": refusing(visit)}
     part, after = visit.text("key").strip(), visit.text("after")
@@ -51,6 +55,7 @@ def search(visit: Visit) -> Row:
 
 
 def reset(visit: Visit) -> Question:
+    """Asks whether to forget a rate's hits, a breaker's failures or a lease's holders."""
     kind, key = visit.required("kind"), visit.required("key")
     found = [row for row in limits_of(visit, [key]) if row["kind"] == kind]
     if not found:

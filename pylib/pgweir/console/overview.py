@@ -21,6 +21,7 @@ _ACTIONS = f"select * from weir.operator_actions order by acted_at desc limit {_
 
 
 def overview(visit: Visit) -> Row:
+    """What the first page shows. Only a visitor who can manage gets the log of actions."""
     gauges = visit.rows("select * from weir.gauges")
     activity = visit.rows("select * from weir.recent_activity()")
     totals: Counter[str] = Counter()

@@ -9,12 +9,14 @@ _SUBSCRIPTIONS = "select * from weir.subscriptions where owner > $1 order by own
 
 
 def listing(visit: Visit) -> Row:
+    """The page of all plans, with counts of subscribers that may be cut short."""
     counts, is_cut = visit.count_by("plan", "select plan from weir.subscriptions")
     plans = visit.rows("select * from weir.plans order by plan")
     return {"plans": plans, "counts": counts, "is_cut": is_cut}
 
 
 def subscribers(visit: Visit) -> Row:
+    """A plan's page, with the owners who are on it or are to change to it."""
     name, test = visit.required("plan"), "$2 in (plan, next_plan)"
     if not (found := visit.rows("select * from weir.plans where plan = $1", name)):
         raise InvalidArgument(f"there is no plan {name!r}")
@@ -23,6 +25,7 @@ def subscribers(visit: Visit) -> Row:
 
 
 def books(visit: Visit) -> Row:
+    """A bucket's movements in a month of the visit's time zone. No lines until a month is given."""
     closed, bucket = visit.weir.books_closed_until(), visit.text("bucket").strip() or "default"
     found: Row = {"closed_until": closed, "bucket": bucket, "lines": None}
     if month := visit.text("month").strip():

@@ -46,6 +46,7 @@ Ask = Callable[[Visit], Question]
 
 
 def last_action(visit: Visit, question: Question) -> Row | None:
+    """The newest row in the log of operators' actions on the question's target, if any."""
     return next(iter(visit.rows(_LAST_ACTION, *question.target)), None)
 
 

@@ -28,4 +28,5 @@ def _templates() -> Any:
 
 
 def render(template: str, visit: Visit, context: Row) -> str:
+    """The HTML of the template with this file name, which gets `visit` besides the context."""
     return str(_templates().get_template(template).render(context, visit=visit))

@@ -102,10 +102,12 @@ def section_of(page: str) -> str | None:
 
 
 def may_open(may: Callable[[str], bool], page: str) -> bool:
+    """A visitor needs one of the section's permissions, and all of the page's or action's own."""
     return any(map(may, SECTIONS[_SECTION_OF[page]][1])) and all(map(may, _NEEDS.get(page, ())))
 
 
 def style() -> str:
+    """The text of the console's stylesheet, read from the package at each call."""
     return (files("pgweir.console") / STYLE).read_text()
 
 

@@ -14,14 +14,17 @@ def amount(figure: int | Decimal | str, currency: str | None = None, sign: str =
 
 
 def counted(count: int, noun: str) -> str:
+    """Such as "1 job" or "1,500 jobs". The plural is always made with an s."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def instant(moment: datetime | str) -> datetime:
+    """Parses ISO 8601 text, and leaves a datetime as it is."""
     return datetime.fromisoformat(moment) if isinstance(moment, str) else moment
 
 
 def time(moment: datetime | str, zone: ZoneInfo) -> str:
+    """Such as 2025-01-31 09:30:00 CET. A time that Python cannot hold is shown as it came."""
     try:
         return f"{instant(moment).astimezone(zone):%Y-%m-%d %H:%M:%S %Z}"
     except (OverflowError, ValueError):  # PostgreSQL has more years than Python
@@ -49,10 +52,12 @@ def per(duration: str) -> str:
 
 
 def spender(path: list[str] | None) -> str:
+    """A path such as "team > alice", or an empty string for no spender."""
     return " > ".join(path or ())
 
 
 def document(value: object) -> str:
+    """JSON with non-ASCII text left unescaped, and decimals written as floats."""
     return json.dumps(value, ensure_ascii=False, default=float)
 
 

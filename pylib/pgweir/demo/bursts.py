@@ -29,6 +29,7 @@ class Tally:
 
 
 def value(connection: Connection, query: str, *arguments: object) -> Any:
+    """The first column of the query's first row."""
     return connection.execute(query.encode(), arguments).fetchall()[0][0]
 
 

@@ -20,6 +20,7 @@ jobs = Jobs()
     ]
 )
 def import_products(supplier_id: int) -> None:
+    """Imports nothing: it sleeps for 50 ms, and records when it ran and for which worker."""
     work = """
         insert into imports
         select %s, %s, acquired_at, statement_timestamp(), clock_timestamp()
@@ -30,6 +31,7 @@ def import_products(supplier_id: int) -> None:
 
 @jobs.job
 def summarize() -> str:
+    """A sentence that counts the recorded imports and their suppliers."""
     query = "select count(*), count(distinct supplier_id) from imports"
     ((imports, suppliers),) = jobs.weir.run(lambda tx: tx.connection.execute(query).fetchall())
     return f"{imports} imports from {suppliers} suppliers"

@@ -7,6 +7,7 @@ from pgweir.lifecycles.results import Edge
 
 
 def mermaid(definition: Mapping[str, Any], edges: Iterable[Edge]) -> str:
+    """The diagram's source, without a code fence. States get numbered ids, and names as labels."""
     ids = {state: f"s{number}" for number, state in enumerate(sorted(definition["states"]))}
     lines = [f'state "{_label(state)}" as {ids[state]}' for state in ids]
     lines.append(f"[*] --> {ids[definition['initial']]}")

@@ -102,6 +102,7 @@ def seconds(name: str, value: float | timedelta) -> float:
 
 
 def at_least_one(name: str, value: int) -> int:
+    """Returns `value` if it is a positive 64-bit int, or else raises an error about `name`."""
     if whole(name, value) < 1:
         raise InvalidArgument(f"{name} must be at least 1")
     return value

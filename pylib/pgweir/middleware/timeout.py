@@ -85,6 +85,7 @@ async def await_within(seconds: float, job: JobContext, call: AsyncCallNext) -> 
 
 
 def timed_out(job: str, seconds: float) -> JobTimeout:
+    """The error for a job that ran too long. It is returned, and not raised."""
     return JobTimeout(f"job {job} timed out after {seconds:g} seconds")
 
 

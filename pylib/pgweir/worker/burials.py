@@ -28,6 +28,8 @@ _LOOK_SECONDS = 1.0
 
 
 class Announcer:
+    """Polls for burials of the registered jobs, and looks once more when it is stopped."""
+
     def __init__(self, jobs: Jobs, queue: Queue[AsyncExecutor], weir: Calls[AsyncExecutor]) -> None:
         self._jobs, self._queue, self._weir = jobs, queue, weir
         self._last_look = asyncio.Event()

@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 
 class Child:
+    """Imports the jobs afresh and runs those it is sent. If concurrent, only `async def` ones."""
+
     def __init__(self, settings: Settings, channel: Channel, concurrent: bool) -> None:
         self._jobs, self._channel = settings.load_jobs(), channel
         for pipeline in (job.pipeline for job in self._jobs.registered.values()):
@@ -136,6 +138,7 @@ def _unless_cancelled(assignment: Assignment, outcome: Outcome) -> Outcome:
 
 
 def main() -> None:
+    """Ties this process's life to the supervisor's, reads its settings, and then runs jobs."""
     descriptor, lifeline = map(int, sys.argv[1:])
     end = socket.socket(fileno=descriptor)
     end.set_inheritable(False)

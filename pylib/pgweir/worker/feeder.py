@@ -24,6 +24,8 @@ log = logging.getLogger("pgweir.worker")
 
 
 class Feeder:
+    """A worker has two: one for plain jobs, and a concurrent one for `async def` jobs."""
+
     def __init__(
         self,
         settings: Settings,

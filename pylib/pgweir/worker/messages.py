@@ -91,9 +91,11 @@ _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Mes
 
 
 def encode(message: Message) -> bytes:
+    """A JSON array of the message's class name and its fields, with a newline at the end."""
     return json.dumps([type(message).__name__, message]).encode() + b"\n"
 
 
 def decode(line: bytes) -> Message:
+    """The message that `encode` wrote. Tuples inside its fields come back as lists."""
     kind, fields = json.loads(line)
     return _KINDS[kind](*fields)

@@ -139,6 +139,7 @@ def _failed(error: BaseException, outcome: str = "failed") -> Outcome:
 
 
 def class_path(error: BaseException) -> str:
+    """The error's class with its module, such as "builtins.ValueError"."""
     return f"{type(error).__module__}.{type(error).__qualname__}"
 
 
@@ -156,6 +157,7 @@ def for_the_queue(claim: Claim, outcome: Outcome) -> Outcome:
 
 
 def log_burial(job_id: int, name: str, attempt: int, error: BaseException) -> None:
+    """Logs at ERROR that a job has failed for good, with the error's traceback if it has one."""
     log.error("job %s (%s, attempt %s) buried", job_id, name, attempt, exc_info=error)
 
 

@@ -27,6 +27,8 @@ _LOG_LEVELS = {
 
 
 class Reporter:
+    """Holds outcomes and each job's latest progress until the database has answered for them."""
+
     def __init__(
         self, jobs: Jobs, queue: Queue[AsyncExecutor], on_reported: Callable[[], None]
     ) -> None:

@@ -69,4 +69,5 @@ class Run:
 
 
 def failed(error: str) -> Outcome:
+    """The outcome of an attempt that failed, when there is only a message and no traceback."""
     return {"outcome": "failed", "error": error}

@@ -15,6 +15,8 @@ SAFE_SHARE_OF_TTL = 0.9
 
 @dataclass(frozen=True)
 class Settings:
+    """`target` is "module:attribute", or a module that has `jobs`. Times are in seconds."""
+
     target: str
     dsn: str | None = field(default=None, repr=False)
     prepare: bool | None = None

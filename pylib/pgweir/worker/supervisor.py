@@ -38,6 +38,8 @@ _LAST_REPORT_SECONDS = 3
 
 
 class Worker:
+    """Starts and replaces the children, claims jobs for them, and kills those that overrun."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._jobs = jobs = settings.load_jobs()

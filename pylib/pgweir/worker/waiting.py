@@ -26,6 +26,7 @@ async def wait_for(event: asyncio.Event, seconds: float | None = None) -> bool:
 
 @asynccontextmanager
 async def outage_tolerated(action: str) -> AsyncIterator[None]:
+    """Swallows a database error that may pass, logs it and pauses. Retrying is up to the caller."""
     try:
         yield
     except PASSING_ERRORS as error:

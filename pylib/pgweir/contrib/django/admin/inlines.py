@@ -32,10 +32,12 @@ def definitions_of(model: type[Any]) -> list[dict[str, Any]]:
 
 
 def words_for(model: type[Any]) -> Words:
+    """The wording of states and history for all the lifecycles on a model's table."""
     return Words(model, definitions_of(model))
 
 
 def governed_fields(model: type[Any]) -> list[str]:
+    """The names of the state and stamp fields, which only transitions should write."""
     columns = governed_columns(definitions_of(model))
     return [field.name for field in model._meta.concrete_fields if field.column in columns]
 

@@ -26,6 +26,8 @@ from pgweir.contrib.django.admin.steps import Step, steps_of
 
 
 class LifecycleActionForm(ActionForm):
+    """Adds to the list's actions a reason, a freeze's end, and a field to detect a stale page."""
+
     reason = forms.CharField(required=False, label="\N{EM SPACE}Reason:")
     until = forms.CharField(
         required=False,

@@ -19,6 +19,8 @@ _UNTIL = forms.DateTimeField(required=False)
 
 @dataclass(frozen=True)
 class Step:
+    """A transition, a freeze or an unfreeze. `transition` is None for the last two."""
+
     name: str
     label: str
     lifecycle: str

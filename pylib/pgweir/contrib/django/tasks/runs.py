@@ -13,6 +13,8 @@ from pgweir.worker.outcomes import class_path, is_final, next_look
 
 
 class Runner:
+    """Its two methods are a backend's jobs. A failure sends `task_finished` only if it is final."""
+
     def __init__(self, backend: Any) -> None:
         self._backend, self._sender = backend, type(backend)
 
