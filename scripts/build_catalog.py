@@ -31,6 +31,7 @@ _KINDS = {
 _SLOW = re.compile(
     r"(verify|redact|prune|adopt|sweep)_\w+|\w+_(lifecycle|access|batch)"
     r"|apply_transitions|check_health|configure_money|credit_usage|enqueue_jobs"
+    r"|(retry|cancel)_jobs|cancel_job_group"
 )
 
 

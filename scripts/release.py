@@ -112,7 +112,8 @@ def main(version: str) -> None:
     _freeze_migration(version)
     _open_migration(number)
     _name_the_next(version, number)
-    subprocess.run([sys.executable, "-m", "scripts.build_migration"], cwd=ROOT, check=True)
+    for script in ("scripts.build_migration", "scripts.build_citus"):  # Both have the number.
+        subprocess.run([sys.executable, "-m", script], cwd=ROOT, check=True)
     _commit(f"Open schema version {number}")
     click.echo(f"Released {version} as tag v{version}. Schema version {number} is open.")
 

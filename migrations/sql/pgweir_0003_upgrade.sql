@@ -2102,15 +2102,22 @@ begin
   set phase = 'running', claim = j.claim + 1, attempts = j.attempts + 1, worker = v_worker,
       started_at = v_now, claimed_until = v_until, progress = null,
       max_attempts = coalesce(
-        j.max_attempts, weir_private.whole_number(defaults -> j.job, 'max_attempts'), 3),
+        j.max_attempts, weir_private.whole_number(defaults -> j.job, 'max_attempts'),
+        (select d.max_attempts from weir_private.declared_jobs d where d.job = j.job), 3),
       backoff = coalesce(
-        j.backoff, weir.parse_duration(defaults -> j.job ->> 'backoff'), '2 seconds')
+        j.backoff, weir.parse_duration(defaults -> j.job ->> 'backoff'),
+        (select d.backoff from weir_private.declared_jobs d where d.job = j.job), '2 seconds')
   where j.job_id = any (v_ids)
   returning j.job_id, j.claim, j.job collate "default", j.args, j.queue collate "default",
             j.attempts, j.max_attempts, j.recovered, j.traceparent, j.tracestate,
             coalesce(j.group_id, j.follows_group), j.arg_notes;
 end
 $$;
+
+comment on function weir.claim_jobs is
+'Claims due jobs for `ttl`, from the named queues and of the named kinds; null means all. Each claim
+spends an attempt. `defaults` maps a job''s name to the `max_attempts` and `backoff` that it gets if
+it was enqueued without, in place of those of weir.declare_jobs.';
 
 create function weir.renew_jobs(
   claims jsonb, ttl interval default '30 seconds', skip_locked boolean default false
@@ -2800,7 +2807,8 @@ begin
   where weir_private.may_handle(caller, coalesce(p.belongs_to, '')) and (
     p.seen_at < at - interval '1 minute'
     or (p.seen_at is null) = (new.seen_at is null)
-      and (insists or (p.cron, p.time_zone, p.job) = (new.cron, new.time_zone, new.job)));
+      and (insists or (p.cron, p.time_zone, p.job, p.max_delay)
+        is not distinct from (new.cron, new.time_zone, new.job, new.max_delay)));
   return found;
 end
 $$;
@@ -6094,7 +6102,13 @@ begin
   delete from weir_private.allowance_watches w
   where w.owner = v_account.owner and w.bucket = v_account.bucket and w.share = v_share
     and w.job = v_job;
-  return found;
+  if not found then
+    return false;
+  end if;
+  perform weir_private.note_rule(v_account.owner, v_account.bucket, 'allowance_watches', exists (
+    select from weir_private.allowance_watches w
+    where w.owner = v_account.owner and w.bucket = v_account.bucket));
+  return true;
 end
 $$;
 
@@ -11560,6 +11574,7 @@ $$;
 create function weir_private.legs_sql(draft weir_private.draft, transition jsonb) returns text
 language sql stable as $legs$
   select string_agg(format($$
+    facts.legs[%1$s].kind := %3$L;
     facts.legs[%1$s].amount := %2$s;
     if facts.legs[%1$s].amount <> 0 then
       facts.legs[%1$s] := weir_private.new_leg(
@@ -12684,17 +12699,19 @@ language plpgsql stable as $$
 declare
   v_key text collate "C";
   v_start text collate "C";
+  v_end text collate "C";
 begin
   for v_key in
     select weir_private.planned_key(l.name, of_owner, '{}') from weir_private.limits_of(of_owner) l
   loop
     v_start := regexp_replace(v_key, '[}][^}]*$', ',');
+    v_end := left(v_start, -1) || '-';  -- the character after the comma
     return query
     select v_key collate "default"
     union select b.key collate "default" from weir_private.rate_buckets b
-    where b.key >= v_start and b.key < v_start || chr(127)
+    where b.key >= v_start and b.key < v_end
     union select h.key collate "default" from weir_private.lease_holders h
-    where h.key >= v_start and h.key < v_start || chr(127);
+    where h.key >= v_start and h.key < v_end;
   end loop;
 end
 $$;
@@ -13002,6 +13019,7 @@ declare
   v_prefix text collate "C" := weir_private.valid_key('prefix', prefix);
 begin
   perform weir_private.reject_null('relation') where relation is null;
+  perform weir_private.lock_configuration();
   if replace is not true and weir.table_key(relation) is not null then
     return weir.table_key(relation);
   end if;

@@ -137,6 +137,11 @@ def is_conflict(error: BaseException) -> bool:
     return sqlstate_of(error) in CONFLICTS
 
 
+def is_overload(error: WeirError) -> bool:
+    """Whether the call found a full pool or a full line, which says nothing of the server."""
+    return bool(error.details.get("pool_is_full")) or error.code == "too_many_waiting"
+
+
 def after_lost_attempt(lost: OutcomeUnknown | None, error: BaseException) -> BaseException:
     """What to raise if an earlier attempt may have been committed, and a later one got `error`."""
     says_nothing = isinstance(error, Unavailable | LockTimeout) or not isinstance(error, WeirError)

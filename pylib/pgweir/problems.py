@@ -7,7 +7,7 @@ a code and a fixed sentence.
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import Any
@@ -81,7 +81,11 @@ def problem_for(code: str, retry_after: int | None = None) -> Problem:
 
 def problem_among(denials: Sequence[Mapping[str, Any]]) -> Problem:
     """The answer for a refusal with these denials."""
-    code = min(map(_code_of, denials), key=lambda code: _RANKS.get(code, len(_RANKS)))
+    ours = [_code_of(denial) for denial in denials if "guard" not in denial]
+    if not ours:  # A guard chooses its own code, which may be spelt like one of ours.
+        status, detail = _NOT_ALLOWED_NOW
+        return replace(problem_for(denials[0]["code"]), status=status, detail=detail)
+    code = min(ours, key=lambda code: _RANKS.get(code, len(_RANKS)))
     # A slot's `retry_at` is when a crashed holder would lose it. A live one may end at any moment.
     ends = [denial.get("retry_at") for denial in denials if denial["code"] != "lease_held"]
     waits = [seconds_until(datetime.fromisoformat(end)) for end in ends if end]

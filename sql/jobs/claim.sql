@@ -100,9 +100,11 @@ begin
   set phase = 'running', claim = j.claim + 1, attempts = j.attempts + 1, worker = v_worker,
       started_at = v_now, claimed_until = v_until, progress = null,
       max_attempts = coalesce(
-        j.max_attempts, weir_private.whole_number(defaults -> j.job, 'max_attempts'), 3),
+        j.max_attempts, weir_private.whole_number(defaults -> j.job, 'max_attempts'),
+        (select d.max_attempts from weir_private.declared_jobs d where d.job = j.job), 3),
       backoff = coalesce(
-        j.backoff, weir.parse_duration(defaults -> j.job ->> 'backoff'), '2 seconds')
+        j.backoff, weir.parse_duration(defaults -> j.job ->> 'backoff'),
+        (select d.backoff from weir_private.declared_jobs d where d.job = j.job), '2 seconds')
   where j.job_id = any (v_ids)
   returning j.job_id, j.claim, j.job collate "default", j.args, j.queue collate "default",
             j.attempts, j.max_attempts, j.recovered, j.traceparent, j.tracestate,
@@ -113,7 +115,7 @@ $$;
 comment on function weir.claim_jobs is
 'Claims due jobs for `ttl`, from the named queues and of the named kinds; null means all. Each claim
 spends an attempt. `defaults` maps a job''s name to the `max_attempts` and `backoff` that it gets if
-it was enqueued without.';
+it was enqueued without, in place of those of weir.declare_jobs.';
 
 create function weir.has_jobs(queues text[] default null, jobs text[] default null) returns boolean
 language sql stable security definer set search_path = pg_catalog, pg_temp :by_key as $$

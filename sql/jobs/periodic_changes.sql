@@ -47,7 +47,8 @@ begin
   where weir_private.may_handle(caller, coalesce(p.belongs_to, '')) and (
     p.seen_at < at - interval '1 minute'
     or (p.seen_at is null) = (new.seen_at is null)
-      and (insists or (p.cron, p.time_zone, p.job) = (new.cron, new.time_zone, new.job)));
+      and (insists or (p.cron, p.time_zone, p.job, p.max_delay)
+        is not distinct from (new.cron, new.time_zone, new.job, new.max_delay)));
   return found;
 end
 $$;

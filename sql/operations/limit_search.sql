@@ -27,23 +27,26 @@ comment on view weir.limits is
 'Each rate''s window, lease and breaker that is in use. `max` is what its last caller gave, if any.
 `until` is when one that is refusing has room again, and when any other will be unused.';
 
--- The keys of the rates and slots of an owner's plan, its spenders' included.
+-- The keys of the rates and slots of an owner's plan, its spenders' included, but for those
+-- whose path is so long that planned_key hashed it.
 create function weir_private.planned_keys(of_owner text) returns setof text
 language plpgsql stable as $$
 declare
   v_key text collate "C";
   v_start text collate "C";
+  v_end text collate "C";
 begin
   for v_key in
     select weir_private.planned_key(l.name, of_owner, '{}') from weir_private.limits_of(of_owner) l
   loop
     v_start := regexp_replace(v_key, '[}][^}]*$', ',');
+    v_end := left(v_start, -1) || '-';  -- the character after the comma
     return query
     select v_key collate "default"
     union select b.key collate "default" from weir_private.rate_buckets b
-    where b.key >= v_start and b.key < v_start || chr(127)
+    where b.key >= v_start and b.key < v_end
     union select h.key collate "default" from weir_private.lease_holders h
-    where h.key >= v_start and h.key < v_start || chr(127);
+    where h.key >= v_start and h.key < v_end;
   end loop;
 end
 $$;

@@ -11,6 +11,7 @@ declare
   v_prefix text collate "C" := weir_private.valid_key('prefix', prefix);
 begin
   perform weir_private.reject_null('relation') where relation is null;
+  perform weir_private.lock_configuration();
   if replace is not true and weir.table_key(relation) is not null then
     return weir.table_key(relation);
   end if;

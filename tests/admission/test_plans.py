@@ -304,3 +304,34 @@ def test_new_terms_begin_with_the_next_period_whatever_comes_between(db, weir_cl
     assert "changed plans" in db.call("check_health").message
     sweep(db)
     assert (db.call("credit_balance", "u"), db.call_rows("check_health")) == (70, [])
+
+
+def test_a_batch_of_usage_answers_in_decimals_for_a_currency_without_them(weir):
+    weir.configure_money("yen", "JPY", 0)
+    usages = [UsageRecord("u", Decimal(5), bucket="yen", currency="JPY"), UsageRecord("u", 5)]
+    assert [type(r.balance) for r in weir.record_usage_batch(usages)] == [Decimal, int]
+
+
+@pytest.mark.parametrize("spender", ["key:1", "équipe:1", "ключ:1", "a key:1"])
+def test_an_owners_keys_are_found_whatever_its_spenders_are_called(db, spender):
+    each = spender.rstrip("1")
+    db.call(
+        "define_plan",
+        {"name": "p", "rates": {"calls": {"max_hits": 9, "per": "1 hour", "each": each}}},
+    )
+    db.call("subscribe", "u", "p"), db.call("add_credits", "u", 5)
+    admitted = db.call("admit", {"credits": {"owner": "u", "spender": [spender]}})
+    assert db.call("find_limit_keys", of_owner="u") == [admitted.limits[0]["key"]]
+
+
+def test_a_bucket_loses_its_rule_with_its_last_allowance_watch(db):
+    def is_watched():
+        return db.value(
+            "select rules -> 'default' ? 'allowance_watches' from weir_private.credit_owners"
+        )
+
+    db.call("set_allowance", "u", 10)
+    for job in "ab":
+        db.call("watch_allowance", "u", 1, job)
+    assert (db.call("unwatch_allowance", "u", 1, "a"), is_watched()) == (True, True)
+    assert (db.call("unwatch_allowance", "u", 1, "b"), is_watched()) == (True, False)

@@ -57,3 +57,9 @@ def test_every_class_of_error_has_a_problem():
         503,
         500,
     ]
+
+
+@pytest.mark.parametrize("code", ["unavailable", "deleted", "rate_limited", "lease_held"])
+def test_a_guards_code_is_never_taken_for_one_of_ours(code):
+    problem = pgweir.TransitionDenied("why", {"denials": [{"code": code, "guard": "g"}]}).problem
+    assert (problem.status, problem.code, "Retry-After" in problem.headers) == (409, code, False)

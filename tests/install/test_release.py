@@ -53,6 +53,8 @@ def test_later_releases_upgrade_and_lock_only_what_they_change(
         "git", "show", "HEAD:CHANGELOG.md"
     )
     assert locks_of_upgrade() == []
+    run("scripts.build_citus")
+    assert run("git", "status", "--porcelain") == ""
 
     run("scripts.release", "9.1.0")
     breakers = tmp_path / "sql" / "limits" / "breakers.sql"

@@ -115,3 +115,10 @@ def test_an_uncommitted_cancel_costs_no_other_job_its_claim(db, weir_dsn, worker
         outlives = "select max(claimed_until) > min(claimed_until) + '3 s' from weir.jobs"
         wait_until(lambda: db.value(outlives))
     wait_until(lambda: statuses(db) == {"cancelled": 1, "running": 1})
+
+
+def test_a_worker_in_sql_gives_early_jobs_their_declared_attempts_and_backoff(db):
+    db.call("enqueue_job", "a")
+    db.call("declare_jobs", Jsonb([{"job": "a", "max_attempts": 9, "backoff": "1 hour"}]))
+    assert [job.max_attempts for job in claim(db, 1)] == [9]
+    assert db.value("select backoff = '1 hour' from weir_private.jobs")

@@ -114,6 +114,14 @@ def test_the_newest_workers_schedule_holds_while_it_lives(db, hourly, weir_clock
     assert declare(db, HOURLY) == ["s"]
 
 
+def test_an_older_worker_does_not_take_back_a_new_max_delay(db, hourly, weir_clock):
+    newer = {"name": "s", "cron": HOURLY, "job": {"job": "report"}, "max_delay": "1 minute"}
+    db.call_rows("declare_periodic_jobs", Jsonb([newer]), True)
+    weir_clock.advance("30 seconds")
+    declare(db, HOURLY)
+    assert db.value("select max_delay = '1 minute' from weir.periodic_jobs")
+
+
 def test_a_changed_schedule_keeps_the_tick_that_was_owed(db, hourly, weir_clock):
     weir_clock.set(at(1, 5))
     declare(db, "0 3 * * *", starting=True), declare(db, "0 3 * * *")

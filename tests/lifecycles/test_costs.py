@@ -87,6 +87,8 @@ def test_an_amount_from_the_row(listings, db):
     for key, code in [(1, "null_limit"), (2, "invalid_amount"), (3, "null_limit")]:
         with raises("22023", code):
             listings.apply(key, "publish")
+    with pytest.raises(psycopg.Error, match="the cost is null"):
+        listings.apply(1, "publish")
 
 
 BY_TITLE = {"costs": COST | {"spender": ["ads", {"column": "title", "prefix": "team:"}]}}

@@ -1,4 +1,6 @@
-from tests.support import raises
+import pytest
+
+from tests.support import collide, raises
 
 
 def test_a_prefix_follows_its_table_and_is_given_to_no_other(db, login):
@@ -14,3 +16,14 @@ def test_a_prefix_follows_its_table_and_is_given_to_no_other(db, login):
     ]
     with raises("42501"):
         reader.call("keep_table_key", "others", "shop.wallet", True)
+
+
+@pytest.mark.parametrize("isolation", ["read committed", "repeatable read", "serializable"])
+def test_two_tables_that_ask_at_once_get_different_prefixes(db, weir_dsn, isolation):
+    db.run("create table wallets (); create table purses ()")
+    assert collide(
+        weir_dsn,
+        lambda db: db.call("keep_table_key", "wallets", "shop.wallet"),
+        lambda db: db.call("keep_table_key", "purses", "shop.wallet"),
+        isolation,
+    ) == ("shop.wallet", "shop.wallet+")

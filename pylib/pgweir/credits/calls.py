@@ -16,6 +16,7 @@ from pgweir.credits.money import Money
 from pgweir.credits.refusals import require_ok
 from pgweir.credits.results import BatchResult, CreditProblem, CreditResult
 from pgweir.credits.scope import Spender, overdraft_from_environment, path_of
+from pgweir.credits.units import with_decimals
 from pgweir.denials import with_denials
 
 
@@ -106,7 +107,10 @@ class CreditCalls(CallGroup[E]):
 
         def decode(rows: Rows) -> list[CreditResult[Any]]:
             return [
-                with_denials(CreditResult, json.loads(row, parse_float=Decimal)) for row in rows
+                with_denials(
+                    CreditResult, (with_decimals if "currency" in item else json.loads)(row)
+                )
+                for row, item in zip(rows, items, strict=True)
             ]
 
         made = call("record_usage_batch", decode, batch("usages", items))

@@ -106,7 +106,7 @@ class Currency:
         return replace(made, sql=sql, arguments=arguments, keywords=keywords)
 
     def parse(self, rows: Rows) -> list[Any]:
-        return [_with_decimals(row) for row in rows]
+        return [with_decimals(row) for row in rows]
 
     def rounded_up(self, name: str, value: Decimal, like: Decimal) -> Decimal:
         value, scale = _decimal(name, value), -int(like.as_tuple().exponent)
@@ -121,7 +121,7 @@ def _decimal(name: str, value: Decimal | int) -> Decimal:
     return Decimal(value)
 
 
-def _with_decimals(row: str) -> Any:
+def with_decimals(row: str) -> Any:
     """Every number as a Decimal, but for ids, counts and the user's own JSON."""
     exact = json.loads(row, parse_float=Decimal, parse_int=Decimal)
     if isinstance(exact, dict):

@@ -8,15 +8,17 @@ import time
 from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from pgweir.calls.call import Call, Rows, repeatable, scalars
 from pgweir.calls.catalog import facts_of
 from pgweir.calls.executor import AsyncExecutor, Forwarding
-from pgweir.errors import Unavailable, WeirError
+from pgweir.errors import Unavailable, WeirError, is_overload
 
 MAP_SECONDS = 10.0
+_LOOK_SECONDS = 2
 Node = tuple[str, int]
 _BITS = 0xFFFFFFFF
 
@@ -35,9 +37,12 @@ class ToWorkers(Forwarding):
         if (key := key_of(call)) and (node := await self._node_of(key)):
             if node not in self._workers:
                 self._workers.setdefault(node, self._executor_for(node))
-            try:
-                return await self._workers[node].fetch(call)
-            except Unavailable:  # Nothing was sent. Pass the worker over until the next look.
+            try:  # A copy, since gathering shortens the timeouts of the call that it is given.
+                return await self._workers[node].fetch(replace(call))
+            except Unavailable as error:
+                if is_overload(error):
+                    raise
+                # Nothing was sent. Pass the worker over until the next look.
                 self._shards = [s | {"host": None} if _node(s) == node else s for s in self._shards]
         return await self._inner.fetch(call)
 
@@ -45,7 +50,8 @@ class ToWorkers(Forwarding):
         if (now := time.monotonic()) >= self._look_at:
             self._look_at = now + MAP_SECONDS
             with suppress(WeirError):  # as on a server that is not distributed
-                self._shards = await self._inner.run(repeatable("list_shards", scalars))
+                listing = replace(repeatable("list_shards", scalars), timeout=_LOOK_SECONDS)
+                self._shards = await self._inner.run(listing)
         shards = self._shards
         place = bisect_right(shards, hashtext(key), key=lambda shard: shard["lowest_hash"])
         return _node(shards[place - 1]) if place else None

@@ -28,6 +28,7 @@ return format('pg_catalog.textcat(%L, ', coalesce(source ->> 'prefix', ''))
 create function weir_private.legs_sql(draft weir_private.draft, transition jsonb) returns text
 language sql stable as $legs$
   select string_agg(format($$
+    facts.legs[%1$s].kind := %3$L;
     facts.legs[%1$s].amount := %2$s;
     if facts.legs[%1$s].amount <> 0 then
       facts.legs[%1$s] := weir_private.new_leg(

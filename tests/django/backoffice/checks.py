@@ -6,6 +6,7 @@ from html import unescape
 from io import StringIO
 from unittest import mock
 
+from django.contrib import admin
 from django.contrib.admin import AdminSite
 from django.contrib.admin.models import LogEntry
 from django.contrib.auth.models import Permission, User
@@ -305,6 +306,18 @@ class Lifecycles(Case):
         data |= {"name": "Bo", "advert_set-TOTAL_FORMS": 1, "advert_set-INITIAL_FORMS": 0}
         page = self.client.post("/admin/backoffice/seller/add/", data)
         self.shows(page, "limbo is not one of", 'value="typed"')
+
+    def test_a_refusal_in_a_projects_own_action_is_a_message(self):
+        def force(_admin, _request, rows):
+            with transaction.atomic():
+                rows.update(status="paid")
+
+        payout, ours = Payout.objects.create(), admin.site.get_model_admin(Payout)
+        bulk = {"action": "force", "_selected_action": payout.pk, "index": 0}
+        with mock.patch.object(ours, "actions", [force]):
+            page = self.client.post("/admin/backoffice/payout/", bulk, follow=True)
+        self.assertEqual([message.level_tag for message in page.context["messages"]], ["error"])
+        self.assertFalse(Payout.objects.filter(status="paid").exists())
 
     def test_a_transitions_own_permission_binds_buttons_and_actions(self):
         payout, url = Payout.objects.create(), "/admin/backoffice/payout/"

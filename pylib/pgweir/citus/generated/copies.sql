@@ -1240,7 +1240,13 @@ begin
   delete from weir_private.allowance_watches{allowance_watches} w
   where w.owner = v_account.owner and w.bucket = v_account.bucket and w.share = v_share
     and w.job = v_job;
-  return found;
+  if not found then
+    return false;
+  end if;
+  perform {shard}.note_rule(v_account.owner, v_account.bucket, 'allowance_watches', exists (
+    select from weir_private.allowance_watches{allowance_watches} w
+    where w.owner = v_account.owner and w.bucket = v_account.bucket));
+  return true;
 end;
 end
 $function$;

@@ -1,3 +1,5 @@
+import shlex
+
 import click
 
 from pgweir import Weir
@@ -6,6 +8,7 @@ from pgweir.cli.options import json_option, pass_weir
 from pgweir.cli.output import print_json, say
 from pgweir.console.limits import keys_with, limits_of
 from pgweir.console.readers import Reader
+from pgweir.text import printable
 
 
 @click.group("limits")
@@ -30,7 +33,7 @@ def show(weir: Weir, part: str, after: str | None, limit: int, as_json: bool) ->
     else:
         say(f"No limit in use has a key that contains {part!r}.")
     if len(keys) == limit:
-        click.echo(f"For the next page, add --after {keys[-1]!r}", err=True)
+        click.echo(printable(f"For the next page, add --after {shlex.quote(keys[-1])}"), err=True)
 
 
 @command.command("reset-rate")

@@ -20,7 +20,7 @@ from psycopg.pq import Conninfo, PGconn, Ping
 from pgweir.calls.values import unfit
 from pgweir.db.sources import Source
 from pgweir.db.waiting import TASKS
-from pgweir.errors import OutcomeUnknown, Unavailable
+from pgweir.errors import OutcomeUnknown, Unavailable, is_overload
 
 WhenUnavailable = Literal["refuse", "serve"]
 _CONNECT_SECONDS = 2  # the least that libpq takes
@@ -60,7 +60,7 @@ def _may_be_away(error: Exception | None, source: Source) -> bool:
         return source in _were_away
     if not isinstance(error, Unavailable | OutcomeUnknown):
         return False
-    return not error.details.get("pool_is_full") and error.code != "too_many_waiting"
+    return not is_overload(error)
 
 
 class _Look:

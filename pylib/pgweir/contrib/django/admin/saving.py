@@ -6,7 +6,7 @@ from typing import Any
 
 from django.contrib import messages
 from django.db import DatabaseError, router, transaction
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.text import get_text_list
 
 from pgweir.contrib.django.admin.console import ModelAdmin
@@ -78,7 +78,15 @@ class SavingAdmin(ModelAdmin):
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         view = partial(super().changelist_view, request, extra_context)
-        return self._saved(request, view) if "_save" in request.POST else view()
+        if "_save" in request.POST:
+            return self._saved(request, view)
+        try:
+            return view()
+        except (DatabaseError, WeirError) as error:  # as from a project's own action
+            if request.method != "POST":
+                raise
+            self.message_user(request, explain(error, words_for(self.model)), messages.ERROR)
+            return HttpResponseRedirect(request.get_full_path())
 
     def _saved(self, request: HttpRequest, view: Callable[[], HttpResponse]) -> HttpResponse:
         request.META[_SAVING] = True
