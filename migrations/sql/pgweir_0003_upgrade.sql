@@ -410,6 +410,17 @@ create table weir_private.planned_budgets (
   constraint planned_budgets_pkey primary key (owner, bucket, prefix, every, months)
 );
 
+-- The id at which a budget was last cleared. It outlasts a plan that lacks the budget.
+create table weir_private.cleared_budgets (
+  owner text collate "C" not null,
+  bucket text collate "C" not null,
+  path text collate "C" not null,
+  every interval not null,
+  months integer not null,
+  counts_after bigint not null,
+  constraint cleared_budgets_pkey primary key (owner, bucket, path, every, months)
+);
+
 
 -- Citus sends its workers the whole text that a statement came in, and a constraint only by itself.
 do $$
@@ -437,8 +448,7 @@ begin
   alter table weir_private.credit_draws add column place integer;
   alter table weir_private.credit_watches
   add column repeat_every interval, add column fired_at timestamptz;
-  alter table weir_private.credit_budgets
-  add column counts_after bigint, add column from_plan boolean;
+  alter table weir_private.credit_budgets add column from_plan boolean;
   alter table weir_private.credit_allowances
   add column overage_max bigint, add column period_rollover_max bigint,
   add column period_overage_max bigint, add column overage bigint, add column counts_after bigint,
@@ -446,7 +456,7 @@ begin
 end
 $$;
 
-update weir_private.credit_budgets set counts_after = 0, from_plan = false;
+update weir_private.credit_budgets set from_plan = false;
 
 update weir_private.credit_allowances
 set overage_max = 0, period_rollover_max = rollover_max, period_overage_max = 0, overage = 0,
@@ -466,8 +476,7 @@ begin
   where exists (select from weir_private.credit_allowances a
                 where a.owner = o.owner and a.cancelled and a.grant_id is not null);
 
-  alter table weir_private.credit_budgets
-  alter column counts_after set not null, alter column from_plan set not null;
+  alter table weir_private.credit_budgets alter column from_plan set not null;
   alter table weir_private.credit_allowances
   alter column overage_max set not null, alter column period_rollover_max set not null,
   alter column period_overage_max set not null, alter column overage set not null,
@@ -3426,7 +3435,17 @@ begin
 end
 $$;
 
-create function weir_private.budget_spending(budget weir_private.credit_budgets)
+create function weir_private.cleared_at(budget weir_private.credit_budgets) returns bigint
+language plpgsql stable as $$
+begin
+  return coalesce((
+    select c.counts_after from weir_private.cleared_budgets c
+    where c.owner = budget.owner and c.bucket = budget.bucket and c.path = budget.path
+      and c.every = budget.every and c.months = budget.months), 0);
+end
+$$;
+
+create function weir_private.budget_spending(budget weir_private.credit_budgets, after_id bigint)
 returns table (spender text[], amount numeric) language plpgsql stable as $$
 declare
   v_start timestamptz :=
@@ -3438,7 +3457,7 @@ begin
     where r.owner = budget.owner and r.refers_to = e.entry_id and r.kind = 'refund')
   from weir_private.credit_entries e
   where e.owner = budget.owner and e.bucket = budget.bucket and e.created_at >= v_start
-    and coalesce(e.counts_at, e.created_at) >= v_start and e.entry_id > budget.counts_after
+    and coalesce(e.counts_at, e.created_at) >= v_start and e.entry_id > after_id
     and coalesce(e.counts_at, e.created_at) < budget.period_end
     and weir_private.is_spending(e.kind, e.amount);
 end
@@ -3446,8 +3465,10 @@ $$;
 
 create or replace function weir_private.spent_under(budget weir_private.credit_budgets) returns numeric
 language plpgsql stable as $$
+declare
+  v_after bigint := weir_private.cleared_at(budget);
 begin
-  return (select coalesce(sum(s.amount), 0) from weir_private.budget_spending(budget) s
+  return (select coalesce(sum(s.amount), 0) from weir_private.budget_spending(budget, v_after) s
           where weir_private.is_within(s.spender, budget.spender));
 end
 $$;
@@ -3537,8 +3558,12 @@ begin
     update weir_private.credit_budgets b set used = b.used - amount
     where b.owner = deduction.owner and b.bucket = deduction.bucket and b.path = v_path
       and weir_private.is_spending(deduction.kind, deduction.amount)
-      and deduction.entry_id > b.counts_after and b.period_end = weir_private.period_edge(
-        b.anchor, b.every, b.time_zone, coalesce(deduction.counts_at, deduction.created_at), 1);
+      and b.period_end = weir_private.period_edge(
+        b.anchor, b.every, b.time_zone, coalesce(deduction.counts_at, deduction.created_at), 1)
+      and not exists (
+        select from weir_private.cleared_budgets c
+        where c.owner = deduction.owner and c.counts_after >= deduction.entry_id
+          and (c.bucket, c.path, c.every, c.months) = (b.bucket, b.path, b.every, b.months));
     if found then
       perform weir_private.check_budget_watches(deduction.owner, deduction.bucket, v_path);
     end if;
@@ -6132,11 +6157,10 @@ language plpgsql as $$
 begin
   insert into weir_private.credit_budgets (
     owner, bucket, path, spender, every, months, anchor, time_zone, period_end, max, used,
-    counts_after, from_plan)
+    from_plan)
   values (
     budget.owner, budget.bucket, budget.path, budget.spender, budget.every, budget.months,
-    budget.anchor, budget.time_zone, budget.period_end, budget.max, budget.used,
-    budget.counts_after, budget.from_plan)
+    budget.anchor, budget.time_zone, budget.period_end, budget.max, budget.used, budget.from_plan)
   on conflict do nothing;
   perform weir_private.check_budget_watches(budget.owner, budget.bucket, budget.path);
 end
@@ -6182,7 +6206,6 @@ begin
   v_new.path := weir_private.path_of(v_new.spender);
   v_new.months := weir_private.months_in(v_new.every);
   v_new.max := weir_private.valid_limit('max', set_budget.max);
-  v_new.counts_after := coalesce(v_old.counts_after, 0);
   v_new.from_plan := false;
   v_new.used := case
     when (v_new.anchor, v_new.time_zone, v_new.period_end, v_new.every::text)
@@ -6207,6 +6230,9 @@ begin
   if v_old.from_plan then
     perform weir_private.reject_planned('budget', v_account.owner);
   end if;
+  delete from weir_private.cleared_budgets c
+  where c.owner = v_account.owner and c.bucket = v_account.bucket
+    and (c.path, c.every, c.months) = (v_old.path, v_old.every, v_old.months);
   perform weir_private.drop_budget_watches(v_old),
           weir_private.follow_planned_budgets(v_account.owner, v_account.at),
           weir_private.note_budgets(v_account.owner, v_account.bucket);
@@ -6233,7 +6259,11 @@ begin
     return false;
   end if;
   v_budget.used := 0;
-  v_budget.counts_after := v_account.next_id;
+  insert into weir_private.cleared_budgets (owner, bucket, path, every, months, counts_after)
+  values (
+    v_budget.owner, v_budget.bucket, v_budget.path, v_budget.every, v_budget.months,
+    v_account.next_id)
+  on conflict on constraint cleared_budgets_pkey do update set counts_after = excluded.counts_after;
   perform weir_private.add_budget(v_budget);
   return true;
 end
@@ -6297,19 +6327,54 @@ $$;
 create or replace function weir_private.lock_budget(owner text, spender text[], every interval, bucket text)
 returns weir_private.credit_budgets language plpgsql as $$
 declare
-  v_path text collate "C" :=
-    weir_private.path_of(coalesce(weir_private.valid_spender(spender), '{}'));
-  v_every interval := weir_private.valid_every(coalesce(every, '1 month'));
-  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
+  v_key weir_private.credit_budgets;
   v_budget weir_private.credit_budgets;
 begin
-  perform weir_private.open_account(weir_private.valid_key('owner', owner), v_bucket, ids => 0);
+  v_key.path := weir_private.path_of(coalesce(weir_private.valid_spender(spender), '{}'));
+  v_key.every := weir_private.valid_every(coalesce(every, '1 month'));
+  v_key.months := weir_private.months_in(v_key.every);
+  v_key.bucket := weir_private.bucket_or_default(bucket);
+  v_key.owner := weir_private.valid_key('owner', owner);
+  perform weir_private.open_account(v_key.owner, v_key.bucket, ids => 0);
   select * into v_budget from weir_private.credit_budgets b
-  where b.owner = lock_budget.owner and b.bucket = v_bucket and b.path = v_path
-    and b.every = v_every and b.months = weir_private.months_in(v_every);
-  return v_budget;
+  where b.owner = v_key.owner and b.bucket = v_key.bucket and b.path = v_key.path
+    and b.every = v_key.every and b.months = v_key.months;
+  return case when found then v_budget else v_key end;
 end
 $$;
+
+create or replace function weir.watch_budget(
+  owner text, spender text[], share numeric, job text, every interval default '1 month',
+  bucket text default 'default'
+) returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_share numeric := weir_private.valid_share(share);
+  v_job text := weir_private.valid_name('job', job);
+  v_budget weir_private.credit_budgets :=
+    weir_private.lock_budget(owner collate "C", spender, every, bucket);
+begin
+  if v_budget.max is null then
+    perform weir_private.bad_argument('unknown_budget', format(
+      '%s has no budget per %s for spender %s in bucket %s', weir_private.quoted(owner),
+      weir_private.duration_text(coalesce(every, '1 month')), to_json(coalesce(spender, '{}')),
+      weir_private.quoted(weir_private.bucket_or_default(bucket))));
+  end if;
+  insert into weir_private.budget_watches (
+    owner, bucket, path, every, months, share, job, reached_until)
+  values (
+    v_budget.owner, v_budget.bucket, v_budget.path, v_budget.every, v_budget.months, v_share, v_job,
+    weir_private.reached_until(v_budget, v_share))
+  on conflict do nothing;
+  perform weir_private.note_rule(v_budget.owner, v_budget.bucket, 'budget_watches', true);
+end
+$$;
+
+comment on function weir.watch_budget is
+'Enqueues `job` when what a budget has used reaches `share` of its max: once in each period, unless
+a refund or a higher max takes it back under. The job''s arguments are `owner`, `bucket`, `spender`,
+`every`, `share`, `max`, `used` and `period_end`. The watch goes with weir.remove_budget, and waits
+while the owner is on a plan that lacks the budget.';
 
 create function weir_private.spenders_matching(spender text[], prefix text) returns setof text[]
 language sql immutable as $$
@@ -6325,7 +6390,7 @@ create function weir_private.budget_from(
 declare
   v_budget weir_private.credit_budgets := jsonb_populate_record(
     null::weir_private.credit_budgets,
-    to_jsonb(planned) || '{"used": 0, "counts_after": 0, "from_plan": true}');
+    to_jsonb(planned) || '{"used": 0, "from_plan": true}');
 begin
   v_budget.spender := spender;
   v_budget.path := weir_private.path_of(spender);
@@ -6363,12 +6428,14 @@ declare
 begin
   for v_spent in
     select matching, sum(s.amount) as amount
-    from (select * from weir_private.budget_spending(v_budget) union all select '{}', 0) s,
+    from (select * from weir_private.budget_spending(v_budget, 0) union all select '{}', 0) s,
          weir_private.spenders_matching(s.spender, planned.prefix) matching
     group by 1
   loop
     v_budget := weir_private.budget_from(planned, v_spent.matching, at);
-    v_budget.used := weir_private.checked_bigint(v_spent.amount);
+    v_budget.used := weir_private.checked_bigint(case
+      when weir_private.cleared_at(v_budget) = 0 then v_spent.amount
+      else weir_private.spent_under(v_budget) end);
     perform weir_private.add_budget(v_budget);
   end loop;
 end
@@ -10237,8 +10304,8 @@ declare
   v_denials jsonb;
 begin
   if old_key <> new_key or new_key is null and old_key is not null then
-    perform weir_private.lock_parent(parent, key, locks => true)
-    from unnest(array[old_key, new_key]) key where key is not null order by length(key), key;
+    perform weir_private.lock_subjects(parent, array_remove(array[old_key, new_key], null));
+    perform weir_private.lock_parent(parent, old_key, locks => true);
   end if;
   if new_key is not null then
     v_denials := weir_private.parent_denials(

@@ -12,8 +12,19 @@ return case
   else weir_private.period_edge((budget).anchor, (budget).every, (budget).time_zone, at, 1)
 end;
 
+-- The id at which the budget was last cleared; 0 if it never was.
+create function weir_private.cleared_at(budget weir_private.credit_budgets) returns bigint
+language plpgsql stable as $$
+begin
+  return coalesce((
+    select c.counts_after from weir_private.cleared_budgets c
+    where c.owner = budget.owner and c.bucket = budget.bucket and c.path = budget.path
+      and c.every = budget.every and c.months = budget.months), 0);
+end
+$$;
+
 -- What each spend of the budget's stored period counts, net of its refunds, whoever made it.
-create function weir_private.budget_spending(budget weir_private.credit_budgets)
+create function weir_private.budget_spending(budget weir_private.credit_budgets, after_id bigint)
 returns table (spender text[], amount numeric) language plpgsql stable as $$
 declare
   v_start timestamptz :=
@@ -25,7 +36,7 @@ begin
     where r.owner = budget.owner and r.refers_to = e.entry_id and r.kind = 'refund')
   from weir_private.credit_entries e
   where e.owner = budget.owner and e.bucket = budget.bucket and e.created_at >= v_start
-    and coalesce(e.counts_at, e.created_at) >= v_start and e.entry_id > budget.counts_after
+    and coalesce(e.counts_at, e.created_at) >= v_start and e.entry_id > after_id
     and coalesce(e.counts_at, e.created_at) < budget.period_end
     and weir_private.is_spending(e.kind, e.amount);
 end
@@ -34,8 +45,10 @@ $$;
 -- What the ledger shows as spent under the budget, in its stored period.
 create function weir_private.spent_under(budget weir_private.credit_budgets) returns numeric
 language plpgsql stable as $$
+declare
+  v_after bigint := weir_private.cleared_at(budget);
 begin
-  return (select coalesce(sum(s.amount), 0) from weir_private.budget_spending(budget) s
+  return (select coalesce(sum(s.amount), 0) from weir_private.budget_spending(budget, v_after) s
           where weir_private.is_within(s.spender, budget.spender));
 end
 $$;
@@ -169,7 +182,7 @@ begin
 end
 $$;
 
--- Gives a refund back to the budgets that are still in the period of its deduction.
+-- Gives a refund back to the budgets that still count its deduction.
 create function weir_private.refund_budgets(deduction weir_private.credit_entries, amount bigint)
 returns void language plpgsql as $$
 declare
@@ -179,8 +192,12 @@ begin
     update weir_private.credit_budgets b set used = b.used - amount
     where b.owner = deduction.owner and b.bucket = deduction.bucket and b.path = v_path
       and weir_private.is_spending(deduction.kind, deduction.amount)
-      and deduction.entry_id > b.counts_after and b.period_end = weir_private.period_edge(
-        b.anchor, b.every, b.time_zone, coalesce(deduction.counts_at, deduction.created_at), 1);
+      and b.period_end = weir_private.period_edge(
+        b.anchor, b.every, b.time_zone, coalesce(deduction.counts_at, deduction.created_at), 1)
+      and not exists (
+        select from weir_private.cleared_budgets c
+        where c.owner = deduction.owner and c.counts_after >= deduction.entry_id
+          and (c.bucket, c.path, c.every, c.months) = (b.bucket, b.path, b.every, b.months));
     if found then
       perform weir_private.check_budget_watches(deduction.owner, deduction.bucket, v_path);
     end if;

@@ -51,21 +51,23 @@ begin
 end
 $$;
 
--- Locks the owner, and returns one budget; all null if there is none.
+-- Locks the owner, and returns one budget. If there is none, it has only its key, and no `max`.
 create function weir_private.lock_budget(owner text, spender text[], every interval, bucket text)
 returns weir_private.credit_budgets language plpgsql as $$
 declare
-  v_path text collate "C" :=
-    weir_private.path_of(coalesce(weir_private.valid_spender(spender), '{}'));
-  v_every interval := weir_private.valid_every(coalesce(every, '1 month'));
-  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
+  v_key weir_private.credit_budgets;
   v_budget weir_private.credit_budgets;
 begin
-  perform weir_private.open_account(weir_private.valid_key('owner', owner), v_bucket, ids => 0);
+  v_key.path := weir_private.path_of(coalesce(weir_private.valid_spender(spender), '{}'));
+  v_key.every := weir_private.valid_every(coalesce(every, '1 month'));
+  v_key.months := weir_private.months_in(v_key.every);
+  v_key.bucket := weir_private.bucket_or_default(bucket);
+  v_key.owner := weir_private.valid_key('owner', owner);
+  perform weir_private.open_account(v_key.owner, v_key.bucket, ids => 0);
   select * into v_budget from weir_private.credit_budgets b
-  where b.owner = lock_budget.owner and b.bucket = v_bucket and b.path = v_path
-    and b.every = v_every and b.months = weir_private.months_in(v_every);
-  return v_budget;
+  where b.owner = v_key.owner and b.bucket = v_key.bucket and b.path = v_key.path
+    and b.every = v_key.every and b.months = v_key.months;
+  return case when found then v_budget else v_key end;
 end
 $$;
 
@@ -94,7 +96,7 @@ declare
   v_budget weir_private.credit_budgets :=
     weir_private.lock_budget(owner collate "C", spender, every, bucket);
 begin
-  if v_budget.owner is null then
+  if v_budget.max is null then
     perform weir_private.bad_argument('unknown_budget', format(
       '%s has no budget per %s for spender %s in bucket %s', weir_private.quoted(owner),
       weir_private.duration_text(coalesce(every, '1 month')), to_json(coalesce(spender, '{}')),
@@ -113,7 +115,8 @@ $$;
 comment on function weir.watch_budget is
 'Enqueues `job` when what a budget has used reaches `share` of its max: once in each period, unless
 a refund or a higher max takes it back under. The job''s arguments are `owner`, `bucket`, `spender`,
-`every`, `share`, `max`, `used` and `period_end`. The watch goes when its budget is removed.';
+`every`, `share`, `max`, `used` and `period_end`. The watch goes with weir.remove_budget, and waits
+while the owner is on a plan that lacks the budget.';
 
 create function weir.unwatch_budget(
   owner text, spender text[], share numeric, job text, every interval default '1 month',

@@ -6,11 +6,10 @@ language plpgsql as $$
 begin
   insert into weir_private.credit_budgets (
     owner, bucket, path, spender, every, months, anchor, time_zone, period_end, max, used,
-    counts_after, from_plan)
+    from_plan)
   values (
     budget.owner, budget.bucket, budget.path, budget.spender, budget.every, budget.months,
-    budget.anchor, budget.time_zone, budget.period_end, budget.max, budget.used,
-    budget.counts_after, budget.from_plan)
+    budget.anchor, budget.time_zone, budget.period_end, budget.max, budget.used, budget.from_plan)
   on conflict do nothing;
   perform weir_private.check_budget_watches(budget.owner, budget.bucket, budget.path);
 end
@@ -73,7 +72,6 @@ begin
   v_new.path := weir_private.path_of(v_new.spender);
   v_new.months := weir_private.months_in(v_new.every);
   v_new.max := weir_private.valid_limit('max', set_budget.max);
-  v_new.counts_after := coalesce(v_old.counts_after, 0);
   v_new.from_plan := false;
   v_new.used := case
     when (v_new.anchor, v_new.time_zone, v_new.period_end, v_new.every::text)
@@ -103,6 +101,9 @@ begin
   if v_old.from_plan then
     perform weir_private.reject_planned('budget', v_account.owner);
   end if;
+  delete from weir_private.cleared_budgets c
+  where c.owner = v_account.owner and c.bucket = v_account.bucket
+    and (c.path, c.every, c.months) = (v_old.path, v_old.every, v_old.months);
   perform weir_private.drop_budget_watches(v_old),
           weir_private.follow_planned_budgets(v_account.owner, v_account.at),
           weir_private.note_budgets(v_account.owner, v_account.bucket);
@@ -129,7 +130,11 @@ begin
     return false;
   end if;
   v_budget.used := 0;
-  v_budget.counts_after := v_account.next_id;
+  insert into weir_private.cleared_budgets (owner, bucket, path, every, months, counts_after)
+  values (
+    v_budget.owner, v_budget.bucket, v_budget.path, v_budget.every, v_budget.months,
+    v_account.next_id)
+  on conflict on constraint cleared_budgets_pkey do update set counts_after = excluded.counts_after;
   perform weir_private.add_budget(v_budget);
   return true;
 end

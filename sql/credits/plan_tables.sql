@@ -40,7 +40,6 @@ create table weir_private.credit_budgets (
   path text collate "C" not null, -- the spender as a short key
   spender text[] collate "C" not null,
   time_zone text not null,
-  counts_after bigint not null,   -- the id at which it was last cleared
   from_plan boolean not null,
   constraint credit_budgets_pkey primary key (owner, bucket, path, every, months)
 ) with (fillfactor = 70);

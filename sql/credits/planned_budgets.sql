@@ -17,7 +17,7 @@ create function weir_private.budget_from(
 declare
   v_budget weir_private.credit_budgets := jsonb_populate_record(
     null::weir_private.credit_budgets,
-    to_jsonb(planned) || '{"used": 0, "counts_after": 0, "from_plan": true}');
+    to_jsonb(planned) || '{"used": 0, "from_plan": true}');
 begin
   v_budget.spender := spender;
   v_budget.path := weir_private.path_of(spender);
@@ -57,12 +57,14 @@ declare
 begin
   for v_spent in
     select matching, sum(s.amount) as amount
-    from (select * from weir_private.budget_spending(v_budget) union all select '{}', 0) s,
+    from (select * from weir_private.budget_spending(v_budget, 0) union all select '{}', 0) s,
          weir_private.spenders_matching(s.spender, planned.prefix) matching
     group by 1
   loop
     v_budget := weir_private.budget_from(planned, v_spent.matching, at);
-    v_budget.used := weir_private.checked_bigint(v_spent.amount);
+    v_budget.used := weir_private.checked_bigint(case
+      when weir_private.cleared_at(v_budget) = 0 then v_spent.amount
+      else weir_private.spent_under(v_budget) end);
     perform weir_private.add_budget(v_budget);
   end loop;
 end

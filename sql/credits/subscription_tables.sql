@@ -63,3 +63,14 @@ create table weir_private.planned_budgets (
   time_zone text not null,
   constraint planned_budgets_pkey primary key (owner, bucket, prefix, every, months)
 );
+
+-- The id at which a budget was last cleared. It outlasts a plan that lacks the budget.
+create table weir_private.cleared_budgets (
+  owner text collate "C" not null,
+  bucket text collate "C" not null,
+  path text collate "C" not null,
+  every interval not null,
+  months integer not null,
+  counts_after bigint not null,
+  constraint cleared_budgets_pkey primary key (owner, bucket, path, every, months)
+);

@@ -70,8 +70,8 @@ declare
   v_denials jsonb;
 begin
   if old_key <> new_key or new_key is null and old_key is not null then
-    perform weir_private.lock_parent(parent, key, locks => true)
-    from unnest(array[old_key, new_key]) key where key is not null order by length(key), key;
+    perform weir_private.lock_subjects(parent, array_remove(array[old_key, new_key], null));
+    perform weir_private.lock_parent(parent, old_key, locks => true);
   end if;
   if new_key is not null then
     v_denials := weir_private.parent_denials(

@@ -137,8 +137,7 @@ begin
   alter table weir_private.credit_draws add column place integer;
   alter table weir_private.credit_watches
   add column repeat_every interval, add column fired_at timestamptz;
-  alter table weir_private.credit_budgets
-  add column counts_after bigint, add column from_plan boolean;
+  alter table weir_private.credit_budgets add column from_plan boolean;
   alter table weir_private.credit_allowances
   add column overage_max bigint, add column period_rollover_max bigint,
   add column period_overage_max bigint, add column overage bigint, add column counts_after bigint,
@@ -146,7 +145,7 @@ begin
 end
 $$;
 
-update weir_private.credit_budgets set counts_after = 0, from_plan = false;
+update weir_private.credit_budgets set from_plan = false;
 
 update weir_private.credit_allowances
 set overage_max = 0, period_rollover_max = rollover_max, period_overage_max = 0, overage = 0,
@@ -166,8 +165,7 @@ begin
   where exists (select from weir_private.credit_allowances a
                 where a.owner = o.owner and a.cancelled and a.grant_id is not null);
 
-  alter table weir_private.credit_budgets
-  alter column counts_after set not null, alter column from_plan set not null;
+  alter table weir_private.credit_budgets alter column from_plan set not null;
   alter table weir_private.credit_allowances
   alter column overage_max set not null, alter column period_rollover_max set not null,
   alter column period_overage_max set not null, alter column overage set not null,

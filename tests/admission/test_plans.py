@@ -103,6 +103,29 @@ def test_there_and_back_changes_nothing(db):
     assert (terms(db), db.call("find_allowance", "u")) == before
 
 
+@pytest.mark.parametrize(("plan", "spender"), [("free", []), ("pro", ["key:1"])])
+def test_a_budget_that_was_cleared_comes_back_cleared(db, plan, spender):
+    every = "1 month" if spender else "1 day"
+    db.call("subscribe", "u", plan)
+    forgotten = db.call("deduct_credits", "u", 30, spender=["key:1"])
+    db.call("clear_budget", "u", spender, every)
+    db.call("deduct_credits", "u", 4, spender=["key:1"])
+    db.call("unsubscribe", "u", on_change="keep_usage"), db.call("subscribe", "u", plan)
+    assert db.column("select used from weir.list_budgets('u')") == [4]
+    db.call("refund_credits", "u", forgotten.entry_id)
+    assert db.column("select used from weir.list_budgets('u')") == [4]
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_watch_waits_for_its_budget_and_can_be_removed_meanwhile(db, is_kept):
+    watch = "u", [], Decimal("0.5"), "warn", "1 day"
+    db.call("subscribe", "u", "free"), db.call("watch_budget", *watch)
+    db.call("subscribe", "u", "pro")
+    assert is_kept or db.call("unwatch_budget", *watch)
+    db.call("subscribe", "u", "free"), db.call("deduct_credits", "u", 20)
+    assert db.column("select job from weir.jobs") == ["warn"] * is_kept
+
+
 @pytest.mark.parametrize("on_change", ["keep_usage", "next_period", "reset"])
 def test_events_that_come_twice_or_late_change_nothing(db, on_change):
     events = [("free", day("01-08")), ("pro", day("01-09")), ("free", day("01-09"))]

@@ -5,8 +5,9 @@ from decimal import Decimal
 
 import pytest
 
-from pgweir.console import visits
+from pgweir.console import limits, visits
 from pgweir.console.diagrams import diagram
+from pgweir.console.readers import Reader
 from pgweir.contrib.console import Operator
 from tests.jobs.support import claim, enqueue, finish
 from tests.listings import quota
@@ -207,3 +208,13 @@ def test_the_charts_are_the_same_before_and_after_the_sweep(ann, db, weir, weir_
     db.run("delete from weir_private.jobs")
     assert db.rows(totals) == before
     says(ann.reads(""), "Mar 11 7 Mar 10 5", "01:00 UTC 7 0 0 0")
+
+
+def test_a_customer_has_all_its_limits_however_many(db, weir, monkeypatch):
+    monkeypatch.setattr(limits, "_MOST_KEYS", 2)
+    rates = {"calls": {"max_hits": 9, "per": "1 hour", "each": "key:"}}
+    weir.define_plan({"name": "p", "rates": rates}), weir.subscribe("u", "p")
+    weir.credits("u").add(5)
+    for number in range(5):
+        db.call("admit", {"credits": {"owner": "u", "spender": [f"key:{number}"]}})
+    assert len(limits.of_plan(Reader(weir), "u")) == 5

@@ -158,6 +158,31 @@ def test_of_two_that_end_a_group_together_one_enqueues(db, weir_dsn, isolation, 
     assert followers(db) == ["on_failure" if rival == "buried" else "then"]
 
 
+@LEVELS
+@pytest.mark.parametrize("late", ["add", "cancel"])
+def test_what_waited_for_a_group_to_end_is_refused(db, weir_dsn, isolation, late):
+    group, last = open_group(db, 1), members(db)
+    rivals = {
+        "add": lambda db: enqueue(db, "member", [{}], group_id=group),
+        "cancel": lambda db: db.call("cancel_job_group", group),
+    }
+    with raises("22023", "group_ended"):
+        collide(weir_dsn, lambda db: finish(db, last, "completed"), rivals[late], isolation)
+    assert (followers(db), status(db), members(db)) == (["then"], "completed", [])
+
+
+@LEVELS
+def test_a_cancellation_takes_the_member_that_it_waited_for(db, weir_dsn, isolation):
+    group = open_group(db, 1)
+    collide(
+        weir_dsn,
+        lambda db: enqueue(db, "member", [{}], group_id=group),
+        lambda db: db.call("cancel_job_group", group),
+        isolation,
+    )
+    assert (followers(db), status(db), members(db)) == (["on_failure"], "cancelled", [])
+
+
 @pytest.mark.parametrize("commits", [True, False])
 def test_a_member_being_added_delays_no_worker_and_is_not_missed(db, connect, commits):
     group, adder = open_group(db, 1), connect()

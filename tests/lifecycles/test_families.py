@@ -1,11 +1,12 @@
 """Orders and their lines: what each may require of the other, under any race."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.listings import codes, problems
-from tests.support import collide, every_isolation, raises
+from tests.support import collide, every_isolation, raises, wait_until, waiters_for
 
 ORDER = {
     "name": "order",
@@ -213,3 +214,24 @@ def test_a_lifecycle_can_be_its_own_parent(db):
         [],
         [],
     ]
+
+
+def test_a_child_that_changes_parents_locks_them_in_the_order_of_a_batch(db, connect):
+    db.run("""
+        create table folders (id text primary key, status text, is_deleted boolean);
+        create table files (id bigint primary key, order_id text, status text, is_deleted boolean);
+        insert into folders values ('aa', 'open'), ('b', 'open');
+        insert into files values (1, 'b', 'new')""")
+    closing = {"close": ORDER["transitions"]["close"]}
+    parent = {"lifecycle": "folder", "column": "order_id"}
+    db.call(
+        "define_lifecycle", ORDER | {"name": "folder", "table": "folders", "transitions": closing}
+    )
+    db.call("define_lifecycle", LINE | {"name": "file", "table": "files", "parent": parent})
+    batch, mover = connect(), connect()
+    with ThreadPoolExecutor(1) as pool, batch.transaction():
+        move(batch, "folder", "aa", "close")
+        moved = pool.submit(mover.run, "update files set order_id = 'aa'")
+        wait_until(lambda: waiters_for(db, batch))
+        assert db.column("select id from folders for update skip locked") == ["b"]
+    assert moved.result().rowcount == 1

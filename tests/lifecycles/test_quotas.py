@@ -254,6 +254,17 @@ def test_the_rows_of_an_attached_partition_count_at_once(listings, db):
         listings.add(4, status="active")
 
 
+@every_isolation
+def test_the_last_place_of_a_plan_goes_to_one_caller(db, listings, weir_dsn, isolation):
+    owner = {"column": "user_id", "prefix": "user:"}
+    listings.define(active=quota({"plan": "listings", "owner": owner}, "user_id"))
+    listings.add(1, 2)
+    db.call("define_plan", {"name": "pro", "values": {"listings": 1}})
+    db.call("subscribe", "user:1", "pro")
+    first, second = collide(weir_dsn, lambda c: publish(c, 1), lambda c: publish(c, 2), isolation)
+    assert (first.ok, codes(second)) == (True, ["quota_exceeded"])
+
+
 def test_a_quota_follows_the_owners_plan(db, listings):
     owner = {"column": "user_id", "prefix": "user:"}
     listings.define(active=quota({"plan": "listings", "owner": owner}, "user_id"))

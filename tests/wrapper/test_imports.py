@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 
 import pytest
@@ -50,6 +52,7 @@ def test_no_import_goes_in_a_circle():
 
 
 SUBJECTS = {"admission", "credits", "denials", "lifecycles", "limits", "operations", "redactions"}
+LEAVES = {"errors", "forks", "text"}
 MAY_IMPORT = {
     "calls": set(),
     "db": {"calls", "compat"},
@@ -66,9 +69,7 @@ def test_a_package_imports_only_what_lies_below_it(package):
             assert not re.match(r"(pgweir\.compat\.)?(django|sqlalchemy)", name), module
             assert package == "db" or not name.startswith("psycopg"), module
             if name.startswith("pgweir"):
-                assert name.split(".")[1] in {package, "errors", "text", *MAY_IMPORT[package]}, (
-                    module
-                )
+                assert name.split(".")[1] in {package, *LEAVES, *MAY_IMPORT[package]}, module
 
 
 def test_only_the_client_and_the_adapters_reach_into_a_client():
@@ -83,3 +84,8 @@ def test_db_and_gathering_know_no_function_by_name():
     for module, path in SOURCES.items():
         if module.startswith(("pgweir.db", "pgweir.gathering")):
             assert not re.search(rf"\b(try_)?({names})\b", path.read_text()), module
+
+
+def test_the_library_imports_on_a_system_without_forks():
+    program = "import os; del os.fork, os.register_at_fork; import pgweir.contrib.web"
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

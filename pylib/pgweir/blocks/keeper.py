@@ -8,7 +8,6 @@ briefly, when nothing else is due.
 import atexit
 import logging
 import math
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -22,6 +21,7 @@ from pgweir.calls.batches import Skipped, answer_to, as_batch
 from pgweir.calls.call import Call, LockKey
 from pgweir.calls.executor import AsyncExecutor, Executor
 from pgweir.errors import InvalidArgument, LockTimeout, WeirError
+from pgweir.forks import after_fork
 
 log = logging.getLogger("pgweir")
 MAX_BLOCKS = 100_000
@@ -224,4 +224,4 @@ def _drain_all() -> None:
 
 
 # A forked child has no such threads, and its parent's blocks are not its to renew.
-os.register_at_fork(after_in_child=Keeper._all.clear)
+after_fork(Keeper._all.clear)

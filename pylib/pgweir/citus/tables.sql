@@ -16,8 +16,8 @@ from unnest(array[
   'credit_holds', 'credit_pins', 'credit_allowances', 'credit_budgets', 'credit_watches',
   'budget_watches', 'usage_reports', 'unpaid_usage', 'late_entries', 'unused_credit',
   'revived_credit', 'scheduled_credits', 'allowance_watches', 'subscriptions',
-  'subscription_changes', 'planned_budgets', 'credit_defaults', 'credit_currencies', 'credit_books',
-  'plans', 'plan_limits'
+  'subscription_changes', 'planned_budgets', 'cleared_budgets', 'credit_defaults',
+  'credit_currencies', 'credit_books', 'plans', 'plan_limits'
 ]) with ordinality as t (name, place)
 left join pg_attribute as a
   on

@@ -32,7 +32,10 @@ def keys_with(reader: Reader, part: str | None, after: str | None, most: int) ->
 
 def of_plan(reader: Reader, owner: str) -> list[Row]:
     """What an owner and its spenders are using of its plan's rates and slots, fullest first."""
-    found = limits_of(reader, reader.value(_KEYS, None, owner, False, None, _MOST_KEYS))
+    found: list[Row] = []
+    after = None
+    while keys := reader.value(_KEYS, None, owner, False, after, _MOST_KEYS):
+        found, after = found + limits_of(reader, keys), keys[-1]
     return sorted(found, key=lambda row: -row["used"] / (row["max"] or 1))
 
 

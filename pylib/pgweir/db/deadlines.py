@@ -14,6 +14,8 @@ from weakref import WeakSet
 
 import psycopg
 
+from pgweir.forks import after_fork
+
 Connection = psycopg.BaseConnection[Any]
 _LOOK_SECONDS = 0.05
 _IDLE_LOOKS = 40
@@ -24,7 +26,7 @@ class Deadlines:
 
     def __init__(self) -> None:
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        after_fork(self._reset)
 
     def _reset(self) -> None:
         self._due: dict[Connection, float] = {}

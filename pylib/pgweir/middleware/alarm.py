@@ -1,13 +1,14 @@
 """Any number of deadlines on the process's one SIGALRM timer, which someone else may use too."""
 
 import asyncio
-import os
 import signal
 import threading
 import time
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
+
+from pgweir.forks import after_fork
 
 _SOON = 1e-4  # setitimer takes a delay of zero to mean that the timer is off
 _LONGEST_SECONDS = 86400  # setitimer refuses a huge delay, so a far deadline is reached in steps
@@ -106,8 +107,7 @@ def _until(instant: float) -> float:
 
 
 _alarm = _Alarm()
-if hasattr(os, "register_at_fork"):  # Windows has no forks.
-    os.register_at_fork(after_in_child=_alarm.forget)
+after_fork(_alarm.forget)
 
 
 def has_interrupted() -> bool:

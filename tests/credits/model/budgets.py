@@ -69,11 +69,3 @@ class Budgets:
     def remove(self, key):
         del self.own[key]
         self.forgotten.pop(key, None)
-
-    def follow(self, planned):
-        """A budget that both plans have stays as it was cleared."""
-        calendars = {key: self.calendar_of(key) for key in self.forgotten}
-        self.planned = planned
-        for key, calendar in calendars.items():
-            if self.calendar_of(key) != calendar:
-                del self.forgotten[key]

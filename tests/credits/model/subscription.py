@@ -104,4 +104,4 @@ class Subscription:
     def carry_budgets(self):
         if self.budgets_due <= self.wallet.now:
             self.budgets_due = NEVER
-            self.budgets.follow(self.plan.budgets if self.plan else ())
+            self.budgets.planned = self.plan.budgets if self.plan else ()

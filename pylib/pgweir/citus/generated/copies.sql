@@ -190,7 +190,11 @@ begin
     return false;
   end if;
   v_budget.used := 0;
-  v_budget.counts_after := v_account.next_id;
+  insert into weir_private.cleared_budgets{cleared_budgets} as cleared_budgets (owner, bucket, path, every, months, counts_after)
+  values (
+    v_budget.owner, v_budget.bucket, v_budget.path, v_budget.every, v_budget.months,
+    v_account.next_id)
+  on conflict on constraint cleared_budgets_pkey{cleared_budgets} do update set counts_after = excluded.counts_after;
   perform {shard}.add_budget(v_budget);
   return true;
 end;
@@ -835,6 +839,9 @@ begin
   if v_old.from_plan then
     perform weir_private.reject_planned('budget', v_account.owner);
   end if;
+  delete from weir_private.cleared_budgets{cleared_budgets} c
+  where c.owner = v_account.owner and c.bucket = v_account.bucket
+    and (c.path, c.every, c.months) = (v_old.path, v_old.every, v_old.months);
   perform {shard}.drop_budget_watches(v_old),
           {shard}.follow_planned_budgets(v_account.owner, v_account.at),
           {shard}.note_budgets(v_account.owner, v_account.bucket);
@@ -1113,7 +1120,6 @@ begin
   v_new.path := weir_private.path_of(v_new.spender);
   v_new.months := weir_private.months_in(v_new.every);
   v_new.max := weir_private.valid_limit('max', set_budget.max);
-  v_new.counts_after := coalesce(v_old.counts_after, 0);
   v_new.from_plan := false;
   v_new.used := case
     when (v_new.anchor, v_new.time_zone, v_new.period_end, v_new.every::text)
@@ -1347,7 +1353,7 @@ declare
   v_budget weir_private.credit_budgets :=
     {shard}.lock_budget(owner collate "C", spender, every, bucket);
 begin
-  if v_budget.owner is null then
+  if v_budget.max is null then
     perform weir_private.bad_argument('unknown_budget', format(
       '%s has no budget per %s for spender %s in bucket %s', weir_private.quoted(owner),
       weir_private.duration_text(coalesce(every, '1 month')), to_json(coalesce(spender, '{}')),
@@ -1441,11 +1447,10 @@ if hashtext(budget.owner collate "C") not between {low} and {high} then perform 
 begin
   insert into weir_private.credit_budgets{credit_budgets} as credit_budgets (
     owner, bucket, path, spender, every, months, anchor, time_zone, period_end, max, used,
-    counts_after, from_plan)
+    from_plan)
   values (
     budget.owner, budget.bucket, budget.path, budget.spender, budget.every, budget.months,
-    budget.anchor, budget.time_zone, budget.period_end, budget.max, budget.used,
-    budget.counts_after, budget.from_plan)
+    budget.anchor, budget.time_zone, budget.period_end, budget.max, budget.used, budget.from_plan)
   on conflict do nothing;
   perform {shard}.check_budget_watches(budget.owner, budget.bucket, budget.path);
 end;
@@ -2088,13 +2093,13 @@ end;
 end
 $function$;
 
-CREATE OR REPLACE FUNCTION {shard}.budget_spending(budget weir_private.credit_budgets)
+CREATE OR REPLACE FUNCTION {shard}.budget_spending(budget weir_private.credit_budgets, after_id bigint)
  RETURNS TABLE(spender text[], amount numeric)
  LANGUAGE plpgsql
  STABLE
 AS $function$
 begin
-if hashtext(budget.owner collate "C") not between {low} and {high} then return query select * from weir_private.budget_spending($1); return; end if;
+if hashtext(budget.owner collate "C") not between {low} and {high} then return query select * from weir_private.budget_spending($1, $2); return; end if;
 declare
   v_start timestamptz :=
     weir_private.period_edge(budget.anchor, budget.every, budget.time_zone, budget.period_end, -1);
@@ -2105,7 +2110,7 @@ begin
     where r.owner = budget.owner and r.refers_to = e.entry_id and r.kind = 'refund')
   from weir_private.credit_entries{credit_entries} e
   where e.owner = budget.owner and e.bucket = budget.bucket and e.created_at >= v_start
-    and coalesce(e.counts_at, e.created_at) >= v_start and e.entry_id > budget.counts_after
+    and coalesce(e.counts_at, e.created_at) >= v_start and e.entry_id > after_id
     and coalesce(e.counts_at, e.created_at) < budget.period_end
     and weir_private.is_spending(e.kind, e.amount);
 end;
@@ -2464,6 +2469,22 @@ begin
       'owner', owner, 'bucket', bucket, 'below', v_watch.below, 'balance', balance,
       'at', weir_private.utc_text(at)));
   end loop;
+end;
+end
+$function$;
+
+CREATE OR REPLACE FUNCTION {shard}.cleared_at(budget weir_private.credit_budgets)
+ RETURNS bigint
+ LANGUAGE plpgsql
+ STABLE
+AS $function$
+begin
+if hashtext(budget.owner collate "C") not between {low} and {high} then return weir_private.cleared_at($1); end if;
+begin
+  return coalesce((
+    select c.counts_after from weir_private.cleared_budgets{cleared_budgets} c
+    where c.owner = budget.owner and c.bucket = budget.bucket and c.path = budget.path
+      and c.every = budget.every and c.months = budget.months), 0);
 end;
 end
 $function$;
@@ -3560,17 +3581,19 @@ AS $function$
 begin
 if hashtext(owner collate "C") not between {low} and {high} then return weir_private.lock_budget($1, $2, $3, $4); end if;
 declare
-  v_path text collate "C" :=
-    weir_private.path_of(coalesce(weir_private.valid_spender(spender), '{}'));
-  v_every interval := weir_private.valid_every(coalesce(every, '1 month'));
-  v_bucket text collate "C" := weir_private.bucket_or_default(bucket);
+  v_key weir_private.credit_budgets;
   v_budget weir_private.credit_budgets;
 begin
-  perform {shard}.open_account(weir_private.valid_key('owner', owner), v_bucket, ids => 0);
+  v_key.path := weir_private.path_of(coalesce(weir_private.valid_spender(spender), '{}'));
+  v_key.every := weir_private.valid_every(coalesce(every, '1 month'));
+  v_key.months := weir_private.months_in(v_key.every);
+  v_key.bucket := weir_private.bucket_or_default(bucket);
+  v_key.owner := weir_private.valid_key('owner', owner);
+  perform {shard}.open_account(v_key.owner, v_key.bucket, ids => 0);
   select * into v_budget from weir_private.credit_budgets{credit_budgets} b
-  where b.owner = lock_budget.owner and b.bucket = v_bucket and b.path = v_path
-    and b.every = v_every and b.months = weir_private.months_in(v_every);
-  return v_budget;
+  where b.owner = v_key.owner and b.bucket = v_key.bucket and b.path = v_key.path
+    and b.every = v_key.every and b.months = v_key.months;
+  return case when found then v_budget else v_key end;
 end;
 end
 $function$;
@@ -4140,12 +4163,14 @@ declare
 begin
   for v_spent in
     select matching, sum(s.amount) as amount
-    from (select * from {shard}.budget_spending(v_budget) union all select '{}', 0) s,
+    from (select * from {shard}.budget_spending(v_budget, 0) union all select '{}', 0) s,
          weir_private.spenders_matching(s.spender, planned.prefix) matching
     group by 1
   loop
     v_budget := weir_private.budget_from(planned, v_spent.matching, at);
-    v_budget.used := weir_private.checked_bigint(v_spent.amount);
+    v_budget.used := weir_private.checked_bigint(case
+      when {shard}.cleared_at(v_budget) = 0 then v_spent.amount
+      else {shard}.spent_under(v_budget) end);
     perform {shard}.add_budget(v_budget);
   end loop;
 end
@@ -4753,8 +4778,12 @@ begin
     update weir_private.credit_budgets{credit_budgets} b set used = b.used - amount
     where b.owner = deduction.owner and b.bucket = deduction.bucket and b.path = v_path
       and weir_private.is_spending(deduction.kind, deduction.amount)
-      and deduction.entry_id > b.counts_after and b.period_end = weir_private.period_edge(
-        b.anchor, b.every, b.time_zone, coalesce(deduction.counts_at, deduction.created_at), 1);
+      and b.period_end = weir_private.period_edge(
+        b.anchor, b.every, b.time_zone, coalesce(deduction.counts_at, deduction.created_at), 1)
+      and not exists (
+        select from weir_private.cleared_budgets{cleared_budgets} c
+        where c.owner = deduction.owner and c.counts_after >= deduction.entry_id
+          and (c.bucket, c.path, c.every, c.months) = (b.bucket, b.path, b.every, b.months));
     if found then
       perform {shard}.check_budget_watches(deduction.owner, deduction.bucket, v_path);
     end if;
@@ -5509,8 +5538,10 @@ CREATE OR REPLACE FUNCTION {shard}.spent_under(budget weir_private.credit_budget
 AS $function$
 begin
 if hashtext(budget.owner collate "C") not between {low} and {high} then return weir_private.spent_under($1); end if;
+declare
+  v_after bigint := {shard}.cleared_at(budget);
 begin
-  return (select coalesce(sum(s.amount), 0) from {shard}.budget_spending(budget) s
+  return (select coalesce(sum(s.amount), 0) from {shard}.budget_spending(budget, v_after) s
           where weir_private.is_within(s.spender, budget.spender));
 end;
 end

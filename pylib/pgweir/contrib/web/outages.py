@@ -5,7 +5,6 @@ Customers can bring those about, so none of them may earn service without admiss
 
 import asyncio
 import math
-import os
 import socket
 import threading
 import time
@@ -21,6 +20,7 @@ from pgweir.calls.values import unfit
 from pgweir.db.sources import Source
 from pgweir.db.waiting import TASKS
 from pgweir.errors import OutcomeUnknown, Unavailable, is_overload
+from pgweir.forks import after_fork
 
 WhenUnavailable = Literal["refuse", "serve"]
 _CONNECT_SECONDS = 2  # the least that libpq takes
@@ -85,7 +85,7 @@ class _Look:
 _looks: WeakKeyDictionary[Source, _Look] = WeakKeyDictionary()
 _were_away: WeakSet[Source] = WeakSet()  # at the last look
 _starting = threading.Lock()
-os.register_at_fork(after_in_child=_looks.clear)
+after_fork(_looks.clear)
 
 
 def _fresh_look(source: Source) -> _Look | None:
