@@ -18,9 +18,9 @@ GRANTS = """insert into weir_private.credit_grants (owner, grant_id, bucket, exp
             from generate_series(1, 10000) n"""
 BUDGETS = """insert into weir_private.credit_budgets (
                owner, bucket, path, spender, every, months, anchor, time_zone, period_end, max,
-               used, counts_after, from_plan)
+               used, from_plan)
              select owner, bucket, weir_private.path_of(key), key, every, months, anchor, time_zone,
-                    period_end, max, used, counts_after, from_plan
+                    period_end, max, used, from_plan
              from weir_private.credit_budgets,
                   (select array['team', n::text] from generate_series(11, 10000) n) keys (key)
              where spender = '{team}'"""
