@@ -3435,7 +3435,7 @@ begin
 end
 $$;
 
-create function weir_private.cleared_at(budget weir_private.credit_budgets) returns bigint
+create function weir_private.last_clearing_id(budget weir_private.credit_budgets) returns bigint
 language plpgsql stable as $$
 begin
   return coalesce((
@@ -3466,7 +3466,7 @@ $$;
 create or replace function weir_private.spent_under(budget weir_private.credit_budgets) returns numeric
 language plpgsql stable as $$
 declare
-  v_after bigint := weir_private.cleared_at(budget);
+  v_after bigint := weir_private.last_clearing_id(budget);
 begin
   return (select coalesce(sum(s.amount), 0) from weir_private.budget_spending(budget, v_after) s
           where weir_private.is_within(s.spender, budget.spender));
@@ -5238,6 +5238,23 @@ begin
 end
 $$;
 
+create function weir_private.note_watches(owner text, bucket text) returns void
+language plpgsql as $$
+#variable_conflict use_variable
+declare
+  v_on_balance boolean := exists (
+    select from weir_private.credit_watches w where w.owner = owner and w.bucket = bucket);
+  v_on_allowance boolean := exists (
+    select from weir_private.allowance_watches w where w.owner = owner and w.bucket = bucket);
+  v_on_budget boolean := exists (
+    select from weir_private.budget_watches w where w.owner = owner and w.bucket = bucket);
+begin
+  perform weir_private.note_rule(owner, bucket, 'watches', v_on_balance),
+          weir_private.note_rule(owner, bucket, 'allowance_watches', v_on_allowance),
+          weir_private.note_rule(owner, bucket, 'budget_watches', v_on_budget);
+end
+$$;
+
 create function weir.watch_credits(
   owner text, below bigint, job text, bucket text default 'default',
   repeat_every interval default null
@@ -5259,7 +5276,7 @@ begin
     v_account.at)
   on conflict on constraint credit_watches_pkey do update
     set repeat_every = excluded.repeat_every, fired_at = coalesce(w.fired_at, excluded.fired_at);
-  perform weir_private.note_rule(v_account.owner, v_account.bucket, 'watches', true);
+  perform weir_private.note_watches(v_account.owner, v_account.bucket);
   perform weir_private.schedule_watches(v_account.owner, v_account.bucket);
 end
 $$;
@@ -5268,6 +5285,27 @@ comment on function weir.watch_credits is
 'Enqueues `job` when the balance falls below the mark, by any cause. With `repeat_every`, it does so
 again at that interval for as long as the balance stays below; otherwise the balance must first be
 back at the mark. The job''s arguments are `owner`, `bucket`, `below`, `balance` and `at`.';
+
+create or replace function weir.unwatch_credits(
+  owner text, below bigint, job text, bucket text default 'default'
+) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  v_below bigint := weir_private.valid_number('below', below, -9223372036854775808);
+  v_job text collate "C" := weir_private.valid_name('job', job);
+  v_account weir_private.account := weir_private.open_account(
+    weir_private.valid_key('owner', owner) collate "C", weir_private.bucket_or_default(bucket));
+begin
+  delete from weir_private.credit_watches w
+  where w.owner = v_account.owner and w.bucket = v_account.bucket
+    and w.below = v_below and w.job = v_job;
+  if not found then
+    return false;
+  end if;
+  perform weir_private.note_watches(v_account.owner, v_account.bucket);
+  return true;
+end
+$$;
 
 set local citus.enable_ddl_propagation = on;
 
@@ -6104,7 +6142,7 @@ begin
   job := weir_private.valid_name('job', job);
   insert into weir_private.allowance_watches (owner, bucket, share, job)
   values (v_account.owner, v_account.bucket, share, job) on conflict do nothing;
-  perform weir_private.note_rule(v_account.owner, v_account.bucket, 'allowance_watches', true);
+  perform weir_private.note_watches(v_account.owner, v_account.bucket);
   perform weir_private.check_allowance_watches(v_account.owner, v_account.bucket, quietly => true);
 end
 $$;
@@ -6130,9 +6168,7 @@ begin
   if not found then
     return false;
   end if;
-  perform weir_private.note_rule(v_account.owner, v_account.bucket, 'allowance_watches', exists (
-    select from weir_private.allowance_watches w
-    where w.owner = v_account.owner and w.bucket = v_account.bucket));
+  perform weir_private.note_watches(v_account.owner, v_account.bucket);
   return true;
 end
 $$;
@@ -6324,6 +6360,22 @@ begin
 end
 $$;
 
+create or replace function weir_private.drop_budget_watches(
+  budget weir_private.credit_budgets, share numeric default null, job text default null
+) returns boolean language plpgsql as $$
+begin
+  delete from weir_private.budget_watches w
+  where (w.owner, w.bucket, w.path, w.every, w.months)
+      = (budget.owner, budget.bucket, budget.path, budget.every, budget.months)
+    and (w.share = drop_budget_watches.share and w.job = drop_budget_watches.job) is not false;
+  if not found then
+    return false;
+  end if;
+  perform weir_private.note_watches(budget.owner, budget.bucket);
+  return true;
+end
+$$;
+
 create or replace function weir_private.lock_budget(owner text, spender text[], every interval, bucket text)
 returns weir_private.credit_budgets language plpgsql as $$
 declare
@@ -6366,7 +6418,7 @@ begin
     v_budget.owner, v_budget.bucket, v_budget.path, v_budget.every, v_budget.months, v_share, v_job,
     weir_private.reached_until(v_budget, v_share))
   on conflict do nothing;
-  perform weir_private.note_rule(v_budget.owner, v_budget.bucket, 'budget_watches', true);
+  perform weir_private.note_watches(v_budget.owner, v_budget.bucket);
 end
 $$;
 
@@ -6434,7 +6486,7 @@ begin
   loop
     v_budget := weir_private.budget_from(planned, v_spent.matching, at);
     v_budget.used := weir_private.checked_bigint(case
-      when weir_private.cleared_at(v_budget) = 0 then v_spent.amount
+      when weir_private.last_clearing_id(v_budget) = 0 then v_spent.amount
       else weir_private.spent_under(v_budget) end);
     perform weir_private.add_budget(v_budget);
   end loop;
@@ -6506,10 +6558,20 @@ begin
 end
 $$;
 
-create function weir_private.plan_at(
-  earlier_plan text, plan text, starts_at timestamptz, at timestamptz
-) returns text language sql immutable
-return case when at < starts_at then earlier_plan else plan end;
+create function weir_private.store_subscription(subscription weir_private.subscriptions)
+returns void language plpgsql as $$
+begin
+  insert into weir_private.subscriptions (
+    owner, plan, earlier_plan, starts_at, as_of, anchor, terms_since, budgets_due_at)
+  values (
+    subscription.owner, subscription.plan, subscription.earlier_plan, subscription.starts_at,
+    subscription.as_of, subscription.anchor, subscription.terms_since, subscription.budgets_due_at)
+  on conflict on constraint subscriptions_pkey do update
+    set plan = excluded.plan, earlier_plan = excluded.earlier_plan, starts_at = excluded.starts_at,
+        as_of = excluded.as_of, anchor = excluded.anchor, terms_since = excluded.terms_since,
+        budgets_due_at = excluded.budgets_due_at;
+end
+$$;
 
 create function weir_private.has_subscribed(owner text) returns boolean
 language plpgsql stable as $$
@@ -6518,6 +6580,11 @@ begin
   return found;
 end
 $$;
+
+create function weir_private.plan_at(
+  earlier_plan text, plan text, starts_at timestamptz, at timestamptz
+) returns text language sql immutable
+return case when at < starts_at then earlier_plan else plan end;
 
 create function weir_private.limits_of(owner text) returns setof weir_private.plan_limits
 language plpgsql stable as $$
@@ -6535,6 +6602,24 @@ create function weir_private.plan_terms(plan text) returns jsonb
 language plpgsql stable as $$
 begin
   return (select p.terms from weir_private.plans p where p.plan = plan_terms.plan);
+end
+$$;
+
+create function weir_private.lock_plan(plan text) returns void
+language plpgsql as $$
+begin
+  perform from weir_private.plans p where p.plan = lock_plan.plan for key share;
+end
+$$;
+
+create function weir_private.require_plan(plan text) returns void
+language plpgsql as $$
+begin
+  perform weir_private.lock_plan(plan);
+  if weir_private.plan_terms(plan) is null then
+    perform weir_private.bad_argument(
+      'unknown_plan', format('there is no plan %s', weir_private.quoted(plan)));
+  end if;
 end
 $$;
 
@@ -6597,21 +6682,6 @@ begin
 end
 $$;
 
-create function weir_private.store_subscription(subscription weir_private.subscriptions)
-returns void language plpgsql as $$
-begin
-  insert into weir_private.subscriptions (
-    owner, plan, earlier_plan, starts_at, as_of, anchor, terms_since, budgets_due_at)
-  values (
-    subscription.owner, subscription.plan, subscription.earlier_plan, subscription.starts_at,
-    subscription.as_of, subscription.anchor, subscription.terms_since, subscription.budgets_due_at)
-  on conflict on constraint subscriptions_pkey do update
-    set plan = excluded.plan, earlier_plan = excluded.earlier_plan, starts_at = excluded.starts_at,
-        as_of = excluded.as_of, anchor = excluded.anchor, terms_since = excluded.terms_since,
-        budgets_due_at = excluded.budgets_due_at;
-end
-$$;
-
 create function weir_private.carry_plan(
   account weir_private.account, subscription weir_private.subscriptions, terms_at timestamptz,
   resets boolean default false
@@ -6627,24 +6697,6 @@ begin
       else 'keep_usage' end,
     terms_at);
   perform weir_private.catch_up(account.owner, account.at, not_before => account.at);
-end
-$$;
-
-create function weir_private.lock_plan(plan text) returns void
-language plpgsql as $$
-begin
-  perform from weir_private.plans p where p.plan = lock_plan.plan for key share;
-end
-$$;
-
-create function weir_private.require_plan(plan text) returns void
-language plpgsql as $$
-begin
-  perform weir_private.lock_plan(plan);
-  if weir_private.plan_terms(plan) is null then
-    perform weir_private.bad_argument(
-      'unknown_plan', format('there is no plan %s', weir_private.quoted(plan)));
-  end if;
 end
 $$;
 
@@ -13146,24 +13198,6 @@ language sql as $$
   where finished_at is null and until = (select max(until) from weir_private.closings)
 $$;
 
-create function weir_private.clock_findings(patience interval) returns setof weir.health_finding
-language plpgsql as $$
-declare
-  v_limit timestamptz := weir_private.add_utc(weir_private.now(), patience);
-begin
-  return query
-  select 'clock', 'warning', format(
-    '%s owner(s), such as %s, wrote while the clock was ahead; until %s their entries bear that '
-    'time, and their holds do not lapse', count(*), weir_private.quoted(min(o.owner)),
-    weir_private.utc_text(max(o.at))) collate "default"
-  from (select e.owner, max(e.created_at) as at from weir_private.credit_entries e
-        where e.created_at > v_limit group by e.owner) o
-  having count(*) > 0;
-exception when connection_failure then
-  return;
-end
-$$;
-
 create function weir_private.progress_findings(overdue timestamptz, shows_errors boolean)
 returns setof weir.health_finding language sql as $$
   select 'sweep', case when f.is_problem then 'problem' else 'warning' end, f.message
@@ -13240,6 +13274,24 @@ language sql as $$
   union all
   select 'queue', 'warning', format('%s job(s) named %s are buried', count(*), job)
   from weir_private.jobs where phase = 'buried' group by job
+$$;
+
+create function weir_private.clock_findings(patience interval) returns setof weir.health_finding
+language plpgsql as $$
+declare
+  v_limit timestamptz := weir_private.add_utc(weir_private.now(), patience);
+begin
+  return query
+  select 'clock', 'warning', format(
+    '%s owner(s), such as %s, wrote while the clock was ahead; until %s their entries bear that '
+    'time, and their holds do not lapse', count(*), weir_private.quoted(min(o.owner)),
+    weir_private.utc_text(max(o.at))) collate "default"
+  from (select e.owner, max(e.created_at) as at from weir_private.credit_entries e
+        where e.created_at > v_limit group by e.owner) o
+  having count(*) > 0;
+exception when connection_failure then
+  return;
+end
 $$;
 
 create or replace function weir_private.trigger_findings() returns setof weir.health_finding

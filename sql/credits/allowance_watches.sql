@@ -41,7 +41,7 @@ begin
   job := weir_private.valid_name('job', job);
   insert into weir_private.allowance_watches (owner, bucket, share, job)
   values (v_account.owner, v_account.bucket, share, job) on conflict do nothing;
-  perform weir_private.note_rule(v_account.owner, v_account.bucket, 'allowance_watches', true);
+  perform weir_private.note_watches(v_account.owner, v_account.bucket);
   perform weir_private.check_allowance_watches(v_account.owner, v_account.bucket, quietly => true);
 end
 $$;
@@ -67,9 +67,7 @@ begin
   if not found then
     return false;
   end if;
-  perform weir_private.note_rule(v_account.owner, v_account.bucket, 'allowance_watches', exists (
-    select from weir_private.allowance_watches w
-    where w.owner = v_account.owner and w.bucket = v_account.bucket));
+  perform weir_private.note_watches(v_account.owner, v_account.bucket);
   return true;
 end
 $$;

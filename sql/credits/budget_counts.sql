@@ -13,7 +13,7 @@ return case
 end;
 
 -- The id at which the budget was last cleared; 0 if it never was.
-create function weir_private.cleared_at(budget weir_private.credit_budgets) returns bigint
+create function weir_private.last_clearing_id(budget weir_private.credit_budgets) returns bigint
 language plpgsql stable as $$
 begin
   return coalesce((
@@ -46,7 +46,7 @@ $$;
 create function weir_private.spent_under(budget weir_private.credit_budgets) returns numeric
 language plpgsql stable as $$
 declare
-  v_after bigint := weir_private.cleared_at(budget);
+  v_after bigint := weir_private.last_clearing_id(budget);
 begin
   return (select coalesce(sum(s.amount), 0) from weir_private.budget_spending(budget, v_after) s
           where weir_private.is_within(s.spender, budget.spender));

@@ -44,9 +44,7 @@ begin
   if not found then
     return false;
   end if;
-  perform weir_private.note_rule(budget.owner, budget.bucket, 'budget_watches', exists (
-    select from weir_private.budget_watches w
-    where w.owner = budget.owner and w.bucket = budget.bucket));
+  perform weir_private.note_watches(budget.owner, budget.bucket);
   return true;
 end
 $$;
@@ -108,7 +106,7 @@ begin
     v_budget.owner, v_budget.bucket, v_budget.path, v_budget.every, v_budget.months, v_share, v_job,
     weir_private.reached_until(v_budget, v_share))
   on conflict do nothing;
-  perform weir_private.note_rule(v_budget.owner, v_budget.bucket, 'budget_watches', true);
+  perform weir_private.note_watches(v_budget.owner, v_budget.bucket);
 end
 $$;
 

@@ -41,6 +41,8 @@
 \ir budgets.sql
 \ir budget_watches.sql
 \ir planned_budgets.sql
+\ir subscription_state.sql
+\ir plan_carrying.sql
 \ir subscriptions.sql
 \ir new_terms.sql
 \ir refunds.sql

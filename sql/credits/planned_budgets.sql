@@ -63,7 +63,7 @@ begin
   loop
     v_budget := weir_private.budget_from(planned, v_spent.matching, at);
     v_budget.used := weir_private.checked_bigint(case
-      when weir_private.cleared_at(v_budget) = 0 then v_spent.amount
+      when weir_private.last_clearing_id(v_budget) = 0 then v_spent.amount
       else weir_private.spent_under(v_budget) end);
     perform weir_private.add_budget(v_budget);
   end loop;

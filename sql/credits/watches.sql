@@ -97,6 +97,24 @@ begin
 end
 $$;
 
+-- Tells later calls which kinds of watch the bucket has.
+create function weir_private.note_watches(owner text, bucket text) returns void
+language plpgsql as $$
+#variable_conflict use_variable
+declare
+  v_on_balance boolean := exists (
+    select from weir_private.credit_watches w where w.owner = owner and w.bucket = bucket);
+  v_on_allowance boolean := exists (
+    select from weir_private.allowance_watches w where w.owner = owner and w.bucket = bucket);
+  v_on_budget boolean := exists (
+    select from weir_private.budget_watches w where w.owner = owner and w.bucket = bucket);
+begin
+  perform weir_private.note_rule(owner, bucket, 'watches', v_on_balance),
+          weir_private.note_rule(owner, bucket, 'allowance_watches', v_on_allowance),
+          weir_private.note_rule(owner, bucket, 'budget_watches', v_on_budget);
+end
+$$;
+
 create function weir.watch_credits(
   owner text, below bigint, job text, bucket text default 'default',
   repeat_every interval default null
@@ -118,7 +136,7 @@ begin
     v_account.at)
   on conflict on constraint credit_watches_pkey do update
     set repeat_every = excluded.repeat_every, fired_at = coalesce(w.fired_at, excluded.fired_at);
-  perform weir_private.note_rule(v_account.owner, v_account.bucket, 'watches', true);
+  perform weir_private.note_watches(v_account.owner, v_account.bucket);
   perform weir_private.schedule_watches(v_account.owner, v_account.bucket);
 end
 $$;
@@ -144,9 +162,7 @@ begin
   if not found then
     return false;
   end if;
-  perform weir_private.note_rule(v_account.owner, v_account.bucket, 'watches', exists (
-    select from weir_private.credit_watches w
-    where w.owner = v_account.owner and w.bucket = v_account.bucket));
+  perform weir_private.note_watches(v_account.owner, v_account.bucket);
   return true;
 end
 $$;

@@ -13,5 +13,8 @@
 \ir upgrades.sql
 \ir table_key_tables.sql
 \ir table_keys.sql
+\ir health_types.sql
+\ir health_of_work.sql
+\ir health_of_setup.sql
 \ir health.sql
 \ir gauges.sql

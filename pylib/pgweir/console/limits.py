@@ -32,10 +32,11 @@ def keys_with(reader: Reader, part: str | None, after: str | None, most: int) ->
 
 def of_plan(reader: Reader, owner: str) -> list[Row]:
     """What an owner and its spenders are using of its plan's rates and slots, fullest first."""
-    found: list[Row] = []
-    after = None
-    while keys := reader.value(_KEYS, None, owner, False, after, _MOST_KEYS):
-        found, after = found + limits_of(reader, keys), keys[-1]
+    keys = page = reader.value(_KEYS, None, owner, False, None, _MOST_KEYS)
+    while len(page) == _MOST_KEYS:
+        page = reader.value(_KEYS, None, owner, False, page[-1], _MOST_KEYS)
+        keys = keys + page
+    found = limits_of(reader, keys)
     return sorted(found, key=lambda row: -row["used"] / (row["max"] or 1))
 
 

@@ -1249,9 +1249,7 @@ begin
   if not found then
     return false;
   end if;
-  perform {shard}.note_rule(v_account.owner, v_account.bucket, 'allowance_watches', exists (
-    select from weir_private.allowance_watches{allowance_watches} w
-    where w.owner = v_account.owner and w.bucket = v_account.bucket));
+  perform {shard}.note_watches(v_account.owner, v_account.bucket);
   return true;
 end;
 end
@@ -1301,9 +1299,7 @@ begin
   if not found then
     return false;
   end if;
-  perform {shard}.note_rule(v_account.owner, v_account.bucket, 'watches', exists (
-    select from weir_private.credit_watches{credit_watches} w
-    where w.owner = v_account.owner and w.bucket = v_account.bucket));
+  perform {shard}.note_watches(v_account.owner, v_account.bucket);
   return true;
 end;
 end
@@ -1329,7 +1325,7 @@ begin
   job := weir_private.valid_name('job', job);
   insert into weir_private.allowance_watches{allowance_watches} as allowance_watches (owner, bucket, share, job)
   values (v_account.owner, v_account.bucket, share, job) on conflict do nothing;
-  perform {shard}.note_rule(v_account.owner, v_account.bucket, 'allowance_watches', true);
+  perform {shard}.note_watches(v_account.owner, v_account.bucket);
   perform {shard}.check_allowance_watches(v_account.owner, v_account.bucket, quietly => true);
 end;
 end
@@ -1365,7 +1361,7 @@ begin
     v_budget.owner, v_budget.bucket, v_budget.path, v_budget.every, v_budget.months, v_share, v_job,
     weir_private.reached_until(v_budget, v_share))
   on conflict do nothing;
-  perform {shard}.note_rule(v_budget.owner, v_budget.bucket, 'budget_watches', true);
+  perform {shard}.note_watches(v_budget.owner, v_budget.bucket);
 end;
 end
 $function$;
@@ -1398,7 +1394,7 @@ begin
     v_account.at)
   on conflict on constraint credit_watches_pkey{credit_watches} do update
     set repeat_every = excluded.repeat_every, fired_at = coalesce(w.fired_at, excluded.fired_at);
-  perform {shard}.note_rule(v_account.owner, v_account.bucket, 'watches', true);
+  perform {shard}.note_watches(v_account.owner, v_account.bucket);
   perform {shard}.schedule_watches(v_account.owner, v_account.bucket);
 end;
 end
@@ -2473,22 +2469,6 @@ end;
 end
 $function$;
 
-CREATE OR REPLACE FUNCTION {shard}.cleared_at(budget weir_private.credit_budgets)
- RETURNS bigint
- LANGUAGE plpgsql
- STABLE
-AS $function$
-begin
-if hashtext(budget.owner collate "C") not between {low} and {high} then return weir_private.cleared_at($1); end if;
-begin
-  return coalesce((
-    select c.counts_after from weir_private.cleared_budgets{cleared_budgets} c
-    where c.owner = budget.owner and c.bucket = budget.bucket and c.path = budget.path
-      and c.every = budget.every and c.months = budget.months), 0);
-end;
-end
-$function$;
-
 CREATE OR REPLACE FUNCTION {shard}.closed_until()
  RETURNS timestamp with time zone
  LANGUAGE plpgsql
@@ -2773,9 +2753,7 @@ begin
   if not found then
     return false;
   end if;
-  perform {shard}.note_rule(budget.owner, budget.bucket, 'budget_watches', exists (
-    select from weir_private.budget_watches{budget_watches} w
-    where w.owner = budget.owner and w.bucket = budget.bucket));
+  perform {shard}.note_watches(budget.owner, budget.bucket);
   return true;
 end;
 end
@@ -3391,6 +3369,22 @@ begin
     values (owner, bucket, until, grant_id, since, amount, anchor, every, time_zone)
     on conflict on constraint unused_credit_pkey{unused_credit} do update set amount = u.amount + excluded.amount;
   end if;
+end;
+end
+$function$;
+
+CREATE OR REPLACE FUNCTION {shard}.last_clearing_id(budget weir_private.credit_budgets)
+ RETURNS bigint
+ LANGUAGE plpgsql
+ STABLE
+AS $function$
+begin
+if hashtext(budget.owner collate "C") not between {low} and {high} then return weir_private.last_clearing_id($1); end if;
+begin
+  return coalesce((
+    select c.counts_after from weir_private.cleared_budgets{cleared_budgets} c
+    where c.owner = budget.owner and c.bucket = budget.bucket and c.path = budget.path
+      and c.every = budget.every and c.months = budget.months), 0);
 end;
 end
 $function$;
@@ -4052,6 +4046,28 @@ end;
 end
 $function$;
 
+CREATE OR REPLACE FUNCTION {shard}.note_watches(owner text, bucket text)
+ RETURNS void
+ LANGUAGE plpgsql
+AS $function$
+#variable_conflict use_variable
+begin
+if hashtext(owner collate "C") not between {low} and {high} then perform weir_private.note_watches($1, $2); return; end if;
+declare
+  v_on_balance boolean := exists (
+    select from weir_private.credit_watches{credit_watches} w where w.owner = owner and w.bucket = bucket);
+  v_on_allowance boolean := exists (
+    select from weir_private.allowance_watches{allowance_watches} w where w.owner = owner and w.bucket = bucket);
+  v_on_budget boolean := exists (
+    select from weir_private.budget_watches{budget_watches} w where w.owner = owner and w.bucket = bucket);
+begin
+  perform {shard}.note_rule(owner, bucket, 'watches', v_on_balance),
+          {shard}.note_rule(owner, bucket, 'allowance_watches', v_on_allowance),
+          {shard}.note_rule(owner, bucket, 'budget_watches', v_on_budget);
+end;
+end
+$function$;
+
 CREATE OR REPLACE FUNCTION {shard}.now_for(key text)
  RETURNS timestamp with time zone
  LANGUAGE plpgsql
@@ -4169,7 +4185,7 @@ begin
   loop
     v_budget := weir_private.budget_from(planned, v_spent.matching, at);
     v_budget.used := weir_private.checked_bigint(case
-      when {shard}.cleared_at(v_budget) = 0 then v_spent.amount
+      when {shard}.last_clearing_id(v_budget) = 0 then v_spent.amount
       else {shard}.spent_under(v_budget) end);
     perform {shard}.add_budget(v_budget);
   end loop;
@@ -5539,7 +5555,7 @@ AS $function$
 begin
 if hashtext(budget.owner collate "C") not between {low} and {high} then return weir_private.spent_under($1); end if;
 declare
-  v_after bigint := {shard}.cleared_at(budget);
+  v_after bigint := {shard}.last_clearing_id(budget);
 begin
   return (select coalesce(sum(s.amount), 0) from {shard}.budget_spending(budget, v_after) s
           where weir_private.is_within(s.spender, budget.spender));
